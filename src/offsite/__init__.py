@@ -1,0 +1,1 @@
+"""Run your training command, unchanged, on any GPUs you can reach."""

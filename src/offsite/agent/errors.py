@@ -1,0 +1,61 @@
+"""Errors that a user can act on. They cross the wire unchanged."""
+
+import errno
+from typing import Dict
+
+
+class OffsiteError(Exception):
+    """The fact, the evidence and the next step. `code` is a stable word for programs."""
+
+    exit_status = 125
+
+    def __init__(self, fact: str, evidence: str = "", hint: str = "", code: str = "") -> None:
+        super().__init__(fact)
+        self.fact = fact
+        self.evidence = evidence.strip()
+        self.hint = hint
+        self.code = code or "error"
+
+    def __str__(self) -> str:
+        return "\n".join(part for part in (self.fact, self.evidence, self.hint) if part)
+
+
+class UsageError(OffsiteError):
+    """The request or the configuration is wrong; trying again cannot help."""
+
+    exit_status = 2
+
+
+class BusyError(OffsiteError):
+    """It cannot happen now, but may later."""
+
+    exit_status = 75
+
+
+class UnreachableError(OffsiteError):
+    """A host or a tool gave no answer, so nothing is known about the outcome."""
+
+
+def encode_error(error: OffsiteError) -> Dict[str, str]:
+    kind = next((c for c in (UsageError, BusyError, UnreachableError) if isinstance(error, c)), OffsiteError)
+    return {"type": kind.__name__, "fact": error.fact, "evidence": error.evidence, "hint": error.hint, "code": error.code}
+
+
+def decode_error(data: Dict[str, str]) -> OffsiteError:
+    kind = next((c for c in (UsageError, BusyError, UnreachableError) if c.__name__ == data.get("type")), OffsiteError)
+    return kind(*(str(data.get(field, "")) for field in ("fact", "evidence", "hint", "code")))
+
+
+def as_error(error: BaseException) -> OffsiteError:
+    """Any exception in the form that a user is shown."""
+    if isinstance(error, OffsiteError):
+        return error
+    if isinstance(error, OSError):
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            hint = "Free some space (`offsite clean`, `offsite rm RUN`), or set `scratch` to a larger disk."
+            return OffsiteError("The disk or the quota is full.", str(error), hint, "disk_full")
+        return OffsiteError("The system refused an operation.", str(error), "Check the path and your rights.", "os_error")
+    import traceback
+
+    last_frames = "".join(traceback.format_exception(type(error), error, error.__traceback__)[-2:])
+    return OffsiteError("offsite failed unexpectedly.", last_frames, "Please report this as a bug.", "internal")

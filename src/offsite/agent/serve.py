@@ -1,0 +1,119 @@
+"""Answers one client's requests, in order, until it hangs up.
+
+client: {"op": NAME, "args": {...}}, then any number of {"item": ...} and {"end": true} if the request reads a stream
+agent:  any number of {"item": ...} and {"alive": true}, then {"ok": VALUE} or {"error": ...}
+"""
+
+import importlib
+import os
+import signal
+import sys
+import threading
+import time
+from typing import IO, Any, Iterator, List, Tuple
+
+from .errors import OffsiteError, as_error, encode_error
+from .wire import Frame, FrameWriter, Json, read_frame
+
+HEARTBEAT_SECONDS = 1.0
+
+
+class ClientGone(Exception):
+    pass
+
+
+class Session:
+    """`root` holds the records, expanded. `host` is the name by which the client knows this machine."""
+
+    def __init__(self, source: IO[bytes], sink: IO[bytes], early: List[Frame], hello: Json) -> None:
+        self.root: str = hello["root"]
+        self.host: str = hello["host"]
+        self.timeout: float = hello["timeout"]
+        self._source = source
+        self._writer = FrameWriter(sink)
+        self._early = early
+        self._busy = False
+
+    def send(self, item: Any, blob: bytes = b"") -> None:
+        """Streams one item ahead of the reply."""
+        self._write({"item": item}, blob)
+
+    def items(self) -> Iterator[Tuple[Any, bytes]]:
+        """What the client streams after its request."""
+        while True:
+            message, blob = self._read()
+            if "item" not in message:
+                return
+            yield message["item"], blob
+
+    def pause(self, seconds: float) -> None:
+        """Sleeps, in a request that should end when the client goes."""
+        import select
+
+        hangup = select.poll()
+        hangup.register(self._source.fileno(), 0)
+        if hangup.poll(seconds * 1000):
+            raise ClientGone
+
+    def serve(self) -> None:
+        threading.Thread(target=self._beat, daemon=True).start()
+        while True:
+            message, _ = self._read()
+            if "op" not in message:
+                continue  # the rest of a stream whose request has failed
+            self._busy = True
+            try:
+                reply = {"ok": _operation(message["op"])(self, **message["args"])}
+            except ClientGone:
+                raise
+            except Exception as error:
+                reply = {"error": encode_error(as_error(error))}
+            self._busy = False
+            try:
+                self._write(reply)
+            except OffsiteError as error:
+                self._write({"error": encode_error(error)})
+
+    def _beat(self) -> None:
+        while True:
+            time.sleep(min(HEARTBEAT_SECONDS, self.timeout / 4))
+            try:
+                if self._busy:
+                    self._write({"alive": True})
+            except ClientGone:
+                return
+
+    def _read(self) -> Frame:
+        if self._early:
+            return self._early.pop(0)
+        try:
+            return read_frame(self._source)
+        except (EOFError, ConnectionError):
+            raise ClientGone from None
+
+    def _write(self, message: Json, blob: bytes = b"") -> None:
+        try:
+            self._writer.write(message, blob)
+        except ConnectionError:
+            raise ClientGone from None
+
+
+def _operation(name: str) -> Any:
+    module, function = name.split(".")
+    return getattr(importlib.import_module(".ops." + module, __package__), function)
+
+
+def main(source: IO[bytes], early: List[Frame], hello: Json) -> None:
+    from .host import restore_locale
+
+    restore_locale()
+    # A request that has begun is finished even if the connection drops. A handler, unlike SIG_IGN, is not inherited.
+    signal.signal(signal.SIGHUP, lambda *_: None)
+    # Child processes must not write to the wire.
+    sink = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    try:
+        Session(source, sink, early, hello).serve()
+    except ClientGone:
+        sys.stderr.flush()
+        os._exit(0)

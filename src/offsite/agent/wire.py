@@ -1,0 +1,65 @@
+"""Frames: two lengths, one JSON object, and a blob of raw bytes. Both ends use this module."""
+
+import json
+import struct
+import threading
+from typing import IO, Any, Dict, Tuple
+
+from .errors import OffsiteError
+
+Json = Dict[str, Any]
+Frame = Tuple[Json, bytes]
+
+HEADER = struct.Struct("!II")
+MAX_PART = 32 * 2**20
+
+
+def encode_frame(message: Json, blob_length: int = 0) -> bytes:
+    """All of a frame that precedes its blob."""
+    text = json.dumps(message, separators=(",", ":")).encode("ascii")
+    if max(len(text), blob_length) > MAX_PART:
+        size = "{} bytes; the limit is {}".format(max(len(text), blob_length), MAX_PART)
+        raise OffsiteError("A message is too large to send.", size, "Ask for less at once.", "protocol")
+    return HEADER.pack(len(text), blob_length) + text
+
+
+def read_frame(source: IO[bytes]) -> Frame:
+    """Raises EOFError when the peer has gone."""
+    text_length, blob_length = HEADER.unpack(_read_exactly(source, HEADER.size))
+    if max(text_length, blob_length) > MAX_PART:
+        raise _garbled("a frame of {} bytes; the limit is {}".format(max(text_length, blob_length), MAX_PART))
+    text = _read_exactly(source, text_length)
+    try:
+        message = json.loads(text.decode("ascii"))
+    except (ValueError, RecursionError):
+        message = None
+    if not isinstance(message, dict):
+        raise _garbled(repr(text[:80]))
+    return message, _read_exactly(source, blob_length)
+
+
+class FrameWriter:
+    """Writes whole frames, from any thread."""
+
+    def __init__(self, sink: IO[bytes]) -> None:
+        self._sink = sink
+        self._lock = threading.Lock()
+
+    def write(self, message: Json, blob: bytes = b"") -> None:
+        head = encode_frame(message, len(blob))
+        with self._lock:
+            self._sink.write(head)
+            self._sink.write(blob)
+            self._sink.flush()
+
+
+def _read_exactly(source: IO[bytes], length: int) -> bytes:
+    data = source.read(length) if length else b""
+    if len(data) < length:
+        raise EOFError
+    return data
+
+
+def _garbled(evidence: str) -> OffsiteError:
+    hint = "Check that nothing on the host writes to the output of ssh commands."
+    return OffsiteError("The other side sent something that is not offsite's protocol.", evidence, hint, "protocol")

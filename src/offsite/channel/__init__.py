@@ -1,0 +1,1 @@
+"""Private. The way to a host: ssh, the framed connection, transfers and tunnels."""

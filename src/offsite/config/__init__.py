@@ -1,0 +1,1 @@
+"""Private. Turns files and flags into a Job and a Target."""

@@ -1,8 +1,23 @@
 """Every configuration key. Durations are seconds and sizes are bytes; None and empty mean "not asked for"."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from msgspec import Struct
+
+# Each tag names the reader in values.py that takes the value as people write it.
+Duration = Annotated[float, "duration"]
+TimeLimit = Annotated[float, "time_limit"]
+Size = Annotated[int, "size"]
+Count = Annotated[int, "count"]
+Percent = Annotated[float, "percent"]
+Signal = Annotated[str, "signal"]  # "SIGUSR1"
+Variable = Annotated[str, "variable"]
+Pattern = Annotated[str, "pattern"]
+Host = Annotated[str, "host"]
+# One string stands for a list of one, except in these, where it is split.
+Names = Annotated[list[str], "commas"]
+Variables = Annotated[list[Variable], "commas"]
+Words = Annotated[list[str], "words"]
 
 
 class GpuRequest(Struct, frozen=True):
@@ -14,19 +29,19 @@ class EnvironmentKeys(Struct, kw_only=True):
     python: str | None = None
     venv: str | None = None
     conda: str | None = None
-    modules: list[str] = []
+    modules: Names = []
     modules_file: str | None = None
     activate: list[str] = []
     requirements: str | Literal[False] | None = None
-    extras: list[str] = []
-    pip_args: list[str] = []
+    extras: Names = []
+    pip_args: Words = []
     setup: list[str] = []
     prepare: list[str] = []
     image: str | None = None
     dockerfile: str | None = None
     build_args: dict[str, str] = {}
     mounts: list[str] = []
-    container_args: list[str] = []
+    container_args: Words = []
     container_tool: str | None = None
     numa_node: int | None = None
 
@@ -37,31 +52,31 @@ class Job(EnvironmentKeys, kw_only=True):
     name: str | None = None
     cwd: str | None = None
     vars: dict[str, str] = {}
-    env: dict[str, str] = {}
-    secrets: list[str] = []
+    env: dict[Variable, str] = {}
+    secrets: Variables = []
     env_file: list[str] = []
     config: str | None = None
     ref: str | None = None
     in_place: str | None = None
     tmux: bool = False
-    snapshot_limit: int = 500 * 2**20
+    snapshot_limit: Size = 500 * 2**20
     data: list[str] = []
-    bwlimit: int | None = None
+    bwlimit: Size | None = None
 
     gpus: GpuRequest | None = None
-    gpu_memory: int | None = None
-    gpu_ids: list[int] = []
+    gpu_memory: Size | None = None
+    gpu_ids: Annotated[list[int], "commas"] = []
     force: bool = False
-    nodes: int = 1
-    cpus: int | None = None
-    memory: int | None = None
+    nodes: Count = 1
+    cpus: Count | None = None
+    memory: Size | None = None
     launcher: Literal["torchrun"] | None = None
-    scale_with_gpus: list[str] = []
+    scale_with_gpus: Names = []
 
-    time: float | None = None
-    grace: float | None = None
-    warn_signal: str | None = None
-    attempts: int = 1
+    time: TimeLimit | None = None
+    grace: Duration | None = None
+    warn_signal: Signal | None = None
+    attempts: Count = 1
     checkpoint: str | None = None
     resume_args: str | list[str] | None = None
 
@@ -69,12 +84,12 @@ class Job(EnvironmentKeys, kw_only=True):
     results: list[str] = []
     pull: bool = True
     metric: str | None = None
-    hints: dict[str, str] = {}
+    hints: dict[Pattern, str] = {}
     notify: str | None = None
 
     sweep: str | None = None
-    grid: dict[str, list[str]] = {}
-    parallel: int | None = None
+    grid: dict[str, Annotated[list[str], "choices"]] = {}
+    parallel: Count | None = None
 
     environments: dict[str, EnvironmentKeys] = {}  # the tables that the key names, in order
 
@@ -82,7 +97,7 @@ class Job(EnvironmentKeys, kw_only=True):
     account: str | None = None
     qos: str | None = None
     cluster: str | None = None
-    scheduler_args: list[str] = []
+    scheduler_args: Words = []
 
     tpu: str | None = None
     spot: bool = False
@@ -93,31 +108,31 @@ class Job(EnvironmentKeys, kw_only=True):
 class Target(Struct, kw_only=True):
     name: str
     kind: Literal["local", "ssh", "slurm", "pbs", "gce", "tpu"]
-    hosts: list[str] = []  # patterns expanded, in order of preference; empty is this machine
+    hosts: Annotated[list[Host], "commas"] = []  # patterns expanded, in order of preference; empty is this machine
     configured: bool = True  # False for a bare host, whose scheduler is detected
     root: str = "~/.offsite"
     scratch: str | None = None
     archive: str | None = None
-    timeout: float = 10.0
-    gpu_busy_percent: float = 10.0
+    timeout: TimeLimit = 10.0
+    gpu_busy_percent: Percent = 10.0
 
     cluster_command: str | None = None
     gpu_flag: str | None = None
     pbs_form: str | None = None
 
     gcp_project: str | None = None
-    zones: list[str] = []
+    zones: Names = []
     machine_type: str | None = None
     boot_image: str | None = None
-    disk: int | None = None
+    disk: Size | None = None
     disk_type: str | None = None
     labels: dict[str, str] = {}
     service_account: str | None = None
-    scopes: list[str] = []
+    scopes: Names = []
     iap: bool = False
     runtime: str | None = None
     queued: bool = False
-    lifetime: float | None = None
+    lifetime: TimeLimit | None = None
     max_cost: float | None = None
     prices: dict[str, float] = {}
 

@@ -1,0 +1,87 @@
+"""TOML that keeps the spelling of numbers, and the limits on any parsed document."""
+
+import re
+from typing import Any
+
+from offsite.agent.errors import UsageError
+
+MAX_NESTING = 32
+MAX_REPAIRS = 100
+
+Table = dict[str, Any]
+
+# What people leave unquoted and TOML refuses: 24:00:00, 90m, 32gb, 007, True.
+_UNQUOTED = r"(?<=[=\[,])\s*(\d[\w:.-]*(?: +[\w.]+)*|True|TRUE|False|FALSE)(?=\s*(?:[,}\]#]|$))"
+
+
+class Unquoted(str):
+    """A number, or another bare value, in the spelling that its file gave it."""
+
+
+def spelling(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def too_deep(source: str) -> UsageError:
+    return UsageError(f"{source} is nested deeper than the limit of {MAX_NESTING} levels.", hint="Flatten it.")
+
+
+def check_nesting(value: object, source: str, depth: int = 0) -> None:
+    if depth > MAX_NESTING:
+        raise too_deep(source)
+    if isinstance(value, dict | list):
+        for child in value.values() if isinstance(value, dict) else value:
+            check_nesting(child, source, depth + 1)
+
+
+def parse_toml(text: str, source: str) -> Table:
+    import tomllib
+
+    if re.search(r"""(?:\.[\w"'-]+){200}""", text):  # tomllib takes quadratic time over the parts of a key
+        raise too_deep(source)
+    lines = text.split("\n")
+    repairs = 0
+    while True:
+        try:
+            table = tomllib.loads("\n".join(lines), parse_float=Unquoted)
+        except RecursionError:
+            raise too_deep(source) from None
+        except ValueError as error:
+            place = re.search(r"at line (\d+), column (\d+)", str(error))
+            row, column = (int(place[1]) - 1, int(place[2]) - 1) if place else (len(lines) - 1, len(lines[-1]))
+            repaired = _quote_value_at(lines[row], column)
+            if repaired is None or repairs == MAX_REPAIRS:
+                hint = "Put text in quotes (single ones if it holds a backslash), and give each key once."
+                raise UsageError(f"{source} is not valid TOML.", str(error), hint) from None
+            lines[row] = repaired
+            repairs += 1
+        else:
+            check_nesting(table, source)
+            return table
+
+
+def _quote_value_at(line: str, column: int) -> str | None:
+    for match in re.finditer(_UNQUOTED, line[:2000]):
+        if match.start(1) <= column < match.end(1):
+            return f'{line[: match.start(1)]}"{match[1]}"{line[match.end(1) :]}'
+    return None
+
+
+def flatten(table: Table, prefix: str = "") -> Table:
+    """Nested tables as dotted keys."""
+    flat: Table = {}
+    for key, value in table.items():
+        if isinstance(value, dict) and value:
+            flat.update(flatten(value, f"{prefix}{key}."))
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def overlay(earlier: Table, later: Table) -> Table:
+    """Later wins, and tables merge by key."""
+    merged = dict(earlier)
+    for key, value in later.items():
+        below = merged.get(key)
+        merged[key] = overlay(below, value) if isinstance(below, dict) and isinstance(value, dict) else value
+    return merged

@@ -1,0 +1,91 @@
+"""One configuration file, read and checked."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from offsite.agent.errors import UsageError
+from offsite.config.documents import Table, parse_toml
+from offsite.config.flags import plain
+from offsite.config.keys import EnvironmentKeys, Job, Names, Target
+from offsite.config.text import read_text
+from offsite.config.values import as_table, canonical, canonical_key, key_types, read_table
+
+# Where a target's runs are found. Every command needs these, so no job can have its own.
+ADDRESS_KEYS = ("kind", "hosts", "root")
+# Where a target points and whose rights it uses. A project cannot change these in one of the user's own targets.
+PINNED_KEYS = (*ADDRESS_KEYS, "cluster_command", "gcp_project", "service_account", "scopes")
+SECTIONS = ("jobs", "targets", "environments", "pipelines")
+
+
+class ConfigFile(Struct):
+    """Tables by name, with their values as written."""
+
+    path: Path | None = None
+    project: str | None = None
+    jobs: dict[str, Table] = {}
+    targets: dict[str, Table] = {}
+    environments: dict[str, Table] = {}
+    pipelines: dict[str, Table] = {}
+
+
+def target_keys() -> dict[str, Any]:
+    return {key: kind for key, kind in key_types(Target).items() if key not in ("name", "configured", "defaults")}
+
+
+def written_keys() -> dict[str, Any]:
+    """The keys of a job and of a target, as a file holds them."""
+    return {**key_types(Job), **target_keys(), "environments": Names}
+
+
+def read_config_file(path: Path) -> ConfigFile:
+    document = as_table(plain(parse_toml(read_text(path), str(path))), str(path))
+    for key in document:
+        if canonical_key(key) in written_keys() and canonical_key(key) not in SECTIONS:
+            raise UsageError(
+                f"{path}: `{key}` is outside any table.", hint="Put it under [jobs.NAME] or [targets.NAME]."
+            )
+    document = canonical(document, dict.fromkeys(("project", *SECTIONS)), str(path))
+    file = ConfigFile(
+        path, read_table({"project": document.get("project")}, {"project": str | None}, str(path))["project"]
+    )
+    for section in SECTIONS:
+        for name, table in as_table(document.get(section, {}), f"{path}: `{section}`").items():
+            where = f"{path} [{section}.{name}]"
+            getattr(file, section)[name] = _CHECKS[section](table, where)
+    return file
+
+
+def _checked(table: object, known: dict[str, Any], where: str) -> Table:
+    read_table(table, known, where)
+    return canonical(table, known, where)
+
+
+def _job(table: object, where: str) -> Table:
+    job = canonical(table, {**written_keys(), "extends": str, "per_target": dict}, where)
+    variants = as_table(job.pop("per_target", {}), f"{where}, `per_target`")
+    _job_layer(job, {**written_keys(), "extends": str}, where)
+    if variants:
+        job["per_target"] = {
+            name: _job_layer(variant, written_keys(), f"{where}, per_target.{name}")
+            for name, variant in variants.items()
+        }
+    return job
+
+
+def _job_layer(table: object, known: dict[str, Any], where: str) -> Table:
+    layer = _checked(table, known, where)
+    if key := next((key for key in ADDRESS_KEYS if key in layer), None):
+        hint = "Set it under [targets.NAME], and choose that target with `on`."
+        raise UsageError(f"{where}: `{key}` belongs to a target, not to a job.", hint=hint)
+    return layer
+
+
+_CHECKS: dict[str, Callable[[object, str], Table]] = {
+    "jobs": _job,
+    "targets": lambda table, where: _checked(table, written_keys(), where),
+    "environments": lambda table, where: _checked(table, key_types(EnvironmentKeys), where),
+    "pipelines": as_table,
+}

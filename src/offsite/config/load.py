@@ -1,0 +1,170 @@
+"""The user's file and the project's, as one configuration. Loading reads files and runs nothing."""
+
+import os
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from offsite.agent.errors import UsageError
+from offsite.config.documents import MAX_NESTING, Table
+from offsite.config.files import PINNED_KEYS, ConfigFile, read_config_file, target_keys, written_keys
+from offsite.config.flags import merge
+from offsite.config.keys import Job, Names, Target
+from offsite.config.project import Project, describe_project, project_file
+from offsite.config.ssh_hosts import is_pattern, known_aliases
+from offsite.config.targets import find_host, make_target, with_hosts
+from offsite.config.text import nearest, suggestion
+from offsite.config.values import canonical, key_types, read_table, read_value
+
+__all__ = ["Config", "Project", "load", "user_config_path"]
+
+
+def user_config_path() -> Path:
+    from platformdirs import user_config_path as folder
+
+    return folder("offsite", appauthor=False) / "config.toml"
+
+
+def load(cwd: Path | None = None) -> "Config":
+    try:
+        cwd = (cwd or Path.cwd()).resolve()
+    except FileNotFoundError:
+        raise UsageError("The current folder no longer exists.", hint="Change to one that does.") from None
+    user_path, project_path = user_config_path(), project_file(cwd)
+    user = read_config_file(user_path) if os.path.exists(user_path) else ConfigFile(user_path)
+    if user.project:
+        raise UsageError(f"{user_path}: `project` would name every project.", hint="Move it to offsite.toml.")
+    shared = read_config_file(project_path) if project_path else ConfigFile()
+    return Config(describe_project(cwd, project_path, shared.project), user, shared)
+
+
+class Config:
+    def __init__(self, project: Project, user: ConfigFile, shared: ConfigFile) -> None:
+        self.project = project
+        self.pipelines = {**user.pipelines, **shared.pipelines}
+        self._user = user
+        self._shared = shared
+        self._jobs = {**user.jobs, **shared.jobs}
+        self._environments = {**user.environments, **shared.environments}
+        self._declared = {name: self._declare(name) for name in {**user.targets, **shared.targets}}
+
+    @property
+    def job_names(self) -> list[str]:
+        return list(self._jobs)
+
+    def job_table(self, name: str) -> Table:
+        """The job's keys as written, complete in themselves: they name no other job and no environment."""
+        table: Table = {}
+        for ancestor in reversed(self._lineage(name)):
+            table = merge(table, self._jobs[ancestor])
+        table.pop("extends", None)
+        where = self.where("jobs", name)
+        if "per_target" in table:
+            table["per_target"] = {on: self._spell_out(keys, where) for on, keys in table["per_target"].items()}
+        return self._spell_out(table, where)
+
+    @cached_property
+    def targets(self) -> dict[str, Target]:
+        """Configured targets, less those whose patterns match no host of this user's."""
+        found = {}
+        for name, target in self._declared.items():
+            with suppress(UsageError):
+                found[name] = self._expanded(target)
+        return found
+
+    def find_targets(self, on: str | None) -> list[Target]:
+        names = dict.fromkeys(name.strip() for name in (on or "local").split(",") if name.strip())
+        if not names:
+            raise UsageError(f"{on!r} names no target.", hint="Give a target or a host, as in --on lab.")
+        return [self._find(name) for name in names]
+
+    def near_target(self, name: str) -> str | None:
+        hosts = [host for target in self.targets.values() for host in target.hosts]
+        return nearest(name, (each for each in ["local", *self._declared, *hosts, *self._aliases] if each != name))
+
+    def build(self, target: Target, table: Table, flags: Table) -> tuple[Job, Target]:
+        """Later wins: the target's defaults, the job, its table for this target (then for its one host), flags."""
+        table = merge({}, table)
+        variants = table.pop("per_target", {})
+        for name in dict.fromkeys([target.name, *(target.hosts if len(target.hosts) == 1 else [])]):
+            table = merge(table, variants.get(name, {}))
+        self._check_pinned(target, table, "The job")
+        own_keys = target_keys()
+        known = {**key_types(Job), **own_keys}
+        typed: Table = {key: getattr(target, key) for key in own_keys}
+        defaults = (self.where("targets", target.name), target.defaults)
+        for where, layer in (defaults, ("The job", table), ("Options", merge({}, flags))):
+            values = read_table(self._spell_out(canonical(layer, known, where), where), known, where)
+            typed = merge(typed, values) | {key: None for key, value in values.items() if value is None}
+        job = Job(**{key: value for key, value in typed.items() if key not in own_keys})
+        return job, self._expanded(replace(target, **{key: value for key, value in typed.items() if key in own_keys}))
+
+    def where(self, section: str, name: str) -> str:
+        """The file and the table, for a message."""
+        file = self._shared if name in getattr(self._shared, section) else self._user
+        return f"{file.path} [{section}.{name}]"
+
+    @cached_property
+    def _aliases(self) -> list[str]:
+        return known_aliases()
+
+    def _expanded(self, target: Target) -> Target:
+        return with_hosts(target, self._aliases if any(map(is_pattern, target.hosts)) else [])
+
+    def _find(self, name: str) -> Target:
+        declared = self._declared.get(name) or self._declared.get(name.lower())
+        if declared:
+            return self._expanded(declared)
+        if name.lower() == "local":
+            return Target(name="local", kind="local")
+        return find_host(name, self.targets, self._aliases)
+
+    def _declare(self, name: str) -> Target:
+        own, shared = self._user.targets.get(name, {}), self._shared.targets.get(name, {})
+        where = self.where("targets", name)
+        if shared and self._is_users(name):
+            self._check_pinned(make_target(name, own, where), shared, where)
+        return make_target(name, merge(own, shared), where)
+
+    def _is_users(self, name: str) -> bool:
+        """A table in the user's file that does not say where the target is only adds to the project's."""
+        own = self._user.targets.get(name, {})
+        return name == "local" or "kind" in own or "hosts" in own or "gcp_project" in own
+
+    def _check_pinned(self, target: Target, table: Table, where: str) -> None:
+        if not self._is_users(target.name):
+            return
+        pinned = read_table({key: table[key] for key in PINNED_KEYS if key in table}, written_keys(), where)
+        for key, value in pinned.items():
+            if value != getattr(target, key):
+                fact = f"{where} sets `{key}` for {target.name}, which is one of your own targets."
+                hint = f"A project cannot redirect it. Rename one of the two, or set `{key}` in {self._user.path}."
+                raise UsageError(fact, hint=hint)
+
+    def _lineage(self, name: str) -> list[str]:
+        """The job, then each job that it extends."""
+        lineage: list[str] = []
+        while True:
+            prefix = f"{self.where('jobs', lineage[-1])}, `extends`: " if lineage else ""
+            if name not in self._jobs:
+                raise UsageError(f"{prefix}There is no job named `{name}`.", hint=suggestion(name, self._jobs))
+            if name in lineage or len(lineage) > MAX_NESTING:
+                fact = f"{prefix}Jobs extend each other in a circle, or more than {MAX_NESTING} deep."
+                raise UsageError(fact, " -> ".join([*lineage, name]), "Remove one `extends`.")
+            lineage.append(name)
+            if "extends" not in self._jobs[name]:
+                return lineage
+            name = str(self._jobs[name]["extends"])
+
+    def _spell_out(self, table: Table, where: str) -> Table:
+        """Replaces the names under `environments` by their tables."""
+        if isinstance(table.get("environments", {}), dict):
+            return table
+        names = read_value(table["environments"], Names)
+        for name in names:
+            if name not in self._environments:
+                fact = f"{where}, `environments`: There is no [environments.{name}]."
+                raise UsageError(fact, hint=suggestion(name, self._environments))
+        return {**table, "environments": {name: self._environments[name] for name in names}}

@@ -1,0 +1,70 @@
+"""From what follows --on to targets."""
+
+import re
+from typing import get_args
+
+from msgspec.structs import replace
+
+from offsite.agent.errors import UsageError
+from offsite.config.documents import Table
+from offsite.config.files import target_keys
+from offsite.config.keys import Target
+from offsite.config.ssh_hosts import expand, is_pattern, ssh_config_path
+from offsite.config.text import suggestion
+from offsite.config.values import host_name, read_table
+
+KINDS = get_args(target_keys()["kind"])
+
+
+def make_target(name: str, table: Table, where: str) -> Target:
+    """A configured target, its host patterns not yet expanded."""
+    keys = target_keys()
+    own = read_table({key: value for key, value in table.items() if key in keys}, keys, where)
+    kind = own.setdefault("kind", name if name in KINDS else "ssh")
+    if kind == "ssh" and not own.get("hosts"):
+        own["hosts"] = [host_name(name)]
+    if own.get("hosts") and kind in ("local", "gce", "tpu"):
+        raise UsageError(f"{where}: a target of kind {kind} takes no `hosts`.", hint='Remove it, or set kind = "ssh".')
+    return Target(name=name, defaults={key: value for key, value in table.items() if key not in keys}, **own)
+
+
+def with_hosts(target: Target, aliases: list[str]) -> Target:
+    hosts = expand(target.hosts, aliases)
+    if target.hosts and not hosts:  # no hosts at all would mean this machine
+        known = f"It names: {', '.join(aliases[:20])}" if aliases else "It names no host."
+        fact = f"No host in {ssh_config_path()} matches {', '.join(target.hosts)}."
+        raise UsageError(fact, known, "Add a `Host` entry there, or give the host's full name.")
+    return replace(target, hosts=hosts)
+
+
+def find_host(name: str, targets: dict[str, Target], aliases: list[str]) -> Target:
+    """The target for a name that no configured target has."""
+    known = list(dict.fromkeys([*aliases, *(host for target in targets.values() for host in target.hosts)]))
+    if name in KINDS and name != "ssh" and name not in known:
+        return make_target(name, {}, name)
+    if is_pattern(host_name(name)):
+        bare = with_hosts(Target(name=name, kind="ssh", hosts=[name], configured=False), known)
+    else:
+        host = _full_name(name, known)
+        bare = Target(name=host, kind="ssh", hosts=[host], configured=False)
+    owners = [target for target in targets.values() if set(bare.hosts) <= set(target.hosts)]
+    if not owners:
+        return bare
+    return replace(owners[0], hosts=[host for host in owners[0].hosts if host in bare.hosts])
+
+
+def _full_name(name: str, known: list[str]) -> str:
+    if name in known:
+        return name
+    user, at, ending = name.rpartition("@")
+    endings = [host for host in known if host.lower().endswith(ending.lower())]
+    # `1` means gpu-1 rather than gpu-11.
+    whole = [host for host in endings if not re.search(r"\d\d$|[a-z][a-z]$", host.lower()[: -len(ending)] + ending[0])]
+    matches = [host for host in endings if host.lower() == ending.lower()] or whole or endings
+    if len(matches) > 1:
+        raise UsageError(f"Several hosts end in {ending}.", ", ".join(matches), "Give more of the name.")
+    if matches:
+        return user + at + matches[0].rpartition("@")[2] if at else matches[0]
+    if ending.isdigit():  # ssh would read it as an address
+        raise UsageError(f"No host in {ssh_config_path()} ends in {ending}.", hint=suggestion(ending, known[:20]))
+    return name

@@ -1,0 +1,93 @@
+"""Durations, sizes and GPU requests, read and written."""
+
+import math
+import re
+
+from offsite.agent.errors import UsageError
+from offsite.config.keys import GpuRequest
+
+_NUMBER = r"(?:\d{1,18}(?:\.\d{0,18})?|\.\d{1,18})"
+_SECONDS = {
+    **dict.fromkeys(["ms"], 0.001),
+    **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1),
+    **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60),
+    **dict.fromkeys(["h", "hr", "hrs", "hour", "hours"], 3600),
+    **dict.fromkeys(["d", "day", "days"], 86400),
+    **dict.fromkeys(["w", "week", "weeks"], 604800),
+}
+_DURATION_HINT = "Write it as 45s, 90m, 2h, 1d12h or 12:00:00."
+_SIZE_HINT = "Write it as 512MB, 32GB or 1.5TB."
+
+
+def _plain(value: object) -> str:
+    return " ".join(str(value).lower().split())
+
+
+def parse_duration(value: object) -> float:
+    """Seconds. A number with no unit is refused: it is seconds to PBS and minutes to Slurm."""
+    text = _plain(value)
+    if text == "0":
+        return 0.0
+    if clock := re.fullmatch(r"(?:(\d{1,5})-)?(\d{1,6}):([0-5]?\d):([0-5]?\d)", text):
+        days, hours, minutes, seconds = (int(part or 0) for part in clock.groups())
+        return float(((days * 24 + hours) * 60 + minutes) * 60 + seconds)
+    if re.fullmatch(_NUMBER, text):
+        raise UsageError(f"The time {text} has no unit.", hint=f"Write {text}s, {text}m or {text}h.")
+    if re.fullmatch(r"\d+:\d\d", text):
+        raise UsageError(f"The time {text} could be hours or minutes.", hint=f"Write {text}:00 or 0:{text}.")
+    part = rf"({_NUMBER}) ?([a-z]+)"
+    parts = re.findall(part, text[:200])
+    whole = re.fullmatch(rf"{part}(?:,? ?(?:and )?{part}){{0,5}}", text)
+    if not whole or any(unit not in _SECONDS for _, unit in parts):
+        raise UsageError(f"{str(value)[:80]!r} is not a length of time.", hint=_DURATION_HINT)
+    return sum(float(number) * _SECONDS[unit] for number, unit in parts)
+
+
+def format_duration(seconds: float) -> str:
+    """The two largest units, as in 1d12h or 3m20s."""
+    rest = max(0, round(seconds))
+    parts: list[str] = []
+    for unit in "dhms":
+        count, rest = divmod(rest, int(_SECONDS[unit]))
+        if count or parts:
+            parts.append(f"{count}{unit}" if count else "")
+    return "".join(parts[:2]) or "0s"
+
+
+def parse_size(value: object) -> int:
+    """Bytes. G, GB and GiB are all 2**30, as they are to Slurm and PBS. A rate may end in /s."""
+    text = _plain(value).removesuffix("/s")
+    if text == "0":
+        return 0
+    if re.fullmatch(_NUMBER, text):
+        raise UsageError(f"The size {text} has no unit.", hint=f"Write {text}MB or {text}GB.")
+    match = re.fullmatch(rf"({_NUMBER}) ?(?:([kmgtp])i?b?|b|bytes?)", text)
+    if not match:
+        raise UsageError(f"{str(value)[:80]!r} is not a size.", hint=_SIZE_HINT)
+    return math.ceil(float(match[1]) * (1 << 10 * "bkmgtp".index(match[2] or "b")))
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "KB", "MB", "GB", "TB"):
+        if size < 1024 or unit == "TB":
+            break
+        size /= 1024
+    return f"{size:.1f}".removesuffix(".0") + f" {unit}"
+
+
+def parse_gpus(value: object) -> GpuRequest:
+    """N, all, TYPE, TYPE:N or TYPE:all."""
+    if isinstance(value, GpuRequest):
+        return value
+    text = _plain(value).removeprefix("gpu:")
+    if text == "all":
+        return GpuRequest("all")
+    is_geforce = re.fullmatch(r"[1-9]0[5-9]0", text)
+    if re.fullmatch(r"\d{1,6}", text) and not is_geforce:
+        return GpuRequest(int(text))
+    if re.fullmatch(r"[\d ]+,[\d, ]*", text):
+        raise UsageError(f"{text} is a list of GPUs, where a count is expected.", hint=f"Use --gpu-ids {text}.")
+    match = re.fullmatch(r"([a-z0-9](?:[a-z0-9_.+ -]{0,60}[a-z0-9])?)(?: ?: ?(all|[1-9]\d{0,5}))?", text)
+    if not match or re.fullmatch(r"true|false|yes|no|none|\d+\.\d+|\d{7,}", match[1]):
+        raise UsageError(f"{str(value)[:80]!r} is not a request for GPUs.", hint="Write 2, a100, a100:4, all or 0.")
+    return GpuRequest("all" if match[2] == "all" else int(match[2] or 1), match[1])

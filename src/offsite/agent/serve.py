@@ -29,10 +29,16 @@ class Session:
         self.root: str = hello["root"]
         self.host: str = hello["host"]
         self.timeout: float = hello["timeout"]
+        self._cache_error = hello.get("cache_error")
         self._source = source
         self._writer = FrameWriter(sink)
         self._early = early
         self._busy = False
+
+    def require_installed(self) -> None:
+        """For requests that leave a process behind, which needs the agent's files on disk."""
+        if self._cache_error:
+            raise OSError(*self._cache_error)
 
     def send(self, item: Any, blob: bytes = b"") -> None:
         """Streams one item ahead of the reply."""

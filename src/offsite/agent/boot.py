@@ -1,0 +1,121 @@
+"""The first code to run on a host, sent as one line. Finds the agent in the cache or asks for it, then serves.
+
+It repeats a little of wire.py and paths.py, which are not there yet.
+"""
+
+import importlib
+import json
+import os
+import struct
+import sys
+from typing import Any, Dict, List, Tuple
+
+PACKAGE = "offsite_agent"
+
+
+def read_frame() -> Tuple[Dict[str, Any], bytes]:
+    head = sys.stdin.buffer.read(8)
+    if len(head) < 8:
+        sys.exit(0)
+    text_length, blob_length = struct.unpack("!II", head)
+    return json.loads(sys.stdin.buffer.read(text_length).decode()), sys.stdin.buffer.read(blob_length)
+
+
+def say(hello: Dict[str, Any], word: str) -> None:
+    os.write(1, "\n{} {}\n".format(hello["marker"], word).encode())
+
+
+def find_root(path: str) -> str:
+    if "$" in os.path.expandvars(path):
+        import subprocess
+
+        listing = subprocess.check_output(["bash", "-lc", "printf '\\0'; env -0"], stdin=subprocess.DEVNULL)
+        for name, _, value in (os.fsdecode(entry).partition("=") for entry in listing.split(b"\0")[1:]):
+            if name and name in path:
+                os.environ.setdefault(name, value)
+        if "$" in os.path.expandvars(path):
+            sys.exit("a variable in root = " + path + " is not set on the host")
+    return os.path.normpath(os.path.join(os.path.expanduser("~"), os.path.expanduser(os.path.expandvars(path))))
+
+
+def check_private(folder: str) -> None:
+    """Code is run from under the root, so nobody else may be able to put any there."""
+    status = os.stat(folder)
+    if status.st_uid not in (os.getuid(), 0) or (status.st_mode & 0o002 and not status.st_mode & 0o1000):
+        sys.exit("other users can write to " + folder + "; choose another `root`, or run chmod o-w on it")
+
+
+def install(folder: str, sources: Dict[str, str]) -> None:
+    import shutil
+
+    draft = folder + "." + os.urandom(4).hex()
+    mask = os.umask(0o077)
+    try:
+        for name, source in sources.items():
+            path = os.path.join(draft, PACKAGE, name)
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with open(path, "wb") as file:
+                file.write(source.encode())
+                file.flush()
+                os.fsync(file.fileno())
+        os.rename(draft, folder)
+    finally:
+        os.umask(mask)
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+class FromMemory:
+    """Lets a dry run change nothing, and lets `ps` and `rm` work on a full disk."""
+
+    def __init__(self, folder: str, sources: Dict[str, str]) -> None:
+        self.folder = folder
+        self.sources = sources
+
+    def find_spec(self, name: str, *_: Any) -> Any:
+        from importlib.machinery import ModuleSpec
+
+        top, *parts = name.split(".")
+        for path in ("/".join(parts) + ".py", "/".join([*parts, "__init__.py"])):
+            if top == PACKAGE and path in self.sources:
+                return ModuleSpec(name, self, origin=path, is_package=path.endswith("__init__.py"))  # type: ignore[arg-type]
+        return None
+
+    def create_module(self, _: Any) -> None:
+        return None
+
+    def exec_module(self, module: Any) -> None:
+        module.__file__ = os.path.join(self.folder, PACKAGE, module.__spec__.origin)
+        exec(compile(self.sources[module.__spec__.origin], module.__file__, "exec"), module.__dict__)
+
+
+def main() -> None:
+    hello, _ = read_frame()
+    hello["root"] = find_root(hello["root"])
+    folder = os.path.join(hello["root"], "agent", hello["agent"])
+    for existing in filter(os.path.isdir, (hello["root"], os.path.dirname(folder), folder)):
+        check_private(existing)
+    early: List[Tuple[Dict[str, Any], bytes]] = []
+    sys.path.insert(0, folder)
+    if not os.path.isdir(folder):
+        import zlib
+
+        say(hello, "send")
+        # Requests do not wait for the greeting, so some may come before the agent does.
+        while not early or "agent" not in early[-1][0]:
+            early.append(read_frame())
+        sources = json.loads(zlib.decompress(early.pop()[1]).decode())
+        try:
+            if hello["cache"]:
+                install(folder, sources)
+        except OSError as error:
+            if not os.path.isdir(folder):
+                hello["cache_error"] = [error.errno, error.strerror, hello["root"]]
+        if not os.path.isdir(folder):
+            sys.meta_path.insert(0, FromMemory(folder, sources))
+    serve = importlib.import_module(PACKAGE + ".serve")
+    say(hello, "ready")
+    serve.main(sys.stdin.buffer, early, hello)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,132 @@
+"""Small files that appear whole or not at all. Shared disks may lack flock, so exclusion uses link."""
+
+import contextlib
+import json
+import os
+from typing import Any, List, Optional
+
+from .wire import Json
+
+
+def unique_word() -> str:
+    return os.urandom(6).hex()
+
+
+def make_private_folder(path: str) -> None:
+    os.makedirs(path, 0o700, exist_ok=True)
+
+
+def write_new(path: str, data: bytes, sync: bool = True) -> None:
+    """An owner-only file, written in place: for folders that nobody can see yet."""
+    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0), 0o600), "wb") as f:
+        f.write(data)
+        if sync:
+            f.flush()
+            os.fsync(f.fileno())
+
+
+def replace_bytes(path: str, data: bytes, sync: bool = True) -> None:
+    draft = "{}.{}.tmp".format(path, unique_word())
+    try:
+        write_new(draft, data, sync)
+        os.replace(draft, path)
+    except BaseException:
+        remove(draft)
+        raise
+    if sync:
+        sync_folder(os.path.dirname(path))
+
+
+def replace_json(path: str, value: Any, sync: bool = True) -> None:
+    replace_bytes(path, json_bytes(value), sync)
+
+
+def create_json(path: str, value: Any) -> bool:
+    """True for exactly one of any number of callers, on any number of hosts."""
+    draft = "{}.{}.tmp".format(path, unique_word())
+    try:
+        write_new(draft, json_bytes(value))
+        try:
+            os.link(draft, path)
+        except FileExistsError:
+            # NFS can lose the reply to a link that it made.
+            return os.stat(draft).st_nlink == 2
+        sync_folder(os.path.dirname(path))
+        return True
+    finally:
+        remove(draft)
+
+
+def json_bytes(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode("ascii") + b"\n"
+
+
+def read_json(path: str) -> Optional[Json]:
+    """None if there is no such file. Raises ValueError if it is damaged."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            value = json.loads(file.read().decode("utf-8"))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    if not isinstance(value, dict):
+        raise ValueError("{} holds no JSON object".format(path))
+    return value
+
+
+def read_cache(path: str) -> Optional[Json]:
+    """For files that can be done without: a damaged one counts as absent."""
+    try:
+        return read_json(path)
+    except (ValueError, OSError):
+        return None
+
+
+def remove(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+def remove_tree(path: str) -> None:
+    """Also removes folders that a job left read-only."""
+    import shutil
+
+    shutil.rmtree(path, ignore_errors=True)
+    if os.path.lexists(path):
+        for parent, folders, _ in os.walk(path):
+            for folder in (os.path.join(parent, name) for name in folders):
+                if not os.path.islink(folder):
+                    os.chmod(folder, 0o700)
+        shutil.rmtree(path)
+
+
+def list_folder(path: str) -> List[str]:
+    try:
+        return os.listdir(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def sync_folder(path: str) -> None:
+    # Windows and some network disks cannot sync a folder.
+    with contextlib.suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def sync_disk(path: str) -> None:
+    """Makes everything written to the disk of `path` durable: one wait in place of thousands."""
+    try:
+        import ctypes
+
+        syncfs = ctypes.CDLL(None).syncfs
+    except (ImportError, AttributeError, OSError, TypeError):
+        getattr(os, "sync", lambda: None)()
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        syncfs(descriptor)
+    finally:
+        os.close(descriptor)

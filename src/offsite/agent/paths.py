@@ -1,0 +1,59 @@
+"""Where things are on a host."""
+
+import os
+import re
+
+from .errors import UsageError
+
+
+def expand(path: str) -> str:
+    """Expands ~ and $VARIABLES as this host knows them. A relative path is taken from the home folder."""
+
+    def value(match: "re.Match[str]") -> str:
+        name = match.group(1) or match.group(2)
+        found = os.environ.get(name) or _from_login_shell(name)
+        if not found:
+            hint = "Use a variable that a login on the host sets, or a plain path."
+            raise UsageError("${} is not set on the host.".format(name), "in the path " + path, hint, "unset_variable")
+        return found
+
+    filled = os.path.expanduser(re.sub(r"\$(?:(\w+)|\{(\w+)\})", value, path))
+    return os.path.normpath(os.path.join(os.path.expanduser("~"), filled))
+
+
+def project_folder(base: str, project: str) -> str:
+    """`base` is the root for records, or the scratch folder for code, data and work."""
+    return os.path.join(base, "projects", project)
+
+
+def code_store(scratch: str, project: str) -> str:
+    return os.path.join(project_folder(scratch, project), "code")
+
+
+def data_store(scratch: str, project: str) -> str:
+    return os.path.join(project_folder(scratch, project), "data")
+
+
+def work_folder(scratch: str, project: str, run_id: str, rank: int = 0) -> str:
+    return os.path.join(project_folder(scratch, project), "work", run_id + (".{}".format(rank) if rank else ""))
+
+
+def launch_folder(root: str, project: str, launch: str) -> str:
+    """For what the runs of one launch share, such as a job script. `clean` removes it once they have ended."""
+    return os.path.join(project_folder(root, project), "launches", launch)
+
+
+def is_inside(path: str, folder: str) -> bool:
+    return (path + os.sep).startswith(folder.rstrip(os.sep) + os.sep)
+
+
+def _from_login_shell(name: str) -> str:
+    """Sites set such variables in /etc/profile, which a plain ssh command does not read."""
+    from .tools import run_tool
+
+    words = ["bash", "-lc", 'printf "\\0%s\\0" "${}"'.format(name)]
+    parts = run_tool(words, timeout=30).stdout.split("\0")
+    if len(parts) < 3:
+        return ""
+    os.environ[name] = parts[-2]
+    return parts[-2]

@@ -1,0 +1,184 @@
+"""Finds, signals and ends the processes of an attempt."""
+
+import contextlib
+import os
+import signal
+import time
+from typing import Dict, Iterable, List, Mapping, NamedTuple, Optional, Set
+
+from . import host
+from .wire import Json
+
+SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh"}
+HAS_PROC = os.path.exists("/proc/self/stat")
+PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+
+
+class Process(NamedTuple):
+    pid: int
+    parent: int
+    name: str
+    born: str
+
+
+def identify(pid: Optional[int] = None) -> Json:
+    """Names a process in a way that survives a reused pid, a reboot and a shared disk."""
+    pid = pid or os.getpid()
+    process = look_up(pid)
+    return {"machine": host.machine(), "boot": host.boot(), "pid": pid, "born": process.born if process else ""}
+
+
+def is_alive(identity: Json) -> Optional[bool]:
+    """None if the process is on another machine."""
+    if identity.get("machine") != host.machine():
+        return None
+    process = look_up(identity["pid"]) if identity["boot"] == host.boot() else None
+    return process is not None and process.born == identity["born"]
+
+
+def signal_if_alive(identity: Json, number: int) -> None:
+    if is_alive(identity):
+        send([identity["pid"]], number)
+
+
+def look_up(pid: int) -> Optional[Process]:
+    """None for a zombie too."""
+    if not HAS_PROC:
+        return _from_ps(["-p", str(pid)]).get(pid)
+    try:
+        with open("/proc/{}/stat".format(pid), "rb", buffering=0) as file:
+            head, _, tail = file.read().decode("utf-8", "replace").rpartition(")")
+    except OSError:
+        return None
+    fields = tail.split()
+    # A process whose first thread has gone reads as a zombie while the others still hold its GPU.
+    if not fields or (fields[0] in "ZX" and int(fields[17]) <= 1):
+        return None
+    return Process(pid, int(fields[1]), head.partition("(")[2], fields[19])
+
+
+def table() -> Dict[int, Process]:
+    if not HAS_PROC:
+        return _from_ps(["-ax"])
+    found = (look_up(int(name)) for name in os.listdir("/proc") if name.isdigit())
+    return {process.pid: process for process in found if process}
+
+
+def children(known: Mapping[int, Process], parent: int) -> List[Process]:
+    return [process for process in known.values() if process.parent == parent]
+
+
+def descendants(known: Mapping[int, Process], ancestor: int) -> List[int]:
+    found = [ancestor]
+    for pid in found:
+        found.extend(child.pid for child in children(known, pid))
+    return found[1:]
+
+
+def marked(marker: Mapping[str, str]) -> List[int]:
+    """This user's processes that were started with the variable."""
+    (wanted,) = ("{}={}".format(*item) for item in marker.items())
+    if not HAS_PROC:
+        from .tools import run_tool
+
+        rows = run_tool(["ps", "-xEww", "-o", "pid=,command="], 10).stdout.splitlines()
+        return [int(row.split()[0]) for row in rows if wanted in row.split()]
+    pids = []
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError), open("/proc/{}/environ".format(name), "rb") as file:
+            if wanted.encode() in file.read().split(b"\0"):
+                pids.append(int(name))
+    return pids
+
+
+def through_shells(known: Mapping[int, Process], tops: Iterable[Process]) -> List[int]:
+    """Whom to ask to end. Shells pass no signal on, while a trainer must be left to end its own workers."""
+    pids = []
+    for process in tops:
+        pids.append(process.pid)
+        if process.name in SHELLS or _runs_shell(process.pid):
+            pids.extend(through_shells(known, children(known, process.pid)))
+    return pids
+
+
+def catchers(known: Mapping[int, Process], tops: Iterable[Process], number: int) -> List[int]:
+    """The topmost processes that handle a signal. It would kill the others, such as torchrun."""
+    pids = []
+    for process in tops:
+        if _catches(process.pid, number):
+            pids.append(process.pid)
+        else:
+            pids.extend(catchers(known, children(known, process.pid), number))
+    return pids
+
+
+def send(pids: Iterable[int], number: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+
+
+def kill_all(marker: Mapping[str, str], own_descendants: bool, patience: float = 30.0) -> Set[int]:
+    """Kills until none is left. Returns those that would not die."""
+    deadline = time.monotonic() + patience
+    while True:
+        left = set(marked(marker)).union(descendants(table(), os.getpid()) if own_descendants else [])
+        left.discard(os.getpid())
+        if not left or time.monotonic() > deadline:
+            return left
+        send(left, signal.SIGKILL)
+        time.sleep(0.01)
+
+
+def reap() -> Dict[int, int]:
+    """The exit codes of children that have ended, as a shell would give them."""
+    codes = {}
+    with contextlib.suppress(ChildProcessError):
+        for pid, status in iter(lambda: os.waitpid(-1, os.WNOHANG), (0, 0)):
+            codes[pid] = 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+    return codes
+
+
+def adopt_orphans() -> None:
+    """Descendants that lose their parent, or start a session of their own, stay under this process."""
+    _prctl(PR_SET_CHILD_SUBREAPER, 1)
+
+
+def end_with_parent() -> None:
+    _prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+def _prctl(option: int, value: int) -> None:
+    # Without Linux or ctypes, the marker variable still finds what is left.
+    with contextlib.suppress(ImportError, AttributeError, OSError):
+        import ctypes
+
+        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
+
+
+def _runs_shell(pid: int) -> bool:
+    """A script is listed under its own name."""
+    try:
+        return os.path.basename(os.readlink("/proc/{}/exe".format(pid))) in SHELLS
+    except OSError:
+        return False
+
+
+def _catches(pid: int, number: int) -> bool:
+    if not HAS_PROC:
+        return not children(table(), pid)
+    with contextlib.suppress(OSError), open("/proc/{}/status".format(pid), "rb") as file:
+        return any(line.startswith(b"SigCgt:") and int(line.split()[1], 16) >> (number - 1) & 1 for line in file)
+    return False
+
+
+def _from_ps(selection: List[str]) -> Dict[int, Process]:
+    from .tools import await_tool, start_tool
+
+    ps = start_tool(["ps", *selection, "-o", "pid=,ppid=,state=,lstart=,comm="], dict(os.environ, LC_ALL="C"))
+    rows = (row.split(None, 8) for row in await_tool(ps, "ps", 10).stdout.splitlines())
+    return {
+        int(row[0]): Process(int(row[0]), int(row[1]), os.path.basename(row[8]), " ".join(row[3:8]))
+        for row in rows
+        if len(row) == 9 and not row[2].startswith("Z") and int(row[0]) != ps.pid
+    }

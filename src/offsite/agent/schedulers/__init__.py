@@ -1,0 +1,36 @@
+"""When and on which devices an attempt may start. A new scheduler is one module and one line here."""
+
+import importlib
+from typing import Optional
+
+from ..wire import Json
+from .base import Scheduler
+
+# In the order of detection: Torque's commands can stand in front of Slurm, and `direct` is always present.
+REGISTRY = {
+    "slurm": ("slurm", "Slurm", "sbatch"),
+    "pbs": ("pbs", "Pbs", "qsub"),
+    "direct": ("direct", "Direct", None),
+}
+
+
+def scheduler_named(name: str, target: Json) -> Scheduler:
+    module, kind, _ = REGISTRY[name]
+    scheduler: Scheduler = getattr(importlib.import_module("." + module, __package__), kind)(target)
+    return scheduler
+
+
+def scheduler_of(spec: Json) -> Scheduler:
+    return scheduler_named(spec["scheduler"], spec["target"])
+
+
+def choose_scheduler(target: Json) -> str:
+    """A bare host that has a scheduler's commands is a login node, where nothing must be trained."""
+    from ..tools import find_tool
+
+    if target["kind"] in REGISTRY:
+        return str(target["kind"])
+    detected: Optional[str] = None
+    if not target["configured"]:
+        detected = next((name for name, (_, _, tool) in REGISTRY.items() if tool and find_tool(tool)), None)
+    return detected or "direct"

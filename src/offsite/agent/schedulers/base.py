@@ -1,0 +1,114 @@
+"""What every scheduler answers."""
+
+import abc
+from typing import Dict, List, NamedTuple, Optional, Sequence
+
+from ..records import Attempt
+from ..wire import Json
+
+
+class Offer(NamedTuple):
+    """What a host can do for a request."""
+
+    capacity: int  # how many such runs it could hold at once; 0 if it can never fit
+    room: int  # how many could start now
+    why: str = ""  # what it has, if it never fits or has no room
+    gpus: Optional[Json] = None  # the request, with this host's default filled in
+    preferred: bool = True  # whether it has the very GPUs that were asked for
+    waiting: int = 0  # runs ahead in its queue
+
+
+class Sighting(NamedTuple):
+    """What the scheduler knows of an attempt that has no recorded end."""
+
+    alive: Optional[bool]  # False only on proof that it is gone; None if the scheduler did not answer
+    message: Optional[str] = None  # why it waits, or why there was no answer
+    end: Optional[Json] = None  # if it is gone: `make_end` of what the scheduler says happened
+    job_id: Optional[str] = None
+    estimated_start: Optional[float] = None
+    reason: Optional[str] = None  # a stable code for why it waits
+
+
+class Allocation:
+    """What an attempt has been given, on the node where this process runs."""
+
+    def __init__(self) -> None:
+        self.gpu_count = 0
+        self.gpu_ids: Optional[List[int]] = None  # as the host numbers them, where that is known
+        self.gpu_uuids: Optional[List[str]] = None  # for container tools; None if the GPUs are not narrowed
+        self.hosts: List[str] = []  # all nodes, if the scheduler chose them
+        self.job_id: Optional[str] = None
+        self.deadline: Optional[float] = None  # when the scheduler ends the job, by time.time()
+        self.descriptors: List[int] = []  # for the job to inherit
+        self.starts_ranks = False  # whether `rank_command` reaches the other nodes, which then share the disks
+
+    def adjust(self, env: Dict[str, str]) -> None:
+        """Edits the variables that the job inherits, before offsite's and the user's are added."""
+
+    def rank_command(self, rank: int, words: Sequence[str]) -> List[str]:
+        """Words that run `words` on another node of the allocation."""
+        raise NotImplementedError
+
+    def release(self) -> None:
+        """Called once every process of the attempt is gone."""
+
+
+class Scheduler(abc.ABC):
+    # Whether further attempts wait in the scheduler as jobs of their own, and so outlive a node. Otherwise the
+    # keeper starts them.
+    queues_attempts = True
+
+    def __init__(self, target: Json) -> None:
+        self.target = target
+        self.timeout: float = target["timeout"]
+
+    # On the host that the client reaches.
+
+    @abc.abstractmethod
+    def survey(self) -> Json:
+        """For `offsite gpus`: `gpus` (a list), `error`, and for a cluster `partitions`."""
+
+    @abc.abstractmethod
+    def offer(self, job: Json, gpus: Optional[Json], compare: bool) -> Offer:
+        """On every launch's hot path. `room` need only be exact if `compare` is set."""
+
+    def render(self, specs: Sequence[Json]) -> Optional[str]:
+        """The exact script that `submit` would hand over, for a dry run."""
+        return None
+
+    def reserve(self, spec: Json, may_queue: bool) -> None:  # noqa: B027
+        """Before any record is written. Raises BusyError if it cannot start now and may not queue."""
+
+    @abc.abstractmethod
+    def submit(self, attempts: Sequence[Attempt]) -> List[str]:
+        """Takes the first attempts of one launch's runs, records the submission of each, and returns notices.
+
+        Each attempt up to `last_attempt` must reach `keeper.keep`, as by `keeper.keeper_command`. If this raises,
+        the launch is undone, and a job that starts after all finds no record of its launch and exits.
+        """
+
+    @abc.abstractmethod
+    def observe(self, attempts: Sequence[Attempt]) -> List[Sighting]:
+        """One query for all. An attempt with no submission has a launcher that died, perhaps after submitting."""
+
+    @abc.abstractmethod
+    def interrupt(self, attempts: Sequence[Attempt]) -> None:
+        """Sends SIGUSR2 to the keepers, so that they look for a stop request now."""
+
+    @abc.abstractmethod
+    def cancel(self, attempts: Sequence[Attempt], running_too: bool) -> None:
+        """Removes what these attempts' launches still have waiting. What is already gone counts as done."""
+
+    # On the node, in the keeper.
+
+    @abc.abstractmethod
+    def allocate(self, attempt: Attempt) -> Optional[Allocation]:
+        """Waits for the attempt's turn. None if it was withdrawn meanwhile."""
+
+    @abc.abstractmethod
+    def explain_termination(self, attempt: Attempt) -> Json:
+        """`make_end` for a SIGTERM that offsite did not send."""
+
+    def explain_disappearance(self, attempt: Attempt) -> Optional[Json]:
+        """`make_end` for an attempt that wrote no end, asked by the job that was queued to follow it."""
+        return self.observe([attempt])[0].end

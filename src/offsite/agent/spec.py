@@ -1,0 +1,78 @@
+"""An attempt's settings: plain data that the client drafts and the agent completes with this host's paths.
+
+From the client:
+  id, name, project   the run; a trial's name is SWEEP/NN, and it also has `label`
+  launch              a random id, shared by the runs and attempts of one launch
+  place               where the run is, as the client knows it; `place["host"]` is the name that the user gave
+  scheduler           direct, or the name of a batch scheduler
+  job, target         every configuration key; durations in seconds, sizes in bytes
+  request             the job's table and flags as written, which `resume` builds on
+  command             a string for bash or a list of words, placeholders not yet filled
+  command_name        a short name for it
+  script              the path of the user's own batch script under the work folder, or None
+  vars, words         placeholders that stand for one value, and for several words
+  config_text         the content for {{config}}, for a trial
+  gpus                {"count": N or "all", "type": T or None} for each node, or None if not asked for
+  snapshot, git, skipped, subfolder, data    the code, its commit, what was left out, where to start, the data
+  rank, gang          for several nodes: this one's rank; `token`, and on plain hosts `places` and rank 0's `leader`
+From the agent:
+  format, created, run_created, first_attempt, last_attempt, launcher (the process that made the launch)
+  root, scratch, store, work, cwd, output, archive    absolute paths; archive may be None
+  in_place, fixed_output                              whether work and output are the user's own folders
+"""
+
+import os
+from typing import Dict, Optional
+
+from . import paths
+from .errors import UsageError
+from .placeholders import fill_text
+from .wire import Json
+
+DEFAULT_GRACE = 30.0
+
+
+def with_paths(draft: Json, root: str, earlier: Optional[Json]) -> Json:
+    """`earlier` is the spec of the run's last attempt on this host, whose work folder is kept."""
+    job, target = draft["job"], draft["target"]
+    scratch = paths.expand(target["scratch"]) if target["scratch"] else root
+    names = dict(draft["vars"], name=draft["name"], id=draft["id"])
+    if job["in_place"]:
+        work = paths.expand(fill_text(job["in_place"], names))
+        if not os.path.isdir(work):
+            raise UsageError("The folder for --in-place is not on the host.", work, "Check the path.", "no_folder")
+    elif earlier and not earlier["in_place"] and earlier["root"] == root and earlier["place"] == draft["place"]:
+        work = earlier["work"]
+    else:
+        work = paths.work_folder(scratch, draft["project"], draft["id"], draft["rank"])
+    output = _under(work, fill_text(job["output"] or "outputs", names))
+    archive = target["archive"] if target["archive"] and "://" not in target["archive"] else None
+    start = job["cwd"] or ("" if job["in_place"] else draft["subfolder"])
+    return dict(
+        draft,
+        root=root,
+        scratch=scratch,
+        store=paths.code_store(scratch, draft["project"]),
+        work=work,
+        cwd=_under(work, start),
+        output=output,
+        archive=archive and os.path.join(paths.expand(archive), draft["name"]),
+        in_place=bool(job["in_place"]),
+        fixed_output=bool(job["output"]) and (bool(job["in_place"]) or not paths.is_inside(output, work)),
+    )
+
+
+def grace_of(job: Json, limit: Optional[float] = None) -> float:
+    """How long a job has between SIGTERM and SIGKILL. By default a short time limit is not spent on it."""
+    if job["grace"] is not None:
+        return float(job["grace"] if limit is None or job["grace"] < limit else limit / 2)
+    return DEFAULT_GRACE if limit is None else min(DEFAULT_GRACE, limit / 5)
+
+
+def marker_of(spec: Json, number: int) -> Dict[str, str]:
+    """A variable that every process of an attempt inherits, by which they are found if nothing else is left."""
+    return {"OFFSITE_ATTEMPT_ID": "{}.{}.{}".format(spec["id"], number, spec["rank"])}
+
+
+def _under(work: str, path: str) -> str:
+    return paths.expand(path) if path.startswith(("~", "$", "/")) else os.path.normpath(os.path.join(work, path))

@@ -1,0 +1,249 @@
+"""A conversation with the agent on one host, through ssh or a pipe."""
+
+import atexit
+import contextlib
+import os
+import queue
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import IO, Any, TypeVar
+
+from ..agent.errors import OffsiteError, UnreachableError, UsageError, decode_error
+from ..agent.host import START_PYTHON
+from ..agent.wire import Frame, FrameWriter, Json, read_frame
+from . import bundle, ssh
+from .place import Place
+
+Items = Iterable[tuple[Any, bytes]]
+Result = TypeVar("Result")
+Subject = TypeVar("Subject")
+
+MAX_BANNER = 2**20
+CROWDED_RETRIES = 8
+_one_prompt = threading.Lock()
+
+
+class Channel:
+    """Requests are answered in order. Not for use by two threads at once."""
+
+    cache_agent = True  # a dry run turns this off, and then leaves nothing on a host
+    may_prompt = True
+
+    def __init__(self, place: Place) -> None:
+        if not place.ssh and sys.platform == "win32":
+            hint = "Choose a host with --on, or run offsite inside WSL."
+            raise UsageError("Jobs cannot run on Windows itself.", "the target is this machine", hint, "no_local")
+        self.place = place
+        self.result: Any = None
+        self.closed = False
+        self._unanswered = 0
+        self._opening: Json | None = None  # the first request, sent again if the login has to be
+        self._logins = 0
+        self._link = _Link(place, prompt=False)
+
+    def call(self, op: str, /, **args: Any) -> Any:
+        for _ in self.stream(op, None, **args):
+            pass
+        return self.result
+
+    def post(self, op: str, /, items: Items = (), **args: Any) -> None:
+        """Sends a request without waiting. If it fails, the next call raises its error."""
+        self._request(op, items, args)
+
+    def stream(self, op: str, /, items: Items | None = None, **args: Any) -> Iterator[tuple[Any, bytes]]:
+        """Yields what the agent streams, and leaves its reply in `result`. Leaving early closes the channel."""
+        failure: OffsiteError | None = None
+        try:
+            self._request(op, items, args)
+            while self._unanswered:
+                message, blob = self._receive()
+                if "item" in message:
+                    if self._unanswered == 1 and failure is None:
+                        yield message["item"], blob
+                elif "alive" not in message:
+                    self._unanswered -= 1
+                    self.result = message.get("ok")
+                    if "error" in message:
+                        failure = failure or decode_error(message["error"])
+        finally:
+            if self._unanswered:
+                self.close()
+        if failure:
+            raise failure
+
+    def close(self) -> None:
+        self.closed = True
+        self._link.close()
+
+    def _request(self, op: str, items: Items | None, args: Json) -> None:
+        request = {"op": op, "args": args}
+        if items is not None and not self._link.greeted.is_set():
+            self.call("status.hello")  # a stream can be neither repeated nor held back by the loader
+        if not self._link.greeted.is_set():
+            self._opening = request
+        self._unanswered += 1
+        try:
+            self._link.writer.write(request)
+            if items is not None:
+                for item, blob in items:
+                    self._link.writer.write({"item": item}, blob)
+                self._link.writer.write({"end": True})
+        except (BrokenPipeError, ConnectionError):
+            pass  # the reader has the reason
+        except BaseException:
+            self.close()
+            raise
+
+    def _receive(self) -> Frame:
+        while True:
+            try:
+                return self._link.receive()
+            except EOFError:
+                stderr = self._link.last_words()
+                if self._link.greeted.is_set() or not self._log_in_again(stderr):
+                    raise ssh.explain(self.place, stderr) from None
+
+    def _log_in_again(self, stderr: str) -> bool:
+        self._logins += 1
+        prompt = self._logins == 1 and self.may_prompt and ssh.needs_person(stderr) and os.isatty(0)
+        if not prompt and not (ssh.is_crowded(stderr) and self._logins <= CROWDED_RETRIES):
+            return False
+        if not prompt:
+            time.sleep(0.1 * self._logins * (1 + os.urandom(1)[0] / 128))
+        with _one_prompt if prompt else contextlib.nullcontext():
+            self._link.close()
+            self._link = _Link(self.place, prompt)
+            with contextlib.suppress(OSError):
+                self._link.writer.write(self._opening or {})
+            if prompt:
+                self._link.settled.wait()
+        return True
+
+
+class _Link:
+    """One ssh process. Threads read it, because Windows cannot wait on a pipe with a time limit."""
+
+    def __init__(self, place: Place, prompt: bool) -> None:
+        self.place = place
+        self.greeted = threading.Event()
+        self.settled = threading.Event()  # greeted, or failed
+        self._frames: queue.Queue[Frame | Exception] = queue.Queue(maxsize=8)
+        self._stderr = b""
+        self._marker = f"offsite-{os.urandom(6).hex()}"
+        if place.ssh:
+            remote = f"exec sh -c '{START_PYTHON}' python3 -c '{bundle.LOADER_CODE}'"
+            words = [*ssh.ssh_command(place, "-T", prompt=prompt), remote]
+        else:
+            words = ["sh", "-c", START_PYTHON, sys.executable, "-c", bundle.LOADER_CODE]
+        pipe = subprocess.PIPE
+        try:
+            # In a session of its own Ctrl-C does not reach it, but neither can it prompt.
+            self._process = subprocess.Popen(words, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=not prompt)
+        except FileNotFoundError:
+            raise UsageError(f"{words[0]} is not installed.", "", "Install the OpenSSH client.", "no_ssh") from None
+        assert self._process.stdin and self._process.stdout and self._process.stderr
+        self._stdin = self._process.stdin
+        self.writer = FrameWriter(self._stdin)
+        hello = {"marker": self._marker, "agent": bundle.agent_hash(), "cache": Channel.cache_agent}
+        with contextlib.suppress(OSError):
+            self._stdin.write(bundle.loader_line())
+            self.writer.write({**hello, "root": place.root, "host": place.host, "timeout": place.timeout})
+        self._listener = threading.Thread(target=self._collect_stderr, args=[self._process.stderr], daemon=True)
+        self._listener.start()
+        threading.Thread(target=self._read, args=[self._process.stdout], daemon=True).start()
+
+    def receive(self) -> Frame:
+        try:
+            # ssh's own time limit comes first, and has the better words.
+            frame = self._frames.get(timeout=self.place.timeout + (0 if self.greeted.is_set() else 0.5))
+        except queue.Empty:
+            fact = f"{self.place.host} did not answer within {self.place.timeout:g} s."
+            hint = "Check the host and the network, or raise the target's `timeout`."
+            raise UnreachableError(fact, self._stderr.decode(errors="replace")[-400:], hint, "no_answer") from None
+        if isinstance(frame, Exception):
+            raise frame
+        return frame
+
+    def last_words(self) -> str:
+        # A shared login that stays in the background can keep the pipe open.
+        self._listener.join(0.5)
+        return self._stderr.decode(errors="replace")
+
+    def close(self) -> None:
+        if self.place.ssh:
+            self._process.terminate()
+        with contextlib.suppress(OSError, ValueError):
+            self._stdin.close()
+        with contextlib.suppress(queue.Empty):
+            while True:
+                self._frames.get_nowait()
+
+    def _collect_stderr(self, source: IO[bytes]) -> None:
+        while chunk := os.read(source.fileno(), 4096):
+            self._stderr = (self._stderr + chunk)[-8192:]
+
+    def _read(self, source: IO[bytes]) -> None:
+        try:
+            self._skip_to_greeting(source)
+            if ssh.CHANGED_KEY.encode() in self._stderr:
+                raise ssh.explain(self.place, self._stderr.decode(errors="replace"))  # even if ssh is told to go on
+            self.greeted.set()
+            self.settled.set()
+            self._frames.put(({"alive": True}, b""))
+            while True:
+                self._frames.put(read_frame(source))
+        except (EOFError, OSError, ValueError, OffsiteError) as error:
+            self.settled.set()
+            self._frames.put(error if isinstance(error, OffsiteError) else EOFError())
+            source.close()
+            self._process.wait()
+
+    def _skip_to_greeting(self, source: IO[bytes]) -> None:
+        skipped = 0
+        while (line := source.readline(4096)) and (skipped := skipped + len(line)) < MAX_BANNER:
+            if line == f"{self._marker} ready\n".encode():
+                return
+            if line == f"{self._marker} send\n".encode():
+                self._frames.put(({"alive": True}, b""))
+                self.writer.write({"agent": True}, bundle.packed_agent())
+        raise EOFError
+
+
+_open: dict[Place, Channel] = {}
+
+
+def open_channel(place: Place) -> Channel:
+    """The process's channel to a place. Opening does not wait for the host."""
+    if place not in _open or _open[place].closed:
+        _open[place] = Channel(place)
+    return _open[place]
+
+
+@atexit.register
+def close_channels() -> None:
+    while _open:
+        _open.popitem()[1].close()
+
+
+def in_parallel(task: Callable[[Subject], Result], subjects: Sequence[Subject]) -> list[Result | OffsiteError]:
+    """Each subject's result or error, in order. Ctrl-C does not wait for the threads."""
+    results: dict[int, Any] = {}
+
+    def work(position: int) -> None:
+        try:
+            results[position] = task(subjects[position])
+        except Exception as error:
+            results[position] = error
+
+    threads = [threading.Thread(target=work, args=[position], daemon=True) for position in range(len(subjects))]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    for result in results.values():
+        if isinstance(result, Exception) and not isinstance(result, OffsiteError):
+            raise result
+    return [results[position] for position in range(len(subjects))]

@@ -1,0 +1,106 @@
+"""The lab as pytest fixtures. Hosts boot in milliseconds, so each test gets new ones; only Slurm is kept."""
+
+import pytest
+
+from .network import Lab
+from .sites import KINDS, Site
+from .slurm import Slurm
+
+FAILED = pytest.StashKey[bool]()
+
+
+class Kept:
+    """What outlives a test."""
+
+    def __init__(self, lab):
+        self.lab, self.slurm = lab, None
+
+    def drop_slurm(self):
+        if self.slurm:
+            self.slurm.destroy()
+            self.slurm = None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    item.stash[FAILED] = item.stash.get(FAILED, False) or not report.passed
+    return report
+
+
+@pytest.fixture(scope="session")
+def kept():
+    with Lab() as lab:
+        yield Kept(lab)
+
+
+@pytest.fixture
+def lab(kept, request):
+    if kept.slurm:
+        kept.slurm.login.listed = False  # Only a test that asks for the cluster finds it in its ssh config.
+    yield kept.lab
+    failed = request.node.stash.get(FAILED, True)
+    try:
+        strays = kept.lab.strays(0 if failed else 15)
+        assert failed or not strays, f"processes were left behind: {strays}"
+    finally:
+        if kept.slurm and (failed or not kept.slurm.is_pristine()):
+            kept.drop_slurm()
+        kept.lab.reset(keep=kept.slurm.hosts if kept.slurm else ())
+
+
+@pytest.fixture
+def client(lab):
+    return lab.client()
+
+
+@pytest.fixture
+def host(lab):
+    return lab.add_host("gpu-1", gpus=4)
+
+
+@pytest.fixture
+def pool(lab):
+    return [lab.add_host(f"gpu-{number}", gpus=2) for number in (1, 2, 3)]
+
+
+@pytest.fixture
+def slurm(kept, lab):
+    if kept.slurm:
+        kept.slurm.wipe()
+        kept.slurm.login.listed = True
+        lab.publish()
+    else:
+        kept.slurm = Slurm(lab)
+    yield kept.slurm
+    for host in kept.slurm.hosts:
+        if host.is_on:
+            host.heal()
+
+
+@pytest.fixture(params=KINDS)
+def site(request):
+    return request.getfixturevalue(f"{request.param}_site")
+
+
+@pytest.fixture
+def local_site(client):
+    client.machine.gpus.set(4)
+    return Site("local", client, "local")
+
+
+@pytest.fixture
+def ssh_site(client, host):
+    return Site("ssh", client, host.name)
+
+
+@pytest.fixture
+def slurm_site(client, slurm):
+    client.configure('[targets.cluster]\nkind = "slurm"\nhost = "hpc"')
+    return Site("slurm", client, "cluster")
+
+
+@pytest.fixture
+def pbs_site(client, slurm):
+    client.configure('[targets.cluster]\nkind = "pbs"\nhost = "hpc"')
+    return Site("pbs", client, "cluster")

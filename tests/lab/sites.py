@@ -1,0 +1,34 @@
+"""The kinds of target that the behaviour suite runs on.
+
+To add one, write a fixture named KIND_site that returns a Site, and name the kind in KINDS.
+"""
+
+from dataclasses import dataclass
+
+from .client import Client
+
+KINDS = ["local", "ssh"]
+
+
+@dataclass
+class Site:
+    """A client and a target with at least two free GPUs, unless `gpus` says otherwise.
+
+    Whatever else the kind needs, such as a lifetime, belongs in the target's table in the user's config.
+    """
+
+    kind: str
+    client: Client
+    target: str
+    gpus: int = 2
+    keeps_runs: bool = True  # False where the machine, and so the run's folder, goes away after the run.
+
+    def run(self, *args, **options):
+        return self.client.run("run", "--on", self.target, *args, **options)
+
+    def spawn(self, *args, **options):
+        return self.client.spawn("run", "--on", self.target, *args, **options)
+
+    def detach(self, *args, **options):
+        """Launch with -d, and return the run's JSON."""
+        return self.run("-d", "--json", *args, **options).check().json()

@@ -66,17 +66,16 @@ def _checked(table: object, known: dict[str, Any], where: str) -> Table:
 def _job(table: object, where: str) -> Table:
     job = canonical(table, {**written_keys(), "extends": str, "per_target": dict}, where)
     variants = as_table(job.pop("per_target", {}), f"{where}, `per_target`")
-    _job_layer(job, {**written_keys(), "extends": str}, where)
+    job_layer({key: value for key, value in job.items() if key != "extends"}, where)
     if variants:
         job["per_target"] = {
-            name: _job_layer(variant, written_keys(), f"{where}, per_target.{name}")
-            for name, variant in variants.items()
+            name: job_layer(variant, f"{where}, per_target.{name}") for name, variant in variants.items()
         }
     return job
 
 
-def _job_layer(table: object, known: dict[str, Any], where: str) -> Table:
-    layer = _checked(table, known, where)
+def job_layer(table: object, where: str) -> Table:
+    layer = _checked(table, written_keys(), where)
     if key := next((key for key in ADDRESS_KEYS if key in layer), None):
         hint = "Set it under [targets.NAME], and choose that target with `on`."
         raise UsageError(f"{where}: `{key}` belongs to a target, not to a job.", hint=hint)

@@ -34,7 +34,7 @@ Process: stdout, stderr, output so far; wait_for(text), type(text), interrupt(),
 Slurm: login ("hpc"), nodes ("node1", "node2", 4 a100 each), partitions "gpu" and "debug", Torque's commands,
     modules Python/3, CUDA/12.4, cluster/alpha and cluster/beta, $SCRATCH and $DATA in login shells, no sacct.
     sh(script), jobs(), calls(*commands), forget_calls(), intercept(command, script),
-    stop_controller(), start_controller()
+    stop_controller(), start_controller(), lose(node)
 wait_until(condition, what) returns the first true value. need(present, what) skips, or fails when CI is set.
 """
 

@@ -63,5 +63,5 @@ class Disk:
 
 def interpreter_folders():
     python36 = [Path(find_python36()).parents[1]] if find_python36() else []
-    folders = {REPO / "src", REPO / "tests", Path(sys.prefix), Path(sys.base_prefix), *python36}
+    folders = {REPO / "src", REPO / "tests", *REPO.glob(".cache"), Path(sys.prefix), Path(sys.base_prefix), *python36}
     return sorted(folders | {Path(sys.executable).resolve().parents[1]})

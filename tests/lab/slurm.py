@@ -100,6 +100,11 @@ class Slurm:
         self._controller.signal(15)
         self._controller.wait()
 
+    def lose(self, node):
+        """Cut a node's power, and have Slurm notice. `node.power_on()` brings it back."""
+        node.power_off()
+        self._mark_down(node)
+
     def is_pristine(self):
         untouched = all(host.is_on and host.boots == 1 and not host.strays() for host in self.hosts)
         return untouched and self._controller.running and not self.jobs() and self._is_idle()
@@ -141,7 +146,13 @@ class Slurm:
         else:
             for index in range(GPUS_PER_NODE):
                 host.path(f"/run/nvidia{index}").symlink_to("/dev/null")  # Slurm ignores GPUs that are not devices.
+            if host.boots > 1:
+                self._mark_down(host)
             host.serve("slurmd", "-D", *(["-b"] if host.boots > 1 else []))
+
+    def _mark_down(self, node):
+        """What Slurm does by itself, but only after minutes of silence."""
+        self.login.run("/usr/bin/scontrol", "update", f"NodeName={node.name}", "State=DOWN", "Reason=silent").check()
 
     def _is_idle(self):
         states = self.login.run("/usr/bin/sinfo", "--noheader", "--format=%a %t %D").stdout

@@ -1,0 +1,113 @@
+"""The host's end of a transfer. A listing or a plan is kept for the request that follows it."""
+
+import itertools
+import os
+from typing import Any, Dict, Iterable, List, Optional
+
+from .. import paths, records
+from ..serve import Session
+from ..tree import entries
+from ..tree import store as code
+from ..tree.entries import Packet
+from ..tree.receiver import Receiver
+from ..tree.source import Source, read_wants, source_of, want_packets
+from ..wire import Json
+
+LIVE_QUIET_SECONDS = 1.0
+_pending: Dict[str, Any] = {}
+
+
+def _send(session: Session, packets: Iterable[Packet]) -> None:
+    for item, blob in packets:
+        session.send(item, blob)
+
+
+def add_snapshot(session: Session, store: str, snapshot: str, base: Optional[str], gone: List[str]) -> None:
+    """Streamed to it: the entries that differ from the base, then the contents that the base lacks."""
+    items = session.items()
+    changes: entries.Tree = {}
+    for rows, first in items:
+        if rows is None:
+            code.add(
+                store, snapshot, base, changes, gone, filter(None, itertools.chain([first], (b for _, b in items)))
+            )
+            return
+        changes.update(entries.read_tree([(rows, first)]))
+
+
+def snapshot_entries(session: Session, store: str, snapshot: str) -> None:
+    _send(session, entries.tree_packets(code.load(store, snapshot).entries))
+
+
+def _offer(session: Session, source: Source, **facts: Any) -> Json:
+    _pending["source"] = source
+    _send(session, entries.tree_packets(source.entries))
+    return dict(facts, problems=dict(itertools.islice(source.problems.items(), 1000)))
+
+
+def _latest(source: Source, pattern: Optional[str], live: bool) -> Source:
+    if pattern:
+        from ..tree.latest import only_latest
+
+        source = only_latest(source, pattern, live)
+    source.quiet = LIVE_QUIET_SECONDS if live else 0
+    return source
+
+
+def list_results(session: Session, run: Json, latest: Optional[str] = None, everything: bool = False) -> Json:
+    from ..tree.results import results_or_archive
+
+    folder = records.locate(session.root, run)
+    attempt = folder.latest()
+    ended = attempt.end() is not None
+    source = results_or_archive(attempt.spec, folder.path, everything or bool(latest))
+    ranks = (attempt.spec.get("gang") or {}).get("places") or []
+    return _offer(session, _latest(source, latest, not ended), ended=ended, ranks=ranks)
+
+
+def list_path(session: Session, path: str, name: str = "", latest: Optional[str] = None) -> Json:
+    location = paths.expand(path)
+    source = source_of(location, name)
+    if latest:
+        source = _latest(source, latest, live=True)
+    return _offer(session, source, location=location, is_folder=os.path.isdir(location))
+
+
+def read(session: Session) -> None:
+    """Streamed to it: what is wanted of the last listing."""
+    _send(session, _pending.pop("source").read(list(read_wants(session.items()))))
+
+
+def await_files(session: Session, receiver: Receiver) -> str:
+    """Streamed to it: a listing. Answers with what it wants of that."""
+    _pending["receiver"] = receiver
+    _send(session, want_packets(receiver.plan(entries.read_tree(session.items()))))
+    return receiver.folder.location
+
+
+def plan_push(session: Session, folder: str) -> str:
+    return await_files(session, Receiver(paths.expand(folder), durable=False))
+
+
+def is_folder(session: Session, path: str) -> bool:
+    return os.path.isdir(paths.expand(path))
+
+
+def find_data(session: Session, store: str, versions: Dict[str, str]) -> Json:
+    """For each path, the folder of that version and whether it is ready."""
+    from ..tree.data import is_ready, version_folder
+
+    folders = {path: version_folder(store, path, version) for path, version in versions.items()}
+    return {path: [folder, is_ready(folder)] for path, folder in folders.items()}
+
+
+def plan_data(session: Session, folder: str) -> str:
+    from ..tree.data import VersionReceiver
+
+    return await_files(session, VersionReceiver(folder))
+
+
+def receive(session: Session) -> List[Any]:
+    """Streamed to it: the files that the last plan wanted."""
+    outcome = _pending.pop("receiver").receive(session.items())
+    return [outcome.files, outcome.bytes, dict(itertools.islice(outcome.problems.items(), 1000))]

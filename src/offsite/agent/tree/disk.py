@@ -1,0 +1,229 @@
+"""Writing below one folder: never through a link, whole files only, and safe beside another writer."""
+
+import contextlib
+import errno
+import hashlib
+import os
+import stat
+import sys
+import time
+from typing import IO, Dict, List, Optional
+
+from ..errors import OffsiteError
+from ..files import list_folder, sync_disk, sync_folder, unique_word
+from .entries import STAGING, chunks, status_of
+
+ABANDONED_AFTER = 600
+FORGOTTEN_AFTER = 7 * 86400
+_CREATE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | getattr(os, "O_BINARY", 0)
+
+
+class InTheWay(OSError):
+    def __init__(self, path: str) -> None:
+        super().__init__(errno.EEXIST, "{} is in the way".format(path))
+        self.path = path
+
+
+class Folder:
+    """Files are written in a staging folder and renamed into place. An interrupted large one waits there."""
+
+    def __init__(self, location: str) -> None:
+        self.location = location
+        self._top = os.path.join(location, "")
+        self._staging = os.path.join(self._top + STAGING, "")
+        self._token = unique_word()
+        self._real: Dict[str, bool] = {"": True}
+        self._partials: Optional[List[str]] = None
+
+    def at(self, path: str) -> str:
+        return self._top + path
+
+    def status(self, path: str) -> Optional[os.stat_result]:
+        return status_of(self._top + path) if self._is_real(path.rpartition("/")[0]) else None
+
+    def _is_real(self, path: str) -> bool:
+        if path not in self._real:
+            status = self.status(path)
+            # A Windows junction passes for a folder, but has the tag of a mount point.
+            junction = getattr(status, "st_reparse_tag", 0) == 0xA0000003
+            self._real[path] = bool(status and stat.S_ISDIR(status.st_mode) and not junction)
+        return self._real[path]
+
+    def make(self, path: str) -> None:
+        if self._real.get(path):
+            return
+        self.make(path.rpartition("/")[0])
+        try:
+            os.mkdir(self._top + path)
+        except FileExistsError:
+            self._real.pop(path, None)
+            if not self._is_real(path):
+                raise InTheWay(path) from None
+        self._real[path] = True
+
+    def forget(self) -> None:
+        """For after folders were moved or removed."""
+        self._real = {"": True}
+
+    def create(self, mode: int, name: str = "") -> "Staged":
+        location = self._staging + name + "." + self._token
+        while True:
+            try:
+                return Staged(location, os.open(location, _CREATE, mode))
+            except FileNotFoundError:  # not made yet, or tidied away by another writer
+                self._make_staging()
+
+    def _make_staging(self) -> None:
+        os.makedirs(self.location, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(self._staging)
+            return
+        if os.path.islink(self._staging[:-1]):
+            raise InTheWay(STAGING)
+
+    def put(self, staged: str, path: str) -> None:
+        self.make(path.rpartition("/")[0])
+        try:
+            os.replace(staged, self._top + path)
+        except IsADirectoryError:
+            raise InTheWay("the folder " + path) from None
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            import shutil
+
+            beside = "{}{}.{}".format(self._top, path, self._token)
+            shutil.copy2(staged, beside, follow_symlinks=False)
+            os.replace(beside, self._top + path)
+            os.unlink(staged)
+
+    def link(self, target: str, path: str) -> None:
+        staged = self.create(0o600, "link")
+        staged.discard()
+        os.symlink(target, staged.location)
+        self.put(staged.location, path)
+
+    def partial(self, path: str) -> Optional[str]:
+        """The longest interrupted copy of a file."""
+        if self._partials is None:
+            self._partials = list_folder(self._staging)
+        key = _key(path)
+        found = ((self._staging + name, status_of(self._staging + name)) for name in self._partials if key in name)
+        return max(((status.st_size, location) for location, status in found if status), default=(0, None))[1]
+
+    def resume(self, path: str, mode: int, keep: int) -> "Staged":
+        """A staged file that begins with up to `keep` bytes of an interrupted copy."""
+        earlier = self.partial(path) if keep else None
+        staged = self.create(mode, _key(path))
+        if earlier and _is_abandoned(earlier):
+            staged.close()
+            with contextlib.suppress(OSError):
+                os.replace(earlier, staged.location)
+            staged = Staged(staged.location, os.open(staged.location, _CREATE & ~os.O_TRUNC, mode))
+            os.ftruncate(staged.descriptor, keep)
+            os.lseek(staged.descriptor, keep, os.SEEK_SET)
+        elif earlier:  # its writer may be alive, if only behind a dead connection
+            with contextlib.suppress(FileNotFoundError), open(earlier, "rb") as file:
+                for data in chunks(file, keep):
+                    staged.write(data)
+        _try_lock(staged.descriptor)
+        return staged
+
+    def tidy(self, finished: List[str]) -> None:
+        """Removes interrupted copies that are of no more use."""
+        keys = {_key(path) for path in finished}
+        with contextlib.suppress(OSError):
+            for item in list(os.scandir(self._staging)):
+                key, _, token = item.name.partition(".")
+                age = time.time() - item.stat(follow_symlinks=False).st_mtime
+                if len(key) < 20:
+                    useless = token == self._token or age > ABANDONED_AFTER
+                else:
+                    useless = (key in keys or age > FORGOTTEN_AFTER) and _is_abandoned(item.path)
+                if useless:
+                    os.unlink(item.path)
+            os.rmdir(self._staging)
+
+    def check_space(self, needed: int) -> None:
+        import shutil
+
+        existing = os.path.abspath(self.location)
+        while not os.path.exists(existing) and existing != os.path.dirname(existing):
+            existing = os.path.dirname(existing)
+        usage = shutil.disk_usage(existing)
+        # Some network disks report no size at all.
+        if usage.total and usage.free < needed:
+            evidence = "{:,} bytes are needed, and {:,} are free.".format(needed, usage.free)
+            hint = "Free some space or choose another folder, then repeat the command."
+            raise OffsiteError("There is not enough room in {}.".format(self.location), evidence, hint, "disk_full")
+
+    def flush(self, paths: List[str]) -> None:
+        """Makes files and their names outlast a power cut."""
+        if len(paths) > 32 and sys.platform != "win32":
+            sync_disk(self.location)
+            return
+        for path in paths:
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                descriptor = os.open(self._top + path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
+                try:
+                    os.fsync(descriptor)
+                finally:
+                    os.close(descriptor)
+        for folder in {os.path.dirname(self._top + path) for path in paths}:
+            sync_folder(folder)
+
+
+class Staged:
+    def __init__(self, location: str, descriptor: int) -> None:
+        self.location = location
+        self.descriptor = descriptor
+
+    def write(self, data: bytes) -> None:
+        written = os.write(self.descriptor, data)
+        while written < len(data):
+            written += os.write(self.descriptor, data[written:])
+
+    def start_writeback(self) -> None:
+        """Keeps the disk busy meanwhile, so that the final flush is short."""
+        if sys.platform == "linux":
+            length = os.lseek(self.descriptor, 0, os.SEEK_CUR)
+            os.posix_fadvise(self.descriptor, max(0, length - 2**24), 0, os.POSIX_FADV_DONTNEED)
+
+    def reader(self) -> IO[bytes]:
+        return open(self.location, "rb", buffering=0)
+
+    def close(self) -> None:
+        descriptor, self.descriptor = self.descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
+    def discard(self) -> None:
+        self.close()
+        with contextlib.suppress(OSError):
+            os.unlink(self.location)
+
+
+def _key(path: str) -> str:
+    return hashlib.sha256(ascii(path).encode()).hexdigest()[:20]
+
+
+def _try_lock(descriptor: int) -> Optional[bool]:
+    """None where there are no locks."""
+    if sys.platform == "win32":
+        return True  # there, renaming or removing an open file fails by itself
+    import fcntl
+
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return False if isinstance(error, BlockingIOError) else None
+    return True
+
+
+def _is_abandoned(location: str) -> bool:
+    try:
+        with open(location, "r+b") as file:
+            free = _try_lock(file.fileno())
+            return time.time() - os.fstat(file.fileno()).st_mtime > ABANDONED_AFTER if free is None else free
+    except OSError:
+        return False

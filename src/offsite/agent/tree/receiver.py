@@ -1,0 +1,256 @@
+"""The receiving half. It trusts nothing that it is sent, and deletes nothing."""
+
+import base64
+import contextlib
+import errno
+import hashlib
+import os
+import stat
+from typing import Any, Dict, Iterable, Iterator, List, NamedTuple, Optional, Set, Tuple
+
+from ..errors import OffsiteError
+from . import delta
+from .disk import Folder, Staged
+from .entries import FILES, FOLDER, LINK, PROGRAM, Entry, Packet, Tree, checked, chunks, hash_chunks, hash_file, refusal
+from .source import SMALL, Source, Want
+
+SIGNATURE_BUDGET = 16 * 2**20
+# Any other error, such as a full disk, would only repeat itself with the next file.
+_ONE_FILES_FAULT = (errno.EEXIST, errno.ENAMETOOLONG, errno.EINVAL, errno.EILSEQ, errno.EACCES, errno.EPERM)
+
+
+class Outcome(NamedTuple):
+    """`problems` has each path that did not arrive, and why."""
+
+    files: int
+    bytes: int
+    problems: Dict[str, str]
+
+
+class Receiver:
+    """Makes a folder hold a tree. A file of the same size and time is taken to be the same."""
+
+    checks_space = True
+
+    def __init__(self, folder: str, durable: bool = True) -> None:
+        self.folder = Folder(folder)
+        self.problems: Dict[str, str] = {}
+        self._durable = durable
+        self._awaited: Set[str] = set()
+        self._bare: Tree = {}
+        self._placed: List[str] = []
+        self._bytes = 0
+
+    def plan(self, entries: Tree) -> List[Want]:
+        """The files to send. Changes nothing."""
+        wants = []
+        growth, largest_replaced, budget = 0, 0, SIGNATURE_BUDGET
+        for path, entry in entries.items():
+            if self.is_current(path, entry):
+                continue
+            if entry.kind not in FILES:
+                self._bare[path] = entry
+                continue
+            older = self.older(path)
+            try:
+                want = self._want(path, entry, older, budget > 0) if older or entry.size > SMALL else Want(path)
+            except OSError:
+                want = Want(path)
+            wants.append(want)
+            budget -= len(want.signature)
+            replaced = min(older[1], entry.size) if older else 0
+            growth, largest_replaced = growth + entry.size - want.kept - replaced, max(largest_replaced, replaced)
+        if self.checks_space:
+            self.folder.check_space(growth + largest_replaced)
+        self._awaited = {want.path for want in wants}
+        return wants
+
+    def receive(self, packets: Iterable[Packet]) -> Outcome:
+        large: List[str] = []
+        os.makedirs(self.folder.location, exist_ok=True)
+        try:
+            stream = iter(packets)
+            for item, blob in stream:
+                if "files" in item:
+                    self._receive_small(item["files"], blob)
+                elif "open" in item:
+                    large.append(item["open"])
+                    self._receive_large(item, stream)
+                else:
+                    self._dropped(item)
+            for path, entry in self._bare.items():
+                self._try(self.place_bare, path, entry)
+        except (KeyError, TypeError, ValueError, IndexError) as error:
+            raise refusal(error) from error
+        finally:
+            self.folder.tidy([path for path in large if isinstance(path, str) and path not in self._awaited])
+        if self._durable:
+            self.folder.flush(self._placed)
+        self.problems.update(dict.fromkeys(self._awaited, "it was not sent"))
+        return Outcome(len(self._placed), self._bytes, self.problems)
+
+    # What a kind of receiver may decide otherwise.
+
+    def is_current(self, path: str, entry: Entry) -> bool:
+        return matches(self.folder, path, entry)
+
+    def older(self, path: str) -> Optional[Tuple[str, int]]:
+        """Where an older version lies, and its size."""
+        status = self.folder.status(path)
+        return (self.folder.at(path), status.st_size) if status and stat.S_ISREG(status.st_mode) else None
+
+    def mode(self, path: str, entry: Entry) -> int:
+        return 0o777 if entry.kind == PROGRAM else 0o666
+
+    def place(self, path: str, entry: Entry, staged: str) -> str:
+        """Puts a verified file in its place, which it returns."""
+        self.folder.put(staged, path)
+        return path
+
+    def place_bare(self, path: str, entry: Entry) -> None:
+        if entry.kind == LINK:
+            self.folder.link(entry.content, path)
+        else:
+            self.folder.make(path)
+
+    def _want(self, path: str, entry: Entry, older: Optional[Tuple[str, int]], sign: bool) -> Want:
+        if entry.size <= SMALL:
+            return Want(path, hash_file(*older) if older and older[1] == entry.size else "")
+        want = Want(path)
+        partial = self.folder.partial(path)
+        if partial:
+            kept = min(os.path.getsize(partial), entry.size)
+            want = want._replace(kept=kept, kept_hash=hash_file(partial, kept))
+        if older and sign and older[1] // delta.LARGEST_BLOCK * delta.RECORD < SIGNATURE_BUDGET:
+            block = delta.block_size(older[1])
+            with open(older[0], "rb") as file:
+                want = want._replace(block=block, signature=base64.b64encode(delta.signature(file, block)).decode())
+        return want
+
+    def _expect(self, path: str) -> None:
+        if path not in self._awaited:
+            raise refusal(path)
+
+    def _dropped(self, item: Dict[str, Any]) -> None:
+        self._expect(item["drop"])
+        self._awaited.remove(item["drop"])
+        self.problems[item["drop"]] = str(item["why"])[:200]
+
+    def _receive_small(self, rows: List[Any], blob: bytes) -> None:
+        end = 0
+        for row in rows:
+            path, entry = checked(row[:5])
+            self._expect(path)
+            start, end = end, end + row[5]
+            data = blob[start:end]
+            older = self.older(path) if entry.size and not data else None
+            if older:
+                with open(older[0], "rb") as file:
+                    data = file.read(SMALL)
+            staged = self.folder.create(self.mode(path, entry))
+            try:
+                staged.write(data)
+            finally:
+                staged.close()
+            self._finish(path, entry, staged, hashlib.sha256(data).hexdigest())
+
+    def _receive_large(self, opening: Dict[str, Any], stream: Iterator[Packet]) -> None:
+        path, length = opening["open"], opening["keep"]
+        self._expect(path)
+        older = self.older(path)
+        with contextlib.ExitStack() as stack:
+            staged = self.folder.resume(path, 0o666, length)
+            stack.callback(staged.close)
+            with staged.reader() as file:
+                digest = hash_chunks(chunks(file, length))
+            basis, flushed = None, length
+            for item, blob in stream:
+                parts: Iterable[bytes] = [blob]
+                if "copy" in item and older:
+                    basis = basis or stack.enter_context(open(older[0], "rb"))
+                    basis.seek(item["from"])
+                    parts = chunks(basis, item["copy"])
+                elif "drop" in item and item["drop"] == path:
+                    staged.discard()
+                    return self._dropped(item)
+                elif "close" in item:
+                    break
+                for data in parts:
+                    length += len(data)
+                    if length > opening["size"]:
+                        staged.discard()
+                        raise refusal("more of {} than its size".format(path))
+                    digest.update(data)
+                    staged.write(data)
+                if self._durable and length - flushed >= 2**23:
+                    staged.start_writeback()
+                    flushed = length
+            else:
+                return None
+            if self._durable:
+                os.fsync(staged.descriptor)  # before it replaces a good older version
+        entry = checked(item["close"])[1]
+        with contextlib.suppress(OSError):
+            allowed = os.stat(staged.location).st_mode & 0o666
+            os.chmod(staged.location, self.mode(path, entry) & (allowed | (allowed & 0o444) >> 2))
+        return self._finish(path, entry, staged, digest.hexdigest())
+
+    def _finish(self, path: str, entry: Entry, staged: Staged, digest: str) -> None:
+        self._awaited.remove(path)
+        if digest != entry.content or entry.kind not in FILES:
+            self.problems[path] = "its checksum differs"
+        else:
+            try:  # noqa: SIM105 - suppress() costs too much for each of 100,000 files
+                os.utime(staged.location, ns=(entry.mtime, entry.mtime))
+            except OSError:  # some network disks refuse; the file is then compared by content next time
+                pass
+            placed = self._try(self.place, path, entry, staged.location)
+            if placed:
+                self._placed.append(placed)
+                self._bytes += entry.size
+                return
+        staged.discard()
+
+    def _try(self, action: Any, path: str, *arguments: Any) -> Any:
+        try:
+            return action(path, *arguments)
+        except OSError as error:
+            if error.errno not in _ONE_FILES_FAULT and error.errno != errno.ENOTSUP:
+                raise
+            self.problems[path] = error.strerror or str(error)
+            return None
+
+
+def matches(folder: Folder, path: str, entry: Entry) -> bool:
+    status = folder.status(path)
+    if status is None:
+        return False
+    if entry.kind == FOLDER:
+        return stat.S_ISDIR(status.st_mode)
+    if entry.kind == LINK:
+        return stat.S_ISLNK(status.st_mode) and os.readlink(folder.at(path)) == entry.content
+    if not stat.S_ISREG(status.st_mode) or status.st_size != entry.size:
+        return False
+    # Disks keep times to 1 ns, 100 ns, 1 us or 1 s.
+    time = status.st_mtime_ns
+    return time == entry.mtime or any(time == entry.mtime - entry.mtime % tick for tick in (100, 1000, 10**9))
+
+
+def listed(problems: Dict[str, str], most: int = 5) -> str:
+    lines = ["{}: {}".format(path, problems[path]) for path in sorted(problems)[:most]]
+    if len(problems) > most:
+        lines.append("and {} more".format(len(problems) - most))
+    return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)
+
+
+def require_all(problems: Dict[str, str], what: str) -> None:
+    if problems:
+        hint = "The rest has arrived. Repeat the command to finish."
+        raise OffsiteError("Not all of {} could be copied.".format(what), listed(problems), hint, "incomplete")
+
+
+def copy(source: Source, receiver: Receiver) -> Outcome:
+    """Both halves on one machine."""
+    outcome = receiver.receive(source.read(receiver.plan(source.entries)))
+    outcome.problems.update(source.problems)
+    return outcome

@@ -1,0 +1,106 @@
+"""Joins the two halves of the tree sync, either of which may be on a host."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from ..agent.tree.entries import Packet, Tree, read_tree, refusal, tree_packets
+from ..agent.tree.receiver import Outcome
+from ..agent.tree.source import Want, covered, read_wants, want_packets
+from .connection import Channel
+
+if TYPE_CHECKING:
+    from ..runs.report import Reporter
+
+
+class Sender(Protocol):
+    entries: Tree
+    problems: dict[str, str]
+
+    def read(self, wants: list[Want]) -> Iterator[Packet]: ...
+
+
+class Recipient(Protocol):
+    def plan(self, entries: Tree) -> list[Want]: ...
+
+    def receive(self, packets: Iterable[Packet]) -> Outcome: ...
+
+
+class RemoteSource:
+    """What a `list_` operation offers. `facts` is its reply."""
+
+    def __init__(self, channel: Channel, op: str, **args: Any) -> None:
+        self._channel = channel
+        self.entries = read_tree(channel.stream(op, **args))
+        self.facts: dict[str, Any] = channel.result
+        self.problems = {str(path): str(why) for path, why in self.facts["problems"].items()}
+
+    def read(self, wants: list[Want]) -> Iterator[Packet]:
+        return self._channel.stream("tree.read", want_packets(wants)) if wants else iter(())
+
+
+class RemoteReceiver:
+    """The receiver that a `plan_` operation makes. `folder` is where, once planned."""
+
+    def __init__(self, channel: Channel, op: str, **args: Any) -> None:
+        self._channel, self._op, self._args = channel, op, args
+        self.folder = ""
+
+    def plan(self, entries: Tree) -> list[Want]:
+        wants = list(read_wants(self._channel.stream(self._op, tree_packets(entries), **self._args)))
+        self.folder = str(self._channel.result)
+        if unknown := [want.path for want in wants if want.path not in entries]:
+            raise refusal(unknown[0])
+        return wants
+
+    def receive(self, packets: Iterable[Packet]) -> Outcome:
+        for _ in self._channel.stream("tree.receive", packets):
+            pass
+        return Outcome(*self._channel.result)
+
+
+class Transferred(NamedTuple):
+    """`bytes` is the size of the files, and `sent` how much of that had to travel."""
+
+    files: int
+    bytes: int
+    sent: int
+    problems: dict[str, str]
+    paths: list[str]
+
+
+def transfer(
+    source: Sender,
+    receiver: Recipient,
+    reporter: "Reporter",
+    label: str,
+    bwlimit: int | None = None,
+    dry_run: bool = False,
+) -> Transferred:
+    wants = receiver.plan(source.entries)
+    paths = [want.path for want in wants]
+    total = sum(source.entries[path].size for path in paths)
+    if dry_run:
+        return Transferred(len(paths), total, 0, source.problems, paths)
+    sent = 0
+
+    def metered(advance: Callable[[int], None]) -> Iterator[Packet]:
+        nonlocal sent
+        packets = source.read(wants)
+        for item, blob in _paced(packets, bwlimit) if bwlimit else packets:
+            yield item, blob
+            sent += len(blob)
+            advance(covered(item))
+
+    with reporter.transfer(label, total) as advance:
+        outcome = receiver.receive(metered(advance))
+    return Transferred(outcome.files, outcome.bytes, sent, source.problems | outcome.problems, paths)
+
+
+def _paced(packets: Iterator[Packet], rate: int) -> Iterator[Packet]:
+    due = time.monotonic()
+    for item, blob in packets:
+        # A pause earns no burst.
+        due = max(due, time.monotonic() - 0.1) + len(blob) / rate
+        yield item, blob
+        time.sleep(max(0, due - time.monotonic()))

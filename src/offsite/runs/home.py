@@ -1,0 +1,180 @@
+"""A local folder that files are pulled into. What offsite did not put there, it never replaces."""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import stat
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from ..agent.tree.disk import InTheWay
+from ..agent.tree.entries import FILES, LINK, Entry, Packet, holds, stays_inside
+from ..agent.tree.receiver import Outcome, Receiver
+
+_NOT_ON_WINDOWS = re.compile(
+    r'[<>:"\\|?*\x01-\x1f]|[. ](?=/|$)'
+    r"|(?<![^/])(?=(?:CON|PRN|AUX|NUL|CONIN\$|CONOUT\$|(?:COM|LPT)[\d¹²³]) *(?:[./]|$)).",
+    re.IGNORECASE,
+)
+
+
+def windows_name(path: str) -> str:
+    return _NOT_ON_WINDOWS.sub(lambda match: f"%{ord(match.group()):02X}", path)
+
+
+def local_name(path: str) -> str:
+    return windows_name(path) if sys.platform == "win32" else path
+
+
+class Written(NamedTuple):
+    """One line of the ledger: which version of whose file was put where."""
+
+    where: str  # empty if under its own path
+    origin: str
+    size: int
+    their_mtime: int
+    our_mtime: int
+    content: str
+
+
+def _ledger_file(folder: Path) -> Path:
+    from platformdirs import user_state_path
+
+    name = hashlib.sha256(os.fsencode(os.path.realpath(folder))).hexdigest()[:24]
+    return user_state_path("offsite", appauthor=False) / "pulls" / name
+
+
+def _lines(folder: Path) -> Iterator[tuple[str, Written]]:
+    with contextlib.suppress(OSError), open(_ledger_file(folder), encoding="ascii") as file:
+        for line in file:
+            with contextlib.suppress(ValueError, TypeError):  # a line cut short
+                path, where, origin, *rest = json.loads(line)
+                yield path, Written(where, sys.intern(origin), *rest)
+
+
+def set_aside_another(folder: Path, origin: str) -> Path | None:
+    """Renames a folder that holds the results of an earlier run of the same name."""
+    first = next(_lines(folder), None)
+    if not first or first[1].origin == origin:
+        return None
+    names = (folder.with_name(f"{folder.name}.{number}") for number in range(1, 10**6))
+    aside = next(name for name in names if not os.path.lexists(name)) if folder.is_dir() else None
+    ledger = _ledger_file(folder)
+    if aside:
+        folder.rename(aside)
+    ledger.unlink(missing_ok=True)
+    return aside
+
+
+class Home(Receiver):
+    """The ledger of what was written is a cache: without it, files are compared by content and none is replaced.
+
+    `origin` says whose files these are. `beside` gets each path whose place was taken, and where it went instead.
+    """
+
+    def __init__(self, folder: Path, origin: str, durable: bool = True) -> None:
+        super().__init__(str(folder), durable)
+        self.beside: dict[str, str] = {}
+        self.links_left: dict[str, str] = {}
+        self._origin = origin
+        self._ledger_file = _ledger_file(folder)
+        self._ledger: dict[str, Written] = {}
+        self._ledger_lines = 0
+        self._journal: IO[str] | None = None
+        for path, written in _lines(folder):
+            self._ledger[path] = written
+            self._ledger_lines += 1
+
+    def where(self, path: str) -> str:
+        written = self._ledger.get(path)
+        return (written and written.where) or local_name(path)
+
+    def receive(self, packets: Iterable[Packet]) -> Outcome:
+        with contextlib.suppress(OSError):
+            self._open_journal()
+        try:
+            return super().receive(packets)
+        finally:
+            with contextlib.suppress(OSError):
+                if self._journal:
+                    self._journal.close()
+
+    def _open_journal(self) -> None:
+        self._ledger_file.parent.mkdir(parents=True, exist_ok=True)
+        compact = self._ledger_lines > 2 * len(self._ledger) + 100
+        self._journal = open(self._ledger_file, "w" if compact else "a", encoding="ascii")  # noqa: SIM115
+        if compact:
+            self._journal.writelines(json.dumps((path, *written)) + "\n" for path, written in self._ledger.items())
+
+    def _is_ours(self, path: str) -> Written | None:
+        """The ledger's line, if the file is still as we wrote it for this origin."""
+        written = self._ledger.get(path)
+        status = written and written.origin == self._origin and self.folder.status(self.where(path))
+        if not written or not status:
+            return None
+        if stat.S_ISLNK(status.st_mode):
+            return written if holds(self.folder.at(self.where(path)), Entry(LINK, content=written.content)) else None
+        if (status.st_size, status.st_mtime_ns) == (written.size, written.our_mtime):
+            return written
+        return (
+            written if holds(self.folder.at(self.where(path)), Entry("f", written.size, 0, written.content)) else None
+        )
+
+    def is_current(self, path: str, entry: Entry) -> bool:
+        written = self._is_ours(path)
+        return bool(written and (written.size, written.their_mtime) == (entry.size, entry.mtime))
+
+    def older(self, path: str) -> tuple[str, int] | None:
+        return super().older(self.where(path))
+
+    def place(self, path: str, entry: Entry, staged: str) -> str:
+        where = self._free_place(path, entry)
+        self.folder.put(staged, where)
+        self._record(path, where, entry, os.lstat(self.folder.at(where)).st_mtime_ns)
+        return where
+
+    def place_bare(self, path: str, entry: Entry) -> None:
+        if entry.kind != LINK:
+            self.folder.make(local_name(path))
+        elif not stays_inside(path, entry.content):
+            self.links_left[path] = f"it leads outside the folder, to {entry.content}"
+        else:
+            target = "/".join(step if step in (".", "..") else local_name(step) for step in entry.content.split("/"))
+            entry = entry._replace(content=target)
+            try:
+                where = self._free_place(path, entry)
+                self.folder.link(target, where)
+            except (OSError, ValueError) as error:  # Windows, as a rule
+                self.links_left[path] = f"a link to {target} cannot be made here: {error}"
+            else:
+                self._record(path, where, entry, 0)
+
+    def _free_place(self, path: str, entry: Entry) -> str:
+        """Its own name, unless something else is there: an edit, another run's file, or a name in other case."""
+        own = local_name(path)
+        stem, suffix = os.path.splitext(own)
+        for number in range(100):
+            where = own if not number else f"{stem}.remote{number if number > 1 else ''}{suffix}"
+            free = not self.folder.status(where) or (where == self.where(path) and self._is_ours(path))
+            if free or holds(self.folder.at(where), entry):
+                if number:
+                    self.beside[path] = where
+                return where
+        raise InTheWay(own)
+
+    def _record(self, path: str, where: str, entry: Entry, our_mtime: int) -> None:
+        written = Written(
+            "" if where == path else where, self._origin, entry.size, entry.mtime, our_mtime, entry.content
+        )
+        # 100,000 new files need no place in memory, unless their place is a surprise.
+        if written.where or path in self._ledger:
+            self._ledger[path] = written
+        if self._journal:
+            with contextlib.suppress(OSError):
+                self._journal.write(json.dumps((path, *written)) + "\n")
+                if entry.kind in FILES and (entry.size > 2**16 or path in self._ledger):
+                    self._journal.flush()

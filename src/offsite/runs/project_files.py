@@ -1,0 +1,205 @@
+"""Which files are a project's code: git's view of the working tree, or the same rules without a repository."""
+
+import os
+import subprocess
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..agent.errors import OffsiteError, UsageError
+from ..agent.tree.entries import STAGING, glob_matcher, parents
+from ..config.text import read_text
+
+NEVER_SENT = frozenset({".env", "offsite-results", ".git", STAGING})
+SUBMODULE = "160000"
+# In a git hook these point every git command at the hook's repository.
+_HOOK_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
+_FIELDS_BEFORE_PATH = {"1": 8, "u": 10}
+
+
+@dataclass
+class Listing:
+    modes: dict[str, str] = field(default_factory=dict)  # git's mode for each path; "" where only the disk knows
+    skipped: list[str] = field(default_factory=list)  # folders end in "/"
+    changed: list[str] = field(default_factory=list)
+    commit: str | None = None
+
+
+class Git:
+    """A git command that runs beside others until its output is asked for."""
+
+    def __init__(self, folder: Path, *words: str, **variables: str) -> None:
+        environment = {name: value for name, value in os.environ.items() if name not in _HOOK_VARIABLES}
+        self._folder = folder
+        self._process = subprocess.Popen(
+            ["git", *words],
+            cwd=folder,
+            env={**environment, "GIT_OPTIONAL_LOCKS": "0", **variables},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+        )
+
+    def rows(self, separator: str = "\0") -> list[str]:
+        output, errors = self._process.communicate()
+        if self._process.returncode:
+            fact, hint = f"git cannot read {self._folder}.", "Check that `git status` works there."
+            raise OffsiteError(fact, errors.decode(errors="replace"), hint, "git")
+        return os.fsdecode(output).split(separator)[:-1]
+
+
+def list_project(root: Path, leave_out: Sequence[str]) -> Listing:
+    listing = Listing()
+    top = next((folder for folder in (root, *root.parents) if os.path.exists(folder / ".git")), None)
+    if not (top and _list_repository(root, top, "", leave_out, listing)):
+        _list_folder(root, "", leave_out, listing)
+    return _filtered(root, listing, leave_out)
+
+
+def _list_repository(folder: Path, top: Path, prefix: str, leave_out: Sequence[str], listing: Listing) -> bool:
+    """False if git is missing, or ignores the whole folder."""
+    literal = (path.removeprefix(prefix) for path in leave_out if path.startswith(prefix))
+    # Spares git a walk through a large data folder.
+    scope = ["--", ".", *(f":(exclude,literal){path}" for path in literal if (folder / path).is_dir())]
+    flags = [
+        "--branch",
+        "--no-ahead-behind",
+        "--no-renames",
+        "-uall",
+        "--ignored=matching",
+        "--ignore-submodules=dirty",
+    ]
+    try:
+        status = Git(folder, "status", "--porcelain=v2", "-z", *flags, *scope)
+    except FileNotFoundError:
+        return False
+    index = Git(folder, "ls-files", "-z", "--stage", *scope)
+    modes = {row.partition("\t")[2]: row[:6] for row in index.rows()}
+    below_top = "".join(part + "/" for part in folder.relative_to(top).parts)
+    commit = None
+    for row in status.rows():
+        if row[0] == "#":
+            commit = row.split()[2] if row.startswith("# branch.oid") and "(" not in row else commit
+            continue
+        *fields, full_path = row.split(" ", _FIELDS_BEFORE_PATH.get(row[0], 1))
+        path = full_path[len(below_top) :]
+        if row[0] == "!":
+            if not path:
+                return False
+            listing.skipped.append(prefix + path)
+            continue
+        listing.changed.append(prefix + path.rstrip("/"))
+        if row[0] == "?":
+            modes[path.rstrip("/")] = SUBMODULE if path.endswith("/") else ""
+        else:
+            modes[path] = fields[5 if row[0] == "1" else 6]
+    listing.commit = listing.commit if prefix else commit
+    for path, mode in modes.items():
+        if mode != SUBMODULE:
+            if mode != "000000":
+                listing.modes[prefix + path] = mode
+        elif os.path.exists(folder / path / ".git"):
+            _list_repository(folder / path, folder / path, f"{prefix}{path}/", leave_out, listing)
+        elif (folder / path).is_dir() and any((folder / path).iterdir()):
+            _list_folder(folder / path, f"{prefix}{path}/", leave_out, listing)
+        else:
+            listing.skipped.append(f"{prefix}{path}/")  # a submodule that was never checked out
+    return True
+
+
+Rule = Callable[[str], bool | None]
+
+
+def _rule(file: Path, prefix: str) -> Rule:
+    """True for a path that the file ignores, False for one that it takes back, None if it says nothing."""
+    from pathspec import GitIgnoreSpec
+
+    try:
+        spec = GitIgnoreSpec.from_lines(read_text(file, errors="surrogateescape").splitlines())
+    except ValueError as error:
+        raise UsageError(f"{file} has a bad pattern.", str(error), "Write it as in .gitignore.") from None
+    return lambda path: spec.check_file(path[len(prefix) :]).include if path.startswith(prefix) else None
+
+
+def _ignored(rules: Sequence[Rule], path: str) -> bool:
+    return next((verdict for rule in reversed(rules) if (verdict := rule(path)) is not None), False)
+
+
+def _list_folder(top: Path, top_prefix: str, leave_out: Sequence[str], listing: Listing) -> None:
+    left_out = glob_matcher(leave_out, anywhere=False)
+    pending: list[tuple[Path, str, list[Rule]]] = [(top, top_prefix, [])]
+    while pending:
+        folder, prefix, rules = pending.pop()
+        try:
+            items = {item.name: item for item in os.scandir(folder)}
+        except PermissionError:
+            listing.skipped.append(prefix)
+            continue
+        if prefix and "pyvenv.cfg" in items:
+            listing.skipped.append(prefix)
+            continue
+        rules = [*rules, *(_rule(folder / name, prefix) for name in (".gitignore", ".offsiteignore") if name in items)]
+        for name, item in items.items():
+            path = prefix + name + ("/" if item.is_dir(follow_symlinks=False) else "")
+            if name == ".git" or left_out(path):
+                continue
+            if name in NEVER_SENT or name == "__pycache__" or _ignored(rules, path):
+                listing.skipped.append(path)
+            elif path.endswith("/"):
+                pending.append((folder / name, path, rules))
+            else:
+                listing.modes[path] = ""
+
+
+def _filtered(root: Path, listing: Listing, leave_out: Sequence[str]) -> Listing:
+    left_out = glob_matcher(leave_out, anywhere=False)
+    files = {".offsiteignore", *(path for path in listing.modes if path.endswith("/.offsiteignore"))}
+    ordered = sorted((path for path in files if (root / path).is_file()), key=len)
+    rules = [_rule(root / path, path.removesuffix(".offsiteignore")) for path in ordered]
+    modes = {}
+    for path, mode in listing.modes.items():
+        if left_out(path):
+            continue
+        if not NEVER_SENT.isdisjoint(path.split("/")) or (rules and _ignored(rules, path)):
+            listing.skipped.append(path)
+        else:
+            modes[path] = mode
+    sent_folders = {folder for path in modes for folder in parents(path)}
+    skipped = {
+        next((folder + "/" for folder in parents(path) if folder not in sent_folders), path)
+        for path in listing.skipped
+        if not left_out(path)
+    }
+    changed = {path for path in listing.changed if path in modes or not os.path.lexists(root / path)}
+    return Listing(modes, sorted(skipped), sorted(changed), listing.commit)
+
+
+def export_commit(root: Path, ref: str, scratch: Path, leave_out: Sequence[str]) -> Listing:
+    """Checks `ref` out as scratch/tree, with its submodules, and leaves the repository as it is."""
+    try:
+        [commit] = Git(root, "rev-parse", "--verify", "--end-of-options", ref + "^{commit}").rows("\n")
+    except (OffsiteError, FileNotFoundError, ValueError) as error:
+        evidence = error.evidence if isinstance(error, OffsiteError) else str(error)
+        raise UsageError(f"`{ref}` is no commit of {root}.", evidence, "Check the name, or `git fetch`.") from None
+    listing = Listing(commit=commit)
+    pending = [("", commit)]
+    while pending:
+        prefix, commit = pending.pop()
+        folder, tree = root / prefix, scratch / "tree" / prefix
+        if prefix and not os.path.exists(folder / ".git"):
+            listing.skipped.append(prefix)
+            continue
+        tree.mkdir(parents=True, exist_ok=True)
+        git_folder, tree_hash = Git(folder, "rev-parse", "--absolute-git-dir", commit + ":./").rows("\n")
+        variables = {"GIT_DIR": git_folder, "GIT_WORK_TREE": str(tree), "GIT_INDEX_FILE": str(scratch / commit)}
+        as_committed = ("-c", "core.autocrlf=false", "-c", "core.eol=lf", "-c", "core.sparseCheckout=false")
+        Git(tree, *as_committed, "read-tree", "--no-recurse-submodules", tree_hash, **variables).rows()
+        Git(tree, *as_committed, "checkout-index", "--all", **variables).rows()
+        for row in Git(tree, "ls-files", "-z", "--stage", **variables).rows():
+            fields, _, path = row.partition("\t")
+            mode, object_hash, _ = fields.split()
+            if mode == SUBMODULE:
+                pending.append((f"{prefix}{path}/", object_hash))
+            else:
+                listing.modes[prefix + path] = mode
+    return _filtered(scratch / "tree", listing, leave_out)

@@ -1,0 +1,22 @@
+import pytest
+
+from offsite.channel.connection import open_channel
+from offsite.channel.place import Place
+
+
+@pytest.fixture(autouse=True)
+def own_client_folders(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("client")
+    for name in ("XDG_CACHE_HOME", "XDG_STATE_HOME", "XDG_CONFIG_HOME"):
+        monkeypatch.setenv(name, str(folder / name))
+
+
+@pytest.fixture(scope="session")
+def place(tmp_path_factory):
+    """A real agent behind a pipe."""
+    return Place("local", "local", "local", str(tmp_path_factory.mktemp("root")), None, (), 30.0)
+
+
+@pytest.fixture
+def channel(place):
+    return open_channel(place)

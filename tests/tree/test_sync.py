@@ -1,0 +1,233 @@
+"""Both halves of the sync in one process, so that the packets between them can be counted, cut and spoiled."""
+
+import contextlib
+import hashlib
+import os
+import random
+import shutil
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from tree.helpers import contents, write
+
+from offsite.agent.errors import OffsiteError
+from offsite.agent.tree.entries import STAGING, Entry, glob_matcher, read_tree
+from offsite.agent.tree.receiver import Receiver
+from offsite.agent.tree.source import source_of
+from offsite.channel.transfer import transfer
+from offsite.runs.home import Home, windows_name
+from offsite.runs.report import Reporter
+
+MB = 2**20
+BIG = random.Random(1).randbytes(8 * MB)
+
+
+def sync(there, receiver, tamper=None):
+    source = source_of(str(there))
+    if tamper:
+        read = source.read
+        source.read = lambda wants: tamper(read(wants))
+    return transfer(source, receiver, Reporter(), "test")
+
+
+@pytest.fixture
+def there(tmp_path):
+    (tmp_path / "there").mkdir()
+    return tmp_path / "there"
+
+
+@pytest.fixture
+def here(tmp_path):
+    return tmp_path / "here"
+
+
+def test_a_tree_arrives_whole_and_only_once(there, here):
+    write(there, {"a b/c\nd": "x", "empty": "", "big": BIG, "run": "#!", os.fsdecode(b"\xff"): "latin"})
+    for program in ("run", "big"):
+        (there / program).chmod(0o755)
+    (there / "hollow").mkdir()
+    (there / "link").symlink_to("big")
+    os.mkfifo(there / "pipe")
+    assert sync(there, Receiver(str(here))).files == 5
+    assert contents(here) == contents(there)
+    assert [bool((here / name).stat().st_mode & 0o100) for name in ("run", "big", "empty")] == [True, True, False]
+    assert (here / "hollow").is_dir() and not (here / STAGING).exists()
+    assert sync(there, Receiver(str(here))).files == 0
+    for name in ("run", "big"):
+        os.utime(there / name, (5, 5))
+    assert sync(there, Receiver(str(here))).sent == 0
+
+
+@pytest.mark.parametrize(
+    "edited",
+    [
+        BIG[:MB] + b"x" * 100 + BIG[MB + 100 :],
+        BIG + b"appended",
+        b"in front" + BIG,
+        BIG[:MB] + b"y" * 100_001 + BIG[MB:],
+        BIG[:MB] + BIG[MB + 100_001 :],
+        BIG[: 3 * MB + 5],
+    ],
+    ids=["overwritten", "appended", "prefixed", "inserted", "deleted", "cut"],
+)
+def test_only_the_change_in_a_large_file_travels(there, here, edited):
+    write(here, {"big": BIG})
+    os.utime(here / "big", (5, 5))
+    write(there, {"big": edited})
+    assert sync(there, Receiver(str(here))).sent < 250_000
+    assert (here / "big").read_bytes() == edited
+
+
+@settings(max_examples=25, deadline=None, suppress_health_check=list(HealthCheck), database=None)
+@given(st.lists(st.tuples(st.integers(0, MB), st.integers(0, 300_000), st.booleans()), max_size=5))
+def test_any_rearrangement_arrives_intact(there, here, pieces):
+    write(here, {"big": BIG[:MB] + bytes(100_000)})
+    os.utime(here / "big", (5, 5))
+    edited = b"".join(bytes(length) if zeros else BIG[start : start + length] for start, length, zeros in pieces)
+    write(there, {"big": edited})
+    assert not sync(there, Receiver(str(here))).problems
+    assert (here / "big").read_bytes() == edited
+
+
+def cut_after(limit):
+    def tamper(packets):
+        passed = 0
+        for item, blob in packets:
+            if (passed := passed + len(blob)) > limit:
+                raise ConnectionError
+            yield item, blob
+
+    return tamper
+
+
+@pytest.mark.parametrize("meanwhile", ["nothing", "source changes", "old writer lives"])
+def test_an_interrupted_file_resumes_and_never_shows_half(there, here, meanwhile):
+    write(there, {"big": BIG})
+    write(here, {"big": "older"})
+    with pytest.raises(ConnectionError):
+        sync(there, Receiver(str(here)), cut_after(6 * MB))
+    assert (here / "big").read_bytes() == b"older"
+    [partial] = (here / STAGING).iterdir()
+    with open(partial, "rb") as held:
+        if meanwhile == "source changes":
+            write(there, {"big": b"x" + BIG[1:]})
+        if meanwhile == "old writer lives":
+            fcntl = pytest.importorskip("fcntl")
+            fcntl.flock(held, fcntl.LOCK_EX)
+        assert sync(there, Receiver(str(here))).sent == (8 if meanwhile == "source changes" else 2) * MB
+    assert (here / "big").read_bytes() == (there / "big").read_bytes()
+    assert partial.exists() == (meanwhile == "old writer lives")
+
+
+def test_spoiled_bytes_and_files_that_change_while_read_are_not_kept(there, here):
+    write(there, {"small": "small", "big": BIG})
+
+    def spoil(packets):
+        return ((item, blob and b"?" + blob[1:]) for item, blob in packets)
+
+    assert sync(there, Home(here, "run"), spoil).problems == dict.fromkeys(["small", "big"], "its checksum differs")
+
+    def rewrite(packets):
+        for packet in packets:
+            with open(there / "big", "r+b") as file:
+                file.write(b"new")
+            yield packet
+
+    assert sync(there, Home(here, "run"), rewrite).problems == {"big": "it was being written"}
+    assert contents(here) == {"small": b"small"}
+
+
+def test_a_checkpoint_that_is_replaced_by_rename_while_read_arrives_whole(there, here):
+    write(there, {"big": BIG})
+
+    def replace(packets):
+        for packet in packets:
+            write(there, {"new": "next"})
+            os.replace(there / "new", there / "big")
+            yield packet
+
+    sync(there, Home(here, "run"), replace)
+    assert contents(here) == {"big": BIG}
+
+
+def test_a_local_edit_is_never_overwritten(there, here, monkeypatch, tmp_path):
+    write(there, {"log.txt": "one", "plain": "one"})
+    sync(there, Home(here, "run"))
+    write(here, {"log.txt": "mine", "new": "mine too"})
+    for version in ("two", "three"):
+        write(there, {"log.txt": version, "plain": version, "new": version})
+        assert not sync(there, Home(here, "run")).problems
+        theirs = dict.fromkeys(["log.remote.txt", "plain", "new.remote"], version.encode())
+        assert contents(here) == {"log.txt": b"mine", "new": b"mine too", **theirs}
+    assert sync(there, Home(here, "run")).files == 0
+
+    before = contents(here)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "ledger lost"))
+    sync(there, Home(here, "run"))
+    assert contents(here) == before
+    write(there, {"plain": "another run's"})
+    sync(there, Home(here, "other run"))
+    assert contents(here) == {**before, "plain.remote": b"another run's"}
+
+
+@pytest.mark.parametrize("path", ["../x", "a/../../x", "/etc/x", "", "a//b", "./a", "a\0", STAGING + "/x", 5, None])
+def test_a_path_that_could_escape_is_refused(path):
+    with pytest.raises(OffsiteError, match="unsafe"):
+        read_tree([([[path, "f", 0, 0, ""]], b"")])
+
+
+def test_nothing_is_written_through_a_link_or_unasked(here, tmp_path):
+    outside = tmp_path / "outside"
+    outside.mkdir()
+    here.mkdir()
+    (here / "mine").symlink_to(outside)
+    links = {"abs": str(outside), "up": "../outside", "a/self": "..", "a/chain": "self/..", "a/fine": "../b"}
+    home = Home(here, "run")
+    home.plan({**{path: Entry("l", content=to) for path, to in links.items()}, "mine/x": Entry("f", 1)})
+    row = ["mine/x", "f", 1, 0, hashlib.sha256(b"x").hexdigest(), 1]
+    assert list(home.receive([({"files": [row]}, b"x")]).problems) == ["mine/x"]
+    assert sorted(home.links_left) == ["a/chain", "abs", "up"]
+
+    for packets in (
+        [({"files": [["unasked", *row[1:]]]}, b"x")],
+        [({"open": "asked", "size": 5, "keep": 0}, b""), ({"data": 9}, b"endless..")],
+        [({"files": 7}, b"")],
+    ):
+        home = Home(here, "run")
+        home.plan({"asked": Entry("f", 5), "a/self/x": Entry("f", 1)})
+        with pytest.raises(OffsiteError, match="unsafe"):
+            home.receive(packets)
+    assert not list(outside.iterdir())
+    assert contents(here) == {"mine": str(outside), "a/self": "..", "a/fine": "../b"}
+
+
+def test_names_that_windows_cannot_hold():
+    names = ["12:00/a?.pt", "..\\x", "C:x", "nul", "a/COM1.txt", "end./x ", "console/epoch=3.ckpt"]
+    fixed = ["12%3A00/a%3F.pt", "..%5Cx", "C%3Ax", "%6Eul", "a/%43OM1.txt", "end%2E/x%20", "console/epoch=3.ckpt"]
+    assert [windows_name(name) for name in names] == fixed
+
+
+@pytest.mark.case("T7")
+def test_room_is_checked_before_anything_is_written(there, here):
+    write(there, {"small": "x"})
+    with contextlib.suppress(OSError), open(there / "sparse", "wb") as file:
+        file.truncate(shutil.disk_usage(there).total)
+    with pytest.raises(OffsiteError, match="not enough room"):
+        sync(there, Receiver(str(here)))
+    assert not here.exists()
+
+
+def test_globs():
+    paths = ["a.pt", "out/a.pt", "out/x/a.pt", "out/[b].pt", "outer/a.txt"]
+    for pattern, expected in {
+        "*.pt": paths[:4],
+        "./*.pt": paths[:1],
+        "out/*.pt": ["out/a.pt", "out/[b].pt"],
+        "out/**/a.pt": paths[1:3],
+        "out/": paths[1:4],
+        "out/[a-c].p?": ["out/a.pt"],
+        "out/[b].pt": ["out/[b].pt"],
+        "[z-a]": [],
+    }.items():
+        assert list(filter(glob_matcher([pattern]), paths)) == expected, pattern

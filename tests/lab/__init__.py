@@ -15,7 +15,7 @@ Lab(rtt_ms=0), also a context manager:
 Machine (a laptop or a Host):
     run(*argv, user=None) -> Result, sh(script) -> Result, spawn(*argv) -> Process, serve(*argv) -> Process
     path("~/x") -> Path for the test's use, write(path, text), install(command, script)
-    processes(), kill(text, signal), strays(), address
+    processes(), kill(text, signal), strays(), files_holding(text), address
     power_off(), power_on(), reboot(), partition(), heal(), destroy(), is_on
     gpus.set(4 | [Gpu(...)]), gpus.change(index, used_mib=...), gpus.occupy(0, 1), gpus.release(0),
     gpus.break_driver(), gpus.hang(), gpus.repair(), gpus[0].uuid, gpus.calls()
@@ -27,6 +27,7 @@ Client:
     run(*args, env={}, cwd=None, input=None) -> Result: the real `offsite`. json(*args): the same with --json.
     spawn(*args, terminal=False) -> Process           python(code) -> Result, sh(script), git(*args)
     write(path, text), copy_example("digits"), configure(toml): add to the user's config
+    detach(*args) -> the JSON of `run -d`, result(run, path) -> a pulled file's text
     show(run), wait_for_state(run, *states), wait_for_log(run, text), drop_connections()
     project, home, env, machine
 Result: status, stdout, stderr, output, json(), check(status=0) -> itself.
@@ -35,12 +36,15 @@ Slurm: login ("hpc"), nodes ("node1", "node2", 4 a100 each), partitions "gpu" an
     modules Python/3, CUDA/12.4, cluster/alpha and cluster/beta, $SCRATCH and $DATA in login shells, no sacct.
     sh(script), jobs(), calls(*commands), forget_calls(), intercept(command, script),
     stop_controller(), start_controller(), lose(node)
+bash(*lines) is a command. gate(name) is a line that waits for lab.open_gate(name); held(name) is such a command.
 wait_until(condition, what) returns the first true value. need(present, what) skips, or fails when CI is set.
+Result.refused(status, *words) checks for one clear error.
 """
 
 from .client import Client
 from .gpus import Gpu
 from .host import PASSWORD, Host
+from .jobs import bash, gate, held
 from .machine import BOARD, Machine
 from .needs import PYTHON, REPO, SAMPLES, VENV, need, need_commands, need_root, python36
 from .network import Lab
@@ -64,6 +68,9 @@ __all__ = [
     "Result",
     "Site",
     "Slurm",
+    "bash",
+    "gate",
+    "held",
     "need",
     "need_commands",
     "need_root",

@@ -99,6 +99,12 @@ class Client:
     def git(self, *args):
         return self.start("git", *args).wait().check().stdout.strip()
 
+    def detach(self, *args, **options):
+        return self.json("run", "-d", *args, **options)
+
+    def result(self, run, path):
+        return (self.project / "offsite-results" / run / path).read_text()
+
     def show(self, run):
         return self.json("show", run)
 

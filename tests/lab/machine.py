@@ -170,6 +170,14 @@ class Machine:
         self.write("/etc/passwd", passwd)
         self.write("/etc/group", groups + "".join(f"{name}:x:{uid}:\n" for name, uid in people))
 
+    def files_holding(self, text):
+        """The files in the folders that users can write to, and the command lines, in which `text` appears."""
+        folders = [*self.disk.own.values(), *([self.path("/dev/shm")] if self.is_on else [])]
+        found = subprocess.run(
+            ["grep", "-rlFs", "--devices=skip", "--", text, *folders], capture_output=True, text=True
+        )
+        return found.stdout.splitlines() + [each.command for each in self.processes() if text in each.command]
+
     def processes(self):
         found = []
         for folder in Path(f"/proc/{self.pid}/root/proc").glob("[0-9]*") if self.is_on else ():

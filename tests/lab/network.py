@@ -99,6 +99,9 @@ class Lab:
         self._aliases.append(name)
         self.publish()
 
+    def open_gate(self, name="go"):
+        (self.board / name).touch()
+
     def uid(self, user):
         return self._uids.setdefault(user, 1000 + len(self._uids)) if IS_ROOT else 1000
 

@@ -41,6 +41,14 @@ class Result:
         assert self.status == status, f"expected status {status} from {self}"
         return self
 
+    def refused(self, status, *words):
+        """It ended with a message that holds these words, in any letter case, and no traceback."""
+        self.check(status)
+        assert "Traceback" not in self.stderr, self
+        for word in words:
+            assert word.lower() in " ".join(self.stderr.lower().split()), f"expected {word!r} from {self}"
+        return self
+
     def json(self):
         try:
             return json.loads(self.stdout)

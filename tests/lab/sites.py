@@ -30,5 +30,4 @@ class Site:
         return self.client.spawn("run", "--on", self.target, *args, **options)
 
     def detach(self, *args, **options):
-        """Launch with -d, and return the run's JSON."""
-        return self.run("-d", "--json", *args, **options).check().json()
+        return self.client.detach("--on", self.target, *args, **options)

@@ -38,7 +38,13 @@ class UnreachableError(OffsiteError):
 
 def encode_error(error: OffsiteError) -> Dict[str, str]:
     kind = next((c for c in (UsageError, BusyError, UnreachableError) if isinstance(error, c)), OffsiteError)
-    return {"type": kind.__name__, "fact": error.fact, "evidence": error.evidence, "hint": error.hint, "code": error.code}
+    return {
+        "type": kind.__name__,
+        "fact": error.fact,
+        "evidence": error.evidence,
+        "hint": error.hint,
+        "code": error.code,
+    }
 
 
 def decode_error(data: Dict[str, str]) -> OffsiteError:
@@ -54,7 +60,9 @@ def as_error(error: BaseException) -> OffsiteError:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             hint = "Free some space (`offsite clean`, `offsite rm RUN`), or set `scratch` to a larger disk."
             return OffsiteError("The disk or the quota is full.", str(error), hint, "disk_full")
-        return OffsiteError("The system refused an operation.", str(error), "Check the path and your rights.", "os_error")
+        return OffsiteError(
+            "The system refused an operation.", str(error), "Check the path and your rights.", "os_error"
+        )
     import traceback
 
     last_frames = "".join(traceback.format_exception(type(error), error, error.__traceback__)[-2:])

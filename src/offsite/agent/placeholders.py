@@ -4,7 +4,7 @@ import re
 import shlex
 from typing import List, Mapping, Optional, Sequence
 
-PLACEHOLDER = re.compile(r"\{\{\s*([\w.-]+)\s*\}\}")
+PLACEHOLDER = re.compile(r"\{\{\s*([^{}\s]+)\s*\}\}")
 Words = Mapping[str, Sequence[str]]
 
 

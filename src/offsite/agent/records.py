@@ -21,13 +21,13 @@ def make_end(state: str, reason: str, message: str = "", exit_code: Optional[int
 
 
 class Attempt:
-    def __init__(self, run: "RunFolder", number: int) -> None:
+    def __init__(self, run: "RunFolder", number: int, spec: Optional[Json] = None) -> None:
         self.run = run
         self.number = number
         self.path = os.path.join(run.path, "attempts", str(number))
         self.log = self.file("log")
         self.notes = self.file("notes")
-        self._spec: Optional[Json] = None
+        self._spec = spec
 
     def file(self, name: str) -> str:
         return os.path.join(self.path, name)
@@ -79,12 +79,18 @@ class Attempt:
         """A move takes an attempt's slot with `moved.json`, which holds the new `place`, in place of a spec."""
         return self.run.read(self.file("moved.json"))
 
-    def request_stop(self) -> None:
-        # An empty file, which even a full disk usually has room for.
-        open(self.first.file("stop"), "ab").close()
+    def request_stop(self, end: Optional[Json] = None) -> None:
+        """`end` is the `make_end` to record, if it is not the user who asks."""
+        if end:
+            files.create_json(self.first.file("stop"), end)
+        else:
+            open(self.first.file("stop"), "ab").close()  # empty, so that a full disk has room for it
 
-    def stop_requested(self) -> bool:
-        return os.path.exists(self.first.file("stop"))
+    def stop_requested(self) -> Optional[Json]:
+        path = self.first.file("stop")
+        if not os.path.exists(path):
+            return None
+        return files.read_cache(path) or make_end("stopped", "stopped", "Stopped on request.")
 
     def note(self, text: str) -> None:
         """Tells the user something, apart from the job's own output."""
@@ -176,6 +182,13 @@ def rename_if_free(draft: str, final: str, sync: bool = True) -> bool:
     return True
 
 
+def discard(path: str) -> None:
+    """Removes a run's or an attempt's folder so that nobody sees half of it."""
+    hidden = os.path.join(os.path.dirname(path), ".old-" + files.unique_word())
+    os.rename(path, hidden)
+    files.remove_tree(hidden)
+
+
 def runs_folder(root: str, project: str) -> str:
     return os.path.join(paths.project_folder(root, project), "runs")
 
@@ -204,5 +217,7 @@ def locate(root: str, ref: Json) -> RunFolder:
     else:
         run = run_named(root, ref["project"], ref["name"])
     if (run.identity() or {}).get("id") != ref["id"]:
-        raise UsageError("Run {} is no longer on the host.".format(ref["name"]), run.path, "See `offsite ps`.", "no_run")
+        raise UsageError(
+            "Run {} is no longer on the host.".format(ref["name"]), run.path, "See `offsite ps`.", "no_run"
+        )
     return run

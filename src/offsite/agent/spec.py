@@ -1,7 +1,7 @@
 """An attempt's settings: plain data that the client drafts and the agent completes with this host's paths.
 
 From the client:
-  id, name, project   the run; a trial's name is SWEEP/NN, and it also has `label`
+  id, name, project   the run; a trial's name is SWEEP/NN, and it has `label` and `settings`
   launch              a random id, shared by the runs and attempts of one launch
   place               where the run is, as the client knows it; `place["host"]` is the name that the user gave
   scheduler           direct, or the name of a batch scheduler
@@ -9,14 +9,14 @@ From the client:
   request             the job's table and flags as written, which `resume` builds on
   command             a string for bash or a list of words, placeholders not yet filled
   command_name        a short name for it
-  script              the path of the user's own batch script under the work folder, or None
+  script              the path of the user's own batch script under the work folder, or None; and `script_text`
   vars, words         placeholders that stand for one value, and for several words
-  config_text         the content for {{config}}, for a trial
+  config, config_text for {{config}}: a path under the work folder, or a trial's content
   gpus                {"count": N or "all", "type": T or None} for each node, or None if not asked for
   snapshot, git, skipped, subfolder, data    the code, its commit, what was left out, where to start, the data
   rank, gang          for several nodes: this one's rank; `token`, and on plain hosts `places` and rank 0's `leader`
 From the agent:
-  format, created, run_created, first_attempt, last_attempt, launcher (the process that made the launch)
+  format, created, run_created, first_attempt, last_attempt, agent, launcher (the process that launched)
   root, scratch, store, work, cwd, output, archive    absolute paths; archive may be None
   in_place, fixed_output                              whether work and output are the user's own folders
 """

@@ -52,7 +52,9 @@ def explain(place: Place, stderr: str) -> OffsiteError:
     evidence = "\n".join([line for line in stderr.splitlines() if line.strip(" @\r")][-4:])
     if NO_PYTHON in stderr:
         hint = "offsite needs Python 3.6 or later there, as python3 on the PATH of `ssh HOST COMMAND`."
-        return UnreachableError(f"{host} has no Python.", "tried python3, platform-python and python", hint, "no_python")
+        return UnreachableError(
+            f"{host} has no Python.", "tried python3, platform-python and python", hint, "no_python"
+        )
     for sign, code, fact, hint in (
         (
             CHANGED_KEY,

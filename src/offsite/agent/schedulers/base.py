@@ -99,6 +99,10 @@ class Scheduler(abc.ABC):
     def cancel(self, attempts: Sequence[Attempt], running_too: bool) -> None:
         """Removes what these attempts' launches still have waiting. What is already gone counts as done."""
 
+    def join_command(self, attempt: Attempt, rank: int, words: Sequence[str], terminal: bool) -> List[str]:
+        """Words that run `words` inside a live attempt's allocation, on one rank's node."""
+        return list(words)
+
     # On the node, in the keeper.
 
     @abc.abstractmethod

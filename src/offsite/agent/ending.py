@@ -1,0 +1,129 @@
+"""Ends an attempt: clears its node, saves its results, decides whether another follows, and records it."""
+
+import contextlib
+import os
+import time
+from typing import Optional
+
+from . import environments, files, processes
+from .command import newest_checkpoint
+from .errors import OffsiteError, as_error
+from .records import Attempt, make_end, read_secrets
+from .schedulers import scheduler_of
+from .spec import marker_of
+from .wire import Json
+
+# Ends that are neither the job's doing nor the user's, after which a scheduler's next job carries on.
+INTERRUPTIONS = ("preempted", "node_lost")
+
+
+def failure(error: OffsiteError) -> Json:
+    return make_end("failed", error.code, str(error))
+
+
+def with_verdict(attempt: Attempt, end: Json) -> Json:
+    """Adds `next`: whether another attempt follows."""
+    spec = attempt.spec
+    if "next" in end:
+        return end
+    interrupted = end["reason"] in INTERRUPTIONS and scheduler_of(spec).queues_attempts
+    if attempt.number >= spec["last_attempt"] or not (interrupted or end["state"] == "timed_out"):
+        return dict(end, next=False)
+    if end["state"] == "timed_out" and spec["job"]["checkpoint"] and not newest_checkpoint(spec, attempt.number):
+        why = "Nothing matches {}, so another attempt would start over and overwrite the work."
+        message = "{} {}".format(end["message"], why.format(spec["job"]["checkpoint"]))
+        return dict(end, reason="no_checkpoint", message=message, next=False)
+    return dict(end, next=True)
+
+
+def outcome(attempt: Attempt, fallback: Json) -> Json:
+    """What the supervisor saw, if it lived to write it down."""
+    stop = attempt.stop_requested()
+    written = files.read_cache(attempt.file("outcome.json"))
+    end = with_verdict(attempt, written or (fallback if "next" in fallback else stop or fallback))
+    return dict(stop, exit_code=end["exit_code"], next=False) if stop and end["next"] else end
+
+
+def clear_node(attempt: Attempt, own_descendants: bool) -> None:
+    survivors = processes.kill_all(marker_of(attempt.spec, attempt.number), own_descendants)
+    if own_descendants:
+        processes.reap()
+    if survivors:
+        attempt.note("Processes {} would not die, and may still hold GPUs.".format(sorted(survivors)))
+    try:
+        environments.clean_up(attempt)
+    except Exception as error:
+        attempt.note("A container may be left: {}".format(as_error(error)))
+
+
+def conclude_vanished(attempt: Attempt, explanation: Optional[Json]) -> Json:
+    """For an attempt that is proven gone and has no end."""
+    if not attempt.withdraw():
+        keeper = (attempt.started() or {}).get("keeper") or {}
+        if processes.is_alive(keeper) is not None:
+            clear_node(attempt, own_descendants=False)
+    return conclude(attempt, explanation or make_end("lost", "node_lost", "The job ended without leaving a record."))
+
+
+def conclude(attempt: Attempt, fallback: Json, cancel_rest: bool = True) -> Json:
+    """Safe to call twice, and from two hosts: the first end to be written stands."""
+    end = attempt.end()
+    if end:
+        return end
+    spec = attempt.spec
+    end = outcome(attempt, fallback)
+    if spec["rank"] == 0 and not (attempt.started() or {}).get("withdrawn"):
+        end = _save_results(attempt, end)
+    secrets = {}
+    if not end["next"]:
+        secrets = read_secrets(attempt) if spec["job"]["notify"] else {}
+        _let_go(attempt, cancel_rest)
+    files.remove(attempt.file("reserve"))  # makes room for the record on a full disk
+    if files.create_json(attempt.file("end.json"), dict(end, at=time.time())) and not end["next"]:
+        _announce(attempt, secrets)
+    return attempt.end() or end
+
+
+def _save_results(attempt: Attempt, end: Json) -> Json:
+    spec = attempt.spec
+    try:
+        if spec["fixed_output"]:
+            from . import outputs
+
+            outputs.copy_history(attempt)
+        if spec["archive"]:
+            from .tree import results
+
+            results.archive(spec, attempt.run.path)
+    except Exception as error:
+        problem = "The results are in {}, but copying them failed. {}".format(spec["work"], as_error(error))
+        attempt.note(problem)
+        return dict(end, message=" ".join(filter(None, [end["message"], problem])))
+    return end
+
+
+def _let_go(attempt: Attempt, cancel_rest: bool) -> None:
+    spec = attempt.spec
+    files.remove(attempt.run.secrets_file(spec["launch"]))
+    if spec["job"]["tmux"]:
+        from . import terminal
+
+        terminal.close_session(attempt)
+    if spec["fixed_output"] and spec["rank"] == 0:
+        from . import outputs
+
+        outputs.unlock(attempt)
+    if cancel_rest and spec["rank"] == 0 and attempt.number < spec["last_attempt"]:
+        # If this fails, each waiting job still exits when it finds a final end.
+        with contextlib.suppress(OffsiteError):
+            scheduler_of(spec).cancel([attempt], running_too=False)
+
+
+def _announce(attempt: Attempt, secrets: Json) -> None:
+    if attempt.spec["job"]["notify"] and attempt.spec["rank"] == 0:
+        from . import notify, views
+
+        try:
+            notify.announce(attempt.spec["job"]["notify"], views.view_of(attempt), dict(os.environ, **secrets))
+        except Exception as error:
+            attempt.note("The notification was not sent. {}".format(as_error(error)))

@@ -1,0 +1,146 @@
+"""Holds an attempt's allocation, and cleans up after it whatever becomes of its supervisor."""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import time
+from typing import Callable, List, Optional
+
+from . import ending, gang, host, processes, supervisor
+from .errors import OffsiteError, as_error
+from .records import Attempt, RunFolder, make_end
+from .schedulers import scheduler_of
+from .schedulers.base import Allocation
+from .wire import Json
+
+SAMPLE_SECONDS = 30.0
+PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+
+
+def keeper_command(run_path: str, number: str, launch: str) -> List[str]:
+    """What a job script execs. The last three words are these arguments, so a script may compute them."""
+    return host.agent_command("keeper", run_path, number, launch)
+
+
+def main(arguments: List[str]) -> int:
+    for number in (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda *_: None)
+    path, wanted, launch = arguments
+    attempt = _await_turn(RunFolder(path), int(wanted), launch)
+    allocation = attempt and scheduler_of(attempt.spec).allocate(attempt)
+    return keep(attempt, allocation) if attempt and allocation else 0
+
+
+def belongs_to(attempt: Attempt, launch: str) -> bool:
+    """False if the launch was undone, or the run removed."""
+    try:
+        return bool(attempt.spec["launch"] == launch)
+    except OffsiteError:
+        return False
+
+
+def keep(attempt: Attempt, allocation: Allocation, on_record: Optional[Callable[[], None]] = None) -> int:
+    """Runs the attempt, and those after it unless the scheduler does. Returns a status for the scheduler."""
+    scheduler = scheduler_of(attempt.spec)
+    processes.adopt_orphans()
+    meeting = gang.Meeting(attempt.spec, allocation)
+    while True:
+        owner = {"keeper": processes.identify(), "hosts": allocation.hosts, "job_id": allocation.job_id}
+        ours = attempt.claim_start(
+            dict(owner, gpu_ids=allocation.gpu_ids, gpu_uuids=allocation.gpu_uuids, **meeting.card)
+        )
+        if on_record:
+            on_record()
+            on_record = None
+        if not ours:
+            return 0
+        fallback = _supervised(attempt, allocation, meeting)
+        ending.clear_node(attempt, own_descendants=True)
+        # Ranks that gave their GPUs back between attempts might never all hold them again.
+        holds_on = meeting.size > 1 and ending.outcome(attempt, fallback)["next"]
+        if not holds_on:
+            allocation.release()
+        end = ending.conclude(attempt, fallback)
+        if not end["next"] or scheduler.queues_attempts:
+            return int(end["exit_code"] or (0 if end["state"] == "succeeded" else 1))
+        attempt = attempt.follow_on()
+        renewed = allocation if holds_on else scheduler.allocate(attempt)
+        if renewed is None:
+            return 0
+        allocation = renewed
+
+
+def _await_turn(run: RunFolder, number: int, launch: str) -> Optional[Attempt]:
+    """A job that was queued to follow another runs only if that one's end warrants it."""
+    earlier = [Attempt(run, n) for n in run.numbers() if n <= number]
+    if not earlier or not belongs_to(earlier[-1], launch):
+        return None
+    attempt = earlier[-1]
+    while attempt.number < number:
+        # This job's start is the proof that the one before it is over.
+        end = attempt.end() or ending.conclude_vanished(attempt, _disappearance(attempt))
+        if not end["next"]:
+            return None
+        attempt = attempt.follow_on()
+    return attempt
+
+
+def _disappearance(attempt: Attempt) -> Optional[Json]:
+    try:
+        return scheduler_of(attempt.spec).explain_disappearance(attempt)
+    except OffsiteError:
+        return None
+
+
+def _supervised(attempt: Attempt, allocation: Allocation, meeting: gang.Meeting) -> Json:
+    """Returns the end to record if the supervisor has written none."""
+    stop = attempt.stop_requested()
+    if stop:
+        return stop
+    try:
+        ranks = meeting.start_ranks(attempt)
+    except Exception as error:
+        return ending.failure(as_error(error))
+    # Each sees the other's death as the end of a pipe.
+    keeper_alive, keeper_holds = os.pipe()
+    supervisor_alive, supervisor_holds = os.pipe()
+    signal.pthread_sigmask(signal.SIG_BLOCK, PASSED_ON)
+    pid = os.fork()
+    if pid == 0:
+        try:
+            os.close(keeper_holds)
+            supervisor.supervise(attempt, allocation, meeting, keeper_alive, supervisor_holds)
+        finally:
+            os._exit(0)
+    os.close(keeper_alive)
+    os.close(supervisor_holds)
+    previous = {number: signal.signal(number, lambda n, _: processes.send([pid], n)) for number in PASSED_ON}
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, PASSED_ON)
+    while not select.select([supervisor_alive], [], [], SAMPLE_SECONDS)[0]:
+        _sample_gpus(attempt, allocation)
+    last_words = os.read(supervisor_alive, 2**16)
+    for number in previous:
+        signal.signal(number, lambda *_: None)
+    os.waitpid(pid, 0)
+    os.close(keeper_holds)
+    os.close(supervisor_alive)
+    gang.await_ranks(ranks)
+    with contextlib.suppress(ValueError):
+        return dict(json.loads(last_words.decode()))
+    return make_end("lost", "supervisor_killed", "The run's supervisor was killed, so its processes were ended.")
+
+
+def _sample_gpus(attempt: Attempt, allocation: Allocation) -> None:
+    """One line of time, percent in use and MiB, from which `show` and `top` tell whether the GPUs are idle."""
+    if not allocation.gpu_uuids:
+        return
+    from .gpus import read_gpus
+
+    with contextlib.suppress(OffsiteError, OSError):
+        cards = [card for card in read_gpus(10, 0) if card["uuid"] in allocation.gpu_uuids]
+        if cards and all(card["utilization"] is not None for card in cards):
+            use = sum(card["utilization"] for card in cards) // len(cards)
+            with open(attempt.file("gpu-use"), "a", encoding="ascii") as samples:
+                samples.write("{:.0f} {} {}\n".format(time.time(), use, sum(c["memory_used_mib"] or 0 for c in cards)))

@@ -1,0 +1,97 @@
+"""Requests that end and remove runs."""
+
+import os
+import time
+from typing import List, Set
+
+from .. import ending, environments, files, host, paths, records, views
+from ..errors import UsageError
+from ..records import Attempt, RunFolder, make_end
+from ..serve import Session
+from ..stopping import stop_runs
+from ..wire import Json
+
+# Anything younger may belong to a launch that is still under way.
+LEFTOVER_SECONDS = 3600
+
+
+def stop(session: Session, refs: List[Json]) -> List[Json]:
+    return stop_runs([records.locate(session.root, ref) for ref in refs])
+
+
+def withdraw(session: Session, ref: Json) -> bool:
+    """Ends a run that has never started, so that it may start elsewhere. False if it is too late."""
+    attempt = records.locate(session.root, ref).latest()
+    if attempt.number != 1 or attempt.end() or not attempt.withdraw():
+        return False
+    ending.conclude(attempt, make_end("stopped", "relocated", "Taken out of this queue to start on another host."))
+    return True
+
+
+def remove(session: Session, refs: List[Json], only_relocated: bool = False) -> None:
+    """Deletes records and work folders. An in-place folder, a fixed output and an archive are the user's own."""
+    for ref in refs:
+        run = records.locate(session.root, ref)
+        view = views.observe([run])[0]
+        if only_relocated and view["reason"] != "relocated":
+            continue
+        if view["reason"] == "newer_format":
+            run.identity()
+        if view.get("ended") is False:
+            raise UsageError("Run {} is live.".format(run.name), "", "Stop it first, or pass --force.", "live")
+        for spec in _specs(run):
+            if spec["work"] == paths.work_folder(spec["scratch"], spec["project"], spec["id"], spec["rank"]):
+                files.remove_tree(spec["work"])
+        records.discard(run.path)
+
+
+def clean(session: Session, project: str, scratch: str, dry_run: bool) -> List[str]:
+    """Collects what no run needs, and returns a line for each thing. Results are never among them."""
+    from ..tree import store
+
+    scratch = paths.expand(scratch) if scratch else session.root
+    parents = [records.runs_folder(session.root, project), records.ranks_folder(session.root, project)]
+    runs = [run for parent in parents for run in records.folders_in(parent)]
+    found = views.observe(runs)  # which also ends the processes, containers and sessions of lost runs
+    launches = {view.get("_launch") for view in found if not view.get("ended")}
+    lines = []
+    leftovers = [
+        os.path.join(p, name) for p in parents for name in files.list_folder(p) if name.startswith((".new-", ".old-"))
+    ]
+    launch_parent = os.path.dirname(paths.launch_folder(session.root, project, "any"))
+    leftovers += [
+        os.path.join(launch_parent, name) for name in files.list_folder(launch_parent) if name not in launches
+    ]
+    for path in [*filter(_is_old, leftovers), *_unused_agents(session.root)]:
+        lines.append("removed " + path)
+        if not dry_run:
+            files.remove_tree(path)
+    if not dry_run and not any(view.get("_unreadable") for view in found):
+        needed = {spec["snapshot"] for run in runs for spec in _specs(run) if spec["snapshot"]}
+        freed = store.collect(paths.code_store(scratch, project), needed)
+        lines += ["removed {} bytes of code that no run uses".format(freed)] if freed else []
+    return lines + environments.collect(scratch, dry_run)
+
+
+def _specs(run: RunFolder) -> List[Json]:
+    return list(filter(None, (files.read_cache(Attempt(run, number).file("spec.json")) for number in run.numbers())))
+
+
+def _is_old(path: str) -> bool:
+    return time.time() - os.lstat(path).st_mtime > LEFTOVER_SECONDS
+
+
+def _unused_agents(root: str) -> List[str]:
+    """An attempt keeps the agent that it began with, whichever project it belongs to."""
+    used: Set[str] = {os.path.dirname(host.agent_folder())}
+    for project in files.list_folder(os.path.join(root, "projects")):
+        for parent in (records.runs_folder(root, project), records.ranks_folder(root, project)):
+            for run in records.folders_in(parent):
+                if (
+                    not run.numbers()
+                    or not os.path.exists(run.top().file("end.json"))
+                    or (run.top().end() or {})["next"]
+                ):
+                    used.update(os.path.dirname(spec.get("agent", "")) for spec in _specs(run)[-1:])
+    cached = (os.path.join(root, "agent", name) for name in files.list_folder(os.path.join(root, "agent")))
+    return [path for path in cached if path not in used and _is_old(path)]

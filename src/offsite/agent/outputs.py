@@ -1,0 +1,71 @@
+"""A fixed output folder: one run at a time writes there, and it keeps each attempt's log and settings."""
+
+import contextlib
+import os
+import shutil
+import time
+
+from . import files, host, views
+from .errors import BusyError, OffsiteError
+from .records import Attempt, RunFolder
+from .wire import Json
+
+LOCK = ".offsite-lock"
+
+
+def lock(attempt: Attempt, fresh: bool) -> None:
+    """Held from the launch until its last attempt ends. With `fresh`, what the folder holds is set aside."""
+    spec = attempt.spec
+    path = os.path.join(spec["output"], LOCK)
+    owner = {"run": attempt.run.path, "name": spec["name"], "launch": spec["launch"], "machine": host.machine()}
+    owner.update(uid=os.getuid(), user=host.user_name(os.getuid()))
+    os.makedirs(spec["output"], exist_ok=True)
+    while not files.create_json(path, owner):
+        holder = files.read_cache(path)
+        if holder is None and not os.path.exists(path):
+            continue
+        # Of all who find a lock dead, only one may remove it: a second would remove its successor.
+        if not (holder and _has_ended(holder) and files.create_json("{}-{}".format(path, holder["launch"]), owner)):
+            who = "run {name} of {user} on {machine}".format(**holder) if holder else "another user's run"
+            hint = "Stop that run, or choose another `output`. If it is surely gone, delete {}.".format(path)
+            raise BusyError(
+                "The output folder is in use.", "{} is held by {}".format(spec["output"], who), hint, "output_locked"
+            )
+        files.remove(path)
+    if fresh and any(not name.startswith(LOCK) for name in os.listdir(spec["output"])):
+        aside = "{}~{}".format(spec["output"], time.strftime("%Y%m%d-%H%M%S"))
+        os.rename(spec["output"], aside)
+        files.remove(os.path.join(aside, LOCK))
+        attempt.note("The earlier output folder is now {}.".format(aside))
+        lock(attempt, fresh=False)
+
+
+def unlock(attempt: Attempt) -> None:
+    path = os.path.join(attempt.spec["output"], LOCK)
+    holder = files.read_cache(path) or {}
+    if holder.get("launch") == attempt.spec["launch"] and holder.get("run") == attempt.run.path:
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+
+
+def copy_history(attempt: Attempt) -> None:
+    folder = os.path.join(attempt.spec["output"], "logs")
+    if not os.path.exists(attempt.log):
+        return
+    os.makedirs(folder, exist_ok=True)
+    stem = "{}-{}".format(attempt.spec["id"], attempt.number)
+    shutil.copyfile(attempt.log, os.path.join(folder, stem + ".log"))
+    shutil.copyfile(attempt.file("spec.json"), os.path.join(folder, stem + ".json"))
+    files.remove(os.path.join(folder, "latest.log"))
+    os.symlink(stem + ".log", os.path.join(folder, "latest.log"))
+
+
+def _has_ended(holder: Json) -> bool:
+    """Only on proof: its own records, or their absence where they would be seen."""
+    run = RunFolder(holder["run"])
+    try:
+        if run.identity() is None:
+            return bool(holder["uid"] == os.getuid() and holder["machine"] == host.machine())
+        return bool(run.latest().spec["launch"] != holder["launch"] or views.observe([run])[0]["ended"])
+    except (OffsiteError, OSError):
+        return False

@@ -1,0 +1,235 @@
+"""Plain hosts: a first-come queue for this host's GPUs."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+from typing import Dict, List, Optional, Sequence
+
+from .. import claims, gpus, host, processes
+from ..errors import BusyError, OffsiteError
+from ..records import Attempt, make_end
+from ..wire import Json
+from .base import Allocation, Offer, Scheduler, Sighting
+
+LOOK_SECONDS = 0.25
+ASK_DRIVER_SECONDS = 3.0
+
+
+class Claimed(Allocation):
+    def __init__(self, cards: Optional[List[Json]], sockets: List[socket.socket]) -> None:
+        """`cards` is None if no GPUs were asked for, and the job then sees what the host shows it."""
+        super().__init__()
+        self.cards = cards
+        self.sockets = sockets
+        # The job holds its claims too, in case it outlives offsite's own processes.
+        self.descriptors = [held.fileno() for held in sockets]
+        if cards is not None:
+            self.gpu_count = len(cards)
+            self.gpu_ids = [card["index"] for card in cards]
+            self.gpu_uuids = [card["uuid"] for card in cards]
+
+    def adjust(self, env: Dict[str, str]) -> None:
+        if self.gpu_ids is not None:
+            env.update(CUDA_VISIBLE_DEVICES=",".join(map(str, self.gpu_ids)), CUDA_DEVICE_ORDER="PCI_BUS_ID")
+
+    def release(self) -> None:
+        claims.release(self.sockets)
+
+    def to_word(self) -> str:
+        cards = self.cards and [{"index": card["index"], "uuid": card["uuid"]} for card in self.cards]
+        return json.dumps([cards, self.descriptors])
+
+    @classmethod
+    def from_word(cls, word: str) -> "Claimed":
+        cards, descriptors = json.loads(word)
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        return cls(cards, [socket.socket(socket.AF_UNIX, fileno=descriptor) for descriptor in descriptors])
+
+
+class Direct(Scheduler):
+    queues_attempts = False
+    _reserved: Optional[Claimed] = None
+
+    def survey(self) -> Json:
+        try:
+            return {"gpus": self._read(), "error": None}
+        except OffsiteError as error:
+            return {"gpus": [], "error": " ".join([error.fact, *error.evidence.splitlines()[:2]])}
+
+    def offer(self, job: Json, gpus: Optional[Json], compare: bool) -> Offer:
+        if gpus is not None and gpus["count"] == 0:
+            return Offer(1, 1, gpus=gpus)
+        if gpus is None and self.target["kind"] == "local":
+            return Offer(1, 1)
+        cards = self._read()
+        if gpus is None and not cards:
+            return Offer(1, 1)
+        return _offer(cards, job, gpus or {"count": 1, "type": None})
+
+    def reserve(self, spec: Json, may_queue: bool) -> None:
+        self._reserved = self._try_to_claim(spec, None)
+        if self._reserved is None and not may_queue:
+            why = _offer(self._read(), spec["job"], spec["gpus"]).why
+            raise BusyError("The GPUs are taken.", why, "Leave out --no-queue to wait for them.", "no_free_gpus")
+
+    def submit(self, attempts: Sequence[Attempt]) -> List[str]:
+        from .. import terminal
+
+        reserved, self._reserved = self._reserved, None
+        try:
+            for attempt in attempts:
+                if attempt.spec["job"]["tmux"]:
+                    terminal.open_session(attempt)
+            dispatcher = subprocess.Popen(
+                host.agent_command("dispatcher", reserved.to_word() if reserved else ""),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=reserved.descriptors if reserved else (),
+                start_new_session=True,
+                cwd="/",
+            )
+        finally:
+            if reserved:
+                reserved.release()
+        assert dispatcher.stdin
+        with dispatcher.stdin as orders:
+            owner = processes.identify(dispatcher.pid)
+            for attempt in attempts:
+                attempt.record_submission({"owner": owner}, sync=False)
+            orders.write(json.dumps([[a.run.path, a.number, a.spec["launch"]] for a in attempts]).encode())
+        if reserved is None:
+            attempts[0].update_status(waits=True)
+        return []
+
+    def observe(self, attempts: Sequence[Attempt]) -> List[Sighting]:
+        return [self._sight(attempt) for attempt in attempts]
+
+    def interrupt(self, attempts: Sequence[Attempt]) -> None:
+        for attempt in attempts:
+            supervisor = attempt.status().get("supervisor")
+            if supervisor:
+                processes.signal_if_alive(supervisor, signal.SIGUSR2)
+
+    def cancel(self, attempts: Sequence[Attempt], running_too: bool) -> None:
+        for attempt in attempts if running_too else ():
+            for owner in (attempt.status().get("supervisor"), (attempt.started() or {}).get("keeper")):
+                if owner:
+                    processes.signal_if_alive(owner, signal.SIGKILL)
+
+    def allocate(self, attempt: Attempt) -> Optional[Allocation]:
+        spec = attempt.spec
+        ticket: Optional[claims.Ticket] = None
+        seen, asked_at, said = None, 0.0, ""
+        try:
+            while os.path.isdir(attempt.path) and not attempt.started():
+                if attempt.stop_requested():
+                    return Allocation()  # for the keeper to record the stop
+                names = claims.listing().names
+                if names != seen or time.monotonic() - asked_at > ASK_DRIVER_SECONDS:
+                    seen, asked_at = names, time.monotonic()
+                    try:
+                        claimed = self._try_to_claim(spec, ticket)
+                        if claimed:
+                            return claimed
+                        cards = self._read()
+                        fitting = gpus.suitable(cards, spec["gpus"]["type"], spec["job"])
+                        ticket = ticket or claims.Ticket(card["uuid"] for card in fitting)
+                        why = "Waiting for GPUs: {}.".format(_offer(cards, spec["job"], spec["gpus"]).why)
+                    except OffsiteError as error:
+                        why = "Waiting for the driver: {} {}".format(error.fact, error.evidence)
+                    if why != said:
+                        attempt.update_status(waits=True, message=why)
+                        said = why
+                time.sleep(LOOK_SECONDS)
+            return None
+        finally:
+            if ticket:
+                ticket.close()
+
+    def explain_termination(self, attempt: Attempt) -> Json:
+        message = "Something on the host ended offsite's supervisor: a shutdown, a logout or a kill."
+        return make_end("lost", "terminated", message)
+
+    def _read(self) -> List[Json]:
+        # Short of the client's own limit, so that it is nvidia-smi that gets the blame.
+        return gpus.read_gpus(self.timeout * 0.9, self.target["gpu_busy_percent"])
+
+    def _try_to_claim(self, spec: Json, ticket: Optional[claims.Ticket]) -> Optional[Claimed]:
+        request, force = spec["gpus"], spec["job"]["force"]
+        if request is None or request["count"] == 0:
+            return Claimed(None if request is None else [], [])
+        fitting = gpus.suitable(self._read(), request["type"], spec["job"])
+        wanted = max(1, len(fitting)) if request["count"] == "all" else request["count"]
+        queue = claims.listing()
+
+        def is_ours(card: Json) -> bool:
+            earlier = [name for name in queue.tickets(card["uuid"]) if ticket is None or name < ticket.name]
+            return bool(force or (card["free"] and not earlier))
+
+        available = list(filter(is_ours, fitting))
+        taken: List[Json] = []
+        sockets: List[socket.socket] = []
+        for card in available if len(available) >= wanted else ():
+            held = claims.claim(card["uuid"], spec["name"], force)
+            if held is not None:
+                taken.append(card)
+                sockets.extend(held)
+            if len(taken) == wanted:
+                return Claimed(taken, sockets)
+        claims.release(sockets)
+        return None
+
+    def _sight(self, attempt: Attempt) -> Sighting:
+        started, status = attempt.started(), attempt.status()
+        if started:
+            owners = [started.get("keeper"), status.get("supervisor")]
+        elif attempt.number > attempt.first.number:
+            owners = [(Attempt(attempt.run, attempt.number - 1).started() or {}).get("keeper")]
+        else:
+            owners = [(attempt.submission() or {}).get("owner")]
+        known = [owner for owner in owners if owner] or [attempt.spec["launcher"]]
+        alive = [processes.is_alive(owner) for owner in known]
+        if None in alive:
+            return Sighting(None, "It runs on {}, which shares this disk.".format(attempt.spec["place"]["host"]))
+        if any(alive) and any(owners):
+            if started:
+                return Sighting(True)
+            return Sighting(True, status.get("message") or "Waiting for its turn.", reason="waiting_for_gpus")
+        if attempt.started() != started:
+            return Sighting(True)  # it changed hands while we looked
+        if known[0]["boot"] != host.boot():
+            return Sighting(False, end=make_end("lost", "rebooted", "The host restarted while the run was live."))
+        message = "offsite's processes on the host were killed, as a logout does where KillUserProcesses is set."
+        return Sighting(False, end=make_end("lost", "supervisor_killed", message))
+
+
+def _offer(cards: List[Json], job: Json, request: Json) -> Offer:
+    fitting = gpus.suitable(cards, request["type"], job)
+    wanted = max(1, len(fitting)) if request["count"] == "all" else request["count"]
+    indices = [card["index"] for card in fitting]
+    if len(fitting) < wanted or (job["force"] and not set(job["gpu_ids"]).issubset(indices)):
+        return Offer(0, 0, "it has " + _inventory(cards), request)
+    free = [card["index"] for card in fitting if job["force"] or (card["free"] and not card["waiting"])]
+    busy = [
+        "GPU {} {}".format(c["index"], c["why"] or "promised to a waiting run")
+        for c in fitting
+        if c["index"] not in free
+    ]
+    why = "{} needed, {} free ({})".format(wanted, len(free), "; ".join(busy))
+    waiting = max(card["waiting"] for card in fitting)
+    return Offer(len(fitting) // wanted, len(free) // wanted, why, request, set(job["gpu_ids"]).issubset(free), waiting)
+
+
+def _inventory(cards: List[Json]) -> str:
+    kinds = [
+        "{} ({})".format(card["name"], card["fault"] or "{:.0f} GiB".format(card["memory_total_mib"] / 1024))
+        for card in cards
+    ]
+    text = ", ".join("{} x {}".format(kinds.count(kind), kind) for kind in sorted(set(kinds))) or "no GPUs"
+    mask = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return text if mask is None or not cards else "{}, narrowed by CUDA_VISIBLE_DEVICES={}".format(text, mask)

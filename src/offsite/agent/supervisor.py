@@ -1,0 +1,261 @@
+"""Watches one attempt on one node: starts the job, times it, ends it, and says how it ended."""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import socket
+import time
+from typing import TYPE_CHECKING, Dict, List, Optional, Set
+
+from . import ending, environments, files, gang, processes, runner
+from .errors import as_error
+from .records import Attempt, make_end
+from .schedulers import scheduler_of
+from .schedulers.base import Allocation
+from .spec import grace_of
+from .wandb import NameFinder
+from .wire import Json
+
+if TYPE_CHECKING:
+    from .terminal import Terminal
+
+SIGNALS = (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+IDLE_SECONDS, ENDING_SECONDS = 1.0, 0.05
+LEFTOVER_GRACE = 5.0
+NEVER = float("inf")
+
+
+def supervise(
+    attempt: Attempt, allocation: Allocation, meeting: gang.Meeting, keeper_alive: int, to_keeper: int
+) -> None:
+    processes.adopt_orphans()
+    try:
+        end = _Watch(attempt, allocation, meeting, keeper_alive, to_keeper).run()
+    except Exception as error:
+        end = ending.failure(as_error(error))
+    with contextlib.suppress(OSError):  # on a full disk the keeper still hears it
+        files.replace_json(attempt.file("outcome.json"), end, sync=False)
+    try:
+        os.write(to_keeper, files.json_bytes(end))
+    except BrokenPipeError:
+        ending.clear_node(attempt, own_descendants=True)
+        allocation.release()
+        ending.conclude(attempt, dict(end, next=False))
+
+
+class _Watch:
+    def __init__(
+        self, attempt: Attempt, allocation: Allocation, meeting: gang.Meeting, keeper_alive: int, to_keeper: int
+    ) -> None:
+        self.attempt, self.allocation = attempt, allocation
+        self.job: Json = attempt.spec["job"]
+        self.keeper_alive: Optional[int] = keeper_alive
+        self.to_keeper = to_keeper
+        self.signals = _signal_pipe()
+        self.log = os.open(attempt.log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        files.write_new(attempt.file("reserve"), bytes(16384), sync=False)
+        total = max(1, allocation.gpu_count) * self.job["nodes"]
+        attempt.update_status(state="preparing", supervisor=processes.identify(), gpu_total=total, message=None)
+        self.gang = meeting.join(attempt, self.log)
+        self.terminal: Optional[Terminal] = None
+        if self.job["tmux"]:
+            from . import terminal
+
+            self.terminal = terminal.Terminal(attempt, self.log)
+        self.wandb = NameFinder(attempt.log)
+        self.pid = 0
+        self.line: Optional[socket.socket] = None
+        self.heard = b""
+        self.running = False
+        self.exit_code: Optional[int] = None
+        self.end: Optional[Json] = None  # set once it is clear that the attempt ends, and why
+        self.asked: Set[int] = set()
+        self.warned = False
+        self.limit_at = self.term_at = self.kill_at = self.kill_leftovers_at = NEVER
+        self._set_time_limit(None)
+
+    def run(self) -> Json:
+        while not self._is_over():
+            if not self.pid and not self.end and self.gang.may_prepare():
+                self._start_runner()
+            self._wait()
+            self._decide()
+            self._signal()
+        if self.terminal:
+            self.terminal.close()
+        self._find_wandb_name()
+        assert self.end
+        own = dict(self.end, exit_code=self.exit_code) if self.end["exit_code"] is None and self.running else self.end
+        return self.gang.part(ending.with_verdict(self.attempt, own))
+
+    def _is_over(self) -> bool:
+        if self.end is None:
+            return False
+        if time.monotonic() >= self.kill_at:
+            processes.send(processes.descendants(processes.table(), os.getpid()), signal.SIGKILL)
+            return True
+        done = (self.exit_code is not None or not self.pid) and not self._tops(processes.table())
+        return done and self.gang.may_part(self.end)
+
+    def _start_runner(self) -> None:
+        self.line, theirs = socket.socketpair()
+        self.pid = os.fork()
+        if self.pid == 0:
+            os.close(self.to_keeper)
+            self.line.close()
+            output = self.terminal.job_side if self.terminal else self.log
+            runner.become_job(self.attempt, self.allocation, theirs, output, self.gang.shares_work)
+        theirs.close()
+
+    def _wait(self) -> None:
+        sources = [self.signals, *self.gang.descriptors(), *(self.terminal.descriptors() if self.terminal else [])]
+        sources += [source for source in (self.keeper_alive, self.line and self.line.fileno()) if source]
+        pause = ENDING_SECONDS if self.end and self.end["state"] != "succeeded" else min(IDLE_SECONDS, self.gang.tick)
+        due = [at - time.monotonic() for at in (self.limit_at, self.term_at, self.kill_at)]
+        ready = select.select(sources, [], [], min([pause, *(wait for wait in due if wait > 0)]))[0]
+        if self.terminal:
+            self.terminal.relay(ready)
+        if self.line and self.line.fileno() in ready:
+            self._hear_runner()
+        if self.keeper_alive in ready:
+            self.keeper_alive = None
+            self._end_by(make_end("lost", "supervisor_killed", "The run's keeper was killed, so the job was ended."), 0)
+        self.gang.listen(ready)
+
+    def _hear_runner(self) -> None:
+        assert self.line
+        data = self.line.recv(2**16)
+        if not data:  # closed by the exec
+            self.line.close()
+            self.line = None
+            if not self.end and self.gang.has_started:
+                self.running = True
+                self.attempt.update_status(state="running", running_at=time.time(), deadline=self._deadline())
+        *lines, self.heard = (self.heard + data).split(b"\n")
+        for message in (json.loads(line.decode()) for line in lines):
+            if "failed" in message:
+                self._end_by(message["failed"], 0)
+            else:
+                self.gang.is_ready(message["ready"]["checkpoint"])
+
+    def _decide(self) -> None:
+        code = processes.reap().get(self.pid)
+        if code is not None:
+            self.exit_code = code
+            while self.line and select.select([self.line], [], [], 0)[0]:
+                self._hear_runner()
+            if not self.end and scheduler_of(self.attempt.spec).queues_attempts:
+                time.sleep(0.2)  # a scheduler signals every process, and the job may be quicker to die than we to hear
+        received = self._received()
+        stop = self.attempt.stop_requested()
+        if stop:
+            self._end_by(stop, grace_of(self.job))
+        if received & {signal.SIGTERM, signal.SIGINT} and not self.end:
+            self._end_by(scheduler_of(self.attempt.spec).explain_termination(self.attempt), grace_of(self.job))
+        if self.terminal and self.terminal.abandoned:
+            self._end_by(make_end("stopped", "tmux_closed", "Its tmux session was closed."), grace_of(self.job))
+        if self.gang.verdict:
+            self._end_by(self.gang.verdict, grace_of(self.job) if self.gang.is_gentle else LEFTOVER_GRACE)
+        if signal.SIGUSR1 in received:
+            self._warn(signal.SIGUSR1)
+        if time.monotonic() >= self.limit_at:
+            left = self.kill_at - time.monotonic()
+            self._end_by(make_end("timed_out", "time_limit", "The attempt reached its time limit."), left)
+        if self.exit_code is not None:
+            self._end_by(_own_end(self.exit_code, self.running), LEFTOVER_GRACE)
+        go = None if self.end else self.gang.start()
+        if go and self.line:
+            self._set_time_limit(self.job["time"])
+            self.line.sendall(files.json_bytes(go))
+        self._find_wandb_name()
+
+    def _end_by(self, end: Json, grace: float) -> None:
+        """The first cause stands, except that a success lasts only if the other ranks succeed too."""
+        if self.end and (self.end["state"] != "succeeded" or end["state"] == "succeeded" or self.gang.alone):
+            return
+        self.end = end
+        now = time.monotonic()
+        self.term_at = now
+        if end["state"] == "succeeded" and not self.gang.alone:
+            self.kill_leftovers_at = now + grace
+        else:
+            self.kill_at = min(self.kill_at, now + (grace if self.running else min(grace, 1.0)))
+        self.gang.ends(end)
+
+    def _signal(self) -> None:
+        if self.end and self.end["reason"] == "time_limit" and self.job["warn_signal"] and not self.warned:
+            self.warned = True
+            if self._warn(getattr(signal, self.job["warn_signal"])):
+                self.term_at = self.kill_at - min(LEFTOVER_GRACE, (self.kill_at - time.monotonic()) / 4)
+        if not self.end or time.monotonic() < self.term_at:
+            return
+        known = processes.table()
+        # Each process is asked once. Those whose parent has gone come to the top, and are asked in their turn.
+        pids = [pid for pid in processes.through_shells(known, self._tops(known)) if pid not in self.asked]
+        self.asked.update(pids)
+        processes.send(pids, signal.SIGTERM)
+        if time.monotonic() >= self.kill_leftovers_at:
+            processes.send(processes.descendants(known, os.getpid()), signal.SIGKILL)
+
+    def _warn(self, number: int) -> bool:
+        known = processes.table()
+        pids = processes.catchers(known, self._tops(known), number) if self.running else []
+        if not pids:
+            self.attempt.note(
+                "No process of the job handles {}, so it was not sent.".format(signal.Signals(number).name)
+            )
+        processes.send(pids, number)
+        return bool(pids)
+
+    def _tops(self, known: Dict[int, processes.Process]) -> List[processes.Process]:
+        inner = environments.inner_processes(self.attempt) if self.exit_code is None and self.running else []
+        return [known[pid] for pid in inner if pid in known] or processes.children(known, os.getpid())
+
+    def _set_time_limit(self, limit: Optional[float]) -> None:
+        """The job's limit counts from its command's start. A scheduler's counts from now, and needs a margin."""
+        if self.allocation.deadline is not None:
+            left = self.allocation.deadline - time.time()
+            margin = min(left / 5, 15 + (min(left / 10, 600) if self.attempt.spec["archive"] else 0))
+            limit = min(limit or NEVER, max(left - margin, 0.1))
+        if limit is not None:
+            self.kill_at = time.monotonic() + limit
+            self.limit_at = self.kill_at - grace_of(self.job, limit)
+
+    def _deadline(self) -> Optional[float]:
+        return None if self.kill_at == NEVER else time.time() + self.kill_at - time.monotonic()
+
+    def _received(self) -> Set[int]:
+        try:
+            return set(os.read(self.signals, 4096))
+        except BlockingIOError:
+            return set()
+
+    def _find_wandb_name(self) -> None:
+        name = self.wandb.look()
+        if name:
+            with contextlib.suppress(OSError):
+                self.attempt.update_status(wandb_run_name=name)
+
+
+def _signal_pipe() -> int:
+    """Signals arrive as bytes to read, so that one loop handles everything."""
+    source, sink = os.pipe()
+    os.set_blocking(source, False)
+    os.set_blocking(sink, False)
+    for number in SIGNALS:
+        signal.signal(number, lambda *_: None)
+    signal.set_wakeup_fd(sink)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+    return source
+
+
+def _own_end(code: int, command_ran: bool) -> Json:
+    if not command_ran:
+        return make_end("failed", "preparation_killed", "The job was killed while it was being prepared.")
+    if code == 0:
+        return make_end("succeeded", "exited", "", 0)
+    name = next((number.name for number in signal.Signals if number == code - 128), None)
+    message = "The command exited with status {}{}.".format(code, " ({})".format(name) if name else "")
+    return make_end("failed", "exited", message, code)

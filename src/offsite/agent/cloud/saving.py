@@ -1,0 +1,132 @@
+"""Keeps copies of a machine's runs where they can be read when it is off.
+
+In a bucket, under the target's `archive`:
+  RUN/...                             results; a further rank's are under nodes/N/
+  .offsite/PROJECT/runs/ID.RANK.json  the manifest, written last
+  .offsite/PROJECT/files/ID.RANK/     logs and code
+"""
+
+import base64
+import json
+import time
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from typing import Dict, List, Optional, Tuple
+from urllib.parse import quote
+
+from .. import files, records
+from ..errors import OffsiteError
+from ..tree.entries import FILES, Entry
+from ..tree.receiver import require_all
+from ..tree.results import OWNER
+from ..wire import Json
+from . import deadline
+from .bucket import Bucket
+from .parcel import CODE, RESULTS, Parcel, pack
+
+QUIET_SECONDS = 1.0  # a younger file of a live run may be half written
+STREAMS = 8
+NOTICE_BOARD = "offsite/runs"  # a guest attribute
+NOTICE_BOARD_BYTES = 2**18
+LOG_TAIL = 2**14
+LOG_IS_CUT = "[offsite: the VM is stopped, so this is only the end of the log; `offsite pull` fetches the rest]\n"
+
+
+def manifests_folder(project: str) -> str:
+    return ".offsite/{}/runs/".format(project)
+
+
+def files_folder(manifest: Json) -> str:
+    return ".offsite/{project}/files/{id}.{rank}/".format(**manifest)
+
+
+def object_name(manifest: Json, path: str) -> str:
+    name = manifest["results"] + path[len(RESULTS) :] if path.startswith(RESULTS) else files_folder(manifest) + path
+    # Object names are UTF-8 on one line; file names need not be.
+    return "".join(quote(c, errors="surrogateescape") if c in "\r\n" or "\ud800" <= c <= "\udfff" else c for c in name)
+
+
+class Uploader:
+    """The bucket keeps what the job has since deleted; the manifest says what is worth bringing back."""
+
+    def __init__(self, bucket: Bucket, machine: Json) -> None:
+        self._bucket = bucket
+        self._machine = machine
+        self._sent: Dict[str, Entry] = {}
+        self._manifests: Dict[str, Json] = {}
+        self._folders: Dict[str, str] = {}
+
+    def save(self, runs: List[records.RunFolder]) -> None:
+        """Raises if anything of an ended run is not in the bucket. One run's trouble does not hold up the others."""
+        problems: Dict[str, str] = {}
+        for run in runs:
+            problems.update(self._save(pack(run, self._machine)))
+        require_all(problems, "the results")
+
+    def _save(self, parcel: Parcel) -> Dict[str, str]:
+        manifest, source = dict(parcel.manifest), parcel.source
+        manifest["results"] = self._results_folder(manifest)
+
+        def send(path: str) -> Tuple[Optional[Entry], str]:
+            """The version that the bucket holds, and why that is not the latest."""
+            entry, name = source.entries[path], object_name(manifest, path)
+            if (
+                entry.kind not in FILES
+                or self._sent.get(name) == entry
+                or (name in self._sent and path.startswith(CODE))
+            ):
+                return entry, ""
+            fresh = path.startswith(RESULTS) and 0 <= time.time() - entry.mtime / 1e9 < QUIET_SECONDS
+            try:
+                if (fresh and not manifest["ended"]) or not self._bucket.upload(
+                    name, source.locate(path), not path.startswith(RESULTS)
+                ):
+                    return self._sent.get(name), "it was being written"
+            except OSError as error:
+                return self._sent.get(name), str(error)
+            self._sent[name] = entry
+            return entry, ""
+
+        with ThreadPoolExecutor(STREAMS) as pool:
+            outcomes = dict(zip(source.entries, pool.map(send, source.entries)))
+        problems = dict(source.problems, **{path: why for path, (_, why) in outcomes.items() if why})
+        manifest["files"] = [[path, *entry] for path, (entry, _) in outcomes.items() if entry]
+        manifest["complete"] = manifest["ended"] and not problems
+        name = manifests_folder(manifest["project"]) + "{id}.{rank}.json".format(**manifest)
+        if self._manifests.get(name) != manifest:
+            self._bucket.write(name, files.json_bytes(manifest))
+            self._manifests[name] = manifest
+        return problems if manifest["ended"] else {}
+
+    def _results_folder(self, manifest: Json) -> str:
+        """RUN/, unless another run of that name has it."""
+        if manifest["id"] not in self._folders:
+            mark = files.json_bytes({"id": manifest["id"]})
+            self._bucket.write_if(manifest["name"] + "/" + OWNER, mark, "0")
+            ours = self._bucket.read(manifest["name"] + "/" + OWNER) == mark
+            self._folders[manifest["id"]] = manifest["name"] + ("/" if ours else ".{}/".format(manifest["id"]))
+        return self._folders[manifest["id"]] + ("nodes/{}/".format(manifest["rank"]) if manifest["rank"] else "")
+
+
+def post_notices(runs: List[records.RunFolder], machine: Json) -> None:
+    """Without a bucket, Google keeps the records and the ends of the logs as a guest attribute of the stopped VM."""
+    parcels = [pack(run, machine, with_results=False) for run in runs]
+    for tail in (LOG_TAIL, 0):
+        text = base64.b64encode(zlib.compress(json.dumps([_with_logs(parcel, tail) for parcel in parcels]).encode()))
+        if len(text) <= NOTICE_BOARD_BYTES:
+            deadline.metadata("instance/guest-attributes/" + NOTICE_BOARD, text)
+            return
+    raise OffsiteError("The records are too large for a guest attribute.")
+
+
+def read_notices(text: str) -> List[Json]:
+    return list(json.loads(zlib.decompressobj().decompress(base64.b64decode(text), 2**26).decode()))
+
+
+def _with_logs(parcel: Parcel, tail: int) -> Json:
+    texts = dict(parcel.manifest["records"])
+    for path, entry in parcel.source.entries.items():
+        with open(parcel.source.locate(path), "rb") as log:
+            log.seek(max(0, entry.size - tail))
+            texts[path.partition("/")[2]] = LOG_IS_CUT * (entry.size > tail) + log.read(tail).decode(errors="replace")
+    return dict(parcel.manifest, records=texts, files=[], complete=False)

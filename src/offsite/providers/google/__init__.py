@@ -1,0 +1,1 @@
+"""Google Cloud: GPU VMs and TPUs, through plain REST with gcloud's token."""

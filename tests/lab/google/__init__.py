@@ -1,0 +1,240 @@
+"""A stand-in for Google Cloud, inside the lab's unrouted network. Its machines are real hosts that really go away.
+
+It answers at lab.address, also as the metadata server. Every request and reply is checked against Google's discovery
+documents, and anything invalid fails the test. Error texts and timings are made up.
+"""
+
+import itertools
+import socket
+import threading
+import time
+from collections import defaultdict
+
+from ..machine import BOARD
+from ..needs import PYTHON, need_root
+from ..process import wait_until
+from .compute import Compute
+from .guest import Guest
+from .server import Hangup, Refusal, not_found, serve
+from .storage import BUCKET, Storage
+from .tpu import Tpu
+
+PROJECT, ZONE, ACCOUNT = "lab-project", "us-central1-a", "researcher@example.com"
+ARCHIVE = f"gs://{BUCKET}/runs"
+SCOPES = {
+    "compute": ("cloud-platform", "compute"),
+    "tpu": ("cloud-platform",),
+    "storage": ("cloud-platform", "read_write"),
+}
+
+LISTEN = """
+import socket, sys
+listener = socket.create_server((sys.argv[1], 0), backlog=64)
+with socket.socket(socket.AF_UNIX) as parent:
+    parent.connect(sys.argv[2])
+    socket.send_fds(parent, [b"."], [listener.fileno()])
+"""
+# The real gcloud takes seconds to start, and its tunnel leads to Google.
+GCLOUD = f"""
+echo "$*" >> {BOARD}/gcloud.calls
+case "$1 $2" in
+"auth print-access-token")
+    cat {BOARD}/token 2>/dev/null || {{ echo "ERROR: No active account is selected." >&2; exit 1; }};;
+"compute start-iap-tunnel")
+    exec 3<>"/dev/tcp/$(cat {BOARD}/$3.address)/$4" 4<&0
+    cat <&4 >&3 & cat <&3; kill $!;;
+*) exit 2;;
+esac
+"""
+
+
+class Cloud:
+    def __init__(self, lab):
+        need_root("hosts that listen on port 22")
+        self.lab = lab
+        self.compute, self.tpu, self.storage = Compute(self), Tpu(self), Storage(self)
+        self.guests = {}  # by machine name
+        self.requests, self.complaints = [], []
+        self.power = threading.RLock()
+
+        # Settings for tests.
+        self.zone_errors = {}  # zone -> the error of its operations
+        self.failed_creates_linger = False
+        self.impatient_waits = False
+        self.denied_to_machines = set()  # prefixes of method ids
+        self.page_size = 500
+        self.os_login, self.os_login_keys = False, []
+        self.guest_attributes = True
+        self.host_options = {}
+        self.on_boot = lambda guest: None
+        self.tolerated = set()  # query keys that the documents lack
+
+        self._hooks = defaultdict(list)
+        self._threads = []
+        self._tokens = (f"token-{number}" for number in itertools.count())
+        self.expire_token()
+        self._server = serve(self, self._listen())
+        self.address = "{}:{}".format(*self._server.server_address)
+        self.url = f"http://{self.address}"
+
+    def connect(self, client):
+        """Aims all of a client's Google addresses here."""
+        client.machine.install("gcloud", GCLOUD)
+        settings = f"[core]\nproject = {PROJECT}\naccount = {ACCOUNT}\n[compute]\nzone = {ZONE}\n"
+        client.write("~/.config/gcloud/configurations/config_default", settings)
+        client.write("~/.config/gcloud/active_config", "default")
+        paths = {"COMPUTE": "/compute/v1/", "TPU": "/", "OSLOGIN": "/", "STORAGE": "/storage/v1/"}
+        client.env |= {f"CLOUDSDK_API_ENDPOINT_OVERRIDES_{api}": self.url + path for api, path in paths.items()}
+        client.env |= {f"GCE_METADATA_{name}": self.address for name in ("HOST", "ROOT", "IP")}
+        return client
+
+    def close(self):
+        self._server.shutdown()
+        self._server.server_close()
+        for thread in self._threads:
+            thread.join()
+        for name in list(self.guests):
+            self.power_off(name, destroy=True)
+
+    # What tests look at and do.
+
+    def machines(self):
+        """Name -> Google's word for its state."""
+        requests = {name: each["state"]["state"] for name, each in list(self.tpu.requests.items())}
+        nodes = {name: each["state"] for name, each in list(self.tpu.nodes.items())}
+        return requests | nodes | {name: each["status"] for name, each in list(self.compute.instances.items())}
+
+    def wait_for(self, *states):
+        wait_until(lambda: sorted(self.machines().values()) == sorted(states), lambda: f"{states}: {self.machines()}")
+
+    def calls(self, method):
+        return [request for request in self.requests if request.id.endswith(method)]
+
+    def before(self, method, action, times=1):
+        """`action(request)` runs ahead of the next calls whose id ends in `method`, and may raise."""
+        self._hooks[method, "before"] += [action] * times
+
+    def after(self, method, action, times=1):
+        """The same, between the call's effect and its reply."""
+        self._hooks[method, "after"] += [action] * times
+
+    def fail(self, method, status, reason, message="made-up failure", times=1):
+        self.before(method, lambda _: _raise(Refusal(status, reason, message)), times)
+
+    def lose_reply(self, method):
+        self.after(method, lambda _: _raise(Hangup()))
+
+    def heal(self):
+        self._hooks.clear()
+
+    def expire_token(self):
+        self._token = next(self._tokens)
+        (self.lab.board / "token").write_text(self._token + "\n")
+
+    def log_out(self):
+        (self.lab.board / "token").unlink()
+
+    def preempt(self, name, node_state="PREEMPTED"):
+        self.compute.end(name)
+        self.tpu.end(name, node_state)
+        if name in self.tpu.requests:
+            self.tpu.requests[name]["state"] = {"state": "SUSPENDED"}
+
+    def reach_deadline(self, name):
+        """As if the VM's maxRunDuration had passed."""
+        assert "maxRunDuration" in self.compute.instances[name]["scheduling"]
+        self.compute.end(name)
+
+    # What the server and the APIs ask.
+
+    def authenticate(self, token):
+        guest = next((guest for guest in self._all_guests() if token == f"token-of-{guest.name}"), None)
+        if not guest and token != self._token:
+            raise Refusal(401, "authError", "Request had invalid authentication credentials.")
+        return guest
+
+    def allows(self, caller, method):
+        return caller is None or not method.startswith(tuple(self.denied_to_machines))
+
+    def handle(self, request):
+        self.requests.append(request)
+        api, resource, method = request.id.split(".")
+        if request.caller and not any(scope.endswith(SCOPES[api]) for scope in request.caller.scopes):
+            raise Refusal(403, "insufficientPermissions", "Request had insufficient authentication scopes.")
+        if method != "testIamPermissions" and not self.allows(request.caller, request.id):
+            raise Refusal(403, "forbidden", f"Required '{request.id}' permission")
+        self._run_hooks(request, "before")
+        reply = getattr(getattr(self, api.replace("oslogin", "compute")), f"{resource}_{method}")(request)
+        self._run_hooks(request, "after")
+        return reply
+
+    def metadata(self, address, path, value=None):
+        guest = next((guest for guest in self._all_guests() if guest.address == address), None)
+        if guest and path == "instance/service-accounts/default/token" and guest.scopes:
+            return f'{{"access_token": "token-of-{guest.name}", "expires_in": 3599, "token_type": "Bearer"}}'
+        if guest and path == "instance/preempted":
+            return str(guest.preempted).upper()
+        if guest and path.removeprefix("instance/attributes/") in guest.metadata:
+            return guest.metadata[path.removeprefix("instance/attributes/")]
+        if guest and value and path.startswith("instance/guest-attributes/") and len(value) <= 2**18:
+            guest.attributes[path.removeprefix("instance/guest-attributes/")] = value
+            return ""
+        raise not_found(path)
+
+    def power_on(self, name, workers, gpus, metadata, scopes):
+        names = [name] if workers == 1 else [f"{name}-w-{number}" for number in range(workers)]
+        if name not in self.guests:
+            self.guests[name] = [Guest(self, each, gpus, scopes) for each in names]
+        for guest in self.guests[name]:
+            guest.boot(metadata)
+        return self.guests[name]
+
+    def power_off(self, name, destroy):
+        for guest in self.guests.get(name, []):
+            guest.shut_down()
+        for guest in self.guests.pop(name, []) if destroy else ():
+            guest.host.destroy()
+
+    def configure(self, name, metadata):
+        for guest in self.guests.get(name, []):
+            guest.configure(metadata)
+
+    def import_key(self, key):
+        self.os_login_keys.append(key)
+        for guest in self._all_guests():
+            guest.configure(guest.metadata)
+
+    def in_background(self, work):
+        def run():
+            time.sleep(0.02)  # lets the reply out before its machine is shut down
+            try:
+                work()
+            except Exception as error:
+                self.complaints.append(f"the stand-in failed: {error!r}")
+                raise
+
+        thread = threading.Thread(target=run, daemon=True)
+        thread.start()
+        self._threads.append(thread)
+        return thread
+
+    def _all_guests(self):
+        return [guest for guests in list(self.guests.values()) for guest in guests]
+
+    def _run_hooks(self, request, when):
+        for (method, moment), actions in list(self._hooks.items()):
+            if moment == when and actions and request.id.endswith(method):
+                actions.pop(0)(request)
+
+    def _listen(self):
+        """A socket of the lab's network, handed out to this process."""
+        with socket.socket(socket.AF_UNIX) as door:
+            door.bind(str(self.lab.board / "door"))
+            door.listen()
+            self.lab.switch.run(PYTHON, "-IS", "-c", LISTEN, self.lab.address, f"{BOARD}/door").check()
+            with door.accept()[0] as connection:
+                return socket.socket(fileno=socket.recv_fds(connection, 1, 1)[1][0])
+
+
+def _raise(error):
+    raise error

@@ -1,0 +1,49 @@
+"""One VM or TPU worker: a real sshd host, set up from its metadata as Google's guest agent would."""
+
+from ..gpus import Gpu
+from .compute import OS_LOGIN_USER
+
+
+class Guest:
+    def __init__(self, cloud, name, gpus, scopes):
+        self.name, self.scopes = name, scopes
+        self.metadata = {}
+        self.attributes = {}  # what the guest has published
+        self.preempted = False
+        self._cloud = cloud
+        env = {"GCE_METADATA_HOST": cloud.address}
+        cards = [Gpu(name=gpu) for gpu in gpus]
+        self.host = cloud.lab.add_host(name, gpus=cards, users=(), listed=False, env=env, **cloud.host_options)
+        self.address = self.host.address
+        (cloud.lab.board / f"{name}.address").write_text(self.address)
+
+    def boot(self, metadata):
+        if not self.host.is_on:
+            self.host.power_on()
+        self.preempted = False
+        self._cloud.on_boot(self)
+        self.configure(metadata)
+        if "startup-script" in metadata:
+            self.host.write("/var/startup-script", metadata["startup-script"], mode=0o755)
+            self.host.run("/var/startup-script").check()
+
+    def configure(self, metadata):
+        self.metadata = metadata
+        keys = {OS_LOGIN_USER: self._cloud.os_login_keys} if self._cloud.os_login else {}
+        for line in () if self._cloud.os_login else filter(None, metadata.get("ssh-keys", "").splitlines()):
+            user, _, key = line.partition(":")
+            keys.setdefault(user, []).append(key)
+        for user, lines in keys.items():
+            self.host.add_user(user, lines)
+
+    def published(self):
+        kind, value = self.host.host_key.split()[:2]
+        own = {f"hostkeys/{kind}": value, "deviceInfo/hostname": self.name} if self.metadata else {}
+        pairs = ((path.split("/"), value) for path, value in (own | self.attributes).items())
+        return [{"namespace": namespace, "key": key, "value": value} for (namespace, key), value in pairs]
+
+    def shut_down(self):
+        if self.host.is_on:
+            self.host.stop_sshd()
+            self.host.drop_connections()
+            self.host.power_off()

@@ -21,7 +21,7 @@ Machine (a laptop or a Host):
     gpus.break_driver(), gpus.hang(), gpus.repair(), gpus[0].uuid, gpus.calls()
 Host:
     add_user(name, keys), authorize(user, keys), host_key, change_host_key(), logins(), sessions(),
-    drop_connections(), fill_disk(), free_disk(). The password and the code are PASSWORD.
+    drop_connections(), fill_disk(), free_disk(), refuse_locks(). The password and the code are PASSWORD.
     `python3` is the system's. PYTHON (it has torch) and VENV have the same path on every machine.
 Client:
     run(*args, env={}, cwd=None, input=None) -> Result: the real `offsite`. json(*args): the same with --json.

@@ -22,15 +22,18 @@ class Client:
         self.home = machine.path(self._home) if self._account else self._home
         self.project = self.home / "project"
         self._spawned = []
-        for name in ("project", ".ssh", ".run"):
+        for name in ("project", ".ssh"):
             (self.home / name).mkdir(mode=0o700, parents=True, exist_ok=True)
+        (machine.state / folder.name).mkdir(mode=0o700)
+        if self._account and IS_ROOT:
+            shutil.chown(machine.state / folder.name, machine.lab.uid(user))
         shutil.copy(machine.lab.key, self.home / ".ssh/id_ed25519")
         (self.home / ".gitconfig").write_text(
             f"[user]\nname = {user}\nemail = {user}@example.org\n[init]\ndefaultBranch = main\n"
         )
         self.env = {
             "HOME": self._home,
-            "XDG_RUNTIME_DIR": self._home / ".run",
+            "XDG_RUNTIME_DIR": f"/run/lab/{folder.name}",
             "PATH": f"{Path(PYTHON).parent}:{SYSTEM_PATH}",
             "SHELL": "/bin/bash",
             "COLUMNS": "200",

@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import shlex
 import subprocess
+from pathlib import Path
 
 from .machine import Machine
 from .needs import IS_ROOT, need_root, python36, tool
@@ -141,6 +143,11 @@ class Host(Machine):
 
     def _count(self, start):
         return sum(line.startswith(start) for line in self._log.read_text().splitlines())
+
+    def refuse_locks(self):
+        """From now on, python3 and all that it starts can neither lock files nor change their owner."""
+        wrapper = Path(__file__).with_name("nas.py")
+        self.install("python3", f'exec /usr/bin/python3 -IS {shlex.quote(str(wrapper))} /usr/bin/python3 "$@"')
 
     def fill_disk(self, leave=0):
         """Fill a home that was given a size with `disk`, but for `leave` bytes."""

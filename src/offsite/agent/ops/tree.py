@@ -39,7 +39,7 @@ def snapshot_entries(session: Session, store: str, snapshot: str) -> None:
     _send(session, entries.tree_packets(code.load(store, snapshot).entries))
 
 
-def _offer(session: Session, source: Source, **facts: Any) -> Json:
+def offer(session: Session, source: Source, **facts: Any) -> Json:
     _pending["source"] = source
     _send(session, entries.tree_packets(source.entries))
     return dict(facts, problems=dict(itertools.islice(source.problems.items(), 1000)))
@@ -54,15 +54,15 @@ def _latest(source: Source, pattern: Optional[str], live: bool) -> Source:
     return source
 
 
-def list_results(session: Session, run: Json, latest: Optional[str] = None, everything: bool = False) -> Json:
+def list_results(session: Session, run: Json, latest: Optional[str] = None) -> Json:
     from ..tree.results import results_or_archive
 
     folder = records.locate(session.root, run)
     attempt = folder.latest()
     ended = attempt.end() is not None
-    source = results_or_archive(attempt.spec, folder.path, everything or bool(latest))
-    ranks = (attempt.spec.get("gang") or {}).get("places") or []
-    return _offer(session, _latest(source, latest, not ended), ended=ended, ranks=ranks)
+    is_rank_zeros = attempt.spec["gang"].get("shares_work")
+    source = Source({}, str) if is_rank_zeros else results_or_archive(attempt.spec, folder.path, bool(latest))
+    return offer(session, _latest(source, latest, not ended), ended=ended)
 
 
 def list_path(session: Session, path: str, name: str = "", latest: Optional[str] = None) -> Json:
@@ -70,7 +70,7 @@ def list_path(session: Session, path: str, name: str = "", latest: Optional[str]
     source = source_of(location, name)
     if latest:
         source = _latest(source, latest, live=True)
-    return _offer(session, source, location=location, is_folder=os.path.isdir(location))
+    return offer(session, source, location=location, is_folder=os.path.isdir(location))
 
 
 def read(session: Session) -> None:

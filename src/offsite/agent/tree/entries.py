@@ -1,5 +1,6 @@
 """What a tree is: entries by relative path, written with `/` on every system."""
 
+import errno
 import hashlib
 import os
 import re
@@ -27,7 +28,9 @@ class Entry(NamedTuple):
 Tree = Dict[str, Entry]
 Packet = Tuple[Any, bytes]
 
-_BAD_PATH = re.compile(r"(?:\A|/)(?:\.{0,2}|" + re.escape(STAGING) + r")(?:/|\Z)|\0", re.IGNORECASE)
+_BAD_PATH = re.compile(
+    r"(?:\A|/)(?:\.{0,2}|" + re.escape(STAGING) + r")(?:/|\Z)|[\0\ud800-\udc7f\udd00-\udfff]", re.IGNORECASE
+)
 
 
 def refusal(evidence: object) -> OffsiteError:
@@ -78,8 +81,10 @@ def parents(path: str) -> Iterator[str]:
 def status_of(location: str) -> Optional[os.stat_result]:
     try:
         return os.lstat(location)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.EINVAL):
+            return None
+        raise
 
 
 def entry_of(location: str, status: os.stat_result) -> Optional[Entry]:

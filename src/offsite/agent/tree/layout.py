@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .store import Contents
 
 SET_ASIDE = "offsite-set-aside"
+RECORD = "laid-out.json"
 DATA_FOLDER = "offsite-data"
 
 
@@ -28,7 +29,7 @@ class Laid(NamedTuple):
 
 
 def _record(state_folder: str) -> str:
-    return os.path.join(state_folder, "laid-out.json")
+    return os.path.join(state_folder, RECORD)
 
 
 def laid_out(state_folder: str) -> Laid:
@@ -136,9 +137,13 @@ class Layout:
             self._work.link(entry.content, path)
             return
         staged = self._work.create(0o777 if entry.kind == PROGRAM else 0o666)
-        with contextlib.closing(staged):
+        try:
             for data in contents.read(path):
                 staged.write(data)
+            staged.close()
+        except BaseException:
+            staged.discard()
+            raise
         if replaced and time.time() < replaced.st_mtime + 2:
             # Python trusts bytecode whose source has the same size and the same second.
             os.utime(staged.location, (replaced.st_mtime + 2,) * 2)

@@ -2,7 +2,7 @@
 
 import os
 import time
-from typing import Any, Callable, Dict, List, Optional
+from typing import Any, Callable, Dict, List, Optional, Tuple
 
 from ..files import create_json, list_folder, read_cache, replace_json, unique_word
 from ..paths import is_inside
@@ -33,15 +33,18 @@ def _is_by_product(path: str, location: str) -> bool:
 
 def _matcher(spec: Json, patterns: List[str]) -> Callable[[str], Any]:
     """Patterns count from the work folder, and from where the command starts."""
-    output = "outputs" if _output_is_apart(spec) else os.path.relpath(spec["output"], spec["work"])
     names = dict(spec["vars"], name=spec["name"], id=spec["id"], output=spec["output"])
     found = []
     for pattern in (fill_text(pattern, names) for pattern in patterns):
         whole = os.path.normpath(os.path.join(spec["cwd"], pattern))
         if is_inside(whole, spec["output"]):
-            found.append("./" + output + whole[len(spec["output"]) :])
+            found.append("./" + _output_name(spec) + whole[len(spec["output"]) :])
         found += [pattern, "./" + os.path.relpath(whole, spec["work"])]
     return glob_matcher(found)
+
+
+def _output_name(spec: Json) -> str:
+    return "outputs" if _output_is_apart(spec) else os.path.relpath(str(spec["output"]), spec["work"])
 
 
 def _output_is_apart(spec: Json) -> bool:
@@ -189,19 +192,15 @@ def restore(spec: Json, state_folder: str, notice: Callable[[str], None]) -> Non
         return
     purged = _purged(spec, state_folder, list_results(spec, state_folder, everything=True).entries)
     if purged.entries:
-        for part, folder in split_by_home(purged, spec):
+        for part, folder in zip(split_by_home(purged, spec), (spec["work"], spec["output"])):
             require_all(copy(part, Receiver(folder)).problems, "the archived results")
         count = sum(entry.kind in FILES for entry in purged.entries.values())
         notice("Restored {} missing result file(s) from {}.".format(count, spec["archive"]))
 
 
-def split_by_home(source: Source, spec: Json) -> List[Any]:
-    """The results that belong in the work folder, and those that belong in an output folder apart from it."""
-    if not _output_is_apart(spec):
-        return [(source, spec["work"])]
-    inner = {path[len("outputs/") :]: entry for path, entry in source.entries.items() if path.startswith("outputs/")}
-    rest = {path: entry for path, entry in source.entries.items() if not path.startswith("outputs/")}
-    return [
-        (Source(rest, source.locate), spec["work"]),
-        (Source(inner, lambda p: source.locate("outputs/" + p)), spec["output"]),
-    ]
+def split_by_home(source: Source, spec: Json) -> Tuple[Source, Source]:
+    """The results that belong in the work folder, and those that belong in the output folder."""
+    prefix = _output_name(spec) + "/"
+    inner = {path[len(prefix) :]: entry for path, entry in source.entries.items() if path.startswith(prefix)}
+    rest = {path: entry for path, entry in source.entries.items() if not path.startswith(prefix)}
+    return Source(rest, source.locate, source.problems), Source(inner, lambda path: source.locate(prefix + path))

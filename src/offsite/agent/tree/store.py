@@ -54,6 +54,12 @@ def has_snapshot(store: str, snapshot_id: str) -> bool:
     )
 
 
+def files_of(store: str, snapshot_id: str) -> List[str]:
+    """The files that hold a snapshot, relative to the store; none if it is gone."""
+    packs = _packs_of(store, snapshot_id)
+    return [] if packs is None else [*("packs/" + name for name in packs), "snapshots/" + snapshot_id]
+
+
 def known_snapshots(store: str) -> List[str]:
     """The newest few, against which a client may send a difference."""
     newest = [name for _, name in _newest_first(os.path.join(store, "snapshots")) if name.isalnum()]

@@ -4,18 +4,18 @@ A file's path says what it is: `records/` (logs), `code/` (the snapshot) or `res
 """
 
 import os
-from typing import List, NamedTuple
+from typing import Dict, List, NamedTuple
 
 from .. import files, records
-from ..tree import store
+from ..tree import layout, store
 from ..tree.entries import FILES, Tree, entry_of, scan
 from ..tree.results import list_results
 from ..tree.source import Source
 from ..wire import Json
 
 RECORDS, CODE, RESULTS = "records/", "code/", "results/"
-# Secrets never leave the machine, and a copy has no code laid out among its results.
-LEFT_OUT = ("secrets-", "laid-out.json", ".")
+# Secrets never leave the machine, and a copy has neither code among its results nor the same paths.
+LEFT_OUT = ("secrets-", layout.RECORD, "summary.json", "reserve", ".")
 
 
 class Parcel(NamedTuple):
@@ -64,5 +64,7 @@ def pack(run: records.RunFolder, machine: Json, with_results: bool = True) -> Pa
         for path, entry in results.entries.items():
             entries[RESULTS + path], locations[RESULTS + path] = entry, results.locate(path)
     manifest = {key: spec[key] for key in ("id", "name", "project", "rank")}
+    if not spec["rank"]:
+        manifest["name"] = run.name  # it may have been set aside
     manifest.update(format=records.FORMAT, machine=machine, attempt=attempt.number, ended=ended, records=texts)
     return Parcel(manifest, Source(entries, locations.__getitem__, problems))

@@ -51,6 +51,9 @@ class Rest:
         self._new_token = new_token
         self._token = ""
 
+    def log_in(self) -> None:
+        self._token = self._token or self._new_token()
+
     def call(self, method: str, url: str, body: Optional[Json] = None, wait: float = 0.0, **query: Any) -> Json:
         """Every caller makes its request safe to repeat. `wait` is how long the server may hold it."""
         data = json.dumps(body).encode() if body is not None else None if method == "GET" else b""
@@ -87,7 +90,7 @@ class Rest:
         give_up = time.monotonic() + self.patience
         pause, renewed = FIRST_PAUSE, False
         while True:
-            self._token = self._token or self._new_token()
+            self.log_in()
             request = urllib.request.Request(url, data, headers, method=method)
             request.add_unredirected_header("Authorization", "Bearer " + self._token)
             try:

@@ -22,7 +22,7 @@ from ..tree.results import OWNER
 from ..wire import Json
 from . import deadline
 from .bucket import Bucket
-from .parcel import CODE, RESULTS, Parcel, pack
+from .parcel import RESULTS, Parcel, pack
 
 QUIET_SECONDS = 1.0  # a younger file of a live run may be half written
 STREAMS = 8
@@ -52,39 +52,41 @@ class Uploader:
     def __init__(self, bucket: Bucket, machine: Json) -> None:
         self._bucket = bucket
         self._machine = machine
-        self._sent: Dict[str, Entry] = {}
-        self._manifests: Dict[str, Json] = {}
-        self._folders: Dict[str, str] = {}
+        self._finished: List[Tuple[str, int, Optional[Json]]] = []
 
     def save(self, runs: List[records.RunFolder]) -> None:
-        """Raises if anything of an ended run is not in the bucket. One run's trouble does not hold up the others."""
+        """Raises if anything of an ended run is not in the bucket."""
         problems: Dict[str, str] = {}
         for run in runs:
-            problems.update(self._save(pack(run, self._machine)))
+            top = run.top().number
+            if (run.path, top, run.identity()) not in self._finished:
+                parcel = pack(run, self._machine)
+                lacking = self._save(parcel)
+                problems.update(lacking)
+                if parcel.manifest["ended"] and not lacking:
+                    self._finished.append((run.path, top, run.identity()))
         require_all(problems, "the results")
 
     def _save(self, parcel: Parcel) -> Dict[str, str]:
         manifest, source = dict(parcel.manifest), parcel.source
-        manifest["results"] = self._results_folder(manifest)
+        manifest_name = manifests_folder(manifest["project"]) + "{id}.{rank}.json".format(**manifest)
+        stored = json.loads((self._bucket.read(manifest_name) or b"{}").decode())
+        if stored.get("attempt", 0) > manifest["attempt"]:
+            return {}  # the run has moved on, and its new machine has newer results
+        manifest["results"] = stored.get("results") or self._results_folder(manifest)
+        sent = {row[0]: Entry(*row[1:]) for row in stored.get("files", [])}
 
         def send(path: str) -> Tuple[Optional[Entry], str]:
             """The version that the bucket holds, and why that is not the latest."""
-            entry, name = source.entries[path], object_name(manifest, path)
-            if (
-                entry.kind not in FILES
-                or self._sent.get(name) == entry
-                or (name in self._sent and path.startswith(CODE))
-            ):
+            entry, is_result = source.entries[path], path.startswith(RESULTS)
+            if entry.kind not in FILES or sent.get(path) == entry:
                 return entry, ""
-            fresh = path.startswith(RESULTS) and 0 <= time.time() - entry.mtime / 1e9 < QUIET_SECONDS
+            fresh = is_result and not manifest["ended"] and 0 <= time.time() - entry.mtime / 1e9 < QUIET_SECONDS
             try:
-                if (fresh and not manifest["ended"]) or not self._bucket.upload(
-                    name, source.locate(path), not path.startswith(RESULTS)
-                ):
-                    return self._sent.get(name), "it was being written"
+                if fresh or not self._bucket.upload(object_name(manifest, path), source.locate(path), not is_result):
+                    return sent.get(path), "it was being written"
             except OSError as error:
-                return self._sent.get(name), str(error)
-            self._sent[name] = entry
+                return sent.get(path), str(error)
             return entry, ""
 
         with ThreadPoolExecutor(STREAMS) as pool:
@@ -92,20 +94,16 @@ class Uploader:
         problems = dict(source.problems, **{path: why for path, (_, why) in outcomes.items() if why})
         manifest["files"] = [[path, *entry] for path, (entry, _) in outcomes.items() if entry]
         manifest["complete"] = manifest["ended"] and not problems
-        name = manifests_folder(manifest["project"]) + "{id}.{rank}.json".format(**manifest)
-        if self._manifests.get(name) != manifest:
-            self._bucket.write(name, files.json_bytes(manifest))
-            self._manifests[name] = manifest
+        if manifest != stored:
+            self._bucket.write(manifest_name, files.json_bytes(manifest))
         return problems if manifest["ended"] else {}
 
     def _results_folder(self, manifest: Json) -> str:
         """RUN/, unless another run of that name has it."""
-        if manifest["id"] not in self._folders:
-            mark = files.json_bytes({"id": manifest["id"]})
-            self._bucket.write_if(manifest["name"] + "/" + OWNER, mark, "0")
-            ours = self._bucket.read(manifest["name"] + "/" + OWNER) == mark
-            self._folders[manifest["id"]] = manifest["name"] + ("/" if ours else ".{}/".format(manifest["id"]))
-        return self._folders[manifest["id"]] + ("nodes/{}/".format(manifest["rank"]) if manifest["rank"] else "")
+        name, mark = str(manifest["name"]), files.json_bytes({"id": manifest["id"]})
+        self._bucket.write_if(name + "/" + OWNER, mark, "0")
+        folder = name + ("/" if self._bucket.read(name + "/" + OWNER) == mark else ".{}/".format(manifest["id"]))
+        return folder + ("nodes/{}/".format(manifest["rank"]) if manifest["rank"] else "")
 
 
 def post_notices(runs: List[records.RunFolder], machine: Json) -> None:

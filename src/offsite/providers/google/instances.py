@@ -5,6 +5,7 @@ import time
 import uuid
 
 from offsite.agent.cloud.rest import ApiError, Rest, with_query
+from offsite.agent.cloud.saving import NOTICE_BOARD
 from offsite.agent.errors import OffsiteError
 from offsite.agent.wire import Json
 
@@ -129,9 +130,12 @@ class Instances:
         self._change("POST", machine.zone, self._url(machine) + "/start")
 
     def identities(self, machine: Machine) -> list[Identity]:
-        found = self._rest.find(self._url(machine) + "/getGuestAttributes", queryPath="hostkeys/") or {}
-        keys = [f"{item['key']} {item['value']}" for item in found.get("queryValue", {}).get("items", [])]
+        keys = [f"{kind} {key}" for kind, key in self._published(machine, "hostkeys").items()]
         return [Identity(keys, machine.name)] if keys else []
+
+    def notices(self, machine: Machine) -> str | None:
+        namespace, key = NOTICE_BOARD.split("/")
+        return self._published(machine, namespace).get(key)
 
     def uses_os_login(self, machine: Machine) -> bool:
         effective = machine.raw.get("resourceStatus", {}).get("effectiveInstanceMetadata", {})
@@ -165,6 +169,10 @@ class Instances:
                 time.sleep(max(0.0, asked + 0.5 - time.monotonic()))
         for error in operation.get("error", {}).get("errors", []):
             raise _failure(zone, error)
+
+    def _published(self, machine: Machine, namespace: str) -> dict[str, str]:
+        found = self._rest.find(self._url(machine) + "/getGuestAttributes", queryPath=f"{namespace}/") or {}
+        return {item["key"]: item["value"] for item in found.get("queryValue", {}).get("items", [])}
 
     def _url(self, machine: Machine) -> str:
         return f"{self._base}/zones/{machine.zone}/instances/{machine.name}"

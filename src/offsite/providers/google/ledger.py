@@ -18,7 +18,8 @@ class Entry(Struct, kw_only=True):
     zone: str
     terms: Terms
     written: float
-    seen: bool = False  # Google has shown the machine, so its absence means that it is gone
+    seen: str | None = None  # its last state; once Google has shown it, its absence means that it is gone
+    restarted: float = 0
     login: str = ""  # empty until keys have been exchanged
     login_expires: float = 0
     instances: list[str] = []  # each worker, as IAP names it
@@ -50,20 +51,16 @@ def entries() -> list[Entry]:
     return found
 
 
-def reminders() -> list[str]:
-    """The machines that wait for a person. Google is not asked, so that every command can say it."""
-    return [
-        f"{entry.name} ({entry.zone}) is kept until its results are pulled"
-        + (
-            f"; its disk costs ${entry.terms.disk_monthly:.2f} a month, also when stopped"
-            if entry.terms.disk_monthly
-            else ""
-        )
-        + ". See `offsite vm list`."
-        for entry in entries()
-        if not entry.terms.keep and not entry.terms.archive
-    ]
+def reminder(entry: Entry) -> str | None:
+    """For a machine that only a person ends. Google is not asked, so that every command can say it."""
+    terms = entry.terms
+    disk = f"its disk costs ${terms.disk_monthly:.2f} a month" if terms.disk_monthly else "it holds quota"
+    if terms.keep:
+        return f"{entry.name} is stopped, and {disk}. See `offsite vm list`." if entry.seen == "stopped" else None
+    if terms.archive and entry.seen != "stopped":
+        return None
+    return f"{entry.name} stays until `offsite pull` has brought its results home; even when stopped, {disk}."
 
 
 def _home() -> Path:
-    return platformdirs.user_state_path("offsite") / "machines"
+    return platformdirs.user_state_path("offsite", appauthor=False) / "machines"

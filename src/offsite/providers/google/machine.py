@@ -3,13 +3,16 @@
 import time
 from collections.abc import Iterator
 from datetime import datetime
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 import msgspec
 from msgspec import Struct
 
 from offsite.agent.errors import BusyError
 from offsite.agent.wire import Json
+
+if TYPE_CHECKING:
+    from .order import Order
 
 State = Literal["queued", "starting", "running", "stopping", "stopped", "preempted", "deleting"]
 
@@ -101,6 +104,9 @@ class Fleet(Protocol):
 
     project: str
 
+    def create(self, order: "Order", zone: str, key_line: str) -> None:
+        """Returns once it runs. Raises ZoneRefused if another zone may do."""
+
     def get(self, zone: str, name: str) -> Machine | None:
         """None only if Google says that it does not exist."""
 
@@ -115,6 +121,9 @@ class Fleet(Protocol):
 
     def identities(self, machine: Machine) -> list[Identity]:
         """One for each worker, or none until all have published."""
+
+    def notices(self, machine: Machine) -> str | None:
+        """What its caretaker has posted of its runs."""
 
     def uses_os_login(self, machine: Machine) -> bool: ...
 

@@ -4,7 +4,6 @@ projects/PROJECT/runs/NAME/    the records, with their paths pointed at the fold
 files/ID.RANK/                 manifest.json, and the parcel's records/ (logs), code/ and results/
 """
 
-import contextlib
 import json
 import os
 import re
@@ -17,7 +16,6 @@ from offsite.agent import files, records
 from offsite.agent.cloud.bucket import Blob, Bucket
 from offsite.agent.cloud.parcel import RECORDS
 from offsite.agent.cloud.saving import STREAMS, files_folder, manifests_folder, object_name
-from offsite.agent.errors import OffsiteError
 from offsite.agent.tree import layout
 from offsite.agent.tree.disk import Folder
 from offsite.agent.tree.entries import FILES, LINK, PROGRAM, Entry, Tree, checked, refusal, scan, stays_inside
@@ -54,19 +52,25 @@ class Mirror:
         known = {self.folder(manifest).name + ".json": manifest for manifest in self.manifests()}
         listed = bucket.list(folder)
 
-        def take(name: str) -> None:
+        def take(name: str) -> Json | None:
             if known.get(name, {}).get("generation") == listed[name].generation:
-                return
+                return None
             try:
-                manifest = dict(json.loads(bucket.read(folder + name) or b""), generation=listed[name].generation)
+                manifest: Json = {
+                    **json.loads(bucket.read(folder + name) or b""),
+                    "generation": listed[name].generation,
+                }
             except (ValueError, TypeError):
-                return  # removed meanwhile, or not offsite's
-            if manifest["machine"]["id"] not in running and manifest["machine"]["target"] == self.place.target:
-                self._download(manifest, RECORDS, Reporter())
-                self.adopt(manifest, manifest["machine"]["id"] in preempted)
+                return None  # removed meanwhile, or not offsite's
+            if manifest["machine"]["id"] in running or manifest["machine"]["target"] != self.place.target:
+                return None
+            self._download(manifest, RECORDS, Reporter())
+            return manifest
 
         with ThreadPoolExecutor(STREAMS) as pool:
-            list(pool.map(take, listed))
+            taken = list(filter(None, pool.map(take, listed)))
+        for manifest in taken:
+            self.adopt(manifest, manifest["machine"]["id"] in preempted)
         for name, manifest in known.items():
             if "generation" in manifest and name not in listed:
                 self._drop(manifest)  # removed from another laptop
@@ -75,7 +79,9 @@ class Mirror:
         """Lays out a run's records. An attempt that they leave open went with its machine."""
         home, run = self.folder(manifest), self._run(manifest)
         home.mkdir(parents=True, exist_ok=True)
-        draft = records.RunFolder(os.path.join(os.path.dirname(run.path), ".new-" + files.unique_word()))
+        draft = records.RunFolder(
+            os.path.join(os.path.dirname(self._usual_folder(manifest).path), ".new-" + files.unique_word())
+        )
         files.make_private_folder(draft.path)
         if (home / RECORDS).is_dir():
             shutil.copytree(home / RECORDS, draft.path, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*"))
@@ -87,10 +93,14 @@ class Mirror:
         if attempt.end() is None:
             files.create_json(attempt.file("end.json"), _missing_end(manifest["machine"], preempted))
         layout.record(draft.path, layout.Laid(attempt.spec["snapshot"], {}))
-        if _age(draft) >= _age(run):
-            files.remove_tree(run.path)
-            records.rename_if_free(draft.path, run.path, sync=False)
-        files.remove_tree(draft.path)
+        if run and run.top().number > draft.top().number and not run.top().moved():
+            files.remove_tree(draft.path)  # an older machine's word on a run that has moved on
+            return
+        if run:
+            if run.top().number > draft.top().number:
+                shutil.copytree(run.top().path, records.Attempt(draft, run.top().number).path)  # the mark of a move
+            records.discard(run.path)
+        self._file(draft, run.path if run else self._usual_folder(manifest).path)
         files.replace_json(str(home / "manifest.json"), manifest)
 
     def fetch(self, run_id: str, reporter: Reporter) -> None:
@@ -102,9 +112,10 @@ class Mirror:
     def publish_move(self, run_id: str) -> None:
         """Tells the bucket, and so other laptops, that a run has moved on from here."""
         for manifest in self._of(run_id):
-            top = self._run(manifest).top()
-            if self._bucket and "generation" in manifest and (moved := top.moved()):
-                manifest["records"][f"attempts/{top.number}/moved.json"] = json.dumps(moved)
+            run = self._run(manifest)
+            if self._bucket and "generation" in manifest and run and run.top().moved():
+                for file in Path(run.top().path).iterdir():
+                    manifest["records"][file.relative_to(run.path).as_posix()] = file.read_text(encoding="utf-8")
                 name = manifests_folder(self._project) + self.folder(manifest).name + ".json"
                 # If the run's new machine has already written here, its word stands.
                 self._bucket.write_if(name, files.json_bytes(manifest), manifest["generation"])
@@ -127,15 +138,35 @@ class Mirror:
     def _of(self, run_id: str) -> list[Json]:
         return [manifest for manifest in self.manifests() if manifest["id"] == run_id]
 
-    def _run(self, manifest: Json) -> records.RunFolder:
+    def _usual_folder(self, manifest: Json) -> records.RunFolder:
         if manifest["rank"]:
             return records.rank_of(self.place.root, self._project, manifest["id"], manifest["rank"])
         return records.run_named(self.place.root, self._project, manifest["name"])
 
+    def _run(self, manifest: Json) -> records.RunFolder | None:
+        """Under its name, or set aside."""
+        usual = self._usual_folder(manifest)
+        if (usual.identity() or {}).get("id") == manifest["id"]:
+            return usual
+        aside = (run for run in records.folders_in(os.path.dirname(usual.path)) if "~" in run.name)
+        return next((run for run in aside if (run.identity() or {}).get("id") == manifest["id"]), None)
+
+    def _file(self, draft: records.RunFolder, path: str) -> None:
+        """Of two runs with one name, the earlier is set aside."""
+        other = records.RunFolder(path)
+        ours, theirs = draft.identity() or {}, other.identity()
+        if theirs and theirs["id"] != ours["id"]:
+            earlier, identity = (other, theirs) if theirs["created"] < ours["created"] else (draft, ours)
+            name, slash, trial = other.name.partition("/")
+            aside = records.run_named(self.place.root, self._project, f"{name}~{identity['id'][:6]}{slash}{trial}")
+            records.rename_if_free(earlier.path, aside.path, sync=False)
+        if os.path.isdir(draft.path):
+            records.rename_if_free(draft.path, path, sync=False)
+        files.remove_tree(draft.path)
+
     def _drop(self, manifest: Json) -> None:
-        run = self._run(manifest)
-        if (run.identity() or {}).get("id") == manifest["id"]:
-            files.remove_tree(run.path)
+        if run := self._run(manifest):
+            records.discard(run.path)
         files.remove_tree(str(self.folder(manifest)))
 
     def _repointed(self, text: str, home: Path) -> str:
@@ -192,14 +223,6 @@ class Mirror:
 
 def _same(entry: Entry, found: Entry | None) -> bool:
     return bool(found and (found.content == entry.content if entry.kind == LINK else found == entry))
-
-
-def _age(run: records.RunFolder) -> tuple[float, int]:
-    """Of two copies under one name, the later run wins, and then the later attempt."""
-    with contextlib.suppress(OffsiteError):
-        if identity := run.identity():
-            return identity["created"], run.top().number
-    return 0, 0
 
 
 def _missing_end(machine: Json, preempted: bool) -> Json:

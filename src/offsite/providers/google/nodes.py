@@ -8,6 +8,7 @@ from importlib import resources
 
 from offsite.agent.cloud import deadline
 from offsite.agent.cloud.rest import ApiError, Rest
+from offsite.agent.cloud.saving import NOTICE_BOARD
 from offsite.agent.errors import OffsiteError, UsageError
 from offsite.agent.wire import Json
 
@@ -133,18 +134,14 @@ class Nodes:
         self._change("POST", machine.zone, self._url(machine.zone, "nodes", machine.name) + ":start", {})
 
     def identities(self, machine: Machine) -> list[Identity]:
-        try:
-            reply = self._rest.call("POST", self._url(machine.zone, "nodes", machine.name) + ":getGuestAttributes", {})
-        except ApiError as error:
-            if error.status == 404:
-                return []
-            raise
         found = []
-        for worker in reply.get("guestAttributes", []):
-            values = {item["key"]: item["value"] for item in worker.get("queryValue", {}).get("items", [])}
+        for values in self._published(machine):
             keys = [f"{key} {value}" for key, value in values.items() if key.startswith(("ssh-", "ecdsa-"))]
             found.append(Identity(keys, values.get("hostname", "")))
         return found if len(found) == len(machine.workers) and all(each.host_keys for each in found) else []
+
+    def notices(self, machine: Machine) -> str | None:
+        return next((values.get(NOTICE_BOARD.split("/")[1]) for values in self._published(machine)), None)
 
     def uses_os_login(self, machine: Machine) -> bool:
         setting = machine.raw.get("metadata", {}).get("enable-oslogin")
@@ -171,6 +168,16 @@ class Nodes:
             "test": [*unused, None],
             "role": "roles/tpu.admin",
         }
+
+    def _published(self, machine: Machine) -> list[dict[str, str]]:
+        try:
+            reply = self._rest.call("POST", self._url(machine.zone, "nodes", machine.name) + ":getGuestAttributes", {})
+        except ApiError as error:
+            if error.status == 404:
+                return []
+            raise
+        workers = (worker.get("queryValue", {}).get("items", []) for worker in reply.get("guestAttributes", []))
+        return [{item["key"]: item["value"] for item in items} for items in workers]
 
     def _requests(self, zone: str, name: str, queued: bool) -> dict[str, list[str]]:
         node = self._url(zone, "nodes", name)

@@ -1,0 +1,87 @@
+"""Requests to a machine that offsite made."""
+
+import os
+import subprocess
+import time
+from typing import List, Optional
+
+from .. import files, host, processes, records, views
+from ..cloud import readiness
+from ..cloud.caretaker import Desk
+from ..cloud.parcel import all_runs, pack
+from ..errors import OffsiteError, decode_error
+from ..serve import Session
+from ..stopping import stop_runs
+from ..wire import Json
+from .tree import offer
+
+
+def hold(session: Session) -> bool:
+    """Keeps the machine up while this session lives and repeats the request. False if it is already going."""
+    desk = Desk(session.root)
+    files.make_private_folder(desk.holds)
+    files.replace_json(os.path.join(desk.holds, str(os.getpid())), dict(processes.identify(), at=time.time()), False)
+    return not os.path.exists(desk.closing)
+
+
+def tend(session: Session, orders: Json) -> bool:
+    """Holds the machine, and makes sure that it has a caretaker who is able to end it."""
+    session.require_installed()
+    desk = Desk(session.root)
+    if not hold(session):
+        return False
+    if not desk.is_tended():
+        readiness.check_rights(orders)
+        files.replace_json(desk.orders, orders)
+        nowhere = subprocess.DEVNULL
+        words = host.agent_command("cloud.caretaker", session.root)
+        process = subprocess.Popen(
+            words, stdin=nowhere, stdout=nowhere, stderr=nowhere, start_new_session=True, cwd="/"
+        )
+        files.replace_json(desk.caretaker, processes.identify(process.pid))
+    return True
+
+
+def waiting_for(session: Session, gpus: int) -> Optional[str]:
+    return readiness.waiting_for(gpus)
+
+
+def install_docker(session: Session, for_gpus: bool) -> bool:
+    return readiness.install_docker(for_gpus)
+
+
+def has_free_tpu(session: Session) -> bool:
+    """False if it has no TPU devices. Raises if something other than a run holds them."""
+    if not any(view.get("ended") is False for view in runs(session)):
+        readiness.check_tpu_is_free()
+    return bool(readiness.tpu_devices())
+
+
+def runs(session: Session) -> List[Json]:
+    """The views of every project's runs."""
+    return views.observe(all_runs(session.root))
+
+
+def stop_all(session: Session, end: Json) -> None:
+    stop_runs(all_runs(session.root), end)
+
+
+def save(session: Session) -> None:
+    """Returns once the caretaker has saved what there is now."""
+    desk, asked = Desk(session.root), {"word": files.unique_word()}
+    files.replace_json(desk.asked, asked, sync=False)
+    while desk.is_tended() and not os.path.exists(desk.closing):
+        saved = files.read_cache(desk.saved) or {}
+        if saved.get("asked") == asked:
+            if saved["error"]:
+                raise decode_error(saved["error"])
+            return
+        session.pause(0.05)
+        asked = files.read_cache(desk.asked) or asked  # a later client's request covers this one
+    raise OffsiteError("The machine is going, or has lost its caretaker.", "", "See `offsite vm list`.", "untended")
+
+
+def list_parcel(session: Session, run: Json, machine: Json) -> Json:
+    """For `tree.read`."""
+    parcel = pack(records.locate(session.root, run), machine)
+    return offer(session, parcel.source, manifest=parcel.manifest)

@@ -1,0 +1,285 @@
+"""The life of one target's machines: made, reached, stopped and deleted, with the ledger kept in step."""
+
+import functools
+import time
+from collections.abc import Callable
+
+from offsite.agent.cloud.bucket import Bucket
+from offsite.agent.cloud.rest import Rest
+from offsite.agent.errors import BusyError, OffsiteError, UnreachableError, UsageError
+from offsite.agent.records import make_end
+from offsite.agent.wire import Json
+from offsite.channel.connection import in_parallel, open_channel
+from offsite.channel.place import Place
+from offsite.config.keys import Target
+from offsite.runs.report import Reporter
+
+from . import access, gcloud, ledger
+from .holding import Hold
+from .ledger import Entry
+from .machine import Fleet, Machine, Terms, ZoneRefused, polls, region
+from .order import Order, bucket_url, owner, project_of, zones_of
+
+BOOT_SECONDS = 20 * 60
+IN_FLIGHT_SECONDS = 3600  # for how long a create request that got no answer may still bring a machine
+
+# By machine id. They belong to the process, because providers come and go within one command.
+_holds: dict[str, list[Hold]] = {}
+
+
+@functools.cache
+def session() -> Rest:
+    """One token for the whole command."""
+    return Rest(gcloud.token)
+
+
+class Machines:
+    def __init__(self, target: Target, api: Callable[[Rest, str], Fleet]) -> None:
+        self.target = target
+        self._api = api
+
+    @functools.cached_property
+    def fleet(self) -> Fleet:
+        return self._api(session(), project_of(self.target))
+
+    def bucket(self, rest: Rest | None = None) -> Bucket | None:
+        url = bucket_url(self.target)
+        return Bucket(rest or session(), gcloud.endpoint("storage"), url) if url else None
+
+    def noted(self) -> list[Entry]:
+        return [e for e in ledger.entries() if (e.kind, e.terms.target) == (self.target.kind, self.target.name)]
+
+    def all(self) -> list[Machine]:
+        """This user's machines in the target's project, found by label."""
+        noted = [entry for entry in self.noted() if entry.project == self.fleet.project]
+        zones = sorted({*zones_of(self.target), *(entry.zone for entry in noted)})
+        known = {entry.terms.id for entry in noted}
+        found = [m for m in self.fleet.machines(zones) if m.owner == owner() or m.terms.id in known]
+        for entry in noted:
+            # A list can lag, or leave out a zone that does not answer.
+            machine = next((m for m in found if m.terms.id == entry.terms.id), None) or self._own(entry)
+            if not machine and (entry.seen or time.time() - entry.written > IN_FLIGHT_SECONDS):
+                entry.forget()
+            elif machine and machine not in found:
+                found.append(machine)
+        for machine in found:
+            self.entry(machine)
+        return sorted(found, key=lambda machine: -machine.started)
+
+    def named(self, name: str) -> Machine | None:
+        noted = (self._own(e) for e in self.noted() if (e.name, e.project) == (name, self.fleet.project))
+        return next(filter(None, noted), None) or next((m for m in self.all() if m.name == name), None)
+
+    def entry(self, machine: Machine) -> Entry:
+        """Also notes the machine's state, for the reminders."""
+        entry = next((e for e in ledger.entries() if (e.name, e.terms.id) == (machine.name, machine.terms.id)), None)
+        entry = entry or self._intent(machine.name, machine.zone, machine.terms)
+        if entry.seen != machine.state:
+            entry.seen = machine.state
+            entry.save()
+        return entry
+
+    def make(self, order: Order, reporter: Reporter) -> Machine:
+        """Tries the zones in order. Whatever is raised, the ledger names all that may exist."""
+        zones = zones_of(self.target)
+        if not zones:
+            hint = f"Set `zones` for target {self.target.name!r}, or run `gcloud config set compute/zone ZONE`."
+            raise UsageError("No Google Cloud zone is chosen.", "", hint)
+        entry = self._intent(order.name, zones[0], order.terms)
+        session().log_in()
+        refusals: dict[str, ZoneRefused] = {}
+        for zone in zones:
+            if any(error.code == "quota" and region(tried) == region(zone) for tried, error in refusals.items()):
+                continue
+            entry.zone, entry.seen = zone, None
+            entry.save()
+            reporter.note(f"Creating {order.name} in {zone}.")
+            try:
+                self.fleet.create(order, zone, access.key_line(entry))
+            except UnreachableError:
+                raise  # the outcome is unknown, so no other zone may be tried
+            except OffsiteError as error:
+                # A create that reports an error can still leave a machine, or a dead one that holds quota.
+                if leftover := self._own(entry):
+                    self.fleet.delete(leftover)
+                entry.forget()
+                if not isinstance(error, ZoneRefused):
+                    raise
+                reporter.note(error.fact)
+                refusals[zone] = error
+                continue
+            return self._now(entry)
+        last = list(refusals.values())[-1]
+        evidence = "\n".join(f"{zone}: {error.evidence}" for zone, error in refusals.items())
+        fact = f"No zone could provide a {order.terms.shape}."
+        raise BusyError(fact, evidence, f"{last.hint} More `zones` may help.".strip(), last.code)
+
+    def withdraw(self, order: Order, reporter: Reporter) -> None:
+        """Deletes what an interrupted `make` may have made."""
+        for entry in (entry for entry in self.noted() if entry.terms.id == order.terms.id):
+            if machine := self._own(entry):
+                self.delete(machine, reporter)
+
+    def places(self, machine: Machine) -> list[Place]:
+        """One for each worker; none unless it runs and has published its host keys."""
+        entry, target = self.entry(machine), self.target
+        if machine.state != "running" or not access.introduce(session(), self.fleet, machine, entry):
+            return []
+        return [
+            Place(
+                target=target.name,
+                kind=target.kind,
+                host=f"{machine.name}.{worker}" if worker else machine.name,
+                root=target.root,
+                scratch=target.scratch,
+                ssh=access.ssh_words(machine, entry, worker, target.iap),
+                timeout=target.timeout,
+            )
+            for worker in range(len(machine.workers))
+        ]
+
+    def hold(self, machine: Machine, gpus: int = 0) -> list[Place]:
+        """Gives each worker a caretaker, and keeps them up while this process lives. Raises if it cannot yet."""
+        places = self.places(machine)
+        if not places:
+            raise UnreachableError(f"{machine.name} has not published its host keys.", f"It is {machine.status}.")
+        if machine.terms.id in _holds:
+            return places
+        holds = [Hold(place) for place in places]
+
+        def tend(worker: int) -> None:
+            channel = holds[worker].channel
+            if reason := channel.call("cloud.waiting_for", gpus=gpus):
+                raise UnreachableError(f"{places[worker].host} is waiting for {reason}")
+            if not channel.call("cloud.tend", orders=self._orders(machine, worker)):
+                raise UnreachableError(f"{machine.name} is shutting down.")
+
+        try:
+            for outcome in in_parallel(tend, range(len(places))):
+                if outcome:
+                    raise outcome
+        except BaseException:
+            for hold in holds:
+                hold.release()
+            raise
+        for hold in _holds.setdefault(machine.terms.id, holds):
+            hold.keep_up()
+        return places
+
+    def attend(self, machine: Machine, reporter: Reporter, gpus: int = 0) -> tuple[Machine, list[Place]]:
+        """`hold`, through a boot and its restarts. A stopped machine is started."""
+        entry, said, started = self.entry(machine), "", False
+        for waited in polls():
+            if machine.state == "stopped" and not started:
+                reporter.note(f"Starting {machine.name}.")
+                self.release(machine)
+                self.fleet.start(machine)
+                started = True
+                entry = self.entry(machine)
+                entry.restarted = time.time()
+                entry.save()
+            elif machine.state in ("stopped", "preempted", "deleting"):
+                raise _gone(machine.name, machine.status)
+            else:
+                try:
+                    return machine, self.hold(machine, gpus)
+                except UnreachableError as error:
+                    if error.code in ("host_key_changed", "no_python") or waited > BOOT_SECONDS:
+                        raise
+                    if waited > 30 and error.fact != said:
+                        reporter.note(f"Waiting. {error.fact}")
+                        said = error.fact
+            machine = self._now(entry)
+        raise AssertionError
+
+    def release(self, machine: Machine) -> None:
+        for hold in _holds.pop(machine.terms.id, []):
+            hold.release()
+
+    def ask(self, machine: Machine, op: str, **args: object) -> list[Json]:
+        """Each worker's answer. The first error is raised, with the worker's name."""
+        places = self.places(machine)
+        answers = in_parallel(lambda place: open_channel(place).call(op, **args), places)
+        for place, answer in zip(places, answers, strict=True):
+            if isinstance(answer, OffsiteError):
+                answer.fact = answer.fact if place.host in answer.fact else f"{place.host}: {answer.fact}"
+                raise answer
+        return answers  # type: ignore[return-value]
+
+    def wind_up(self, machine: Machine, reporter: Reporter) -> None:
+        """Before the user stops or deletes a machine: its runs end in order, and are saved as far as possible."""
+        if machine.state != "running":
+            return
+        try:
+            self.hold(machine)
+            self.ask(machine, "cloud.stop_all", end=make_end("stopped", "stopped", f"{machine.name} was shut down."))
+            self.ask(machine, "cloud.save")
+        except OffsiteError as error:
+            reporter.note(f"The runs on {machine.name} may not be saved. {error.fact} {error.evidence}")
+
+    def stop(self, machine: Machine, reporter: Reporter) -> None:
+        self.fleet.stop(machine)
+        self.release(machine)
+        reporter.note(f"Stopped {machine.name}; {self._now(self.entry(machine)).bill()}.")
+
+    def delete(self, machine: Machine, reporter: Reporter) -> None:
+        entry, cost = self.entry(machine), machine.cost_so_far()
+        self.fleet.delete(machine)
+        self.release(machine)
+        entry.forget()
+        reporter.note(f"Deleted {machine.name}." + ("" if cost is None else f" It cost about ${cost:.2f}."))
+
+    def facts(self, machine: Machine) -> Json:
+        """What a run's copy remembers of its machine."""
+        terms = machine.terms
+        started = max(machine.started, self.entry(machine).restarted)
+        if started + terms.lifetime < time.time():
+            started = time.time()  # a TPU that was started from elsewhere does not say when
+        return {
+            "id": terms.id,
+            "name": machine.name,
+            "target": terms.target,
+            "zone": machine.zone,
+            "shape": terms.shape,
+            "spot": terms.spot,
+            "lifetime": terms.lifetime,
+            "started": started,
+            "deadline": started + terms.lifetime,
+            "hourly": terms.cost(3600),
+        }
+
+    def _orders(self, machine: Machine, worker: int) -> Json:
+        terms = machine.terms
+        return {
+            "machine": self.facts(machine),
+            "worker": worker,
+            "workers": len(machine.workers),
+            "keep": terms.keep,
+            "ending": terms.at_deadline,
+            "can_stop": terms.can_stop,
+            "requests": self.fleet.own_requests(machine),
+            "archive": terms.archive,
+            "storage": gcloud.endpoint("storage"),
+        }
+
+    def _intent(self, name: str, zone: str, terms: Terms) -> Entry:
+        project = self.fleet.project
+        return Entry(name=name, kind=self.target.kind, project=project, zone=zone, terms=terms, written=time.time())
+
+    def _own(self, entry: Entry) -> Machine | None:
+        """Never another's machine of the same name."""
+        machine = self.fleet.get(entry.zone, entry.name)
+        return machine if machine and machine.terms.id == entry.terms.id else None
+
+    def _now(self, entry: Entry) -> Machine:
+        machine = self._own(entry)
+        if not machine:
+            entry.forget()
+            raise _gone(entry.name, "deleted")
+        self.entry(machine)
+        return machine
+
+
+def _gone(name: str, status: str) -> OffsiteError:
+    hint = "A spot machine can be taken back at any time. Try again."
+    return BusyError(f"{name} went away before it could be used.", f"It is {status}.", hint, "machine_gone")

@@ -1,7 +1,6 @@
 """When and on which devices an attempt may start. A new scheduler is one module and one line here."""
 
 import importlib
-from typing import Optional
 
 from ..wire import Json
 from .base import Scheduler
@@ -26,11 +25,11 @@ def scheduler_of(spec: Json) -> Scheduler:
 
 def choose_scheduler(target: Json) -> str:
     """A bare host that has a scheduler's commands is a login node, where nothing must be trained."""
-    from ..tools import find_tool
-
     if target["kind"] in REGISTRY:
         return str(target["kind"])
-    detected: Optional[str] = None
-    if not target["configured"]:
-        detected = next((name for name, (_, _, tool) in REGISTRY.items() if tool and find_tool(tool)), None)
-    return detected or "direct"
+    if target["configured"]:
+        return "direct"
+    from .commands import working_tool
+
+    names = {tool: name for name, (_, _, tool) in REGISTRY.items() if tool}
+    return names.get(working_tool(list(names), target["timeout"]) or "", "direct")

@@ -1,0 +1,125 @@
+"""What a batch job has been given, read from its variables on a compute node."""
+
+import os
+import re
+import shlex
+import threading
+from typing import Dict, List, Optional, Sequence
+
+from ..errors import OffsiteError
+from ..records import Attempt
+from ..tools import find_tool, run_tool
+from ..wire import Json
+from .base import Allocation
+from .job_script import START_VARIABLE, in_login_shell
+from .slurm_replies import expand_hosts
+
+# Frameworks that see these expect to be one of srun's tasks, and start no workers of their own.
+_TASK_VARIABLES = re.compile(
+    r"SLURM_(N?TASKS\w*|NPROCS|PROCID|LOCALID|NODEID|GTIDS|STEP\w*|TASK_PID|SRUN_\w+|LAUNCH_\w+|CPU_BIND\w*)$|PMIX?_"
+)
+
+
+class BatchAllocation(Allocation):
+    def __init__(self, attempt: Attempt, job_id: str, hosts: List[str], cards: str) -> None:
+        """`cards` are the GPUs as the host numbers them, if the scheduler tells that apart from the job's own mask."""
+        super().__init__()
+        self.spec: Json = attempt.spec
+        self.job_id, self.hosts, self.starts_ranks = job_id, hosts, True
+        self.released = threading.Event()
+        mask = os.environ.get("CUDA_VISIBLE_DEVICES")
+        asked = (self.spec["gpus"] or {}).get("count")
+        self.mask = "" if asked == 0 else (cards or None) if mask is None else mask.replace("NoDevFiles", "")
+        entries = [entry for entry in ((self.mask and (cards or self.mask)) or "").split(",") if entry]
+        self.gpu_count = len(entries) if self.mask is not None else asked or 0
+        self.gpu_ids = [int(entry) for entry in entries] if entries and all(map(str.isdigit, entries)) else None
+        if entries and self.gpu_ids is None:
+            self.gpu_uuids = entries
+        elif not self.gpu_count:
+            self.gpu_uuids = []
+        elif self.gpu_ids:
+            self.gpu_uuids = _uuids_of(self.gpu_ids, self.spec["target"]["timeout"])
+
+    def adjust(self, env: Dict[str, str]) -> None:
+        env.pop(START_VARIABLE, None)
+        if self.mask is not None:
+            env["CUDA_VISIBLE_DEVICES"] = self.mask
+        # Scripts go to the folder that they were submitted from.
+        env.update({name: self.spec["cwd"] for name in ("SLURM_SUBMIT_DIR", "PBS_O_WORKDIR") if name in env})
+        if "SLURM_JOB_ID" in env:
+            env["SLURM_EXPORT_ENV"] = "ALL"
+        if not self.spec["script"]:
+            for name in list(filter(_TASK_VARIABLES.match, env)):
+                del env[name]
+
+    def release(self) -> None:
+        self.released.set()
+
+
+class SlurmAllocation(BatchAllocation):
+    def __init__(self, attempt: Attempt) -> None:
+        env = os.environ
+        job_id = env.get("SLURM_JOB_ID", "")
+        if "SLURM_ARRAY_TASK_ID" in env:
+            job_id = "{}_{}".format(env["SLURM_ARRAY_JOB_ID"], env["SLURM_ARRAY_TASK_ID"])
+        hosts = expand_hosts(env.get("SLURM_JOB_NODELIST", ""))
+        if "SLURM_STEP_ID" not in env:
+            hosts.sort(key=lambda name: name != env.get("SLURMD_NODENAME"))
+        super().__init__(attempt, job_id, hosts, env.get("SLURM_STEP_GPUS") or env.get("SLURM_JOB_GPUS", ""))
+        if env.get("SLURM_JOB_END_TIME", "").isdigit():
+            self.deadline = float(env["SLURM_JOB_END_TIME"])
+
+    def rank_command(self, rank: int, words: Sequence[str]) -> List[str]:
+        # Slurm 22.05 and 23.02 do not hand --cpus-per-task down to steps.
+        cpus = os.environ.get("SLURM_CPUS_PER_TASK")
+        return [*one_task_on(self.hosts[rank]), *(["--cpus-per-task=" + cpus] if cpus else []), *words]
+
+
+class PbsAllocation(BatchAllocation):
+    def __init__(self, attempt: Attempt, by_name: bool) -> None:
+        """Torque's pbsdsh takes a host's name, and PBS Pro's a line of the node file."""
+        self.by_name = by_name
+        self.slots = _lines_of(os.environ.get("PBS_NODEFILE"))
+        here = os.uname().nodename.partition(".")[0]
+        cards = (line.rpartition("-gpu") for line in _lines_of(os.environ.get("PBS_GPUFILE")))
+        own = ",".join(sorted((n for name, _, n in cards if name.partition(".")[0] == here), key=int))
+        hosts = sorted(set(self.slots), key=self.slots.index)
+        super().__init__(attempt, os.environ.get("PBS_JOBID", ""), hosts, own)
+
+    def rank_command(self, rank: int, words: Sequence[str]) -> List[str]:
+        host, pbsdsh = self.hosts[rank], find_tool("pbsdsh")
+        words = ["/usr/bin/env", *in_login_shell(words, "")]
+        if not pbsdsh:
+            return over_ssh(host, words, terminal=False)
+        return (
+            [pbsdsh, "-h", host, *words] if self.by_name else [pbsdsh, "-n", str(self.slots.index(host)), "--", *words]
+        )
+
+
+def one_task_on(host: str, srun: str = "srun") -> List[str]:
+    one = ["--nodes=1", "--ntasks=1", "--ntasks-per-node=1", "--nodelist=" + host]
+    return [srun, "--overlap", "--export=ALL", "--cpu-bind=none", "--mpi=none", "--quiet", *one]
+
+
+def over_ssh(host: str, words: Sequence[str], terminal: bool) -> List[str]:
+    mode = ["-tt"] if terminal else ["-T", "-o", "BatchMode=yes"]
+    return ["ssh", *mode, "--", host, " ".join(map(shlex.quote, words))]
+
+
+def _lines_of(path: Optional[str]) -> List[str]:
+    try:
+        with open(path or "", encoding="utf-8") as file:
+            return file.read().split()
+    except OSError:
+        return []
+
+
+def _uuids_of(ids: List[int], timeout: float) -> List[str]:
+    """A container daemon is outside the job, where the job's GPU 0 may be another card."""
+    try:
+        listing = run_tool(["nvidia-smi", "--query-gpu=index,uuid", "--format=csv,noheader"], timeout).stdout
+    except OffsiteError:
+        listing = ""
+    visible = dict(re.findall(r"(?m)^(\d+), (\S+)$", listing))
+    # A job that is confined to its cards sees only those, numbered from 0.
+    return list(visible.values()) if len(visible) == len(ids) else [visible.get(str(n), str(n)) for n in ids]

@@ -1,0 +1,111 @@
+"""Slurm's commands."""
+
+import contextlib
+import os
+import re
+from typing import List, Optional, Sequence
+
+from ..errors import OffsiteError
+from ..records import Attempt
+from ..wire import Json
+from . import slurm_replies
+from .batch import BatchScheduler, no_answer
+from .commands import Commands, slurm_is_set_up
+from .listing import ENDED, Listed, Partition
+from .node import BatchAllocation, SlurmAllocation, one_task_on, over_ssh
+from .options import Option, Request, last_value
+from .slurm_request import slurm_request
+from .submission import Slot
+
+
+class Slurm(BatchScheduler):
+    marker = "#SBATCH"
+    submit_words = ("sbatch", "--parsable")
+    # Whether the cluster is named to each command, or chosen by `cluster_command`.
+    names_cluster = True
+
+    def open_commands(self) -> Commands:
+        return Commands("sbatch", self.timeout, not slurm_is_set_up(), self.selection())
+
+    def request(self, spec: Json) -> Request:
+        return slurm_request(spec)
+
+    def job_options(self, asked: List[Option], slot: Slot) -> List[Option]:
+        replaced = ("--comment", "--dependency") if slot.after else ("--comment",)
+        options = [Option("--job-name", slot.name), *(option for option in asked if option.name not in replaced)]
+        if slot.size > 1:
+            options.append(Option("--array", slot.indices))
+        if slot.after:
+            options.append(Option("--dependency", ":".join(["afterany", *slot.after])))
+        return [
+            *options,
+            Option("--comment", "{}.{}".format(last_value(asked, "--comment") or "offsite", slot.tag)),
+            Option("--output", slot.tag + (".log-%a" if slot.size > 1 else ".log")),
+            # A requeued job would be the same attempt again. The next link of the chain takes its place.
+            Option("--no-requeue"),
+        ]
+
+    def accepted(self, stdout: str) -> Optional[str]:
+        job_id, cluster = slurm_replies.parse_submission(stdout) or (None, None)
+        if cluster and not self.target["cluster_command"]:
+            self.cluster = cluster
+        return job_id
+
+    def look_up(self, slot: Slot) -> Optional[str]:
+        jobs = (job for job in self.list_jobs([], history=False) if job.tag == slot.tag and job.phase != ENDED)
+        return next((job.id.partition("_")[0] for job in jobs), None)
+
+    def element(self, job_id: str, index: Optional[int]) -> str:
+        return job_id if index is None else "{}_{}".format(job_id, index)
+
+    def list_jobs(self, ids: Sequence[str], history: bool) -> List[Listed]:
+        # By user: asked for a forgotten id, squeue fails as it does when the controller is down.
+        everything = ["--user={}".format(os.getuid()), "--states=all", "--all", "--array"]
+        text = self.answer(*self._call("squeue"), "--noheader", *everything, "--format=" + slurm_replies.QUEUE_FORMAT)
+        jobs = slurm_replies.parse_queue(text)
+        forgotten = set(ids) - {job.id for job in jobs}
+        if history and forgotten:
+            # Accounting may be off, and then the job's own traces decide.
+            with contextlib.suppress(OffsiteError):
+                wanted = ["--jobs=" + ",".join(sorted(forgotten)), "--format=" + slurm_replies.ACCOUNTING_FORMAT]
+                text = self.answer(*self._call("sacct"), "--noheader", "--parsable2", *wanted)
+                jobs += [j for j in slurm_replies.parse_accounting(text) if j.id in forgotten and j.phase == ENDED]
+        return jobs
+
+    def remove(self, ids: Sequence[str]) -> None:
+        reply = self.commands.ask(*self._call("scancel"), *ids)
+        if reply.status and not re.search(r"already complet|Invalid job id", reply.words):
+            raise no_answer("scancel", reply)
+
+    def partitions(self) -> List[Partition]:
+        nodes = self.answer(*self._call("sinfo"), "--noheader", "--Node", "--Format=" + slurm_replies.NODE_FORMAT)
+        states = ["--array", "--states=PENDING,RUNNING", "--format=" + slurm_replies.LOAD_FORMAT]
+        return slurm_replies.parse_partitions(nodes, self.answer(*self._call("squeue"), "--noheader", *states))
+
+    def allocation(self, attempt: Attempt) -> BatchAllocation:
+        return SlurmAllocation(attempt)
+
+    def cause_in_log(self, text: str) -> Optional[str]:
+        return slurm_replies.cause_in_log(text)
+
+    def cause_of_warning(self, job: Listed, spec: Json) -> Optional[str]:
+        with contextlib.suppress(OffsiteError):
+            if re.search(r"\bPreemptTime=\d", self.answer(*self._call("scontrol"), "show", "job", job.id)):
+                return "preempted"
+        asks_for_warning = last_value(slurm_request(spec).options, "--signal")
+        return "time_limit" if asks_for_warning and job.state == "RUNNING" else None
+
+    def join(self, job_id: str, host: str, words: Sequence[str], terminal: bool) -> List[str]:
+        srun = self.commands.find("srun")
+        if not srun:
+            return over_ssh(host, words, terminal)
+        if "_" in job_id:
+            # srun takes only an element's own number.
+            job_id = self.answer(*self._call("squeue"), "--noheader", "--jobs=" + job_id, "--format=%A").strip()
+        site = ["{}={}".format(k, v) for k, v in self.commands.env.items() if re.match(r"SLURM_(CONF|CLUSTERS)", k)]
+        step = [*one_task_on(host, srun), *self._call("srun")[1:], "--jobid=" + job_id]
+        return ["env", *site, *step, "--pty" if terminal else "--unbuffered", *words]
+
+    def _call(self, tool: str) -> List[str]:
+        named = self.cluster and self.names_cluster and not self.target["cluster_command"]
+        return [tool, "--clusters={}".format(self.cluster)] if named else [tool]

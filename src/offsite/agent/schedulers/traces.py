@@ -1,0 +1,123 @@
+"""What a batch job leaves on the shared disk, by which it is judged when the scheduler's word is not enough."""
+
+import contextlib
+import os
+import re
+import threading
+import time
+from typing import Optional
+
+from .. import paths
+from ..records import Attempt, make_end
+from ..wire import Json
+from .job_script import NOT_SHARED
+from .listing import Listed, end_by, launch_tag
+
+PULSE_SECONDS = 2.0
+# How long a job must be missing from the queue, and silent, before it counts as gone.
+SILENCE_SECONDS = 10.0
+# NFS may take this long to show a file that another host wrote.
+NETWORK_DELAY = 60.0
+_DELAYING_DISKS = re.compile(r"nfs|cifs|smb|afs|fuse\.|beegfs")
+
+
+def launch_folder(spec: Json) -> str:
+    return paths.launch_folder(spec["root"], spec["project"], spec["launch"])
+
+
+def link_of(attempt: Attempt) -> int:
+    """Which job of the launch's chain runs the attempt."""
+    return int(attempt.number - attempt.spec["first_attempt"])
+
+
+def tag_of(attempt: Attempt, handle: Json, link: Optional[int] = None) -> str:
+    return launch_tag(attempt.spec["launch"], handle["part"], link_of(attempt) if link is None else link)
+
+
+def job_log(attempt: Attempt, handle: Json) -> Optional[str]:
+    """The end of what the scheduler and the job's script printed; None if there is no such file."""
+    name = tag_of(attempt, handle) + ".log" + ("" if handle["index"] is None else "-{}".format(handle["index"]))
+    try:
+        with open(os.path.join(launch_folder(attempt.spec), name), "rb") as file:
+            file.seek(max(0, os.fstat(file.fileno()).st_size - 8192))
+            return file.read().decode("utf-8", "replace")
+    except OSError:
+        return None
+
+
+def has_run(attempt: Attempt) -> bool:
+    return "keeper" in (attempt.started() or {})
+
+
+def touch(path: str) -> None:
+    with contextlib.suppress(OSError), open(path, "ab"):
+        os.utime(path)
+
+
+def age_of(path: str) -> Optional[float]:
+    try:
+        # Opening a file makes NFS ask its server.
+        with open(path, "rb") as file:
+            return max(0.0, time.time() - os.fstat(file.fileno()).st_mtime)
+    except OSError:
+        return None
+
+
+def start_pulse(attempt: Attempt, stop: threading.Event) -> None:
+    def beat() -> None:
+        while not stop.wait(PULSE_SECONDS):
+            with contextlib.suppress(OSError):
+                os.utime(attempt.file("pulse"))
+
+    touch(attempt.file("pulse"))
+    threading.Thread(target=beat, daemon=True).start()
+
+
+def has_settled(attempt: Attempt, job: Optional[Listed]) -> bool:
+    """Whether a job that is over, or not listed at all, can no longer turn out to have an end or to be alive."""
+    patience = _disk_delay(attempt.path) + (0 if job else SILENCE_SECONDS)
+    if not patience:
+        return True
+    if job and job.ended:
+        return time.time() - job.ended >= patience
+    silence = age_of(attempt.file("pulse"))
+    if silence is None:
+        silence = age_of(attempt.file("missed"))
+    if silence is None:
+        touch(attempt.file("missed"))
+    return (silence or 0) >= patience
+
+
+def post_mortem(attempt: Attempt, job: Optional[Listed], log: Optional[str], cause: Optional[str]) -> Json:
+    """The end of an attempt whose job is gone and wrote none."""
+    said = "job {}: {}".format(job.id, job.state) if job else ""
+    if cause:
+        return end_by(cause, said)
+    evidence = "\n".join(([said] if said else []) + (log or "").strip().splitlines()[-8:])
+    if has_run(attempt):
+        if not job:
+            return end_by("node_lost", "it seems: the job left no record, and the scheduler has forgotten it")
+        return make_end("lost", "vanished", "The job ended without a record of how.\n" + evidence)
+    if NOT_SHARED in (log or "") or (job and log is None):
+        fact = "The job could not start: the compute node cannot see or write {}.".format(attempt.spec["root"])
+        cure = "Set the target's `root` to a folder that the login node and the compute nodes share."
+        return make_end("failed", "root_not_shared", "\n".join((fact, evidence, cure)))
+    if evidence:
+        return make_end("failed", "job_failed", "The job ended before it reached the command.\n" + evidence)
+    return make_end(
+        "lost",
+        "never_started",
+        "The scheduler no longer knows the job, and it never started. It may have been cancelled, or the compute "
+        "nodes cannot see {}: the target's `root` must be a shared folder.".format(attempt.spec["root"]),
+    )
+
+
+def _disk_delay(path: str) -> float:
+    try:
+        with open("/proc/self/mounts", encoding="utf-8", errors="replace") as file:
+            mounts = [line.split()[1:3] for line in file]
+    except OSError:
+        return NETWORK_DELAY
+    real = os.path.realpath(path)
+    holders = [(len(place), n, kind) for n, (place, kind) in enumerate(mounts) if paths.is_inside(real, place)]
+    return NETWORK_DELAY if holders and _DELAYING_DISKS.match(max(holders)[2]) else 0.0

@@ -1,15 +1,21 @@
 """The client's part in environments: choosing one, and what has to happen before a launch."""
 
 import contextlib
+import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from msgspec.structs import replace
 
+from ..agent.errors import UsageError, decode_error, encode_error
 from ..agent.wire import Json
 from ..channel.connection import Channel
-from ..config.keys import Job, Target
+from ..config.keys import EnvironmentKeys, Job, Target
 from .report import Reporter
+
+Keys = TypeVar("Keys", bound=EnvironmentKeys)
 
 DEPENDENCY_FILES = ("uv.lock", "pyproject.toml", "requirements.txt", "environment.yml", "environment.yaml")
 # Each of these says where the packages come from.
@@ -28,6 +34,11 @@ DECIDING_KEYS = (
 
 def choose_environment(job: Job, target: Target, paths: Sequence[str], project_root: Path) -> tuple[Job, str | None]:
     """Fills in `requirements` where the job leaves it open. `paths` are the snapshot's. Also returns a summary."""
+    if target.kind == "local" and not job.in_place:
+        job = _anchored(job, project_root)
+        job = replace(
+            job, environments={name: _anchored(keys, project_root) for name, keys in job.environments.items()}
+        )
     line = describe(job)
     if target.kind == "local" or job.requirements is not None or any(getattr(job, key) for key in DECIDING_KEYS):
         return job, line
@@ -36,6 +47,13 @@ def choose_environment(job: Job, target: Target, paths: Sequence[str], project_r
             line = f"built from {name} and cached (-o requirements=false uses the host as it is)"
             return replace(job, requirements=name), line
     return job, line
+
+
+def _anchored(keys: Keys, project_root: Path) -> Keys:
+    """A venv in the project is not in the snapshot, but on this machine it can be used where it is."""
+    paths = {key: project_root / value for key in ("venv", "python", "conda", "image") if (value := getattr(keys, key))}
+    meant = {key: path for key, path in paths.items() if key == "venv" or re.search(r"/|\.sif$", getattr(keys, key))}
+    return replace(keys, **{key: str(path) for key, path in meant.items() if path.exists()})
 
 
 def describe(job: Job) -> str | None:
@@ -62,3 +80,26 @@ def _lists_dependencies(path: Path) -> bool:
 
 def before_launch(channel: Channel, spec: Json, reporter: Reporter) -> None:
     """Does now what the job may be unable to do later, for want of a network."""
+    job = spec["job"]
+    keys = ("requirements",) if spec["scheduler"] == "direct" else ("requirements", "setup", "image")
+    if not any(table.get(key) for table in (job, *job["environments"].values()) for key in keys):
+        return
+    secrets = {name: os.environ[name] for name in job["secrets"] if name in os.environ}
+
+    def look_ahead(wheels_sent: bool) -> Json:
+        for line, _ in channel.stream("environments.look_ahead", draft=spec, secrets=secrets, wheels_sent=wheels_sent):
+            reporter.note(str(line))
+        return channel.result or {}
+
+    answer = look_ahead(wheels_sent=False)
+    if "wheels" in answer:
+        from .wheels import send_wheels
+
+        try:
+            send_wheels(channel, answer["wheels"], reporter)
+        except UsageError as error:
+            answer = {"error": encode_error(error)}
+        else:
+            answer = {} if spec["scheduler"] == "direct" else look_ahead(wheels_sent=True)
+    if "error" in answer:
+        reporter.note(f"{decode_error(answer['error'])}\nThe run will try for itself, and will probably fail.")

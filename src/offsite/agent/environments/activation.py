@@ -1,0 +1,220 @@
+"""What is on the host already: modules, a conda environment, a venv, an interpreter and the site's own lines.
+
+One shell takes these steps, and the variables that it ends with become the job's.
+"""
+
+import os
+import re
+from shlex import quote
+from typing import Dict, List, NamedTuple, Type
+
+from .. import paths
+from ..errors import OffsiteError
+from ..wire import Json
+from . import USES_CONDA, USES_MODULES
+from .cache import digest
+from .workshop import Unavailable, Workshop, write_program
+
+CONDA_HOMES = [
+    *("~/" + name for name in ("miniforge3", "mambaforge", "miniconda3", "anaconda3", "miniconda", "anaconda")),
+    *("/opt/" + name for name in ("conda", "miniforge3", "miniconda3", "anaconda3")),
+    "/usr/local/anaconda3",
+]
+
+# Debian's /etc/profile starts PATH afresh.
+LOG_IN = """
+offsite_path=$PATH
+{
+    . /etc/profile
+    for offsite_file in ~/.bash_profile ~/.bash_login ~/.profile; do
+        [ -r "$offsite_file" ] && { . "$offsite_file"; break; }
+    done
+} >/dev/null 2>&1
+offsite_lost=$(echo "$offsite_path" | tr : '\\n' | grep -vxF "$(echo "$PATH" | tr : '\\n')" | tr '\\n' :)
+PATH=$offsite_lost$PATH
+"""
+FIND_MODULES = """
+for offsite_file in "$MODULESHOME/init/bash" /usr/share/lmod/lmod/init/bash /usr/share/[Mm]odules/init/bash; do
+    command -v module >/dev/null || { [ -r "$offsite_file" ] && . "$offsite_file"; }
+done
+command -v module >/dev/null
+"""
+LEAVE_OTHERS = """
+for offsite_old in "$VIRTUAL_ENV" "$CONDA_PREFIX"; do
+    [ -n "$offsite_old" ] && PATH=$(echo "$PATH" | tr : '\\n' | grep -vxF "$offsite_old/bin" | paste -sd: -)
+    [ -x "$offsite_old/bin/conda" ] && export CONDA_EXE="$offsite_old/bin/conda"
+done
+unset VIRTUAL_ENV PYTHONHOME CONDA_PREFIX CONDA_PREFIX_1 CONDA_PREFIX_2 CONDA_DEFAULT_ENV CONDA_SHLVL
+"""
+# With `set -a` the functions reach a command that is a shell string.
+FIND_CONDA = """
+offsite_conda=
+for offsite_tool in "$CONDA_EXE" conda HOMES "$MAMBA_EXE" micromamba ~/.local/bin/micromamba ~/bin/micromamba; do
+    case $offsite_tool in *mamba) offsite_hook="shell hook -s bash" ;; *) offsite_hook="shell.bash hook" ;; esac
+    command -v "$offsite_tool" >/dev/null || continue
+    offsite_hook=$(CONDA_AUTO_ACTIVATE_BASE=false "$offsite_tool" $offsite_hook) || continue
+    set -a
+    eval "$offsite_hook"
+    case $offsite_tool in *mamba) eval "conda() { ${offsite_tool##*/} \\"\\$@\\"; }" ;; esac
+    set +a
+    offsite_conda=$offsite_tool
+    break
+done
+[ -n "$offsite_conda" ]
+""".replace("HOMES", " ".join(home + "/bin/conda" for home in CONDA_HOMES))
+# What `conda activate` does, for when the folder is known and there may be no conda.
+ENTER_PREFIX = """
+[ -d {0}/conda-meta ] && export CONDA_PREFIX={0} CONDA_DEFAULT_ENV={0} CONDA_SHLVL=1 PATH={0}/bin:"$PATH" &&
+for offsite_file in {0}/etc/conda/activate.d/*.sh; do [ ! -r "$offsite_file" ] || . "$offsite_file" || :; done
+"""
+NOT_THE_JOBS = re.compile(r"offsite_.*|_|SHLVL|PWD|OLDPWD|OFFSITE_PROJECT_DIR")
+
+
+class Step(NamedTuple):
+    script: str
+    fact: str = ""  # without one, the step cannot fail
+    hint: str = ""
+    code: str = "activation_failed"
+    error: Type[OffsiteError] = OffsiteError
+
+
+def module_steps(shop: Workshop) -> List[Step]:
+    names = list(shop.keys["modules"])
+    if shop.keys["modules_file"]:
+        names += re.sub("#.*", "", shop.project.text(shop.keys["modules_file"], "`modules_file`")).split()
+    steps = [Step(LOG_IN)] if names or shop.keys["activate"] or re.search(USES_MODULES, _shell_text(shop)) else []
+    if names:
+        hint = "Unset `modules` for this target, or define `module` in your login profile."
+        steps.append(Step(FIND_MODULES, "This host has no `module` command.", hint, "no_modules", Unavailable))
+    elif steps:
+        steps.append(Step(FIND_MODULES))
+    for name in names:
+        hint = "`module spider {}` on the host lists what there is.".format(name.partition("/")[0])
+        steps.append(Step("module load " + quote(name), "Module {} did not load.".format(name), hint, "no_module"))
+    return steps
+
+
+def _shell_text(shop: Workshop) -> str:
+    command = shop.spec["command"]
+    return "\n".join([*shop.keys["activate"], command if isinstance(command, str) else ""])
+
+
+def _located(shop: Workshop, path: str) -> str:
+    """A relative path is looked for in the work folder, then in the home folder."""
+    in_work = os.path.normpath(os.path.join(shop.spec["work"], path))
+    return in_work if path[0] not in "~$" and os.path.lexists(in_work) else paths.expand(path)
+
+
+def conda_steps(shop: Workshop, name: str) -> List[Step]:
+    fact = "There is no conda environment {} on this host.".format(name)
+    hint = 'See `conda env list` there, or build one with requirements = "environment.yml".'
+    if "/" in name:
+        return [Step(ENTER_PREFIX.format(quote(_located(shop, name))), fact, hint, "no_conda_env", Unavailable)]
+    # A login profile is where a conda in an unusual place is set up, and the list of environments knows other condas'.
+    find = "{{ {0}\n}} || {{ {1}\n{2}\n{0}\n}}".format(FIND_CONDA, LOG_IN, LEAVE_OTHERS)
+    listed = "grep -m1 -x {} ~/.conda/environments.txt".format(quote(".*/" + name))
+    enter = 'conda activate {} || {{ offsite_prefix=$({}) && conda activate "$offsite_prefix"; }}'
+    no_tool = "Give the environment's path as `conda`, or name the module that provides conda in `modules`."
+    return [
+        Step(find, "This host has no conda, mamba or micromamba.", no_tool, "no_conda", Unavailable),
+        Step(enter.format(quote(name), listed), fact, hint, "no_conda_env", Unavailable),
+    ]
+
+
+def own_steps(shop: Workshop) -> List[Step]:
+    keys, text = shop.keys, _shell_text(shop)
+    steps = [Step(LEAVE_OTHERS)] if keys["conda"] or keys["venv"] or re.search(r"activate\b", text) else []
+    if re.search(USES_CONDA, text):
+        steps.append(Step(FIND_CONDA))
+    for line in keys["activate"]:
+        script = 'cd "$OFFSITE_PROJECT_DIR" && eval ' + quote(line)
+        steps.append(Step(script, "An `activate` line failed: " + line, "Try it in a login shell on the host."))
+    if keys["conda"]:
+        steps += conda_steps(shop, keys["conda"])
+    if keys["venv"]:
+        venv = _located(shop, keys["venv"])
+        script = '[ -x {0}/bin/python ] && export VIRTUAL_ENV={0} PATH={0}/bin:"$PATH"'.format(quote(venv))
+        hint = "Give its path on the host, or have one built with `requirements`."
+        steps.append(Step(script, "There is no virtual environment at {}.".format(venv), hint, "no_venv", Unavailable))
+    if keys["python"]:
+        name = re.sub(r"^(?=\d)", "python", keys["python"])
+        name = _located(shop, name) if "/" in name else name
+        script = (
+            'offsite_python=$(command -v {0} || PATH=$PATH:~/.local/bin uv python find {0}) && [ -x "$offsite_python" ]'
+        )
+        hint = "Give the path of one on the host as `python`, or load it with `modules`."
+        fact = "There is no interpreter {}.".format(name)
+        steps.append(Step(script.format(quote(name)), fact, hint, "no_python", Unavailable))
+    return steps
+
+
+def activate(shop: Workshop, steps: List[Step]) -> Dict[str, str]:
+    """Takes the steps, and returns what the shell found: `python`, and the `first` that was there before."""
+    find_python = "$(command -v python3 || command -v python)"
+    lines = ["exec 3>&1 1>&2", "offsite_python= offsite_first=" + find_python]
+    for step in steps:
+        on_failure = "exit 1" if step.fact else ":"
+        lines += ["printf . >&3", "eval {} 3>&- || {}".format(quote(step.script), on_failure), "set +eu"]
+    lines += [
+        "export offsite_first offsite_python=${offsite_python:-" + find_python + "}",
+        "printf '\\0' >&3; env -0 >&3",
+    ]
+    either_shell = 'command -v bash >/dev/null && exec bash -c "$0"; eval "$0"'
+    top = shop.top() if shop.keys["activate"] else "/"
+    reply = shop.run(["/bin/sh", "-c", either_shell, "\n".join(lines)], capture=True, OFFSITE_PROJECT_DIR=top)
+    taken, finished, listing = reply.stdout.partition("\0")
+    if not finished:
+        failed = steps[min(len(taken), len(steps)) - 1] if taken and steps else Step("")
+        if shop.container and not failed.fact:
+            raise shop.container.start_failure(reply)
+        raise failed.error(failed.fact or "The login profile ended the shell.", reply.stderr, failed.hint, failed.code)
+    after = {name: value for name, _, value in (item.partition("=") for item in listing.split("\0")) if name}
+    shop.env = {name: value for name, value in after.items() if not NOT_THE_JOBS.fullmatch(name)}
+    for name, value in shop.order.variables.items():
+        # The job's own variables stand, unless a step has only added folders to one.
+        if ":{}:".format(value) not in ":{}:".format(shop.env.get(name)):
+            shop.env[name] = value
+    return {"python": after.get("offsite_python", ""), "first": after.get("offsite_first", "")}
+
+
+def enter_existing(shop: Workshop) -> None:
+    keys, packages_before = shop.keys, shop.env.get("PYTHONPATH")
+    steps = ([] if shop.container else module_steps(shop)) + own_steps(shop)
+    found: Dict[str, str] = {}
+
+    def first_time(_: str) -> Json:
+        found.update(activate(shop, steps))
+        return {}
+
+    if keys["activate"]:
+        # Tools such as vsc-venv install at their first call, which runs that start together must not all make.
+        entry = shop.entry("activate", keys["activate"], shop.project.mentioned(keys["activate"]))
+        if shop.order.may_build:
+            shop.obtain(entry, "what `activate` sets up", first_time)
+    found = found or activate(shop, steps)
+    shop.python = found["python"] or None
+    moved = found["python"] != found["first"] and not keys["python"]
+    given = keys["conda"] or keys["venv"] or shop.container
+    shop.layered = bool(given or moved or shop.env.get("PYTHONPATH") != packages_before)
+    real = os.path.realpath(shop.python) if shop.python and not shop.container else None
+    shop.inputs.append(
+        [
+            shop.python,
+            real,
+            shop.layered,
+            shop.env.get("LOADEDMODULES") if keys["modules"] or keys["modules_file"] else None,
+        ]
+    )
+    if keys["python"] and shop.python:
+        _stand_in_front(shop, shop.python)
+
+
+def _stand_in_front(shop: Workshop, python: str) -> None:
+    """Makes `python` and `python3` mean this interpreter. A link to it would lose its venv."""
+    if os.path.dirname(python) not in ("/usr/bin", "/bin"):
+        shop.put_first("PATH", os.path.dirname(python))
+    folder = shop.shelf("python-" + digest(python))
+    for program in (os.path.join(folder, name) for name in ("python", "python3")):
+        if not os.access(program, os.X_OK):
+            write_program(program, '#!/bin/sh\nexec {} "$@"\n'.format(quote(python)))
+    shop.put_first("PATH", folder)

@@ -1,0 +1,135 @@
+"""Puts an environment together from its keys, lowest layer first, and chooses among `environments`."""
+
+import contextlib
+import os
+from typing import Dict, Iterator, List, Tuple
+
+from .. import files, records
+from ..placeholders import fill_shell, fill_text
+from ..wire import Json
+from . import KEYS, Context, import_roots, machine
+from .activation import activate, enter_existing, module_steps
+from .cache import cache_folder
+from .project import project_of
+from .workshop import Order, Unavailable, Workshop
+
+SHELL_KEYS = ("activate", "setup", "prepare")
+
+
+def choices(spec: Json) -> List[Tuple[str, Json]]:
+    """Each of `environments`, laid over the job's own keys. A job that names an image has chosen already."""
+    job, values = spec["job"], spec["vars"]
+    tables = {} if job["image"] or job["dockerfile"] else job["environments"]
+
+    def filled(key: str, value: object) -> object:
+        if isinstance(value, str):
+            return fill_shell(value, values, {}) if key in SHELL_KEYS else fill_text(value, values)
+        if isinstance(value, dict):
+            return {name: filled(key, item) for name, item in value.items()}
+        return [filled(key, item) for item in value] if isinstance(value, list) else value
+
+    def laid_over(key: str, table: Json) -> object:
+        if key == "build_args":
+            return dict(job[key], **table.get(key, {}))
+        return job[key] if table.get(key) in (None, []) else table[key]
+
+    return [
+        (name, {key: filled(key, laid_over(key, table)) for key in KEYS})
+        for name, table in (tables or {"": {}}).items()
+    ]
+
+
+def assemble(order: Order, keys: Json) -> Workshop:
+    shop = Workshop(order, keys)
+    if keys["image"] or keys["dockerfile"]:
+        from .containers import Container
+
+        if keys["modules"] or keys["modules_file"]:
+            activate(shop, module_steps(shop))
+        shop.container = Container(shop)
+        shop.env = shop.container.variables()
+    enter_existing(shop)
+    own: List[str] = []
+    if keys["requirements"] or keys["setup"]:
+        from .building import Build
+
+        own = Build(shop).apply()
+    shop.put_first("PYTHONPATH", *import_roots(order.spec, [".", *own]))
+    shop.facts.update(python=shop.python)
+    return shop
+
+
+def first_that_works(order: Order, among: List[Tuple[str, Json]]) -> Workshop:
+    passed_over = []
+    for name, keys in among:
+        try:
+            with _pinned(order, keys):
+                shop = assemble(order, keys)
+        except Unavailable as error:
+            if not name:
+                raise
+            passed_over.append(
+                "{}: {}".format(name, "; ".join([error.fact.rstrip("."), *error.evidence.splitlines()[-5:]]))
+            )
+            order.say("Not using environment " + passed_over[-1])
+        else:
+            shop.facts.update(name=name or None)
+            return shop
+    hint = "Install one of the missing tools on the host, or add an environment that needs none."
+    raise Unavailable(
+        "None of the job's `environments` works on this host.", "\n".join(passed_over), hint, "no_environment"
+    )
+
+
+@contextlib.contextmanager
+def _pinned(order: Order, keys: Json) -> Iterator[None]:
+    """The pinning stays for the job to inherit, unless this choice is given up."""
+    if keys["numa_node"] is None or not order.context:
+        yield
+        return
+    before = machine.pin_to_numa_node(keys["numa_node"])
+    try:
+        yield
+    except Unavailable:
+        os.sched_setaffinity(0, before)
+        raise
+
+
+def order_for(context: Context, variables: Dict[str, str], may_build: bool) -> Order:
+    attempt = context.attempt
+    secrets = list(records.read_secrets(attempt).values())
+    say = attempt.note if may_build else lambda _: None
+    return Order(
+        attempt.spec, project_of(attempt.spec), context.inherited, variables, secrets, say, "", may_build, context
+    )
+
+
+def prepare(context: Context, variables: Dict[str, str]) -> Workshop:
+    shop = first_that_works(order_for(context, variables, may_build=True), choices(context.attempt.spec))
+    if shop.keys["prepare"]:
+        from .preparing import prepare_code
+
+        prepare_code(shop, context.attempt)
+    facts = shop.facts
+    parts = [facts["name"], "{image} under {tool}".format(**facts) if shop.container else None, facts["python"]]
+    context.attempt.note("Environment: " + (", ".join(filter(None, parts)) or "no Python"))
+    context.attempt.update_status(environment=facts)
+    return shop
+
+
+def revisit(context: Context, variables: Dict[str, str]) -> Workshop:
+    """The choice that the attempt made, if it got that far."""
+    taken = (context.attempt.status().get("environment") or {}).get("name")
+    among = [choice for choice in choices(context.attempt.spec) if taken in (None, choice[0])]
+    return first_that_works(order_for(context, variables, may_build=False), among)
+
+
+@contextlib.contextmanager
+def temporary_folder(scratch: str) -> Iterator[str]:
+    """Made by whoever needs it."""
+    path = os.path.join(cache_folder(scratch), "launch-" + files.unique_word())
+    try:
+        yield path
+    finally:
+        if os.path.exists(path):
+            files.remove_tree(path)

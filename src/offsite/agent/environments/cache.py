@@ -1,0 +1,152 @@
+"""Things that are built once and shared, under SCRATCH/environments.
+
+KIND-KEY/BUILD/       one try. It is made where it stays, because environments hold their own path.
+KIND-KEY/ready.json   names the try that finished. A killed one is named nowhere, so it is never used.
+KIND-KEY/lock.N       who is building. It saves work and guards nothing: two builders never share a folder.
+KIND-KEY/users/       links to the attempts that used it
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import time
+from typing import Callable, Iterator, List, Optional, Tuple
+
+from .. import files, host, processes
+from ..tools import run_tool
+from ..wire import Json
+
+HEARTBEAT_SECONDS = 5
+STALE_SECONDS = 120  # NFS may hide a heartbeat for a minute
+UNUSED_DAYS = 30
+
+
+def digest(*inputs: object) -> str:
+    return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def cache_folder(scratch: str) -> str:
+    return os.path.join(scratch, "environments")
+
+
+class Entry:
+    def __init__(self, scratch: str, name: str) -> None:
+        self.name = name
+        self.path = os.path.join(cache_folder(scratch), name)
+        self._ready = os.path.join(self.path, "ready.json")
+
+    def ready(self) -> Optional[Json]:
+        """What the build returned, and its `folder`. None also if a purge has taken a file that it `needs`."""
+        built = files.read_cache(self._ready)
+        if not built:
+            return None
+        folder = os.path.join(self.path, built["build"])
+        whole = all(os.path.lexists(os.path.join(folder, path)) for path in ["", *built.get("needs", [])])
+        return dict(built, folder=folder) if whole else None
+
+    def build(self, make: Callable[[str], Json], wanted: Callable[[], bool], say: Callable[[str], None]) -> None:
+        """Calls `make` with an empty folder, if that is still `wanted` once no one else is building."""
+        files.make_private_folder(self.path)
+        with self._locked(say):
+            if not wanted():
+                return
+            name = files.unique_word()[:8]
+            folder = os.path.join(self.path, name)
+            os.mkdir(folder)
+            try:
+                built = make(folder)
+            except BaseException:
+                files.remove_tree(folder)
+                raise
+            files.sync_disk(folder)
+            files.replace_json(self._ready, dict(built, build=name))
+
+    def mark_used(self, attempt_folder: Optional[str]) -> None:
+        with contextlib.suppress(OSError):
+            os.utime(self._ready)
+            if attempt_folder:
+                files.make_private_folder(os.path.join(self.path, "users"))
+                os.symlink(attempt_folder, os.path.join(self.path, "users", digest(attempt_folder)))
+
+    def _newest_lock(self) -> Tuple[int, Optional[Json], float]:
+        """Its number, its holder and its last heartbeat."""
+        endings = (name[len("lock.") :] for name in files.list_folder(self.path) if name.startswith("lock."))
+        number = max((int(ending) for ending in endings if ending.isdigit()), default=0)
+        path = os.path.join(self.path, "lock.{}".format(number))
+        try:
+            return number, files.read_cache(path), os.stat(path).st_mtime
+        except FileNotFoundError:
+            return number, None, 0
+
+    @contextlib.contextmanager
+    def _locked(self, say: Callable[[str], None]) -> Iterator[None]:
+        import threading
+
+        last_seen, since = None, 0.0
+        while True:
+            number, holder, beat = self._newest_lock()
+            # Only this machine's clock is read, since another's may be off.
+            if (number, beat) != last_seen:
+                since = time.monotonic()
+            alive = processes.is_alive(holder) if holder else False
+            if alive or (alive is None and time.monotonic() - since < STALE_SECONDS):
+                if holder and last_seen is None:
+                    say("Waiting for another run on {} to build {}.".format(holder["machine"].split()[0], self.name))
+                last_seen = (number, beat)
+                time.sleep(0.2)
+                continue
+            lock = os.path.join(self.path, "lock.{}".format(number + 1))
+            if files.create_json(lock, processes.identify()):
+                break
+        released = threading.Event()
+
+        def keep_beating() -> None:
+            while not released.wait(HEARTBEAT_SECONDS):
+                with contextlib.suppress(OSError):
+                    os.utime(lock)
+
+        threading.Thread(target=keep_beating, daemon=True).start()
+        try:
+            yield
+        finally:
+            released.set()
+            for older in range(1, number + 2):
+                files.remove(os.path.join(self.path, "lock.{}".format(older)))
+
+    def leftovers(self) -> List[Tuple[str, str]]:
+        """Folders that can go, and why."""
+        _, holder, beat = self._newest_lock()
+        alive = processes.is_alive(holder) if holder else False
+        if alive or (alive is None and time.time() - beat < 3600):
+            return []
+        built = files.read_cache(self._ready) or {}
+        users = [os.path.join(self.path, "users", name) for name in files.list_folder(os.path.join(self.path, "users"))]
+        in_use = any(os.path.isdir(user) and not os.path.exists(os.path.join(user, "end.json")) for user in users)
+        idle = time.time() - os.stat(self._ready if built else self.path).st_mtime > UNUSED_DAYS * 86400
+        if idle and not in_use and built.get("machine") in (None, host.machine()):
+            return [(self.path, "unused for {} days".format(UNUSED_DAYS))]
+        if in_use and built:
+            return []  # perhaps in an earlier build, which a purge or `env build --fresh` has replaced
+        tries = [
+            name for name in os.listdir(self.path) if re.fullmatch("[0-9a-f]{8}", name) and name != built.get("build")
+        ]
+        return [(os.path.join(self.path, name), "unfinished or replaced") for name in sorted(tries)]
+
+
+def collect(scratch: str, dry_run: bool) -> List[str]:
+    lines = []
+    for name in sorted(files.list_folder(cache_folder(scratch))):
+        entry = Entry(scratch, name)
+        for folder, why in entry.leftovers() if os.path.isdir(entry.path) else []:
+            lines.append("{} environment {} ({})".format("would remove" if dry_run else "removed", folder, why))
+            if dry_run:
+                continue
+            if folder == entry.path:
+                removal = (entry.ready() or {}).get("removal")
+                files.remove(os.path.join(folder, "ready.json"))
+                if removal:
+                    run_tool(removal, 120)
+            files.remove_tree(folder)
+    return lines

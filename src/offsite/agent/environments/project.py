@@ -1,0 +1,99 @@
+"""The project's files as they were sent, read without laying them out."""
+
+import os
+import re
+from typing import Dict, Iterable, List, Optional
+
+from .. import files
+from ..errors import OffsiteError
+from ..wire import Json
+
+
+class Project:
+    """Paths count from the project's top. This class reads a folder that is used in place."""
+
+    is_small = False  # whether every file can be listed in no time
+
+    def __init__(self, work: str) -> None:
+        self._work = work
+
+    def read(self, path: str) -> Optional[bytes]:
+        try:
+            with open(os.path.join(self._work, path), "rb") as file:
+                return file.read()
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            return None
+
+    def versions(self, path: str, deep: bool = True) -> Dict[str, str]:
+        """For the file, or each file in the folder, a word that changes when it does."""
+        location = os.path.join(self._work, path)
+        found = [location] if os.path.isfile(location) else []
+        for parent, folders, names in os.walk(location):
+            folders[:] = [name for name in folders if deep and not re.match(r"\.|build$|__py|.*\.egg-info$", name)]
+            found += filter(os.path.isfile, (os.path.join(parent, name) for name in names))
+        return {os.path.relpath(each, self._work): "{0.st_size} {0.st_mtime}".format(os.stat(each)) for each in found}
+
+    def checkout(self, folder: str) -> str:
+        """Where a build finds the files. They are put in `folder` unless they are somewhere already."""
+        return self._work
+
+    def text(self, path: str, key: str) -> str:
+        content = self.read(path)
+        if content is None:
+            hint = "Paths count from the project's top, and files that git ignores are not sent."
+            raise OffsiteError("{} is not among the project's files.".format(path), "named by " + key, hint, "no_file")
+        # `pip freeze > requirements.txt` writes UTF-16 in PowerShell.
+        encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        return content.decode(encoding, "replace").replace("\r\n", "\n")
+
+    def mentioned(self, lines: Iterable[str]) -> List[Dict[str, str]]:
+        """The versions of the files that shell lines name."""
+        words = {word for line in lines for word in re.findall(r"[\w.][\w./+-]*", re.sub(r"\$\{?\w+\}?/", " ", line))}
+        paths = sorted(os.path.normpath(word) for word in words)
+        return [
+            found for found in (self.versions(path, deep=False) for path in paths) if set(found) <= set(paths) and found
+        ]
+
+
+class _Snapshot(Project):
+    is_small = True
+
+    def __init__(self, spec: Json) -> None:
+        from ..tree.store import Contents
+
+        self._spec = spec
+        self._contents = Contents(spec["store"], spec["snapshot"])
+
+    def read(self, path: str) -> Optional[bytes]:
+        path = os.path.normpath(path)
+        for _ in range(8):
+            entry = self._contents.entries.get(path)
+            if entry is None or entry.kind != "l":
+                break
+            path = os.path.normpath(os.path.join(os.path.dirname(path), entry.content))
+        if entry is None or entry.kind not in "fx":
+            return None
+        try:
+            return b"".join(self._contents.read(path))
+        finally:
+            self._contents.close()
+
+    def versions(self, path: str, deep: bool = True) -> Dict[str, str]:
+        path, entries = os.path.normpath(path), self._contents.entries
+        if path in entries:
+            return {path: entries[path].content}
+        prefix = "" if path == "." else path + "/"
+        inside = (name for name in entries if name.startswith(prefix) and (deep or "/" not in name[len(prefix) :]))
+        return {name: entries[name].content for name in inside}
+
+    def checkout(self, folder: str) -> str:
+        from ..tree.store import lay_out
+
+        code = os.path.join(folder, "code")
+        files.make_private_folder(folder)
+        lay_out(self._spec["store"], self._spec["snapshot"], code, folder, lambda _: None)
+        return code
+
+
+def project_of(spec: Json) -> Project:
+    return Project(spec["work"]) if spec["in_place"] else _Snapshot(spec)

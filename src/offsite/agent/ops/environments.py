@@ -1,0 +1,40 @@
+"""What is done for an environment before the launch, while a network and the client are within reach."""
+
+import os
+from typing import Dict, Optional
+
+from ..environments import assembly
+from ..environments.project import project_of
+from ..environments.workshop import NoIndex, NotBuilt, Order, Unavailable
+from ..errors import OffsiteError, encode_error
+from ..placeholders import fill_text
+from ..schedulers import scheduler_of
+from ..serve import Session
+from ..spec import with_paths
+from ..wire import Json
+
+
+def look_ahead(session: Session, draft: Json, secrets: Dict[str, str], wheels_sent: bool) -> Optional[Json]:
+    """Builds on a login node, since compute nodes may have no network. A plain host builds in the run.
+
+    Streams notes. Returns the `wheels` that the client should send, or the `error` that the run will probably meet.
+    """
+    spec = with_paths(draft, session.root, None)
+    job = spec["job"]
+    builds = scheduler_of(spec).queues_attempts
+    if builds and job["cluster"] and (job["modules"] or job["modules_file"] or job["activate"]):
+        return None  # another cluster's software may not even start on this CPU
+    variables = dict({name: fill_text(value, spec["vars"]) for name, value in job["env"].items()}, **secrets)
+    with assembly.temporary_folder(spec["scratch"]) as temporary:
+        say = session.send if builds else lambda _: None
+        project, hidden = project_of(spec), list(secrets.values())
+        order = Order(spec, project, dict(os.environ), variables, hidden, say, temporary, builds, None, not wheels_sent)
+        try:
+            assembly.first_that_works(order, assembly.choices(spec))
+        except NoIndex as error:
+            return {"wheels": error.wanted} if error.wanted else {"error": encode_error(error)}
+        except (NotBuilt, Unavailable):
+            return None  # the node may have what this machine lacks
+        except OffsiteError as error:
+            return {"error": encode_error(error)} if builds else None
+    return None

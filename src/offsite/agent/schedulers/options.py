@@ -23,6 +23,8 @@ class Option(NamedTuple):
     def text(self) -> str:
         if self.value is None:
             return self.name
+        if "\n" in self.value or "\r" in self.value:
+            raise UsageError("The value for {} has a line break.".format(self.name), repr(self.value), "Remove it.")
         return self.name + ("=" if self.name.startswith("--") else " ") + shlex.quote(self.value)
 
 

@@ -1,0 +1,58 @@
+"""OpenPBS and Torque, on the stand-in. The host is given bare, and has its commands only in a login shell."""
+
+import pytest
+from lab import wait_until
+
+FORMS = pytest.mark.parametrize("pbs", [{"form": "pro"}, {"form": "torque"}], indirect=True, ids=["pro", "torque"])
+
+
+@FORMS
+@pytest.mark.case("F17")
+def test_two_nodes(client, pbs):
+    command = 'echo "$(hostname) $OFFSITE_NODE_RANK $OFFSITE_GPUS $CUDA_VISIBLE_DEVICES $(cat word)"'
+    client.write("word", "sent")
+    result = client.run("run", "--on", "pbs", "--nodes", "2", "--gpus", "2", "bash", "-c", command).check()
+    for rank, node in enumerate(pbs.nodes):
+        mask = f"{node.gpus[0].uuid},{node.gpus[1].uuid}" if pbs.server.pro else "0,1"
+        assert f"{node.name} {rank} 2 {mask} sent" in result.stdout
+
+
+@FORMS
+def test_a_sweep_of_chains(client, pbs):
+    command = "echo {{x}} $OFFSITE_ATTEMPT; [ {{x}}$OFFSITE_ATTEMPT != b1 ] || sleep 600"
+    words = ["--name", "s", "--grid", "x=a,b", "--parallel", "1", "--attempts", "3", "--time", "2s"]
+    client.run("run", "--on", "pbs", *words, "bash", "-c", command).check()
+    assert {run["name"]: run["attempt"] for run in client.json("ps", "--all")} == {"s/00": 1, "s/01": 2}
+    assert sum(call.startswith("qsub") for call in pbs.calls) == 3
+    wait_until(lambda: not pbs.jobs(), pbs.jobs)
+
+
+@pytest.mark.case("F37")
+def test_waiting_and_a_server_that_errs(client, pbs):
+    assert "Unknown queue" in client.run("run", "--on", "pbs", "--partition", "nope", "true").check(125).stderr
+    pbs.tamper["qsub"] = lambda reply: (1, "", "qsub: cannot connect to server pbs (errno=15010)\n")
+    for name in ("one", "two"):
+        client.json("run", "-d", "--on", "pbs", "--name", name, "--gpus", "99", "true")
+    pbs.calls.clear()
+    assert [run["reason"] for run in client.json("ps")] == ["blocked", "blocked"]
+    assert len(pbs.calls) == 1
+    (host,) = client.json("gpus", "--on", "pbs")
+    assert host["partitions"][0].items() >= {"name": "workq", "gpus_free": 8, "pending": 2}.items()
+    pbs.tamper["qstat"] = lambda reply: (0, "", "")
+    assert [(run["state"], run["reachable"]) for run in client.json("ps")] == [("queued", False)] * 2
+    pbs.tamper.clear()
+    client.run("stop", "--all").check()
+    assert pbs.jobs() == {}
+
+
+@pytest.mark.case("F36")
+@pytest.mark.parametrize("pbs", [{"history": True}], indirect=True)
+def test_a_lost_node_is_followed_and_a_qdel_is_not(client, pbs):
+    command = "echo started $OFFSITE_ATTEMPT; sleep 600"
+    client.json("run", "-d", "--on", "pbs", "--name", "long", "--attempts", "3", "--time", "1h", "bash", "-c", command)
+    client.wait_for_log("long", "started 1")
+    pbs.nodes[0].power_off()
+    client.wait_for_log("long", "started 2")
+    pbs.sh(f"qdel {client.show('long')['job_id']}").check()
+    assert client.wait_for_state("long", "stopped")["attempt"] == 2
+    wait_until(lambda: not pbs.jobs(), pbs.jobs)

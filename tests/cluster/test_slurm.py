@@ -1,0 +1,153 @@
+"""A real Slurm, through its own commands and through Torque's."""
+
+import json
+import re
+
+import pytest
+from lab import wait_until
+
+WAIT = ["bash", "-c", "echo started $OFFSITE_ATTEMPT; sleep 600 & wait"]
+
+
+def detach(client, *args):
+    return client.json("run", "-d", *args)
+
+
+@pytest.mark.case("T3", "F09", "F20")
+def test_a_bare_login_node_gets_one_sbatch_of_the_script_that_a_dry_run_shows(client, slurm):
+    words = ["--on", "hpc", "--name", "first", "--gpus", "2", "--cpus", "3", "--memory", "2GB", "--time", "90s", "env"]
+    plan = client.run("run", "--dry-run", *words).check().output
+    assert slurm.calls("sbatch") == []
+    slurm.forget_calls()
+    detach(client, *words)
+    wait_until(lambda: not slurm.jobs())
+    assert [call.split()[0] for call in slurm.calls()] == ["sbatch"]
+    (script,) = slurm.login.path("~/.offsite").glob("projects/*/launches/*/*.sh")
+    for line in re.split(r"\b[0-9a-f]{8,}\b|\n", script.read_text()):
+        assert line in plan
+    env = dict(line.partition("=")[::2] for line in client.run("logs", "first").stdout.splitlines())
+    expected = {"CUDA_VISIBLE_DEVICES": "0,1", "SLURM_CPUS_PER_TASK": "3", "SLURM_MEM_PER_NODE": "2048"}
+    assert env.items() >= (expected | {"SCRATCH": "/mnt/scratch/alice"}).items()
+    assert not {"SLURM_NTASKS", "SLURM_PROCID", "SSH_CONNECTION"} & env.keys()
+    run = client.show("first")
+    assert (run["state"], run["gpu_ids"], run["job_id"]) == ("succeeded", [0, 1], env["SLURM_JOB_ID"])
+    (started,) = slurm.login.path("~/.offsite").glob("projects/*/runs/first/attempts/1/started.json")
+    node = slurm.login.lab.hosts[run["hosts"][0]]
+    assert json.loads(started.read_text())["gpu_uuids"] == [node.gpus[0].uuid, node.gpus[1].uuid]
+
+
+@pytest.mark.case("F09", "F23")
+def test_from_the_login_node_nothing_of_the_submitter_reaches_the_job(lab, slurm):
+    client = lab.client(machine=slurm.login)
+    slurm.intercept("sbatch", 'env >/tmp/submitter; echo "sbatch: using the default account" >&2; exec $real "$@"')
+    env = {"CONDA_PREFIX": "/old", "TOKEN": "hunter2", "SBATCH_PARTITION": "none", "SQUEUE_NAMES": "other"}
+    words = ["--on", "slurm", "--partition", "debug", "--gpus", "A100:1", "--secret", "TOKEN", "env"]
+    result = client.run("run", *words, env=env).check()
+    assert "using the default account" in result.stderr
+    assert "TOKEN=hunter2" in result.stdout
+    assert "CONDA_PREFIX" not in result.stdout
+    assert client.env["PATH"].partition(":")[0] not in re.search(r"(?m)^PATH=.*", result.stdout)[0]
+    assert "hunter2" not in slurm.login.path("/tmp/submitter").read_text()
+
+
+@pytest.mark.parametrize("target", ["hpc", "torque"])
+def test_a_busy_cluster(hpc, slurm, target):
+    slurm.sh("sbatch -N2 --gres=gpu:3 -t 60 -o /dev/null --wrap 'sleep 600'").check()
+    wait_until(lambda: list(slurm.jobs().values()) == ["RUNNING"])
+    refused = hpc.run("run", "--on", target, "--gpus", "2", "--no-queue", "true").check(75)
+    assert "2 of 8 GPUs free" in refused.stderr
+    for name in ("one", "two"):
+        detach(hpc, "--on", target, "--name", name, "--gpus", "all", "--attempts", "2", "--time", "5m", "true")
+    run = wait_until(lambda: (run := hpc.show("one"))["estimated_start"] and run)
+    assert (run["state"], run["reason"]) == ("queued", "resources")
+    slurm.forget_calls()
+    assert len(hpc.json("ps", "--on", target)) == 2
+    assert len(slurm.calls()) == 1
+    (host,) = hpc.json("gpus", "--on", target)
+    load = {"name": "gpu", "gpu_type": "a100", "gpus_total": 8, "gpus_free": 2, "running": 1, "pending": 2}
+    assert host["partitions"][0].items() >= load.items()
+    assert sum(gpu["free"] for gpu in host["gpus"]) == 2
+    hpc.run("stop", "--all").check()
+    assert list(slurm.jobs().values()) == ["RUNNING"]
+    slurm.sh("scancel --me").check()
+
+
+@pytest.mark.case("T3")
+def test_an_sbatch_script_runs_as_it_is(hpc):
+    script = """\
+        #!/bin/bash
+        #SBATCH --job-name=mine --nodes=2 --ntasks-per-node=2
+        #SBATCH --gres=gpu:1 --time=10 --output=logs/%j.out
+        cd "$SLURM_SUBMIT_DIR"
+        echo "once $1 $SLURM_JOB_NAME $SLURM_NTASKS $(ls train.sbatch)"
+        srun bash -c 'echo "task $(hostname) $CUDA_VISIBLE_DEVICES"'
+    """
+    hpc.write("train.sbatch", script)
+    result = hpc.run("run", "--on", "hpc", "--gpus", "2", "train.sbatch", "word").check()
+    tasks = [f"task node{n} 0,1" for n in (1, 1, 2, 2)]
+    assert sorted(result.stdout.splitlines()) == ["once word mine 4 train.sbatch", *tasks]
+    assert "--output=logs/%j.out" in result.stderr
+
+
+def test_the_chosen_cluster_is_used_for_every_call(hpc, slurm):
+    for command in ("qsub", "qstat", "qdel", "squeue", "scancel"):
+        slurm.intercept(command, '[ "$LAB_CLUSTER" = beta ] || exit 9; exec $real "$@"')
+    hpc.write("job.pbs", '#!/bin/bash\n#PBS -l nodes=1:ppn=2:gpus=1\ncd $PBS_O_WORKDIR; ls "$0"\nsleep 600\n')
+    assert "gamma" in hpc.run("run", "--on", "torque", "-o", "cluster=gamma", "true").check(2).stderr
+    run = detach(hpc, "--on", "torque", "-o", "cluster=beta", "--attempts", "2", "job.pbs")
+    hpc.wait_for_log(run["name"], "job.pbs")
+    assert hpc.show(run["name"]).items() >= {"reachable": True, "gpu_ids": [0]}.items()
+    hpc.run("stop", run["name"]).check()
+    assert slurm.calls("qdel")
+
+
+@pytest.mark.case("F22")
+def test_the_cluster_in_sbatchs_reply_is_kept(hpc, slurm):
+    slurm.intercept("sbatch", 'echo "$($real --hold "$@");alpha"')
+    for command in ("squeue", "scancel"):
+        slurm.intercept(command, '[ "$1" = --clusters=alpha ] && exec $real "${@:2}"')
+    run = detach(hpc, "--on", "hpc", "true")
+    assert hpc.show(run["name"])["reason"] == "held"
+    hpc.run("stop", run["name"]).check()
+
+
+@pytest.mark.parametrize("target", ["hpc", "torque"])
+def test_a_sweep_is_an_array_within_the_sites_limit(hpc, slurm, target):
+    tool = {"hpc": "sbatch", "torque": "qsub"}[target]
+    refusal = "echo 'error: Invalid job array specification' >&2; exit 1"
+    slurm.intercept(tool, f'[[ "$*" = *[=\\ ]0-[2-9]* ]] && {{ {refusal}; }}; exec $real "$@"')
+    alone = "mkdir ~/turn && echo trial {{x}} && sleep 0.2 && rmdir ~/turn"
+    hpc.run("run", "--on", target, "--name", "s", "--grid", "x=a,b,c", "--parallel", "1", "bash", "-c", alone).check()
+    assert [hpc.run("logs", f"s/0{n}").stdout for n in range(3)] == [f"trial {x}\n" for x in "abc"]
+    assert len(slurm.calls(tool)) == 3
+
+
+@pytest.mark.case("F33", "F34")
+def test_a_chain_carries_on_after_preemption_and_node_loss_but_not_after_a_cancel(lab, client, slurm):
+    def running(attempt):
+        client.wait_for_log("long", f"started {attempt}")
+        return client.show("long")
+
+    slurm.login.write("/etc/slurm/slurm.conf", slurm.login.path("/etc/slurm/slurm.conf").read_text() + PREEMPTION)
+    slurm.stop_controller()
+    slurm.start_controller()
+    detach(client, "--on", "hpc", "--name", "long", "--gpus", "4", "--attempts", "5", "-o", "grace=1s", *WAIT)
+    running(1)
+    slurm.sh("sbatch -p urgent -N2 --gres=gpu:4 -o /dev/null --wrap true", user="bob").check()
+    (node,) = running(2)["hosts"]
+    lab.hosts[node].power_off()
+    slurm.sh(f"scontrol update nodename={node} state=down reason=power", user=None).check()
+    slurm.sh(f"scancel {running(3)['job_id']}").check()
+    run = client.wait_for_state("long", "stopped")
+    assert (run["attempt"], run["reason"]) == (3, "cancelled")
+    wait_until(lambda: not slurm.jobs(), slurm.jobs)
+    ends = sorted(slurm.login.path("~/.offsite").glob("projects/*/runs/long/attempts/*/end.json"))
+    assert [json.loads(end.read_text())["reason"] for end in ends] == ["preempted", "node_lost", "cancelled"]
+    assert client.run("logs", "long", "--attempt", "2").stdout == "started 2\n"
+
+
+PREEMPTION = """\
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+PartitionName=urgent Nodes=ALL PriorityTier=9
+"""

@@ -1,1 +1,23 @@
-"""Run your training command, unchanged, on any GPUs you can reach."""
+"""Run your training command, unchanged, on any GPUs you can reach.
+
+The names in `__all__` are the public API. Every submodule is private.
+"""
+
+# The package is imported on every command, so the API is loaded only when it is used.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ._api import Run, get, gpus, run, runs
+    from .agent.errors import BusyError, OffsiteError, UnreachableError, UsageError
+
+__all__ = ["BusyError", "OffsiteError", "Run", "UnreachableError", "UsageError", "get", "gpus", "run", "runs"]
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module 'offsite' has no attribute {name!r}")
+    from . import _api
+    from .agent import errors
+
+    # This also puts the function `runs` in place of the private package that importing the API has bound to the name.
+    globals().update({each: getattr(errors if each.endswith("Error") else _api, each) for each in __all__})
+    return globals()[name]

@@ -95,7 +95,6 @@ def main() -> None:
     for existing in filter(os.path.isdir, (hello["root"], os.path.dirname(folder), folder)):
         check_private(existing)
     early: List[Tuple[Dict[str, Any], bytes]] = []
-    sys.path.insert(0, folder)
     if not os.path.isdir(folder):
         import zlib
 
@@ -112,6 +111,7 @@ def main() -> None:
                 hello["cache_error"] = [error.errno, error.strerror, hello["root"]]
         if not os.path.isdir(folder):
             sys.meta_path.insert(0, FromMemory(folder, sources))
+    sys.path.insert(0, folder)
     serve = importlib.import_module(PACKAGE + ".serve")
     say(hello, "ready")
     serve.main(sys.stdin.buffer, early, hello)

@@ -4,7 +4,7 @@ import json
 import os
 import signal
 import sys
-from typing import List, Optional
+from typing import List, Optional, Set
 
 from . import keeper, processes
 from .records import Attempt, RunFolder
@@ -17,7 +17,7 @@ def main(arguments: List[str]) -> int:
     signal.signal(signal.SIGHUP, lambda *_: None)
     reserved: Optional[Allocation] = Claimed.from_word(arguments[0]) if arguments[0] else None
     orders = json.loads(sys.stdin.read() or "[]")
-    keepers = set()
+    keepers: Set[int] = set()
     for position, (path, number, launch) in enumerate(orders):
         attempt = Attempt(RunFolder(path), number)
         allocation, reserved = reserved, None

@@ -14,7 +14,7 @@ from .spec import marker_of
 from .wire import Json
 
 # Ends that are neither the job's doing nor the user's, after which a scheduler's next job carries on.
-INTERRUPTIONS = ("preempted", "node_lost")
+INTERRUPTIONS = ("preempted", "node_lost", "node_failure")
 
 
 def failure(error: OffsiteError) -> Json:
@@ -45,11 +45,17 @@ def outcome(attempt: Attempt, fallback: Json) -> Json:
 
 
 def clear_node(attempt: Attempt, own_descendants: bool) -> None:
+    # Before, because a client under sudo ends only with its container, and after, for one that was being made.
+    _remove_containers(attempt)
     survivors = processes.kill_all(marker_of(attempt.spec, attempt.number), own_descendants)
     if own_descendants:
         processes.reap()
     if survivors:
         attempt.note("Processes {} would not die, and may still hold GPUs.".format(sorted(survivors)))
+    _remove_containers(attempt)
+
+
+def _remove_containers(attempt: Attempt) -> None:
     try:
         environments.clean_up(attempt)
     except Exception as error:

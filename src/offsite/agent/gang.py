@@ -94,7 +94,7 @@ class Meeting:
             files.make_private_folder(os.path.join(run.path, "attempts"))
             files.replace_json(os.path.join(run.path, "run.json"), {"format": FORMAT, "id": spec["id"]})
             run.take_slot(attempt.number, "spec.json", spec)
-            keeper = host.agent_command("keeper", run.path, str(attempt.number), spec["launch"])
+            keeper = host.agent_command("keeper", run.path, str(attempt.number), attempt.spec["launch"])
             with open(attempt.notes, "ab") as notes:
                 words = self.allocation.rank_command(rank, keeper)
                 started.append(subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=notes, stderr=notes))

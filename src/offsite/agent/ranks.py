@@ -119,9 +119,9 @@ class Leader(_Rank):
                 self.lose("Node {} ({}) stopped answering.".format(rank, self.names[rank]))
         missing = [rank for rank in range(1, self.size) if rank not in self.peers]
         if missing and time.monotonic() > self.gather_by:
-            message = "Nodes {} never reached node 0 at {}. A firewall between the hosts is the usual cause."
+            problem = "Nodes {} never reached node 0 at {}. A firewall between the hosts is the usual cause."
             address = "{}:{}".format(host.hostname(), self.listener.getsockname()[1])
-            self.verdict = self.verdict or make_end("failed", "node_unreachable", message.format(missing, address))
+            self.verdict = self.verdict or make_end("failed", "node_unreachable", problem.format(missing, address))
 
     def is_ready(self, checkpoint: Optional[str]) -> None:
         super().is_ready(checkpoint)

@@ -92,10 +92,10 @@ def _lay_out(attempt: Attempt) -> None:
         store.lay_out(spec["store"], spec["snapshot"], spec["work"], attempt.run.path, attempt.note)
         if not spec["job"]["cwd"]:
             os.makedirs(spec["cwd"], exist_ok=True)  # the subfolder may hold no file that was sent
-    if spec["archive"] and spec["rank"] == 0:
-        results.restore(spec, attempt.run.path, attempt.note)
     if spec["data"]:
         data.link_data(spec, attempt.note)
+    if spec["archive"] and spec["rank"] == 0:
+        results.restore(spec, attempt.run.path, attempt.note)
     os.makedirs(spec["output"], exist_ok=True)
     disk = os.statvfs(spec["output"])
     if disk.f_blocks and disk.f_bavail * disk.f_frsize < LEAST_FREE_BYTES:

@@ -10,6 +10,7 @@ From the client:
   command             a string for bash or a list of words, placeholders not yet filled
   command_name        a short name for it
   script              the path of the user's own batch script under the work folder, or None; and `script_text`
+  from_script         the job keys whose values are that script's own
   vars, words         placeholders that stand for one value, and for several words
   config, config_text for {{config}}: a path under the work folder, or a trial's content
   gpus                {"count": N or "all", "type": T or None} for each node, or None if not asked for

@@ -195,7 +195,7 @@ class _Watch:
         # Each process is asked once. Those whose parent has gone come to the top, and are asked in their turn.
         pids = [pid for pid in processes.through_shells(known, self._tops(known)) if pid not in self.asked]
         self.asked.update(pids)
-        processes.send(pids, signal.SIGTERM)
+        environments.send(self.attempt, pids, signal.SIGTERM)
         if time.monotonic() >= self.kill_leftovers_at:
             processes.send(processes.descendants(known, os.getpid()), signal.SIGKILL)
 
@@ -206,7 +206,7 @@ class _Watch:
             self.attempt.note(
                 "No process of the job handles {}, so it was not sent.".format(signal.Signals(number).name)
             )
-        processes.send(pids, number)
+        environments.send(self.attempt, pids, number)
         return bool(pids)
 
     def _tops(self, known: Dict[int, processes.Process]) -> List[processes.Process]:

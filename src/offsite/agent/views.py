@@ -72,6 +72,8 @@ def view_of(attempt: Attempt, sighting: Optional[Sighting] = None) -> Json:
         "estimated_start": None if ran or end else sighting.estimated_start,
         "last_attempt": spec["last_attempt"],
         "work_folder": spec["work"],
+        "label": spec.get("label"),
+        "settings": spec.get("settings"),
         # The client keeps these to itself.
         "_launch": spec["launch"],
         "_place": spec["place"],

@@ -8,8 +8,8 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import IO, Any, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
 
 from ..agent.errors import OffsiteError, UnreachableError, UsageError, decode_error
 from ..agent.host import START_PYTHON
@@ -18,8 +18,6 @@ from . import bundle, ssh
 from .place import Place
 
 Items = Iterable[tuple[Any, bytes]]
-Result = TypeVar("Result")
-Subject = TypeVar("Subject")
 
 MAX_BANNER = 2**20
 CROWDED_RETRIES = 8
@@ -27,7 +25,7 @@ _one_prompt = threading.Lock()
 
 
 class Channel:
-    """Requests are answered in order. Not for use by two threads at once."""
+    """Requests are answered in order, and threads take turns."""
 
     cache_agent = True  # a dry run turns this off, and then leaves nothing on a host
     may_prompt = True
@@ -42,20 +40,24 @@ class Channel:
         self._unanswered = 0
         self._opening: Json | None = None  # the first request, sent again if the login has to be
         self._logins = 0
+        self._turn = threading.RLock()
         self._link = _Link(place, prompt=False)
 
     def call(self, op: str, /, **args: Any) -> Any:
-        for _ in self.stream(op, None, **args):
-            pass
-        return self.result
+        with self._turn:
+            for _ in self.stream(op, None, **args):
+                pass
+            return self.result
 
     def post(self, op: str, /, items: Items = (), **args: Any) -> None:
         """Sends a request without waiting. If it fails, the next call raises its error."""
-        self._request(op, items, args)
+        with self._turn:
+            self._request(op, items, args)
 
     def stream(self, op: str, /, items: Items | None = None, **args: Any) -> Iterator[tuple[Any, bytes]]:
         """Yields what the agent streams, and leaves its reply in `result`. Leaving early closes the channel."""
         failure: OffsiteError | None = None
+        self._turn.acquire()
         try:
             self._request(op, items, args)
             while self._unanswered:
@@ -71,6 +73,7 @@ class Channel:
         finally:
             if self._unanswered:
                 self.close()
+            self._turn.release()
         if failure:
             raise failure
 
@@ -79,6 +82,8 @@ class Channel:
         self._link.close()
 
     def _request(self, op: str, items: Items | None, args: Json) -> None:
+        if self.closed:
+            raise ssh.explain(self.place, self._link.last_words())
         request = {"op": op, "args": args}
         if items is not None and not self._link.greeted.is_set():
             self.call("status.hello")  # a stream can be neither repeated nor held back by the loader
@@ -146,6 +151,7 @@ class _Link:
             raise UsageError(f"{words[0]} is not installed.", "", "Install the OpenSSH client.", "no_ssh") from None
         assert self._process.stdin and self._process.stdout and self._process.stderr
         self._stdin = self._process.stdin
+        _widen(self._stdin, self._process.stdout)
         self.writer = FrameWriter(self._stdin)
         hello = {"marker": self._marker, "agent": bundle.agent_hash(), "cache": Channel.cache_agent}
         with contextlib.suppress(OSError):
@@ -194,7 +200,9 @@ class _Link:
             self.settled.set()
             self._frames.put(({"alive": True}, b""))
             while True:
-                self._frames.put(read_frame(source))
+                frame = read_frame(source)
+                if "alive" not in frame[0] or self._frames.empty():  # nobody reads them during a long upload
+                    self._frames.put(frame)
         except (EOFError, OSError, ValueError, OffsiteError) as error:
             self.settled.set()
             self._frames.put(error if isinstance(error, OffsiteError) else EOFError())
@@ -212,6 +220,16 @@ class _Link:
         raise EOFError
 
 
+def _widen(*pipes: IO[bytes]) -> None:
+    """Larger pipes mean fewer switches between processes in a bulk transfer."""
+    if sys.platform == "linux":
+        with contextlib.suppress(ImportError, OSError):
+            import fcntl
+
+            for pipe in pipes:
+                fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 2**20)
+
+
 _open: dict[Place, Channel] = {}
 
 
@@ -226,24 +244,3 @@ def open_channel(place: Place) -> Channel:
 def close_channels() -> None:
     while _open:
         _open.popitem()[1].close()
-
-
-def in_parallel(task: Callable[[Subject], Result], subjects: Sequence[Subject]) -> list[Result | OffsiteError]:
-    """Each subject's result or error, in order. Ctrl-C does not wait for the threads."""
-    results: dict[int, Any] = {}
-
-    def work(position: int) -> None:
-        try:
-            results[position] = task(subjects[position])
-        except Exception as error:
-            results[position] = error
-
-    threads = [threading.Thread(target=work, args=[position], daemon=True) for position in range(len(subjects))]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    for result in results.values():
-        if isinstance(result, Exception) and not isinstance(result, OffsiteError):
-            raise result
-    return [results[position] for position in range(len(subjects))]

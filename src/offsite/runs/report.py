@@ -3,6 +3,8 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
+from ..agent.wire import Json
+
 
 class Reporter:
     def note(self, text: str) -> None:
@@ -10,6 +12,12 @@ class Reporter:
 
     def output(self, data: bytes) -> None:
         """The job's own output."""
+
+    def notes(self, data: bytes) -> None:
+        """What the host says about an attempt, such as the output of building its environment."""
+
+    def changed(self, before: Json, now: Json) -> None:
+        """A followed run's view has changed."""
 
     @contextlib.contextmanager
     def transfer(self, label: str, total_bytes: int) -> Iterator[Callable[[int], None]]:

@@ -47,7 +47,7 @@ def remove(session: Session, refs: List[Json], only_relocated: bool = False) -> 
 
 def clean(session: Session, project: str, scratch: str, dry_run: bool) -> List[str]:
     """Collects what no run needs, and returns a line for each thing. Results are never among them."""
-    from ..tree import store
+    from ..tree import data, store
 
     scratch = paths.expand(scratch) if scratch else session.root
     parents = [records.runs_folder(session.root, project), records.ranks_folder(session.root, project)]
@@ -67,9 +67,13 @@ def clean(session: Session, project: str, scratch: str, dry_run: bool) -> List[s
         if not dry_run:
             files.remove_tree(path)
     if not dry_run and not any(view.get("_unreadable") for view in found):
-        needed = {spec["snapshot"] for run in runs for spec in _specs(run) if spec["snapshot"]}
-        freed = store.collect(paths.code_store(scratch, project), needed)
-        lines += ["removed {} bytes of code that no run uses".format(freed)] if freed else []
+        specs = [spec for run in runs for spec in _specs(run)]
+        freed = store.collect(
+            paths.code_store(scratch, project), {spec["snapshot"] for spec in specs if spec["snapshot"]}
+        )
+        in_use = [path for spec in specs for path in spec["data"].values()]
+        freed += data.collect_data(paths.data_store(scratch, project), in_use)
+        lines += ["removed {} bytes of code and data that no run uses".format(freed)] if freed else []
     return lines + environments.collect(scratch, dry_run)
 
 

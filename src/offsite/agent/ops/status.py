@@ -52,6 +52,13 @@ def spec(session: Session, ref: Json) -> Json:
     return records.locate(session.root, ref).latest().spec
 
 
+def trial_fields(session: Session, refs: List[Json]) -> None:
+    """Streams what sets each trial apart from the others."""
+    for ref in refs:
+        own = spec(session, ref)
+        session.send({field: own.get(field) for field in ("label", "settings", "words", "config_text")})
+
+
 def watch(session: Session, refs: List[Json], patience: Optional[float] = None) -> None:
     """Streams the view of each run when it changes, until all have ended or `patience` seconds have passed."""
     watcher = _Watcher(session, [records.locate(session.root, ref) for ref in refs], patience)

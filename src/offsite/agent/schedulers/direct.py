@@ -66,7 +66,8 @@ class Direct(Scheduler):
         if gpus is None and self.target["kind"] == "local":
             return Offer(1, 1)
         cards = self._read()
-        if gpus is None and not cards:
+        # A count that only the command implies is one of CPU processes on a host without GPUs.
+        if not cards and (gpus is None or gpus.get("implied")):
             return Offer(1, 1)
         return _offer(cards, job, gpus or {"count": 1, "type": None})
 

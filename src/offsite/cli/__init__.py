@@ -1,0 +1,108 @@
+"""Private. Parsing and printing only. A command's module is imported when that command runs."""
+
+import importlib
+import os
+import sys
+
+import click
+
+# name: (module, one line for --help). The command is the module's attribute of the same name.
+COMMANDS = {
+    "Run": {
+        "run": ("launch", "Run a command or a named job, here or on a target."),
+        "resume": ("launch", "Start the next attempt of an ended run, here or elsewhere."),
+        "stop": ("control", "End a run, and return once it is gone."),
+        "pipeline": ("pipeline", "Run a named list of steps."),
+    },
+    "Look": {
+        "ps": ("status", "List live and recent runs."),
+        "show": ("show", "Explain a run: its settings, and why it waits or failed."),
+        "logs": ("status", "Print a run's output."),
+        "wait": ("status", "Block until a run ends, and exit as it did."),
+        "gpus": ("gpus", "Show who has which GPU."),
+        "top": ("top", "Watch GPUs, runs and logs live."),
+    },
+    "Files": {
+        "pull": ("transfer", "Bring results home."),
+        "push": ("transfer", "Send data to a target."),
+        "rm": ("control", "Delete a run and its results from its host."),
+        "clean": ("control", "Collect leftovers. Results are never among them."),
+    },
+    "Get inside": {
+        "shell": ("inside", "Open a shell in a run, or in a new allocation."),
+        "exec": ("inside", "Run a command inside a live run."),
+        "attach": ("inside", "Attach to the terminal of a run started with --tmux."),
+        "forward": ("services", "Forward a run's port to this machine."),
+        "tensorboard": ("services", "Open TensorBoard on one or more runs."),
+        "jupyter": ("services", "Open JupyterLab in a run, or in a new allocation."),
+    },
+    "Set up": {
+        "init": ("init", "Write an offsite.toml for this project."),
+        "doctor": ("doctor", "Check that targets are ready, with a cure for each fault."),
+        "env": ("env", "Build or export the job's environment."),
+        "vm": ("vm", "Manage kept cloud machines."),
+        "schema": ("init", "Print the JSON Schema of offsite.toml."),
+        "completion": ("completion", "Print the shell completion script."),
+    },
+}
+_MODULES = {name: module for group in COMMANDS.values() for name, (module, _) in group.items()}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            if ctx.resilient_parsing:
+                return None
+            from ..config.text import suggestion
+
+            raise click.UsageError(f"There is no command {cmd_name!r}. {suggestion(cmd_name, _MODULES)}", ctx)
+        module = importlib.import_module(f".{_MODULES[cmd_name]}", __package__)
+        return next(c for c in vars(module).values() if isinstance(c, click.Command) and c.name == cmd_name)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, group in COMMANDS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(11), line) for name, (_, line) in group.items()])
+
+
+def set_debug(ctx: click.Context, _: click.Parameter, value: bool) -> None:
+    if value:
+        os.environ["OFFSITE_DEBUG"] = "1"
+
+
+@click.group(
+    "offsite", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+)
+@click.version_option(package_name="offsite")
+@click.option("--debug", is_flag=True, expose_value=False, callback=set_debug, help="Show a traceback with an error.")
+def offsite() -> None:
+    """Run your training command, unchanged, on any GPUs you can reach, and get the results back.
+
+    \b
+      offsite run python train.py
+      offsite run --on lab --gpus 2 torchrun train.py
+    """
+
+
+def main() -> None:
+    try:
+        status = offsite.main(prog_name="offsite", standalone_mode=False, windows_expand_args=False)
+        sys.stdout.flush()
+    except click.ClickException as error:
+        error.show()
+        status = error.exit_code
+    except (click.Abort, KeyboardInterrupt):
+        status = 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        status = 141
+    except Exception as error:
+        from .console import print_error
+
+        status = print_error(error)
+    if "offsite.cli.common" in sys.modules:
+        sys.modules["offsite.cli.common"].remind()
+    sys.exit(status or 0)

@@ -1,0 +1,71 @@
+"""What most commands share: the workspace, and a few options."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from ..agent.errors import OffsiteError
+from . import set_debug
+from .console import say, styled
+
+if TYPE_CHECKING:
+    from ..runs.workspace import Workspace
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@functools.cache
+def workspace() -> "Workspace":
+    from ..runs.workspace import Workspace
+
+    return Workspace()
+
+
+def remind() -> None:
+    """Every command mentions what costs money unattended."""
+    if workspace.cache_info().currsize:
+        with contextlib.suppress(OffsiteError):
+            providers = [provider for provider in workspace().providers() if provider.makes_machines]
+            for line in dict.fromkeys(line for provider in providers for line in provider.reminders()):
+                say(styled(line, "yellow"))
+
+
+def completer(kind: str) -> Callable[[click.Context, click.Parameter, str], list[str]]:
+    """Completes "runs", "targets" or "jobs" from local files."""
+
+    def complete(_: click.Context, __: click.Parameter, start: str) -> list[str]:
+        from .completion import candidates
+
+        return candidates(kind, start)
+
+    return complete
+
+
+def seconds(_: click.Context, parameter: click.Parameter, text: str | None) -> float | None:
+    """A callback for an option that takes a duration."""
+    from ..config.units import parse_duration
+
+    try:
+        return None if text is None else parse_duration(text)
+    except OffsiteError as error:
+        raise click.BadParameter(f"{error.fact} {error.hint}", param=parameter) from None
+
+
+def command(name: str, **settings: Any) -> Callable[[Callable[..., Any]], click.Command]:
+    """`click.command`, with --debug."""
+    debug = click.option("--debug", is_flag=True, expose_value=False, callback=set_debug, hidden=True)
+    return lambda function: click.command(name, **settings)(debug(function))
+
+
+def run_argument(required: bool = False) -> Callable[[Function], Function]:
+    metavar = "RUN" if required else "[RUN]"
+    return click.argument("name", required=required, metavar=metavar, shell_complete=completer("runs"))
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
+on_option = click.option(
+    "--on", metavar="TARGET", shell_complete=completer("targets"), help="Ask only this target or host."
+)

@@ -1,0 +1,138 @@
+"""Everything that reaches the terminal. Results go to stdout, and all else to stderr."""
+
+import contextlib
+import json
+import os
+import re
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TextIO
+
+import click
+
+from ..agent.errors import as_error
+from ..agent.wire import Json
+from ..runs.report import Reporter
+
+CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+STATE_COLOURS = {"running": "green", "succeeded": "green", "queued": "yellow", "preparing": "yellow", "stopped": None}
+Cell = str | tuple[str, str | None]  # text, or text and its colour
+
+
+def plain(text: object) -> str:
+    """Names and messages come from other people's machines, so codes in them must not reach the terminal."""
+    return CONTROL.sub("?", re.sub(r"\x1b\[[0-9;]*m|\r(?=\n|$)", "", str(text)))
+
+
+def styled(text: object, colour: str | None = None, bold: bool = False) -> str:
+    """Safe text, which is coloured if it ends up on a terminal."""
+    if os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb" or not (colour or bold):
+        return plain(text)
+    return click.style(plain(text), fg=colour, bold=bold or None)
+
+
+def state_cell(view: Json) -> Cell:
+    state = view["state"] or "unknown"
+    return state + ("" if view["reachable"] else "?"), STATE_COLOURS.get(state, "red")
+
+
+def say(text: str = "") -> None:
+    """To stderr. `text` must already be safe: see `plain` and `styled`."""
+    click.echo(text, err=True)
+
+
+def print_json(value: Any) -> None:
+    click.echo(json.dumps(value, indent=2 if sys.stdout.isatty() else None))
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[Cell]]) -> None:
+    """On a terminal the last columns are cut to its width. A pipe gets every character."""
+    cells = [[(cell, None) if isinstance(cell, str) else cell for cell in row] for row in [header, *rows]]
+    texts = [[" ".join(plain(text).split()) for text, _ in row] for row in cells]
+    widths = [max(len(row[column]) for row in texts) for column in range(len(header))]
+    room = (os.get_terminal_size().columns or 80) if sys.stdout.isatty() else sys.maxsize
+    lines = []
+    for number, (row, row_texts) in enumerate(zip(cells, texts, strict=True)):
+        line, left = "", room
+        for (_, colour), text, width in zip(row, row_texts, widths, strict=True):
+            shown = text if len(text) <= left else text[: max(0, left - 1)] + "~" * (left > 0)
+            line += styled(shown, colour, bold=number == 0) + " " * max(0, min(width + 2, left) - len(shown))
+            left = max(0, left - width - 2)
+        lines.append(line.rstrip())
+    click.echo("\n".join(lines))
+
+
+def print_fields(fields: Sequence[tuple[str, object]], to_stderr: bool = False) -> None:
+    """Aligned `name  value` lines, without those that have no value."""
+    shown = [(name, plain(value)) for name, value in fields if value not in (None, "")]
+    width = max((len(name) for name, _ in shown), default=0) + 2
+    for name, value in shown:
+        click.echo(f"  {styled(name.ljust(width), 'cyan')}" + value.replace("\n", "\n  " + " " * width), err=to_stderr)
+
+
+def print_error(error: Exception) -> int:
+    """Returns the exit status."""
+    if os.environ.get("OFFSITE_DEBUG"):
+        import traceback
+
+        traceback.print_exception(error)
+    problem = as_error(error)
+    say(f"{styled('error:', 'red', bold=True)} {plain(problem.fact)}")
+    for line in problem.evidence.splitlines() if problem.code != "internal" else problem.evidence.splitlines()[-1:]:
+        say(f"  {plain(line)}")
+    if problem.hint:
+        say(plain(problem.hint) + (" --debug shows where." if problem.code == "internal" else ""))
+    return problem.exit_status
+
+
+class Console(Reporter):
+    """With `stdout_is_taken`, as by --json, the job's output goes to stderr."""
+
+    def __init__(self, stdout_is_taken: bool = False, tell_changes: bool = True) -> None:
+        self._output = sys.stderr if stdout_is_taken else sys.stdout
+        self._tell_changes = tell_changes
+        self._one_bar = threading.Lock()
+
+    def note(self, text: str) -> None:
+        say(plain(text))
+
+    def output(self, data: bytes) -> None:
+        _write(self._output, data)
+
+    def notes(self, data: bytes) -> None:
+        _write(sys.stderr, data)
+
+    def changed(self, before: Json, now: Json) -> None:
+        if not self._tell_changes:
+            return
+        name = now["name"]
+        if now["attempt"] != before["attempt"]:
+            self.note(f"{name}: attempt {now['attempt']} follows.")
+        if now["ended"] and not before["ended"] and "/" in name:
+            self.note(f"{name} {now['state']}")
+        elif not now["ended"] and now["message"] and now["message"] != before["message"] and "/" not in name:
+            self.note(f"{name}: {now['message']}")
+        elif before["state"] == "queued" and now["state"] in ("preparing", "running") and "/" not in name:
+            self.note(f"{name} has started on {', '.join(now['hosts'])}.")
+
+    @contextlib.contextmanager
+    def transfer(self, label: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
+        """Shown only once it has taken a moment, so that a quick one costs nothing."""
+        from .progress import Bar
+
+        has_turn = self._one_bar.acquire(blocking=False)
+        bar = Bar(plain(label), total_bytes, time.monotonic(), animated=has_turn and sys.stderr.isatty())
+        try:
+            yield bar.advance
+        finally:
+            bar.close()
+            if has_turn:
+                self._one_bar.release()
+
+
+def _write(stream: TextIO, data: bytes) -> None:
+    stream.flush()
+    stream.buffer.write(data)
+    stream.buffer.flush()

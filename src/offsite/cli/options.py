@@ -1,0 +1,92 @@
+"""The options that set a job's keys, for every command that starts one."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from ..agent.errors import UsageError
+from ..agent.wire import Json
+from .common import Function, completer
+
+# flag, metavar (None for a switch), help. The key is the flag's name, unless the flag can be repeated.
+KEY_OPTIONS = (
+    ("--gpus", "N|TYPE[:N]|all", "GPUs for each node; 0 asks for none."),
+    ("--gpu-memory", "SIZE", "The least memory of each GPU, as in 40GB."),
+    ("--gpu-ids", "0,1", "Preferred GPUs."),
+    ("--force", None, "Take the GPUs even when they are busy."),
+    ("--nodes", "N", "Number of nodes."),
+    ("--cpus", "N", "CPUs for each node, on a cluster."),
+    ("--memory", "SIZE", "Memory for each node, on a cluster."),
+    ("--partition", "NAME", "Partition or queue."),
+    ("--tpu", "TYPE", "TPU type, as in v4-32."),
+    ("--spot", None, "Use a preemptible cloud machine."),
+    ("--time", "DURATION", "Limit for each attempt: 45s, 2h, 1d12h or 12:00:00."),
+    ("--attempts", "N", "Attempts for this launch; more follow a time limit or a preemption."),
+    ("--checkpoint", "GLOB", "Where the job saves. {{checkpoint}} is the newest match."),
+    ("--resume-args", "ARGS", "Added to the command once a checkpoint exists."),
+    ("--config", "FILE", "Sent along; fills {{config}}."),
+    ("--image", "IMAGE", "Run in this container image."),
+    ("--ref", "GIT_REF", "Send this commit in place of the working tree."),
+    ("--in-place", "DIR", "Run in this folder on the target; nothing is copied or deleted."),
+    ("--tmux", None, "Give it a terminal that you can attach to."),
+    ("--parallel", "N", "The most trials at once."),
+    ("--keep", None, "Keep the cloud machine afterwards."),
+    ("--vm", "NAME", "Use this kept machine."),
+)
+REPEATED_OPTIONS = (
+    ("--env", "K=V", "Set a variable."),
+    ("--secret", "K", "Pass this variable on from your shell, and keep it out of all records."),
+    ("--env-file", "FILE", "Variables from a file, kept as secrets."),
+    ("--set", "K=V", "Fill {{K}}."),
+    ("-o", "KEY=VALUE", "Override any job or target key."),
+)
+NEW_RUN_OPTIONS = (
+    ("--name", "NAME", "An ended name continues in its folder. Default: generated."),
+    ("--sweep", "FILE", "One trial for each entry of a JSON, YAML, TOML or CSV file."),
+)
+
+
+def job_options(new_run: bool = True) -> Callable[[Function], Function]:
+    """The command receives them as keyword arguments, which `flags_from` turns into keys."""
+    on_help = "A target, `local`, an SSH host, the ending of one, or a pattern. a,b takes the first that can start."
+    options = [click.option("--on", metavar="TARGET", shell_complete=completer("targets"), help=on_help)]
+    for flag, metavar, text in (*(NEW_RUN_OPTIONS if new_run else ()), *KEY_OPTIONS):
+        options.append(click.option(flag, metavar=metavar, is_flag=metavar is None, default=None, help=text))
+    grid = [("--grid", "K=A,B", "One trial for each combination.")] if new_run else []
+    for flag, metavar, text in (*grid, *REPEATED_OPTIONS):
+        options.append(click.option(flag, metavar=metavar, multiple=True, help=text))
+
+    def decorate(function: Function) -> Function:
+        for option in reversed(options):
+            function = option(function)
+        return function
+
+    return decorate
+
+
+def flags_from(options: dict[str, Any]) -> Json:
+    from ..config.flags import merge, parse_overrides
+
+    flags = {key: value for key, value in options.items() if value not in (None, False, ())}
+    overrides = parse_overrides(flags.pop("o", ()))
+    for option, key in (("env", "env"), ("set", "vars")):
+        if option in flags:
+            flags[key] = _pairs(f"--{option}", flags.pop(option))
+    for option, key in (("secret", "secrets"), ("env_file", "env_file")):
+        if option in flags:
+            flags[key] = list(flags.pop(option))
+    if any("=" in name for name in flags.get("secrets", ())):
+        raise UsageError("--secret takes a variable's name, never its value.", "", "Export it, and pass --secret NAME.")
+    if "grid" in flags:
+        from ..config.sweeps import parse_grid
+
+        flags["grid"] = parse_grid(flags["grid"])
+    return merge(overrides, flags)
+
+
+def _pairs(option: str, given: tuple[str, ...]) -> dict[str, str]:
+    for pair in given:
+        if "=" not in pair or pair.startswith("="):
+            raise UsageError(f"{option} {pair[:80]!r} is not K=V.", "", f"For example: {option} SEED=1")
+    return dict(pair.split("=", 1) for pair in given)

@@ -1,0 +1,138 @@
+"""What is printed before and after a launch."""
+
+import contextlib
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import click
+
+from ..agent.errors import OffsiteError
+from ..agent.wire import Json
+from .console import STATE_COLOURS, Console, plain, print_fields, print_json, say, styled
+
+if TYPE_CHECKING:
+    from ..runs.find import Found
+    from ..runs.launch import Launch
+
+SKIPPED_SHOWN = 6
+
+
+def as_value(runs: Sequence["Found"]) -> Json | list[Json]:
+    """For --json: a run is an object, and a sweep a list of them."""
+    return runs[0].public() if len(runs) == 1 else [found.public() for found in runs]
+
+
+def print_launched(launch: "Launch") -> None:
+    from ..config.units import format_size
+
+    view, name, submission = launch.runs[0].view, launch.name, launch.submission
+    hosts = ", ".join(dict.fromkeys(host for found in launch.runs for host in found.view["hosts"]))
+    what = f"{len(launch.runs)} trials" if len(launch.runs) > 1 else f"attempt {view['attempt']}"
+    verb = "is queued on" if view["state"] == "queued" and len(launch.runs) == 1 else "on"
+    job = f", job {view['job_id']}" if view["job_id"] else ""
+    say(styled(name, bold=True) + plain(f" {verb} {hosts} ({what}{job})"))
+    gpus = ", ".join(map(str, view["gpu_ids"] or [])) if len(launch.runs) == 1 else ""
+    sent = f"; sent {submission.sent_files} ({format_size(submission.sent_bytes)})"
+    following = f"offsite logs -f {name} | offsite stop {name} | offsite pull {name}"
+    fields = [("GPUs", gpus or _describe_gpus(submission.gpus)), *_fields(launch, sent), ("tmux", view["tmux_name"])]
+    print_fields(
+        [*fields, ("next", following + (f" | offsite attach {name}" if view["tmux_name"] else ""))], to_stderr=True
+    )
+    _print_notices(launch)
+
+
+def print_plan(launch: "Launch", as_json: bool) -> None:
+    preview = launch.preview()
+    draft = launch.draft
+    snapshot = launch.submission.snapshot(draft)
+    files, skipped = (snapshot.paths, snapshot.skipped) if snapshot else ([], [])
+    _print_notices(launch)
+    if as_json:
+        plan = {"name": launch.name, "target": draft.target.name, "command": draft.command, **preview}
+        trials = [entry["settings"] for entry in launch.entries if "settings" in entry]
+        details = draft.provider.describe(draft.job, len(launch.entries))
+        print_json({**plan, "trials": trials, "files": files, "skipped": skipped, "details": details})
+        return
+    when = "" if preview["starts_now"] else ", after a wait in its queue"
+    click.echo(f"{styled(launch.name, bold=True)} would run on {plain(preview['host'] or draft.target.name)}{when}")
+    text = draft.command if isinstance(draft.command, str) else shlex.join(draft.command)
+    variables = [
+        *(f"{name}={value}" for name, value in draft.job.env.items()),
+        *(f"{s}=(secret)" for s in draft.job.secrets),
+    ]
+    trials_line = len(launch.entries) if len(launch.entries) > 1 else None
+    fields = [("command", text), ("trials", trials_line), ("GPUs", _describe_gpus(preview["gpus"]))]
+    fields += [("variables", "\n".join(variables)), ("fills", "\n".join(f"{k}={v}" for k, v in draft.job.vars.items()))]
+    listed = [("files", "\n".join(files)), ("skipped", "\n".join(skipped))]
+    print_fields([*fields, *(field for field in _fields(launch, "") if field[0] != "skipped"), *listed])
+    if preview["script"]:
+        click.echo("\n" + plain(preview["script"]))
+
+
+def print_ends(runs: Sequence["Found"], with_tail: bool = False) -> None:
+    if len(runs) > 1:
+        counts = Counter(found.view["state"] for found in runs)
+        say(f"{len(runs)} trials: " + ", ".join(f"{count} {plain(state)}" for state, count in counts.items()))
+        return
+    (found,) = runs
+    view = found.view
+    if with_tail and view["started_at"]:
+        from ..runs.follow import Follower
+
+        with contextlib.suppress(OffsiteError):
+            offset = found.channel.call("status.tail", ref=found.ref, attempt=view["attempt"], lines=15)
+            Follower(found, Console(stdout_is_taken=True), offset=offset).read()
+    state = styled(view["state"], STATE_COLOURS.get(view["state"], "red"), bold=True)
+    say(f"{found.name} {state}" + (f": {plain(view['message'])}" if view["message"] else "."))
+    if view["state"] not in ("succeeded", "stopped") and view["ended"]:
+        from .show import print_cause
+
+        with contextlib.suppress(OffsiteError):
+            print_cause(found)
+
+
+def _fields(launch: "Launch", sent: str) -> list[tuple[str, object]]:
+    from ..config.units import format_duration, format_size
+
+    draft = launch.draft
+    job, snapshot = draft.job, launch.submission.snapshot(draft)
+    code, skipped = f"in place, in {job.in_place}" if job.in_place else "the run's own (--sync sends today's)", ""
+    if snapshot:
+        commit = f", commit {snapshot.commit[:8]}" if snapshot.commit else ""
+        edits = f" with {len(snapshot.changed)} uncommitted" if snapshot.changed and commit else ""
+        code = f"{len(snapshot.entries)} files, {format_size(snapshot.size)}{commit}{edits}{sent}"
+        more = len(snapshot.skipped) - SKIPPED_SHOWN
+        skipped = ", ".join(snapshot.skipped[:SKIPPED_SHOWN]) + (
+            f" and {more} more (--dry-run lists all)" if more > 0 else ""
+        )
+    limit = job.time and format_duration(job.time) + (
+        f" for each of {job.attempts} attempts" if job.attempts > 1 else ""
+    )
+    return [
+        ("code", code),
+        ("skipped", skipped),
+        ("LF ends", ", ".join(snapshot.mended[:SKIPPED_SHOWN]) if snapshot else ""),
+        ("env", launch.submission.environment),
+        ("time", limit),
+        ("machine", "\n".join(draft.provider.describe(job, len(launch.entries)))),
+    ]
+
+
+def _print_notices(launch: "Launch") -> None:
+    from ..runs.placement import describe_skip
+
+    job = launch.draft.job
+    notices = [*launch.draft.notices, *launch.submission.notices]
+    notices += [f"Skipped {describe_skip(*each)}" for pool in launch.pools for each in pool.problems().items()]
+    if job.attempts > 1 and not job.checkpoint:
+        notices.append("There is no --checkpoint, so each attempt trusts the command to resume by itself.")
+    for notice in dict.fromkeys(notices):
+        say(styled(notice, "yellow"))
+
+
+def _describe_gpus(gpus: Json | None) -> str:
+    if gpus is None:
+        return "none asked for"
+    return f"{gpus['count']} {gpus['type'] or 'of any type'} for each node" if gpus["count"] else "none"

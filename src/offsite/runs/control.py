@@ -1,0 +1,79 @@
+"""Stops runs, removes them, and collects leftovers."""
+
+import contextlib
+from collections.abc import Sequence
+
+from ..agent.errors import OffsiteError, UnreachableError, UsageError
+from ..agent.wire import Json
+from ..channel.connection import open_channel
+from ..channel.parallel import all_of, in_parallel
+from ..channel.place import Place
+from .find import Found, accept, by_place
+from .report import Reporter
+from .workspace import Workspace
+
+
+def stop(runs: Sequence[Found], reporter: Reporter, settle: bool = True) -> list[Found]:
+    """Returns once they are gone."""
+
+    def stop_at(group: list[Found]) -> list[Found]:
+        first = group[0]
+        if first.view["host"] != first.place.host and not first.view["reachable"]:
+            fact = f"{first.name} is on {first.view['host']}, which does not answer."
+            raise UnreachableError(fact, "", "Try again when it is back.", "unreachable")
+        views = first.channel.call("control.stop", refs=[found.ref for found in group])
+        return accept(first.workspace, first.place, views)
+
+    live = [found.require_readable() for found in runs if not found.view["ended"]]
+    stopped = [found for group in all_of(stop_at, by_place(live)) for found in group]
+    # Rank 0 has told the others. This reaches any that it could not.
+    in_parallel(lambda rank: open_channel(rank[0]).call("control.stop", refs=[rank[1]]), _ranks_of(live))
+    for group in by_place(stopped) if settle else []:
+        group[0].workspace.provider_of(group[0].place).settle(group, False, reporter)
+    now = {found.view["id"]: found for found in stopped}
+    return [now.get(found.view["id"], found) for found in runs]
+
+
+def remove(runs: Sequence[Found], reporter: Reporter, tell_provider: bool = True) -> None:
+    for found in runs:
+        if found.view["ended"] is False:
+            hint = f"Stop it first with `offsite stop {found.name}`, or pass --force."
+            raise UsageError(f"{found.name} is still {found.view['state']}.", "", hint, "live")
+    ranks = _ranks_of(runs)
+    outcomes = in_parallel(lambda rank: open_channel(rank[0]).call("control.remove", refs=[rank[1]]), ranks)
+    for (place, ref), outcome in zip(ranks, outcomes, strict=True):
+        if isinstance(outcome, OffsiteError) and outcome.code != "no_run":
+            reporter.note(f"The files of node {ref['rank']} stay on {place.host}: {outcome.fact}")
+    for group in by_place(runs):
+        workspace, place = group[0].workspace, group[0].place
+        group[0].channel.call("control.remove", refs=[found.ref for found in group])
+        workspace.index.note(place, [], gone=[found.view["id"] for found in group])
+        if tell_provider:
+            workspace.provider_of(place).forget(group, reporter)
+
+
+def clean(workspace: Workspace, on: str | None, dry_run: bool, reporter: Reporter) -> list[Json]:
+    """For each host and provider: `host`, `removed` (lines) and `error`."""
+
+    def clean_at(place: Place) -> list[str]:
+        request = {"project": workspace.project.name, "scratch": place.scratch, "dry_run": dry_run}
+        return list(open_channel(place).call("control.clean", **request))
+
+    places = [place for place in workspace.places(on) if not workspace.provider_of(place).makes_machines]
+    providers = [provider for provider in workspace.providers(on) if provider.makes_machines]
+    hosts = [*(place.host for place in places), *(provider.target.name for provider in providers)]
+    outcomes = in_parallel(clean_at, places) + in_parallel(lambda each: each.clean(dry_run, reporter), providers)
+    return [
+        {"host": host, "removed": [], "error": str(outcome)}
+        if isinstance(outcome, OffsiteError)
+        else {"host": host, "removed": outcome, "error": None}
+        for host, outcome in zip(hosts, outcomes, strict=True)
+    ]
+
+
+def _ranks_of(runs: Sequence[Found]) -> list[tuple[Place, Json]]:
+    ranks = []
+    for found in runs:
+        with contextlib.suppress(OffsiteError):  # their machines may be gone
+            ranks += found.ranks()
+    return ranks

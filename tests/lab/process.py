@@ -12,7 +12,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-PATIENCE = 90
+PATIENCE = int(os.environ.get("LAB_PATIENCE", 90))
 
 
 def wait_until(condition, what="a condition", timeout=PATIENCE):

@@ -1,0 +1,144 @@
+"""Hosts as they really are: noisy, old, hidden, guarded, and sometimes gone."""
+
+import subprocess
+
+import pytest
+from lab import PASSWORD, REPO, bash, gate, held, python36, wait_until
+
+COPY = bash("cp input $OFFSITE_OUTPUT_DIR/copy", "hostname")
+BINARY = bytes(range(256)) * 1000
+
+
+def round_trip(client, host, *options, **spawn_options):
+    client.write("input", BINARY)
+    result = client.run("run", "--on", host.name, "--name", "trip", *options, *COPY, **spawn_options).check()
+    assert result.stdout == f"{host.name}\n"
+    assert (client.project / "offsite-results/trip/outputs/copy").read_bytes() == BINARY
+    return result
+
+
+@pytest.mark.case("F01")
+def test_a_chatty_shell_behind_a_jump_host_with_one_login(lab, client):
+    jump = lab.add_host("jump", python=None)
+    host = lab.add_host("inner", gpus=1, behind=jump, bashrc="echo hello; printf 'no newline \\0\\377'; echo oops >&2")
+
+    round_trip(client, host)
+
+    assert client.json("gpus", "--on", "inner")[0]["gpus"][0]["free"]
+    assert (jump.logins(), host.logins()) == (1, 1)
+
+
+def test_python_36_with_no_locale(lab, client):
+    host = lab.add_host("old", gpus=2, python="3.6", env={"LANG": "C", "LC_ALL": "C"})
+    client.write("é.txt", "accent")
+    round_trip(client, host)
+    job = bash("python3 -V; cat é.txt > outputs/ü.pt", 'test "$0" = again || ' + gate("never"))
+
+    options = ["--time", "3s", "--attempts", "2", "--checkpoint", "outputs/*.pt", "--resume-args", "again"]
+    result = client.run("run", "--on", "old", "--name", "old", "--gpus", "2", *options, *job).check()
+
+    assert result.stdout.count("Python 3.6") == 2
+    assert client.result("old", "outputs/ü.pt") == "accent"
+    client.detach("--on", "old", "--name", "old", *held())
+    assert [gpu["free"] for gpu in client.json("gpus", "--on", "old")[0]["gpus"]] == [False, True]
+    client.run("stop", "old").check()
+    client.run("rm", "old").check()
+    client.run("clean", "--on", "old").check()
+    assert [run["name"] for run in client.json("ps", "--all")] == ["trip"]
+
+
+@pytest.mark.case("F03")
+@pytest.mark.parametrize("login", ["key+code", "password"])
+def test_a_guarded_host_asks_once_on_a_terminal_and_never_without_one(lab, client, login):
+    host = lab.add_host("guarded", gpus=1, login=login)
+    client.run("run", "--on", "guarded", "true").refused(125, "guarded", "terminal")
+
+    launch = client.spawn("run", "--on", "guarded", "echo", "trained-{{attempt}}", terminal=True).wait_for("assword:")
+    launch.type(PASSWORD + "\n")
+
+    assert "trained-1" in launch.wait().check().stdout
+    assert launch.stdout.count("assword:") == 1
+    round_trip(client, host)
+    assert host.logins() == 1
+
+
+@pytest.mark.case("F04")
+def test_a_long_runtime_folder_still_shares_one_login(client, host):
+    folder = client.home / ("0123456789-" * 9)
+    folder.mkdir(mode=0o700)
+
+    for _ in range(2):
+        round_trip(client, host, env={"XDG_RUNTIME_DIR": folder})
+
+    assert host.logins() == 1
+
+
+def test_following_survives_dropped_connections_without_a_gap_or_a_repeat(lab, client, host):
+    job = bash("seq 1 30000", gate("a"), "seq 30001 60000", gate("b"), "seq 60001 90000")
+    follower = client.spawn("run", "--on", "gpu-1", *job).wait_for("\n30000\n")
+
+    host.drop_connections()
+    lab.open_gate("a")
+    follower.wait_for("\n60000\n")
+    host.stop_sshd()
+    lab.open_gate("b")
+    client.drop_connections()
+    wait_until(lambda: not host.strays(), "the job's end")
+    host.start_sshd()
+
+    assert follower.wait().check().stdout.split() == [str(number) for number in range(1, 90001)]
+
+
+@pytest.mark.case("F10")
+def test_silence_changes_no_state_and_a_reboot_or_a_logout_loses_the_run(lab, client, host):
+    client.configure('[targets.box]\nkind = "ssh"\nhosts = ["gpu-1"]\ntimeout = "3s"')
+    client.detach("--on", "box", "--name", "r", *held())
+    client.wait_for_state("r", "running")
+
+    host.partition()
+    assert [(run["state"], run["reachable"]) for run in client.json("ps")] == [("running", False)]
+    host.reboot()
+    client.drop_connections()
+    assert client.wait_for_state("r", "lost")["reachable"]
+    client.run("wait", "r").check(125)
+
+    host.write("/etc/systemd/logind.conf", "[Login]\nKillUserProcesses=yes\n")
+    warning = client.run("resume", "r", "-d").check().stderr
+    client.wait_for_state("r", "running")
+    host.signal(each.pid for each in host.processes() if each.uid and each.name != "sshd")
+    run = client.wait_for_state("r", "lost")
+    assert run["attempt"] == 2 and "KillUserProcesses" in warning + run["message"]
+    assert all(gpu["free"] for gpu in client.json("gpus", "--on", "box")[0]["gpus"])
+
+
+@pytest.mark.case("F19")
+def test_killing_the_supervisor_leaves_no_worker_and_no_claim(client, host):
+    client.detach("--on", "gpu-1", "--name", "r", "-o", "grace=1s", *bash("setsid -f sleep 7002", "exec sleep 7003"))
+    job = wait_until(lambda: [each for each in host.processes() if each.command == "sleep 7003"], "the job")[0]
+
+    host.signal([job.parent])
+
+    wait_until(lambda: not host.strays(), lambda: f"nothing left: {host.strays()}")
+    assert client.show("r")["state"] == "lost"
+    assert all(gpu["free"] for gpu in client.json("gpus", "--on", "gpu-1")[0]["gpus"])
+
+
+@pytest.mark.case("F11", "T7")
+def test_a_home_that_refuses_locks_and_owners(client, host):
+    host.refuse_locks()
+    assert "not implemented" in client.run("run", "--on", "gpu-1", "flock", "lock", "true").stdout
+
+    for _ in range(2):
+        round_trip(client, host, "-o", "output=~/fixed/{{name}}", "-o", "archive=~/archive")
+
+    assert host.path("~/archive/trip").is_dir()
+
+
+def test_every_agent_module_imports_alone_under_python_36(tmp_path):
+    (tmp_path / "agent").symlink_to(REPO / "src/offsite/agent")
+    script = (
+        "import agent, pkgutil\nfor m in pkgutil.walk_packages(agent.__path__, 'agent.'): print(__import__(m.name))"
+    )
+    result = subprocess.run([python36(), "-BS", "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert len(result.stdout.splitlines()) == len(list((REPO / "src/offsite/agent").rglob("*.py"))) - 1

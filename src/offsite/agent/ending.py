@@ -5,7 +5,7 @@ import os
 import time
 from typing import Optional
 
-from . import environments, files, processes
+from . import environments, files, processes, views
 from .command import newest_checkpoint
 from .errors import OffsiteError, as_error
 from .records import Attempt, make_end, read_secrets
@@ -126,10 +126,11 @@ def _let_go(attempt: Attempt, cancel_rest: bool) -> None:
 
 
 def _announce(attempt: Attempt, secrets: Json) -> None:
+    view = views.summarise(attempt.run)
     if attempt.spec["job"]["notify"] and attempt.spec["rank"] == 0:
-        from . import notify, views
+        from . import notify
 
         try:
-            notify.announce(attempt.spec["job"]["notify"], views.view_of(attempt), dict(os.environ, **secrets))
+            notify.announce(attempt.spec["job"]["notify"], view, dict(os.environ, **secrets))
         except Exception as error:
             attempt.note("The notification was not sent. {}".format(as_error(error)))

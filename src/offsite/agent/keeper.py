@@ -111,6 +111,7 @@ def _supervised(attempt: Attempt, allocation: Allocation, meeting: gang.Meeting)
     if pid == 0:
         try:
             os.close(keeper_holds)
+            os.close(supervisor_alive)
             supervisor.supervise(attempt, allocation, meeting, keeper_alive, supervisor_holds)
         finally:
             os._exit(0)

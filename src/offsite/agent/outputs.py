@@ -1,6 +1,7 @@
 """A fixed output folder: one run at a time writes there, and it keeps each attempt's log and settings."""
 
 import contextlib
+import json
 import os
 import shutil
 import time
@@ -55,7 +56,10 @@ def copy_history(attempt: Attempt) -> None:
     os.makedirs(folder, exist_ok=True)
     stem = "{}-{}".format(attempt.spec["id"], attempt.number)
     shutil.copyfile(attempt.log, os.path.join(folder, stem + ".log"))
-    shutil.copyfile(attempt.file("spec.json"), os.path.join(folder, stem + ".json"))
+    # Others may read this folder, and a webhook's address is a key to it.
+    settings = {field: attempt.spec[field] for field in ("name", "id", "command", "vars", "gpus", "git", "place")}
+    with open(os.path.join(folder, stem + ".json"), "w", encoding="ascii") as copy:
+        json.dump(dict(settings, job=dict(attempt.spec["job"], notify=None)), copy, indent=2)
     files.remove(os.path.join(folder, "latest.log"))
     os.symlink(stem + ".log", os.path.join(folder, "latest.log"))
 

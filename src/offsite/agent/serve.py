@@ -33,7 +33,11 @@ class Session:
         self._source = source
         self._writer = FrameWriter(sink)
         self._early = early
-        self._busy = False
+        self._beat_until = 0.0
+
+    def answer_soon(self) -> None:
+        """For a request that should be quick: if it hangs on a dead disk, the client gives up on this host."""
+        self._beat_until = time.monotonic() + 2 * self.timeout
 
     def require_installed(self) -> None:
         """For requests that leave a process behind, which needs the agent's files on disk."""
@@ -67,14 +71,14 @@ class Session:
             message, _ = self._read()
             if "op" not in message:
                 continue  # the rest of a stream whose request has failed
-            self._busy = True
+            self._beat_until = float("inf")
             try:
                 reply = {"ok": _operation(message["op"])(self, **message["args"])}
             except ClientGone:
                 raise
             except Exception as error:
                 reply = {"error": encode_error(as_error(error))}
-            self._busy = False
+            self._beat_until = 0.0
             try:
                 self._write(reply)
             except OffsiteError as error:
@@ -84,7 +88,7 @@ class Session:
         while True:
             time.sleep(min(HEARTBEAT_SECONDS, self.timeout / 4))
             try:
-                if self._busy:
+                if time.monotonic() < self._beat_until:
                     self._write({"alive": True})
             except ClientGone:
                 return

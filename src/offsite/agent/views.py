@@ -21,7 +21,7 @@ def observe(runs: Sequence[RunFolder]) -> List[Json]:
             summary = _summary(run)
             attempt = None if summary else run.latest()
             if attempt is None or attempt.end():
-                views[run.path] = summary or _summarise(run)
+                views[run.path] = summary or summarise(run)
             elif attempt.submission() is None and processes.is_alive(attempt.spec["launcher"]):
                 views[run.path] = view_of(attempt, Sighting(True, "Being submitted.", reason="submitting"))
             else:
@@ -113,7 +113,8 @@ def _summary(run: RunFolder) -> Optional[Json]:
     return dict(summary["view"], name=run.name) if os.path.exists(Attempt(run, summary["top"]).path) else None
 
 
-def _summarise(run: RunFolder) -> Json:
+def summarise(run: RunFolder) -> Json:
+    """The view of an ended run, which is also cached so that listing thousands reads one file for each."""
     run.identity()  # refuses a newer format before anything is written
     top = run.top().number
     view = view_of(run.latest())

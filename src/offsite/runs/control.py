@@ -8,7 +8,7 @@ from ..agent.wire import Json
 from ..channel.connection import open_channel
 from ..channel.parallel import all_of, in_parallel
 from ..channel.place import Place
-from .find import Found, accept, by_place
+from .find import Found, accept, by_place, last_seen_at, runs_named
 from .report import Reporter
 from .workspace import Workspace
 
@@ -50,6 +50,7 @@ def remove(runs: Sequence[Found], reporter: Reporter, tell_provider: bool = True
         workspace.index.note(place, [], gone=[found.view["id"] for found in group])
         if tell_provider:
             workspace.provider_of(place).forget(group, reporter)
+    _remove_sources_of_moves(runs)
 
 
 def clean(workspace: Workspace, on: str | None, dry_run: bool, reporter: Reporter) -> list[Json]:
@@ -69,6 +70,20 @@ def clean(workspace: Workspace, on: str | None, dry_run: bool, reporter: Reporte
         else {"host": host, "removed": outcome, "error": None}
         for host, outcome in zip(hosts, outcomes, strict=True)
     ]
+
+
+def _remove_sources_of_moves(removed: Sequence[Found]) -> None:
+    """What a run left behind where it has moved from would otherwise be listed in its place."""
+    ids = {found.view["id"] for found in removed if (found.view["attempt"] or 1) > 1}
+    for name in {found.name.partition("/")[0] for found in removed if found.view["id"] in ids}:
+        workspace = removed[0].workspace
+        for place in last_seen_at(workspace, name):
+            sources = [
+                f for f in runs_named(workspace, name, [place]).runs if f.view["id"] in ids and f.view.get("_moved")
+            ]
+            with contextlib.suppress(OffsiteError):
+                open_channel(place).call("control.remove", refs=[found.ref for found in sources])
+                workspace.index.note(place, [], gone=[found.view["id"] for found in sources])
 
 
 def _ranks_of(runs: Sequence[Found]) -> list[tuple[Place, Json]]:

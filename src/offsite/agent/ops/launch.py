@@ -24,6 +24,7 @@ def probe(
     """All that a launch needs to know of a host, in one round trip."""
     from ..tree.store import known_snapshots
 
+    session.answer_soon()
     scheduler = choose_scheduler(target)
     scratch = paths.expand(target["scratch"]) if target["scratch"] else session.root
     store = paths.code_store(scratch, project)

@@ -21,11 +21,13 @@ def hello(session: Session) -> None:
 
 
 def survey(session: Session, target: Json) -> Json:
+    session.answer_soon()
     return scheduler_named(choose_scheduler(target), target).survey()
 
 
 def listing(session: Session, project: str, recent: Optional[int]) -> None:
     """Streams every live run, and the `recent` last to end, or all. A sweep counts once."""
+    session.answer_soon()
     runs = records.folders_in(records.runs_folder(session.root, project))
     if recent is not None:
         dated = [(_ended_at(run), run.name.split("/")[0]) for run in runs]
@@ -37,6 +39,7 @@ def listing(session: Session, project: str, recent: Optional[int]) -> None:
 
 def named(session: Session, project: str, name: str) -> None:
     """Streams the run of that name, or the trials of that sweep."""
+    session.answer_soon()
     _send_views(session, runs_called(session.root, project, name))
 
 
@@ -173,7 +176,7 @@ def _send_views(session: Session, runs: List[RunFolder]) -> None:
 def _ended_at(run: RunFolder) -> Optional[float]:
     """Without opening a file: a summary holds if no slot has been taken since it was written."""
     try:
-        taken = os.stat(run.path + "/attempts").st_mtime
-        return taken if os.stat(run.summary).st_mtime > taken else None
+        written = os.stat(run.summary).st_mtime
+        return written if written > os.stat(run.path + "/attempts").st_mtime else None
     except OSError:
         return None

@@ -68,16 +68,17 @@ class FromMemory:
     """Lets a dry run change nothing, and lets `ps` and `rm` work on a full disk."""
 
     def __init__(self, folder: str, sources: Dict[str, str]) -> None:
+        from importlib.machinery import ModuleSpec
+
+        self.make_spec: Any = ModuleSpec
         self.folder = folder
         self.sources = sources
 
     def find_spec(self, name: str, *_: Any) -> Any:
-        from importlib.machinery import ModuleSpec
-
         top, *parts = name.split(".")
         for path in ("/".join(parts) + ".py", "/".join([*parts, "__init__.py"])):
             if top == PACKAGE and path in self.sources:
-                return ModuleSpec(name, self, origin=path, is_package=path.endswith("__init__.py"))  # type: ignore[arg-type]
+                return self.make_spec(name, self, origin=path, is_package=path.endswith("__init__.py"))
         return None
 
     def create_module(self, _: Any) -> None:

@@ -69,6 +69,12 @@ def explain(place: Place, stderr: str) -> OffsiteError:
             f"Run `ssh {host}` once and check the fingerprint.",
         ),
         (
+            "Traceback (most recent call last)",
+            "agent_failed",
+            f"offsite's agent failed on {host}.",
+            "Check that `root` can be read and written there. If it can, please report this as a bug.",
+        ),
+        (
             "Could not resolve hostname",
             "unknown_host",
             f"{host} is neither a configured target nor a host that ssh can find.",

@@ -127,6 +127,7 @@ PIPELINE_DESCRIPTIONS = {
     "each": "Repeat the step over a list: one of `lists` by name, or one written here.",
     "job": "A job to run and wait for.",
     "options": "Job keys that change the job for this step.",
+    "args": "More arguments for the job's command.",
     "local": "A command for this machine. A string goes to bash; a list is exact words.",
     "push": "A file or folder to send.",
     "pull": "A run, by its name or W&B name, or HOST:PATH to fetch.",

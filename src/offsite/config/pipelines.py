@@ -8,13 +8,14 @@ from msgspec import Struct
 from offsite.agent.errors import UsageError
 from offsite.config.documents import Table
 from offsite.config.files import job_layer, written_keys
+from offsite.config.keys import Words
 from offsite.config.text import suggestion
 from offsite.config.values import as_table, canonical, key_types, read_table, read_value
 
 Item = dict[str, str]  # "item" is its name; a table adds its own keys
 
 # What a step can do, and the keys that go with each.
-ACTIONS = {"job": ("on", "options"), "local": (), "push": ("on", "to"), "pull": ("on", "to", "latest")}
+ACTIONS = {"job": ("on", "options", "args"), "local": (), "push": ("on", "to"), "pull": ("on", "to", "latest")}
 MAX_ITEMS = 1000
 
 
@@ -23,6 +24,7 @@ class Step(Struct, kw_only=True):
     each: list[Item] = []
     job: str | None = None
     options: Table = {}
+    args: Words = []
     local: str | list[str] | None = None
     push: str | None = None
     pull: str | None = None

@@ -1,7 +1,6 @@
 """A first offsite.toml, from what the project's files and ~/.ssh/config show."""
 
 import json
-import os
 import re
 import shlex
 from collections.abc import Iterable
@@ -36,27 +35,29 @@ def draft_config(config: Config, files: Iterable[str], skipped: Iterable[str]) -
     tables = ["# `offsite run JOB` runs a job; add --on TARGET to choose where. `offsite schema` lists every key."]
     command = _training_command(paths)
     if command or not scripts:
-        lines = [_line("command", command or "python train.py") + ("" if command else "  # put your command here")]
+        lines = [_line("command", command or "python3 train.py") + ("" if command else "  # put your command here")]
         tables.append(_table("jobs.train", [*lines, *_suggestions(root, paths, skipped)]))
     cluster = next((target.name for target in config.targets.values() if target.kind in ("slurm", "pbs")), None)
-    new_cluster = bool(scripts and logins and not cluster and "hpc" not in config.targets)
+    new_cluster = _unused("hpc", {*config.targets})
     names = {"train"} if command else set()
-    for path, keys in scripts.items():
-        name = re.sub(r"[^A-Za-z0-9_-]", "-", path.stem).strip("-") or "batch"
-        while name in names:
-            name += "-batch"
+    for path in scripts:  # a script's own directives are read at each launch, so its job repeats none
+        name = _unused(re.sub(r"[^A-Za-z0-9_-]", "-", path.stem).strip("-") or "batch", names)
         names.add(name)
-        on = cluster or ("hpc" if new_cluster else None)
-        where = _line("on", on) if on else '# on = "LOGIN_NODE"'
-        lines = [_line("command", [f"./{path}"]), where, *(_line(key, value) for key, value in keys.items())]
-        tables.append(_table(f"jobs.{name}", lines))
-    if new_cluster:
-        kind = "slurm" if "#SBATCH" in read_text(root / next(iter(scripts)), errors="replace") else "pbs"
-        tables.append(_table("targets.hpc", [_line("kind", kind), _line("host", logins[0])]))
+        tables.append(_table(f"jobs.{name}", [_line("command", [f"./{path}"]), _line("on", cluster or new_cluster)]))
+    if scripts and not cluster:
+        path, keys = next(iter(scripts.items()))
+        kind = "slurm" if "#SBATCH" in read_text(root / path, errors="replace") else "pbs"
+        host = _line("host", logins[0]) if logins else '# host = "LOGIN_NODE"  # unless you work on the login node'
+        defaults = [f"# Defaults for jobs here, from {path}:", *(_line(*each) for each in keys.items())] if keys else []
+        tables.append(_table(f"targets.{new_cluster}", [_line("kind", kind), host, *defaults]))
     servers = [host for host in hosts if host not in logins]
     if servers and "lab" not in config.targets and "lab" not in known_aliases():
         tables.append(_table("targets.lab", [_line("kind", "ssh"), _line("hosts", _pool(servers))]))
     return "\n\n".join(tables) + "\n"
+
+
+def _unused(name: str, taken: set[str]) -> str:
+    return _unused(name + "-batch", taken) if name in taken else name
 
 
 def _table(name: str, lines: list[str]) -> str:
@@ -82,16 +83,14 @@ def _training_command(paths: list[PurePosixPath]) -> str | None:
         for path in paths:
             if re.fullmatch(pattern, path.name) and not re.search(r"(^|/)tests?[/_]", str(path)):
                 if path.parent.name and path.with_name("__init__.py") in paths:
-                    return shlex.join(["python", "-m", ".".join(path.with_suffix("").parts)])
-                return shlex.join(["python", str(path)])
+                    return shlex.join(["python3", "-m", ".".join(path.with_suffix("").parts)])
+                return shlex.join(["python3", str(path)])
     return None
 
 
 def _suggestions(root: Path, paths: list[PurePosixPath], skipped: Iterable[str]) -> list[str]:
     names = {path.name for path in paths if len(path.parts) == 1}
     keys: Table = {"gpus": 1, "time": "12h"}
-    if requirements := next((name for name in ("requirements.txt", "pyproject.toml") if name in names), None):
-        keys["requirements"] = requirements
     for file in sorted(names & {"environment.yml", "environment.yaml"}):
         if conda := re.search(r"(?m)^name:\s*[\"']?([\w.-]+)", read_text(root / file, errors="replace")):
             keys["conda"] = conda[1]
@@ -108,7 +107,7 @@ def _pool(servers: list[str]) -> list[str]:
     for server in servers:
         families.setdefault(re.split(r"\d", server)[0], []).append(server)
     family = max(families.values(), key=len)
-    pattern = os.path.commonprefix(family).rstrip("0123456789") + "*"
+    pattern = re.split(r"\d", family[0])[0] + "*"
     if len(family) == 1:
         return servers
     return [pattern] if pattern != "*" and expand([pattern], known_aliases()) == family else family

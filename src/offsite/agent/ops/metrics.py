@@ -17,25 +17,22 @@ _COLOUR = rb"\x1b\[[0-9;]*m"
 _NUMBER = rb"([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|-?(?i:nan|inf)\b)"
 
 
-def series(session: Session, refs: List[Json], metric: Optional[str], points: int = 100) -> None:
-    """Streams one item for each run that is still there.
+def series(session: Session, refs: List[Json], metric: Optional[str] = None, points: int = 100) -> None:
+    """Streams one item for each run that is still there. `metric` defaults to the run's own.
 
     `values` holds at most `points` evenly spaced readings over all attempts, and ends with the latest. A reading
-    that is not finite is None. `seconds` is the time that its attempts ran; `vars` and `label` are its settings.
+    that is not finite is None. `seconds` is the time that its attempts ran.
     """
     for ref in refs:
         try:
             run = records.locate(session.root, ref)
-            spec = run.latest().spec
+            name = metric or run.latest().spec["job"]["metric"]
         except OffsiteError:
             continue
         attempts = [records.Attempt(run, number) for number in run.numbers()]
-        readings = (value for attempt in attempts if metric for value in read_metric(attempt.log, metric))
+        readings = (value for attempt in attempts if name for value in read_metric(attempt.log, name))
         values = [value if math.isfinite(value) else None for value in thinned(readings, points)]
-        seconds = sum(map(_seconds, attempts))
-        session.send(
-            {"id": ref["id"], "values": values, "seconds": seconds, "vars": spec["vars"], "label": spec.get("label")}
-        )
+        session.send({"id": ref["id"], "metric": name, "values": values, "seconds": sum(map(_seconds, attempts))})
 
 
 def read_metric(log: str, metric: str) -> Iterator[float]:
@@ -87,8 +84,7 @@ def _whole_lines(path: str) -> Iterator[bytes]:
 
 
 def _seconds(attempt: records.Attempt) -> float:
-    started, end = attempt.started(), attempt.end()
-    if not started or started.get("withdrawn"):
+    started, end = attempt.status().get("running_at"), attempt.end()
+    if not started:
         return 0.0
-    ended = (end["at"] or started["at"]) if end else time.time()
-    return max(0.0, float(ended - started["at"]))
+    return max(0.0, float(((end["at"] or started) if end else time.time()) - started))

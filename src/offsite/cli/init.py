@@ -1,0 +1,40 @@
+"""`init` and `schema`."""
+
+import json
+
+import click
+
+from ..agent.errors import UsageError
+from .common import command, workspace
+from .console import plain, say
+
+
+@command("init")
+@click.option("--dry-run", is_flag=True, help="Print the file, and write nothing.")
+def init(dry_run: bool) -> None:
+    """Write a first offsite.toml from the project's files, its batch scripts and ~/.ssh/config."""
+    from ..config.project import PROJECT_FILE
+    from ..config.starter import draft_config
+    from ..runs.project_files import list_project
+
+    config = workspace().config
+    path = config.project.root / PROJECT_FILE
+    if path.exists() and not dry_run:
+        raise UsageError(f"{path} already exists.", hint="Edit it, or see what `offsite init --dry-run` would write.")
+    listing = list_project(config.project.root, [])
+    text = draft_config(config, listing.modes, listing.skipped)
+    if not dry_run:
+        with path.open("x", encoding="utf-8", newline="\n") as file:
+            file.write(text)
+    click.echo(plain(text), nl=False)
+    if not dry_run:
+        job = text.partition("\n[jobs.")[2].partition("]")[0]
+        say(f"\nWrote {plain(path)}. Next: offsite run {job} --dry-run")
+
+
+@command("schema")
+def schema() -> None:
+    """Print the JSON Schema of offsite.toml, for an editor to check and complete it."""
+    from ..config.schema import json_schema
+
+    click.echo(json.dumps(json_schema(), indent=2))

@@ -1,0 +1,73 @@
+"""The table of a sweep's trials."""
+
+import re
+import sys
+from collections.abc import Sequence
+
+from ..config.units import format_duration
+from ..runs.find import Found
+from ..runs.ranking import Ranking, Standing, rank_trials
+from ..runs.sweeps import varying_keys
+from .console import Cell, plain, print_json, print_table, say, state_cell, styled
+
+
+def print_ranking(found: Sequence[Found], as_json: bool, as_csv: bool, metric: str | None = None) -> None:
+    ranking = rank_trials(found, metric)
+    for error in ranking.errors:
+        say(styled(f"{error.fact} Its trials are not ranked.", "yellow"))
+    if as_json:
+        print_json([{**each.found.public(), **_result(ranking, each)} for each in ranking.standings])
+    elif as_csv:
+        _print_csv(ranking)
+    else:
+        _print_table(ranking)
+    succeeded = [each for each in ranking.standings if each.found.view["state"] == "succeeded"]
+    if ranking.metric and succeeded and not ranking.errors and all(each.value is None for each in succeeded):
+        say(styled(f"No trial's log has a number after `{ranking.metric}`, as in {ranking.metric}=0.25.", "yellow"))
+
+
+def _result(ranking: Ranking, each: Standing) -> dict[str, object]:
+    return {"rank": each.rank, "metric": ranking.metric, "value": each.value, "seconds": each.seconds}
+
+
+def _settings(each: Standing) -> dict[str, str]:
+    return each.found.view.get("settings") or {}
+
+
+def _print_table(ranking: Ranking) -> None:
+    """Only the settings that differ, and no column that is empty."""
+    keys = varying_keys([_settings(each) for each in ranking.standings])
+    header = ["RANK", "TRIAL", "LABEL", "STATE", ranking.metric or "", "TIME", *keys]
+    rows: list[list[Cell]] = [
+        [
+            str(each.rank or ""),
+            each.found.name,
+            each.found.view.get("label") or "",
+            state_cell(each.found.view),
+            "" if each.value is None else f"{each.value:.8g}",
+            format_duration(each.seconds) if each.seconds else "",
+            *(_settings(each).get(key, "") for key in keys),
+        ]
+        for each in ranking.standings
+    ]
+    used = [column for column in range(len(header)) if any(row[column] for row in rows)]
+    print_table([header[column] for column in used], [[row[column] or "-" for column in used] for row in rows])
+
+
+def _print_csv(ranking: Ranking) -> None:
+    import csv
+
+    keys = list(dict.fromkeys(key for each in ranking.standings for key in _settings(each)))
+    rows: list[list[object]] = [["rank", "trial", "label", "state", ranking.metric or "metric", "seconds", *keys]]
+    for each in ranking.standings:
+        view, seconds = each.found.view, each.seconds and round(each.seconds, 1)
+        settings = [_settings(each).get(key) for key in keys]
+        rows.append([each.rank, view["name"], view.get("label"), view["state"], each.value, seconds, *settings])
+    csv.writer(sys.stdout, lineterminator="\n").writerows([_inert(cell) for cell in row] for row in rows)
+
+
+def _inert(cell: object) -> str:
+    """A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first."""
+    text = "" if cell is None else plain(cell)
+    is_number = re.fullmatch(r"-(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text)
+    return f"'{text}" if re.match(r"\s*[=+@-]|\t", text) and not is_number else text

@@ -1,0 +1,96 @@
+import pytest
+from lab import BOARD, wait_until
+
+from offsite.agent.errors import UsageError
+from offsite.config.pipelines import read_pipeline
+from offsite.runs.pipeline_plan import Selection
+
+PREPARE = f"""
+    [jobs.collect]
+    on = "gpu-1"
+    command = '''
+        echo {{{{task}}}} >> {BOARD}/collected
+        until [ -e {BOARD}/go-{{{{task}}}} ]; do sleep 0.05; done
+        echo {{{{task}}}} {{{{limit}}}} > episodes.txt'''
+
+    [pipelines.prepare]
+    lists.tasks = [{{ task = "peg", limit = 1e3 }}, {{ task = "door", limit = 5 }}, {{ task = "lid", limit = 7 }}]
+    steps = [
+        {{ job = "collect", each = "tasks" }},
+        {{ name = "process", local = ["sh", "merge.sh", "{{{{collect}}}}"] }},
+        {{ name = "upload", push = "all.txt", on = "gpu-1", to = "~/data/all.txt" }},
+    ]
+"""
+EVALUATE = """
+    [pipelines.evaluate]
+    vars = { epoch = "last" }
+    steps = [{ name = "fetch", pull = "{{run}}", latest = "*{{epoch}}*.pt" }, { local = "cat {{fetch}} > seen.txt" }]
+"""
+
+
+def test_collect_process_upload_rejoins_a_live_job_and_continues_at_the_failed_step(lab, client, host):
+    client.write("offsite.toml", PREPARE)
+    client.write("merge.sh", "exit 7")
+    collected = lab.board / "collected"
+    (lab.board / "go-peg").touch()
+    words = ["pipeline", "prepare", "--skip", "door"]
+    first = client.spawn(*words).wait_for("offsite stop prepare-collect-lid")
+    wait_until(lambda: collected.read_text().split() == ["peg", "lid"], "the second job")
+    first.interrupt()
+    first.wait().check(130)
+
+    second = client.spawn(*words).wait_for("Rejoining prepare-collect-lid")
+    (lab.board / "go-lid").touch()
+    assert "Step process failed" in second.wait().check(7).stderr
+
+    client.write("merge.sh", 'for run; do cat "$run/episodes.txt"; done > all.txt')
+    client.run(*words).check()
+    assert host.path("~/data/all.txt").read_text() == "peg 1e3\nlid 7\n"
+    client.run("pipeline", "prepare", "--only", "process,lid").check()
+    assert (client.project / "all.txt").read_text() == "lid 7\n"
+    assert collected.read_text().split() == ["peg", "lid"]
+    assert "(done)" not in client.run(*words, "--dry-run").check().stdout
+
+
+def test_fetch_by_wandb_name_then_evaluate(client, host):
+    client.write("offsite.toml", EVALUATE)
+    train = "echo wandb: Syncing run sunny-7; mkdir -p outputs/1/2; echo weights > 'outputs/1/2/my last.pt'"
+    client.run("run", "--on", host.name, "-o", "pull=false", "sh", "-c", train).check()
+    assert "uses {{run}}, which has no value" in client.run("pipeline", "evaluate").check(2).stderr
+    client.run("pipeline", "evaluate", "--set", "run=sunny-7").check()
+    assert (client.project / "seen.txt").read_text() == "weights\n"
+
+
+@pytest.mark.parametrize(
+    ("skip", "only", "expected"),
+    [
+        ([], [], "a/x a/y b c/x c/y"),
+        (["x", "b"], [], "a/y c/y"),
+        (["a/y"], [], "a/x b c/x c/y"),
+        ([], ["y"], "a/y b c/y"),
+        ([], ["c", "x"], "c/x"),
+        ([], ["b", "a/x"], "a/x b"),
+    ],
+)
+def test_steps_and_items_are_left_out(skip, only, expected):
+    steps = [{"job": "a", "each": "l"}, {"name": "b", "local": "true"}, {"job": "c", "each": ["x", "y"]}]
+    pipeline = read_pipeline({"lists": {"l": ["x", "y"]}, "steps": steps}, "file")
+    assert [task.name for task in Selection(pipeline, skip, only).tasks] == expected.split()
+
+
+@pytest.mark.parametrize(
+    ("steps", "message"),
+    [
+        ([], "no list of `steps`"),
+        ([{"job": "a"}, {"jobb": "a"}], "step 2: unknown key `jobb`"),
+        ([{"job": "a", "local": "b"}], "exactly one thing"),
+        ([{"local": "a", "on": "b"}], "`on` does not go with `local`"),
+        ([{"local": "a"}, {"local": "b"}], "two steps are named `local`"),
+        ([{"job": "a", "each": "tasks"}], "no lists.tasks"),
+        ([{"job": "a", "options": {"time": 5}}], "no unit"),
+        ([{"job": "b"}], "no step or item `a`"),
+    ],
+)
+def test_a_mistake_is_found_before_the_first_step(steps, message):
+    with pytest.raises(UsageError, match=message):
+        Selection(read_pipeline({"steps": steps}, "file"), ["a"], [])

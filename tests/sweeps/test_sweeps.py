@@ -1,0 +1,97 @@
+import csv
+import io
+import json
+
+from lab import BOARD, wait_until
+
+# A trial notes its start, waits for `go` and fails while its own `fail-N` exists.
+TRIAL = f"""
+    echo $1 >> {BOARD}/starts
+    until [ -e {BOARD}/go ]; do sleep 0.05; done
+    [ ! -e {BOARD}/fail-$1 ] || exit 3
+    echo "train_loss=0 loss=100"; echo "loss: $1"; echo $1 > result.txt
+"""
+
+
+def starts(lab):
+    file = lab.board / "starts"
+    return sorted(file.read_text().split()) if file.exists() else []
+
+
+def test_trials_fill_a_pool_without_the_laptop_and_only_the_failed_run_again(lab, client, pool):
+    client.write("trial.sh", TRIAL)
+    (lab.board / "fail-3").touch()
+    grid = ["--grid", "n=8,7,6,5,4,3,2,1e-4", "-o", "metric=loss"]
+    follower = client.spawn("run", "--on", "gpu-*", "--name", "s", *grid, "sh", "trial.sh", "{{n}}")
+    follower.wait_for("8 trials")
+    wait_until(lambda: len(starts(lab)) == 6, "a trial on each of the six GPUs")
+    running = [each for each in client.json("ps", "s") if each["state"] != "queued"]
+    assert len({(each["host"], *each["gpu_ids"]) for each in running}) == len(running) == 6
+    follower.kill()
+    client.drop_connections()
+    (lab.board / "go").touch()
+    wait_until(lambda: len(starts(lab)) == 8, "the queued trials to start by themselves")
+    client.run("wait", "s").check(3)
+
+    (lab.board / "fail-3").unlink()
+    client.run("resume", "s").check()
+    assert starts(lab) == ["1e-4", "2", "3", "3", "4", "5", "6", "7", "8"]
+    ranked = client.json("show", "s")
+    assert [(each["rank"], each["name"], each["value"]) for each in ranked[:3]] == [
+        (1, "s/07", 1e-4),
+        (2, "s/06", 2),
+        (3, "s/05", 3),
+    ]
+    client.run("pull", "s").check()
+    assert (client.project / "offsite-results/s/07/result.txt").read_text() == "1e-4\n"
+
+
+def test_a_sweep_file_reaches_each_trial_as_json_and_is_ranked(site):
+    configs = [{"_name": "=1+1", "acc": -0.5}, {"_name": "bad", "acc": 0.99, "fail": True}, {"acc": 0.75}]
+    site.client.write("sweep.json", json.dumps({"base": {"optim": {"lr": 1}}, "configs": configs}))
+    site.client.write(
+        "train.py",
+        """
+        import json, sys
+        config = json.load(open(sys.argv[1]))
+        assert config["optim"] == {"lr": 1} and sys.argv[2] == "optim.lr=1"
+        print({"acc": config["acc"]})
+        sys.exit(4 if config.get("fail") is True else 0)
+        """,
+    )
+    options = ["--name", "s", "--sweep", "sweep.json", "-o", "metric=max:acc"]
+    ended = site.run(*options, "python3", "train.py", "{{config}}", "{{overrides}}").check(4)
+    assert [line.split()[:2] for line in ended.stdout.splitlines()[-3:]] == [
+        ["1", "s/02"],
+        ["2", "s/00"],
+        ["-", "s/01"],
+    ]
+    rows = list(csv.reader(io.StringIO(site.client.run("show", "s", "--csv").check().stdout)))
+    assert [row[:5] + row[6:] for row in rows] == [
+        ["rank", "trial", "label", "state", "acc", "optim.lr", "acc", "fail"],
+        ["1", "s/02", "", "succeeded", "0.75", "1", "0.75", ""],
+        ["2", "s/00", "'=1+1", "succeeded", "-0.5", "1", "-0.5", ""],
+        ["", "s/01", "bad", "failed", "0.99", "1", "0.99", "true"],
+    ]
+
+
+def test_parallel_limits_the_trials_and_stop_ends_them_all(lab, client, host):
+    client.write("trial.sh", TRIAL)
+    options = ["-d", "--on", host.name, "--name", "s", "--parallel", "2", "--grid", "n=1,2,3,4"]
+    client.run("run", *options, "sh", "trial.sh", "{{n}}").check()
+    wait_until(lambda: len(starts(lab)) >= 2, "two trials")
+    assert [each["state"] for each in client.json("ps", "s")] == ["running", "running", "queued", "queued"]
+    client.run("stop", "s").check()
+    assert {each["state"] for each in client.json("ps", "s")} == {"stopped"}
+    assert starts(lab) == ["1", "2"]
+
+
+def test_on_slurm_a_sweep_is_one_array(lab, client, slurm):
+    client.write("trial.sh", TRIAL)
+    (lab.board / "go").touch()
+    options = ["--on", "hpc", "--name", "s", "--time", "2m", "--gpus", "1", "--grid", "n=1,2,3"]
+    client.run("run", *options, "sh", "trial.sh", "{{n}}").check()
+    assert starts(lab) == ["1", "2", "3"]
+    arrays = {str(each["job_id"]).partition("_")[0] for each in client.json("ps", "s")}
+    assert len(arrays) == 1
+    assert (client.project / "offsite-results/s/02/result.txt").read_text() == "3\n"

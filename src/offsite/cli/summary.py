@@ -102,7 +102,8 @@ def _fields(launch: "Launch", sent: str) -> list[tuple[str, object]]:
     if snapshot:
         commit = f", commit {snapshot.commit[:8]}" if snapshot.commit else ""
         edits = f" with {len(snapshot.changed)} uncommitted" if snapshot.changed and commit else ""
-        code = f"{len(snapshot.entries)} file{'s' * (len(snapshot.entries) != 1)}, {format_size(snapshot.size)}{commit}{edits}{sent}"
+        count = len(snapshot.entries)
+        code = f"{count} file{'s' * (count != 1)}, {format_size(snapshot.size)}{commit}{edits}{sent}"
         more = len(snapshot.skipped) - SKIPPED_SHOWN
         skipped = ", ".join(snapshot.skipped[:SKIPPED_SHOWN]) + (
             f" and {more} more (--dry-run lists all)" if more > 0 else ""

@@ -62,7 +62,6 @@ def describe(session: Session, run: Json) -> Json:
         "move": _arrivals(folder) + 1,
         "has_code": has_code,
         "work_mark": _mark_of(spec["work"]),
-        "moved": top.moved(),
         "arrived": os.path.exists(top.file("arrived")),
     }
 

@@ -65,9 +65,9 @@ def list_results(session: Session, run: Json, latest: Optional[str] = None) -> J
     return offer(session, _latest(source, latest, not ended), ended=ended)
 
 
-def list_path(session: Session, path: str, name: str = "", latest: Optional[str] = None) -> Json:
+def list_path(session: Session, path: str, latest: Optional[str] = None, follow: bool = True) -> Json:
     location = paths.expand(path)
-    source = source_of(location, name)
+    source = source_of(location, os.path.basename(os.path.normpath(path)), follow)
     if latest:
         source = _latest(source, latest, live=True)
     return offer(session, source, location=location, is_folder=os.path.isdir(location))
@@ -99,6 +99,12 @@ def find_data(session: Session, store: str, versions: Dict[str, str]) -> Json:
 
     folders = {path: version_folder(store, path, version) for path, version in versions.items()}
     return {path: [folder, is_ready(folder)] for path, folder in folders.items()}
+
+
+def has_data(session: Session, folder: str) -> bool:
+    from ..tree.data import is_ready
+
+    return is_ready(folder)
 
 
 def plan_data(session: Session, folder: str) -> str:

@@ -6,7 +6,7 @@ from typing import Set
 
 from ..files import list_folder
 from .entries import FILES, LINK, entry_of, glob_matcher
-from .source import Source
+from .source import CHANGED, Source
 
 
 def only_latest(source: Source, pattern: str, live: bool) -> Source:
@@ -25,7 +25,7 @@ def only_latest(source: Source, pattern: str, live: bool) -> Source:
                     candidates.append((location not in being_written, entry.mtime, path, entry))
     finished, _, path, entry = max(candidates) if candidates else (True, 0, "", None)
     if entry and not finished:
-        return Source({}, source.locate, {path: "it is still being written"})
+        return Source({}, source.locate, {path: CHANGED})
     return Source({path: entry} if entry else {}, source.locate, source.problems)
 
 

@@ -33,7 +33,7 @@ from .entries import (
 )
 
 SMALL = 2**18
-CHANGED = "it was being written"
+CHANGED, GONE = "it was being written", "it is no longer there"
 MOST_HELD_OPEN = 64
 # A pipe that has taken a file's place must not block us.
 _READ = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
@@ -128,7 +128,7 @@ class Source:
             try:
                 descriptor = os.open(self.locate(want.path), _READ)
             except OSError as error:
-                yield want, -1, error.strerror or str(error)
+                yield want, -1, GONE if isinstance(error, FileNotFoundError) else error.strerror or str(error)
                 continue
             status = os.fstat(descriptor)
             if not stat.S_ISREG(status.st_mode):

@@ -1,0 +1,154 @@
+"""`pull` and `push`."""
+
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from ..agent.errors import OffsiteError, UsageError
+from ..config.units import format_size, parse_size
+from .common import command, completer, json_option, on_option, run_argument, workspace
+from .console import Console, plain, print_json, say
+
+if TYPE_CHECKING:
+    from ..channel.place import Place
+    from ..runs.results import Pulled
+
+
+def _rate(_: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
+    try:
+        return None if text is None else parse_size(text.removesuffix("/s"))
+    except OffsiteError as error:
+        raise click.BadParameter(f"{error.fact} {error.hint}", param=parameter) from None
+
+
+bwlimit_option = click.option("--bwlimit", metavar="SIZE", callback=_rate, help="At most this much a second: 20MB.")
+dry_run_option = click.option("--dry-run", is_flag=True, help="List the files that would travel, and change nothing.")
+
+
+def _prepare(dry_run: bool) -> None:
+    from ..channel.connection import Channel
+
+    Channel.cache_agent = not dry_run
+
+
+def _places(on: str) -> list["Place"]:
+    places = [place for provider in workspace().providers(on) for place in provider.places()]
+    if not places:
+        raise UsageError(f"{on} has no machine now.", "", "Use the `data` key, or keep one with `offsite vm create`.")
+    return places
+
+
+def _amount(files: int, size: int) -> str:
+    return f"{files:,} file{'s' * (files != 1)} ({format_size(size)})"
+
+
+@command("pull")
+@run_argument()
+@click.option("--to", type=click.Path(file_okay=False, path_type=Path), help="Default: offsite-results/RUN.")
+@click.option("--latest", metavar="GLOB", help="Fetch only the newest file that matches, and print its path.")
+@bwlimit_option
+@on_option
+@dry_run_option
+@json_option
+def pull(
+    name: str | None,
+    to: Path | None,
+    latest: str | None,
+    bwlimit: int | None,
+    on: str | None,
+    dry_run: bool,
+    as_json: bool,
+) -> int:
+    """Bring home the results of a run or a sweep, or with HOST:PATH any file or folder.
+
+    Only what has changed travels. A local edit is never overwritten, and pulling from a live run is safe.
+    """
+    from ..agent.tree.source import CHANGED, GONE
+    from ..runs import find, results
+
+    _prepare(dry_run)
+    options = (Console(), to and to.expanduser(), latest, bwlimit, dry_run)
+    host, colon, path = (name or "").partition(":")
+    # A W&B name may hold a time, as in lr3_12:00:00.
+    if colon and host and not re.search(r"\d:\d\d(?:[:_ -]\D|:\d\d|$)", name or ""):
+        place, *others = _places(host)
+        if others:
+            raise UsageError(f"{host} has several hosts.", "", f"Name one, such as {place.host}:{path}", "ambiguous")
+        names, live, pulled = [name], [False], [results.pull_path(place, path or "~", *options)]
+    else:
+        runs = [find.select_one(workspace(), name, on)] if latest else find.select(workspace(), name, on)
+        names, live = [found.name for found in runs], [not found.view["ended"] for found in runs]
+        pulled = results.pull_runs(runs, *options)
+    if as_json:
+        values = [{"name": each, **_as_value(one, dry_run)} for each, one in zip(names, pulled, strict=True)]
+        is_sweep = len(values) > 1 or (not colon and "/" in str(names[0]) and "/" not in (name or ""))
+        print_json(values if is_sweep else values[0])
+    else:
+        _tell(pulled, dry_run)
+    # A file that a live job is writing or has just deleted is no failure.
+    excused = [(CHANGED, GONE) if is_live else () for is_live in live]
+    return 125 if any(set(one.problems.values()) - set(why) for one, why in zip(pulled, excused, strict=True)) else 0
+
+
+def _as_value(pulled: "Pulled", dry_run: bool) -> dict[str, object]:
+    value = {**pulled._asdict(), "folder": str(pulled.folder), "path": pulled.path and str(pulled.path)}
+    return {key: each for key, each in value.items() if key != "paths" or dry_run}
+
+
+def _tell(pulled: list["Pulled"], dry_run: bool) -> None:
+    folder = os.path.commonpath([one.folder for one in pulled])
+    files, size = sum(one.files for one in pulled), sum(one.bytes for one in pulled)
+    if dry_run:
+        for one in pulled:
+            for path in one.paths:
+                click.echo(plain(os.path.relpath(one.folder / path, folder)))
+        say(f"{_amount(files, size)} would be fetched into {plain(folder)}.")
+    elif os.path.isdir(folder):
+        say(f"Fetched {_amount(files, size)}." if files else "Nothing new to fetch.")
+        click.echo(plain(pulled[0].path or folder))
+    else:
+        say("There are no results.")
+
+
+@command("push")
+@click.argument("path", type=click.Path(path_type=Path))
+@click.option("--on", metavar="TARGET", shell_complete=completer("targets"), help="A host, or each host of a target.")
+@click.option("--to", metavar="PATH", help="The copy's path. Default: the same name in the home folder there.")
+@bwlimit_option
+@dry_run_option
+@json_option
+def push(path: Path, on: str | None, to: str | None, bwlimit: int | None, dry_run: bool, as_json: bool) -> None:
+    """Copy a file or a folder to a target, or without --on to a folder that is mounted here.
+
+    Only what has changed travels, an interrupted copy resumes, and nothing is deleted.
+    """
+    from ..runs import data
+
+    if on is None and to is None:
+        raise click.UsageError("Say where: --on TARGET, or --to a mounted folder.")
+    _prepare(dry_run)
+    path = path.expanduser()
+    values: list[dict[str, object]] = []
+    for place in _places(on) if on else [None]:
+        remote = place if place and place.ssh else None
+        default = "~/" + os.path.basename(os.path.abspath(path))
+        copy = (to or default) if remote else os.path.expandvars(os.path.expanduser(to or default))
+        pushed = data.push(path, remote, copy, Console(), bwlimit, dry_run)
+        done, where = pushed.transferred, f"{remote.host}:{pushed.to}" if remote else pushed.to
+        values.append({"host": place and place.host, "to": pushed.to, "files": done.files, "bytes": done.bytes})
+        values[-1].update({"paths": done.paths} if dry_run else {"sent": done.sent})
+        if dry_run:
+            say(f"{_amount(done.files, done.bytes)} would be copied to {plain(where)}.")
+        else:
+            say(
+                f"Copied {_amount(done.files, done.bytes)}; {format_size(done.sent)} travelled."
+                if done.files
+                else "Nothing has changed."
+            )
+        for line in [] if as_json else done.paths if dry_run else [where]:
+            click.echo(plain(line))
+    if as_json:
+        print_json(values if len(values) > 1 else values[0])

@@ -1,0 +1,163 @@
+"""Carries an ended run to another place, through the client.
+
+1. Code, data, results and history are copied. The run can still continue only at its source.
+2. The source's next attempt slot is taken by a record of the move. Now it can continue only at the destination.
+3. The history gets its name there. Whoever finds the record of step 2 can do this.
+"""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from ..agent.errors import OffsiteError, UsageError
+from ..agent.tree.entries import in_batches, read_tree
+from ..agent.tree.layout import DATA_FOLDER
+from ..agent.tree.receiver import require_all
+from ..agent.wire import Json
+from ..channel.connection import Channel, open_channel
+from ..channel.place import Place
+from ..channel.transfer import RemoteReceiver, RemoteSource, Sender, transfer
+from .data import send_version
+from .find import Found, accept
+from .report import Reporter
+from .results import Below
+from .snapshot import send_code
+
+
+def carry(found: Found, destination: Place, reporter: Reporter) -> Found:
+    """The run at the destination, where an ordinary next attempt can start. The source keeps its files."""
+    found = finish_move(found, reporter)
+    if found.place == destination:
+        return found
+    move = _Move(found, destination, reporter)
+    reporter.note(f"Moving {found.name} from {found.place.host} to {destination.host}.")
+    if not move.copy():
+        return found._replace(place=destination)
+    found.channel.call("move.depart", run=found.ref, attempt=move.attempt, place=destination.describe())
+    return finish_move(move.finish(), reporter)
+
+
+def finish_move(found: Found, reporter: Reporter) -> Found:
+    """The run at the place that it has moved to, also if a move was cut short."""
+    seen = set()
+    while found.view.get("_moved"):
+        move = _Move(found, found.workspace.place_of(found.view["_moved"]["place"]), reporter)
+        if move.number in seen:
+            raise _removed(found)
+        seen.add(move.number)
+        found = move.finish()
+    return found
+
+
+def _removed(found: Found) -> UsageError:
+    fact = f"{found.name} has moved away from {found.place.host}, and has since been removed."
+    hint = f"`offsite pull {found.name}` fetches the results that it had before the move. Launch it anew with --fresh."
+    return UsageError(fact, "", hint, "no_run")
+
+
+class _Move:
+    def __init__(self, found: Found, destination: Place, reporter: Reporter) -> None:
+        self.found, self.destination, self.reporter = found, destination, reporter
+        self.source, self.there = found.channel, open_channel(destination)
+        self.run: Json = self.source.call("move.describe", run=found.ref)
+        self.attempt: int = self.run["attempt"]
+        self.number: int = self.run["move"]
+        self.bwlimit: int | None = self.run["spec"]["job"]["bwlimit"]
+
+    def copy(self) -> bool:
+        """False if both places read the same records, so that there is no history to hand over."""
+        ref, old = self.found.ref, self.run["spec"]
+        target = {**msgspec.to_builtins(self.found.workspace.target_of(self.destination)), "defaults": {}}
+        asked = {**old, "place": self.destination.describe(), "target": target, "gang": {}}
+        asked["ran_at"] = old.get("ran_at") or old["place"]
+        site = self.there.call("move.prepare", run=ref, spec=asked, move=self.number, work_mark=self.run["work_mark"])
+        spec, draft, shared = site["spec"], site["draft"], site["shared_records"]
+        if self.run["has_code"]:
+            self._copy_code(spec["store"], site["known"])
+        spec["data"] = self._copy_data(site["data_store"])
+        if not site["shared_work"]:
+            for notice in self.there.call("move.lay_out", run=ref, spec=spec, draft=draft, shared_records=shared):
+                self.reporter.note(notice)
+            self._copy_results(spec, draft, keep_strangers=spec["fixed_output"] and not site["been_here"])
+        elif not shared:
+            self._copy(self._results(1), "outputs", spec["output"], draft, keep_older=not site["been_here"])
+        if shared:
+            self.there.call("move.abandon", draft=draft)
+            return False
+        listing = {"run": ref, "attempt": self.attempt, "with_layout": site["shared_work"]}
+        self._copy(RemoteSource(self.source, "move.list_history", **listing), "history", draft, draft)
+        self.there.call("move.seal", draft=draft, spec=spec, attempt=self.attempt, move=self.number)
+        return True
+
+    def finish(self) -> Found:
+        step = {"run": self.found.ref, "attempt": self.attempt}
+        arrived = self.there.call("move.arrive", move=self.number, **step)
+        if not arrived and not self.run["arrived"] and self.copy():  # what was copied has gone since
+            arrived = self.there.call("move.arrive", move=self.number, **step)
+        if not arrived:
+            raise _removed(self.found)
+        self.source.call("move.confirm", **step)
+        self._note(self.found.place)
+        return self._note(self.destination)
+
+    def _note(self, place: Place) -> Found:
+        """Asks, and so also corrects the index."""
+        workspace = self.found.workspace
+        items = open_channel(place).stream("status.named", project=workspace.project.name, name=self.found.name)
+        views = [view for item, _ in items for view in item["views"]]
+        for found in accept(workspace, place, views):
+            if found.view["id"] == self.found.view["id"]:
+                return found
+        raise _removed(self.found)
+
+    def _copy_code(self, store: str, known: list[str]) -> None:
+        snapshot = {"store": self.run["spec"]["store"], "snapshot": self.run["spec"]["snapshot"]}
+
+        def read(paths: list[str]) -> Iterator[bytes]:
+            wanted = ((batch, b"") for batch in in_batches(paths))
+            return (data for _, data in self.source.stream("move.read_code", wanted, **snapshot))
+
+        entries = read_tree(self.source.stream("tree.snapshot_entries", **snapshot))
+        send_code(self.there, entries, read, store, known, self.reporter, snapshot["snapshot"])
+
+    def _copy_data(self, store: str) -> dict[str, str]:
+        """The versions that the run had, whatever has become of the client's own copy."""
+        places = {}
+        for path, location in self.run["spec"]["data"].items():
+            match = re.fullmatch(rf"(.*/{DATA_FOLDER}/\w+/(\w+))(.*)", location, re.DOTALL)
+            if not match:
+                continue
+            [(folder, ready)] = self.there.call("tree.find_data", store=store, versions={path: match[2]}).values()
+            places[path] = folder + match[3]
+            if not ready and self.source.call("tree.has_data", folder=match[1]):
+                source = RemoteSource(self.source, "tree.list_path", path=match[1], follow=False)
+                send_version(self.there, source, path, folder, self.reporter, self.bwlimit)
+        return places
+
+    def _results(self, part: int) -> RemoteSource:
+        return RemoteSource(self.source, "move.list_results", run=self.found.ref, part=part)
+
+    def _copy_results(self, spec: Json, draft: str, keep_strangers: bool) -> None:
+        self._copy(self._results(0), "results", spec["work"], draft)
+        self._copy(self._results(1), "outputs", spec["output"], draft, keep_older=keep_strangers)
+        for place, ref in self.found.ranks():
+            # A channel of its own, since the rank's host may be the destination.
+            with contextlib.closing(Channel(place)) as channel:
+                try:
+                    theirs = RemoteSource(channel, "tree.list_results", run=ref)
+                except OffsiteError as error:
+                    if error.code == "no_run":
+                        continue
+                    raise
+                below = Below(f"nodes-of-attempt-{self.attempt}/{ref['rank']}/", theirs)
+                self._copy(below, "results", spec["work"], draft)
+
+    def _copy(self, source: Sender, label: str, folder: str, draft: str, **options: Any) -> None:
+        problems = source.problems
+        if source.entries:
+            receiver = RemoteReceiver(self.there, "move.plan_files", folder=folder, draft=draft, **options)
+            problems = transfer(source, receiver, self.reporter, label, self.bwlimit).problems
+        require_all(problems, f"the {label} of {self.found.name}")

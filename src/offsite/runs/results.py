@@ -1,0 +1,201 @@
+"""Brings files home: a run's results, or any path on a host."""
+
+import os
+import posixpath
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ..agent.errors import OffsiteError
+from ..agent.tree.entries import Packet
+from ..agent.tree.receiver import listed
+from ..agent.tree.source import CHANGED, GONE, Want
+from ..channel.connection import open_channel
+from ..channel.place import Place
+from ..channel.transfer import RemoteSource, Sender, transfer
+from .find import Found, by_place
+from .home import Home, local_name, set_aside_another
+from .report import Reporter
+
+RESULTS = "offsite-results"
+PATIENCE_FOR_LATEST = 30.0
+
+
+class Pulled(NamedTuple):
+    """`files`, `bytes` and `paths` are what was fetched this time. `path` is the one file, where one was asked for.
+
+    `complete`: the run has ended, and every result is verified at home. `problems`: what is not, and why.
+    """
+
+    folder: Path
+    files: int
+    bytes: int
+    path: Path | None
+    complete: bool
+    problems: dict[str, str]
+    paths: list[str]
+
+
+def results_folder(root: Path, name: str, run_id: str, reporter: Reporter, dry_run: bool = False) -> Path:
+    folder = root / RESULTS / local_name(name)
+    if not dry_run and (aside := set_aside_another(folder, run_id)):
+        reporter.note(f"The results of an earlier run called {name} are now in {aside}.")
+    return folder
+
+
+def pull_runs(
+    runs: Sequence[Found],
+    reporter: Reporter,
+    to: Path | None = None,
+    latest: str | None = None,
+    bwlimit: int | None = None,
+    dry_run: bool = False,
+) -> list[Pulled]:
+    """One answer for each run, in order. Afterwards the machines of ended runs may go, if all is at home."""
+    pulled: dict[str, Pulled] = {}
+    for group in by_place(runs):
+        provider = group[0].workspace.provider_of(group[0].place)
+        try:
+            for found in group:
+                folder = to / found.name.partition("/")[2] if to and len(runs) > 1 else to
+                reached = found if dry_run else provider.reach(found, reporter)
+                pulled[found.name] = pull(reached, reporter, folder, latest, bwlimit, dry_run)
+        finally:
+            ended = [found for found in group if found.view["ended"]]
+            if ended and not dry_run:
+                provider.settle(ended, all(f.name in pulled and pulled[f.name].complete for f in ended), reporter)
+    return [pulled[found.name] for found in runs]
+
+
+def pull(
+    found: Found,
+    reporter: Reporter,
+    to: Path | None = None,
+    latest: str | None = None,
+    bwlimit: int | None = None,
+    dry_run: bool = False,
+) -> Pulled:
+    run_id = str(found.require_readable().view["id"])
+    folder = to or results_folder(found.workspace.project.root, found.name, run_id, reporter, dry_run)
+
+    def listing() -> RemoteSource:
+        return RemoteSource(found.channel, "tree.list_results", run=found.ref, latest=latest)
+
+    def fetch(source: Sender) -> Pulled:
+        return bring_home(source, folder, run_id, reporter, bwlimit, dry_run, one_file=bool(latest))
+
+    if latest:
+        return _pull_latest(listing, latest, found.name, fetch)
+    source = listing()
+    own = fetch(source)
+    parts = [own._replace(complete=own.complete and source.facts["ended"] is True)]
+    for place, ref in found.ranks():
+        prefix = f"nodes/{ref['rank']}/"
+        try:
+            parts.append(fetch(Below(prefix, RemoteSource(open_channel(place), "tree.list_results", run=ref))))
+        except OffsiteError as error:
+            if error.code != "no_run":  # a rank that was never launched has made nothing
+                reporter.note(f"The results on {place.host} were left there. {error.fact}")
+                parts.append(Pulled(own.folder, 0, 0, None, False, {prefix: error.fact}, []))
+    return Pulled(
+        own.folder,
+        sum(part.files for part in parts),
+        sum(part.bytes for part in parts),
+        None,
+        all(part.complete for part in parts),
+        {path: why for part in parts for path, why in part.problems.items()},
+        [path for part in parts for path in part.paths],
+    )
+
+
+def pull_path(
+    place: Place,
+    path: str,
+    reporter: Reporter,
+    to: Path | None = None,
+    latest: str | None = None,
+    bwlimit: int | None = None,
+    dry_run: bool = False,
+) -> Pulled:
+    """A folder's content goes into `to`, by default a folder of its name here. A file goes into `to`, or here."""
+
+    def listing() -> RemoteSource:
+        return RemoteSource(open_channel(place), "tree.list_path", path=path, latest=latest)
+
+    def fetch(source: RemoteSource) -> Pulled:
+        is_folder = source.facts["is_folder"]
+        name = posixpath.basename(posixpath.normpath(path))
+        folder = to or Path((local_name(name) if name.strip(".~") else place.host) if is_folder else ".")
+        if not is_folder:  # the host does not get to choose what appears in the current folder
+            source.entries = {own: entry for own, entry in source.entries.items() if own == name}
+        origin = f"{place.host}:{source.facts['location']}"
+        return bring_home(source, folder, origin, reporter, bwlimit, dry_run, one_file=bool(latest) or not is_folder)
+
+    return _pull_latest(listing, latest, f"{place.host}:{path}", fetch) if latest else fetch(listing())
+
+
+def _pull_latest(
+    listing: Callable[[], RemoteSource], pattern: str, owner: str, fetch: Callable[[RemoteSource], Pulled]
+) -> Pulled:
+    """A checkpoint that is being written is waited for."""
+    deadline = time.monotonic() + PATIENCE_FOR_LATEST
+    while True:
+        source = listing()
+        if not source.entries and not source.problems:
+            hint = "See what there is with `offsite pull --dry-run`, and quote the pattern."
+            raise OffsiteError(f"No file of {owner} matches {pattern}.", "", hint, "no_match")
+        if source.entries:
+            source.entries, source.problems = dict([source.entries.popitem()]), {}
+            pulled = fetch(source)
+            if not pulled.problems:
+                return pulled._replace(complete=False)
+        problems = pulled.problems if source.entries else source.problems
+        if source.facts.get("ended") or time.monotonic() > deadline or {CHANGED, GONE}.isdisjoint(problems.values()):
+            raise OffsiteError(
+                f"The newest {pattern} could not be fetched.", listed(problems), "Try again.", "incomplete"
+            )
+        time.sleep(0.5)
+
+
+def bring_home(
+    source: Sender,
+    folder: Path,
+    origin: str,
+    reporter: Reporter,
+    bwlimit: int | None = None,
+    dry_run: bool = False,
+    one_file: bool = False,
+) -> Pulled:
+    """`origin` names the owner of the files: only its own earlier copies are replaced."""
+    folder = Path(os.path.abspath(folder))
+    if not source.entries and not source.problems:
+        return Pulled(folder, 0, 0, None, not dry_run, {}, [])
+    home = Home(folder, origin)
+    done = transfer(source, home, reporter, "results", bwlimit, dry_run)
+    for text, details in (
+        ("Local files were kept, and the host's versions put beside them:", home.beside),
+        ("These links were left out:", home.links_left),
+        ("These did not come home:", done.problems),
+    ):
+        if details:
+            reporter.note(f"{text}\n  " + listed(details).replace("\n", "\n  "))
+    path = next((folder / home.where(path) for path in source.entries), None) if one_file else None
+    return Pulled(folder, done.files, done.bytes, path, not done.problems and not dry_run, done.problems, done.paths)
+
+
+class Below:
+    """A source whose files appear in a subfolder."""
+
+    def __init__(self, prefix: str, source: Sender) -> None:
+        self._prefix, self._source = prefix, source
+        self.entries = {prefix + path: entry for path, entry in source.entries.items()}
+        self.problems = {prefix + path: why for path, why in source.problems.items()}
+
+    def read(self, wants: list[Want]) -> Iterator[Packet]:
+        prefix = self._prefix
+        for item, blob in self._source.read([want._replace(path=want.path[len(prefix) :]) for want in wants]):
+            item.update({key: prefix + item[key] for key in ("open", "drop") if key in item})
+            if "files" in item:
+                item["files"] = [(prefix + row[0], *row[1:]) for row in item["files"]]
+            yield item, blob

@@ -13,7 +13,12 @@ def unique_word() -> str:
 
 
 def make_private_folder(path: str) -> None:
-    os.makedirs(path, 0o700, exist_ok=True)
+    """Missing parents are private too, which os.makedirs would leave to the umask."""
+    if not os.path.isdir(path):
+        parent = os.path.dirname(path)
+        if parent and parent != path:
+            make_private_folder(parent)
+        os.makedirs(path, 0o700, exist_ok=True)
 
 
 def write_new(path: str, data: bytes, sync: bool = True) -> None:

@@ -65,6 +65,10 @@ def _run(attempt: Attempt, allocation: Allocation, line: socket.socket, output: 
     values["checkpoint"] = go["checkpoint"] or ""
     if go["checkpoint"] and spec["job"]["resume_args"] and spec["rank"] == 0:
         attempt.note("Resuming from {}.".format(go["checkpoint"]))
+    # For `exec` and `shell`, which take the rest from the keeper's own variables. No secret is among these.
+    changed = (name for name in {*inherited, *os.environ} if inherited.get(name) != os.environ.get(name))
+    given = {"values": values, "meeting": go, "adjusted": {name: inherited.get(name) for name in changed}}
+    files.replace_json(attempt.file("given.json"), given, sync=False)
     terminal = os.isatty(output)
     words, env = environment.wrap(command.words_for(spec, values), command.variables_for(attempt, values, go), terminal)
     _hand_over_streams(output, terminal)

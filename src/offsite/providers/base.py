@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from ..agent.errors import OffsiteError, UsageError
 from ..agent.wire import Json
 from ..channel.place import Place
 from ..config.keys import Job, Target
@@ -18,6 +19,7 @@ class Provider:
     # Whether each launch gets machines of its own. Its places are then not remembered, but asked for each time, a
     # launch does not probe them, and a resumed run is moved to what `acquire` returns.
     makes_machines = False
+    trouble: OffsiteError | None = None  # why `places` could give only what was last known
 
     def __init__(self, target: Target, project: str) -> None:
         self.target = target
@@ -33,7 +35,15 @@ class Provider:
 
     def adapt(self, job: Job) -> Job:
         """Refuses bad usage and fills in what the machines imply, such as `nodes`. Needs no login or network."""
+        for key in ("vm", "tpu"):
+            if getattr(job, key):
+                fact = f"--{key} is for cloud machines, and {self.target.name} makes none."
+                raise UsageError(fact, "", "Name a cloud target with --on. `offsite vm list` shows kept machines.")
         return job
+
+    def has_machine(self, name: str) -> bool:
+        """Whether it keeps a machine of that name. From local files only."""
+        return False
 
     def describe(self, job: Job, runs: int) -> list[str]:
         """Lines for the plan and the summary, such as the price. Needs no login or network."""

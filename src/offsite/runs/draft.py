@@ -75,6 +75,8 @@ def make_draft(workspace: Workspace, request: Request, target: Target) -> Draft:
         asked = GpuRequest(gpus["count"], gpus["type"]) if gpus else None
         job = provider.adapt(msgspec.structs.replace(job, gpus=asked))
         gpus = msgspec.to_builtins(job.gpus)
+    else:
+        job = provider.adapt(job)
     return Draft(request, job, target, provider, command, gpus, notices)
 
 

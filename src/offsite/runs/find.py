@@ -172,6 +172,8 @@ def _ask(workspace: Workspace, places: Sequence[Place], op: str, **args: Any) ->
             runs += [Found(workspace, place, {**view, "reachable": False}) for view in workspace.index.views(place)]
         else:
             runs += accept(workspace, place, answer, whole=op == "status.listing")
+        if not place.ssh and (trouble := workspace.provider_of(place).trouble):
+            silent[place] = trouble
     return Listing(distinct(runs), silent)
 
 

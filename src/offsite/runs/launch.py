@@ -45,7 +45,9 @@ class Launch:
 
     def plan(self) -> "Launch":
         workspace = self.workspace
-        on = merge(self.request.table, self.request.flags).get("on")
+        keys = merge(self.request.table, self.request.flags)
+        keepers = [each for each in workspace.providers() if each.has_machine(str(keys["vm"]))] if "vm" in keys else []
+        on = keepers[0].target.name if keepers and "on" not in self.request.flags else keys.get("on")
         targets = workspace.config.find_targets(str(on) if on else None)
         drafts = [make_draft(workspace, self.request, target) for target in targets]
         job = drafts[0].job
@@ -241,8 +243,11 @@ class Launch:
                 provider = self.workspace.provider_of(found.place)
                 source = provider.reach(found, self.reporter)
                 self.workspace.remember(chosen.draft.provider, chosen.place)
-                self.earlier[position] = carry(source, chosen.place, self.reporter)
-                provider.settle([source], True, self.reporter)
+                if source.place.key == chosen.place.key:  # a stopped machine that has been started again
+                    self.earlier[position] = source._replace(place=chosen.place)
+                else:
+                    self.earlier[position] = carry(source, chosen.place, self.reporter)
+                    provider.settle([source], True, self.reporter)
         return {**homes, chosen.place: chosen}
 
     def _start_one(self, pools: Sequence[Pool], home: Candidate | None, may_queue: bool) -> list[Found]:

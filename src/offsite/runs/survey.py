@@ -21,7 +21,8 @@ def gpu_places(workspace: Workspace, on: str | None) -> list[Place]:
 
 def survey_host(workspace: Workspace, place: Place) -> Json:
     """One entry of `offsite gpus --json`."""
-    target = {**msgspec.to_builtins(workspace.target_of(place)), "defaults": {}}
+    target = msgspec.to_builtins(workspace.target_of(place))
+    target["defaults"] = {"cluster": target["defaults"].get("cluster")}
     entry = {"host": place.host, "target": place.target, "reachable": True, "error": None, "gpus": []}
     try:
         return {**entry, **open_channel(place).call("status.survey", target=target)}

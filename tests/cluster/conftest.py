@@ -1,9 +1,10 @@
 import pytest
 from lab import wait_until
+from lab.fixtures import FAILED
 
 
 @pytest.fixture
-def hpc(client, slurm):
+def hpc(client, slurm, request):
     """A client with the targets `hpc`, which is Slurm, and `torque`, which is Torque's commands in front of it."""
     client.configure("""
         [targets.hpc]
@@ -14,4 +15,4 @@ def hpc(client, slurm):
         host = "hpc"
     """)
     yield client
-    wait_until(lambda: not slurm.jobs(), slurm.jobs, timeout=20)
+    wait_until(lambda: request.node.stash[FAILED] or not slurm.jobs(), slurm.jobs, timeout=20)

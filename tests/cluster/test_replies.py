@@ -57,8 +57,10 @@ def test_slurm_states():
     ],
 )
 def test_a_wait_is_explained_and_keeps_slurms_word(reason, code):
-    (job,) = slurm_replies.parse_queue(f"CLUSTER: a\n9_3|PENDING|{reason}|100|200|N/A|1-00:00:00|x|a|b.0f-0-1\n")
-    assert (job.reason, job.start, job.limit, job.tag, job.element) == (code, 200, 86400, "0f-0-1", 3)
+    (job,) = slurm_replies.parse_queue(
+        f"CLUSTER: a\n9_3|PENDING|{reason}|100|200|N/A|1-00:00:00|x|a|b.0123abcd-0-1,stdout=x\n"
+    )
+    assert (job.reason, job.start, job.limit, job.tag, job.element) == (code, 200, 86400, "0123abcd-0-1", 3)
     assert reason in job.message
 
 

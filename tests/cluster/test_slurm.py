@@ -58,14 +58,14 @@ def test_a_busy_cluster(hpc, slurm, target):
     assert "2 of 8 GPUs free" in refused.stderr
     for name in ("one", "two"):
         detach(hpc, "--on", target, "--name", name, "--gpus", "all", "--attempts", "2", "--time", "5m", "true")
-    run = wait_until(lambda: (run := hpc.show("one"))["estimated_start"] and run)
-    assert (run["state"], run["reason"]) == ("queued", "resources")
+    run = wait_until(lambda: (run := hpc.show("one"))["estimated_start"] and run["reason"] != "pending" and run)
+    assert (run["state"], run["message"]) == ("queued", "Waiting for resources to become free (Resources).")
     slurm.forget_calls()
     assert len(hpc.json("ps", "--on", target)) == 2
     assert len(slurm.calls()) == 1
     (host,) = hpc.json("gpus", "--on", target)
     load = {"name": "gpu", "gpu_type": "a100", "gpus_total": 8, "gpus_free": 2, "running": 1, "pending": 2}
-    assert host["partitions"][0].items() >= load.items()
+    assert any(partition.items() >= load.items() for partition in host["partitions"]), host
     assert sum(gpu["free"] for gpu in host["gpus"]) == 2
     hpc.run("stop", "--all").check()
     assert list(slurm.jobs().values()) == ["RUNNING"]

@@ -1,5 +1,6 @@
 """The example trainer, over several attempts and several nodes."""
 
+import itertools
 import re
 import time
 
@@ -29,7 +30,7 @@ def test_three_attempts_with_no_client_give_the_weights_of_one_unbroken_run(hpc,
     run = hpc.show("long")
     assert (run["state"], run["attempt"]) == ("succeeded", 3), run["message"]
     logs = [hpc.run("logs", "long", "--attempt", str(n)).stdout for n in (1, 2, 3)]
-    for earlier, later in zip(logs, logs[1:], strict=False):
+    for earlier, later in itertools.pairwise(logs):
         assert "resumed from step " + re.search(r"stopped at step (\d+)", earlier)[1] in later
     assert weights(logs[2]) == weights(unbroken)
     assert slurm.login.path("/mnt/data/alice/runs/long/outputs/last.pt").is_file()

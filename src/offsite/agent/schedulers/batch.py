@@ -380,8 +380,8 @@ def _as_the_site_says(gpus: Json, partitions: Sequence[Partition]) -> Json:
         kind = matches[0] if matches else kind
     if count == "all":
         count = max([number for name, number in cards if not name or kind in (None, name)], default=0)
-        if not count:
+        if not count and not gpus.get("implied"):
             raise UsageError(
                 "The partition has no such GPUs.", "", "See `offsite gpus`, and give --partition.", "no_gpus"
             )
-    return {"count": count, "type": kind}
+    return dict(gpus, count=count, type=kind)

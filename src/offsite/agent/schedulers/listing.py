@@ -59,12 +59,12 @@ def end_by(cause: str, evidence: str = "") -> Json:
 
 def launch_tag(launch: str, part: int, link: int) -> str:
     """Marks a job, so that it is found without its id and is never mistaken for an older job with the same id."""
-    return "{}-{}-{}".format(re.sub(r"\W", "", launch)[-8:], part, link)
+    return "{}-{}-{}".format(launch[-8:].zfill(8), part, link)
 
 
 def tag_in(text: str) -> str:
-    match = re.search(r"\.(\w+-\d+-\d+)$", text)
-    return match.group(1) if match else ""
+    found = re.findall(r"[./](\w{8}-\d+-\d+)(?![\w-])", text)
+    return str(found[-1]) if found else ""
 
 
 def describe_partition(partition: Partition) -> Json:

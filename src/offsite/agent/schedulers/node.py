@@ -117,7 +117,7 @@ def _lines_of(path: Optional[str]) -> List[str]:
 def _uuids_of(ids: List[int], timeout: float) -> List[str]:
     """A container daemon is outside the job, where the job's GPU 0 may be another card."""
     try:
-        listing = run_tool(["nvidia-smi", "--query-gpu=index,uuid", "--format=csv,noheader"], timeout).stdout
+        listing = run_tool(["nvidia-smi", "--query-gpu=index,uuid", "--format=csv,noheader,nounits"], timeout).stdout
     except OffsiteError:
         listing = ""
     visible = dict(re.findall(r"(?m)^(\d+), (\S+)$", listing))

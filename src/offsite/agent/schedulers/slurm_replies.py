@@ -8,7 +8,8 @@ from typing import Dict, List, Optional, Tuple
 from .listing import ENDED, RUNNING, WAITING, Listed, Node, Partition, tag_in
 from .options import seconds_in
 
-QUEUE_FORMAT = "%i|%T|%r|%V|%S|%e|%l|%j|%k"
+# The tag is in both the comment and the script's path, since a site's plugins may rewrite either.
+QUEUE_FORMAT = "%i|%T|%r|%V|%S|%e|%l|%j|%k %o"
 ACCOUNTING_FORMAT = "JobID,State,ExitCode,Submit,End,JobName"
 NODE_FORMAT = "Partition:99,NodeList:99,StateCompact:32,Time:32,CPUsState:48,Gres:400,GresUsed:400"
 LOAD_FORMAT = "%P|%T|%r"

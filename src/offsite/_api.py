@@ -67,9 +67,9 @@ class Run:
 
     def pull(self, to: str | os.PathLike[str] | None = None, *, latest: str | None = None) -> Path:
         """Returns the folder, or with `latest` the newest file that matches that glob."""
-        from .runs.results import pull
+        from .runs.results import pull_runs
 
-        pulled = pull(self._now(), Reporter(), Path(to) if to else None, latest)
+        (pulled,) = pull_runs([self._now()], Reporter(), Path(to) if to else None, latest)
         return Path(pulled.path or pulled.folder)
 
     def stop(self) -> "Run":

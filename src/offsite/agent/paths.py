@@ -2,8 +2,10 @@
 
 import os
 import re
+import stat
 
-from .errors import UsageError
+from .errors import OffsiteError, UsageError
+from .wire import Json
 
 
 def expand(path: str) -> str:
@@ -19,6 +21,20 @@ def expand(path: str) -> str:
 
     filled = os.path.expanduser(re.sub(r"\$(?:(\w+)|\{(\w+)\})", value, path))
     return os.path.normpath(os.path.join(os.path.expanduser("~"), filled))
+
+
+def scratch_folder(target: Json, root: str) -> str:
+    """Code is run from under it, so nobody else may be able to put any there."""
+    if not target["scratch"]:
+        return root
+    scratch = expand(target["scratch"])
+    for folder, is_ours in ((scratch, False), (os.path.join(scratch, "projects"), True)):
+        status = os.stat(folder) if os.path.isdir(folder) else None
+        is_open = status and status.st_mode & stat.S_IWOTH and (is_ours or not status.st_mode & stat.S_ISVTX)
+        if status and (is_open or (is_ours and status.st_uid != os.getuid())):
+            hint = "Give `scratch` a folder of your own, as in $SCRATCH/offsite."
+            raise OffsiteError("Other users can write to the scratch folder.", folder, hint, "shared_scratch")
+    return scratch
 
 
 def project_folder(base: str, project: str) -> str:

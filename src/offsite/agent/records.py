@@ -216,6 +216,8 @@ def locate(root: str, ref: Json) -> RunFolder:
         run = rank_of(root, ref["project"], ref["id"], ref["rank"])
     else:
         run = run_named(root, ref["project"], ref["name"])
+    if ref["id"] is None and os.path.isdir(run.path) and not files.read_cache(os.path.join(run.path, "run.json")):
+        return run  # too damaged to have an id, but it can still be set aside or removed
     if (run.identity() or {}).get("id") != ref["id"]:
         raise UsageError(
             "Run {} is no longer on the host.".format(ref["name"]), run.path, "See `offsite ps`.", "no_run"

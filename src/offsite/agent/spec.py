@@ -36,7 +36,7 @@ DEFAULT_GRACE = 30.0
 def with_paths(draft: Json, root: str, earlier: Optional[Json]) -> Json:
     """`earlier` is the spec of the run's last attempt on this host, whose work folder is kept."""
     job, target = draft["job"], draft["target"]
-    scratch = paths.expand(target["scratch"]) if target["scratch"] else root
+    scratch = paths.scratch_folder(target, root)
     names = dict(draft["vars"], name=draft["name"], id=draft["id"])
     if job["in_place"]:
         work = paths.expand(fill_text(job["in_place"], names))

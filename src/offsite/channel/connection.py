@@ -217,6 +217,11 @@ class _Link:
             if line == f"{self._marker} send\n".encode():
                 self._frames.put(({"alive": True}, b""))
                 self.writer.write({"agent": True}, bundle.packed_agent())
+        if line:
+            hint = "Make its shell's start-up files quiet when there is no terminal."
+            raise UnreachableError(
+                f"A login on {self.place.host} prints without end.", repr(line[:80]), hint, "protocol"
+            )
         raise EOFError
 
 

@@ -36,10 +36,10 @@ def remind() -> None:
 def completer(kind: str) -> Callable[[click.Context, click.Parameter, str], list[str]]:
     """Completes "runs", "targets" or "jobs" from local files."""
 
-    def complete(_: click.Context, __: click.Parameter, start: str) -> list[str]:
+    def complete(ctx: click.Context, _: click.Parameter, start: str) -> list[str]:
         from .completion import candidates
 
-        return candidates(kind, start)
+        return [] if kind == "jobs" and ctx.params.get("words") else candidates(kind, start)
 
     return complete
 

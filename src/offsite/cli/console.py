@@ -68,7 +68,14 @@ def print_fields(fields: Sequence[tuple[str, object]], to_stderr: bool = False) 
     """Aligned `name  value` lines, without those that have no value."""
     shown = [(name, plain(value)) for name, value in fields if value not in (None, "")]
     width = max((len(name) for name, _ in shown), default=0) + 2
+    stream = sys.stderr if to_stderr else sys.stdout
+    room = (os.get_terminal_size(stream.fileno()).columns or 80) - width - 2 if stream.isatty() else sys.maxsize
     for name, value in shown:
+        if len(value) > room > 20:
+            import textwrap
+
+            wrap = textwrap.TextWrapper(room, break_long_words=False, break_on_hyphens=False).fill
+            value = "\n".join(map(wrap, value.splitlines()))
         click.echo(f"  {styled(name.ljust(width), 'cyan')}" + value.replace("\n", "\n  " + " " * width), err=to_stderr)
 
 

@@ -81,6 +81,10 @@ class Provider:
         """Collects leftovers, and returns a line for each."""
         return []
 
+    def check(self) -> list[str]:
+        """For `doctor`, where there is no host to ask: what is in order. Raises what is not. Creates nothing."""
+        return []
+
     def reminders(self) -> list[str]:
         """What costs money unattended, for every command to mention. From local files only."""
         return []

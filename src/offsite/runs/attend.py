@@ -36,25 +36,20 @@ def attend(launch: Launch, reporter: Reporter) -> list[Found]:
 
 def bring_home(runs: Sequence[Found], reporter: Reporter, pull_results: bool) -> None:
     """Pulls the results of ended runs, and lets their machines go."""
-    from .results import pull
+    from .results import pull_runs
 
-    for group in by_place(runs):
-        provider = group[0].workspace.provider_of(group[0].place)
-        complete = pull_results
-        try:
-            for found in group if pull_results else []:
-                pulled = pull(provider.reach(found, reporter), reporter)
-                complete = complete and pulled.complete
-                if pulled.files and len(runs) == 1:
-                    reporter.note(f"Results: {pulled.folder}")
-        except OffsiteError as error:
-            complete = False
-            error.hint = (
-                f"{error.hint} The results are safe where they are; `offsite pull {found.name}` tries again.".strip()
-            )
-            raise
-        finally:
-            provider.settle(group, complete, reporter)
+    if not pull_results:
+        for group in by_place(runs):
+            group[0].workspace.provider_of(group[0].place).settle(group, False, reporter)
+        return
+    name = runs[0].name if len(runs) == 1 else runs[0].name.partition("/")[0]
+    again = f"They are safe where they are, and `offsite pull {name}` tries again."
+    try:
+        pulls = pull_runs(runs, reporter)
+    except OffsiteError as error:
+        raise OffsiteError("The results could not be brought home.", str(error), again, error.code) from error
+    if any(pulled.files for pulled in pulls):
+        reporter.note(f"Results: {pulls[0].folder if len(runs) == 1 else pulls[0].folder.parent}")
 
 
 def _follow(launch: Launch, reporter: Reporter, first_attempt: int) -> None:

@@ -88,12 +88,24 @@ def read_secrets(job: Job, project: Project) -> dict[str, str]:
 
         secrets.update(read_env_file(project.find(path)))
     secrets = {name: value for name, value in secrets.items() if name not in job.env}
-    for name in job.secrets:
+    for name in [*job.secrets, *_webhook_secret(job)]:
         if name not in os.environ and name not in secrets:
             hint = f"Export {name} in this shell, or put it in a file and pass --env-file."
             raise UsageError(f"The secret {name} is not set here.", "", hint, "missing_secret")
         secrets[name] = os.environ.get(name, secrets.get(name, ""))
+    if job.notify:
+        from ..agent import notify
+
+        notify.read_address(job.notify, secrets)
     return secrets
+
+
+def _webhook_secret(job: Job) -> list[str]:
+    if not job.notify:
+        return []
+    from ..agent import notify
+
+    return list(filter(None, [notify.secret_name(job.notify)]))
 
 
 def snapshot_for(job: Job, project: Project, script: Json | None) -> Snapshot | None:

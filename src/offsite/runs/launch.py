@@ -248,6 +248,7 @@ class Launch:
                 else:
                     self.earlier[position] = carry(source, chosen.place, self.reporter)
                     provider.settle([source], True, self.reporter)
+                    self.submission.note_move(self.earlier[position])
         return {**homes, chosen.place: chosen}
 
     def _start_one(self, pools: Sequence[Pool], home: Candidate | None, may_queue: bool) -> list[Found]:

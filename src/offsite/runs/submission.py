@@ -41,6 +41,12 @@ class Submission:
             self._snapshots[key] = None if self.earlier else drafts.snapshot_for(job, project, draft.request.script)
         return self._snapshots[key]
 
+    def note_move(self, arrived: Found) -> None:
+        """A move brings the run's own versions of its data, which the next attempt then uses."""
+        if self.earlier and self.earlier["data"]:
+            spec = arrived.spec()
+            self.earlier = {**self.earlier, "place": spec["place"], "data": spec["data"]}
+
     def common(self, draft: drafts.Draft, place: Place, scheduler: str, gpus: Json | None) -> Json:
         """The fields that the launch's runs share on one host."""
         project, snapshot = self.workspace.project, self.snapshot(draft)

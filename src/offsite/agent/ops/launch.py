@@ -26,7 +26,7 @@ def probe(
 
     session.answer_soon()
     scheduler = choose_scheduler(target)
-    scratch = paths.expand(target["scratch"]) if target["scratch"] else session.root
+    scratch = paths.scratch_folder(target, session.root)
     store = paths.code_store(scratch, project)
     answer = {
         "scheduler": scheduler,

@@ -1,0 +1,20 @@
+"""Seeded random use under faults. FAULTS=1000 sets how many must strike, and SEED where the seeds begin."""
+
+import os
+
+import pytest
+from lab.chaos import Chaos
+
+PER_SEED = 10
+FIRST_SEED = int(os.environ.get("SEED", 0))
+SEEDS = range(FIRST_SEED, FIRST_SEED + int(os.environ.get("FAULTS", 20)) // PER_SEED)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_no_fault_breaks_a_promise_on_plain_hosts(lab, client, seed):
+    hosts = [lab.add_host(name, gpus=2) for name in ("east", "west")]
+    client.configure('[targets.east]\narchive = "~/archive"\n[targets.west]')
+    chaos = Chaos(lab, client, hosts, ["east", "west"], seed)
+    while chaos.hits.total() < PER_SEED:
+        chaos.step()
+    chaos.wind_up()

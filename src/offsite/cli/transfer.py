@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 def _rate(_: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
     try:
-        return None if text is None else parse_size(text.removesuffix("/s"))
+        return None if text is None else parse_size(text)
     except OffsiteError as error:
         raise click.BadParameter(f"{error.fact} {error.hint}", param=parameter) from None
 

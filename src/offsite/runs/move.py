@@ -82,7 +82,7 @@ class _Move:
             for notice in self.there.call("move.lay_out", run=ref, spec=spec, draft=draft, shared_records=shared):
                 self.reporter.note(notice)
             self._copy_results(spec, draft, keep_strangers=spec["fixed_output"] and not site["been_here"])
-        elif not shared:
+        elif not spec["in_place"]:
             self._copy(self._results(1), "outputs", spec["output"], draft, keep_older=not site["been_here"])
         if shared:
             self.there.call("move.abandon", draft=draft)

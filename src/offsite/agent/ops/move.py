@@ -137,8 +137,7 @@ def prepare(session: Session, run: Json, spec: Json, move: int, work_mark: Optio
         raise UsageError("A run that uses --in-place cannot move.", "its folder is " + spec["work"], hint, "in_place")
     spec = with_paths(spec, session.root, None)
     files.make_private_folder(session.root)
-    if not shared:
-        files.make_private_folder(_draft(session, run, move))
+    files.make_private_folder(_draft(session, run, move))
     return {
         "spec": spec,
         "shared_records": shared,
@@ -152,7 +151,6 @@ def prepare(session: Session, run: Json, spec: Json, move: int, work_mark: Optio
 
 def lay_out(session: Session, run: Json, spec: Json, draft: str, shared_records: bool) -> List[str]:
     """Answers with its notices."""
-    files.make_private_folder(draft)
     if not shared_records and not layout.laid_out(draft).code:
         layout.record(draft, layout.laid_out(_own_folder(session, run).path))
     notices: List[str] = []

@@ -107,6 +107,10 @@ class Bucket:
             if error.status != 404:
                 raise
 
+    def delete_all(self, prefix: str) -> None:
+        for name in self.list(prefix):
+            self.delete(prefix + name)
+
     def _upload_in_chunks(self, name: str, size: int, read: Callable[[int], Optional[bytes]]) -> Optional[Blob]:
         url = with_query(self._uploads, uploadType="resumable", name=self._prefix + name)
         headers = {"Content-Type": "application/json", "X-Upload-Content-Length": str(size)}
@@ -137,14 +141,6 @@ class Bucket:
     def _damaged(self, name: str, expected: str, found: str) -> OffsiteError:
         fact = "{}/{} was damaged or changed on the way.".format(self.url, name)
         return OffsiteError(fact, "expected {}, found {}".format(expected, found), "Try again.", "checksum")
-
-
-def file_md5(path: str) -> str:
-    digest = hashlib.md5()
-    with open(path, "rb") as source:
-        for block in iter(lambda: source.read(BLOCK), b""):
-            digest.update(block)
-    return _text(digest)
 
 
 def _on_disk(action: Any, *args: Any) -> Any:

@@ -24,9 +24,10 @@ from .saving import Uploader, post_notices
 
 LOOK_SECONDS = 0.3
 HOLD_SECONDS = 60.0  # a closed laptop's connection can stay open for hours, so a hold must be renewed
+LINGER_SECONDS = 30.0  # for a connected client to see the last end, and to take a hold
+PARTING_SECONDS = 1.0
 LONGEST_SAVE_PAUSE = 60.0
 LONGEST_MARGIN = 300.0
-PEER_PATIENCE = 1800.0
 RETRY_SECONDS = 10.0
 
 
@@ -35,14 +36,19 @@ class Desk:
 
     def __init__(self, root: str) -> None:
         self.folder = os.path.join(root, "cloud", host.boot())
-        self.holds = os.path.join(self.folder, "holds")
-        self.orders, self.caretaker, self.closing, self.asked, self.saved = (
-            os.path.join(self.folder, name) for name in ("orders", "caretaker", "closing", "asked", "saved")
+        self.holds, self.visits, self.orders, self.caretaker, self.closing, self.closed, self.asked, self.saved = (
+            os.path.join(self.folder, name)
+            for name in ("holds", "visits", "orders", "caretaker", "closing", "closed", "asked", "saved")
         )
 
-    def is_held(self) -> bool:
-        holds = (files.read_cache(os.path.join(self.holds, name)) for name in files.list_folder(self.holds))
-        return any(hold and time.time() - hold["at"] < HOLD_SECONDS and processes.is_alive(hold) for hold in holds)
+    def sign(self, book: str) -> None:
+        files.make_private_folder(book)
+        files.replace_json(os.path.join(book, str(os.getpid())), dict(processes.identify(), at=time.time()), False)
+
+    def is_signed(self, book: str, within: float) -> bool:
+        """By a session that is still there."""
+        found = (files.read_cache(os.path.join(book, name)) for name in files.list_folder(book))
+        return any(line and time.time() - line["at"] < within and processes.is_alive(line) for line in found)
 
     def is_tended(self) -> bool:
         identity = files.read_cache(self.caretaker)
@@ -53,8 +59,12 @@ def bucket_of(orders: Json, rest: Rest) -> Optional[Bucket]:
     return Bucket(rest, orders["storage"], orders["archive"]) if orders["archive"] else None
 
 
+def reports_folder(machine_id: str) -> str:
+    """Where a pod's workers say that they have saved."""
+    return ".offsite/machines/{}/".format(machine_id)
+
+
 def main(arguments: List[str]) -> int:
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     _Caretaker(arguments[0]).run()
     return 0
 
@@ -68,10 +78,13 @@ class _Caretaker:
         self.bucket = bucket_of(self.orders, self.rest)
         self.uploader = self.bucket and Uploader(self.bucket, self.machine)
         # Ahead of the deadline, there must be time to stop the runs and to upload.
-        self.last_call = self.machine["deadline"] - min(LONGEST_MARGIN, self.machine["lifetime"] / 5)
-        self.preempted = False
+        self.last_call: float = self.machine["deadline"] - min(LONGEST_MARGIN, self.machine["lifetime"] / 5)
+        self.preempted = self.shutting_down = self.reported = False
+        self.reports = reports_folder(self.machine["id"])
+        self.needed_at = time.time()
 
     def run(self) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "shutting_down", True))
         threading.Thread(target=self._enforce_limits, daemon=True).start()
         seen, changed_at, saved_at = None, 0.0, 0.0
         while True:
@@ -84,7 +97,14 @@ class _Caretaker:
                     [(view["id"], view.get("attempt"), view.get("state"), view.get("_moved")) for view in found],
                 ]
                 live = any(view.get("ended") is False for view in found)
-                if not live and self._may_close():
+                if live:
+                    self.needed_at = time.time()
+                elif self.shutting_down:
+                    self._save()
+                    return
+                elif self.orders["worker"]:
+                    self._report_saved()
+                elif self._may_close():
                     self._close()
                     return
                 # Often while a run is young or the machine is about to go, and then once a minute.
@@ -111,14 +131,19 @@ class _Caretaker:
                     end = make_end("timed_out", "lifetime", "{} reached its lifetime.".format(self.machine["name"]))
                     stop_runs(all_runs(self.root), end)
 
-    def _may_close(self) -> bool:
-        if time.time() < self.last_call and (self.orders["keep"] or self.desk.is_held()):
+    def _is_needed(self) -> bool:
+        if self.orders["keep"] or self.desk.is_signed(self.desk.holds, HOLD_SECONDS):
+            self.needed_at = time.time()
+        elif time.time() > self.needed_at + LINGER_SECONDS or not self.desk.is_signed(self.desk.visits, float("inf")):
             return False
-        with contextlib.suppress(OSError):
-            open(self.desk.closing, "ab").close()
-        # A client writes its hold and then looks for this file, so one of the two sees the other.
-        found = views.observe(all_runs(self.root))
-        if (time.time() < self.last_call and self.desk.is_held()) or any(view.get("ended") is False for view in found):
+        return time.time() < self.last_call
+
+    def _may_close(self) -> bool:
+        if self._is_needed():
+            return False
+        # A client signs and then looks for this file, so one of the two sees the other.
+        _touch(self.desk.closing)
+        if self._is_needed() or any(view.get("ended") is False for view in views.observe(all_runs(self.root))):
             files.remove(self.desk.closing)
             return False
         return True
@@ -140,8 +165,7 @@ class _Caretaker:
         while error and self.bucket and not can_stop and time.time() < self.machine["deadline"]:
             time.sleep(RETRY_SECONDS)
             error = self._save()
-        if self.orders["workers"] > 1 and not self._is_last_worker():
-            return
+        self._await_other_workers()
         if error and can_stop:
             with contextlib.suppress(Exception):
                 post_notices(all_runs(self.root), self.machine)
@@ -149,22 +173,32 @@ class _Caretaker:
         if not self.orders["keep"] and not all_runs(self.root):
             ending = "delete"  # its client went before anything was launched
         method, url = self.orders["requests"][ending]
-        while True:
+        _touch(self.desk.closed)
+        time.sleep(PARTING_SECONDS)  # for a reader that has just been let in
+        while not self.shutting_down:
             with contextlib.suppress(OffsiteError, *NETWORK_ERRORS):
                 self.rest.call(method, url)
             time.sleep(RETRY_SECONDS)
 
-    def _is_last_worker(self) -> bool:
-        """A pod goes as a whole, so worker 0 waits until the others have saved."""
-        folder = ".offsite/machines/{}/".format(self.machine["id"])
-        if self.orders["worker"]:
-            if self.bucket:
-                self.bucket.write(folder + str(self.orders["worker"]), b"")
-            return False
-        give_up = min(time.time() + PEER_PATIENCE, self.machine["deadline"])
-        while self.bucket and all_runs(self.root) and time.time() < give_up:
+    def _report_saved(self) -> None:
+        """A pod goes as a whole, and worker 0 ends it."""
+        if self.bucket and not self.reported and not self._is_needed():
+            error = self._save()
+            if error:
+                raise error
+            self.bucket.write(self.reports + str(self.orders["worker"]), b"")
+            self.reported = True
+
+    def _await_other_workers(self) -> None:
+        bucket, others = self.bucket, self.orders["workers"] - 1
+        while bucket and others and all_runs(self.root) and time.time() < self.machine["deadline"]:
             with contextlib.suppress(OffsiteError):
-                if len(self.bucket.list(folder)) == self.orders["workers"] - 1:
-                    break
-            time.sleep(1.0)
-        return True
+                if len(bucket.list(self.reports)) == others:
+                    others = 0
+                    bucket.delete_all(self.reports)
+            time.sleep(LOOK_SECONDS if time.time() < self.needed_at + LINGER_SECONDS else RETRY_SECONDS)
+
+
+def _touch(path: str) -> None:
+    with contextlib.suppress(OSError):
+        open(path, "ab").close()

@@ -1,5 +1,6 @@
 """Google's REST conventions: bearer tokens, retries, pages, and errors told apart."""
 
+import contextlib
 import http.client
 import json
 import random
@@ -12,6 +13,7 @@ from typing import Any, Callable, Dict, Iterator, Optional
 from ..errors import OffsiteError, UnreachableError
 from ..wire import Json
 
+PATIENCE = 90.0  # for how long a request is tried again; a rate limit refills each minute
 FIRST_PAUSE = 0.25
 LONGEST_PAUSE = 16.0
 RATE_LIMITS = ("rateLimitExceeded", "userRateLimitExceeded", "RATE_LIMIT_EXCEEDED")
@@ -44,12 +46,18 @@ class ApiError(OffsiteError):
 
 
 class Rest:
-    """A request is tried again for `patience` seconds. The default outlasts a rate limit, which refills each minute."""
-
-    def __init__(self, new_token: Callable[[], str], patience: float = 90.0) -> None:
-        self.patience = patience
+    def __init__(self, new_token: Callable[[], str]) -> None:
+        self.patience = PATIENCE
         self._new_token = new_token
         self._token = ""
+
+    @contextlib.contextmanager
+    def within(self, patience: float) -> Iterator[None]:
+        self.patience = patience
+        try:
+            yield
+        finally:
+            self.patience = PATIENCE
 
     def log_in(self) -> None:
         self._token = self._token or self._new_token()

@@ -1,8 +1,8 @@
 """Requests to a machine that offsite made."""
 
+import contextlib
 import os
 import subprocess
-import time
 from typing import List, Optional
 
 from .. import files, host, processes, records, views
@@ -19,9 +19,16 @@ from .tree import offer
 def hold(session: Session) -> bool:
     """Keeps the machine up while this session lives and repeats the request. False if it is already going."""
     desk = Desk(session.root)
-    files.make_private_folder(desk.holds)
-    files.replace_json(os.path.join(desk.holds, str(os.getpid())), dict(processes.identify(), at=time.time()), False)
+    desk.sign(desk.holds)
     return not os.path.exists(desk.closing)
+
+
+def visit(session: Session) -> bool:
+    """After its last run, the machine waits a little for this session. False if only its saved copies will answer."""
+    desk = Desk(session.root)
+    with contextlib.suppress(OSError):
+        desk.sign(desk.visits)
+    return not os.path.exists(desk.closed)
 
 
 def tend(session: Session, orders: Json) -> bool:

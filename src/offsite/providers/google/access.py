@@ -67,8 +67,8 @@ def introduce(rest: Rest, fleet: Fleet, machine: Machine, entry: Entry) -> bool:
     return True
 
 
-def ssh_words(machine: Machine, entry: Entry, worker: int, iap: bool) -> tuple[str, ...]:
-    addresses = machine.workers[worker]
+def ssh_words(entry: Entry, worker: int, iap: bool) -> tuple[str, ...]:
+    addresses = entry.workers[worker]
     options = [
         f"User={entry.login}",
         f"IdentityFile={_path(entry.folder / 'key')}",
@@ -82,7 +82,7 @@ def ssh_words(machine: Machine, entry: Entry, worker: int, iap: bool) -> tuple[s
     ]
     if iap or not addresses.external_ip:
         tunnel = [gcloud.program(), "compute", "start-iap-tunnel", entry.instances[worker], "22", "--listen-on-stdin"]
-        tunnel += [f"--project={machine.project}", f"--zone={machine.zone}", "--verbosity=warning"]
+        tunnel += [f"--project={entry.project}", f"--zone={entry.zone}", "--verbosity=warning"]
         line = subprocess.list2cmdline(tunnel) if sys.platform == "win32" else shlex.join(tunnel)
         options.append(f"ProxyCommand={line.replace('%', '%%')}")
     return (*(f"-o{option}" for option in options), "--", addresses.external_ip or addresses.internal_ip)

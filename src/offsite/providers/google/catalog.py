@@ -72,10 +72,14 @@ class VmShape(NamedTuple):
 def vm_shape(request: GpuRequest | None, memory: int | None, machine_type: str | None) -> VmShape:
     """`machine_type` is the user's own choice; `memory` is the least that one GPU may have, in bytes."""
     if request and request.count == 0:
-        return VmShape(machine_type or PLAIN_MACHINE)
+        return _shape_of(machine_type or PLAIN_MACHINE)
     if not (request and request.type):
         if machine_type:
-            return _shape_of(machine_type)
+            shape = _shape_of(machine_type)
+            if request and request.count != "all" and 0 < shape.gpus < request.count:
+                fact = f"A {machine_type} has only {shape.gpus} GPUs."
+                raise UsageError(fact, "", "Ask for fewer, or change `machine_type`.", "never_fits")
+            return shape
         if request or memory:
             hint = f"Name one, as in `--gpus l4` or `--gpus a100:4`. Types: {', '.join(GPUS)}."
             raise UsageError("A new VM needs a GPU type.", "", hint, "gpu_type")

@@ -8,7 +8,9 @@ import msgspec
 import platformdirs
 from msgspec import Struct
 
-from .machine import Terms
+from offsite.agent import files, processes
+
+from .machine import Terms, Worker
 
 
 class Entry(Struct, kw_only=True):
@@ -19,9 +21,11 @@ class Entry(Struct, kw_only=True):
     terms: Terms
     written: float
     seen: str | None = None  # its last state; once Google has shown it, its absence means that it is gone
-    restarted: float = 0
     login: str = ""  # empty until keys have been exchanged
     login_expires: float = 0
+    started: float = 0
+    workers: list[Worker] = []
+    removed: list[str] = []  # ids of runs that were removed while it was stopped
     instances: list[str] = []  # each worker, as IAP names it
 
     @property
@@ -29,13 +33,24 @@ class Entry(Struct, kw_only=True):
         return _home() / f"{self.name}-{self.terms.id}"
 
     def save(self) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-        partial = self.folder / f"entry.{os.getpid()}"
-        with partial.open("wb") as file:
-            file.write(msgspec.json.encode(self))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(self.folder / "entry.json")
+        files.make_private_folder(str(self.folder))
+        files.replace_bytes(str(self.folder / "entry.json"), msgspec.json.encode(self))
+
+    def intend(self) -> None:
+        """Before the create request."""
+        self.save()
+        if os.name == "posix":
+            files.replace_json(str(self.folder / "maker.json"), processes.identify(), sync=False)
+
+    def hand_over(self) -> None:
+        """From here on the machine may hold a run."""
+        files.remove(str(self.folder / "maker.json"))
+        files.sync_folder(str(self.folder))
+
+    def is_abandoned(self) -> bool:
+        """Whether the process that asked for it died before it could launch anything there."""
+        maker = files.read_cache(str(self.folder / "maker.json"))
+        return bool(maker and processes.is_alive(maker) is False)
 
     def forget(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -62,5 +77,9 @@ def reminder(entry: Entry) -> str | None:
     return f"{entry.name} stays until `offsite pull` has brought its results home; even when stopped, {disk}."
 
 
+def state_folder() -> Path:
+    return platformdirs.user_state_path("offsite", appauthor=False)
+
+
 def _home() -> Path:
-    return platformdirs.user_state_path("offsite", appauthor=False) / "machines"
+    return state_folder() / "machines"

@@ -29,6 +29,7 @@ class Terms(Struct, frozen=True, kw_only=True):
     id: str = ""
     target: str = ""
     shape: str = ""
+    gpus: int = 0
     lifetime: float = 0
     hourly: float | None = None
     disk_monthly: float = 0

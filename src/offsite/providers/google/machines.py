@@ -1,15 +1,19 @@
 """The life of one target's machines: made, reached, stopped and deleted, with the ledger kept in step."""
 
+import contextlib
 import functools
 import time
 from collections.abc import Callable
+from typing import Any
 
 from offsite.agent.cloud.bucket import Bucket
+from offsite.agent.cloud.caretaker import reports_folder
 from offsite.agent.cloud.rest import Rest
-from offsite.agent.errors import BusyError, OffsiteError, UnreachableError, UsageError
+from offsite.agent.errors import BusyError, OffsiteError, UnreachableError
 from offsite.agent.records import make_end
 from offsite.agent.wire import Json
-from offsite.channel.connection import in_parallel, open_channel
+from offsite.channel.connection import open_channel
+from offsite.channel.parallel import all_of, in_parallel
 from offsite.channel.place import Place
 from offsite.config.keys import Target
 from offsite.runs.report import Reporter
@@ -18,7 +22,7 @@ from . import access, gcloud, ledger
 from .holding import Hold
 from .ledger import Entry
 from .machine import Fleet, Machine, Terms, ZoneRefused, polls, region
-from .order import Order, bucket_url, owner, project_of, zones_of
+from .order import Order, owner, project_of, zones_of, zones_to_try
 
 BOOT_SECONDS = 20 * 60
 IN_FLIGHT_SECONDS = 3600  # for how long a create request that got no answer may still bring a machine
@@ -33,6 +37,10 @@ def session() -> Rest:
     return Rest(gcloud.token)
 
 
+def bucket_at(url: str) -> Bucket:
+    return Bucket(session(), gcloud.endpoint("storage"), url)
+
+
 class Machines:
     def __init__(self, target: Target, api: Callable[[Rest, str], Fleet]) -> None:
         self.target = target
@@ -41,10 +49,6 @@ class Machines:
     @functools.cached_property
     def fleet(self) -> Fleet:
         return self._api(session(), project_of(self.target))
-
-    def bucket(self, rest: Rest | None = None) -> Bucket | None:
-        url = bucket_url(self.target)
-        return Bucket(rest or session(), gcloud.endpoint("storage"), url) if url else None
 
     def noted(self) -> list[Entry]:
         return [e for e in ledger.entries() if (e.kind, e.terms.target) == (self.target.kind, self.target.name)]
@@ -57,7 +61,7 @@ class Machines:
         found = [m for m in self.fleet.machines(zones) if m.owner == owner() or m.terms.id in known]
         for entry in noted:
             # A list can lag, or leave out a zone that does not answer.
-            machine = next((m for m in found if m.terms.id == entry.terms.id), None) or self._own(entry)
+            machine = next((m for m in found if m.terms.id == entry.terms.id), None) or self.own(entry)
             if not machine and (entry.seen or time.time() - entry.written > IN_FLIGHT_SECONDS):
                 entry.forget()
             elif machine and machine not in found:
@@ -67,24 +71,23 @@ class Machines:
         return sorted(found, key=lambda machine: -machine.started)
 
     def named(self, name: str) -> Machine | None:
-        noted = (self._own(e) for e in self.noted() if (e.name, e.project) == (name, self.fleet.project))
+        noted = (self.own(e) for e in self.noted() if (e.name, e.project) == (name, self.fleet.project))
         return next(filter(None, noted), None) or next((m for m in self.all() if m.name == name), None)
 
     def entry(self, machine: Machine) -> Entry:
         """Also notes the machine's state, for the reminders."""
         entry = next((e for e in ledger.entries() if (e.name, e.terms.id) == (machine.name, machine.terms.id)), None)
         entry = entry or self._intent(machine.name, machine.zone, machine.terms)
-        if entry.seen != machine.state:
-            entry.seen = machine.state
+        now = (machine.state, machine.workers, max(entry.started, machine.started))
+        if (entry.seen, entry.workers, entry.started) != now:
+            entry.seen, entry.workers, entry.started = now
             entry.save()
+        machine.started = entry.started
         return entry
 
     def make(self, order: Order, reporter: Reporter) -> Machine:
         """Tries the zones in order. Whatever is raised, the ledger names all that may exist."""
-        zones = zones_of(self.target)
-        if not zones:
-            hint = f"Set `zones` for target {self.target.name!r}, or run `gcloud config set compute/zone ZONE`."
-            raise UsageError("No Google Cloud zone is chosen.", "", hint)
+        zones = zones_to_try(self.target)
         entry = self._intent(order.name, zones[0], order.terms)
         session().log_in()
         refusals: dict[str, ZoneRefused] = {}
@@ -92,7 +95,7 @@ class Machines:
             if any(error.code == "quota" and region(tried) == region(zone) for tried, error in refusals.items()):
                 continue
             entry.zone, entry.seen = zone, None
-            entry.save()
+            entry.intend()
             reporter.note(f"Creating {order.name} in {zone}.")
             try:
                 self.fleet.create(order, zone, access.key_line(entry))
@@ -100,7 +103,7 @@ class Machines:
                 raise  # the outcome is unknown, so no other zone may be tried
             except OffsiteError as error:
                 # A create that reports an error can still leave a machine, or a dead one that holds quota.
-                if leftover := self._own(entry):
+                if leftover := self.own(entry):
                     self.fleet.delete(leftover)
                 entry.forget()
                 if not isinstance(error, ZoneRefused):
@@ -117,28 +120,33 @@ class Machines:
     def withdraw(self, order: Order, reporter: Reporter) -> None:
         """Deletes what an interrupted `make` may have made."""
         for entry in (entry for entry in self.noted() if entry.terms.id == order.terms.id):
-            if machine := self._own(entry):
+            if machine := self.own(entry):
                 self.delete(machine, reporter)
 
     def places(self, machine: Machine) -> list[Place]:
         """One for each worker; none unless it runs and has published its host keys."""
-        entry, target = self.entry(machine), self.target
+        entry = self.entry(machine)
         if machine.state != "running" or not access.introduce(session(), self.fleet, machine, entry):
             return []
+        return self.last_places(entry)
+
+    def last_places(self, entry: Entry) -> list[Place]:
+        """Without asking Google."""
+        target = self.target
         return [
             Place(
                 target=target.name,
                 kind=target.kind,
-                host=f"{machine.name}.{worker}" if worker else machine.name,
+                host=worker_name(entry.name, worker),
                 root=target.root,
                 scratch=target.scratch,
-                ssh=access.ssh_words(machine, entry, worker, target.iap),
+                ssh=access.ssh_words(entry, worker, target.iap),
                 timeout=target.timeout,
             )
-            for worker in range(len(machine.workers))
+            for worker in range(len(entry.workers) if entry.login and entry.seen == "running" else 0)
         ]
 
-    def hold(self, machine: Machine, gpus: int = 0) -> list[Place]:
+    def hold(self, machine: Machine) -> list[Place]:
         """Gives each worker a caretaker, and keeps them up while this process lives. Raises if it cannot yet."""
         places = self.places(machine)
         if not places:
@@ -149,15 +157,11 @@ class Machines:
 
         def tend(worker: int) -> None:
             channel = holds[worker].channel
-            if reason := channel.call("cloud.waiting_for", gpus=gpus):
-                raise UnreachableError(f"{places[worker].host} is waiting for {reason}")
             if not channel.call("cloud.tend", orders=self._orders(machine, worker)):
-                raise UnreachableError(f"{machine.name} is shutting down.")
+                raise UnreachableError(f"{machine.name} is shutting down.", code="closing")
 
         try:
-            for outcome in in_parallel(tend, range(len(places))):
-                if outcome:
-                    raise outcome
+            all_of(tend, range(len(places)))
         except BaseException:
             for hold in holds:
                 hold.release()
@@ -166,7 +170,7 @@ class Machines:
             hold.keep_up()
         return places
 
-    def attend(self, machine: Machine, reporter: Reporter, gpus: int = 0) -> tuple[Machine, list[Place]]:
+    def attend(self, machine: Machine, reporter: Reporter, for_job: bool = True) -> tuple[Machine, list[Place]]:
         """`hold`, through a boot and its restarts. A stopped machine is started."""
         entry, said, started = self.entry(machine), "", False
         for waited in polls():
@@ -176,14 +180,20 @@ class Machines:
                 self.fleet.start(machine)
                 started = True
                 entry = self.entry(machine)
-                entry.restarted = time.time()
+                entry.started = time.time()  # a TPU does not say when it was started
                 entry.save()
             elif machine.state in ("stopped", "preempted", "deleting"):
                 raise _gone(machine.name, machine.status)
             else:
                 try:
-                    return machine, self.hold(machine, gpus)
+                    places = self.hold(machine)
+                    reasons = self.ask(machine, "cloud.waiting_for", gpus=machine.terms.gpus) if for_job else []
+                    if not any(reasons):
+                        return machine, places
+                    raise UnreachableError(f"{machine.name} is waiting for {next(filter(None, reasons))}")
                 except UnreachableError as error:
+                    if error.code:
+                        self.release(machine)  # it may have restarted, and then needs a new caretaker
                     if error.code in ("host_key_changed", "no_python") or waited > BOOT_SECONDS:
                         raise
                     if waited > 30 and error.fact != said:
@@ -192,11 +202,24 @@ class Machines:
             machine = self._now(entry)
         raise AssertionError
 
+    def is_held(self, machine: Machine) -> bool:
+        return machine.terms.id in _holds
+
+    def again(self, machine: Machine) -> Machine | None:
+        """As it is now."""
+        entry = self.entry(machine)
+        now = self.own(entry)
+        if now:
+            self.entry(now)
+        else:
+            entry.forget()
+        return now
+
     def release(self, machine: Machine) -> None:
         for hold in _holds.pop(machine.terms.id, []):
             hold.release()
 
-    def ask(self, machine: Machine, op: str, **args: object) -> list[Json]:
+    def ask(self, machine: Machine, op: str, **args: object) -> list[Any]:
         """Each worker's answer. The first error is raised, with the worker's name."""
         places = self.places(machine)
         answers = in_parallel(lambda place: open_channel(place).call(op, **args), places)
@@ -204,7 +227,7 @@ class Machines:
             if isinstance(answer, OffsiteError):
                 answer.fact = answer.fact if place.host in answer.fact else f"{place.host}: {answer.fact}"
                 raise answer
-        return answers  # type: ignore[return-value]
+        return answers
 
     def wind_up(self, machine: Machine, reporter: Reporter) -> None:
         """Before the user stops or deletes a machine: its runs end in order, and are saved as far as possible."""
@@ -217,41 +240,48 @@ class Machines:
         except OffsiteError as error:
             reporter.note(f"The runs on {machine.name} may not be saved. {error.fact} {error.evidence}")
 
-    def stop(self, machine: Machine, reporter: Reporter) -> None:
+    def stop(self, machine: Machine, reporter: Reporter) -> Machine:
         self.fleet.stop(machine)
         self.release(machine)
-        reporter.note(f"Stopped {machine.name}; {self._now(self.entry(machine)).bill()}.")
+        machine = self._now(self.entry(machine))
+        reporter.note(f"Stopped {machine.name}; {machine.bill()}.")
+        return machine
 
     def delete(self, machine: Machine, reporter: Reporter) -> None:
         entry, cost = self.entry(machine), machine.cost_so_far()
         self.fleet.delete(machine)
         self.release(machine)
         entry.forget()
+        if machine.terms.archive and len(machine.workers) > 1:
+            with contextlib.suppress(OffsiteError):
+                bucket_at(machine.terms.archive).delete_all(reports_folder(machine.terms.id))
         reporter.note(f"Deleted {machine.name}." + ("" if cost is None else f" It cost about ${cost:.2f}."))
 
-    def facts(self, machine: Machine) -> Json:
+    def facts(self, entry: Entry) -> Json:
         """What a run's copy remembers of its machine."""
-        terms = machine.terms
-        started = max(machine.started, self.entry(machine).restarted)
+        terms, started = entry.terms, entry.started
         if started + terms.lifetime < time.time():
             started = time.time()  # a TPU that was started from elsewhere does not say when
         return {
             "id": terms.id,
-            "name": machine.name,
+            "name": entry.name,
             "target": terms.target,
-            "zone": machine.zone,
+            "zone": entry.zone,
             "shape": terms.shape,
             "spot": terms.spot,
             "lifetime": terms.lifetime,
             "started": started,
             "deadline": started + terms.lifetime,
-            "hourly": terms.cost(3600),
+            "hourly": terms.hourly,
+            "disk_monthly": terms.disk_monthly,
+            "keep": terms.keep,
+            "archive": terms.archive,
         }
 
     def _orders(self, machine: Machine, worker: int) -> Json:
         terms = machine.terms
         return {
-            "machine": self.facts(machine),
+            "machine": self.facts(self.entry(machine)),
             "worker": worker,
             "workers": len(machine.workers),
             "keep": terms.keep,
@@ -266,18 +296,22 @@ class Machines:
         project = self.fleet.project
         return Entry(name=name, kind=self.target.kind, project=project, zone=zone, terms=terms, written=time.time())
 
-    def _own(self, entry: Entry) -> Machine | None:
+    def own(self, entry: Entry) -> Machine | None:
         """Never another's machine of the same name."""
         machine = self.fleet.get(entry.zone, entry.name)
         return machine if machine and machine.terms.id == entry.terms.id else None
 
     def _now(self, entry: Entry) -> Machine:
-        machine = self._own(entry)
+        machine = self.own(entry)
         if not machine:
             entry.forget()
             raise _gone(entry.name, "deleted")
         self.entry(machine)
         return machine
+
+
+def worker_name(machine: str, worker: int) -> str:
+    return f"{machine}.{worker}" if worker else machine
 
 
 def _gone(name: str, status: str) -> OffsiteError:

@@ -4,6 +4,7 @@ projects/PROJECT/runs/NAME/    the records, with their paths pointed at the fold
 files/ID.RANK/                 manifest.json, and the parcel's records/ (logs), code/ and results/
 """
 
+import glob
 import json
 import os
 import re
@@ -13,25 +14,50 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from offsite.agent import files, records
-from offsite.agent.cloud.bucket import Blob, Bucket
+from offsite.agent.cloud.bucket import Blob
 from offsite.agent.cloud.parcel import RECORDS
 from offsite.agent.cloud.saving import STREAMS, files_folder, manifests_folder, object_name
 from offsite.agent.tree import layout
 from offsite.agent.tree.disk import Folder
-from offsite.agent.tree.entries import FILES, LINK, PROGRAM, Entry, Tree, checked, refusal, scan, stays_inside
+from offsite.agent.tree.entries import FILES, FOLDER, LINK, PROGRAM, Entry, Tree, checked, refusal, scan, stays_inside
+from offsite.agent.tree.receiver import Receiver, require_all
 from offsite.agent.wire import Json
+from offsite.channel.connection import Channel
 from offsite.channel.place import Place
+from offsite.channel.transfer import RemoteSource, transfer
 from offsite.runs.report import Reporter
+
+from .machines import bucket_at
 
 ONE_FOLDER = re.compile(r"[^/\\\0.][^/\\\0]*")
 
 
 class Mirror:
-    def __init__(self, place: Place, project: str, bucket: Bucket | None) -> None:
+    """A manifest with a `generation` is the bucket's. Any other came straight from the machine."""
+
+    def __init__(self, place: Place, project: str) -> None:
         self.place = place
         self._project = project
-        self._bucket = bucket
         self._files = Path(place.root, "files")
+        self._archives = Path(place.root, "archives.json")
+
+    def archives(self) -> list[str]:
+        """Each bucket that a launch from here has used, since `archive` can change."""
+        return list((files.read_cache(str(self._archives)) or {}).get("urls", []))
+
+    def remember(self, archive: str | None) -> None:
+        files.make_private_folder(self.place.root)
+        if archive and archive not in self.archives():
+            files.replace_json(str(self._archives), {"urls": [*self.archives(), archive]})
+
+    def manifest(self, run_id: str) -> Json | None:
+        return files.read_cache(str(self._files / f"{run_id}.0" / "manifest.json"))
+
+    def is_news(self, manifest: Json) -> bool:
+        known = files.read_cache(str(self.folder(manifest) / "manifest.json"))
+        if not known or _worth(manifest) != _worth(known):
+            return not known or _worth(manifest) > _worth(known)
+        return ("generation" in manifest) == ("generation" in known) and manifest != known
 
     def manifests(self) -> list[Json]:
         found = (files.read_cache(str(path)) for path in self._files.glob("*/manifest.json"))
@@ -44,26 +70,23 @@ class Mirror:
             raise refusal((name, manifest["name"]))
         return self._files / name
 
-    def refresh(self, running: set[str], preempted: set[str]) -> None:
-        """Takes in the records and logs of the bucket's runs, but for those whose machine answers for itself."""
-        if not self._bucket:
-            return
-        bucket, folder = self._bucket, manifests_folder(self._project)
-        known = {self.folder(manifest).name + ".json": manifest for manifest in self.manifests()}
+    def refresh(self, archive: str, running: set[str], preempted: set[str]) -> None:
+        """Takes in the records and logs of a bucket's runs, but for those whose machine answers for itself."""
+        bucket, folder = bucket_at(archive), manifests_folder(self._project)
+        known = {self.folder(m).name + ".json": m for m in self.manifests() if m.get("bucket") == archive}
         listed = bucket.list(folder)
+        files.make_private_folder(self.place.root)
 
         def take(name: str) -> Json | None:
-            if known.get(name, {}).get("generation") == listed[name].generation:
-                return None
+            generation = listed[name].generation
+            text = None if known.get(name, {}).get("generation") == generation else bucket.read(folder + name)
             try:
-                manifest: Json = {
-                    **json.loads(bucket.read(folder + name) or b""),
-                    "generation": listed[name].generation,
-                }
-            except (ValueError, TypeError):
-                return None  # removed meanwhile, or not offsite's
-            if manifest["machine"]["id"] in running or manifest["machine"]["target"] != self.place.target:
-                return None
+                manifest: Json = {**json.loads(text or b""), "generation": generation, "bucket": archive}
+                machine = manifest["machine"]
+                if machine["id"] in running or machine["target"] != self.place.target or not self.is_news(manifest):
+                    return None
+            except (ValueError, TypeError, KeyError):
+                return None  # unchanged, removed meanwhile, or not offsite's
             self._download(manifest, RECORDS, Reporter())
             return manifest
 
@@ -71,9 +94,18 @@ class Mirror:
             taken = list(filter(None, pool.map(take, listed)))
         for manifest in taken:
             self.adopt(manifest, manifest["machine"]["id"] in preempted)
-        for name, manifest in known.items():
-            if "generation" in manifest and name not in listed:
-                self._drop(manifest)  # removed from another laptop
+        for name in known.keys() - listed.keys():
+            self._drop(known[name])  # removed from another laptop
+
+    def copy(self, channel: Channel, ref: Json, machine: Json, reporter: Reporter) -> None:
+        """All of an ended run, checksummed, straight from its machine."""
+        source = RemoteSource(channel, "cloud.list_parcel", run=ref, machine=machine)
+        manifest = {**source.facts["manifest"], "machine": machine, "complete": True}
+        home = str(self.folder(manifest))
+        files.make_private_folder(self.place.root)
+        _prune(home, source.entries, "")
+        require_all(transfer(source, Receiver(home), reporter, ref["name"]).problems, "the results")
+        self.adopt(manifest)
 
     def adopt(self, manifest: Json, preempted: bool = False) -> None:
         """Lays out a run's records. An attempt that they leave open went with its machine."""
@@ -93,11 +125,8 @@ class Mirror:
         if attempt.end() is None:
             files.create_json(attempt.file("end.json"), _missing_end(manifest["machine"], preempted))
         layout.record(draft.path, layout.Laid(attempt.spec["snapshot"], {}))
-        if run and run.top().number > draft.top().number and not run.top().moved():
-            files.remove_tree(draft.path)  # an older machine's word on a run that has moved on
-            return
         if run:
-            if run.top().number > draft.top().number:
+            if run.top().number > draft.top().number and run.top().moved():
                 shutil.copytree(run.top().path, records.Attempt(draft, run.top().number).path)  # the mark of a move
             records.discard(run.path)
         self._file(draft, run.path if run else self._usual_folder(manifest).path)
@@ -113,20 +142,18 @@ class Mirror:
         """Tells the bucket, and so other laptops, that a run has moved on from here."""
         for manifest in self._of(run_id):
             run = self._run(manifest)
-            if self._bucket and "generation" in manifest and run and run.top().moved():
+            if "generation" in manifest and run and run.top().moved():
                 for file in Path(run.top().path).iterdir():
                     manifest["records"][file.relative_to(run.path).as_posix()] = file.read_text(encoding="utf-8")
                 name = manifests_folder(self._project) + self.folder(manifest).name + ".json"
                 # If the run's new machine has already written here, its word stands.
-                self._bucket.write_if(name, files.json_bytes(manifest), manifest["generation"])
+                bucket_at(manifest["bucket"]).write_if(name, files.json_bytes(manifest), manifest["generation"])
 
-    def remove(self, run_id: str) -> None:
+    def remove(self, run_id: str, archive: str | None) -> None:
         """The results in the bucket stay, as in any archive."""
-        if bucket := self._bucket:
+        for url in filter(None, {archive, *(manifest.get("bucket") for manifest in self._of(run_id))}):
             for part in ("runs", "files"):
-                folder = f".offsite/{self._project}/{part}/{run_id}."
-                for name in bucket.list(folder):
-                    bucket.delete(folder + name)
+                bucket_at(url).delete_all(f".offsite/{self._project}/{part}/{run_id}.")
         for manifest in self._of(run_id):
             self._drop(manifest)
 
@@ -136,7 +163,8 @@ class Mirror:
         return [home / part for home in homes for part in ("code", "results") if (home / part).is_dir()]
 
     def _of(self, run_id: str) -> list[Json]:
-        return [manifest for manifest in self.manifests() if manifest["id"] == run_id]
+        found = (files.read_cache(str(path)) for path in self._files.glob(f"{glob.escape(run_id)}.*/manifest.json"))
+        return list(filter(None, found))
 
     def _usual_folder(self, manifest: Json) -> records.RunFolder:
         if manifest["rank"]:
@@ -187,12 +215,10 @@ class Mirror:
 
     def _download(self, manifest: Json, prefix: str, reporter: Reporter) -> None:
         """Makes the files under `prefix` what the manifest lists."""
-        assert self._bucket
-        bucket, home = self._bucket, Folder(str(self.folder(manifest)))
+        bucket, home = bucket_at(manifest["bucket"]), Folder(str(self.folder(manifest)))
+        os.makedirs(home.location, exist_ok=True)
         entries: Tree = {path: entry for path, entry in map(checked, manifest["files"]) if path.startswith(prefix)}
-        present = {path: entry for path, entry in scan(home.location, {}) if "/" in path and path.startswith(prefix)}
-        for path in present.keys() - entries.keys():
-            files.remove_tree(home.at(path)) if present[path].kind == "d" else files.remove(home.at(path))
+        present = _prune(home.location, entries, prefix)
         wanted = {path: entry for path, entry in entries.items() if not _same(entry, present.get(path))}
         blobs: dict[str, Blob] = {}
         for folder in {
@@ -219,6 +245,19 @@ class Mirror:
         with reporter.transfer("from the bucket", total) as advance, ThreadPoolExecutor(STREAMS) as pool:
             for size in pool.map(fetch, wanted):
                 advance(size)
+
+
+def _prune(home: str, entries: Tree, prefix: str) -> Tree:
+    """Removes the files under `prefix` that are no longer listed, and returns the rest."""
+    present = {path: entry for path, entry in scan(home, {}) if "/" in path and path.startswith(prefix)}
+    for path in present.keys() - entries.keys():
+        if present.pop(path).kind != FOLDER:
+            files.remove(os.path.join(home, path))
+    return present
+
+
+def _worth(manifest: Json) -> tuple[int, bool, bool]:
+    return manifest["attempt"], manifest["ended"], manifest["complete"]
 
 
 def _same(entry: Entry, found: Entry | None) -> bool:

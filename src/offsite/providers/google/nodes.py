@@ -9,7 +9,7 @@ from importlib import resources
 from offsite.agent.cloud import deadline
 from offsite.agent.cloud.rest import ApiError, Rest
 from offsite.agent.cloud.saving import NOTICE_BOARD
-from offsite.agent.errors import OffsiteError, UsageError
+from offsite.agent.errors import OffsiteError
 from offsite.agent.wire import Json
 
 from . import gcloud
@@ -125,9 +125,6 @@ class Nodes:
         return None
 
     def stop(self, machine: Machine) -> None:
-        if not machine.terms.can_stop:
-            evidence = "Google stops only TPUs that have one worker and are neither spot nor queued."
-            raise UsageError(f"{machine.name} cannot stop.", evidence, f"Use `offsite vm delete {machine.name}`.")
         self._change("POST", machine.zone, self._url(machine.zone, "nodes", machine.name) + ":stop", {})
 
     def start(self, machine: Machine) -> None:

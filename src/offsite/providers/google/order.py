@@ -68,13 +68,14 @@ def vm_order(job: Job, target: Target, runs: int) -> Order:
     disk_type = target.disk_type or shape.disk_type
     terms = Terms(
         shape=shape.machine_type,
+        gpus=shape.gpus,
         lifetime=lifetime,
         hourly=prices.get(shape.machine_type),
         disk_monthly=prices.get(disk_type, prices["disk"]) * _disk_gib(target),
     )
     model = ", spot" if job.spot else ", Flex-start (not sold on demand)" if flex else ""
     gpus = f" with {shape.gpus} x {shape.gpu_type}" if shape.gpus else ""
-    lines = [f"machine: {shape.machine_type}{gpus}{model}"]
+    lines = [f"{shape.machine_type}{gpus}{model}"]
     lines.append(f"disk: {_disk_gib(target)} GiB {disk_type}, from {image_path(target, shape)}")
     return msgspec.structs.replace(_order(job, target, terms, lines, shape.machine_type), vm=shape)
 
@@ -99,9 +100,7 @@ def tpu_order(job: Job, target: Target, runs: int) -> Order:
     hourly = prices.get(shape.type, None if chip is None else chip * shape.chips)
     terms = Terms(shape=shape.type, lifetime=lifetime, hourly=hourly, can_stop=can_stop)
     options = ", spot" * job.spot + ", queued" * target.queued
-    lines = [
-        f"machine: TPU {shape.type}, {shape.workers} worker(s), runtime {target.runtime or shape.runtime}{options}"
-    ]
+    lines = [f"TPU {shape.type}, {shape.workers} worker(s), runtime {target.runtime or shape.runtime}{options}"]
     return msgspec.structs.replace(_order(job, target, terms, lines, shape.generation), tpu=shape)
 
 
@@ -146,9 +145,21 @@ def zones_of(target: Target) -> list[str]:
     return zones
 
 
+def zones_to_try(target: Target) -> list[str]:
+    if not (zones := zones_of(target)):
+        hint = f"Set `zones` for target {target.name!r}, or run `gcloud config set compute/zone ZONE`."
+        raise UsageError("No Google Cloud zone is chosen.", "", hint)
+    return zones
+
+
 def owner() -> str:
     """Tells one person's machines from a colleague's in the same project."""
     return re.sub(r"[^a-z0-9_-]", "_", (gcloud.setting("core", "account") or getpass.getuser()).lower())[:63]
+
+
+def machine_name(run: str, identity: str) -> str:
+    words = re.sub(r"[^a-z0-9]+", "-", run.partition("/")[0].lower())[:40].strip("-")
+    return f"{words if words[:1].isalpha() else 'offsite'}-{identity}"
 
 
 def check_name(name: str) -> None:
@@ -159,8 +170,6 @@ def check_name(name: str) -> None:
 
 def _order(job: Job, target: Target, terms: Terms, lines: list[str], price_key: str) -> Order:
     identity = secrets.token_hex(4)
-    name = job.vm or f"offsite-{identity}"
-    check_name(name)
     _check_labels(target.labels)
     terms = msgspec.structs.replace(
         terms, id=identity, target=target.name, spot=job.spot, keep=job.keep, archive=bucket_url(target)
@@ -171,7 +180,12 @@ def _order(job: Job, target: Target, terms: Terms, lines: list[str], price_key: 
     lines.append(f"lifetime: at most {_span(terms.lifetime)}, then it {ending}")
     if not terms.archive and not terms.can_stop:
         lines.append("warning: there is no bucket, so results that are not pulled by then are lost")
-    return Order(name=name, target=target, terms=terms, lines=[*lines, _price_line(terms, target, price_key)])
+    return Order(
+        name=job.vm or machine_name(job.name or "", identity),
+        target=target,
+        terms=terms,
+        lines=[*lines, _price_line(terms, target, price_key)],
+    )
 
 
 def _price_line(terms: Terms, target: Target, price_key: str) -> str:

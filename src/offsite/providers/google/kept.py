@@ -1,0 +1,156 @@
+"""Machines that the user handles by name: what `offsite vm` does."""
+
+import shlex
+import subprocess
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import msgspec
+
+from offsite.agent.errors import OffsiteError, UsageError
+from offsite.agent.wire import Json
+from offsite.channel import ssh
+from offsite.channel.parallel import all_of, in_parallel
+from offsite.channel.place import Place
+from offsite.runs.report import Reporter
+
+from .. import REGISTRY
+from .machine import Machine
+from .order import Order, check_name
+from .provider import GoogleProvider, how_to_reach
+
+if TYPE_CHECKING:
+    from offsite.runs.workspace import Workspace
+
+
+class Owned(NamedTuple):
+    provider: GoogleProvider
+    machine: Machine
+
+    def public(self) -> Json:
+        machine, terms = self.machine, self.machine.terms
+        return {
+            "name": machine.name,
+            "kind": machine.kind,
+            "target": terms.target,
+            "project": machine.project,
+            "zone": machine.zone,
+            "state": machine.state,
+            "status": machine.status,
+            "machine_type": terms.shape,
+            "workers": [msgspec.to_builtins(worker) for worker in machine.workers],
+            "spot": terms.spot,
+            "kept": terms.keep,
+            "archive": terms.archive,
+            "started_at": machine.started,
+            "deadline": machine.started + terms.lifetime if machine.billing else None,
+            "at_deadline": terms.at_deadline,
+            "price_per_hour": terms.hourly,
+            "disk_price_per_month": round(terms.disk_monthly, 2),
+            "cost": machine.cost_so_far(),
+        }
+
+    def start(self, reporter: Reporter) -> "Owned":
+        machine, _ = self.provider.machines.attend(self.machine, reporter)
+        if not machine.terms.keep:
+            reporter.note(f"{machine.name} is not a kept machine, so it stops again unless `offsite pull` needs it.")
+        return self._replace(machine=machine)
+
+    def stop(self, reporter: Reporter) -> "Owned":
+        machine, machines = self.machine, self.provider.machines
+        if not machine.terms.can_stop:
+            evidence = "Google stops only TPUs that have one worker and are neither spot nor queued."
+            raise UsageError(f"{machine.name} cannot stop.", evidence, f"Use `offsite vm delete {machine.name}`.")
+        if machine.state == "stopped":
+            return self
+        machines.wind_up(machine, reporter)
+        return self._replace(machine=machines.stop(machine, reporter))
+
+    def delete(self, reporter: Reporter) -> None:
+        self.provider.machines.wind_up(self.machine, reporter)
+        self.provider.machines.delete(self.machine, reporter)
+
+    def ssh(self, worker: str, words: Sequence[str], terminal: bool, reporter: Reporter) -> int:
+        """One word is a line for the shell; several are exact words."""
+        machine = self.machine
+        places = self.provider.machines.places(machine)
+        if not places:
+            raise UsageError(f"{machine.name} is {machine.state}.", "", f"Try `offsite vm start {machine.name}`.")
+        line = [words[0] if len(words) == 1 else shlex.join(words)] if words else []
+        if worker in map(str, range(len(places))):
+            return subprocess.call([*ssh.ssh_command(places[int(worker)], "-t" if terminal else "-T"), *line])
+        if worker != "all" or not words:
+            hint = f"Give a number from 0 to {len(places) - 1}, or `all` with a command."
+            raise UsageError(f"--worker {worker} cannot be used here.", "", hint)
+
+        def run_on(place: Place) -> int:
+            command, pipe = [*ssh.ssh_command(place, "-T"), *line], subprocess.PIPE
+            with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=subprocess.STDOUT) as process:
+                for text in process.stdout or ():
+                    reporter.output(b"[%d] %s\n" % (places.index(place), text.rstrip(b"\n")))
+            return process.returncode
+
+        return next(filter(None, all_of(run_on, places)), 0)
+
+
+def find_all(workspace: "Workspace", on: str | None) -> tuple[list[Owned], list[OffsiteError]]:
+    """Also what could not be listed."""
+    providers = _providers(workspace, on)
+    answers = in_parallel(lambda provider: provider.machines.all(), providers)
+    found: dict[str, Owned] = {}
+    for provider, answer in zip(providers, answers, strict=True):
+        for machine in [] if isinstance(answer, OffsiteError) else answer:
+            if machine.terms.id not in found or machine.terms.target == provider.target.name:
+                found[machine.terms.id] = Owned(provider, machine)
+    return list(found.values()), [answer for answer in answers if isinstance(answer, OffsiteError)]
+
+
+def find_named(workspace: "Workspace", name: str, on: str | None) -> Owned:
+    everything, errors = find_all(workspace, on)
+    found = [owned for owned in everything if owned.machine.name == name]
+    if len(found) > 1:
+        where = ", ".join(f"{owned.machine.terms.target} in {owned.machine.zone}" for owned in found)
+        raise UsageError(f"Several machines are called {name}.", where, "Add --on.", "ambiguous")
+    if not found:
+        hint = "`offsite vm list` shows those that offsite has made for you."
+        raise errors[0] if errors else UsageError(f"There is no machine called {name}.", "", hint, "no_vm")
+    return found[0]
+
+
+def plan(workspace: "Workspace", name: str, flags: Json) -> tuple[GoogleProvider, Order]:
+    check_name(name)
+    config, kind = workspace.config, "tpu" if flags.get("tpu") else "gce"
+    configured = [target.name for target in config.targets.values() if target.kind == kind]
+    if len(configured) > 1 and not flags.get("on"):
+        raise UsageError("Several targets could make it.", ", ".join(configured), "Choose one with --on.")
+    target = config.find_targets(flags.get("on") or (*configured, kind)[0])[0]
+    job, target = config.build(target, {}, {**flags, "vm": name, "keep": True})
+    provider = _google(workspace.provider(target))
+    return provider, provider.order(job, 0)
+
+
+def create(workspace: "Workspace", provider: GoogleProvider, order: Order, reporter: Reporter) -> Owned:
+    existing = provider.machines.named(order.name)
+    if existing and existing.state != "preempted":
+        raise UsageError(f"There already is a machine called {order.name}.", "", "Choose another name.", "name_taken")
+    workspace.remember(provider)
+    try:
+        machine, _ = provider.machines.attend(provider.create(order, reporter), reporter)
+    except BaseException:
+        provider.withdraw(order, reporter)
+        raise
+    reporter.note(how_to_reach(machine))
+    return Owned(provider, machine)
+
+
+def _providers(workspace: "Workspace", on: str | None) -> list[GoogleProvider]:
+    if on:
+        return [_google(provider) for provider in workspace.providers(on)]
+    known = [provider for provider in workspace.providers() if isinstance(provider, GoogleProvider)]
+    return known or _providers(workspace, ",".join(REGISTRY))
+
+
+def _google(provider: object) -> GoogleProvider:
+    if not isinstance(provider, GoogleProvider):
+        raise UsageError("That target makes no machines.", "", 'Choose one whose kind is "gce" or "tpu".')
+    return provider

@@ -1,0 +1,35 @@
+"""TPU VMs and pods."""
+
+import msgspec
+
+from offsite.agent.cloud.rest import Rest
+from offsite.agent.errors import UsageError
+from offsite.config.keys import GpuRequest, Job
+from offsite.runs.report import Reporter
+
+from . import catalog
+from .machine import Machine
+from .nodes import Nodes
+from .order import Order, tpu_order
+from .provider import GoogleProvider
+
+
+class TpuProvider(GoogleProvider):
+    def fleet(self, rest: Rest, project: str) -> Nodes:
+        return Nodes(rest, project)
+
+    def order(self, job: Job, runs: int) -> Order:
+        return tpu_order(job, self.target, runs)
+
+    def fit(self, job: Job, shape: str, is_new: bool) -> Job:
+        workers = catalog.tpu_shape(shape).workers
+        if workers > 1 and (job.sweep or job.grid):
+            raise UsageError("A sweep cannot run on a pod.", f"A {shape} has {workers} workers.", "Use a TPU with one.")
+        # One process at a time can open a TPU, and a container reaches it only when privileged.
+        arguments = ["--privileged", *job.container_args]
+        return msgspec.structs.replace(job, nodes=workers, gpus=GpuRequest(0), parallel=1, container_args=arguments)
+
+    def equip(self, job: Job, machine: Machine, reporter: Reporter) -> None:
+        super().equip(job, machine, reporter)
+        if all(self.machines.ask(machine, "cloud.has_free_tpu")):
+            job.env.setdefault("JAX_PLATFORMS", "tpu,cpu")  # or JAX would fall back to the CPU with a mere warning

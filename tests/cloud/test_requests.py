@@ -1,0 +1,89 @@
+"""What offsite asks of Google. Even code that sends nothing runs on a laptop of the lab."""
+
+import pytest
+from lab.google import ARCHIVE
+from lab.google.compute import check_instance, gpus_of
+from lab.google.discovery import route
+from lab.google.tpu import check_node, workers_of
+
+BODIES = """
+import itertools, json
+from offsite.config.keys import GpuRequest, Job, Target
+from offsite.providers.google import catalog, instances, nodes, order
+
+vms, tpus = [], []
+sizes = [(None, 0), *((name, count) for name, family in catalog.GPUS.items() for count in family.machines)]
+for (name, count), spot, archive in itertools.product(sizes, (False, True), (None, "gs://bucket")):
+    job = Job(gpus=GpuRequest(count, name), spot=spot, time=3600, attempts=2)
+    made = order.vm_order(job, Target(name="t", kind="gce", archive=archive), 3)
+    vms.append([count, archive, instances.instance_body(made, "us-east1-b", "key")])
+for name, spot, queued in itertools.product(("v2-8", "v4-32", "v5e-4", "v5p-16", "v6e-16"), *[(False, True)] * 2):
+    target = Target(name="t", kind="tpu", archive="gs://bucket", queued=queued)
+    made = order.tpu_order(Job(tpu=name, spot=spot, time=60), target, 1)
+    tpus.append([made.tpu.workers, queued, nodes.Nodes(None, "p").body(made, "us-east1-b", "key")])
+print(json.dumps([vms, tpus]))
+"""
+
+
+def test_every_machine_in_the_catalog_keeps_googles_rules(client, cloud):
+    vms, tpus = client.python(BODIES).check().json()
+    insert, path = route("POST", "/compute/v1/projects/p/zones/us-east1-b/instances")
+    for count, archive, body in vms:
+        insert.check_request(path, {}, body)
+        check_instance(body, "us-east1-b")
+        assert len(gpus_of(body)) == count
+        assert body["scheduling"]["maxRunDuration"] == {"seconds": str(3 * 2 * 3600 + 1800)}
+        assert body["scheduling"]["instanceTerminationAction"] == ("DELETE" if archive else "STOP")
+    for workers, queued, body in tpus:
+        create, path = route("POST", f"/v2/projects/p/locations/z/{'queuedResources' if queued else 'nodes'}")
+        create.check_request(path, {}, body)
+        node = body["tpu"]["nodeSpec"][0]["node"] if queued else body
+        check_node(node, "name")
+        assert workers_of(node) == workers
+    assert len(vms) > 100
+    assert not cloud.requests
+
+
+TRANSFERS = f"""
+import os, pathlib
+from offsite.agent.cloud import bucket
+from offsite.agent.cloud.rest import Rest
+from offsite.providers.google import gcloud
+
+bucket.CHUNK = 2**18
+store = bucket.Bucket(Rest(gcloud.token), gcloud.endpoint("storage"), "{ARCHIVE}")
+for name in ("a b/large#1", "a b/small?", "a b/z"):
+    store.upload(name, "large" if "large" in name else "small")
+for name, blob in store.list("a b/").items():
+    store.download("a b/" + name, "back/" + name, blob.md5)
+"""
+
+
+def test_transfers_outlast_every_passing_fault(client, cloud):
+    large = bytes(range(256)) * 3000
+    client.write("large", large)
+    client.write("small", "little")
+    cloud.page_size = 1
+    cloud.fail("objects.insert", 403, "rateLimitExceeded")
+    cloud.after("objects.insert", lambda _: cloud.expire_token())
+    cloud.lose_reply("objects.chunk")
+    cloud.fail("objects.list", 503, "backendError")
+    cloud.fail("objects.get", 429, "rateLimitExceeded")
+    client.python(TRANSFERS).check()
+    assert cloud.storage.objects["runs/a b/large#1"] == large
+    back = {path.name: path.read_bytes() for path in (client.project / "back").iterdir()}
+    assert back == {"large#1": large, "small?": b"little", "z": b"little"}
+
+
+@pytest.mark.parametrize("fault", ["damage", "denial"])
+def test_a_failed_download_leaves_no_file(client, cloud, fault):
+    client.write("large", "large")
+    client.write("small", "little")
+    if fault == "damage":
+        cloud.before("objects.get", lambda request: cloud.storage.objects.update({request.path["object"]: b"other"}))
+    else:
+        cloud.fail("objects.get", 403, "forbidden", "no storage.objects.get access")
+    stderr = client.python(TRANSFERS).check(1).stderr
+    assert ("damaged" if fault == "damage" else "no storage.objects.get access") in stderr
+    assert len(cloud.calls("objects.get")) == 1
+    assert not list((client.project / "back").iterdir())

@@ -1,10 +1,12 @@
 """Puts the user's terminal in front of something on a host."""
 
+import contextlib
 import os
 import re
+import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ..agent.errors import UsageError
 from ..channel import ssh
@@ -32,3 +34,55 @@ def _take_over(place: Place, words: Sequence[str]) -> int:
             "exec " + " ".join(f"'{w}'" for w in words),
         ]
     return subprocess.call(words, env={name: value for name, value in os.environ.items() if name != "TMUX"})
+
+
+def terminal_size() -> list[int] | None:
+    """Columns and rows, unless a stream is redirected: a terminal would mix stderr into stdout, and alter bytes."""
+    if not all(map(os.isatty, (0, 1, 2))):
+        return None
+    size = os.get_terminal_size(1)
+    return [size.columns or 80, size.lines or 24]
+
+
+@contextlib.contextmanager
+def raw_keys() -> Iterator[None]:
+    """Every key goes to the other side, Ctrl-C too."""
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        with _raw_mode():
+            yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+if sys.platform == "win32":
+    _LINE_EDITING, _KEYS_AS_CODES, _CODES_IN_OUTPUT = 0x7, 0x200, 0x5
+
+    @contextlib.contextmanager
+    def _raw_mode() -> Iterator[None]:
+        import ctypes
+        import msvcrt
+
+        console = ctypes.windll.kernel32
+        with contextlib.ExitStack() as undo:
+            for descriptor, off, on in ((0, _LINE_EDITING, _KEYS_AS_CODES), (1, 0, _CODES_IN_OUTPUT)):
+                handle, mode = ctypes.c_void_p(msvcrt.get_osfhandle(descriptor)), ctypes.c_ulong()
+                if console.GetConsoleMode(handle, ctypes.byref(mode)):
+                    undo.callback(console.SetConsoleMode, handle, mode.value)
+                    console.SetConsoleMode(handle, mode.value & ~off | on)
+            yield
+
+else:
+
+    @contextlib.contextmanager
+    def _raw_mode() -> Iterator[None]:
+        import termios
+        import tty
+
+        before = termios.tcgetattr(0)
+        tty.setraw(0, termios.TCSADRAIN)
+        try:
+            yield
+        finally:
+            with contextlib.suppress(termios.error):  # the terminal may have gone
+                termios.tcsetattr(0, termios.TCSADRAIN, before)

@@ -163,7 +163,10 @@ def test_hosts_that_share_a_home_do_not_mistake_each_others_runs(lab, client):
 def test_sick_hosts_and_unreadable_cards_are_named_and_skipped(lab, client):
     dead, hanging, broken = (lab.add_host(f"gpu-{name}", gpus=1) for name in ("dead", "hanging", "broken"))
     unreadable = Gpu(total_mib="[N/A]", used_mib="[Insufficient Permissions]")
-    well = lab.add_host("gpu-well", gpus=[unreadable, Gpu(mig="Enabled"), Gpu(used_mib=5000), Gpu(), Gpu(used_mib=300)])
+    well = lab.add_host(
+        "gpu-well",
+        gpus=[unreadable, Gpu(mig="Enabled", utilization="[N/A]"), Gpu(used_mib=5000), Gpu(), Gpu(used_mib=300)],
+    )
     dead.power_off()
     hanging.gpus.hang()
     broken.gpus.break_driver()

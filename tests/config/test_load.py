@@ -89,6 +89,8 @@ def test_later_layers_win_and_tables_merge_by_key(configure):
     assert [(name, each.image) for name, each in job.environments.items()] == [("image", "cuda"), ("venv", None)]
     assert list(built(config, flags=["environments=venv"])[0].environments) == ["venv"]
     assert built(config)[0].attempts == 1
+    assert built(config, flags=["grid.a=[1e-4, 2]", "grid.b=3,4"])[0].grid == {"a": ["1e-4", "2"], "b": ["3", "4"]}
+    assert built(config, on="gpu-1", flags=["kind=ssh"])[1].configured
     stored = json.loads(json.dumps(config.job_table("train")))
     assert configure().build(target, stored, {})[0].environments == job.environments
 
@@ -97,6 +99,7 @@ def test_later_layers_win_and_tables_merge_by_key(configure):
     ("text", "message"),
     [
         ("[jobs.train]\ngpuz = 1", r"offsite.toml \[jobs.train\]: unknown key `gpuz`.\nDid you mean `gpus`"),
+        ("[jobs.train]\nqueue = 'a'", "Did you mean `partition`"),
         ("[job.train]", "Did you mean `jobs`"),
         ("gpus = 1", "outside any table"),
         ("[jobs.train]\nper_target.hpc.tim = 1", "per_target.hpc: unknown key `tim`"),

@@ -52,6 +52,17 @@ def test_collect_process_upload_rejoins_a_live_job_and_continues_at_the_failed_s
     assert "(done)" not in client.run(*words, "--dry-run").check().stdout
 
 
+def test_a_step_that_is_a_sweep_repeats_only_its_failed_trials(lab, client):
+    command = f"echo {{{{n}}}} >> {BOARD}/starts; test {{{{n}}}} = 1 -o -e {BOARD}/mended"
+    steps = '[{ job = "try", options.grid.n = [1, 2] }, { local = "echo {{try.run}} > name" }]'
+    client.write("offsite.toml", f'jobs.try.command = "{command}"\npipelines.p.steps = {steps}')
+    client.run("pipeline", "p").check(1)
+    (lab.board / "mended").touch()
+    client.run("pipeline", "p").check()
+    assert sorted((lab.board / "starts").read_text().split()) == ["1", "2", "2"]
+    assert (client.project / "name").read_text().startswith("p-try-")
+
+
 def test_fetch_by_wandb_name_then_evaluate(client, host):
     client.write("offsite.toml", EVALUATE)
     train = "echo wandb: Syncing run sunny-7; mkdir -p outputs/1/2; echo weights > 'outputs/1/2/my last.pt'"

@@ -92,6 +92,6 @@ def test_on_slurm_a_sweep_is_one_array(lab, client, slurm):
     options = ["--on", "hpc", "--name", "s", "--time", "2m", "--gpus", "1", "--grid", "n=1,2,3"]
     client.run("run", *options, "sh", "trial.sh", "{{n}}").check()
     assert starts(lab) == ["1", "2", "3"]
-    arrays = {str(each["job_id"]).partition("_")[0] for each in client.json("ps", "s")}
+    arrays = {each["job_id"].partition("_")[0] for each in client.json("ps", "s")}
     assert len(arrays) == 1
     assert (client.project / "offsite-results/s/02/result.txt").read_text() == "3\n"

@@ -28,7 +28,7 @@ def parse_overrides(pairs: Iterable[str]) -> Table:
                 f"{pair[:80]!r} is not KEY=VALUE.", hint="Write, for example, -o time=2h or -o env.SEED=1."
             )
         value: object = text
-        if not dot and text.startswith(("[", "{")):
+        if (not dot or canonical_key(key) == "grid") and text.startswith(("[", "{")):
             with suppress(UsageError):  # then it is text, such as {{name}} or a glob
                 value = plain(parse_toml(f"value = {text}", key)["value"])
         table = merge(table, {key: {entry: value} if dot else value})

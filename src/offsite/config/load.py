@@ -54,6 +54,11 @@ class Config:
     def job_names(self) -> list[str]:
         return list(self._jobs)
 
+    @property
+    def target_names(self) -> list[str]:
+        """Also those that `targets` leaves out."""
+        return list(self._declared)
+
     def job_table(self, name: str) -> Table:
         """The job's keys as written, complete in themselves: they name no other job and no environment."""
         table: Table = {}
@@ -99,7 +104,8 @@ class Config:
             values = read_table(self._spell_out(canonical(layer, known, where), where), known, where)
             typed = merge(typed, values) | {key: None for key, value in values.items() if value is None}
         job = Job(**{key: value for key, value in typed.items() if key not in own_keys})
-        return job, self._expanded(replace(target, **{key: value for key, value in typed.items() if key in own_keys}))
+        own = {key: value for key, value in typed.items() if key in own_keys}
+        return job, self._expanded(replace(target, configured=target.configured or "kind" in merge({}, flags), **own))
 
     def where(self, section: str, name: str) -> str:
         """The file and the table, for a message."""

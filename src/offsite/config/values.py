@@ -17,6 +17,7 @@ from offsite.config.text import suggestion
 from offsite.config.units import parse_duration, parse_gpus, parse_size
 
 ALIASES = {"host": "hosts", "secret": "secrets"}
+_THEIR_WORDS = {"queue": "partition", "walltime": "time", "gres": "gpus", "mem": "memory", "target": "on"}
 VARIABLE_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 # By name, because the target's signals are not the client's. KILL and STOP cannot serve as a warning.
 SIGNALS = ("HUP", "INT", "QUIT", "USR1", "USR2", "ALRM", "TERM", "CONT", "TSTP", "URG", "XCPU", "WINCH")
@@ -38,7 +39,9 @@ def canonical(table: object, known: dict[str, Any], where: str) -> Table:
     for key, value in as_table(table, where).items():
         name = canonical_key(key)
         if name not in known:
-            raise UsageError(f"{where}: unknown key `{key[:80]}`.", hint=suggestion(name, known))
+            raise UsageError(
+                f"{where}: unknown key `{key[:80]}`.", hint=suggestion(_THEIR_WORDS.get(name, name), known)
+            )
         if name in result:
             raise UsageError(f"{where}: `{name}` is given twice, once as `{key}`.", hint="Remove one.")
         result[name] = value

@@ -18,6 +18,7 @@ from . import names
 from .find import Found, select
 from .pipeline_plan import Placeholders, Selection, Task, step_words
 from .report import Reporter
+from .results import RESULTS
 from .workspace import Workspace
 
 FORMAT = 1
@@ -106,7 +107,7 @@ class PipelineRun:
             own = step.options.get("name") or self._jobs[step.job].get("name")
             made_up = re.sub(r"[^A-Za-z0-9_.]+", "-", f"{self._name}-{task.name}").strip(".-")[:56] or "step"
             run_name = fill_text(str(own), given.texts) if own else run_name or f"{made_up}-{names.new_id()[:4]}"
-            made = {"": f"offsite-results/{run_name}", ".run": names.check_name(run_name)}
+            made = {"": f"{RESULTS}/{run_name}", ".run": names.check_name(run_name)}
         words = step_words(step, run_name or "", given, str([self._jobs.get(step.job or ""), step.options]))
         self._check_filled(task, words, given)
         return {"words": words, "made": made, "done": False}

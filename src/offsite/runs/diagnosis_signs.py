@@ -1,0 +1,176 @@
+"""What known failures look like, and what cures them. {name} is the run; other fields are the pattern's groups."""
+
+from typing import NamedTuple
+
+
+class Sign(NamedTuple):
+    code: str
+    pattern: str
+    summary: str
+    cure: str
+    signal: int | None = None  # the exit status proves it even if the log is silent
+
+
+def _died_of(number: int, name: str) -> str:
+    """How torchrun, torch.multiprocessing and data loaders report a worker's death."""
+    return rf"exitcode\s*: -{number}\b|Signal {number} \({name}\)|with signal {name}|died with <Signals\.{name}"
+
+
+NAME_THE_ENVIRONMENT = (
+    "list it in requirements.txt or pyproject.toml, or name an environment that has it: "
+    "`venv`, `conda`, `modules` or `image` (for one run: -o venv=PATH)."
+)
+MORE_MEMORY = "Ask for more with --memory, use fewer data loader workers, or load less of the data at once."
+MORE_DISK = (
+    "Free some space (`offsite clean`, `offsite rm RUN`), keep fewer checkpoints, or set the target's `scratch` "
+    "to a larger disk. `offsite doctor` shows what is left."
+)
+
+# The first that matches is the cause.
+SIGNS = (
+    Sign(
+        "crlf_script",
+        r"\\r['\"\u2019]?: |\^M: bad interpreter|unexpected token .*\\r|first line is .*\\r\\n",
+        "A script has Windows line ends (CRLF).",
+        "Save it with LF line ends, or run `dos2unix FILE`. `* text=auto eol=lf` in .gitattributes keeps them so.",
+    ),
+    Sign(
+        "gpu_out_of_memory",
+        r"(CUDA|HIP|CUDA error:|CUDA failure \d*) '?out of memory|CUDA_ERROR_OUT_OF_MEMORY|CU\w+_STATUS_ALLOC_FAILED"
+        r"|RESOURCE_EXHAUSTED: .*(memory|allocat)|OOM when allocating tensor|cudaErrorMemoryAllocation",
+        "The GPU ran out of memory.",
+        "Lower the batch size (accumulate gradients to make up for it), use mixed precision, "
+        "or ask for a larger card with --gpu-memory.",
+    ),
+    Sign(
+        "shared_memory_full",
+        r"insufficient shared memory|out of shared memory|unable to (write to|allocate shared memory).*torch_"
+        r"|creating shared memory segment",
+        "Shared memory (/dev/shm) is full.",
+        "Use fewer data loader workers or smaller batches. In a container, raise --shm-size in `container_args`.",
+    ),
+    Sign(
+        "disk_full",
+        r"No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing",
+        "A disk or a quota is full.",
+        MORE_DISK,
+    ),
+    Sign(
+        "host_out_of_memory",
+        r"\bMemoryError\b|ArrayMemoryError|DefaultCPUAllocator: (can't allocate|not enough)|std::bad_alloc"
+        r"|Cannot allocate memory|oom[-_]kill|memory allocation of \d+ bytes failed|job killed: v?mem",
+        "The host ran out of memory (RAM, not the GPU's).",
+        MORE_MEMORY,
+    ),
+    Sign(
+        "driver_mismatch",
+        r"CUDA driver version is insufficient|NVIDIA driver on your system is too old|Driver/library version mismatch"
+        r"|unsupported display driver / cuda driver|forward compatibility was attempted|unsupported toolchain",
+        "The host's NVIDIA driver does not fit the job's CUDA version.",
+        "Install a build of the framework for a CUDA version no newer than the one that nvidia-smi shows there. "
+        "If the driver has just been updated, the host needs a reboot.",
+    ),
+    Sign(
+        "gpu_unsupported",
+        r"no kernel image is available|is not compatible with the current PyTorch",
+        "The framework was not built for this model of GPU.",
+        "Install a build that supports the card, or choose another with --gpus TYPE.",
+    ),
+    Sign(
+        "no_gpu",
+        r"No CUDA GPUs are available|Found no NVIDIA driver|invalid device ordinal|no CUDA-capable device"
+        r"|not compiled with CUDA enabled",
+        "The job asked for a GPU that it cannot see.",
+        "Ask for enough with --gpus, number them from 0 whichever were given, and use a CUDA build of the framework.",
+    ),
+    Sign(
+        "missing_library",
+        r"(?P<library>[\w.+-]{1,80}\.so[\d.]*): cannot open shared object file",
+        "The library {library} is not on the host's library path.",
+        "Load it with `modules`, install it in the environment, or add its folder to LD_LIBRARY_PATH with --env.",
+    ),
+    Sign(
+        "missing_module",
+        r"No module named '?(?P<module>[\w.]+)",
+        "The job's Python has no module {module}.",
+        "Check the spelling. If it is a package, " + NAME_THE_ENVIRONMENT,
+    ),
+    Sign(
+        "missing_command",
+        r"(?:^|: )(?P<program>[^\s:]+): command not found|sh: \d+: (?P<program_>[^\s:]+): not found"
+        r"|env: \W?(?P<program__>[\w.-]+)\W?: No such file",
+        "There is no command {program} on the host.",
+        "Check the spelling. If a package provides it, " + NAME_THE_ENVIRONMENT,
+    ),
+    Sign(
+        "port_in_use",
+        r"(?i:address already in use)|EADDRINUSE",
+        "A port that the job wants is taken.",
+        "Remove any fixed --master_port. offsite gives each attempt a free one, in MASTER_PORT.",
+    ),
+    Sign(
+        "illegal_instruction",
+        r"Illegal instruction|" + _died_of(4, "SIGILL"),
+        "The job ran an instruction that this CPU lacks.",
+        "Something was compiled for another CPU. Build it on this kind of node, and without -march=native.",
+        signal=4,
+    ),
+    Sign(
+        "segfault",
+        r"Segmentation fault|" + _died_of(11, "SIGSEGV"),
+        "Native code crashed with a segmentation fault.",
+        "`offsite resume {name} --env PYTHONFAULTHANDLER=1` shows where. "
+        "The usual cause is a package that was built for another version of the framework or of CUDA.",
+        signal=11,
+    ),
+    Sign(
+        "killed",
+        r"\d Killed\b|^Killed$|killed by signal: Killed|" + _died_of(9, "SIGKILL"),
+        "The job was killed with SIGKILL, most likely because the host ran out of memory.",
+        MORE_MEMORY + " `dmesg` on the host can confirm it.",
+        signal=9,
+    ),
+    Sign(
+        "missing_file",
+        r"No such file or directory|FileNotFoundError|(?i:(file|path|directory|folder).{0,200} (not found|not exist))",
+        "A file that the job needs is not on the host.",
+        "Check the path. Only the project's folder is sent: for other files, use the `data` key or `offsite push`.",
+    ),
+)
+
+# One rank's failure shows as these in the others, so they are the cause only when nothing else is.
+ECHOES = (
+    Sign(
+        "nccl",
+        r"NCCL (error|WARN|timeout|communicator was aborted)|nccl\w+Error|DistBackendError"
+        r"|Watchdog caught collective operation timeout",
+        "The ranks failed to communicate through NCCL.",
+        "`offsite resume {name} --env NCCL_DEBUG=INFO` shows more. Between nodes, name the network with "
+        "NCCL_SOCKET_IFNAME; within one, try NCCL_P2P_DISABLE=1. A timeout means that one rank fell behind or hung.",
+    ),
+    Sign(
+        "rendezvous",
+        r"DistNetworkError|DistStoreError|Rendezvous\w+Error|client socket has (timed out|failed)"
+        r"|gloo.*Connection (closed|reset) by peer",
+        "The ranks could not reach each other.",
+        "Leave MASTER_ADDR and the port to offsite, and check that no firewall stands between the nodes.",
+    ),
+)
+
+_CARRY_ON = "`offsite resume {name}` carries on"
+_LOGOUT = f"`offsite doctor` tells whether logging out kills jobs there. {_CARRY_ON}."
+_ELSEWHERE = f"{_CARRY_ON}. With --attempts and --checkpoint, that happens by itself."
+# Cures for ends that offsite saw for itself, by the run's `reason`.
+CURES = {
+    "time_limit": f"{_CARRY_ON}; add a longer --time. With --attempts and --checkpoint, that happens by itself.",
+    "no_checkpoint": "Save a checkpoint sooner, correct the --checkpoint pattern, or allow more --time.",
+    "lifetime": f"{_CARRY_ON} on a new machine. Raise the target's `lifetime` for longer runs.",
+    "preempted": _ELSEWHERE,
+    "node_lost": _ELSEWHERE,
+    "vanished": _ELSEWHERE,
+    "rebooted": f"{_CARRY_ON}.",
+    "terminated": _LOGOUT,
+    "supervisor_killed": _LOGOUT,
+    "out_of_memory": MORE_MEMORY,
+    "preparation_killed": MORE_MEMORY,
+}

@@ -12,10 +12,10 @@ def test_a_run_ends_with_the_same_weights_after_a_lab_host_slurm_and_this_machin
     client.configure('[targets.cluster]\nkind = "slurm"\nhost = "hpc"')
     client.copy_example("digits")
     keys = ["--checkpoint", "outputs/last.pt", "--resume-args", "--resume", "-o", "requirements=false"]
-    train = [PYTHON, "train.py", "--steps", "2000", "--save-every", "50"]
+    train = [PYTHON, "train.py", "--steps", "300", "--save-every", "50"]
     unbroken = client.start(*train, "--output", client.home / "unbroken")
 
-    client.run("run", "--on", host.name, "--name", "r", "-d", *keys, *train, "--step-delay", "0.05").check()
+    client.run("run", "--on", host.name, "--name", "r", "-d", *keys, *train, "--step-delay", "0.2").check()
     client.wait_for_log("r", "starting from step 0")
     client.run("stop", "r").check()
     client.run("resume", "r", "--on", "cluster", "-d").check()
@@ -131,3 +131,13 @@ def test_a_move_that_cannot_be_made_leaves_the_run_where_it_is(lab, client):
 
     client.run("run", "--on", "a", "--name", "p", "--gpus", "0", "--in-place", "/tmp", "true").check()
     client.run("resume", "p", "--on", "full").refused(2, "cannot move")
+
+
+def test_each_rank_finds_its_own_files_on_its_new_host(lab, client):
+    for name in ("old-1", "old-2", "new-1", "new-2"):
+        lab.add_host(name)
+    client.write("job.sh", "echo $OFFSITE_NODE_RANK $(uname -n | cut -c1-3) >> outputs/shard")
+    client.run("run", "--on", "old-*", "--name", "r", "--nodes", "2", "--gpus", "0", "sh", "job.sh").check()
+    client.run("resume", "r", "--on", "new-*").check()
+    shards = {"outputs/shard": b"0 old\n0 new\n", "nodes/1/outputs/shard": b"1 old\n1 new\n"}
+    assert contents(client.project / "offsite-results/r") == shards

@@ -49,7 +49,7 @@ JOB = """
     ln -s "$PWD/12:00/epoch_1_last.pt" best.pt; ln -s /etc/passwd secret
     exec 3> 12:00/epoch_2_last.pt; printf half >&3
     echo 'wandb: Syncing run misty-sea-7'
-    until [ -e ~/go ]; do echo more >> log.txt; sleep 0.02; done
+    until [ -e ~/go ]; do echo more >> growing.pt; sleep 0.02; done
     printf ' and whole' >&3
 """
 
@@ -68,14 +68,14 @@ def test_pull_from_a_live_run_then_after_it_and_after_a_purge(client, old_host):
     assert contents(home) == {"12:00/epoch_1_last.pt": b"one"}
     client.run("pull", "otter", "--latest", "*.ckpt").refused(125, "matches")
     live = client.json("pull", "otter")
-    assert not live["complete"] and list(live["problems"]) == ["outputs/log.txt"]
+    assert not live["complete"] and list(live["problems"]) == ["outputs/growing.pt"]
 
     write(home, {"12:00/epoch_1_last.pt": "edited"})
     old_host.write("/home/alice/go", "")
     client.run("wait", "otter").check()
     assert client.json("pull", "otter")["complete"]
     pulled = contents(home)
-    assert pulled.pop("log.txt").startswith(b"more\n")
+    assert pulled.pop("growing.pt").startswith(b"more\n")
     assert pulled == {
         "12:00/epoch_1_last.pt": b"edited",
         "12:00/epoch_1_last.remote.pt": b"one",

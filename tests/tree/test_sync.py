@@ -109,7 +109,8 @@ def test_an_interrupted_file_resumes_and_never_shows_half(there, here, meanwhile
         sync(there, Receiver(str(here)), cut_after(6 * MB))
     assert (here / "big").read_bytes() == b"older"
     [partial] = (here / STAGING).iterdir()
-    with open(partial, "rb") as held:
+    write(here / STAGING, {"small.killed": "half", "writer.killed": ""})
+    with open(partial.with_stem("writer"), "wb") as held:
         if meanwhile == "source changes":
             write(there, {"big": b"x" + BIG[1:]})
         if meanwhile == "old writer lives":
@@ -117,7 +118,7 @@ def test_an_interrupted_file_resumes_and_never_shows_half(there, here, meanwhile
             fcntl.flock(held, fcntl.LOCK_EX)
         assert sync(there, Receiver(str(here))).sent == (8 if meanwhile == "source changes" else 2) * MB
     assert (here / "big").read_bytes() == (there / "big").read_bytes()
-    assert partial.exists() == (meanwhile == "old writer lives")
+    assert partial.exists() == (here / STAGING).exists() == (meanwhile == "old writer lives")
 
 
 def test_spoiled_bytes_and_files_that_change_while_read_are_not_kept(there, here):

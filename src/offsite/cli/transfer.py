@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,7 +11,7 @@ import click
 from ..agent.errors import OffsiteError, UsageError
 from ..config.units import format_size, parse_size
 from .common import command, completer, json_option, on_option, run_argument, workspace
-from .console import Console, plain, print_json, say
+from .console import Console, plain, print_error, print_json, say
 
 if TYPE_CHECKING:
     from ..channel.place import Place
@@ -116,11 +117,13 @@ def _tell(pulled: list["Pulled"], dry_run: bool) -> None:
 @command("push")
 @click.argument("path", type=click.Path(path_type=Path))
 @click.option("--on", metavar="TARGET", shell_complete=completer("targets"), help="A host, or each host of a target.")
-@click.option("--to", metavar="PATH", help="The copy's path. Default: the same name in the home folder there.")
+@click.option(
+    "--to", metavar="PATH", help="The copy's path. Default: its name in the home folder, or in `scratch`/pushed."
+)
 @bwlimit_option
 @dry_run_option
 @json_option
-def push(path: Path, on: str | None, to: str | None, bwlimit: int | None, dry_run: bool, as_json: bool) -> None:
+def push(path: Path, on: str | None, to: str | None, bwlimit: int | None, dry_run: bool, as_json: bool) -> int:
     """Copy a file or a folder to a target, or without --on to a folder that is mounted here.
 
     Only what has changed travels, an interrupted copy resumes, and nothing is deleted.
@@ -130,25 +133,28 @@ def push(path: Path, on: str | None, to: str | None, bwlimit: int | None, dry_ru
     if on is None and to is None:
         raise click.UsageError("Say where: --on TARGET, or --to a mounted folder.")
     _prepare(dry_run)
-    path = path.expanduser()
+    places: Sequence[Place | None] = _places(on) if on else [None]
     values: list[dict[str, object]] = []
-    for place in _places(on) if on else [None]:
-        remote = place if place and place.ssh else None
-        default = "~/" + os.path.basename(os.path.abspath(path))
-        copy = (to or default) if remote else os.path.expandvars(os.path.expanduser(to or default))
-        pushed = data.push(path, remote, copy, Console(), bwlimit, dry_run)
-        done, where = pushed.transferred, f"{remote.host}:{pushed.to}" if remote else pushed.to
-        values.append({"host": place and place.host, "to": pushed.to, "files": done.files, "bytes": done.bytes})
-        values[-1].update({"paths": done.paths} if dry_run else {"sent": done.sent})
+    status = 0
+    for place in places:
+        host = place and place.host
+        try:
+            copy, done = data.push(path.expanduser(), place, to, Console(), bwlimit, dry_run)
+        except OffsiteError as error:
+            if len(places) == 1 or isinstance(error, UsageError):
+                raise
+            status = print_error(error)
+            values.append({"host": host, "error": str(error)})
+            continue
+        detail = {"paths": done.paths} if dry_run else {"sent": done.sent}
+        values.append({"host": host, "error": None, "to": copy, "files": done.files, "bytes": done.bytes, **detail})
+        where, amount = f"{host}:{copy}" if place and place.ssh else copy, _amount(done.files, done.bytes)
         if dry_run:
-            say(f"{_amount(done.files, done.bytes)} would be copied to {plain(where)}.")
+            say(f"{amount} would be copied to {plain(where)}.")
         else:
-            say(
-                f"Copied {_amount(done.files, done.bytes)}; {format_size(done.sent)} travelled."
-                if done.files
-                else "Nothing has changed."
-            )
+            say(f"Copied {amount}; {format_size(done.sent)} travelled." if done.files else "Nothing has changed.")
         for line in [] if as_json else done.paths if dry_run else [where]:
             click.echo(plain(line))
     if as_json:
         print_json(values if len(values) > 1 else values[0])
+    return status

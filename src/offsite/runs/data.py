@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from ..config.keys import Job
     from ..config.project import Project
 
+MOST_MATCHES = 1000
+
 
 def data_paths(job: "Job", root: Path) -> list[str]:
     """The `data` key with its globs expanded. A bad one is refused here, before anything is sent."""
@@ -31,6 +33,9 @@ def data_paths(job: "Job", root: Path) -> list[str]:
         matches = [path] if (root / path).exists() else glob.glob(path, root_dir=root, recursive=True)
         if not matches:
             raise UsageError(f"The data `{written}` does not exist.", f"Looked in {root}.", "Check the `data` key.")
+        if len(matches) > MOST_MATCHES:
+            fact = f"The data `{written}` matches {len(matches):,} paths; the limit is {MOST_MATCHES:,}."
+            raise UsageError(fact, hint="Name the folder that holds them.")
         found.update(match.replace(os.sep, "/").rstrip("/") for match in matches)
     return sorted(path for path in found if found.isdisjoint(parents(path)))
 
@@ -63,13 +68,22 @@ class Pushed(NamedTuple):
 
 
 def push(
-    path: Path, place: Place | None, to: str, reporter: Reporter, bwlimit: int | None = None, dry_run: bool = False
+    path: Path,
+    place: Place | None,
+    to: str | None,
+    reporter: Reporter,
+    bwlimit: int | None = None,
+    dry_run: bool = False,
 ) -> Pushed:
     """Makes `to` a copy of `path`, on a host or, without one, in a folder mounted here.
 
     A single file goes inside `to` if that is a folder or ends in a slash. Nothing is deleted.
     """
     location = os.path.abspath(path)
+    default_folder = place.scratch + "/pushed/" if place and place.scratch else "~/"
+    to = to or default_folder + os.path.basename(location)
+    if not (place and place.ssh):
+        place, to = None, os.path.expandvars(os.path.expanduser(to))
     folder, name = to, ""
     if not os.path.isdir(location):
         name = os.path.basename(location)

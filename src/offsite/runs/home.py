@@ -15,15 +15,14 @@ from ..agent.tree.disk import InTheWay
 from ..agent.tree.entries import FILES, LINK, Entry, Packet, holds, stays_inside
 from ..agent.tree.receiver import Outcome, Receiver
 
-_NOT_ON_WINDOWS = re.compile(
+_NOT_ON_WINDOWS = (
     r'[<>:"\\|?*\x01-\x1f]|[. ](?=/|$)'
-    r"|(?<![^/])(?=(?:CON|PRN|AUX|NUL|CONIN\$|CONOUT\$|(?:COM|LPT)[\d¹²³]) *(?:[./]|$)).",
-    re.IGNORECASE,
+    r"|(?<![^/])(?=(?:CON|PRN|AUX|NUL|CONIN\$|CONOUT\$|(?:COM|LPT)[\d¹²³]) *(?:[./]|$))."
 )
 
 
 def windows_name(path: str) -> str:
-    return _NOT_ON_WINDOWS.sub(lambda match: f"%{ord(match.group()):02X}", path)
+    return re.sub(_NOT_ON_WINDOWS, lambda match: f"%{ord(match.group()):02X}", path, flags=re.IGNORECASE)
 
 
 def local_name(path: str) -> str:

@@ -7,14 +7,14 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
 
 from ..agent.errors import OffsiteError, UsageError
 from ..agent.tree.entries import in_batches, read_tree
-from ..agent.tree.layout import DATA_FOLDER
+from ..agent.tree.layout import DATA_FOLDER, EARLIER_NODES
 from ..agent.tree.receiver import require_all
 from ..agent.wire import Json
 from ..channel.connection import Channel, open_channel
@@ -52,6 +52,49 @@ def finish_move(found: Found, reporter: Reporter) -> Found:
     return found
 
 
+@contextlib.contextmanager
+def ranks_equipped(found: Found, places: Sequence[Place], same_code: bool, reporter: Reporter) -> Iterator[None]:
+    """Wraps the start of a further attempt on several plain hosts, of which `places` are ranks 1 and up.
+
+    Each gets the run's code, and the files that a move has brought along from the rank that it succeeds.
+    """
+    spec, handed = found.spec(), []
+    for rank, place in enumerate(places, 1) if not spec["in_place"] else ():
+        there, left = open_channel(place), {"spec": spec, "attempt": found.view["attempt"], "rank": rank}
+        own = there.call("move.rank_folders", spec={**_placed(found, spec, place), "rank": rank})
+        if same_code and spec["snapshot"] not in own["known"]:
+            _copy_code(found.channel, there, spec, own["store"], own["known"], reporter)
+        for part, folder in enumerate([own["work"], own["output"]] if spec.get("ran_at") else []):
+            source = RemoteSource(found.channel, "move.list_left_by", part=part, **left)
+            if source.entries:
+                receiver = RemoteReceiver(there, "move.plan_rank_files", folder=folder)
+                require_all(transfer(source, receiver, reporter, f"rank {rank}").problems, f"rank {rank}'s results")
+                handed.append((there, left))
+    yield
+    for there, left in handed:
+        # Rank 0 keeps its copy unless the files now belong to a rank that is on record.
+        with contextlib.suppress(OffsiteError):
+            now = there.call("status.spec", ref={**found.ref, "rank": left["rank"]})
+            if now["first_attempt"] > found.view["attempt"] and not now["gang"].get("shares_work"):
+                found.channel.call("move.drop_left_by", **left)
+
+
+def _placed(found: Found, spec: Json, place: Place) -> Json:
+    target = {**msgspec.to_builtins(found.workspace.target_of(place)), "defaults": {}}
+    return {**spec, "place": place.describe(), "target": target, "gang": {}}
+
+
+def _copy_code(source: Channel, there: Channel, spec: Json, store: str, known: list[str], reporter: Reporter) -> None:
+    snapshot = {"store": spec["store"], "snapshot": spec["snapshot"]}
+
+    def read(paths: list[str]) -> Iterator[bytes]:
+        wanted = ((batch, b"") for batch in in_batches(paths))
+        return (data for _, data in source.stream("move.read_code", wanted, **snapshot))
+
+    entries = read_tree(source.stream("tree.snapshot_entries", **snapshot))
+    send_code(there, entries, read, store, known, reporter, spec["snapshot"])
+
+
 def _removed(found: Found) -> UsageError:
     fact = f"{found.name} has moved away from {found.place.host}, and has since been removed."
     hint = f"`offsite pull {found.name}` fetches the results that it had before the move. Launch it anew with --fresh."
@@ -70,13 +113,11 @@ class _Move:
     def copy(self) -> bool:
         """False if both places read the same records, so that there is no history to hand over."""
         ref, old = self.found.ref, self.run["spec"]
-        target = {**msgspec.to_builtins(self.found.workspace.target_of(self.destination)), "defaults": {}}
-        asked = {**old, "place": self.destination.describe(), "target": target, "gang": {}}
-        asked["ran_at"] = old.get("ran_at") or old["place"]
+        asked = {**_placed(self.found, old, self.destination), "ran_at": old.get("ran_at") or old["place"]}
         site = self.there.call("move.prepare", run=ref, spec=asked, move=self.number, work_mark=self.run["work_mark"])
         spec, draft, shared = site["spec"], site["draft"], site["shared_records"]
         if self.run["has_code"]:
-            self._copy_code(spec["store"], site["known"])
+            _copy_code(self.source, self.there, old, spec["store"], site["known"], self.reporter)
         spec["data"] = self._copy_data(site["data_store"])
         if not site["shared_work"]:
             for notice in self.there.call("move.lay_out", run=ref, spec=spec, draft=draft, shared_records=shared):
@@ -113,16 +154,6 @@ class _Move:
                 return found
         raise _removed(self.found)
 
-    def _copy_code(self, store: str, known: list[str]) -> None:
-        snapshot = {"store": self.run["spec"]["store"], "snapshot": self.run["spec"]["snapshot"]}
-
-        def read(paths: list[str]) -> Iterator[bytes]:
-            wanted = ((batch, b"") for batch in in_batches(paths))
-            return (data for _, data in self.source.stream("move.read_code", wanted, **snapshot))
-
-        entries = read_tree(self.source.stream("tree.snapshot_entries", **snapshot))
-        send_code(self.there, entries, read, store, known, self.reporter, snapshot["snapshot"])
-
     def _copy_data(self, store: str) -> dict[str, str]:
         """The versions that the run had, whatever has become of the client's own copy."""
         places = {}
@@ -147,12 +178,12 @@ class _Move:
             # A channel of its own, since the rank's host may be the destination.
             with contextlib.closing(Channel(place)) as channel:
                 try:
-                    theirs = RemoteSource(channel, "tree.list_results", run=ref)
+                    theirs = RemoteSource(channel, "tree.list_results", run=ref, everything=True)
                 except OffsiteError as error:
                     if error.code == "no_run":
                         continue
                     raise
-                below = Below(f"nodes-of-attempt-{self.attempt}/{ref['rank']}/", theirs)
+                below = Below(f"{EARLIER_NODES.format(self.attempt)}/{ref['rank']}/", theirs)
                 self._copy(below, "results", spec["work"], draft)
 
     def _copy(self, source: Sender, label: str, folder: str, draft: str, **options: Any) -> None:

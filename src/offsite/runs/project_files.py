@@ -3,8 +3,9 @@
 import os
 import subprocess
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
+
+from msgspec import Struct
 
 from ..agent.errors import OffsiteError, UsageError
 from ..agent.tree.entries import STAGING, glob_matcher, parents
@@ -17,11 +18,10 @@ _HOOK_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
 _FIELDS_BEFORE_PATH = {"1": 8, "u": 10}
 
 
-@dataclass
-class Listing:
-    modes: dict[str, str] = field(default_factory=dict)  # git's mode for each path; "" where only the disk knows
-    skipped: list[str] = field(default_factory=list)  # folders end in "/"
-    changed: list[str] = field(default_factory=list)
+class Listing(Struct):
+    modes: dict[str, str] = {}  # git's mode for each path; "" where only the disk knows
+    skipped: list[str] = []  # folders end in "/"
+    changed: list[str] = []
     commit: str | None = None
 
 

@@ -9,9 +9,10 @@ import stat
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+from msgspec import Struct
 
 from ..agent.errors import OffsiteError, UsageError
 from ..agent.tree import entries as trees
@@ -34,19 +35,18 @@ class Sent(NamedTuple):
     bytes: int
 
 
-@dataclass
-class Snapshot:
+class Snapshot(Struct):
     """`mended` has the scripts whose CRLF line ends were changed to LF."""
 
     id: str = ""
-    entries: Tree = field(default_factory=dict)
-    skipped: list[str] = field(default_factory=list)
+    entries: Tree = {}
+    skipped: list[str] = []
     commit: str | None = None
-    changed: list[str] = field(default_factory=list)
-    mended: list[str] = field(default_factory=list)
-    locations: dict[str, str] = field(default_factory=dict, repr=False)
-    held: dict[str, bytes] = field(default_factory=dict, repr=False)
-    checkout: object = field(default=None, repr=False)  # a commit's temporary folder, which lasts as long as this
+    changed: list[str] = []
+    mended: list[str] = []
+    locations: dict[str, str] = {}
+    held: dict[str, bytes] = {}
+    checkout: object = None  # a commit's temporary folder, which lasts as long as this
 
     @property
     def paths(self) -> list[str]:

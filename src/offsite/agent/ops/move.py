@@ -19,7 +19,7 @@ from ..tree import store as code
 from ..tree.entries import Entry, holds, scan, status_of
 from ..tree.receiver import Receiver
 from ..tree.results import results_or_archive, split_by_home
-from ..tree.source import Source
+from ..tree.source import Source, source_of
 from ..wire import Json
 from .tree import await_files, offer
 
@@ -175,6 +175,33 @@ class _Arriving(Receiver):
 
 def plan_files(session: Session, folder: str, draft: str, keep_older: bool = False) -> str:
     return await_files(session, _Arriving(folder, draft, keep_older))
+
+
+def rank_folders(session: Session, spec: Json) -> Json:
+    """`spec` is rank 0's, with this host's place and rank."""
+    spec = with_paths(spec, session.root, None)
+    files.make_private_folder(os.path.dirname(spec["work"]))
+    return dict(spec, known=code.known_snapshots(spec["store"]))
+
+
+def _left_by(spec: Json, attempt: int, rank: int) -> str:
+    return os.path.join(spec["work"], layout.EARLIER_NODES.format(attempt), str(rank))
+
+
+def list_left_by(session: Session, spec: Json, attempt: int, rank: int, part: int) -> Json:
+    """What a move has brought along from a further rank, in the parts of `list_results`."""
+    folder = _left_by(spec, attempt, rank)
+    return offer(session, split_by_home(source_of(folder) if os.path.isdir(folder) else Source({}, str), spec)[part])
+
+
+def drop_left_by(session: Session, spec: Json, attempt: int, rank: int) -> None:
+    files.remove_tree(_left_by(spec, attempt, rank))
+    with contextlib.suppress(OSError):
+        os.rmdir(os.path.dirname(_left_by(spec, attempt, rank)))
+
+
+def plan_rank_files(session: Session, folder: str) -> str:
+    return await_files(session, Receiver(folder))
 
 
 def seal(session: Session, draft: str, spec: Json, attempt: int, move: int) -> None:

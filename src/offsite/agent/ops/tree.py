@@ -54,14 +54,16 @@ def _latest(source: Source, pattern: Optional[str], live: bool) -> Source:
     return source
 
 
-def list_results(session: Session, run: Json, latest: Optional[str] = None) -> Json:
+def list_results(session: Session, run: Json, latest: Optional[str] = None, everything: bool = False) -> Json:
     from ..tree.results import results_or_archive
 
     folder = records.locate(session.root, run)
     attempt = folder.latest()
     ended = attempt.end() is not None
     is_rank_zeros = attempt.spec["gang"].get("shares_work")
-    source = Source({}, str) if is_rank_zeros else results_or_archive(attempt.spec, folder.path, bool(latest))
+    source = (
+        Source({}, str) if is_rank_zeros else results_or_archive(attempt.spec, folder.path, everything or bool(latest))
+    )
     return offer(session, _latest(source, latest, not ended), ended=ended)
 
 

@@ -10,9 +10,10 @@ import time
 from typing import IO, Dict, List, Optional
 
 from ..errors import OffsiteError
-from ..files import list_folder, sync_disk, sync_folder, unique_word
+from ..files import list_folder, remove, sync_disk, sync_folder, unique_word
 from .entries import STAGING, chunks, status_of
 
+STALLED_AFTER = 10
 ABANDONED_AFTER = 600
 FORGOTTEN_AFTER = 7 * 86400
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | getattr(os, "O_BINARY", 0)
@@ -25,7 +26,10 @@ class InTheWay(OSError):
 
 
 class Folder:
-    """Files are written in a staging folder and renamed into place. An interrupted large one waits there."""
+    """Files are written in a staging folder and renamed into place. An interrupted large one waits there.
+
+    Each writer's files there end in its token, and it holds a lock on `writer.TOKEN` until it calls `tidy`.
+    """
 
     def __init__(self, location: str) -> None:
         self.location = location
@@ -34,6 +38,7 @@ class Folder:
         self._token = unique_word()
         self._real: Dict[str, bool] = {"": True}
         self._partials: Optional[List[str]] = None
+        self._presence: Optional[IO[bytes]] = None
 
     def at(self, path: str) -> str:
         return self._top + path
@@ -65,21 +70,40 @@ class Folder:
         """For after folders were moved or removed."""
         self._real = {"": True}
 
-    def create(self, mode: int, name: str = "") -> "Staged":
+    def create(self, mode: int, name: str = "small") -> "Staged":
+        while not self._presence:
+            self._announce()
         location = self._staging + name + "." + self._token
-        while True:
-            try:
-                return Staged(location, os.open(location, _CREATE, mode))
-            except FileNotFoundError:  # not made yet, or tidied away by another writer
-                self._make_staging()
+        return Staged(location, os.open(location, _CREATE, mode))
 
-    def _make_staging(self) -> None:
+    def _announce(self) -> None:
         os.makedirs(self.location, exist_ok=True)
         with contextlib.suppress(FileExistsError):
             os.mkdir(self._staging)
-            return
         if os.path.islink(self._staging[:-1]):
             raise InTheWay(STAGING)
+        location = self._staging + "writer." + self._token
+        with contextlib.suppress(FileNotFoundError):  # another writer has just tidied the folder away
+            presence = open(location, "wb")  # noqa: SIM115
+            if _try_lock(presence.fileno()) is not False and os.path.exists(location):
+                self._presence = presence
+            else:
+                presence.close()
+
+    def _has_left(self, staged: str) -> bool:
+        """Whether the writer of a staged file is gone. If so, its lock's file goes too."""
+        presence = self._staging + "writer." + staged.rpartition(".")[2]
+        try:
+            with open(presence, "r+b") as file:
+                free = _try_lock(file.fileno())
+                if not (_age(staged) > ABANDONED_AFTER if free is None else free):
+                    return False
+                if sys.platform != "win32":
+                    os.unlink(presence)
+            os.unlink(presence)  # which Windows refuses while its writer has it open
+        except OSError as error:
+            return isinstance(error, FileNotFoundError)
+        return True
 
     def put(self, staged: str, path: str) -> None:
         self.make(path.rpartition("/")[0])
@@ -98,7 +122,7 @@ class Folder:
             os.unlink(staged)
 
     def link(self, target: str, path: str) -> None:
-        staged = self.create(0o600, "link")
+        staged = self.create(0o600, "link." + unique_word())
         staged.discard()
         os.symlink(target, staged.location)
         self.put(staged.location, path)
@@ -115,7 +139,7 @@ class Folder:
         """A staged file that begins with up to `keep` bytes of an interrupted copy."""
         earlier = self.partial(path) if keep else None
         staged = self.create(mode, _key(path))
-        if earlier and _is_abandoned(earlier):
+        if earlier and self._has_left(earlier):
             staged.close()
             with contextlib.suppress(OSError):
                 os.replace(earlier, staged.location)
@@ -126,22 +150,25 @@ class Folder:
             with contextlib.suppress(FileNotFoundError), open(earlier, "rb") as file:
                 for data in chunks(file, keep):
                     staged.write(data)
-        _try_lock(staged.descriptor)
         return staged
 
     def tidy(self, finished: List[str]) -> None:
-        """Removes interrupted copies that are of no more use."""
+        """Ends this writer's work, and removes the staged files that are of no more use."""
+        if self._presence:
+            self._presence.close()
+            self._presence = None
         keys = {_key(path) for path in finished}
+        for name in list_folder(self._staging) if not os.path.islink(self._staging[:-1]) else ():
+            location, key, token = self._staging + name, name.partition(".")[0], name.rpartition(".")[2]
+            with contextlib.suppress(OSError):
+                resumable = key not in ("writer", "small", "link", *keys) and _age(location) < FORGOTTEN_AFTER
+                # An agent whose connection was cut can wait for hours before it learns of it.
+                stalled = key in keys and name in (self._partials or ()) and _age(location) > STALLED_AFTER
+                if not resumable and (token == self._token or stalled or self._has_left(location)):
+                    remove(location)
+                if stalled:
+                    remove(self._staging + "writer." + token)
         with contextlib.suppress(OSError):
-            for item in list(os.scandir(self._staging)):
-                key, _, token = item.name.partition(".")
-                age = time.time() - item.stat(follow_symlinks=False).st_mtime
-                if len(key) < 20:
-                    useless = token == self._token or age > ABANDONED_AFTER
-                else:
-                    useless = (key in keys or age > FORGOTTEN_AFTER) and _is_abandoned(item.path)
-                if useless:
-                    os.unlink(item.path)
             os.rmdir(self._staging)
 
     def check_space(self, needed: int) -> None:
@@ -210,7 +237,7 @@ def _key(path: str) -> str:
 def _try_lock(descriptor: int) -> Optional[bool]:
     """None where there are no locks."""
     if sys.platform == "win32":
-        return True  # there, renaming or removing an open file fails by itself
+        return True
     import fcntl
 
     try:
@@ -220,10 +247,5 @@ def _try_lock(descriptor: int) -> Optional[bool]:
     return True
 
 
-def _is_abandoned(location: str) -> bool:
-    try:
-        with open(location, "r+b") as file:
-            free = _try_lock(file.fileno())
-            return time.time() - os.fstat(file.fileno()).st_mtime > ABANDONED_AFTER if free is None else free
-    except OSError:
-        return False
+def _age(location: str) -> float:
+    return time.time() - os.lstat(location).st_mtime

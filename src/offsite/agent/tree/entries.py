@@ -28,9 +28,7 @@ class Entry(NamedTuple):
 Tree = Dict[str, Entry]
 Packet = Tuple[Any, bytes]
 
-_BAD_PATH = re.compile(
-    r"(?:\A|/)(?:\.{0,2}|" + re.escape(STAGING) + r")(?:/|\Z)|[\0\ud800-\udc7f\udd00-\udfff]", re.IGNORECASE
-)
+_BAD_STEPS = frozenset({"", ".", "..", STAGING})
 
 
 def refusal(evidence: object) -> OffsiteError:
@@ -42,11 +40,11 @@ def checked(row: Any) -> Tuple[str, Entry]:
     """A row from the other side, which may hold anything."""
     try:
         path, kind, size, mtime, content = row
-        typed = type(size) is int and type(mtime) is int and type(content) is str and "\0" not in content
+        typed = type(size) is int and type(mtime) is int and type(content) is str
         sound = typed and kind in (FILE, PROGRAM, LINK, FOLDER) and size >= 0 and abs(mtime) < 2**63
-        if sound and not _BAD_PATH.search(path):
+        if sound and _BAD_STEPS.isdisjoint(path.lower().split("/")) and b"\0" not in os.fsencode(path + content):
             return path, Entry(kind, size, mtime, content)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, AttributeError):
         pass
     raise refusal(row)
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .store import Contents
 
 SET_ASIDE = "offsite-set-aside"
+EARLIER_NODES = "nodes-of-attempt-{}"
 RECORD = "laid-out.json"
 DATA_FOLDER = "offsite-data"
 

@@ -231,6 +231,8 @@ def matches(folder: Folder, path: str, entry: Entry) -> bool:
         return stat.S_ISLNK(status.st_mode) and os.readlink(folder.at(path)) == entry.content
     if not stat.S_ISREG(status.st_mode) or status.st_size != entry.size:
         return False
+    if entry.kind == PROGRAM and entry.size <= SMALL and not status.st_mode & 0o100 and os.name != "nt":
+        return False
     # Disks keep times to 1 ns, 100 ns, 1 us or 1 s.
     time = status.st_mtime_ns
     return time == entry.mtime or any(time == entry.mtime - entry.mtime % tick for tick in (100, 1000, 10**9))

@@ -10,7 +10,7 @@ from ..placeholders import fill_text
 from ..wire import Json
 from .disk import Folder
 from .entries import FILES, FOLDER, LINK, Entry, Tree, entry_of, glob_matcher, scan
-from .layout import SET_ASIDE, is_data_link, laid_out
+from .layout import EARLIER_NODES, SET_ASIDE, is_data_link, laid_out
 from .receiver import Outcome, Receiver, copy, require_all
 from .source import Source
 
@@ -56,7 +56,7 @@ def list_results(spec: Json, state_folder: str, resumable: bool = False, everyth
     job, work, output = spec["job"], spec["work"], spec["output"]
     laid = laid_out(state_folder)
     checkpoints = [job["checkpoint"]] if job["checkpoint"] and (resumable or everything) else []
-    asked_for = _matcher(spec, [*job["results"], *checkpoints, "/" + SET_ASIDE])
+    asked_for = _matcher(spec, [*job["results"], *checkpoints, "/" + SET_ASIDE, "/" + EARLIER_NODES.format("*")])
     is_data = glob_matcher(job["data"] if spec["in_place"] else (), anywhere=False)
     spelled_out = {step for pattern in job["results"] + checkpoints for step in pattern.split("/")}
     by_products: List[str] = []

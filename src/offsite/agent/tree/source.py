@@ -35,6 +35,8 @@ from .entries import (
 SMALL = 2**18
 CHANGED, GONE = "it was being written", "it is no longer there"
 MOST_HELD_OPEN = 64
+# These never lie still, and their beginning is of use.
+LOGS = (".log", ".out", ".err", ".txt", ".csv", ".tsv", ".jsonl")
 # A pipe that has taken a file's place must not block us.
 _READ = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
 
@@ -134,7 +136,7 @@ class Source:
             if not stat.S_ISREG(status.st_mode):
                 os.close(descriptor)
                 yield want, -1, "it is no longer a file"
-            elif self._wait_for(status):
+            elif self._wait_for(want.path, status):
                 fresh.append((want, descriptor, status))
                 if len(fresh) == MOST_HELD_OPEN:
                     yield from self._settled(fresh)
@@ -142,14 +144,15 @@ class Source:
                 yield want, descriptor, status
         yield from self._settled(fresh)
 
-    def _wait_for(self, status: os.stat_result) -> float:
+    def _wait_for(self, path: str, status: os.stat_result) -> float:
+        is_log = self.quiet and (path.endswith(LOGS) or ".tfevents." in path)
         # A second write within one tick of the disk's clock would leave the file's time as it is.
-        needed = max(self.quiet, 0.02 if status.st_mtime_ns % 10**9 else 1.0)
+        needed = max(0 if is_log else self.quiet, 0.02 if status.st_mtime_ns % 10**9 else 1.0)
         age = time.time() - status.st_mtime
         return min(needed - age, needed) if -needed < age < needed else 0
 
     def _settled(self, fresh: List[_Opened]) -> Iterator[Tuple[Want, int, Any]]:
-        time.sleep(max((self._wait_for(status) for _, _, status in fresh), default=0))
+        time.sleep(max((self._wait_for(want.path, status) for want, _, status in fresh), default=0))
         while fresh:
             want, descriptor, status = fresh.pop(0)
             if _unchanged(status, os.fstat(descriptor)):

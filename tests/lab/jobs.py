@@ -5,7 +5,7 @@ from .machine import BOARD
 
 def gate(name="go"):
     """Bash that waits until the test calls `lab.open_gate(name)`."""
-    return f"until [ -e {BOARD}/{name} ]; do sleep 0.05; done"
+    return f"until [ -e {BOARD}/{name} ]; do sleep 0.1; done"
 
 
 def bash(*lines):

@@ -18,12 +18,14 @@ PATIENCE = int(os.environ.get("LAB_PATIENCE", 90))
 def wait_until(condition, what="a condition", timeout=PATIENCE):
     """Return the first true value of `condition()`. `what` may be a function, to describe the latest state."""
     deadline, pause = time.monotonic() + timeout, 0.005
-    while not (value := condition()):
+    while True:
+        asked = time.monotonic()
+        if value := condition():
+            return value
         if time.monotonic() > deadline:
             raise AssertionError(f"waited {timeout} s for {what() if callable(what) else what}")
-        time.sleep(pause)
+        time.sleep(pause + min(time.monotonic() - asked, 1))  # A costly question must not starve what it awaits.
         pause = min(pause * 1.5, 0.25)
-    return value
 
 
 @dataclass(repr=False)

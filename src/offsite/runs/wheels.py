@@ -21,7 +21,9 @@ from ..channel.transfer import RemoteReceiver, transfer
 from .report import Reporter
 
 # The host writes the request, so nothing in it may name a local file or make this machine run a package's code.
-FROM_AN_INDEX = re.compile(r"[A-Za-z0-9][\w.-]*(?:\s*@\s*https://\S+\.whl)?(?:[\s\[(<>=!~;][^@/\\\n\r$]*)?")
+FROM_AN_INDEX = re.compile(
+    r"[A-Za-z0-9][\w.-]*(?: *@ *https://\S+\.whl)?(?:[ \t\[(<>=!~;][\w \t\[\]()<>=!~;,.*+:'\"-]*)?"
+)
 OLD_MANYLINUX = {5: "manylinux1", 12: "manylinux2010", 17: "manylinux2014"}
 
 
@@ -42,7 +44,7 @@ def _index_options(options: list[str]) -> list[str]:
     return remote + ["--pre"] * ("--pre" in options)
 
 
-def _download(wanted: Json, lines: list[str], constraints: list[str], folder: Path) -> None:
+def download(wanted: Json, lines: list[str], constraints: list[str], folder: Path) -> None:
     if refused := [line for line in lines if not FROM_AN_INDEX.fullmatch(line)]:
         hint = "Put a wheel of it in the project, and name that file in the requirements."
         raise UsageError("Only wheels from an index can be fetched for a host.", refused[0], hint, "no_wheels")
@@ -71,7 +73,7 @@ def send_wheels(channel: Channel, wanted: Json, reporter: Reporter) -> None:
     # Apart, since requirements with hashes allow none without.
     for lines, constraints in ((wanted["lines"], wanted["constraints"]), (wanted["tools"], [])):
         if lines:
-            _download(wanted, lines, constraints, folder)
+            download(wanted, lines, constraints, folder)
     folder.mkdir(parents=True, exist_ok=True)
     receiver = RemoteReceiver(channel, "tree.plan_push", folder=wanted["folder"])
     require_all(transfer(source_of(str(folder)), receiver, reporter, "wheels").problems, "the wheels")

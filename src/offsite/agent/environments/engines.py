@@ -118,7 +118,7 @@ class Docker(Engine):
     def obtain_image(self, shop: Workshop) -> Tuple[str, object]:
         image = re.sub("^docker://", "", shop.keys["image"] or "") or self._build(shop)
         identity = self._identity(image)
-        if identity is None:
+        if identity is None or shop.fresh:
             self._require_node(shop, image)
             pulled = (
                 None
@@ -156,7 +156,7 @@ class Docker(Engine):
                 "--file",
                 os.path.join(code, path),
             ]
-            words += ["--no-cache"] if (shop.spec.get("environment") or {}).get("fresh") else []
+            words += ["--no-cache"] if shop.fresh else []
             words += ["--build-arg={}={}".format(*item) for item in arguments.items()]
             reply = shop.execute(Command([*words, code], shop.env))
             require(reply, "The image of {} did not build.".format(path), "Correct the step that the lines above name.")
@@ -172,8 +172,9 @@ class Docker(Engine):
         words = [*self.tool, "run", "--rm", "--interactive", "--pull=never", "--entrypoint=" + launch.words[0]]
         words += ["--name=" + launch.name, "--label=offsite=" + launch.label, *(["--tty"] if launch.terminal else [])]
         words += [] if _has_option(own, "--network", "--net", "-p", "--publish") else ["--network=host"]
-        # Data loaders pass batches through /dev/shm, which is otherwise 64 MB.
-        words += [] if _has_option(own, "--ipc", "--shm-size") else ["--ipc=host"]
+        # Data loaders pass batches through /dev/shm, which is otherwise 64 MB. A Linux host allows half its memory.
+        half_of_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+        words += [] if _has_option(own, "--ipc", "--shm-size") else ["--shm-size={}".format(half_of_memory)]
         words += [] if _has_option(own, "--user", "-u", "--userns") else self._user_options()
         words += [] if _has_option(own, "--gpus") else self._gpu_options(gpus_of(shop))
         words += [] if _has_option(own, "--cpuset-cpus") else self._cpu_options()

@@ -34,7 +34,11 @@ def read_toml(project: Project, path: str) -> Json:
     try:
         return parse(project.text(path, "`requirements`"))
     except ValueError as error:
-        raise OffsiteError("{} cannot be read.".format(path), str(error), "Correct it.", "bad_requirements") from None
+        raise _unreadable(path, error) from None
+
+
+def _unreadable(path: str, error: Exception) -> OffsiteError:
+    return OffsiteError("{} cannot be read.".format(path), str(error), "Correct it.", "bad_requirements")
 
 
 def dig(table: Any, *keys: str) -> Any:
@@ -63,14 +67,17 @@ class Requirements:
     def add_file(self, path: str, extras: Sequence[str]) -> None:
         folder, name = os.path.split(os.path.normpath(path))
         self._project.text(path, "`requirements`")
-        if name == "uv.lock":
-            self._add_lock(os.path.normpath(path), extras)
-        elif name in ("pyproject.toml", "setup.py", "setup.cfg"):
-            self._add_own(folder, extras)
-        else:
-            self._add_listing(path, self.lines)
-            if extras:
+        try:
+            if name == "uv.lock":
+                self._add_lock(os.path.normpath(path), extras)
+            elif name in ("pyproject.toml", "setup.py", "setup.cfg"):
                 self._add_own(folder, extras)
+            else:
+                self._add_listing(path, self.lines)
+                if extras:
+                    self._add_own(folder, extras)
+        except (ValueError, TypeError, AttributeError, KeyError) as error:  # a value of the wrong shape
+            raise _unreadable(path, error) from None
 
     def add_lines(self, lines: Sequence[str], folder: str, into: List[str]) -> None:
         """`folder` is where the files that they include are looked for."""

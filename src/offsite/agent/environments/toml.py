@@ -5,7 +5,7 @@ from typing import Any, Dict, List, Optional, Pattern
 
 SPACE = re.compile(r"(?:\s+|#[^\n]*)*")
 BARE_KEY = re.compile(r"[\w-]+")
-SCALAR = re.compile(r"[^\s,\]}#][^,\]}#\n]*")
+SCALAR = re.compile(r"[\w+-][^,\]}#\n]*")
 STRING = re.compile(
     r'"""\n?((?:[^\\]|\\.)*?"{0,2})"""(?!")|"((?:[^"\\\n]|\\.)*)"|' r"'''\n?(.*?'{0,2})'''(?!')|'([^'\n]*)'", re.DOTALL
 )

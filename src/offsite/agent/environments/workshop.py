@@ -68,6 +68,7 @@ class Workshop(Environment):
         self.python: Optional[str] = None
         self.layered = False  # whether the interpreter comes with packages that the job counts on
         self.facts: Json = {}
+        self.fresh = bool(self.spec["job"]["env"].get("OFFSITE_REBUILD"))
         # Everything that the layers so far depend on, but for the CPU type.
         self.inputs: List[object] = [machine.system(), self.spec["job"]["cluster"]]
         if self.spec["target"]["scratch"]:
@@ -154,8 +155,7 @@ class Workshop(Environment):
 
     def cached(self, entry: Entry, usable: Callable[[Json], bool] = bool) -> Optional[Json]:
         built = entry.ready()
-        fresh = (self.spec.get("environment") or {}).get("fresh")
-        if not built or (fresh and built.get("launch") != self.spec["launch"]) or not usable(built):
+        if not built or (self.fresh and built.get("launch") != self.spec["launch"]) or not usable(built):
             return None
         entry.mark_used(self.order.context.attempt.path if self.order.context else None)
         return built

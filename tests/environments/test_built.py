@@ -1,0 +1,181 @@
+"""Environments that offsite builds."""
+
+import pytest
+from lab import BOARD, wait_until
+from lab.packages import add_uv, conda_channel
+
+VERSION = ("python", "-c", "import labmath, click; print('labmath', labmath.VERSION)")
+PYPROJECT = """
+    [project]
+    name = "mine"
+    version = "0.3"
+    dependencies = ["labmath"]
+    optional-dependencies.plot = ["labplot"]
+    scripts.train = "mine:main"
+"""
+PACKAGE = """
+    import importlib.metadata, labmath, labplot
+    def main():
+        print("{}", importlib.metadata.version("mine"), labmath.VERSION)
+"""
+
+
+def builds_on(host):
+    return sorted(host.path("~/.offsite/environments").glob("env-*/" + "[0-9a-f]" * 8))
+
+
+def test_ten_simultaneous_runs_cause_one_build(lab, client, bare, index):
+    add_uv(bare)
+    client.write("requirements.txt", "labmath==1.0\n")
+    hold = f"echo built >>{BOARD}/builds; until [ -e {BOARD}/go ]; do sleep 0.05; done"
+    grid = "n=" + ",".join(map(str, range(10)))
+    sweep = client.spawn("run", "--on", "bare", "--grid", grid, "--parallel", "10", "-o", f"setup={hold}", *VERSION)
+
+    def waiting():
+        notes = bare.path("~/.offsite/projects").glob("*/runs/*/attempts/1/notes")
+        return sum("Waiting for another run" in file.read_text() for file in notes)
+
+    wait_until(lambda: waiting() == 9, "nine runs to wait for the tenth")
+    lab.open_gate()
+
+    assert "built from requirements.txt" in sweep.wait().check().stderr
+    logs = bare.path("~/.offsite/projects").glob("*/runs/*/attempts/1/log")
+    assert [log.read_text() for log in logs] == ["labmath 1.0\n"] * 10
+    assert (lab.board / "builds").read_text() == "built\n"
+    assert index.downloads("labmath", bare) == 1
+
+
+@pytest.mark.case("F40")
+@pytest.mark.parametrize("tool", ["uv", "pip"])
+def test_a_lock_is_kept_and_own_code_stays_out_of_the_environment(client, bare, index, tool):
+    if tool == "uv":
+        add_uv(bare)
+    index.add("labplot", "1.0")
+    client.write("pyproject.toml", PYPROJECT)
+    client.write("src/mine/__init__.py", PACKAGE.format("first"))
+    client.sh(f"uv lock -q --default-index {index.url}").check()
+    index.add("labmath", "3.0")
+    launch = ("run", "--on", "bare", "-o", "extras=plot", "train")
+
+    first = client.run(*launch).check()
+    client.write("src/mine/__init__.py", PACKAGE.format("second"))
+    client.write("pyproject.toml", PYPROJECT + "    [tool.ruff]\n    line-length = 99\n")
+    second = client.run(*launch).check()
+
+    assert (first.stdout, second.stdout) == ("first 0.3 2.0\n", "second 0.3 2.0\n")
+    assert f"Installing with {tool}" in first.stderr
+    assert "Building" not in second.stderr
+    (build,) = builds_on(bare)
+    assert not list(build.rglob("mine/__init__.py"))
+
+
+@pytest.mark.case("F40")
+def test_dependencies_in_setup_py_are_installed_without_the_project(client, bare, index):
+    add_uv(bare)
+    index.repack("setuptools")
+    client.write(
+        "setup.py",
+        "from setuptools import setup\nsetup(name='mine', py_modules=['mine'], install_requires=['labmath<2'])",
+    )
+    client.write("mine.py", "import labmath; print(labmath.VERSION, __file__)")
+    client.write("scripts/go.py", "import mine")
+    client.write("requirements.txt", "-e .\n")
+
+    version, file = client.run("run", "--on", "bare", "python", "scripts/go.py").check().stdout.split()
+
+    assert version == "1.0"
+    assert "/work/" in file
+    assert not list(builds_on(bare)[0].rglob("mine.py"))
+
+
+def test_a_failed_or_killed_build_is_never_used(lab, client, bare):
+    add_uv(bare)
+    client.write("requirements.txt", "labmath==9\n")
+    failed = client.run("run", "--on", "bare", "--name", "bad", "touch", f"{BOARD}/ran").check(125)
+    assert "did not install" in failed.stderr
+    assert "labmath==9" in client.show("bad")["message"]
+    assert not builds_on(bare)
+    assert (
+        "No module named"
+        in client.run("run", "--on", "bare", "-o", "requirements=false", "python3", *VERSION[1:]).output
+    )
+
+    client.write("requirements.txt", "labmath\n")
+    hold = f'touch {BOARD}/held; until [ -e {BOARD}/go ]; do sleep 0.05; done; touch "$OFFSITE_ENV_DIR/whole"'
+    launch = ("run", "--on", "bare", "-o", f"setup={hold}")
+    killed = client.spawn(*launch, "--name", "killed", "touch", f"{BOARD}/ran")
+    wait_until((lab.board / "held").exists, "the build to be half done")
+    assert client.show("killed")["state"] == "preparing"
+    client.run("stop", "killed").check()
+    killed.wait()
+    (half,) = builds_on(bare)
+    lab.open_gate()
+
+    client.run(*launch, "sh", "-c", 'test -e "$OFFSITE_ENV_DIR/whole"').check()
+    assert not (lab.board / "ran").exists()
+    assert half.name in client.run("clean", "--on", "bare").check().output
+    assert [(build / "whole").exists() for build in builds_on(bare)] == [True]
+
+
+def test_prepare_runs_once_for_each_version_of_the_code(lab, client):
+    client.write("engine/source.txt", "one")
+    client.write("offsite.toml", f"""
+        [jobs.t]
+        prepare = ["echo x >>{BOARD}/prepared", "cd engine", "mkdir -p target && cp source.txt target/program"]
+        command = "cat engine/target/program"
+    """)  # fmt: skip
+
+    assert [client.run("run", "t", "--name", name).check().stdout for name in "ab"] == ["one", "one"]
+    assert (lab.board / "prepared").read_text() == "x\n"
+    client.write("engine/source.txt", "two")
+    assert [client.run("run", "t", "--name", name).check().stdout for name in "cb"] == ["two", "two"]
+    assert (lab.board / "prepared").read_text() == "x\nx\n"
+    failed = client.run("run", "t", "-o", "prepare=echo no compiler; false").check(125)
+    assert "A `prepare` line failed.\nno compiler" in failed.stderr
+
+
+def test_python_3_6_builds_from_wheels_that_the_client_sends(lab, client, index):
+    index.cut_off(lab.add_host("old", python="3.6"))
+    index.offer_to(client.machine)
+    index.add("plain", "1.0", requires=["modern; python_version > '3.6'"])
+    client.write("pyproject.toml", "[project]\nname = 'mine'\ndependencies = ['plain']")
+
+    result = client.run("run", "--on", "old", "python", "-c", "import plain, sys; print(sys.version[:3])").check()
+
+    assert result.stdout == "3.6\n"
+
+
+def test_a_conda_file_with_a_pip_section(lab, client, bare):
+    client.write("environment.yml", f"""
+        name: theirs
+        channels: ["{conda_channel(lab)}", nodefaults]
+        dependencies:
+          - labtool
+          - pip:
+              - labmath==1.0
+    """)  # fmt: skip
+    command = "labtool; echo $LABTOOL; python -c 'import labmath; print(labmath.VERSION)'"
+
+    assert client.run("run", "--on", "bare", "sh", "-c", command).check().stdout == "labtool works\nactivated\n1.0\n"
+
+
+def test_the_login_node_builds_for_compute_nodes_that_have_no_network(slurm, slurm_site, index):
+    client = slurm_site.client
+    add_uv(slurm.login)
+    index.offer_to(slurm.login)
+    index.cut_off(*slurm.nodes)
+    client.write("requirements.txt", "labmath\n")
+    for node in slurm.nodes:
+        node.sh("echo 'model : 999' >/run/cpu && mount --bind /run/cpu /proc/cpuinfo").check()
+    try:
+        result = slurm_site.run("-o", "scratch=$SCRATCH/offsite", *VERSION).check()
+    finally:
+        for node in slurm.nodes:
+            node.sh("umount /proc/cpuinfo")
+
+    assert result.stdout == "labmath 2.0\n"
+    assert "made for another CPU type" in result.stderr
+    assert index.downloads("labmath", slurm.login) == 1
+    assert slurm.login.path("/mnt/scratch/alice/offsite/caches/uv").is_dir()
+    assert not slurm.login.path("~/.cache/uv").exists()
+    assert not slurm.login.path("~/.offsite/environments").exists()

@@ -1,0 +1,68 @@
+"""Wheels that the client fetches for a host."""
+
+import os
+
+import pytest
+from lab.containers import CONTAINER_TOOLS
+from lab.packages import write_wheel
+
+from offsite.agent.errors import UsageError
+from offsite.runs.wheels import download
+
+ARM_HOST = {
+    "glibc": "2.28",
+    "macos": "",
+    "options": [],
+    "markers": {
+        "platform_machine": "aarch64",
+        "platform_system": "Plan9",
+        "python_full_version": "3.9.2",
+        "python_version": "3.9",
+    },
+}
+
+
+@pytest.fixture
+def shelf(tmp_path, monkeypatch):
+    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
+    return tmp_path
+
+
+def test_files_and_dependencies_are_chosen_for_the_host_and_not_for_this_machine(shelf):
+    requires = ["theirs; platform_system == 'Plan9'", "ours; platform_system != 'Plan9'"]
+    for tag in ("manylinux2014_aarch64", "manylinux_2_34_aarch64", "manylinux2014_x86_64"):
+        write_wheel(shelf, "fast", "1", {}, requires, f"cp39-cp39-{tag}")
+    write_wheel(shelf, "theirs", "1", {})
+
+    download(ARM_HOST, ["fast>=1"], [], shelf / "out")
+
+    assert sorted(os.listdir(shelf / "out")) == [
+        "fast-1-cp39-cp39-manylinux2014_aarch64.whl",
+        "theirs-1-py3-none-any.whl",
+    ]
+
+
+def test_no_code_of_a_package_runs_on_the_client(shelf):
+    (shelf / "source").mkdir()
+    (shelf / "source/setup.py").write_text(f"open({str(shelf / 'ran')!r}, 'w')")
+    write_wheel(shelf, "indirect", "1", {}, [f"source @ {(shelf / 'source').as_uri()}"])
+
+    for line in (str(shelf / "source"), "-e source", "a\n--no-binary :all:", "a @ git+http://code/a", "indirect"):
+        with pytest.raises(UsageError, match="is not a wheel" if line == "indirect" else "Only wheels"):
+            download(ARM_HOST, [line], [], shelf / "out")
+    assert not (shelf / "ran").exists()
+
+
+def test_a_host_with_no_installer_is_sent_pip(lab, client, index):
+    host = lab.add_host("spare", hide=CONTAINER_TOOLS)
+    host.sh("for f in /usr/lib/python3/dist-packages /usr/share/python-wheels; do mount -t tmpfs none $f; done")
+    index.repack("pip")
+    index.offer_to(host, client.machine)
+    client.write("requirements.txt", "labmath\n")
+
+    result = client.run("run", "--on", "spare", "python", "-c", "import labmath").check()
+
+    assert "spare: This host has neither uv nor pip." in result.stderr
+    assert (index.downloads("pip", client.machine), index.downloads("labmath", host)) == (1, 1)

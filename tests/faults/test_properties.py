@@ -48,7 +48,8 @@ def test_noise_is_an_error_and_never_a_crash(noise):
 @settings(deadline=None)
 def test_a_value_stays_text_wherever_it_lands_in_a_shell_string(value):
     script = """# it's a comment
-    printf '%s\\0' {{x}} "a {{x}}" 'b {{x}}' c{{x}} \\"{{x}} "it's {{x}}" "$(printf '%s.' {{x}})" {{many}} '{{other}}'"""
+    printf '%s\\0' {{x}} "a {{x}}" 'b {{x}}' c{{x}} \\"{{x}} "it's {{x}}" \\
+    "$(printf '%s.' {{x}})" {{many}} '{{other}}'"""
     printed = subprocess.run(
         ["bash", "-c", fill_shell(script, {"x": value}, {"many": [value, ""]})], capture_output=True
     )

@@ -1,4 +1,4 @@
-"""Stands where `python3` does, and runs the real program unchanged, but stops it at its Nth step that changes something.
+"""Stands where `python3` does. Runs the real program unchanged, but stops it at its Nth step that changes something.
 
 A step is a rename, link, removal, new file or folder, or new process, counted over all processes on all machines.
 `BOARD/trip/armed` holds N and a fault. At that step the process dies, or its disk is full from then on, or it writes

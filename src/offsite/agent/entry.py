@@ -7,5 +7,5 @@ import sys
 if __name__ == "__main__":
     parent, package = os.path.split(os.path.dirname(os.path.abspath(__file__)))
     sys.path.insert(0, parent)
-    importlib.import_module(package + ".host").restore_locale()
+    importlib.import_module(package + ".host").restore_variables()
     sys.exit(importlib.import_module(package + "." + sys.argv[1]).main(sys.argv[2:]))

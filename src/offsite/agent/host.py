@@ -17,7 +17,10 @@ START_PYTHON = (
 )
 
 
-def restore_locale() -> None:
+def restore_variables() -> None:
+    # With these set, Debian's bash reads ~/.bashrc again for each `bash -c`, which could undo a job's environment.
+    for name in ("SSH_CLIENT", "SSH2_CLIENT"):
+        os.environ.pop(name, None)
     previous = os.environ.pop("OFFSITE_LOCALE", None)
     if previous == "unset":
         os.environ.pop("LC_ALL", None)

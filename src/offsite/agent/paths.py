@@ -38,12 +38,13 @@ def scratch_folder(target: Json, root: str) -> str:
 
 
 def project_folder(base: str, project: str) -> str:
-    """`base` is the root for records, or the scratch folder for code, data and work."""
+    """`base` is the root for records and code, or the scratch folder for data and work."""
     return os.path.join(base, "projects", project)
 
 
-def code_store(scratch: str, project: str) -> str:
-    return os.path.join(project_folder(scratch, project), "code")
+def code_store(root: str, project: str) -> str:
+    """Beside the records, because scratch may be purged and a run must still be resumed with its own code."""
+    return os.path.join(project_folder(root, project), "code")
 
 
 def data_store(scratch: str, project: str) -> str:

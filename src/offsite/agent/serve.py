@@ -114,9 +114,9 @@ def _operation(name: str) -> Any:
 
 
 def main(source: IO[bytes], early: List[Frame], hello: Json) -> None:
-    from .host import restore_locale
+    from .host import restore_variables
 
-    restore_locale()
+    restore_variables()
     # A request that has begun is finished even if the connection drops. A handler, unlike SIG_IGN, is not inherited.
     signal.signal(signal.SIGHUP, lambda *_: None)
     # Child processes must not write to the wire.

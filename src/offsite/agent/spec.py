@@ -53,7 +53,7 @@ def with_paths(draft: Json, root: str, earlier: Optional[Json]) -> Json:
         draft,
         root=root,
         scratch=scratch,
-        store=paths.code_store(scratch, draft["project"]),
+        store=paths.code_store(root, draft["project"]),
         work=work,
         cwd=_under(work, start),
         output=output,

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Dict, List, Optional, Set
 
 from . import ending, environments, files, gang, processes, runner
 from .errors import as_error
-from .records import Attempt, make_end
+from .log_lines import NameFinder, last_error_line
+from .records import Attempt, make_end, read_secrets
 from .schedulers import scheduler_of
 from .schedulers.base import Allocation
 from .spec import grace_of
-from .wandb import NameFinder
 from .wire import Json
 
 if TYPE_CHECKING:
@@ -163,8 +163,8 @@ class _Watch:
         if time.monotonic() >= self.limit_at:
             left = self.kill_at - time.monotonic()
             self._end_by(make_end("timed_out", "time_limit", "The attempt reached its time limit."), left)
-        if self.exit_code is not None:
-            self._end_by(_own_end(self.exit_code, self.running), LEFTOVER_GRACE)
+        if self.exit_code is not None and not self.end:
+            self._end_by(_own_end(self.attempt, self.exit_code, self.running), LEFTOVER_GRACE)
         go = None if self.end else self.gang.start()
         if go and self.line:
             self._set_time_limit(self.job["time"])
@@ -251,11 +251,12 @@ def _signal_pipe() -> int:
     return source
 
 
-def _own_end(code: int, command_ran: bool) -> Json:
+def _own_end(attempt: Attempt, code: int, command_ran: bool) -> Json:
     if not command_ran:
         return make_end("failed", "preparation_killed", "The job was killed while it was being prepared.")
     if code == 0:
         return make_end("succeeded", "exited", "", 0)
     name = next((number.name for number in signal.Signals if number == code - 128), None)
     message = "The command exited with status {}{}.".format(code, " ({})".format(name) if name else "")
-    return make_end("failed", "exited", message, code)
+    last_words = last_error_line(attempt.log, read_secrets(attempt).values())
+    return make_end("failed", "exited", message + (" Its last words: " + last_words if last_words else ""), code)

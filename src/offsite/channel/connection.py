@@ -69,7 +69,7 @@ class Channel:
                     self._unanswered -= 1
                     self.result = message.get("ok")
                     if "error" in message:
-                        failure = failure or decode_error(message["error"])
+                        failure = failure or error_from(self.place, message["error"])
         finally:
             if self._unanswered:
                 self.close()
@@ -223,6 +223,14 @@ class _Link:
                 f"A login on {self.place.host} prints without end.", repr(line[:80]), hint, "protocol"
             )
         raise EOFError
+
+
+def error_from(place: Place, data: Json) -> OffsiteError:
+    """An agent's error. It does not know what the user calls its host."""
+    error = decode_error(data)
+    if place.ssh and place.host not in error.fact:
+        error.fact = f"{place.host}: {error.fact}"
+    return error
 
 
 def _widen(*pipes: IO[bytes]) -> None:

@@ -26,7 +26,7 @@ def stop(names: tuple[str, ...], everything: bool, on: str | None, as_json: bool
     for place, error in listing.silent.items():
         say(styled(f"Nothing could be stopped on {describe_skip(place, error)}", "yellow"))
     if as_json:
-        print_json(summary.as_value(runs) if len(names) == 1 else [found.public() for found in runs])
+        print_json(summary.as_value(runs, names[0]) if len(names) == 1 else [found.public() for found in runs])
     for found in runs[:20]:
         say(f"{found.name} {plain(found.view['state'])}")
     if not runs or len(runs) > 20:

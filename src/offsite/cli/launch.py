@@ -120,7 +120,7 @@ class _Conduct:
         except KeyboardInterrupt:
             return self._interrupted(launch)
         if self.as_json:
-            print_json(summary.as_value(launch.runs))
+            print_json(summary.as_value(launch.runs, launch.name))
         elif self.detach:
             click.echo(launch.name)
         return status
@@ -154,7 +154,7 @@ class _Conduct:
 
         runs = attend(launch, self.console)
         summary.print_ends(runs)
-        if len(runs) > 1 and not self.as_json:
+        if summary.is_sweep(runs, launch.name) and not self.as_json:
             from .sweeps import print_ranking
 
             print_ranking(runs, False, False)

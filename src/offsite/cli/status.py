@@ -94,7 +94,7 @@ def wait(name: str | None, timeout: float | None, on: str | None, as_json: bool)
         live = next(found for found in runs if not found.view["ended"])
         say(f"The time is up, and {live.name} is still {plain(live.view['state'])}.")
     if as_json:
-        print_json(summary.as_value(runs))
+        print_json(summary.as_value(runs, name))
     return follow.exit_status(runs)
 
 

@@ -19,9 +19,14 @@ if TYPE_CHECKING:
 SKIPPED_SHOWN = 6
 
 
-def as_value(runs: Sequence["Found"]) -> Json | list[Json]:
+def as_value(runs: Sequence["Found"], name: str | None = None) -> Json | list[Json]:
     """For --json: a run is an object, and a sweep a list of them."""
-    return runs[0].public() if len(runs) == 1 else [found.public() for found in runs]
+    return [found.public() for found in runs] if is_sweep(runs, name) else runs[0].public()
+
+
+def is_sweep(runs: Sequence["Found"], name: str | None) -> bool:
+    """`name` is what was asked for, which tells a sweep of one trial from that trial."""
+    return len(runs) > 1 or ("/" in runs[0].name and name == runs[0].name.partition("/")[0])
 
 
 def print_launched(launch: "Launch") -> None:

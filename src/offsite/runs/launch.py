@@ -258,7 +258,7 @@ class Launch:
             if candidate.hosts_needed > 1:
                 ranks = self._ranks_with(candidate, pools)
                 if len(ranks) == candidate.hosts_needed:
-                    return self.submission.start_ranks(ranks, self.entries[0])
+                    return self._start_ranks(ranks)
             elif home or (may_queue and len(pools) == 1 and len(pools[0].places) == 1):
                 return self.submission.start(candidate, self.entries, may_queue)
             else:
@@ -272,6 +272,15 @@ class Launch:
             raise placement.why_nowhere(pools)
         self.draft = chosen.draft
         return self.submission.start(chosen, self.entries, may_queue=True)
+
+    def _start_ranks(self, ranks: list[Candidate]) -> list[Found]:
+        if not self.earlier:
+            return self.submission.start_ranks(ranks, self.entries[0])
+        from .move import ranks_equipped
+
+        others, keeps_code = [each.place for each in ranks[1:]], bool(self.submission.earlier)
+        with ranks_equipped(self.earlier[0], others, keeps_code, self.reporter):
+            return self.submission.start_ranks(ranks, self.entries[0])
 
     def _ranks_with(self, leader: Candidate, pools: Sequence[Pool]) -> list[Candidate]:
         """Ranks go back to the hosts that they had, where their own files are."""

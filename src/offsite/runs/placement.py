@@ -4,11 +4,12 @@ import copy
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..agent.errors import BusyError, OffsiteError, UnreachableError, UsageError, decode_error
+from ..agent.errors import BusyError, OffsiteError, UnreachableError, UsageError
 from ..agent.wire import Json
-from ..channel.connection import open_channel
+from ..channel.connection import error_from, open_channel
 from ..channel.parallel import Pending
 from ..channel.place import Place
+from ..config.units import format_size
 from .draft import Draft
 from .workspace import Workspace
 
@@ -45,7 +46,7 @@ class Pool:
                 self.skipped[place] = self._with_suggestion(answer, place)
                 continue
             if "error" in answer:
-                self.skipped[place] = decode_error(answer["error"])
+                self.skipped[place] = error_from(place, answer["error"])
             yield place, answer
 
     def fitting(self) -> Iterator[Candidate]:
@@ -87,7 +88,7 @@ class Pool:
             answer = pending.outcome() if pending.is_done else {}
             if isinstance(answer, OffsiteError) or "error" in answer:
                 self.skipped.setdefault(
-                    place, answer if isinstance(answer, OffsiteError) else decode_error(answer["error"])
+                    place, answer if isinstance(answer, OffsiteError) else error_from(place, answer["error"])
                 )
         return self.skipped
 
@@ -137,10 +138,20 @@ def why_nowhere(pools: Sequence[Pool]) -> OffsiteError:
         hint = "`offsite gpus` shows who has them. Without --no-queue, a run on one node waits its turn."
         return BusyError("It cannot start now.", evidence, hint, "no_free_gpus")
     hint = "Ask for less, or choose another target. `offsite gpus` shows what there is."
+    request = _describe_request(pools[0].draft)
     if skipped:
-        return OffsiteError("The request fits none of the hosts that answered.", evidence, hint, "never_fits")
-    return UsageError("The request can never fit.", evidence, hint, "never_fits")
+        return OffsiteError(f"{request} fits none of the hosts that answered.", evidence, hint, "never_fits")
+    return UsageError(f"{request} can never fit.", evidence, hint, "never_fits")
+
+
+def _describe_request(draft: Draft) -> str:
+    job, gpus = draft.job, draft.gpus or {"count": 1, "type": None}
+    parts = [f"{gpus['count']} x {gpus['type'] or 'GPU'}"]
+    parts += [f"with {format_size(job.gpu_memory)}"] if job.gpu_memory else []
+    parts += [f"with the ids {','.join(map(str, job.gpu_ids))}"] if job.gpu_ids and job.force else []
+    parts += [f"on each of {job.nodes} nodes"] if job.nodes > 1 else []
+    return f"The request for {' '.join(parts)}"
 
 
 def describe_skip(place: Place, error: OffsiteError) -> str:
-    return f"{place.host}: " + " ".join([error.fact, *error.evidence.splitlines()[-2:]])
+    return f"{place.host}: " + " ".join([error.fact.removeprefix(f"{place.host}: "), *error.evidence.splitlines()[-2:]])

@@ -69,7 +69,7 @@ def clean(session: Session, project: str, scratch: str, dry_run: bool) -> List[s
     if not dry_run and not any(view.get("_unreadable") for view in found):
         specs = [spec for run in runs for spec in _specs(run)]
         freed = store.collect(
-            paths.code_store(scratch, project), {spec["snapshot"] for spec in specs if spec["snapshot"]}
+            paths.code_store(session.root, project), {spec["snapshot"] for spec in specs if spec["snapshot"]}
         )
         in_use = [path for spec in specs for path in spec["data"].values()]
         freed += data.collect_data(paths.data_store(scratch, project), in_use)

@@ -27,7 +27,7 @@ def probe(
     session.answer_soon()
     scheduler = choose_scheduler(target)
     scratch = paths.scratch_folder(target, session.root)
-    store = paths.code_store(scratch, project)
+    store = paths.code_store(session.root, project)
     answer = {
         "scheduler": scheduler,
         "spreads": scheduler_named(scheduler, target).queues_attempts,

@@ -1,12 +1,27 @@
-"""Finds the W&B run name in a job's log."""
+"""What the supervisor reads from a job's log: the W&B run name, and the line that says why it failed."""
 
+import os
 import re
-from typing import Optional
+from typing import Iterable, Optional
 
 COLOUR = re.compile(rb"\x1b\[[0-9;]*m")
 NAME = re.compile(rb"wandb(?:: (?:Syncing|Resuming) run| run name:) +([^\r\n]+?) *[\r\n]")
+EXCEPTION = re.compile(r"^(\[rank\d+\]: )?[\w.]+(Error|Exception): ")
 # W&B prints it at the start, so a huge log need not be read to its end.
 SEARCHED_BYTES = 16 * 2**20
+
+
+def last_error_line(log: str, secrets: Iterable[str]) -> str:
+    """The last line that names an exception, else the very last. It goes into a record, so secrets are blanked."""
+    with open(log, "rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - 2**14))
+        text = COLOUR.sub(b"", file.read(2**14)).decode("utf-8", "replace")
+    for secret in filter(None, secrets):
+        text = text.replace(secret, "***")
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    # torchrun ends with a report of its own, below the worker's exception.
+    errors = [line for line in lines[-60:] if EXCEPTION.search(line) and "ChildFailedError" not in line]
+    return (errors or lines or [""])[-1][:300]
 
 
 class NameFinder:

@@ -1,6 +1,5 @@
 """`vm`: kept cloud machines."""
 
-import sys
 import time
 from typing import Any
 
@@ -98,12 +97,13 @@ def delete(names: tuple[str, ...], on: str | None) -> None:
 @command("ssh")
 @name_argument
 @click.argument("words", nargs=-1, metavar="[-- COMMAND]")
-@click.option("--worker", default="0", metavar="N|all", help="Of a pod. Default: 0.")
+@click.option("--worker", metavar="N|all", help="Of a pod. Default: 0.")
 @on_option
-def ssh(name: str, words: tuple[str, ...], worker: str, on: str | None) -> int:
+def ssh(name: str, words: tuple[str, ...], worker: str | None, on: str | None) -> int:
     """Open a shell on a machine, or run a command there."""
-    terminal = sys.stdin.isatty() and sys.stdout.isatty()
-    return kept.find_named(workspace(), name, on).ssh(worker, words, terminal, Console())
+    from .inside import enter
+
+    return enter(None, name, on, worker, words)
 
 
 vm = click.Group(

@@ -34,7 +34,7 @@ COUNTS = {
     "g4-standard-192": 4,
     "g4-standard-384": 8,
 }
-OS_LOGIN_USER = "researcher_example_com"
+OS_LOGIN_USER = "alice"
 
 
 def now():

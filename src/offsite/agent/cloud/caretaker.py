@@ -36,10 +36,13 @@ class Desk:
 
     def __init__(self, root: str) -> None:
         self.folder = os.path.join(root, "cloud", host.boot())
-        self.holds, self.visits, self.orders, self.caretaker, self.closing, self.closed, self.asked, self.saved = (
-            os.path.join(self.folder, name)
-            for name in ("holds", "visits", "orders", "caretaker", "closing", "closed", "asked", "saved")
-        )
+        self.orders, self.caretaker, self.checked = self._at("orders"), self._at("caretaker"), self._at("checked")
+        self.holds, self.visits = self._at("holds"), self._at("visits")  # folders, with a file for each session
+        self.closing, self.closed = self._at("closing"), self._at("closed")  # before and after the last save
+        self.asked, self.saved = self._at("asked"), self._at("saved")
+
+    def _at(self, name: str) -> str:
+        return os.path.join(self.folder, name)
 
     def sign(self, book: str) -> None:
         files.make_private_folder(book)
@@ -134,8 +137,10 @@ class _Caretaker:
     def _is_needed(self) -> bool:
         if self.orders["keep"] or self.desk.is_signed(self.desk.holds, HOLD_SECONDS):
             self.needed_at = time.time()
-        elif time.time() > self.needed_at + LINGER_SECONDS or not self.desk.is_signed(self.desk.visits, float("inf")):
+        elif time.time() > self.needed_at + LINGER_SECONDS:
             return False
+        elif all_runs(self.root) and not self.desk.is_signed(self.desk.visits, float("inf")):
+            return False  # with no run yet, its client may only have lost the connection
         return time.time() < self.last_call
 
     def _may_close(self) -> bool:

@@ -77,6 +77,11 @@ def install_docker(for_gpus: bool) -> bool:
     return True
 
 
+def docker_needs_sudo() -> bool:
+    """Nobody is in the docker group of a new machine."""
+    return bool(run_tool(["docker", "info"], 60).status) and not run_tool(["sudo", "-n", "docker", "info"], 60).status
+
+
 def tpu_devices() -> List[str]:
     return [path for pattern in TPU_DEVICES for path in glob.glob(pattern)]
 

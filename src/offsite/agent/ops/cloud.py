@@ -32,13 +32,12 @@ def visit(session: Session) -> bool:
 
 
 def tend(session: Session, orders: Json) -> bool:
-    """Holds the machine, and makes sure that it has a caretaker who is able to end it."""
+    """Holds the machine, and makes sure that it has a caretaker."""
     session.require_installed()
     desk = Desk(session.root)
     if not hold(session):
         return False
     if not desk.is_tended():
-        readiness.check_rights(orders)
         files.replace_json(desk.orders, orders)
         nowhere = subprocess.DEVNULL
         words = host.agent_command("cloud.caretaker", session.root)
@@ -50,11 +49,18 @@ def tend(session: Session, orders: Json) -> bool:
 
 
 def waiting_for(session: Session, gpus: int) -> Optional[str]:
+    """What keeps a job from starting, for now. Raises if the machine could not save it, or end itself afterwards."""
+    desk = Desk(session.root)
+    if not desk.is_tended():
+        return "a restart"
+    if not os.path.exists(desk.checked):
+        readiness.check_rights(files.read_json(desk.orders) or {})
+        files.replace_json(desk.checked, {}, sync=False)
     return readiness.waiting_for(gpus)
 
 
-def install_docker(session: Session, for_gpus: bool) -> bool:
-    return readiness.install_docker(for_gpus)
+def provide_docker(session: Session, for_gpus: bool) -> Json:
+    return {"installed": readiness.install_docker(for_gpus), "needs_sudo": readiness.docker_needs_sudo()}
 
 
 def has_free_tpu(session: Session) -> bool:

@@ -1,17 +1,12 @@
 """Machines that the user handles by name: what `offsite vm` does."""
 
-import shlex
-import subprocess
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
 from offsite.agent.errors import OffsiteError, UsageError
 from offsite.agent.wire import Json
-from offsite.channel import ssh
-from offsite.channel.parallel import all_of, in_parallel
-from offsite.channel.place import Place
+from offsite.channel.parallel import in_parallel
 from offsite.runs.report import Reporter
 
 from .. import REGISTRY
@@ -69,28 +64,6 @@ class Owned(NamedTuple):
     def delete(self, reporter: Reporter) -> None:
         self.provider.machines.wind_up(self.machine, reporter)
         self.provider.machines.delete(self.machine, reporter)
-
-    def ssh(self, worker: str, words: Sequence[str], terminal: bool, reporter: Reporter) -> int:
-        """One word is a line for the shell; several are exact words."""
-        machine = self.machine
-        places = self.provider.machines.places(machine)
-        if not places:
-            raise UsageError(f"{machine.name} is {machine.state}.", "", f"Try `offsite vm start {machine.name}`.")
-        line = [words[0] if len(words) == 1 else shlex.join(words)] if words else []
-        if worker in map(str, range(len(places))):
-            return subprocess.call([*ssh.ssh_command(places[int(worker)], "-t" if terminal else "-T"), *line])
-        if worker != "all" or not words:
-            hint = f"Give a number from 0 to {len(places) - 1}, or `all` with a command."
-            raise UsageError(f"--worker {worker} cannot be used here.", "", hint)
-
-        def run_on(place: Place) -> int:
-            command, pipe = [*ssh.ssh_command(place, "-T"), *line], subprocess.PIPE
-            with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=subprocess.STDOUT) as process:
-                for text in process.stdout or ():
-                    reporter.output(b"[%d] %s\n" % (places.index(place), text.rstrip(b"\n")))
-            return process.returncode
-
-        return next(filter(None, all_of(run_on, places)), 0)
 
 
 def find_all(workspace: "Workspace", on: str | None) -> tuple[list[Owned], list[OffsiteError]]:

@@ -146,12 +146,12 @@ class Machines:
             for worker in range(len(entry.workers) if entry.login and entry.seen == "running" else 0)
         ]
 
-    def hold(self, machine: Machine) -> list[Place]:
+    def hold(self, machine: Machine, anew: bool = False) -> list[Place]:
         """Gives each worker a caretaker, and keeps them up while this process lives. Raises if it cannot yet."""
         places = self.places(machine)
         if not places:
             raise UnreachableError(f"{machine.name} has not published its host keys.", f"It is {machine.status}.")
-        if machine.terms.id in _holds:
+        if machine.terms.id in _holds and not anew:
             return places
         holds = [Hold(place) for place in places]
 
@@ -166,6 +166,7 @@ class Machines:
             for hold in holds:
                 hold.release()
             raise
+        self.release(machine)
         for hold in _holds.setdefault(machine.terms.id, holds):
             hold.keep_up()
         return places
@@ -186,14 +187,12 @@ class Machines:
                 raise _gone(machine.name, machine.status)
             else:
                 try:
-                    places = self.hold(machine)
+                    places = self.hold(machine, anew=True)  # after a restart it needs a new caretaker
                     reasons = self.ask(machine, "cloud.waiting_for", gpus=machine.terms.gpus) if for_job else []
                     if not any(reasons):
                         return machine, places
                     raise UnreachableError(f"{machine.name} is waiting for {next(filter(None, reasons))}")
                 except UnreachableError as error:
-                    if error.code:
-                        self.release(machine)  # it may have restarted, and then needs a new caretaker
                     if error.code in ("host_key_changed", "no_python") or waited > BOOT_SECONDS:
                         raise
                     if waited > 30 and error.fact != said:

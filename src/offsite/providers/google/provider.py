@@ -51,9 +51,14 @@ class GoogleProvider(Provider, abc.ABC):
         """The job as it runs on a machine of that shape."""
 
     def equip(self, job: Job, machine: Machine, reporter: Reporter) -> None:
-        wanted = (job.image or job.dockerfile) and not job.container_tool
-        if wanted and any(self.machines.ask(machine, "cloud.install_docker", for_gpus=bool(machine.terms.gpus))):
+        """Completes the job with what only the machine can tell."""
+        if job.container_tool or not (job.image or job.dockerfile):
+            return
+        workers = self.machines.ask(machine, "cloud.provide_docker", for_gpus=bool(machine.terms.gpus))
+        if any(worker["installed"] for worker in workers):
             reporter.note("The boot image had no Docker, so it was installed.")
+        if any(worker["needs_sudo"] for worker in workers):
+            job.container_tool = "sudo docker"
 
     # A launch.
 
@@ -134,7 +139,15 @@ class GoogleProvider(Provider, abc.ABC):
                 return self.saved.places()
         except (OffsiteError, OSError) as error:
             self.trouble = as_error(error)
+            self.trouble.fact += f" {self.trouble.hint}"  # a listing prints no hints
             return self.saved.last_places()
+
+    def workers(self, name: str) -> list[Place]:
+        machine = self.machines.named(name)
+        places = self.machines.places(machine) if machine else []
+        if machine and not places:
+            raise UsageError(f"{name} is {machine.state}.", "", f"Try `offsite vm start {name}`.", "not_running")
+        return places
 
     def refine(self, place: Place, view: Json) -> Json:
         if place.ssh:

@@ -93,7 +93,7 @@ class _Visit:
 
     def _await_end(self) -> Optional[int]:
         job, process = self._job, self._process
-        while not self._finished.wait(LOOK_SECONDS / 5 if process else LOOK_SECONDS):
+        while not self._finished.wait(LOOK_SECONDS):
             is_silent = time.monotonic() - self._heard_at > self._orders["patience"]
             if self._left or is_silent or (job and (not process or process.returncode is None) and job.is_over()):
                 self._hang_up()

@@ -80,7 +80,7 @@ class LiveJob:
         else:
             os.environ.clear()
             os.environb.update({name: value for name, _, value in pairs if name})
-            host.restore_locale()
+            host.restore_variables()
         for name, value in self._given["adjusted"].items():
             if value is None:
                 os.environ.pop(name, None)

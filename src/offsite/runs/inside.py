@@ -61,11 +61,12 @@ def doors_of_run(found: Found) -> list[Door]:
 
 
 def doors_of_machine(workspace: Workspace, name: str, on: str | None) -> list[Door]:
-    providers = [provider for provider in workspace.providers(on) if provider.makes_machines]
-    for provider in sorted(providers, key=lambda each: not each.has_machine(name)):
-        if places := provider.workers(name):
-            return [Door(name, place) for place in places]
-    raise UsageError(f"There is no machine called {name}.", "", "See `offsite vm list`.", "no_vm")
+    from ..providers.google.kept import find_named
+
+    provider, machine = find_named(workspace, name, on)
+    if places := provider.machines.places(machine):
+        return [Door(name, place) for place in places]
+    raise UsageError(f"{name} is {machine.state}.", "", f"Try `offsite vm start {name}`.", "not_running")
 
 
 def choose(doors: list[Door], worker: str | None, several: bool = False) -> list[Door]:
@@ -166,6 +167,8 @@ def _pass_streams(tunnel: Tunnel, prefix: bytes, one_line: threading.Lock, on_te
 def _status(outcome: int | Exception, prefix: str, reporter: Reporter) -> int:
     if isinstance(outcome, int):
         return outcome
+    if isinstance(outcome, BrokenPipeError):
+        return 141
     if not isinstance(outcome, OffsiteError):
         raise outcome
     outcome.exit_status = _STATUS_OF.get(outcome.code, outcome.exit_status)

@@ -54,9 +54,13 @@ class Mirror:
         return not any(self._have.values())
 
     def begin(self) -> None:
-        if self.found.view["ended"]:
-            self.found = self.found.workspace.provider_of(self.found.place).reach(self.found, self._reporter)
         self._update()
+        provider = self.found.workspace.provider_of(self.found.place)
+        # The files may be only in a bucket. Without one, `reach` would start a stopped machine.
+        if self.is_empty and self.found.view["ended"] and provider.makes_machines and provider.target.archive:
+            self.found = provider.reach(self.found, self._reporter)
+            self._update()
+            provider.settle([self.found], False, self._reporter)
 
     def follow(self) -> None:
         """Also across a resume or a move. A large work folder is looked through less often."""
@@ -123,6 +127,8 @@ def _check_for_events(mirrors: list[Mirror], reporter: Reporter) -> None:
     fact = f"There are no TensorBoard event files in {', '.join(found.name for found in empty[:8])}"
     if len(empty) == len(mirrors) and all(found.view["ended"] for found in empty):
         hint = "The job must write them in its work folder, or under $OFFSITE_OUTPUT_DIR."
+        if any(found.workspace.provider_of(found.place).makes_machines for found in empty):
+            hint += " If they are on a stopped machine, `offsite pull` fetches them."
         raise OffsiteError(f"{fact}.", "", hint, "no_events")
     if empty:
         reporter.note(f"{fact} so far.")

@@ -85,6 +85,8 @@ def events(session: Session, ref: Json, have: Dict[str, int]) -> None:
     from ..tree.results import results_or_archive
 
     folder = records.locate(session.root, ref)
+    if folder.top().moved():
+        raise OffsiteError("It has moved to another host.", code="moved")
     source = results_or_archive(folder.latest().spec, folder.path, everything=True)
     for path in (path for path in source.entries if "tfevents" in path.rpartition("/")[2]):
         offset = have.get(path, 0)

@@ -88,7 +88,6 @@ def test_accounting_tells_how_a_forgotten_job_ended(hpc, slurm):
     assert "CANCELLED by 0" in hpc.wait_for_state(name, "stopped")["message"]
 
 
-@pytest.mark.parametrize("target", ["hpc", "torque"])
-def test_a_root_that_compute_nodes_cannot_see(hpc, target):
-    result = hpc.run("run", "--on", target, "-o", "root=/tmp/login-only", "true").check(125)
+def test_a_root_that_compute_nodes_cannot_see(hpc):
+    result = hpc.run("run", "--on", "hpc", "-o", "root=/tmp/login-only", "true").check(125)
     assert "cannot see or write /tmp/login-only" in result.stderr

@@ -56,3 +56,15 @@ def test_a_lost_node_is_followed_and_a_qdel_is_not(client, pbs):
     pbs.sh(f"qdel {client.show('long')['job_id']}").check()
     assert client.wait_for_state("long", "stopped")["attempt"] == 2
     wait_until(lambda: not pbs.jobs(), pbs.jobs)
+
+
+@pytest.mark.case("F33")
+@pytest.mark.parametrize("pbs", [{"form": "torque", "history": True}], indirect=True)
+def test_a_qdel_that_kills_before_the_end_is_written_is_no_lost_node(client, pbs):
+    pbs.tamper["qstat"] = lambda reply: (reply[0], reply[1].replace("exit_status", "untold"), reply[2])
+    command = "trap 'echo deaf' TERM; echo started; while :; do sleep 0.1; done"
+    client.json("run", "-d", "--on", "pbs", "--name", "deaf", "--attempts", "2", "bash", "-c", command)
+    client.wait_for_log("deaf", "started")
+    pbs.sh("qdel 0.pbs").check()
+    assert client.wait_for_state("deaf", "stopped")["attempt"] == 1
+    wait_until(lambda: not pbs.jobs(), pbs.jobs)

@@ -151,3 +151,8 @@ PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 PartitionName=urgent Nodes=ALL PriorityTier=9
 """
+
+
+def test_slurms_packages_without_a_cluster_do_not_make_a_login_node(lab, client):
+    lab.add_host("desk", schedulers=True)
+    assert client.run("run", "--on", "desk", "hostname").check().stdout == "desk\n"

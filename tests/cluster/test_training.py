@@ -51,7 +51,7 @@ def test_torchrun_trains_on_two_nodes_until_one_rank_is_killed(hpc, slurm):
 
 
 @pytest.mark.case("F31", "F32")
-def test_a_warning_reaches_torchruns_workers(hpc, slurm):
+def test_slurms_warning_and_warn_signal_reach_torchruns_workers(hpc, slurm):
     worker = """
         import os, signal
         signal.signal(signal.SIGUSR1, lambda *_: print(f"warned {os.environ['RANK']}\\n", end=""))
@@ -59,10 +59,14 @@ def test_a_warning_reaches_torchruns_workers(hpc, slurm):
         signal.pause()
     """
     hpc.write("worker.py", worker)
-    follower = hpc.spawn("run", "--on", "hpc", "--gpus", "2", *PYTHON_MODULE, "torchrun", "worker.py")
+    began = time.monotonic()
+    follower = hpc.spawn("run", "--on", "hpc", "--name", "w", "--gpus", "2", *PYTHON_MODULE, "torchrun", "worker.py")
     follower.wait_for("ready 0").wait_for("ready 1")
+    start_up = round(1.5 * (time.monotonic() - began))
     slurm.sh(f"scancel --batch --signal=USR1 {next(iter(slurm.jobs()))}").check()
     assert {"warned 0", "warned 1"} <= set(follower.wait().check().stdout.splitlines())
+    timed = hpc.run("resume", "w", "--time", f"{start_up + 5}s", "-o", "grace=5s", "-o", "warn_signal=USR1").check(124)
+    assert {"warned 0", "warned 1"} <= set(timed.stdout.splitlines())
 
 
 @pytest.mark.case("F31", "T2")

@@ -11,7 +11,7 @@ import threading
 import time
 from dataclasses import dataclass, field
 
-KILL_DELAY = 10
+KILL_DELAY = {"pro": 10, "torque": 2}
 USAGE = "usage: qsub [-a date_time] [-A account_string] [-c interval]\n"
 RESOURCES = {"select", "place", "nodes", "walltime", "mem", "pmem", "ncpus", "ngpus"}
 
@@ -164,7 +164,7 @@ class Server:
         if job.state != "R":
             job.state = self.over
         elif not job.kill_at:
-            job.status, job.last_words, job.kill_at = status, last_words, time.time() + KILL_DELAY
+            job.status, job.last_words, job.kill_at = status, last_words, time.time() + KILL_DELAY[self.form]
             for task in job.tasks:
                 task.signal(signal.SIGTERM, group=True)
 

@@ -180,8 +180,6 @@ class BatchScheduler(Scheduler):
                 if launch.queued():
                     self.remove(launch.queued())
             raise
-        finally:
-            files.remove(os.path.join(launch.folder, "submitting"))
         unheeded = [key for key in ("gpu_ids", "gpu_memory", "force") if job[key]]
         return launch.notices + [
             "The scheduler chooses the GPUs, so `{}` has no effect.".format(key) for key in unheeded
@@ -252,9 +250,7 @@ class BatchScheduler(Scheduler):
         if not traces.has_settled(attempt, job):
             return Sighting(True, "The job has left the queue; looking for its record.", None, job_id, None, "settling")
         log = traces.job_log(attempt, handle)
-        cause = self.cause_in_log(log or "") or (job.cause if job else None)
-        cause = job.cause if job and job.cause and cause == "cancelled" else cause
-        return Sighting(False, None, traces.post_mortem(attempt, job, log, cause), job_id)
+        return Sighting(False, None, traces.post_mortem(attempt, job, log, self.cause_in_log(log or "")), job_id)
 
     def _unconfirmed(self, attempt: Attempt) -> Sighting:
         if self._is_launching(attempt) or attempt.submission():
@@ -290,11 +286,13 @@ class BatchScheduler(Scheduler):
         handle = attempt.submission() or {}
         scheduler = self.at_site(handle)
         cause = self.cause_in_log(traces.job_log(attempt, handle) or "")
+        traces.record_cause(attempt, cause or "cancelled")
         job = None if cause else scheduler._own_job(attempt, handle)
         if job and job.start and job.limit and time.time() >= job.start + job.limit:
             cause = "time_limit"
         elif job:
             cause = job.cause or scheduler.cause_of_warning(job, attempt.spec)
+        traces.record_cause(attempt, cause or "cancelled")
         return end_by(cause or "cancelled")
 
     def explain_disappearance(self, attempt: Attempt) -> Optional[Json]:
@@ -315,6 +313,7 @@ class BatchScheduler(Scheduler):
         pause = 0.01
         while True:
             launching = self._is_launching(attempt)
+            files.list_folder(attempt.first.path)  # makes NFS forget that the file was missing
             handle = attempt.submission()
             if handle or not launching or attempt.end() or not os.path.isdir(attempt.path):
                 return handle

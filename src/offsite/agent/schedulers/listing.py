@@ -33,6 +33,7 @@ class Listed(NamedTuple):
     start: Optional[float] = None
     ended: Optional[float] = None
     limit: Optional[float] = None
+    explained: bool = True  # False where the scheduler says only that it is over
 
 
 class Node(NamedTuple):

@@ -98,7 +98,7 @@ class PbsAllocation(BatchAllocation):
 
 def one_task_on(host: str, srun: str = "srun") -> List[str]:
     one = ["--nodes=1", "--ntasks=1", "--ntasks-per-node=1", "--nodelist=" + host]
-    return [srun, "--overlap", "--export=ALL", "--cpu-bind=none", "--mpi=none", "--quiet", *one]
+    return [srun, "--overlap", "--export=ALL", "--mpi=none", "--quiet", *one]
 
 
 def over_ssh(host: str, words: Sequence[str], terminal: bool) -> List[str]:

@@ -108,7 +108,7 @@ class Pbs(BatchScheduler):
                 jobs = self.slurm.list_jobs(ids, history)
             except UnreachableError as error:
                 # A site may keep its users from squeue. An element of an array has no id that qstat knows.
-                if not error.evidence or any("_" in job_id for job_id in ids):
+                if not error.evidence or "contact" in error.evidence or any("_" in job_id for job_id in ids):
                     raise
             listed = {job.id for job in jobs}
             ids = [job_id for job_id in ids if job_id not in listed and "_" not in job_id]
@@ -155,7 +155,7 @@ class Pbs(BatchScheduler):
         gone = finished | ids_called(reply.stderr, "Unknown Job")
         missing = [n for n in ids if number_of(n) not in gone | {number_of(job.id) for job in jobs}]
         # A missing row proves nothing, except with Slurm's qstat, which never says more.
-        if missing and not (self.form == OVER_SLURM and reply.status in (0, 153)):
+        if missing and not (self.form == OVER_SLURM and reply.status in (0, 153) and not reply.stderr.strip()):
             if reply.status or len(ids) == 1:
                 raise no_answer("qstat", reply)
             jobs += [job for job_id in missing for job in self._qstat([job_id], history)]

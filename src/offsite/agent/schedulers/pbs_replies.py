@@ -12,10 +12,10 @@ Attributes = Dict[str, str]
 
 # The same number means different things in the two. 256 + N is signal N: TERM and KILL are what qdel sends.
 _EXITS = {
-    PRO: {-29: "time_limit", -27: "out_of_memory", -26: "out_of_memory", -14: "node_lost", -20: "node_lost"},
-    TORQUE: {-11: "time_limit", -10: "out_of_memory"},
+    PRO: {"time_limit": (-29,), "out_of_memory": (-26, -27), "node_lost": (-4, -11, -14, -20)},
+    TORQUE: {"time_limit": (-11,), "out_of_memory": (-10,), "node_lost": (-4,)},
 }
-_CANCELS = {271: "cancelled", 265: "cancelled"}
+_CANCELS = (271, 265)
 
 
 def form_in(version: str) -> str:
@@ -96,6 +96,7 @@ def _job(job_id: str, values: Attributes, form: str) -> Listed:
         start=_moment(values.get("stime") or values.get("start_time") or values.get("estimated.start_time")),
         ended=_moment(values.get("obittime") or values.get("comp_time")),
         limit=limit,
+        explained=status is not None or "exec_host" not in values,
     )
 
 
@@ -103,11 +104,12 @@ def _cause(values: Attributes, status: Optional[str], limit: Optional[float], fo
     if "preempt" in values.get("comment", "").lower():
         return "preempted"
     if status is None or not status.lstrip("-").isdigit():
-        return "cancelled" if form != OVER_SLURM and "exec_host" not in values else None
+        never_ran = "exec_host" not in values and values["job_state"] != "X"
+        return "cancelled" if never_ran and form != OVER_SLURM else None
     used = seconds_in(values.get("resources_used.walltime", ""))
-    if int(status) in _CANCELS and limit and used and used >= limit:
-        return "time_limit"
-    return _EXITS.get(form, {}).get(int(status)) or _CANCELS.get(int(status))
+    if int(status) in _CANCELS:
+        return "time_limit" if limit and used and used >= limit else "cancelled"
+    return next((cause for cause, codes in _EXITS.get(form, {}).items() if int(status) in codes), None)
 
 
 def _explain_wait(state: str, values: Attributes) -> Tuple[str, str]:

@@ -70,6 +70,9 @@ class Launch:
         self.request = scheduler.request(self.spec)
         self.notices = list(self.request.notices)
         self.folder = launch_folder(self.spec)
+        if "%" in self.folder:
+            fact = "A scheduler reads % in a log's path as a pattern."
+            raise UsageError(fact, self.folder, "Choose a `root` without it.", "bad_value")
         self.links = self.spec["last_attempt"] - self.spec["first_attempt"] + 1
         self.size = min(len(specs), LARGEST_ARRAY if scheduler.has_arrays else 1)
         self.parts: List[Tuple[range, List[str]]] = []  # the runs of each array, and the ids of its chain

@@ -7,7 +7,7 @@ import threading
 import time
 from typing import Optional
 
-from .. import paths
+from .. import files, paths
 from ..records import Attempt, make_end
 from ..wire import Json
 from .job_script import NOT_SHARED
@@ -73,6 +73,12 @@ def start_pulse(attempt: Attempt, stop: threading.Event) -> None:
     threading.Thread(target=beat, daemon=True).start()
 
 
+def record_cause(attempt: Attempt, cause: str) -> None:
+    """A scheduler's SIGKILL can come before the end is written, and a cancel must not pass for a lost node."""
+    with contextlib.suppress(OSError):
+        files.replace_json(attempt.file("told.json"), {"cause": cause}, sync=False)
+
+
 def has_settled(attempt: Attempt, job: Optional[Listed]) -> bool:
     """Whether a job that is over, or not listed at all, can no longer turn out to have an end or to be alive."""
     patience = _disk_delay(attempt.path) + (0 if job else SILENCE_SECONDS)
@@ -88,15 +94,18 @@ def has_settled(attempt: Attempt, job: Optional[Listed]) -> bool:
     return (silence or 0) >= patience
 
 
-def post_mortem(attempt: Attempt, job: Optional[Listed], log: Optional[str], cause: Optional[str]) -> Json:
-    """The end of an attempt whose job is gone and wrote none."""
+def post_mortem(attempt: Attempt, job: Optional[Listed], log: Optional[str], logged: Optional[str]) -> Json:
+    """The end of an attempt whose job is gone and wrote none. `logged` is the cause that its log gives."""
     said = "job {}: {}".format(job.id, job.state) if job else ""
+    causes = [logged, job.cause if job else None, (files.read_cache(attempt.file("told.json")) or {}).get("cause")]
+    # Every end from outside looks like a cancel, until something says more.
+    cause = min(filter(None, causes), key=lambda cause: cause == "cancelled", default=None)
     if cause:
         return end_by(cause, said)
     evidence = "\n".join(([said] if said else []) + (log or "").strip().splitlines()[-8:])
     if has_run(attempt):
-        if not job:
-            return end_by("node_lost", "it seems: the job left no record, and the scheduler has forgotten it")
+        if not job or not job.explained:
+            return make_end("lost", "node_lost", "The job is gone without a record of its end, as when its node fails.")
         return make_end("lost", "vanished", "The job ended without a record of how.\n" + evidence)
     if NOT_SHARED in (log or "") or (job and log is None):
         fact = "The job could not start: the compute node cannot see or write {}.".format(attempt.spec["root"])

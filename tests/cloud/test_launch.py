@@ -102,7 +102,7 @@ def test_os_login_through_iap_and_docker_on_demand(client, cloud, targets, lab):
     client.run("run", "--vm", "box", "--image", "python", "true").refused(125, "no Docker", "boot_image")
     assert "apt-get" in (lab.board / "sudo").read_text()
     lab.hosts["box"].install("docker", "echo permission denied >&2; exit 1")
-    lab.hosts["box"].install("sudo", 'echo "$*" >> /run/board/sudo; [ "$3" = info ]')
+    lab.hosts["box"].install("sudo", 'echo "$*" >> /run/board/sudo; [[ "$*" != *pull* && "$*" != *inspect* ]]')
     client.run("run", "--vm", "box", "--image", "python", "true").refused(125, "could not be fetched")
     assert "-n docker pull -- python" in (lab.board / "sudo").read_text()
 

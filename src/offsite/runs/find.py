@@ -91,7 +91,9 @@ def runs_named(workspace: Workspace, name: str, places: Sequence[Place]) -> List
 
 def last_seen_at(workspace: Workspace, name: str) -> list[Place]:
     index = workspace.index
-    return [place for place in index.places() if any(_is_called(view, name) for view in index.views(place))]
+    configured = [place for each in workspace.providers() if not each.makes_machines for place in each.places()]
+    places = {place.key: place for place in [*index.places(), *configured]}.values()
+    return [place for place in places if any(_is_called(view, name) for view in index.views(place))]
 
 
 def select(workspace: Workspace, wanted: str | None, on: str | None = None, exact: bool = False) -> list[Found]:

@@ -57,7 +57,9 @@ def make_draft(workspace: Workspace, request: Request, target: Target) -> Draft:
     script = request.script
     job, target = workspace.config.build(target, merge(script["keys"] if script else {}, request.table), request.flags)
     if not job.command:
-        raise UsageError("There is no command to run.", "", "For example: offsite run python train.py", "no_command")
+        jobs = "" if request.job_name else ", ".join(workspace.config.job_names)
+        hint = "For example: offsite run python train.py" + (f". Or name a job: {jobs}" if jobs else "")
+        raise UsageError("There is no command to run.", "", hint, "no_command")
     if job.in_place and job.ref:
         raise UsageError("--in-place sends no code, so --ref has nothing to choose.", "", "Leave out one of the two.")
     command, notices = _command(job.command, request), []

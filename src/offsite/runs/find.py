@@ -222,7 +222,7 @@ def _no_such_run(workspace: Workspace, wanted: str | None, listing: Listing) -> 
         )
     near = nearest(wanted or "", {_group(found) for found in listing.runs})
     hint = f"Did you mean {near}?" if near else "See `offsite ps --all`. For a host that is not configured, add --on."
-    return UsageError(f"{fact}.", "", hint, "no_run")
+    return UsageError(f"{fact}.", "", hint if wanted else "Start one with `offsite run COMMAND`.", "no_run")
 
 
 def _is_firsthand(found: Found) -> bool:

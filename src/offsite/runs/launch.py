@@ -162,6 +162,9 @@ class Launch:
 
     def _settle_name(self, targets: Sequence[Target], drafts: Sequence[Draft]) -> None:
         holders = self._holders(drafts)
+        is_here = any(self._pool_key(found) in self._keys_of(pool) for found in holders for pool in self.pools)
+        if (self.manner.fresh or (self.manner.replace and is_here)) and all(pool.places for pool in self.pools):
+            placement.shortest_queue(self.pools)  # nothing is stopped or set aside for a request that cannot fit
         self.earlier = run_entries.clear_name(self.name, holders, self.entries, self.manner, self.reporter)
         if not self.earlier:
             if holders and not self.manner.dry_run:

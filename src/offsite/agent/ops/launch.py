@@ -11,6 +11,7 @@ from ..records import FORMAT, Attempt, RunFolder
 from ..schedulers import choose_scheduler, scheduler_named, scheduler_of
 from ..serve import Session
 from ..spec import with_paths
+from ..tree.store import has_snapshot, known_snapshots
 from ..wire import Json
 from .status import runs_called
 
@@ -22,8 +23,6 @@ def probe(
     session: Session, project: str, name: str, job: Json, target: Json, gpus: Optional[Json], compare: bool
 ) -> Json:
     """All that a launch needs to know of a host, in one round trip."""
-    from ..tree.store import known_snapshots
-
     session.answer_soon()
     scheduler = choose_scheduler(target)
     scratch = paths.scratch_folder(target, session.root)
@@ -60,7 +59,7 @@ def start(
     session.require_installed()
     scheduler = scheduler_of(common)
     planned = [_plan(session, dict(common, **run)) for run in runs]
-    _check_room(planned[0][1])
+    _check_host(planned[0][1])
     scheduler.reserve(planned[0][1], may_queue)
     made: List[Attempt] = []
     try:
@@ -152,7 +151,11 @@ def _sharing_work(spec: Json, work: str) -> Json:
     return dict(spec, gang=dict(spec["gang"], shares_work=True), **moved)
 
 
-def _check_room(spec: Json) -> None:
+def _check_host(spec: Json) -> None:
+    # This request does not wait for the upload before it, which may have failed.
+    if spec["snapshot"] and not has_snapshot(spec["store"], spec["snapshot"]):
+        hint = "Launch again, or resume with --sync to send today's code."
+        raise OffsiteError("The run's code is not on the host.", spec["store"], hint, "snapshot_missing")
     files.make_private_folder(spec["root"])
     if not spec["in_place"]:
         files.make_private_folder(os.path.dirname(spec["work"]))

@@ -29,7 +29,9 @@ def init(dry_run: bool) -> None:
     click.echo(plain(text), nl=False)
     if not dry_run:
         job = text.partition("\n[jobs.")[2].partition("]")[0]
-        say(f"\nWrote {plain(path)}. Next: offsite run {job} --dry-run")
+        target = text.partition("\n[targets.")[2].partition("]")[0]
+        step = f"offsite doctor, then offsite run {job} --on {target}" if target else f"offsite run {job}"
+        say(plain(f"\nWrote {path}. Next: {step} --dry-run"))
 
 
 @command("schema")

@@ -93,6 +93,7 @@ def _progress(run: Json) -> Fields:
         gpus += f" ({now}{use['mean_percent']}% on average, {format_size(use['memory_mib'] * 2**20)} in use)"
     earlier = ", ".join(f"{each['attempt']} {each['state']}" for each in run["earlier_attempts"] or [])
     attempt = f"{run['attempt']} of {last}" + (f" (before it: {earlier})" if earlier else "")
+    notes = [note for note in run["notes"] or [] if not note.startswith("Environment: ")]
     return [
         ("submitted", None if started else _clock(run["created_at"])),
         ("may start", _clock(run["estimated_start"])),
@@ -104,7 +105,7 @@ def _progress(run: Json) -> Fields:
         ("job id", run["job_id"]),
         ("W&B", run["wandb_run_name"]),
         ("tmux", run["tmux_name"]),
-        ("notes", "\n".join((run["notes"] or [])[-NOTES_SHOWN:])),
+        ("notes", "\n".join(notes[-NOTES_SHOWN:])),
     ]
 
 

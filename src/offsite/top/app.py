@@ -13,7 +13,7 @@ from textual.app import App, ComposeResult
 from textual.binding import BindingType
 from textual.containers import Horizontal, VerticalScroll
 from textual.screen import ModalScreen
-from textual.widgets import DataTable, Footer, Sparkline, Static
+from textual.widgets import DataTable, Footer, Static
 
 from ..agent.errors import as_error
 from ..cli.console import plain
@@ -37,20 +37,32 @@ class Confirm(ModalScreen[bool]):
         yield Static(panels.safe(f"{self.question}  (y/n)"))
 
 
+class Plot(Static):
+    """Textual's Sparkline always stretches its data, which would make 97% and 99% look like idle and busy."""
+
+    _series: tuple[Sequence[float], float, float] = ((), 0, 0)
+
+    def show(self, title: str, values: Sequence[float], low: float, high: float) -> None:
+        self.border_title, self._series = panels.safe(title), (values, low, high)
+        self.refresh()
+
+    def render(self) -> Text:
+        return panels.bars(*self._series, self.size.width, self.size.height)
+
+
 class Top(App[None]):
     TITLE = "offsite top"
     ENABLE_COMMAND_PALETTE = False
     AUTO_FOCUS = "#runs"
     CSS = """
-    #gpus, #runs, #log, .plot { border: round $primary 50%; border-title-color: $text; background: $background; }
+    #gpus, #runs, #log, Plot { border: round $primary 50%; border-title-color: $text; background: $background; }
     #gpus, #runs, #log { padding: 0 1; scrollbar-size: 1 1; }
     #gpus:focus, #runs:focus, #log:focus { border: round $accent; background-tint: transparent; }
     #gpus { height: auto; max-height: 35%; }
     #runs { height: auto; max-height: 27%; min-height: 4; overflow-x: hidden; }
     #gpus Static, #log Static { text-wrap: nowrap; text-overflow: ellipsis; }
     #plots { height: 5; }
-    .plot { width: 1fr; height: 5; }
-    .plot Sparkline { height: 3; }
+    Plot { width: 1fr; height: 5; color: $accent; }
     #verdict { padding: 0 1; max-height: 3; }
     #log { height: 1fr; }
     .enlarged #gpus, .enlarged #runs { display: none; }
@@ -71,7 +83,7 @@ class Top(App[None]):
         self.gpus, self.output, self.verdict = Static(), Static(), Static(id="verdict")
         self.table: DataTable[Text] = DataTable(id="runs", cursor_type="row", cursor_foreground_priority="renderable")
         self.pane = VerticalScroll(self.output, id="log")
-        self.use, self.curve = (Horizontal(Sparkline([]), classes="plot") for _ in range(2))
+        self.use, self.curve = Plot(), Plot()
         self.plots = Horizontal(self.use, self.curve, id="plots")
         self._runs: list[Found] = []
         self._drawn: object = None
@@ -84,7 +96,6 @@ class Top(App[None]):
         self.table.border_title = panels.safe(f"Runs of {self.feed.workspace.project.name}")
         for column in panels.RUN_COLUMNS:
             self.table.add_column(column, key=column)
-        self.pane.anchor()
         self.feed.start()
         self.set_interval(DRAW_SECONDS, self._draw)
 
@@ -154,7 +165,7 @@ class Top(App[None]):
         threading.Thread(target=run, daemon=True).start()
 
     def _draw(self) -> None:
-        if self._drawn == (self.feed.version, self.size) or not self.use.children:
+        if self._drawn == (self.feed.version, self.size):
             return
         self._drawn = (self.feed.version, self.size)
         problem = [panels.safe(self.feed.problem, "red")] if self.feed.problem else []
@@ -195,21 +206,18 @@ class Top(App[None]):
             self.output.update(panels.safe(waiting, "dim"))
             return
         lines = closeup.details.lines or closeup.details.facts["notes"].splitlines()
+        if self.pane.is_vertical_scroll_end or not self.pane.has_focus:
+            self.pane.scroll_end(animate=False)
         self.output.update(panels.joined([panels.safe(line) for line in lines[-300:]]))
         percents = [sample[1] for sample in closeup.details.facts["samples"]]
-        _plot(self.use, f"GPU use: {percents[-1]}%" if percents else "GPU use: no reading yet", percents)
+        self.use.show(f"GPU use: {percents[-1]}%" if percents else "GPU use: no reading", percents, 0, 100)
         values = [value for value in closeup.values if value is not None]
         latest = (
             "not in the log" if not closeup.values else "nan" if closeup.values[-1] is None else f"{values[-1]:.4g}"
         )
-        span = f" (from {min(values):.4g} to {max(values):.4g})" if values else ""
-        _plot(self.curve, f"{closeup.metric}: {latest}{span}", values)
-
-
-def _plot(frame: Horizontal, title: str, values: Sequence[float]) -> None:
-    frame.border_title = panels.safe(title)
-    line = frame.query_one(Sparkline)
-    line.data, line.display = values, bool(values)
+        low, high = min(values, default=0), max(values, default=0)
+        span = f" (between {low:.4g} and {high:.4g})" if values else ""
+        self.curve.show(f"{closeup.metric}: {latest}{span}", values, low, high)
 
 
 def _key(found: Found) -> str:

@@ -1,6 +1,7 @@
 """What each panel says. Everything is a `Text` of safe characters, so no name is read as markup or as a code."""
 
 import time
+from collections.abc import Sequence
 
 from rich.text import Text
 
@@ -62,6 +63,15 @@ def verdict(found: Found, closeup: Closeup) -> Text:
         return Text.assemble((plain(cause.summary), "bold red"), " ", plain(cause.cure))
     use = details.gpu_use(closeup.details.facts["samples"])
     return safe(details.idle_warning(found.view, use) or "", "bold yellow")
+
+
+def bars(values: Sequence[float], low: float, high: float, width: int, height: int) -> Text:
+    """Each column is the mean of its share of the values. The lowest still shows, as one eighth of a cell."""
+    shares = [values[x * len(values) // width : -(-(x + 1) * len(values) // width)] for x in range(width) if values]
+    levels = [(sum(share) / len(share) - low) / (high - low or 1) for share in shares]
+    eighths = [1 + round(level * (8 * height - 1)) for level in levels]
+    rows = ("".join(" ▁▂▃▄▅▆▇█"[min(8, max(0, each - 8 * row))] for each in eighths) for row in reversed(range(height)))
+    return joined([Text(row) for row in rows])
 
 
 def _model(gpu: Json) -> str:

@@ -100,17 +100,24 @@ def _containers(spec: Json, needed: bool, is_cluster: bool) -> Iterator[Json]:
     from ..environments.engines import choose_engine
     from ..environments.workshop import Order, Workshop
 
+    keys = dict(spec["job"], image="any")
+    if not needed:
+        # Only Docker is tried: it is often there but not allowed, while merely asking Podman leaves a process behind.
+        keys["container_tool"] = keys["container_tool"] or "docker"
+        installed = [name for name in ("docker", "podman", "apptainer", "singularity") if find_tool(name)]
+        if "docker" not in installed:
+            yield finding("containers", "ok", "{}; no job needs one".format(", ".join(installed) or "no tool"))
+            return
     order = Order(spec, None, dict(os.environ), {}, [], lambda _: None, "", False)  # type: ignore[arg-type]
     try:
-        yield finding("containers", "ok", choose_engine(Workshop(order, dict(spec["job"], image="any"))).name)
+        yield finding("containers", "ok", choose_engine(Workshop(order, keys)).name)
     except OffsiteError as error:
-        broken = [line for line in error.evidence.splitlines() if not re.search("not installed|^srun", line)]
-        if not needed and not broken:
-            yield finding("containers", "ok", "no tool, and no job needs one")
+        if not needed:
+            cure = "No job needs it now. To use it, start its service and join the docker group, or use Podman."
+            yield finding("containers", "warning", error.evidence, cure)
         else:
             # A cluster's compute nodes, or its modules, may have what the login node lacks.
-            status = "fault" if needed and not is_cluster else "warning"
-            yield finding("containers", status, "\n".join([error.fact, *broken]), error.hint)
+            yield dict(fault_from("containers", error), status="warning" if is_cluster else "fault")
 
 
 def _disk(key: str, setting: Optional[str], timeout: float) -> Iterator[Json]:

@@ -18,3 +18,19 @@ def test_no_fault_breaks_a_promise_on_plain_hosts(lab, client, seed):
     while chaos.hits.total() < PER_SEED:
         chaos.step()
     chaos.wind_up()
+
+
+@pytest.mark.parametrize("seed", SEEDS[::5])
+def test_no_fault_breaks_a_promise_under_slurm(kept, lab, client, slurm, seed):
+    lone = lab.add_host("lone", gpus=2)
+    client.configure(
+        '[targets.hpc]\nkind = "slurm"\nscratch = "$SCRATCH/offsite"\narchive = "$DATA/runs"\n[targets.lone]'
+    )
+    faults = ("die", "kill_all", "cut_link", "kill_client", "stop_scheduler")
+    chaos = Chaos(lab, client, [*slurm.hosts, lone], ["hpc", "lone"], seed, faults, slurm)
+    try:
+        while chaos.hits.total() < PER_SEED // 2:
+            chaos.step()
+        chaos.wind_up()
+    finally:
+        kept.drop_slurm()  # its Python has been replaced

@@ -109,7 +109,7 @@ class Target(Struct, kw_only=True):
     name: str
     kind: Literal["local", "ssh", "slurm", "pbs", "gce", "tpu"]
     hosts: Annotated[list[Host], "commas"] = []  # patterns expanded, in order of preference; empty is this machine
-    configured: bool = True  # False for a bare host, whose scheduler is detected
+    configured: bool = True  # False where no kind was given, and a scheduler is detected
     root: str = "~/.offsite"
     scratch: str | None = None
     archive: str | None = None

@@ -20,6 +20,7 @@ def make_target(name: str, table: Table, where: str) -> Target:
     """A configured target, its host patterns not yet expanded."""
     keys = target_keys()
     own = read_table({key: value for key, value in table.items() if key in keys}, keys, where)
+    own["configured"] = "kind" in own or name in KINDS
     kind = own.setdefault("kind", name if name in KINDS else "ssh")
     if kind == "ssh" and not own.get("hosts"):
         own["hosts"] = [host_name(name)]

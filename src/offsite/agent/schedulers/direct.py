@@ -11,6 +11,7 @@ from typing import Dict, List, Optional, Sequence
 from .. import claims, gpus, host, processes
 from ..errors import BusyError, OffsiteError
 from ..records import Attempt, make_end
+from ..tools import find_tool
 from ..wire import Json
 from .base import Allocation, Offer, Scheduler, Sighting
 
@@ -105,6 +106,8 @@ class Direct(Scheduler):
             orders.write(json.dumps([[a.run.path, a.number, a.spec["launch"]] for a in attempts]).encode())
         if reserved is None:
             attempts[0].update_status(waits=True)
+        if self.target["kind"] == "local" and _looks_like_login_node():
+            return ["This looks like a cluster's login node. To use its compute nodes, add --on slurm or --on pbs."]
         return []
 
     def observe(self, attempts: Sequence[Attempt]) -> List[Sighting]:
@@ -207,6 +210,16 @@ class Direct(Scheduler):
             return Sighting(False, end=make_end("lost", "rebooted", "The host restarted while the run was live."))
         message = "offsite's processes on the host were killed, as a logout does where KillUserProcesses is set."
         return Sighting(False, end=make_end("lost", "supervisor_killed", message))
+
+
+def _looks_like_login_node() -> bool:
+    if any(name in os.environ for name in ("SLURM_JOB_ID", "PBS_JOBID")) or find_tool("nvidia-smi"):
+        return False
+    if find_tool("sbatch"):
+        from .commands import slurm_is_set_up
+
+        return slurm_is_set_up()
+    return bool(find_tool("qsub"))
 
 
 def _offer(cards: List[Json], job: Json, request: Json) -> Offer:

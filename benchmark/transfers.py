@@ -1,0 +1,63 @@
+"""Bulk data, beside rsync over the same ssh."""
+
+import os
+import random
+import shutil
+
+from lab import Lab
+
+from .launching import RTT_MS
+from .measure import MB, PeakMemory, bounded, client_sharing_logins, compared, medians, timed
+
+SLOWEST_RATIO = 1 / 0.8
+
+
+def large_file(repeats=1):
+    """ssh's window holds a far link to 40 MB/s whatever the tool, so the file is smaller there."""
+    for rtt_ms, megabytes in ((0, 2000), (RTT_MS, 200)):
+
+        def write(folder, megabytes=megabytes):
+            with (folder / "weights").open("wb") as file:
+                file.writelines(random.randbytes(MB) for _ in range(megabytes))
+
+        yield from _race(repeats, rtt_ms, f"one file of {megabytes:,} MB", write)
+
+
+def small_files(repeats=1):
+    def write(folder):
+        for part in range(100):
+            (folder / str(part)).mkdir()
+            for number in range(1000):
+                (folder / f"{part}/{number}").write_bytes(random.randbytes(1000))
+
+    for rtt_ms in (0, RTT_MS):
+        yield from _race(repeats, rtt_ms, "100,000 files of 1 kB", write)
+
+
+def _race(repeats, rtt_ms, what, write):
+    with Lab(rtt_ms) as lab:
+        host, client = lab.add_host("gpu-1"), client_sharing_logins(lab)
+        (client.project / "data").mkdir()
+        write(client.project / "data")
+        client.run("gpus", "--on", "gpu-1").check()
+        expected = _sizes(client.project / "data")
+
+        def copier(command):
+            def sample():
+                os.sync()  # or it pays for what was written before it
+                seconds = timed(client, command).seconds
+                assert _sizes(host.path("~/copy")) == expected, f"{command} did not copy everything"
+                shutil.rmtree(host.path("~/copy"))
+                return seconds
+
+            return sample
+
+        contenders = copier("offsite push data --on gpu-1 --to '~/copy'"), copier("rsync -a data/ gpu-1:copy")
+        with PeakMemory(client.machine, host) as peak:
+            ours, theirs = medians(repeats, *contenders, warm_up=False)
+        yield compared(f"Push {what}, {rtt_ms} ms", ours, "rsync", theirs, SLOWEST_RATIO)
+        yield bounded("Memory for that, at either end", peak.megabytes, "MB", 150)
+
+
+def _sizes(folder):
+    return sorted(os.path.getsize(f"{parent}/{name}") for parent, _, names in os.walk(folder) for name in names)

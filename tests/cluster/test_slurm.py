@@ -156,3 +156,11 @@ PartitionName=urgent Nodes=ALL PriorityTier=9
 def test_slurms_packages_without_a_cluster_do_not_make_a_login_node(lab, client):
     lab.add_host("desk", schedulers=True)
     assert client.run("run", "--on", "desk", "hostname").check().stdout == "desk\n"
+
+
+def test_exec_joins_an_array_element_on_each_of_its_nodes(hpc):
+    detach(hpc, "--on", "torque", "--name", "s", "--grid", "x=a,b", "--nodes", "2", "--gpus", "1", *WAIT)
+    hpc.wait_for_log("s/00", "[node 1] started")
+    joined = hpc.run("exec", "s/00", "--worker", "all", "--", "bash", "-c", "echo $(hostname) $OFFSITE_RUN").check()
+    assert sorted(re.findall(r"node\d s/00", joined.stdout)) == ["node1 s/00", "node2 s/00"]
+    hpc.run("stop", "--all").check()

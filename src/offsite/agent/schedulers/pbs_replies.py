@@ -11,7 +11,7 @@ from .pbs_request import OVER_SLURM, PRO, TORQUE
 Attributes = Dict[str, str]
 
 # The same number means different things in the two. 256 + N is signal N: TERM and KILL are what qdel sends.
-_EXITS = {
+_EXITS: Dict[str, Dict[str, Tuple[int, ...]]] = {
     PRO: {"time_limit": (-29,), "out_of_memory": (-26, -27), "node_lost": (-4, -11, -14, -20)},
     TORQUE: {"time_limit": (-11,), "out_of_memory": (-10,), "node_lost": (-4,)},
 }

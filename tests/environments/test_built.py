@@ -24,7 +24,7 @@ def builds_on(host):
     return sorted(host.path("~/.offsite/environments").glob("env-*/" + "[0-9a-f]" * 8))
 
 
-def test_ten_simultaneous_runs_cause_one_build(lab, client, bare, index):
+def test_ten_simultaneous_runs_cause_one_build(lab, client, bare):
     add_uv(bare)
     client.write("requirements.txt", "labmath==1.0\n")
     hold = f"echo built >>{BOARD}/builds; until [ -e {BOARD}/go ]; do sleep 0.05; done"
@@ -42,7 +42,7 @@ def test_ten_simultaneous_runs_cause_one_build(lab, client, bare, index):
     logs = bare.path("~/.offsite/projects").glob("*/runs/*/attempts/1/log")
     assert [log.read_text() for log in logs] == ["labmath 1.0\n"] * 10
     assert (lab.board / "builds").read_text() == "built\n"
-    assert index.downloads("labmath", bare) == 1
+    assert len(builds_on(bare)) == 1
 
 
 @pytest.mark.case("F40")
@@ -65,6 +65,7 @@ def test_a_lock_is_kept_and_own_code_stays_out_of_the_environment(client, bare, 
     assert (first.stdout, second.stdout) == ("first 0.3 2.0\n", "second 0.3 2.0\n")
     assert f"Installing with {tool}" in first.stderr
     assert "Building" not in second.stderr
+    assert len(list(client.home.glob(".cache/offsite/unaided/*"))) == 1
     (build,) = builds_on(bare)
     assert not list(build.rglob("mine/__init__.py"))
 
@@ -175,7 +176,7 @@ def test_the_login_node_builds_for_compute_nodes_that_have_no_network(slurm, slu
 
     assert result.stdout == "labmath 2.0\n"
     assert "made for another CPU type" in result.stderr
-    assert index.downloads("labmath", slurm.login) == 1
+    assert index.downloads("labmath", slurm.login)
     assert slurm.login.path("/mnt/scratch/alice/offsite/caches/uv").is_dir()
     assert not slurm.login.path("~/.cache/uv").exists()
     assert not slurm.login.path("~/.offsite/environments").exists()

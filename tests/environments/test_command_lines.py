@@ -6,7 +6,7 @@ from lab import BOARD
 RUN_THE_SCRIPT = f"""printf '%s\\n' "$@" >{BOARD}/words; exec env -i PATH=/usr/bin:/bin sh "${{@: -1}}" """
 DOCKER = f"""
 case $1 in
-    info) [ -n "$SUDO_USER" ] || {{ echo permission denied on docker.sock >&2; exit 1; }} ;;
+    images) [ -n "$SUDO_USER" ] || {{ echo permission denied on docker.sock >&2; exit 1; }} ;;
     image) echo sha256:1 ;;
     run) {RUN_THE_SCRIPT} ;;
 esac

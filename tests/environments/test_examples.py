@@ -93,7 +93,7 @@ def test_pbs_at_a_university(lab, client, slurm, index):
         login.write(f"~/modules/{name}.lua", text)
     login.write("~/site/vsc-venv", VSC_VENV)
     client.copy_example("pbs-university")
-    check, queues, build, smoke, train, ps, show, stop, site, kernel = readme_commands("pbs-university")
+    check, queues, build, smoke, shell, train, ps, show, stop, site, kernel = readme_commands("pbs-university")
 
     client.run(*check).check()
     client.write("modules.txt", (client.project / "modules.txt").read_text().replace("PyYAML", "# PyYAML"))
@@ -106,6 +106,10 @@ def test_pbs_at_a_university(lab, client, slurm, index):
     assert smoked.stdout == "10 steps with MUJOCO_GL=egl\n"
     assert "Building" not in smoked.stderr
     assert len(list(login.path("/mnt/data/alice/runs").glob("*/outputs/gait.txt"))) == 1
+
+    session = client.spawn(*shell, terminal=True).wait_for("$ ")
+    session.type("echo in-$MUJOCO_GL-$(basename $VIRTUAL_ENV); exit\n")
+    assert "in-egl-venv" in session.wait().check().output
 
     client.run(*train).check()
     assert "walk" in client.run(*ps).check().stdout

@@ -54,18 +54,18 @@ def test_conda_works_without_a_login_and_whatever_the_submitter_has_active(lab, 
 def test_modules_and_site_lines_under_slurm(slurm_site):
     client = slurm_site.client
     client.write("modules.txt", "Python/3  # the interpreter\n")
-    client.write("site.sh", 'false; export FROM_SITE="$NEVER_SET$CUDA_HOME" MINE=site\n')
+    client.write("site.sh", 'false; export FROM_SITE="$NEVER_SET$CUDA_HOME" MINE=site CUDA_VISIBLE_DEVICES=3\n')
     client.write("offsite.toml", """
         [jobs.t]
-        command = "echo $FROM_SITE $MINE $(command -v python) tmp=$TMPDIR"
+        command = "echo $FROM_SITE $MINE $CUDA_VISIBLE_DEVICES $(command -v python) tmp=$TMPDIR"
         modules = ["CUDA/12.4"]
         modules_file = "modules.txt"
         activate = ["set -u; true", "source site.sh"]
         env = { MINE = "job" }
     """)  # fmt: skip
 
-    *words, temporary = slurm_site.run("t").check().stdout.split()
-    assert words == ["/opt/cuda-12.4", "job", f"{VENV}/bin/python"]
+    *words, temporary = slurm_site.run("t", "--gpus", "1").check().stdout.split()
+    assert words == ["/opt/cuda-12.4", "job", "0", f"{VENV}/bin/python"]
     assert temporary in ("tmp=", "tmp=/tmp")
 
     failed = slurm_site.run("t", "-o", "modules=CUDA/99").check(125)

@@ -5,13 +5,13 @@ import tomllib
 import pytest
 from lab import REPO
 
-from offsite.agent.environments import toml
+from offsite.agent.environments import KEYS, toml
 from offsite.agent.environments.conda import split_pip
 from offsite.agent.environments.dockerfile import image_inputs
 from offsite.agent.environments.project import Project
 from offsite.agent.environments.requirements import Requirements
 from offsite.agent.errors import OffsiteError
-from offsite.config.keys import Job, Target
+from offsite.config.keys import EnvironmentKeys, Job, Target
 from offsite.runs.environments import choose_environment
 from offsite.runs.requirements import requirements_text
 
@@ -157,3 +157,7 @@ def test_which_file_is_built_from_unasked(tmp_path, kind, keys, paths, chosen):
     job, line = choose_environment(Job(**keys), Target(name="t", kind=kind), paths, tmp_path)
     assert job.requirements == chosen
     assert ("requirements=false" in (line or "")) == bool(chosen)
+
+
+def test_the_agent_knows_every_environment_key():
+    assert set(KEYS) == set(EnvironmentKeys.__struct_fields__)

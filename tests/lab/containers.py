@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+import zipfile
 from pathlib import Path
 
 from .needs import REPO, need, need_commands, need_root, tool
@@ -10,6 +11,7 @@ from .needs import REPO, need, need_commands, need_root, tool
 IMAGE = "localhost/lab-python:latest"
 CONTAINER_TOOLS = ("docker", "podman", "apptainer", "singularity")
 PROGRAMS = ("sh", "bash", "env", "rm", "cat", "cp", "id", "mkdir", "sleep", "touch", "grep", "tr", "paste", "python3")
+SYSTEM_PIP, PIP_IN_IMAGE = Path("/usr/lib/python3/dist-packages/pip"), "/usr/share/python-wheels/pip-0.whl"
 # The lab's machines have no cgroups, and ordinary users no /dev/fuse or /dev/net/tun.
 CONTAINERS_CONF = """\
 [containers]
@@ -21,12 +23,23 @@ runtime = "crun"
 """
 
 
+def pack_modules(folder, top, archive):
+    """Podman copies and deletes an image file by file, so thousands of modules go in one zip, compiled."""
+    archive.parent.mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(archive, "w") as packed:
+        for source in folder.rglob("*.py"):
+            name = source.relative_to(top)
+            if name.parts[0] not in ("test", "lib2to3", "idlelib", "sitecustomize.py") and source.exists():
+                compiled = next(source.parent.glob(f"__pycache__/{source.stem}.*[0-9].pyc"), source)
+                packed.write(compiled, name.with_suffix(compiled.suffix))
+
+
 def image_folder(lab):
     """A root file system with a shell, Python and pip, at a path that every machine sees. Made once."""
     root = lab.folder / "image"
     if root.exists():
         return root
-    need(Path("/usr/lib/python3/dist-packages/pip").is_dir(), "the system's pip: apt-get install python3-pip")
+    need(SYSTEM_PIP.is_dir(), "the system's pip: apt-get install python3-pip")
     for folder in ("usr/bin", "usr/lib", "usr/lib64", "etc", "tmp", "proc", "sys", "dev", "home", "mnt", "var/tmp"):
         (root / folder).mkdir(parents=True)
     (root / "tmp").chmod(0o1777)
@@ -34,9 +47,12 @@ def image_folder(lab):
         (root / name).symlink_to(f"usr/{name}")
     programs = [Path("/usr/bin", name) for name in PROGRAMS]
     library = Path("/usr/lib", programs[-1].resolve().name)
-    unused = shutil.ignore_patterns("test", "config-*", "lib2to3", "idlelib", "pydoc_data", "*.exe", "sitecustomize.py")
-    for folder in (library, Path("/usr/lib/python3/dist-packages/pip")):
-        shutil.copytree(folder, root / folder.relative_to("/"), ignore=unused, ignore_dangling_symlinks=True)
+    shutil.copytree(library / "lib-dynload", root / library.relative_to("/") / "lib-dynload")
+    shutil.copy(library / "os.py", root / library.relative_to("/"))  # by which Python finds its library
+    pack_modules(library, library, root / "usr/lib" / f"{library.name.replace('.', '')}.zip")
+    pack_modules(SYSTEM_PIP, SYSTEM_PIP.parent, root / PIP_IN_IMAGE[1:])
+    (root / "usr/lib/python3/dist-packages").mkdir(parents=True)
+    (root / "usr/lib/python3/dist-packages/pip.pth").write_text(PIP_IN_IMAGE)
     linked = subprocess.run(["ldd", *programs, *library.glob("lib-dynload/*.so")], capture_output=True, text=True)
     for file in {*programs, *map(Path, re.findall(r"(/\S+) \(0x", linked.stdout))}:
         copy = root / file.relative_to("/")

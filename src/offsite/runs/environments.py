@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -18,6 +19,7 @@ from .report import Reporter
 Keys = TypeVar("Keys", bound=EnvironmentKeys)
 
 DEPENDENCY_FILES = ("uv.lock", "pyproject.toml", "requirements.txt", "environment.yml", "environment.yaml")
+TRUSTED_SECONDS = 3600
 # Each of these says where the packages come from.
 DECIDING_KEYS = (
     "python",
@@ -78,12 +80,27 @@ def _lists_dependencies(path: Path) -> bool:
     return False
 
 
+def _stamp_of(spec: Json) -> Path:
+    import hashlib
+
+    from platformdirs import user_cache_path
+
+    keys = EnvironmentKeys.__struct_fields__
+    asked = [spec["place"], spec["project"], spec["job"]["environments"], *(spec["job"][key] for key in keys)]
+    return user_cache_path("offsite", appauthor=False) / "unaided" / hashlib.sha256(ascii(asked).encode()).hexdigest()
+
+
 def before_launch(channel: Channel, spec: Json, reporter: Reporter) -> None:
     """Does now what the job may be unable to do later, for want of a network."""
     job = spec["job"]
     keys = ("requirements",) if spec["scheduler"] == "direct" else ("requirements", "setup", "image")
     if not any(table.get(key) for table in (job, *job["environments"].values()) for key in keys):
         return
+    # A plain host that installs for itself needs nothing from here, and is not asked again for a while.
+    stamp = _stamp_of(spec) if spec["scheduler"] == "direct" else None
+    with contextlib.suppress(OSError):
+        if stamp and 0 <= time.time() - stamp.stat().st_mtime < TRUSTED_SECONDS:
+            return
     secrets = {name: os.environ[name] for name in job["secrets"] if name in os.environ}
 
     def look_ahead(wheels_sent: bool) -> Json:
@@ -92,6 +109,10 @@ def before_launch(channel: Channel, spec: Json, reporter: Reporter) -> None:
         return channel.result or {}
 
     answer = look_ahead(wheels_sent=False)
+    if stamp and answer.get("unaided"):
+        with contextlib.suppress(OSError):
+            stamp.parent.mkdir(parents=True, exist_ok=True)
+            stamp.touch()
     if "wheels" in answer:
         from .wheels import send_wheels
 

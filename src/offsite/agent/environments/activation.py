@@ -10,6 +10,7 @@ from typing import Dict, List, NamedTuple, Type
 
 from .. import paths
 from ..errors import OffsiteError
+from ..tools import find_tool
 from ..wire import Json
 from . import USES_CONDA, USES_MODULES
 from .cache import digest
@@ -174,6 +175,9 @@ def activate(shop: Workshop, steps: List[Step]) -> Dict[str, str]:
         # The job's own variables stand, unless a step has only added folders to one.
         if ":{}:".format(value) not in ":{}:".format(shop.env.get(name)):
             shop.env[name] = value
+    # A profile or a module that sets the mask would put the job on GPUs that it was not given.
+    given = {} if shop.container else dict(shop.order.inherited, **shop.order.variables)
+    shop.env.update({name: given[name] for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER") if name in given})
     return {"python": after.get("offsite_python", ""), "first": after.get("offsite_first", "")}
 
 
@@ -191,6 +195,9 @@ def enter_existing(shop: Workshop) -> None:
         entry = shop.entry("activate", keys["activate"], shop.project.mentioned(keys["activate"]))
         if shop.order.may_build:
             shop.obtain(entry, "what `activate` sets up", first_time)
+    if not steps and not shop.container:  # a shell would have nothing to do
+        path = shop.env.get("PATH", os.defpath)
+        found = dict.fromkeys(("python", "first"), find_tool("python3", path) or find_tool("python", path) or "")
     found = found or activate(shop, steps)
     shop.python = found["python"] or None
     moved = found["python"] != found["first"] and not keys["python"]

@@ -106,7 +106,8 @@ def order_for(context: Context, variables: Dict[str, str], may_build: bool) -> O
 
 def prepare(context: Context, variables: Dict[str, str]) -> Workshop:
     shop = first_that_works(order_for(context, variables, may_build=True), choices(context.attempt.spec))
-    if shop.keys["prepare"]:
+    spec = context.attempt.spec
+    if shop.keys["prepare"] and not (spec.get("leader_folder") or spec["gang"].get("shares_work")):  # rank 0 has
         from .preparing import prepare_code
 
         prepare_code(shop, context.attempt)

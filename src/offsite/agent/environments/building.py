@@ -44,6 +44,7 @@ class Build:
         built = shop.cached(entry) or self._build(entry)
         self._enter(built)
         shop.facts.update(built=built["folder"])
+        shop.unaided = bool(built.get("unaided"))
         return list(self.needs.own)
 
     def _build(self, entry: Entry) -> Json:
@@ -93,9 +94,10 @@ class Build:
             code = shop.project.checkout(folder)
             if self.path and (not self.conda_file or needs.lines or needs.own or needs.vendored):
                 venv = os.path.join(folder, "venv")
-                Installer(shop, needs).install(venv, code)
+                installer = Installer(shop, needs)
+                installer.install(venv, code)
                 packages = os.path.relpath(site_packages(venv), folder)
-                built.update(packages=packages, layered=shop.layered)
+                built.update(packages=packages, layered=shop.layered, unaided=installer.needs_no_help)
                 # A purge takes the files that no run reads first.
                 records = glob.glob(os.path.join(glob.escape(folder), packages, "*.dist-info", "METADATA"))
                 built["needs"] += [

@@ -124,9 +124,10 @@ class Entry:
         built = files.read_cache(self._ready) or {}
         users = [os.path.join(self.path, "users", name) for name in files.list_folder(os.path.join(self.path, "users"))]
         in_use = any(os.path.isdir(user) and not os.path.exists(os.path.join(user, "end.json")) for user in users)
-        idle = time.time() - os.stat(self._ready if built else self.path).st_mtime > UNUSED_DAYS * 86400
+        days = built.get("days", UNUSED_DAYS)
+        idle = time.time() - os.stat(self._ready if built else self.path).st_mtime > days * 86400
         if idle and not in_use and built.get("machine") in (None, host.machine()):
-            return [(self.path, "unused for {} days".format(UNUSED_DAYS))]
+            return [(self.path, "unused for {} days".format(days))]
         if in_use and built:
             return []  # perhaps in an earlier build, which a purge or `env build --fresh` has replaced
         tries = [

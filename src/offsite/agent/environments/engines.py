@@ -100,16 +100,19 @@ class Docker(Engine):
     programs = ("docker",)
     splits_on_commas = False
     _rootless = False
-    _health = ("info", "--format", "{{.SecurityOptions}} {{.ServerErrors}}")
+    _removal: Tuple[str, ...] = ("rm", "--force")
 
     def obstacle(self, shop: Workshop) -> Optional[str]:
         if _is_file(shop.keys["image"] or ""):
             return "it cannot run an image that is a file"
-        reply = self._ask(*self._health)
-        self._rootless = bool(re.search("rootless|^true", reply.stdout))
-        # Some versions exit 0 although the daemon is down.
-        failed = reply.status or re.search(r"\] \[[^]]", reply.stdout)
-        return (reply.words.splitlines() or ["it failed"])[0] if failed else None
+        reply = self._ask("images", "--quiet", "--filter=label=offsite")
+        reply = reply if reply.status else self._ask_security()
+        self._rootless = "rootless" in reply.stdout
+        return (reply.words.splitlines() or ["it failed"])[0] if reply.status else None
+
+    def _ask_security(self) -> Reply:
+        """Fails if `docker` is only another name for Podman, which needs other options."""
+        return self._ask("info", "--format", "{{.SecurityOptions}}")
 
     def _identity(self, image: str) -> Optional[str]:
         reply = self._ask("image", "inspect", "--format", "{{.Id}}", "--", image)
@@ -223,8 +226,6 @@ class Docker(Engine):
             return None
         return [*self.tool, "exec", "--interactive", *(["--tty"] if terminal else []), name, *words]
 
-    _removal: Tuple[str, ...] = ("rm", "--force")
-
     def remove_containers(self, label: str) -> Optional[str]:
         for _ in range(5):
             # `rm` also fails for a container that is already on its way out, so only the list counts.
@@ -238,8 +239,10 @@ class Docker(Engine):
 class Podman(Docker):
     name = "podman"
     programs = ("podman",)
-    _health = ("images", "--quiet", "--filter=label=offsite")
     _removal = ("rm", "--force", "--time=0")
+
+    def _ask_security(self) -> Reply:
+        return Reply(0, "", "")
 
     def _user_options(self) -> List[str]:
         user = "--user={}:{}".format(os.getuid(), os.getgid())

@@ -38,6 +38,11 @@ class Installer:
         self._offline = indexes.why_unreachable(self._options, dict(shop.env, **self._settings))
         self._wheels = self._find_wheels() if self._offline or not (self._uv or self._facts["pip"]) else None
 
+    @property
+    def needs_no_help(self) -> bool:
+        """Whether the host has an installer and has reached an index."""
+        return not (self._offline or self._wheels or "--no-index" in self._options)
+
     def _describe(self) -> Json:
         with open(os.path.join(os.path.dirname(__file__), "interpreter.py"), encoding="utf-8") as source:
             reply = self._shop.run([self._python, "-c", source.read()], capture=True)
@@ -110,7 +115,7 @@ class Installer:
                 listing = os.path.join(venv, option[2:] + "s.txt")
                 files.write_new(listing, "\n".join(lines).encode("utf-8") + b"\n", sync=False)
                 options = [*options, option, listing]
-        if not (needs.lines or needs.borrowed or needs.vendored or self._shop.keys["pip_args"]):
+        if not (needs.lines or needs.borrowed or needs.vendored):
             return []
         tool = [self._uv, "pip", "install", "--python", python] if self._uv else [python, "-m", "pip", "install"]
         return (

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shutil
-from typing import Dict
+from typing import Dict, List
 
 from .. import files
 from ..records import Attempt
@@ -11,10 +11,10 @@ from ..tree.disk import Folder
 from ..tree.entries import FOLDER, LINK, Entry, scan
 from ..wire import Json
 from .building import run_lines
-from .cache import digest
 from .workshop import Workshop
 
 LINKED_FROM_BYTES = 8 * 2**20
+KEPT_DAYS = 3  # each edit of the code makes another
 
 
 def prepare_code(shop: Workshop, attempt: Attempt) -> None:
@@ -23,14 +23,15 @@ def prepare_code(shop: Workshop, attempt: Attempt) -> None:
     entry = shop.entry("prepared", *inputs, spec["launch"] if spec["in_place"] else None)
     stamp = os.path.join(attempt.run.path, "prepared.json")
     has_it = (files.read_cache(stamp) or {}).get("as") == [entry.name, work]
+    made_here: List[str] = []
 
     def make(folder: str) -> Json:
         before = {} if spec["in_place"] else _listing(work)
         run_lines(shop, "prepare", work)
-        for path, made in ({} if spec["in_place"] else _listing(work)).items():
-            if before.get(path) != made:
-                _copy(work, Folder(folder), path, made, may_link=False)
-        return {"by": digest(work)}
+        after = {} if spec["in_place"] else _listing(work)
+        _copy_all(work, folder, {path: made for path, made in after.items() if before.get(path) != made}, False)
+        made_here.append(folder)
+        return {"days": KEPT_DAYS}
 
     if attempt.number > 1 and not spec["in_place"] and not shop.cached(entry):
         # What an earlier build left here would be missing from the list of what this one made.
@@ -38,15 +39,22 @@ def prepare_code(shop: Workshop, attempt: Attempt) -> None:
             run_lines(shop, "prepare", work)
     else:
         built = shop.obtain(entry, "this code with `prepare`", make)
-        for path, made in _listing(built["folder"]).items() if has_it or built["by"] != digest(work) else ():
-            if not has_it or not os.path.lexists(os.path.join(work, path)):
-                _copy(built["folder"], Folder(work), path, made, may_link=True)
-        Folder(work).tidy([])
+        kept = _listing(built["folder"])
+        if has_it or made_here:  # what the job has changed since then stays
+            kept = {path: made for path, made in kept.items() if not os.path.lexists(os.path.join(work, path))}
+        _copy_all(built["folder"], work, kept, may_link=True)
     files.replace_json(stamp, {"as": [entry.name, work]}, sync=False)
 
 
 def _listing(folder: str) -> Dict[str, Entry]:
     return dict(scan(folder, {}))
+
+
+def _copy_all(source: str, destination: str, entries: Dict[str, Entry], may_link: bool) -> None:
+    folder = Folder(destination)
+    for path, entry in entries.items():
+        _copy(source, folder, path, entry, may_link)
+    folder.tidy([])
 
 
 def _copy(source: str, destination: Folder, path: str, entry: Entry, may_link: bool) -> None:

@@ -67,6 +67,7 @@ class Workshop(Environment):
         self.container: Optional[Container] = None
         self.python: Optional[str] = None
         self.layered = False  # whether the interpreter comes with packages that the job counts on
+        self.unaided = False  # whether the host installed the packages with no wheels from a client
         self.facts: Json = {}
         self.fresh = bool(self.spec["job"]["env"].get("OFFSITE_REBUILD"))
         # Everything that the layers so far depend on, but for the CPU type.

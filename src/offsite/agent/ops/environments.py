@@ -17,7 +17,8 @@ from ..wire import Json
 def look_ahead(session: Session, draft: Json, secrets: Dict[str, str], wheels_sent: bool) -> Optional[Json]:
     """Builds on a login node, since compute nodes may have no network. A plain host builds in the run.
 
-    Streams notes. Returns the `wheels` that the client should send, or the `error` that the run will probably meet.
+    Streams notes. Returns the `wheels` that the client should send, the `error` that the run will probably meet, or
+    whether the environment is there and was built `unaided`.
     """
     spec = with_paths(draft, session.root, None)
     job = spec["job"]
@@ -30,11 +31,10 @@ def look_ahead(session: Session, draft: Json, secrets: Dict[str, str], wheels_se
         project, hidden = project_of(spec), list(secrets.values())
         order = Order(spec, project, dict(os.environ), variables, hidden, say, temporary, builds, None, not wheels_sent)
         try:
-            assembly.first_that_works(order, assembly.choices(spec))
+            return {"unaided": assembly.first_that_works(order, assembly.choices(spec)).unaided}
         except NoIndex as error:
             return {"wheels": error.wanted} if error.wanted else {"error": encode_error(error)}
         except (NotBuilt, Unavailable):
             return None  # the node may have what this machine lacks
         except OffsiteError as error:
             return {"error": encode_error(error)} if builds else None
-    return None

@@ -59,3 +59,9 @@ def test_a_cluster_is_asked_through_its_scheduler(client, slurm):
     client.configure('[targets.c]\nkind = "slurm"\nhost = "hpc"\nscratch = "$NO_SUCH/x"\narchive = "/proc/x"')
     shown = client.run("doctor", "--on", "c").check(125).stdout
     assert "$NO_SUCH is not set" in shown and "archive /proc/x cannot be written" in shown
+
+
+def test_a_cloud_is_checked_without_making_a_machine(gce_site, cloud):
+    (target,) = gce_site.client.json("doctor")
+    assert target["target"] == "vm" and {each["check"] for each in target["checks"]} == {"cloud"}
+    assert not cloud.guests

@@ -11,7 +11,7 @@ from offsite.agent import notify
 from offsite.agent.errors import OffsiteError, UsageError
 
 VIEW = dict.fromkeys(notify.SENT_FIELDS) | {"project": "p", "name": "x", "state": "failed", "host": "h"}
-VIEW |= {"started_at": 100, "ended_at": 3825, "message": "Bad <!channel> @everyone.\na tool's output"}
+VIEW |= {"started_at": 100, "ended_at": 3825, "message": "Bad <!channel> @everyone. Its last words: private\nand more"}
 TEXT = "p/x failed on h after 1:02:05. Bad <!channel> @everyone."
 PRINTING_SERVER = """
 import http.server, sys

@@ -70,8 +70,8 @@ def compose(shape: str, view: Json) -> Tuple[bytes, Dict[str, str]]:
     if view["started_at"] and view["ended_at"]:
         minutes, seconds = divmod(max(0, round(view["ended_at"] - view["started_at"])), 60)
         text += " after {}:{:02}:{:02}".format(minutes // 60, minutes % 60, seconds)
-    # Later lines can quote a tool's output, which is not for a chat room.
-    text = " ".join([text + ".", *(view["message"] or "").splitlines()[:1]])[:1000]
+    # What follows the first sentence can quote the job's or a tool's output, which is not for a chat room.
+    text = " ".join([text + ".", re.split(r"(?<=\.) |\n", view["message"] or "")[0]]).strip()[:1000]
     if shape == "ntfy":
         tag = "white_check_mark" if view["state"] == "succeeded" else "warning"
         return text.encode("utf-8", "replace"), {"Content-Type": "text/plain", "Title": "offsite", "Tags": tag}

@@ -46,7 +46,7 @@ def diagnose(view: Json, details: Details) -> Cause:
         if reason != "command_not_found":
             return own
         return _sharpened(_first_sign(SIGNS, [summary, *said], name) or own, details)
-    cause = _from_log([_RANK.sub("", line) for line in details.lines], view, summary)
+    cause = _from_log([_RANK.sub("", line) for line in details.lines], view, summary.partition(" Its last words")[0])
     free = details.facts.get("free_bytes")
     if cause.code in ("exited", "exception") and free is not None and free < FULL_BYTES:
         # On a full disk the job cannot even log its complaint.

@@ -7,6 +7,8 @@ from typing import Iterable, Optional
 COLOUR = re.compile(rb"\x1b\[[0-9;]*m")
 NAME = re.compile(rb"wandb(?:: (?:Syncing|Resuming) run| run name:) +([^\r\n]+?) *[\r\n]")
 EXCEPTION = re.compile(r"^(\[rank\d+\]: )?[\w.]+(Error|Exception): ")
+# What torchrun, and the ranks that survive, say after one rank has failed.
+AFTERMATH = re.compile(r"ChildFailedError|SignalException|Connection (closed|reset) by peer")
 # W&B prints it at the start, so a huge log need not be read to its end.
 SEARCHED_BYTES = 16 * 2**20
 
@@ -19,9 +21,8 @@ def last_error_line(log: str, secrets: Iterable[str]) -> str:
     for secret in filter(None, secrets):
         text = text.replace(secret, "***")
     lines = [line.strip() for line in text.splitlines() if line.strip()]
-    # torchrun ends with a report of its own, below the worker's exception.
-    errors = [line for line in lines[-60:] if EXCEPTION.search(line) and "ChildFailedError" not in line]
-    return (errors or lines or [""])[-1][:300]
+    errors = [line for line in lines[-80:] if EXCEPTION.search(line)]
+    return ([line for line in errors if not AFTERMATH.search(line)] or errors or lines or [""])[-1][:300]
 
 
 class NameFinder:

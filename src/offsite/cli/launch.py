@@ -74,7 +74,19 @@ def run(ctx: click.Context, /, words: tuple[str, ...], fresh: bool, replace: boo
     return conduct.carry_out(Launch(workspace(), request, manner, conduct.console).plan())
 
 
-@command("resume")
+class ArgumentsAfterDashes(click.Command):
+    """A stray word must not slip into a run's command."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        escaped = len(args) - args.index("--") - 1 if "--" in args else 0
+        rest = super().parse_args(ctx, args)
+        if not ctx.resilient_parsing and len(ctx.params["arguments"]) > escaped:
+            hint = "Put more arguments after --. For a new command, use `offsite run --name RUN COMMAND`."
+            ctx.fail(f"Unexpected word {ctx.params['arguments'][0]!r}. {hint}")
+        return rest
+
+
+@command("resume", cls=ArgumentsAfterDashes)
 @run_argument(required=True)
 @click.argument("arguments", nargs=-1, metavar="[-- ARGS]")
 @click.option("--sync", is_flag=True, help="Send today's code in place of the run's own.")

@@ -109,10 +109,9 @@ def _fields(launch: "Launch", sent: str) -> list[tuple[str, object]]:
         edits = f" with {len(snapshot.changed)} uncommitted" if snapshot.changed and commit else ""
         count = len(snapshot.entries)
         code = f"{count} file{'s' * (count != 1)}, {format_size(snapshot.size)}{commit}{edits}{sent}"
-        more = len(snapshot.skipped) - SKIPPED_SHOWN
-        skipped = ", ".join(snapshot.skipped[:SKIPPED_SHOWN]) + (
-            f" and {more} more (--dry-run lists all)" if more > 0 else ""
-        )
+        notable = [path for path in snapshot.skipped if not path.endswith(("offsite-results/", "__pycache__/"))]
+        more = len(notable) - SKIPPED_SHOWN
+        skipped = ", ".join(notable[:SKIPPED_SHOWN]) + (f" and {more} more (--dry-run lists all)" if more > 0 else "")
     limit = job.time and format_duration(job.time) + (
         f" for each of {job.attempts} attempts" if job.attempts > 1 else ""
     )

@@ -86,7 +86,7 @@ GROUPS: dict[str, dict[str, str]] = {
         "pbs_form": "The site's PBS: pro, torque, or slurm for Torque's commands over Slurm. Default: detected.",
     },
     "Targets": {
-        "kind": "local, ssh, slurm, pbs, gce or tpu. Default: the target's name if it is one of these, else ssh.",
+        "kind": "local, ssh, slurm, pbs, gce or tpu. Default: the target's name if it is one, else detected.",
         "hosts": "SSH hosts, or patterns over ~/.ssh/config, in order of preference. Also spelled `host`.",
         "root": "The folder for records and logs on the target. Default: ~/.offsite.",
         "scratch": "The folder for work folders, environments and caches. Default: the root.",

@@ -21,10 +21,10 @@ def test_no_fault_breaks_a_promise_on_plain_hosts(lab, client, seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS[::5])
-def test_no_fault_breaks_a_promise_under_slurm(kept, lab, client, slurm, seed):
+def test_no_fault_breaks_a_promise_under_slurm(lab, client, slurm, seed):
     lone = lab.add_host("lone", gpus=2)
     client.configure(
-        '[targets.hpc]\nkind = "slurm"\nscratch = "$SCRATCH/offsite"\narchive = "$DATA/runs"\n[targets.lone]'
+        '[targets.hpc]\nhost = "hpc"\nscratch = "$SCRATCH/offsite"\narchive = "$DATA/runs"\n[targets.lone]'
     )
     faults = ("die", "kill_all", "cut_link", "kill_client", "stop_scheduler")
     chaos = Chaos(lab, client, [*slurm.hosts, lone], ["hpc", "lone"], seed, faults, slurm)
@@ -33,4 +33,5 @@ def test_no_fault_breaks_a_promise_under_slurm(kept, lab, client, slurm, seed):
             chaos.step()
         chaos.wind_up()
     finally:
-        kept.drop_slurm()  # its Python has been replaced
+        for host in slurm.hosts:
+            host.path("/usr/local/bin/python3").unlink()

@@ -8,7 +8,7 @@ COLOUR = re.compile(rb"\x1b\[[0-9;]*m")
 NAME = re.compile(rb"wandb(?:: (?:Syncing|Resuming) run| run name:) +([^\r\n]+?) *[\r\n]")
 EXCEPTION = re.compile(r"^(\[rank\d+\]: )?[\w.]+(Error|Exception): ")
 # What torchrun, and the ranks that survive, say after one rank has failed.
-AFTERMATH = re.compile(r"ChildFailedError|SignalException|Connection (closed|reset) by peer")
+AFTERMATH = re.compile(r"ChildFailedError|SignalException|DistBackendError|by peer")
 # W&B prints it at the start, so a huge log need not be read to its end.
 SEARCHED_BYTES = 16 * 2**20
 

@@ -64,3 +64,10 @@ def test_it_is_held_while_somebody_is_inside_and_released_however_they_go(lab, c
     assert "Nobody was inside for 3 s" in client.run("logs", "never-entered").stdout
     client.run("stop", "other").check()
     host.drop_connections()
+
+
+def test_a_cloud_machine_goes_with_its_shell_once_the_results_are_home(client, cloud):
+    client.configure('[targets.vm]\nkind = "gce"\ngpus = "l4"\ntime = "1h"')
+    shell = client.run("shell", "--on", "vm", "--name", "try", input="echo $OFFSITE_GPUS > outputs/note").check()
+    assert client.result("try", "outputs/note") == "1\n" and "Starting" not in shell.stderr
+    assert cloud.machines() == {}

@@ -58,6 +58,8 @@ def allocation(
         if found.view["ended"]:
             fact, hint = f"{found.name} ended before it was ready.", f"See `offsite show {found.name}`."
             raise OffsiteError(fact, found.view["message"] or "", hint, found.view["reason"])
+        # A machine would otherwise stop with the run, before its results are home.
+        found = workspace.provider_of(found.place).reach(found, reporter)
         yield doors_of_run(found)[0]._replace(holds=True)
     finally:
         _release(launch, reporter)

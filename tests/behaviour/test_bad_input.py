@@ -79,7 +79,7 @@ def test_a_full_disk_before_and_during_a_run(lab, client):
 
     assert filled.status != 0 and "Traceback" not in filled.output, filled
     assert client.show("r")["state"] in ("failed", "lost")
-    host.free_disk()
+    host.path("~/filler").unlink()
     client.run("pull", "r").check()
     assert client.result("r", "outputs/early") == "kept\n"
 

@@ -1,5 +1,6 @@
 """Hosts as they really are: noisy, old, hidden, guarded, and sometimes gone."""
 
+import signal
 import subprocess
 
 import pytest
@@ -102,12 +103,15 @@ def test_silence_changes_no_state_and_a_reboot_or_a_logout_loses_the_run(lab, cl
     assert client.wait_for_state("r", "lost")["reachable"]
     client.run("wait", "r").check(125)
 
-    host.write("/etc/systemd/logind.conf", "[Login]\nKillUserProcesses=yes\n")
-    warning = client.run("resume", "r", "-d").check().stderr
-    client.wait_for_state("r", "running")
-    host.signal(each.pid for each in host.processes() if each.uid and each.name != "sshd")
-    run = client.wait_for_state("r", "lost")
-    assert run["attempt"] == 2 and "KillUserProcesses" in warning + run["message"]
+    for attempt, number in enumerate([signal.SIGTERM, signal.SIGKILL], start=2):
+        client.run("resume", "r", "-d").check()
+        client.wait_for_log("r", "ready")
+        pids = [each.pid for each in host.strays()]
+        for step in (signal.SIGSTOP, number, signal.SIGCONT):  # A logout signals them all at once.
+            host.signal(pids, step)
+        run = client.wait_for_state("r", "lost")
+        assert run["attempt"] == attempt and "logout" in run["message"]
+        wait_until(lambda: not host.strays(), "the last process")
     assert all(gpu["free"] for gpu in client.json("gpus", "--on", "box")[0]["gpus"])
 
 

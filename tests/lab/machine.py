@@ -11,7 +11,7 @@ from signal import SIGKILL, pidfd_send_signal
 from typing import NamedTuple
 
 from .gpus import Gpus
-from .needs import IS_ROOT, PYTHON, SYSTEM_PATH, tool
+from .needs import IS_ROOT, PYTHON, SYSTEM_PATH, need_root, tool
 from .process import PATIENCE, Process
 
 BOARD = "/run/board"
@@ -148,6 +148,8 @@ class Machine:
         user = user or ("alice" if str(path).startswith("~") else None)
         file = self.path(path, user)
         made = [file, *(parent for parent in file.parents if not parent.exists())]
+        if not os.access(made[-1].parent, os.W_OK):
+            need_root(f"writing {path} on a machine that is on")
         file.parent.mkdir(parents=True, exist_ok=True)
         file.unlink(missing_ok=True)
         file.write_bytes(content.encode() if isinstance(content, str) else content)

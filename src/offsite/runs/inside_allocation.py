@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from ..agent.errors import OffsiteError, UsageError
 from ..agent.inside_job import HOLD_VARIABLE
 from ..agent.wire import Json
-from ..channel.connection import close_channels
 from ..config.flags import merge
 from . import names
 from .attend import bring_home
@@ -58,8 +57,8 @@ def allocation(
         if found.view["ended"]:
             fact, hint = f"{found.name} ended before it was ready.", f"See `offsite show {found.name}`."
             raise OffsiteError(fact, found.view["message"] or "", hint, found.view["reason"])
-        # A machine would otherwise stop with the run, before its results are home.
-        found = workspace.provider_of(found.place).reach(found, reporter)
+        # Following has closed the channel. A machine waits for the pull only if it has been asked over an open one.
+        launch.draft.provider.places()
         yield doors_of_run(found)[0]._replace(holds=True)
     finally:
         _release(launch, reporter)
@@ -87,7 +86,6 @@ def _check_hold_time(text: str) -> None:
 
 
 def _release(launch: Launch, reporter: Reporter) -> None:
-    close_channels()  # one may have been interrupted, or have idled for hours
     job = launch.draft.job
     try:
         runs = stop(launch.runs or _started_unseen(launch), reporter, settle=False)

@@ -62,6 +62,15 @@ class _Commands(click.Group):
         module = importlib.import_module(f".{_MODULES[cmd_name]}", __package__)
         return next(c for c in vars(module).values() if isinstance(c, click.Command) and c.name == cmd_name)
 
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            status = super().invoke(ctx)
+            sys.stdout.flush()
+        except BrokenPipeError:  # click would exit with 1, which could be taken for the job's status
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+            return 141
+        return status
+
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, group in COMMANDS.items():
             with formatter.section(title):
@@ -90,15 +99,11 @@ def offsite() -> None:
 def main() -> None:
     try:
         status = offsite.main(prog_name="offsite", standalone_mode=False, windows_expand_args=False)
-        sys.stdout.flush()
     except click.ClickException as error:
         error.show()
         status = error.exit_code
     except (click.Abort, KeyboardInterrupt):
         status = 130
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-        status = 141
     except Exception as error:
         from .console import print_error
 

@@ -52,10 +52,10 @@ class Submission:
         project, snapshot = self.workspace.project, self.snapshot(draft)
         if self.earlier:
             code = {field: self.earlier[field] for field in ("snapshot", "git", "skipped", "subfolder", "config")}
-            code["dependency_files"] = self.earlier.get("dependency_files", [])
+            code["dependency_files"] = self.earlier["dependency_files"]
         else:
-            code = drafts.code_fields(draft.job, project, snapshot)
-            code["dependency_files"] = [path for path in DEPENDENCY_FILES if snapshot and path in snapshot.entries]
+            code, sent = drafts.code_fields(draft.job, project, snapshot), snapshot.entries if snapshot else {}
+            code["dependency_files"] = {path: sent[path].content for path in DEPENDENCY_FILES if path in sent}
         job, self.environment = choose_environment(draft.job, draft.target, code["dependency_files"], project.root)
         self.gpus = gpus
         fields = drafts.common_fields(draft._replace(job=job), project)

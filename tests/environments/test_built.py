@@ -1,5 +1,7 @@
 """Environments that offsite builds."""
 
+import shlex
+
 import pytest
 from lab import BOARD, wait_until
 from lab.packages import add_uv, conda_channel
@@ -144,6 +146,29 @@ def test_python_3_6_builds_from_wheels_that_the_client_sends(lab, client, index)
     result = client.run("run", "--on", "old", "python", "-c", "import plain, sys; print(sys.version[:3])").check()
 
     assert result.stdout == "3.6\n"
+
+
+def test_env_build_prepares_each_host_of_a_pool_for_a_folder_used_in_place(lab, client, index):
+    hosts = [lab.add_host(name) for name in ("a", "b")]
+    index.offer_to(*hosts)
+    for host in hosts:
+        add_uv(host)
+        host.write("~/code/needs.txt", "labmath\n")
+    client.write("offsite.toml", """
+        jobs.t = { on = "pool", in_place = "~/code", requirements = "needs.txt", name = "mine", command = "false" }
+        targets.pool = { kind = "ssh", hosts = ["a", "b"] }
+    """)  # fmt: skip
+
+    assert [run["host"] for run in client.run("env", "build", "--json").check().json()] == ["a", "b"]
+    assert [len(builds_on(host)) for host in hosts] == [1, 1]
+    assert client.json("ps", "--all") == []
+
+    index.add("labmath", "3.0")
+    launch = ("run", "t", "--on", "b", "-o", f"command={shlex.join(VERSION)}")
+    assert client.run(*launch).check().stdout == "labmath 2.0\n"
+    client.run("env", "build", "--on", "b", "--fresh").check()
+    assert client.run(*launch).check().stdout == "labmath 3.0\n"
+    assert sorted(path.name for path in hosts[1].path("~/code").iterdir()) == ["needs.txt", "outputs"]
 
 
 def test_a_conda_file_with_a_pip_section(lab, client, bare):

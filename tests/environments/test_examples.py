@@ -1,13 +1,12 @@
 """Runs the commands in the READMEs of two examples, on the lab's Slurm."""
 
 import json
-import re
-import shlex
 import sysconfig
 
 import pytest
-from lab import PYTHON, REPO, Slurm, need_commands
+from lab import PYTHON, Slurm, need_commands
 from lab.containers import add_podman, containers_on, stop_podman
+from lab.pages import readme_commands
 
 # Like the site's tool, it fails under `set -eu`, and installs under the current folder at its first call.
 VSC_VENV = """\
@@ -16,11 +15,6 @@ module load $(cat "$5")
 [ -d venvs/venv ] || { python -m venv --without-pip venvs/venv && cp "$3" venvs/venv; }
 source venvs/venv/bin/activate
 """
-
-
-def readme_commands(example):
-    block = re.search(r"```sh\n(.*?)```", (REPO / "examples" / example / "README.md").read_text(), re.DOTALL)
-    return [shlex.split(line, comments=True)[1:] for line in block.group(1).splitlines()]
 
 
 @pytest.fixture

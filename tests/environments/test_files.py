@@ -13,7 +13,7 @@ from offsite.agent.environments.requirements import Requirements
 from offsite.agent.errors import OffsiteError
 from offsite.config.keys import EnvironmentKeys, Job, Target
 from offsite.runs.environments import choose_environment
-from offsite.runs.requirements import requirements_text
+from offsite.runs.requirements import Export, requirements_text
 
 AWKWARD_TOML = r'''
 top = "a # b \" \u00e9 \\"  # comment
@@ -138,6 +138,13 @@ def test_export_leaves_out_whole_names_only(tmp_path):
     project_with(tmp_path, {"pyproject.toml": f"[project]\nname = 'a'\ndependencies = {wanted}", "m.txt": modules})
     text = requirements_text(tmp_path, Job(modules_file="m.txt", modules=["PyYAML/6"]), [])
     assert text.splitlines()[2:] == ["jaxtyping", "numpyro", "python-dotenv", "flax"]
+
+
+def test_export_does_not_replace_a_file_written_by_hand(tmp_path):
+    (tmp_path / "requirements.txt").write_text("mine\n")
+    with pytest.raises(OffsiteError, match="written by hand"):
+        Export("new\n", tmp_path / "requirements.txt").write(forced=False)
+    assert (tmp_path / "requirements.txt").read_text() == "mine\n"
 
 
 @pytest.mark.parametrize(

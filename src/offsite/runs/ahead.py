@@ -37,6 +37,9 @@ def build_requests(workspace: Workspace, job_name: str | None, flags: Json, fres
         # A cluster's GPU nodes may have other CPUs, and often admit only jobs that ask for a GPU.
         if target.kind in ("local", "ssh") and not draft.job.partition:
             own |= {"gpus": "0", "gpu_ids": [], "gpu_memory": "", "nodes": 1}
-        for on in target.hosts if len(target.hosts) > 1 or not target.configured else [target.name]:
-            requests.append(request._replace(flags=merge(request.flags, {**own, "on": on})))
+        places: list[Json] = [
+            {"on": target.name, "hosts": [host]} if target.configured else {"on": host} for host in target.hosts
+        ]
+        for place in places or [{"on": target.name}]:
+            requests.append(request._replace(flags=merge(request.flags, {**own, **place})))
     return requests

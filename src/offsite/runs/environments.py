@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Collection
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,6 +14,7 @@ from ..agent.errors import UsageError, decode_error, encode_error
 from ..agent.wire import Json
 from ..channel.connection import Channel
 from ..config.keys import EnvironmentKeys, Job, Target
+from .index import Index
 from .report import Reporter
 
 Keys = TypeVar("Keys", bound=EnvironmentKeys)
@@ -34,7 +35,7 @@ DECIDING_KEYS = (
 )
 
 
-def choose_environment(job: Job, target: Target, paths: Sequence[str], project_root: Path) -> tuple[Job, str | None]:
+def choose_environment(job: Job, target: Target, paths: Collection[str], project_root: Path) -> tuple[Job, str | None]:
     """Fills in `requirements` where the job leaves it open. `paths` are the snapshot's. Also returns a summary."""
     if target.kind == "local" and not job.in_place:
         job = _anchored(job, project_root)
@@ -86,8 +87,12 @@ def _stamp_of(spec: Json) -> Path:
     from platformdirs import user_cache_path
 
     keys = EnvironmentKeys.__struct_fields__
-    asked = [spec["place"], spec["project"], spec["job"]["environments"], *(spec["job"][key] for key in keys)]
+    asked = [spec["place"], spec["dependency_files"], spec["job"]["environments"], *(spec["job"][key] for key in keys)]
     return user_cache_path("offsite", appauthor=False) / "unaided" / hashlib.sha256(ascii(asked).encode()).hexdigest()
+
+
+def _was_cut_off(spec: Json) -> bool:
+    return any(view.get("reason") == "no_index" for view in Index(spec["project"]).all_views())
 
 
 def before_launch(channel: Channel, spec: Json, reporter: Reporter) -> None:
@@ -99,7 +104,7 @@ def before_launch(channel: Channel, spec: Json, reporter: Reporter) -> None:
     # A plain host that installs for itself needs nothing from here, and is not asked again for a while.
     stamp = _stamp_of(spec) if spec["scheduler"] == "direct" else None
     with contextlib.suppress(OSError):
-        if stamp and 0 <= time.time() - stamp.stat().st_mtime < TRUSTED_SECONDS:
+        if stamp and 0 <= time.time() - stamp.stat().st_mtime < TRUSTED_SECONDS and not _was_cut_off(spec):
             return
     secrets = {name: os.environ[name] for name in job["secrets"] if name in os.environ}
 

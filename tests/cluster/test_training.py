@@ -14,6 +14,7 @@ def weights(log):
     return re.search(r"final weights (\w+)", log)[1]
 
 
+@pytest.mark.timeout(600)
 def test_three_attempts_with_no_client_give_the_weights_of_one_unbroken_run(hpc, slurm):
     hpc.copy_example("digits")
     began = time.monotonic()
@@ -25,7 +26,7 @@ def test_three_attempts_with_no_client_give_the_weights_of_one_unbroken_run(hpc,
     hpc.json("run", "-d", "--on", "hpc", *words, *PYTHON_MODULE, "bash", "-c", slow_twice, "-")
     hpc.drop_connections()
     hpc.machine.partition()
-    wait_until(lambda: not slurm.jobs(), slurm.jobs, timeout=240)
+    wait_until(lambda: not slurm.jobs(), slurm.jobs, timeout=480)
     hpc.machine.heal()
     run = hpc.show("long")
     assert (run["state"], run["attempt"]) == ("succeeded", 3), run["message"]

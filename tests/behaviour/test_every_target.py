@@ -13,7 +13,7 @@ RUN_FIELDS = {
 REPORT = """
     import json, os, sys
     seen = {"argv": sys.argv[1:], "env": dict(os.environ), "cwd": os.getcwd(), "above": sorted(os.listdir(".."))}
-    print(json.dumps(seen))
+    os.write(1, os.fsencode(json.dumps(seen, ensure_ascii=False)))
     open(os.path.join(os.environ["OFFSITE_OUTPUT_DIR"], "model.txt"), "w").write("weights")
     open("beside.txt", "w").write("made")
 """

@@ -2,6 +2,7 @@
 
 import pytest
 
+from .needs import find_python36
 from .network import Lab
 from .sites import KINDS, Site
 from .slurm import Slurm
@@ -90,7 +91,9 @@ def local_site(client):
 
 
 @pytest.fixture
-def ssh_site(client, host):
+def ssh_site(lab, client):
+    """Its agent runs on the oldest Python that offsite supports, wherever that is installed."""
+    host = lab.add_host("gpu-1", gpus=4, python="3.6" if find_python36() else "system")
     return Site("ssh", client, host.name)
 
 

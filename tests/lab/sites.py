@@ -21,7 +21,6 @@ class Site:
     client: Client
     target: str
     gpus: int = 2
-    keeps_runs: bool = True  # False where the machine, and so the run's folder, goes away after the run.
 
     def run(self, *args, **options):
         return self.client.run("run", "--on", self.target, *args, **options)

@@ -59,8 +59,10 @@ class Launch:
             self._settle_name(targets, drafts)
         return self
 
-    def plan_resume(self, runs: Sequence[Found], targets: Sequence[Target], spec: Json, sync: bool) -> "Launch":
-        self.name = runs[0].name if len(runs) == 1 else runs[0].name.partition("/")[0]
+    def plan_resume(
+        self, name: str, runs: Sequence[Found], targets: Sequence[Target], spec: Json, sync: bool
+    ) -> "Launch":
+        self.name = name
         self.submission.earlier = None if sync else spec
         drafts = [make_draft(self.workspace, self.request, target) for target in targets]
         self.earlier = list(runs)

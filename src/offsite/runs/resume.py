@@ -22,6 +22,7 @@ def plan_resume(
 ) -> Launch:
     """Of a sweep, only the trials that have ended without success."""
     workspace = runs[0].workspace
+    name = runs[0].name if len(runs) == 1 else runs[0].name.partition("/")[0]
     runs = [_ready(found, reporter, manner) for found in _unfinished(runs)]
     spec = runs[0].spec()
     stored = Request(**spec["request"])
@@ -35,7 +36,7 @@ def plan_resume(
         raise UsageError("A new --config file is part of the code.", "", "Add --sync to send it.")
     request = stored._replace(table=table, flags=merge(kept, flags), arguments=[*stored.arguments, *arguments])
     targets = workspace.config.find_targets(flags["on"]) if flags.get("on") else _own_targets(runs)
-    return Launch(workspace, request, manner, reporter).plan_resume(runs, targets, spec, sync)
+    return Launch(workspace, request, manner, reporter).plan_resume(name, runs, targets, spec, sync)
 
 
 def _unfinished(runs: Sequence[Found]) -> list[Found]:

@@ -163,7 +163,7 @@ def test_env_build_prepares_each_host_of_a_pool_for_a_folder_used_in_place(lab, 
     assert [len(builds_on(host)) for host in hosts] == [1, 1]
     assert client.json("ps", "--all") == []
 
-    index.add("labmath", "3.0")
+    index.add("labmath", "3.0", requires=["click"])
     launch = ("run", "t", "--on", "b", "-o", f"command={shlex.join(VERSION)}")
     assert client.run(*launch).check().stdout == "labmath 2.0\n"
     client.run("env", "build", "--on", "b", "--fresh").check()

@@ -46,10 +46,6 @@ def test_slurm_with_docker(lab, podman_cluster, index):
         each.copy_example("slurm-docker")
     build, first, infer, larger, logs, fresh, here = readme_commands("slurm-docker")
     with_torch = ("-o", f"python={PYTHON}", "-o", "requirements=false")
-    table = (client.project / "offsite.toml").read_text()
-    client.write(
-        "offsite.toml", table.replace('[environments.node]\nrequirements = "requirements.txt"', "[environments.node]")
-    )
 
     assert "Building an image" in client.run(*build).check().stderr
     trained = client.run(*first).check()

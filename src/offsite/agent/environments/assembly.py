@@ -31,7 +31,7 @@ def choices(spec: Json) -> List[Tuple[str, Json]]:
     def laid_over(key: str, table: Json) -> object:
         if key == "build_args":
             return dict(job[key], **table.get(key, {}))
-        return job[key] if table.get(key) in (None, []) else table[key]
+        return job[key] if table.get(key) in (None, []) or job[key] is False else table[key]
 
     return [
         (name, {key: filled(key, laid_over(key, table)) for key in KEYS})

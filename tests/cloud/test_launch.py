@@ -84,6 +84,8 @@ def test_each_refusal_names_its_cure_and_leaves_no_machine(client, cloud, target
     launch("--on", "pod", "--tpu", "v4-8").refused(125, "delete itself", "roles/tpu.admin")
     cloud.denied_to_machines = {"storage"}
     launch().refused(125, ARCHIVE, "roles/storage.objectAdmin")
+    cloud.guest_attributes = False
+    launch().refused(125, "host keys", "guest attributes")
     cloud.log_out()
     launch().refused(125, "gcloud auth login")
     assert not (cloud.lab.board / "started").exists()
@@ -108,7 +110,7 @@ def test_os_login_through_iap_and_docker_on_demand(client, cloud, targets, lab):
 
     lab.hosts["box"].change_host_key()
     client.drop_connections()
-    assert "HOST IDENTIFICATION HAS CHANGED" in client.run("vm", "ssh", "box", "--", "true").check(255).stderr
+    client.run("vm", "ssh", "box", "--", "true").refused(125, "host key of box has changed")
 
 
 @pytest.mark.case("F48")

@@ -2,12 +2,13 @@
 
 import pytest
 from lab import BOARD, bash, gate, wait_until
+from lab.google.server import Hangup
 
 JOB = bash("echo ready", gate(), "echo weights > outputs/model; ln -s model outputs/last; echo done")
 RESUMABLE = bash(
     'echo "attempt $OFFSITE_ATTEMPT on node $OFFSITE_NODE_RANK finds [$(cat outputs/step 2>&-)]"',
     '[ "$OFFSITE_ATTEMPT" = 1 ] || exit 0',
-    'echo "step of $OFFSITE_NODE_RANK" > outputs/step',
+    'echo "step of $OFFSITE_NODE_RANK" > outputs/step; echo saved',
     gate("never"),
 )
 
@@ -18,6 +19,7 @@ def vms(client):
 
 def test_with_a_bucket_a_pod_deletes_itself_and_any_laptop_reads_it(client, cloud, targets, lab):
     job = bash("echo ready", gate(), "echo $OFFSITE_NODE_RANK > outputs/rank; ln -s rank outputs/last; echo done")
+    cloud.host_options = {"python": "3.6"}
     client.detach("--on", "pod", "--name", "fit", "-o", "queued=true", "--secret", "KEY", *job, env={"KEY": "hunter2"})
     client.close()
     cloud.page_size = 2
@@ -88,8 +90,8 @@ def test_a_follower_replaces_a_preempted_pod_and_resumes_from_the_bucket(client,
 
     wait_until(lambda: len(manifests_with_a_step()) == 2, "both workers' checkpoints in the bucket")
     (first,) = cloud.machines()
-    cloud.before("nodes.create", lambda _: seen.append(cloud.machines()))
     seen = []
+    cloud.before("nodes.create", lambda _: seen.append(cloud.machines()))
     cloud.preempt(first, node_state="TERMINATED")
 
     output = follower.wait().check().stdout
@@ -111,9 +113,7 @@ def test_the_notice_of_a_preemption_is_used_to_save(client, cloud, targets):
 
 def test_tpus_end_at_their_lifetime_with_or_without_an_agent(client, cloud, targets):
     options = ["--on", "pod", "--tpu", "v4-8"]
-    orphan = client.spawn("run", *options, "-o", "lifetime=1s", "true")
-    cloud.after("nodes.create", lambda _: orphan.kill())
-    orphan.wait()
+    dies_at("operations.get", client, cloud, "kill", *options, "-o", "lifetime=1s")
     cloud.wait_for()
     assert [request.caller is not None for request in cloud.calls("nodes.delete")] == [True]
 
@@ -124,29 +124,76 @@ def test_tpus_end_at_their_lifetime_with_or_without_an_agent(client, cloud, targ
     cloud.wait_for()
 
 
-@pytest.mark.case("F45")
-@pytest.mark.parametrize("signal", ["kill", "interrupt"])
-def test_the_client_may_die_at_any_step(client, cloud, targets, lab, signal):
-    """Each step is a request that Google gets, from the client or from its machine."""
-    before_the_job = ["instances.insert", "getGuestAttributes", "testIamPermissions"]
-    after_it = ["objects.get", "instances.delete"]
-    for number, step in enumerate(before_the_job + after_it):
-        name = f"run{number}"
-        job = bash(f"echo {name} >> {BOARD}/starts; echo {name} > outputs/model")
-        launch = client.spawn("run", "--on", "vm", "--name", name, *job)
-        # The first object that a machine reads is the manifest of a run that has been launched.
-        cloud.after(step, lambda _, launch=launch: getattr(launch, signal)())
-        assert launch.wait().status != 0
-        if step in before_the_job and signal == "kill":
-            for instance in list(cloud.compute.instances.values()):
-                assert instance["scheduling"]["maxRunDuration"] == {"seconds": "5400"}
-                assert instance["scheduling"]["instanceTerminationAction"] == "DELETE"
-            if step == "instances.insert":
-                assert [vm["price_per_hour"] for vm in vms(client)] == [0.85]
-            client.run("clean", "--on", "vm").check()
-        cloud.wait_for()
+def test_a_preempted_vm_without_a_bucket_is_emptied_before_the_next_is_made(client, cloud, targets):
+    follower = client.spawn("run", "--on", "plain", "--name", "fit", "--spot", "--attempts", "2", *RESUMABLE)
+    follower.wait_for("saved")
+    wait_until(lambda: any(guest.attributes for guests in cloud.guests.values() for guest in guests), "its records")
+    seen = []
+    cloud.before("instances.insert", lambda _: seen.append(cloud.machines()))
+    cloud.preempt(*cloud.machines())
 
-    assert (lab.board / "starts").read_text().split() == ["run3", "run4"]
-    for name in ("run3", "run4"):
-        assert cloud.storage.objects[f"runs/{name}/outputs/model"].decode() == f"{name}\n"
-    assert [run["state"] for run in client.json("ps", "--on", "vm")] == ["succeeded"] * 2
+    assert "attempt 2 on node 0 finds [step of 0]" in follower.wait().check().stdout
+    assert seen == [{}] and cloud.machines() == {}
+
+
+def dies_at(step, client, cloud, how, *words):
+    """A step is a request that Google gets, from the client or from its machine. The request is lost too."""
+
+    def die(request):
+        getattr(launch, how)()
+        if step == "instances.delete":
+            raise Hangup
+
+    cloud.before(step, die)
+    launch = client.spawn("run", *words, *bash(f"echo $OFFSITE_RUN | tee -a {BOARD}/starts > outputs/model"))
+    assert launch.wait().status != 0
+
+
+@pytest.mark.case("F45")
+@pytest.mark.parametrize("step", ["instances.insert", "getGuestAttributes", "testIamPermissions"])
+def test_a_client_that_dies_before_the_job_leaves_nothing_unknown(client, cloud, targets, lab, step):
+    dies_at(step, client, cloud, "kill", "--on", "vm")
+    cloud.wait_for("RUNNING")
+    (name,) = cloud.machines()
+    if step == "getGuestAttributes":
+        cloud.reach_deadline(name)
+    else:
+        assert [(vm["name"], vm["price_per_hour"]) for vm in vms(client)] == [(name, 0.85)]
+        assert "$0.85 an hour" in client.run("clean", "--on", "vm").check().stdout
+    assert cloud.machines() == {}
+
+    # Ctrl-C can only take back what Google already shows.
+    dies_at(step.replace("instances.insert", "zoneOperations.wait"), client, cloud, "interrupt", "--on", "vm")
+    assert cloud.machines() == {}
+    assert not (lab.board / "starts").exists()
+
+
+@pytest.mark.case("F45")
+@pytest.mark.parametrize(
+    ("target", "step", "how"),
+    [
+        ("vm", "objects.get", "kill"),  # the machine's first look for the manifest of a run that has been launched
+        ("vm", "objects.get", "interrupt"),
+        ("vm", "instances.delete", "kill"),
+        ("plain", "instances.delete", "kill"),
+    ],
+)
+def test_a_client_that_dies_after_the_launch_loses_no_result(client, cloud, targets, lab, target, step, how):
+    dies_at(step, client, cloud, how, "--on", target, "--name", "fit")
+    if target == "plain":
+        cloud.wait_for("TERMINATED")
+        client.run("clean", "--on", "plain").check()
+    cloud.wait_for()
+
+    client.run("pull", "fit", "--to", "again").check()
+    assert (client.project / "again/outputs/model").read_text() == (lab.board / "starts").read_text() == "fit\n"
+    assert not cloud.calls("instances.start")
+
+
+def test_removing_its_last_run_deletes_a_stopped_tpu(client, cloud, targets):
+    client.detach("--on", "tpu", "--tpu", "v4-8", "--time", "1h", "--name", "fit", "true")
+    cloud.wait_for("STOPPED")
+
+    client.run("rm", "fit").check()
+
+    assert cloud.machines() == {} and not cloud.calls("nodes.start")

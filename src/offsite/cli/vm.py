@@ -100,10 +100,10 @@ def delete(names: tuple[str, ...], on: str | None) -> None:
 @click.option("--worker", metavar="N|all", help="Of a pod. Default: 0.")
 @on_option
 def ssh(name: str, words: tuple[str, ...], worker: str | None, on: str | None) -> int:
-    """Open a shell on a machine, or run a command there."""
+    """Open a shell on a machine, or run a command there. A single word goes to bash."""
     from .inside import enter
 
-    return enter(None, name, on, worker, words)
+    return enter(None, name, on, worker, ["bash", "-c", *words] if len(words) == 1 else words)
 
 
 vm = click.Group(

@@ -124,9 +124,6 @@ class Cloud:
     def lose_reply(self, method):
         self.after(method, lambda _: _raise(Hangup()))
 
-    def heal(self):
-        self._hooks.clear()
-
     def expire_token(self):
         self._token = next(self._tokens)
         (self.lab.board / "token").write_text(self._token + "\n")

@@ -20,10 +20,10 @@ def gce_site(client, cloud):
     client.configure(
         f'[targets.vm]\nkind = "gce"\nmachine_type = "a2-highgpu-2g"\nlifetime = "1h"\narchive = "{ARCHIVE}"'
     )
-    return Site("gce", client, "vm", keeps_runs=False)
+    return Site("gce", client, "vm")
 
 
 @pytest.fixture
 def tpu_site(client, cloud):
     client.configure(f'[targets.vm]\nkind = "tpu"\ntpu = "v4-8"\nlifetime = "1h"\narchive = "{ARCHIVE}"')
-    return Site("tpu", client, "vm", gpus=0, keeps_runs=False)
+    return Site("tpu", client, "vm", gpus=0)

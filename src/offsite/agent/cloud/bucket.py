@@ -2,10 +2,9 @@
 
 import base64
 import hashlib
-import http.client
 import os
 import urllib.parse
-from typing import Any, Callable, Dict, NamedTuple, Optional, Tuple
+from typing import Any, Callable, Dict, Iterable, Iterator, NamedTuple, Optional, Tuple, TypeVar
 
 from ..errors import OffsiteError, as_error
 from ..wire import Json
@@ -13,6 +12,10 @@ from .rest import RESUME_INCOMPLETE, ApiError, Rest, read_json, with_query
 
 CHUNK = 32 * 2**20  # a multiple of 256 KiB, as resumable uploads require
 BLOCK = 2**20
+STREAMS = 8
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class Blob(NamedTuple):
@@ -87,7 +90,7 @@ class Bucket:
                     digest.update(block)
                     _on_disk(sink.write, block)
             if response.length:
-                raise http.client.HTTPException("the download broke off")
+                raise ConnectionError("the download broke off")
             return _text(digest)
 
         os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -141,6 +144,14 @@ class Bucket:
     def _damaged(self, name: str, expected: str, found: str) -> OffsiteError:
         fact = "{}/{} was damaged or changed on the way.".format(self.url, name)
         return OffsiteError(fact, "expected {}, found {}".format(expected, found), "Try again.", "checksum")
+
+
+def in_streams(transfer: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """`map`, a few at a time: each request spends most of its time waiting."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(STREAMS) as pool:
+        yield from pool.map(transfer, items)
 
 
 def _on_disk(action: Any, *args: Any) -> Any:

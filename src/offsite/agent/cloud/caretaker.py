@@ -19,7 +19,7 @@ from ..wire import Json
 from . import deadline
 from .bucket import Bucket
 from .parcel import all_runs
-from .rest import NETWORK_ERRORS, Rest
+from .rest import Rest
 from .saving import Uploader, post_notices
 
 LOOK_SECONDS = 0.3
@@ -124,7 +124,7 @@ class _Caretaker:
         """In a thread of its own, because an upload can take minutes."""
         while True:
             time.sleep(1.0)
-            with contextlib.suppress(*NETWORK_ERRORS):
+            with contextlib.suppress(Exception):
                 self.preempted = self.machine["spot"] and deadline.metadata("instance/preempted") == "TRUE"
             with contextlib.suppress(Exception):
                 if self.preempted:
@@ -181,7 +181,7 @@ class _Caretaker:
         _touch(self.desk.closed)
         time.sleep(PARTING_SECONDS)  # for a reader that has just been let in
         while not self.shutting_down:
-            with contextlib.suppress(OffsiteError, *NETWORK_ERRORS):
+            with contextlib.suppress(Exception):
                 self.rest.call(method, url)
             time.sleep(RETRY_SECONDS)
 

@@ -6,13 +6,14 @@ It travels alone, in the create request, so it imports nothing of offsite. The c
 import json
 import os
 import time
-import urllib.request
 from typing import Optional
 
 ATTRIBUTE = "offsite-deadline"
 
 
 def metadata(path: str, value: Optional[bytes] = None) -> str:
+    import urllib.request
+
     host = os.environ.get("GCE_METADATA_HOST") or "metadata.google.internal"
     url = "http://{}/computeMetadata/v1/{}".format(host, path)
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -26,6 +27,8 @@ def token() -> str:
 
 
 def main() -> None:
+    import urllib.request
+
     if os.fork():
         return  # the boot waits for startup scripts
     os.setsid()

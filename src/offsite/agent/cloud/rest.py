@@ -1,13 +1,10 @@
 """Google's REST conventions: bearer tokens, retries, pages, and errors told apart."""
 
 import contextlib
-import http.client
 import json
 import random
 import time
-import urllib.error
 import urllib.parse
-import urllib.request
 from typing import Any, Callable, Dict, Iterator, Optional
 
 from ..errors import OffsiteError, UnreachableError
@@ -17,7 +14,6 @@ PATIENCE = 90.0  # for how long a request is tried again; a rate limit refills e
 FIRST_PAUSE = 0.25
 LONGEST_PAUSE = 16.0
 RATE_LIMITS = ("rateLimitExceeded", "userRateLimitExceeded", "RATE_LIMIT_EXCEEDED")
-NETWORK_ERRORS = (OSError, http.client.HTTPException)
 RESUME_INCOMPLETE = 308
 
 
@@ -95,6 +91,9 @@ class Rest:
         wait: float = 0.0,
     ) -> Any:
         """Returns read(response). A reply that breaks off is asked for again, so `read` may run more than once."""
+        import http.client
+        import urllib.request
+
         give_up = time.monotonic() + self.patience
         pause, renewed = FIRST_PAUSE, False
         while True:
@@ -111,7 +110,7 @@ class Rest:
                 if not error.passing:
                     raise
                 last = error.evidence
-            except NETWORK_ERRORS as error:
+            except (OSError, http.client.HTTPException) as error:
                 last = str(error) or type(error).__name__
             if time.monotonic() + pause > give_up:
                 evidence = "{} {}: {}".format(method, url.split("?")[0], last)
@@ -129,10 +128,13 @@ def read_json(response: Any) -> Json:
     try:
         return dict(json.loads(response.read().decode() or "{}"))
     except (ValueError, TypeError):
-        raise http.client.HTTPException("the reply is not a JSON object") from None
+        raise ConnectionError("the reply is not a JSON object") from None
 
 
-def _open(request: urllib.request.Request, timeout: float) -> Any:
+def _open(request: Any, timeout: float) -> Any:
+    import urllib.error
+    import urllib.request
+
     try:
         return urllib.request.urlopen(request, timeout=timeout)
     except urllib.error.HTTPError as reply:

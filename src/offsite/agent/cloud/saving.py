@@ -10,7 +10,6 @@ import base64
 import json
 import time
 import zlib
-from concurrent.futures import ThreadPoolExecutor
 from typing import Dict, List, Optional, Tuple
 from urllib.parse import quote
 
@@ -21,11 +20,11 @@ from ..tree.receiver import require_all
 from ..tree.results import OWNER
 from ..wire import Json
 from . import deadline
-from .bucket import Bucket
+from .bucket import Bucket, in_streams
 from .parcel import RESULTS, Parcel, pack
+from .rest import ApiError
 
 QUIET_SECONDS = 1.0  # a younger file of a live run may be half written
-STREAMS = 8
 NOTICE_BOARD = "offsite/runs"  # a guest attribute
 NOTICE_BOARD_BYTES = 2**18
 LOG_TAIL = 2**14
@@ -87,10 +86,13 @@ class Uploader:
                     return sent.get(path), "it was being written"
             except OSError as error:
                 return sent.get(path), str(error)
+            except ApiError as error:
+                if error.status != 400:  # such as a name that is too long, which must not hold up the other files
+                    raise
+                return sent.get(path), error.message
             return entry, ""
 
-        with ThreadPoolExecutor(STREAMS) as pool:
-            outcomes = dict(zip(source.entries, pool.map(send, source.entries)))
+        outcomes = dict(zip(source.entries, in_streams(send, source.entries)))
         problems = dict(source.problems, **{path: why for path, (_, why) in outcomes.items() if why})
         manifest["files"] = [[path, *entry] for path, (entry, _) in outcomes.items() if entry]
         manifest["complete"] = manifest["ended"] and not problems

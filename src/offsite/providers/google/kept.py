@@ -41,7 +41,7 @@ class Owned(NamedTuple):
             "deadline": machine.started + terms.lifetime if machine.billing else None,
             "at_deadline": terms.at_deadline,
             "price_per_hour": terms.hourly,
-            "disk_price_per_month": round(terms.disk_monthly, 2),
+            "disk_price_per_month": round(terms.disk_monthly, 2) or None,
             "cost": machine.cost_so_far(),
         }
 

@@ -188,6 +188,8 @@ class Machines:
             else:
                 try:
                     places = self.hold(machine, anew=True)  # after a restart it needs a new caretaker
+                    for place in places if started else ():
+                        open_channel(place).close()  # it may date from before the stop
                     reasons = self.ask(machine, "cloud.waiting_for", gpus=machine.terms.gpus) if for_job else []
                     if not any(reasons):
                         return machine, places

@@ -10,13 +10,12 @@ import os
 import re
 import shutil
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from offsite.agent import files, records
-from offsite.agent.cloud.bucket import Blob
+from offsite.agent.cloud.bucket import Blob, in_streams
 from offsite.agent.cloud.parcel import RECORDS
-from offsite.agent.cloud.saving import STREAMS, files_folder, manifests_folder, object_name
+from offsite.agent.cloud.saving import files_folder, manifests_folder, object_name
 from offsite.agent.tree import layout
 from offsite.agent.tree.disk import Folder
 from offsite.agent.tree.entries import FILES, FOLDER, LINK, PROGRAM, Entry, Tree, checked, refusal, scan, stays_inside
@@ -90,9 +89,7 @@ class Mirror:
             self._download(manifest, RECORDS, Reporter())
             return manifest
 
-        with ThreadPoolExecutor(STREAMS) as pool:
-            taken = list(filter(None, pool.map(take, listed)))
-        for manifest in taken:
+        for manifest in filter(None, in_streams(take, listed)):
             self.adopt(manifest, manifest["machine"]["id"] in preempted)
         for name in known.keys() - listed.keys():
             self._drop(known[name])  # removed from another laptop
@@ -242,8 +239,8 @@ class Mirror:
             return entry.size
 
         total = sum(entry.size for entry in wanted.values())
-        with reporter.transfer("from the bucket", total) as advance, ThreadPoolExecutor(STREAMS) as pool:
-            for size in pool.map(fetch, wanted):
+        with reporter.transfer("from the bucket", total) as advance:
+            for size in in_streams(fetch, wanted):
                 advance(size)
 
 

@@ -71,9 +71,9 @@ class GoogleProvider(Provider, abc.ABC):
         return self.fit(job, (terms or self.order(job, 1).terms).shape, is_new=not terms)
 
     def describe(self, job: Job, runs: int) -> list[str]:
-        terms = self._kept_terms(job)
+        terms = None if self._order else self._kept_terms(job)
         if not terms:
-            return self.order(self._asked, runs).lines
+            return (self._order or self.order(self._asked, runs)).lines
         return [f"{job.vm} ({terms.shape}), kept" + (f", ${terms.hourly:.2f} an hour" if terms.hourly else "")]
 
     def acquire(self, job: Job, launch: str, names: Sequence[str], reporter: Reporter) -> list[Place]:
@@ -88,6 +88,7 @@ class GoogleProvider(Provider, abc.ABC):
                 self.order(_like(self._asked, machine.terms), 0) if machine else self.order(self._asked, len(names))
             )
             self._order.name = job.vm or machine_name(names[0], self._order.terms.id)
+            self._empty_stopped(names, reporter)
             machine = self.create(self._order, reporter)
         self._machine = machine
         self.saved.mirror.remember(machine.terms.archive)
@@ -98,9 +99,9 @@ class GoogleProvider(Provider, abc.ABC):
 
     def create(self, order: Order, reporter: Reporter) -> Machine:
         """A dead TPU keeps its quota, so those go first."""
-        noted = [entry for entry in self.machines.noted() if entry.seen == "preempted"]
-        for machine in filter(None, (self.machines.named(entry.name) for entry in noted)):
-            if machine.state == "preempted" and (not machine.terms.keep or machine.name == order.name):
+        noted = [entry for entry in self.machines.noted() if not entry.terms.keep or entry.name == order.name]
+        for machine in filter(None, map(self.machines.own, noted)):
+            if machine.state == "preempted":
                 self.machines.delete(machine, reporter)
         return self.machines.make(order, reporter)
 
@@ -142,13 +143,6 @@ class GoogleProvider(Provider, abc.ABC):
             self.trouble.fact += f" {self.trouble.hint}"  # a listing prints no hints
             return self.saved.last_places()
 
-    def workers(self, name: str) -> list[Place]:
-        machine = self.machines.named(name)
-        places = self.machines.places(machine) if machine else []
-        if machine and not places:
-            raise UsageError(f"{name} is {machine.state}.", "", f"Try `offsite vm start {name}`.", "not_running")
-        return places
-
     def refine(self, place: Place, view: Json) -> Json:
         if place.ssh:
             entry = next((entry for entry in self.machines.noted() if entry.name == view["host"]), None)
@@ -171,6 +165,8 @@ class GoogleProvider(Provider, abc.ABC):
         }
 
     def reach(self, found: "Found", reporter: Reporter) -> "Found":
+        if found.place.ssh and not found.view["ended"]:
+            return found  # nobody would settle it, so it must not be held
         run_id, machine = found.view["id"], self._machine_of(found)
         machine = machine and self.saved.hold_or_outlast(machine)
         if not machine or machine.state != "running":
@@ -238,6 +234,15 @@ class GoogleProvider(Provider, abc.ABC):
 
     def reminders(self) -> list[str]:
         return list(filter(None, map(ledger.reminder, self.machines.noted())))
+
+    def _empty_stopped(self, names: Sequence[str], reporter: Reporter) -> None:
+        """A run that goes on leaves its stopped machine first: the quota may not allow both to run at once."""
+        stopped = [entry for entry in self.machines.noted() if entry.seen == "stopped" and not entry.terms.keep]
+        for machine in filter(None, map(self.machines.own, stopped)):
+            runs = [m for m in self.saved.notices(machine) if m["project"] == self.project and m["name"] in names]
+            if not all(self.saved.has_whole(manifest["id"], manifest["attempt"]) for manifest in runs):
+                machine, _ = self.machines.attend(machine, reporter, for_job=False)
+                self._let_go(machine, True, reporter)
 
     def _let_go(self, machine: Machine, results_home: bool, reporter: Reporter) -> None:
         """Deletes it if nothing would be lost. Otherwise its caretaker stops it."""

@@ -30,6 +30,14 @@ def test_a_kept_vm_serves_the_inner_loop_through_a_stop_and_from_another_laptop(
     assert cloud.machines() == {}
 
 
+def test_results_that_went_with_a_deleted_vm_are_not_passed_off_as_none(client, cloud, targets):
+    client.detach("--on", "plain", "--name", "fit", "touch", "model")
+    cloud.wait_for("TERMINATED")
+    client.run("vm", "delete", client.show("fit")["host"]).check()
+
+    client.run("pull", "fit").refused(125, "no bucket")
+
+
 def test_a_colleagues_machine_is_never_touched(client, cloud, targets, lab):
     colleague = cloud.connect(lab.client())
     colleague.env["CLOUDSDK_CORE_ACCOUNT"] = "colleague@example.com"

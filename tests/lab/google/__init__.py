@@ -55,12 +55,14 @@ class Cloud:
         self.compute, self.tpu, self.storage = Compute(self), Tpu(self), Storage(self)
         self.guests = {}  # by machine name
         self.requests, self.complaints = [], []
+        self.refused = set()  # addresses of machines that are off
         self.power = threading.RLock()
 
         # Settings for tests.
         self.zone_errors = {}  # zone -> the error of its operations
         self.failed_creates_linger = False
         self.impatient_waits = False
+        self.dies_silently = False
         self.denied_to_machines = set()  # prefixes of method ids
         self.page_size = 500
         self.os_login, self.os_login_keys = False, []

@@ -20,6 +20,7 @@ class Guest:
     def boot(self, metadata):
         if not self.host.is_on:
             self.host.power_on()
+        self._route("del")
         self.preempted = False
         self._cloud.on_boot(self)
         self.configure(metadata)
@@ -47,3 +48,12 @@ class Guest:
             self.host.stop_sshd()
             self.host.drop_connections()
             self.host.power_off()
+            if not self._cloud.dies_silently:
+                self._route("add")
+
+    def _route(self, change):
+        """Spares clients the ten seconds that it takes to give up on a silent address."""
+        if (change == "add") != (self.address in self._cloud.refused):
+            self._cloud.refused ^= {self.address}
+            for laptop in self._cloud.lab.laptops:
+                laptop.run("ip", "route", change, "unreachable", self.address)

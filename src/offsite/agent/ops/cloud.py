@@ -3,6 +3,7 @@
 import contextlib
 import os
 import subprocess
+import time
 from typing import List, Optional
 
 from .. import files, host, processes, records, views
@@ -79,8 +80,9 @@ def stop_all(session: Session, end: Json) -> None:
     stop_runs(all_runs(session.root), end)
 
 
-def save(session: Session) -> None:
-    """Returns once the caretaker has saved what there is now."""
+def save(session: Session, patience: Optional[float] = None) -> None:
+    """Returns once the caretaker has saved what there is now, or after `patience` seconds."""
+    began = time.monotonic()
     desk, asked = Desk(session.root), {"word": files.unique_word()}
     files.replace_json(desk.asked, asked, sync=False)
     while desk.is_tended() and not os.path.exists(desk.closing):
@@ -88,6 +90,8 @@ def save(session: Session) -> None:
         if saved.get("asked") == asked:
             if saved["error"]:
                 raise decode_error(saved["error"])
+            return
+        if patience and time.monotonic() > began + patience:
             return
         session.pause(0.05)
         asked = files.read_cache(desk.asked) or asked  # a later client's request covers this one

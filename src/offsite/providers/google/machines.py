@@ -122,6 +122,8 @@ class Machines:
         for entry in (entry for entry in self.noted() if entry.terms.id == order.terms.id):
             if machine := self.own(entry):
                 self.delete(machine, reporter)
+            elif not entry.seen:
+                reporter.note(f"{entry.name} was asked for, and may still appear. `offsite clean` would delete it.")
 
     def places(self, machine: Machine) -> list[Place]:
         """One for each worker; none unless it runs and has published its host keys."""

@@ -16,6 +16,7 @@ from offsite.agent import files, records
 from offsite.agent.cloud.bucket import Blob, in_streams
 from offsite.agent.cloud.parcel import RECORDS
 from offsite.agent.cloud.saving import files_folder, manifests_folder, object_name
+from offsite.agent.errors import OffsiteError
 from offsite.agent.tree import layout
 from offsite.agent.tree.disk import Folder
 from offsite.agent.tree.entries import FILES, FOLDER, LINK, PROGRAM, Entry, Tree, checked, refusal, scan, stays_inside
@@ -134,6 +135,9 @@ class Mirror:
         for manifest in self._of(run_id):
             if "generation" in manifest:
                 self._download(manifest, "", reporter)
+            elif not manifest["complete"]:
+                fact = f"The files of {manifest['name']} went with {manifest['machine']['name']}, which had no bucket."
+                raise OffsiteError(fact, "", "Launch it anew with --fresh.", "machine_gone")
 
     def publish_move(self, run_id: str) -> None:
         """Tells the bucket, and so other laptops, that a run has moved on from here."""

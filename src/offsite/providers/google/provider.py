@@ -5,7 +5,6 @@ import contextlib
 import shutil
 import time
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -15,7 +14,7 @@ from offsite.agent.wire import Json
 from offsite.channel.place import Place
 from offsite.config.keys import Job, Target
 from offsite.providers.base import Provider
-from offsite.runs import find
+from offsite.runs.find import Found, runs_named
 from offsite.runs.report import Reporter
 
 from . import ledger
@@ -24,8 +23,7 @@ from .machines import Machines, bucket_at, session, worker_name
 from .order import Order, bucket_url, check_name, machine_name, zones_to_try
 from .saved import SavedRuns
 
-if TYPE_CHECKING:
-    from offsite.runs.find import Found
+FIRST_SAVE_SECONDS = 3.0
 
 
 class GoogleProvider(Provider, abc.ABC):
@@ -105,11 +103,12 @@ class GoogleProvider(Provider, abc.ABC):
                 self.machines.delete(machine, reporter)
         return self.machines.make(order, reporter)
 
-    def launched(self, launch: str, runs: Sequence["Found"], reporter: Reporter) -> None:
+    def launched(self, launch: str, runs: Sequence[Found], reporter: Reporter) -> None:
         assert self._machine
         with contextlib.suppress(OffsiteError):
             runs[0].channel.call("cloud.visit")
-            self.machines.ask(self._machine, "cloud.save")  # so that the runs are found even if it goes at once
+            # So that the runs are found even if the machine goes at once.
+            self.machines.ask(self._machine, "cloud.save", patience=FIRST_SAVE_SECONDS)
         self.machines.release(self._machine)
         if self._machine.terms.keep and self._order:
             reporter.note(how_to_reach(self._machine))
@@ -164,13 +163,14 @@ class GoogleProvider(Provider, abc.ABC):
             "cost": cost,
         }
 
-    def reach(self, found: "Found", reporter: Reporter) -> "Found":
+    def reach(self, found: Found, reporter: Reporter) -> Found:
         if found.place.ssh and not found.view["ended"]:
             return found  # nobody would settle it, so it must not be held
         run_id, machine = found.view["id"], self._machine_of(found)
+        was_there = bool(machine or found.place.ssh)
         machine = machine and self.saved.hold_or_outlast(machine)
-        if not machine or machine.state != "running":
-            self.saved.places()
+        if was_there and not (machine and machine.state == "running"):
+            self.saved.places()  # takes in what it saved last
         if machine and machine.state == "stopped" and not self.saved.has_whole(run_id, found.view["attempt"]):
             machine, _ = self.machines.attend(machine, reporter, for_job=False)
         if machine and machine.state == "running":
@@ -183,7 +183,7 @@ class GoogleProvider(Provider, abc.ABC):
 
     # The end.
 
-    def settle(self, runs: Sequence["Found"], results_home: bool, reporter: Reporter) -> None:
+    def settle(self, runs: Sequence[Found], results_home: bool, reporter: Reporter) -> None:
         for found in runs:
             self.saved.mirror.publish_move(found.view["id"])
         for found in {found.view["host"]: found for found in runs}.values():
@@ -192,7 +192,7 @@ class GoogleProvider(Provider, abc.ABC):
                 if machine := entry and self._machine_of(found):
                     self._let_go(machine, results_home, reporter)
 
-    def forget(self, runs: Sequence["Found"], reporter: Reporter) -> None:
+    def forget(self, runs: Sequence[Found], reporter: Reporter) -> None:
         machines = {found.view["host"]: self._machine_of(found) for found in runs}
         for found in runs:
             machine = machines[found.view["host"]]
@@ -256,7 +256,7 @@ class GoogleProvider(Provider, abc.ABC):
             self.machines.release(machine)
 
     def _make_safe(self, machine: Machine, results_home: bool, reporter: Reporter) -> bool:
-        views = self.machines.ask(machine, "cloud.runs")[0]
+        views = [view for worker in self.machines.ask(machine, "cloud.runs") for view in worker]
         if any(view.get("ended") is False for view in views):
             return False
         if machine.terms.archive:
@@ -298,7 +298,7 @@ class GoogleProvider(Provider, abc.ABC):
             raise _no_machine(job.vm)
         return known.terms if known else None
 
-    def _machine_of(self, found: "Found") -> Machine | None:
+    def _machine_of(self, found: Found) -> Machine | None:
         """A later machine of the same name is not the run's."""
         entry = next((entry for entry in self.machines.noted() if entry.name == found.view["host"]), None)
         manifest = None if found.place.ssh else self.saved.mirror.manifest(found.view["id"])
@@ -306,11 +306,11 @@ class GoogleProvider(Provider, abc.ABC):
             return None
         return self.machines.own(entry)
 
-    def _at(self, place: Place, found: "Found") -> "Found":
+    def _at(self, place: Place, found: Found) -> Found:
         if place == found.place:
             return found
         found.workspace.adopt(self, [place])
-        listing = find.runs_named(found.workspace, found.name, [place])
+        listing = runs_named(found.workspace, found.name, [place])
         same = next((each for each in listing.runs if each.view["id"] == found.view["id"]), None)
         if not same:
             fact = f"{found.view['host']} went away before it had saved {found.name}."

@@ -89,7 +89,7 @@ def _detach(attempt: Attempt) -> None:
 
 
 def _lay_out(attempt: Attempt) -> None:
-    from .tree import data, results, store
+    from .tree import store
 
     spec = attempt.spec
     if spec["snapshot"]:
@@ -97,8 +97,12 @@ def _lay_out(attempt: Attempt) -> None:
         if not spec["job"]["cwd"]:
             os.makedirs(spec["cwd"], exist_ok=True)  # the subfolder may hold no file that was sent
     if spec["data"]:
+        from .tree import data
+
         data.link_data(spec, attempt.note)
     if spec["archive"] and spec["rank"] == 0:
+        from .tree import results
+
         results.restore(spec, attempt.run.path, attempt.note)
     os.makedirs(spec["output"], exist_ok=True)
     disk = os.statvfs(spec["output"])

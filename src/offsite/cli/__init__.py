@@ -1,5 +1,6 @@
 """Private. Parsing and printing only. A command's module is imported when that command runs."""
 
+import gc
 import importlib
 import os
 import sys
@@ -97,6 +98,8 @@ def offsite() -> None:
 
 
 def main() -> None:
+    # Imports make no garbage, yet looking for it among them, now and at exit, is a tenth of a short command's time.
+    gc.set_threshold(50_000)
     try:
         status = offsite.main(prog_name="offsite", standalone_mode=False, windows_expand_args=False)
     except click.ClickException as error:
@@ -110,4 +113,5 @@ def main() -> None:
         status = print_error(error)
     if "offsite.cli.common" in sys.modules:
         sys.modules["offsite.cli.common"].remind()
+    gc.freeze()
     sys.exit(status or 0)

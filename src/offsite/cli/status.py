@@ -24,10 +24,11 @@ TRIALS_LISTED = 12
 def ps(name: str | None, on: str | None, everything: bool, as_json: bool) -> None:
     """List this project's live and recent runs, or one sweep's trials. A ? marks a state that could not be checked."""
     from ..runs.find import Listing, list_runs, select
-    from ..runs.placement import describe_skip
 
     listing = Listing(select(workspace(), name, on), {}) if name else list_runs(workspace(), on, everything)
     for place, error in listing.silent.items():
+        from ..runs.placement import describe_skip
+
         say(styled(describe_skip(place, error), "yellow"))
     if as_json:
         print_json([found.public() for found in listing.runs])

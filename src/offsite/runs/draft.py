@@ -152,7 +152,7 @@ def common_fields(draft: Draft, project: Project) -> Json:
     return {
         **draft.keys(),
         "project": project.name,
-        "request": request._asdict(),
+        "request": request._replace(table=_less_grid(request.table), flags=_less_grid(request.flags))._asdict(),
         "command": draft.command,
         "command_name": os.path.basename(script["path"]) if script else names.command_name(draft.command),
         "script": script and script["path"],
@@ -165,6 +165,11 @@ def common_fields(draft: Draft, project: Project) -> Json:
         "rank": 0,
         "gang": {},
     }
+
+
+def _less_grid(keys: Json) -> Json:
+    """Each trial has its own settings. With the whole grid in each, records would grow quadratically."""
+    return {key: value for key, value in keys.items() if key != "grid"}
 
 
 def _command(command: str | list[str], request: Request) -> str | list[str]:

@@ -7,7 +7,7 @@ import os
 import stat
 import sys
 import time
-from typing import IO, Dict, List, Optional
+from typing import IO, Dict, List, Optional, Tuple
 
 from ..errors import OffsiteError
 from ..files import list_folder, remove, sync_disk, sync_folder, unique_word
@@ -172,15 +172,13 @@ class Folder:
             os.rmdir(self._staging)
 
     def check_space(self, needed: int) -> None:
-        import shutil
-
         existing = os.path.abspath(self.location)
         while not os.path.exists(existing) and existing != os.path.dirname(existing):
             existing = os.path.dirname(existing)
-        usage = shutil.disk_usage(existing)
+        total, free = _disk_size(existing)
         # Some network disks report no size at all.
-        if usage.total and usage.free < needed:
-            evidence = "{:,} bytes are needed, and {:,} are free.".format(needed, usage.free)
+        if total and free < needed:
+            evidence = "{:,} bytes are needed, and {:,} are free.".format(needed, free)
             hint = "Free some space or choose another folder, then repeat the command."
             raise OffsiteError("There is not enough room in {}.".format(self.location), evidence, hint, "disk_full")
 
@@ -228,6 +226,17 @@ class Staged:
         self.close()
         with contextlib.suppress(OSError):
             os.unlink(self.location)
+
+
+def _disk_size(location: str) -> Tuple[int, int]:
+    """Total and free bytes. shutil brings three compression libraries with it, which every launch would wait for."""
+    if sys.platform == "win32":
+        import shutil
+
+        usage = shutil.disk_usage(location)
+        return usage.total, usage.free
+    disk = os.statvfs(location)
+    return disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize
 
 
 def _key(path: str) -> str:

@@ -1,1 +1,1 @@
-"""offsite beside its alternatives, in the tests' lab. scripts/benchmark runs it, and docs/performance.md explains it."""
+"""offsite beside its alternatives, in the lab. scripts/benchmark runs it, and docs/performance.md explains it."""

@@ -133,17 +133,20 @@ def venv(repeats=9):
 
 
 def sweep(repeats=3):
+    """Nothing can start, so that the submission alone is timed."""
     with Lab(RTT_MS) as lab:
-        hosts = {"a host": lab.add_host("gpu-1", gpus=2), "Slurm": Slurm(lab).login}
+        cluster = Slurm(lab)
+        cluster.sh("scontrol update PartitionName=gpu State=DOWN", user=None).check()
+        hosts = {"a host": lab.add_host("gpu-1", gpus=2), "Slurm": cluster.login}
+        hosts["a host"].gpus.occupy(0, 1)
         client = write_project(lab.client())
         client.configure(CLUSTER)
 
         def trials(target, count):
             def sample():
                 grid = f"--grid n={','.join(map(str, range(count)))}" if count > 1 else ""
-                timing = timed(client, f"offsite run -d --on {target} --gpus 2 {grid} sleep 600")
-                client.run("rm", "--force", timing.output.split()[-1]).check()
-                return timing.seconds
+                client.sh("rm -rf ~/.local/state/offsite").check()  # or one run pays for the index of earlier trials
+                return timed(client, f"offsite run -d --on {target} --gpus 2 {grid} true").seconds
 
             return sample
 

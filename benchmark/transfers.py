@@ -1,4 +1,4 @@
-"""Bulk data, beside rsync over the same ssh."""
+"""Bulk data, beside rsync over the same ssh. Both ends are in memory, or the disk's moods would decide."""
 
 import os
 import random
@@ -9,6 +9,7 @@ from lab import Lab
 from .launching import RTT_MS
 from .measure import MB, PeakMemory, bounded, client_sharing_logins, compared, medians, timed
 
+DATA = "/dev/shm/data"
 SLOWEST_RATIO = 1 / 0.8
 
 
@@ -18,7 +19,7 @@ def large_file(repeats=1):
 
         def write(folder, megabytes=megabytes):
             with (folder / "weights").open("wb") as file:
-                file.writelines(random.randbytes(MB) for _ in range(megabytes))
+                file.writelines([random.randbytes(MB)] * megabytes)  # neither tool compresses
 
         yield from _race(repeats, rtt_ms, f"one file of {megabytes:,} MB", write)
 
@@ -36,15 +37,15 @@ def small_files(repeats=1):
 
 def _race(repeats, rtt_ms, what, write):
     with Lab(rtt_ms) as lab:
-        host, client = lab.add_host("gpu-1"), client_sharing_logins(lab)
-        (client.project / "data").mkdir()
-        write(client.project / "data")
+        host, client = lab.add_host("gpu-1", disk="3g"), client_sharing_logins(lab)
+        data = client.machine.path(DATA)
+        data.mkdir()
+        write(data)
         client.run("gpus", "--on", "gpu-1").check()
-        expected = _sizes(client.project / "data")
+        expected = _sizes(data)
 
         def copier(command):
             def sample():
-                os.sync()  # or it pays for what was written before it
                 seconds = timed(client, command).seconds
                 assert _sizes(host.path("~/copy")) == expected, f"{command} did not copy everything"
                 shutil.rmtree(host.path("~/copy"))
@@ -52,7 +53,7 @@ def _race(repeats, rtt_ms, what, write):
 
             return sample
 
-        contenders = copier("offsite push data --on gpu-1 --to '~/copy'"), copier("rsync -a data/ gpu-1:copy")
+        contenders = copier(f"offsite push {DATA} --on gpu-1 --to '~/copy'"), copier(f"rsync -a {DATA}/ gpu-1:copy")
         with PeakMemory(client.machine, host) as peak:
             ours, theirs = medians(repeats, *contenders, warm_up=False)
         yield compared(f"Push {what}, {rtt_ms} ms", ours, "rsync", theirs, SLOWEST_RATIO)

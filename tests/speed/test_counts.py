@@ -1,0 +1,123 @@
+"""What makes offsite quick, guarded by counts. The clocks are in benchmark/."""
+
+import json
+
+from lab import BOARD, PYTHON
+
+# Runs the real command, and notes each wait for a host's reply and the bytes that were written to hosts.
+COUNTING = """
+    import json, os, sys
+    from offsite.agent.wire import FrameWriter, encode_frame
+    from offsite.channel.connection import Channel
+    from offsite.cli import offsite
+
+    waits, sizes = {}, []
+    stream, write = Channel.stream, FrameWriter.write
+
+    def counted_stream(channel, op, *items, **args):
+        waits.setdefault(channel.place.host, []).append(op)
+        return stream(channel, op, *items, **args)
+
+    def counted_write(writer, message, blob=b""):
+        sizes.append(len(encode_frame(message)) + len(blob))
+        write(writer, message, blob)
+
+    Channel.stream, FrameWriter.write = counted_stream, counted_write
+    assert not offsite.main(json.loads(os.environ["WORDS"]), standalone_mode=False)
+    print(json.dumps([waits, sum(sizes)]))
+"""
+SLOW_TO_IMPORT = {"asyncio", "http", "logging", "pathspec", "rich", "ssl", "textual", "yaml"}
+
+
+def counted(client, *words):
+    return json.loads(client.python(COUNTING, env={"WORDS": json.dumps(words)}).check().stdout.splitlines()[-1])
+
+
+def imported(report):
+    return {line.rpartition("|")[2].strip() for line in report.splitlines() if line.startswith("import time:")}
+
+
+def imported_by(client, *words):
+    env = {"PYTHONPROFILEIMPORTTIME": 1}
+    by_python = imported(client.start(PYTHON, "-c", "pass", env=env).wait().stderr)
+    return imported(client.run(*words, env=env).check().stderr) - by_python
+
+
+def own(modules, package="offsite"):
+    return {name.partition(".")[2] for name in modules if name.startswith(package + ".")}
+
+
+def write_code(client, files):
+    for number in range(files):
+        client.write(f"code/{number}.py", f"# {number}\n" * 1000)
+
+
+def test_a_warm_launch_is_two_round_trips_no_login_and_one_file(client, pool):
+    client.configure('[targets.lab]\nkind = "ssh"\nhosts = ["gpu-*"]')
+    for host in pool[:2]:
+        host.gpus.occupy(0, 1)
+    write_code(client, 300)
+    client.run("run", "--on", "lab", "true").check()
+    client.write("code/0.py", "#" * 10_000)
+    sessions, readings = [host.sessions() for host in pool], len(pool[2].gpus.calls())
+
+    waits, sent = counted(client, "run", "-d", "--on", "lab", "true")
+
+    assert waits == {"gpu-1": ["launch.probe"], "gpu-2": ["launch.probe"], "gpu-3": ["launch.probe", "launch.start"]}
+    assert 10_000 < sent < 22_000
+    assert [host.logins() for host in pool] == [1, 1, 1]
+    assert [host.sessions() for host in pool] == [count + 1 for count in sessions]
+    # Cards and processes, once to choose the host and once to claim.
+    assert len(pool[2].gpus.calls()) - readings == 4
+    assert counted(client, "ps")[0] == {host.name: ["status.listing"] for host in pool}
+    assert counted(client, "gpus")[0] == {host.name: ["status.survey"] for host in pool}
+
+
+def test_a_sweep_costs_the_round_trips_and_scheduler_calls_of_one_run(client, slurm):
+    write_code(client, 20)
+    for trials in ([], ["--grid", "n=" + ",".join(map(str, range(100)))]):
+        slurm.forget_calls()
+        waits, sent = counted(client, "run", "-d", "--on", "hpc", "-o", "scheduler_args=--hold", *trials, "true")
+        assert waits == {"hpc": ["launch.probe", "launch.start"]}
+        assert [call.split()[0] for call in slurm.calls()] == ["sbatch"]
+    assert sent < 100 * 400
+    specs = slurm.login.path("~/.offsite/projects").glob("*/runs/*/attempts/1/spec.json")
+    sizes = [spec.stat().st_size for spec in specs]
+    assert max(sizes) - min(sizes) < 300  # a trial's record does not grow with the sweep
+
+    slurm.forget_calls()
+    assert len(client.json("ps")) == 101
+    assert [call.split()[0] for call in slurm.calls()] == ["squeue"]
+    slurm.forget_calls()
+    client.run("stop", "--all").check()
+    assert len(slurm.calls()) == 5  # one to list, and for each launch one to check and one to cancel
+
+
+def test_many_files_travel_in_three_round_trips_and_only_once(client, host):
+    write_code(client, 300)
+    client.run("gpus", "--on", host.name).check()
+
+    first, again = (counted(client, "push", "code", "--on", host.name) for _ in range(2))
+
+    assert first[0] == {host.name: ["tree.plan_push", "status.hello", "tree.receive"]}
+    assert first[1] > 1_500_000
+    assert again[1] < 300 * 100
+
+
+def test_commands_import_only_what_they_use(client, host):
+    client.configure('[targets.lab]\nkind = "ssh"\nhosts = ["gpu-1"]')
+    host.install("python3", f'exec /usr/bin/python3 -X importtime "$@" 2>>{BOARD}/imports')
+
+    usage = imported_by(client, "--help")
+    launch = imported_by(client, "run", "-d", "--on", "lab", "true")
+    listing = imported_by(client, "ps")
+
+    assert own(usage) == {"cli"}
+    assert not usage & {"json", "msgspec", "platformdirs", "subprocess"}
+    assert not (usage | launch | listing) & SLOW_TO_IMPORT
+    assert not [name for name in own(listing) if name.startswith(("agent.tree", "providers.google"))]
+    assert len(own(listing)) <= 40
+    assert len(own(launch)) <= 60
+    on_the_host = imported((client.machine.lab.board / "imports").read_text())
+    assert "offsite_agent.records" in on_the_host
+    assert not on_the_host & SLOW_TO_IMPORT

@@ -66,7 +66,7 @@ def test_a_tpu_pod_runs_jax_in_containers(client, cloud):
     assert client.result("fit", "nodes/1/outputs/weight.txt") == "1.500\n"
     assert list((client.project / "offsite-results/fit/outputs/tensorboard").glob("events.*"))
     assert [containers_on(worker) for worker in workers] == [[], []]
-    assert all(worker.name in client.run(*everywhere).check().stdout for worker in workers)
+    assert sorted(client.run(*everywhere).check().stdout.split()[1::2]) == ["pod-w-0", "pod-w-1"]
     assert client.run(*enter).check().stdout == "pod-w-1\n"
     client.run(*delete).check()
     assert cloud.machines() == {}

@@ -118,7 +118,7 @@ def test_tpus_end_at_their_lifetime_with_or_without_an_agent(client, cloud, targ
     assert [request.caller is not None for request in cloud.calls("nodes.delete")] == [True]
 
     job = bash("trap 'echo last > outputs/step; exit 0' TERM", gate("never"))
-    client.run("run", *options, "--name", "long", "-o", "lifetime=10s", *job).check(124)
+    client.run("run", *options, "--name", "long", "-o", "lifetime=12s", *job).check(124)
     assert client.show("long")["reason"] == "lifetime"
     assert client.result("long", "outputs/step") == "last\n"
     cloud.wait_for()

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from .agent.errors import BusyError
+from .channel.connection import close_local_channels
 from .config.flags import plain
 from .runs import control, find, follow
 from .runs.draft import new_request
@@ -80,6 +81,7 @@ class Run:
         """Starts the next attempt, with any keys changed, and returns once it has started or is queued."""
         from .runs.resume import plan_resume
 
+        close_local_channels()
         (self._found,) = plan_resume([self._now()], _flags(keys), list(arguments), sync, Manner(), Reporter()).start()
         return self
 
@@ -101,6 +103,7 @@ def run(
 
     Returns once it has started or is queued. For a sweep that is the first trial; `runs(name)` has them all.
     """
+    close_local_channels()
     workspace = Workspace()
     words = command if command is None or isinstance(command, str) else list(map(os.fspath, command))
     request = new_request(workspace, job, _flags({**keys, "command": words}), [])

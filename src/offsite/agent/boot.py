@@ -3,6 +3,7 @@
 It repeats a little of wire.py and paths.py, which are not there yet.
 """
 
+import gc
 import importlib
 import json
 import os
@@ -90,6 +91,7 @@ class FromMemory:
 
 
 def main() -> None:
+    gc.set_threshold(50000)  # imports and long lists of files make many objects, and no garbage
     hello, _ = read_frame()
     hello["root"] = find_root(hello["root"])
     folder = os.path.join(hello["root"], "agent", hello["agent"])

@@ -10,15 +10,23 @@ from .records import Attempt, read_secrets
 from .spec import marker_of
 from .wire import Json
 
+MASK = "CUDA_VISIBLE_DEVICES"
+RESUME_ARGS = "{{resume_args}}"
+
 
 def newest_checkpoint(spec: Json, number: int) -> Optional[str]:
     """As the command would name it: relative to its folder, unless the pattern is absolute."""
     if not spec["job"]["checkpoint"]:
         return None
     import glob
+    import string
 
     names = {name: glob.escape(value) for name, value in _names(spec, number).items()}
-    pattern = os.path.expandvars(os.path.expanduser(fill_text(spec["job"]["checkpoint"], names)))
+    variables = dict(os.environ, OFFSITE_OUTPUT_DIR=names["output"], OFFSITE_RUN=names["name"])
+    variables.update((name, fill_text(value, names)) for name, value in spec["job"]["env"].items())
+    pattern = os.path.expanduser(
+        string.Template(fill_text(spec["job"]["checkpoint"], names)).safe_substitute(variables)
+    )
     dated = []
     for path in glob.glob(os.path.join(glob.escape(spec["cwd"]), pattern), recursive=True):
         try:
@@ -39,7 +47,7 @@ def values_for(spec: Json, number: int, gpu_count: int, checkpoint: Optional[str
 
 def config_path(spec: Json) -> str:
     if spec["config_text"] is not None:
-        return os.path.join(spec["output"], "config.json")
+        return os.path.join(spec["output"], "offsite-trial.json")
     return os.path.join(spec["work"], spec["config"]) if spec["config"] else ""
 
 
@@ -69,6 +77,8 @@ def variables_for(attempt: Attempt, values: Dict[str, str], meeting: Optional[Js
             PET_RDZV_ID="{}-{}".format(spec["id"], attempt.number),
         )
     own = dict({name: fill_text(value, values) for name, value in job["env"].items()}, **read_secrets(attempt))
+    if spec["gpus"] is not None:
+        own.pop(MASK, None)  # it would point at GPUs that others have claimed
     resumable = job["checkpoint"] or job["resume_args"] or spec["last_attempt"] > spec["first_attempt"]
     if resumable and "WANDB_RUN_ID" not in own and "WANDB_RUN_ID" not in os.environ:
         variables.update(WANDB_RUN_ID=spec["id"], WANDB_RESUME=os.environ.get("WANDB_RESUME", "allow"))
@@ -96,15 +106,19 @@ def words_for(spec: Json, values: Dict[str, str]) -> List[str]:
         resume_args = None
     spread = job["launcher"] == "torchrun" and (int(values["gpus"]) > 1 or job["nodes"] > 1)
     if isinstance(command, str):
-        if resume_args:
-            more = resume_args if isinstance(resume_args, str) else " ".join(map(shlex.quote, resume_args))
-            command = "{} {}".format(command.rstrip(), more)
+        more = resume_args if isinstance(resume_args, str) else " ".join(map(shlex.quote, resume_args or []))
+        command = (
+            command.replace(RESUME_ARGS, more) if RESUME_ARGS in command else "{} {}".format(command.rstrip(), more)
+        )
         if spread:
             head, _, tail = command.strip().partition(" ")
             command = " ".join([*_under_torchrun([head]), tail])
         return ["bash", "-c", fill_shell(command, values, spec["words"])]
     more_words = shlex.split(resume_args) if isinstance(resume_args, str) else resume_args or []
-    words = fill_words(command + more_words, values, spec["words"])
+    lists = dict(spec["words"], resume_args=fill_words(more_words, values, spec["words"]))
+    words = fill_words(
+        command if any(RESUME_ARGS in word for word in command) else [*command, RESUME_ARGS], values, lists
+    )
     return _under_torchrun(words) if spread else words
 
 

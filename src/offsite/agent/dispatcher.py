@@ -1,12 +1,13 @@
 """Starts the runs of one launch on a plain host, in order. However many wait, they cost this one process."""
 
-import json
+import contextlib
+import importlib
 import os
 import signal
-import sys
+import socket
 from typing import List, Optional, Set
 
-from . import keeper, processes
+from . import keeper, processes, standby
 from .records import Attempt, RunFolder
 from .schedulers import scheduler_of
 from .schedulers.base import Allocation
@@ -15,26 +16,38 @@ from .schedulers.direct import Claimed
 
 def main(arguments: List[str]) -> int:
     signal.signal(signal.SIGHUP, lambda *_: None)
-    reserved: Optional[Allocation] = Claimed.from_word(arguments[0]) if arguments[0] else None
-    orders = json.loads(sys.stdin.read() or "[]")
+    _import_ahead()
+    orders, claims = standby.await_orders()
+    if orders is None:
+        return 0
+    turns = orders["turns"]
+    sockets = [socket.socket(socket.AF_UNIX, fileno=descriptor) for descriptor in claims]
+    reserved: Optional[Allocation] = orders["reserved"] and Claimed(orders["reserved"]["cards"], sockets)
     keepers: Set[int] = set()
-    for position, (path, number, launch) in enumerate(orders):
+    for position, (path, number, launch) in enumerate(turns):
         attempt = Attempt(RunFolder(path), number)
         allocation, reserved = reserved, None
         if keeper.belongs_to(attempt, launch) and not attempt.started():
             # Trials that claim no GPUs have nothing else to keep them from all starting at once.
-            limit = attempt.spec["job"]["parallel"] or (len(orders) if (attempt.spec["gpus"] or {}).get("count") else 1)
+            limit = attempt.spec["job"]["parallel"] or (len(turns) if (attempt.spec["gpus"] or {}).get("count") else 1)
             keepers.difference_update(processes.reap())
             while len(keepers) >= limit:
                 keepers.discard(os.wait()[0])
             allocation = allocation or scheduler_of(attempt.spec).allocate(attempt)
-            if allocation and position == len(orders) - 1 and not keepers:
+            if allocation and position == len(turns) - 1 and not keepers:
                 return keeper.keep(attempt, allocation)
             if allocation:
                 keepers.add(_fork_keeper(attempt, allocation))
         if allocation:
             allocation.release()
     return 0
+
+
+def _import_ahead() -> None:
+    """What every run needs between its orders and its command."""
+    for module in (".tree.store", ".tree.layout", "ctypes", "fcntl"):
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module, __package__)
 
 
 def _fork_keeper(attempt: Attempt, allocation: Allocation) -> int:

@@ -68,17 +68,20 @@ def conclude_vanished(attempt: Attempt, explanation: Optional[Json]) -> Json:
         keeper = (attempt.started() or {}).get("keeper") or {}
         if processes.is_alive(keeper) is not None:
             clear_node(attempt, own_descendants=False)
-    return conclude(attempt, explanation or make_end("lost", "node_lost", "The job ended without leaving a record."))
+    fallback = explanation or make_end("lost", "node_lost", "The job ended without leaving a record.")
+    files.remove(attempt.file("reserve"))
+    # Many may find it gone at once. The copy takes long, so only the first of them makes it.
+    return conclude(attempt, fallback, saves=files.create_json(attempt.file("saving"), {}))
 
 
-def conclude(attempt: Attempt, fallback: Json, cancel_rest: bool = True) -> Json:
+def conclude(attempt: Attempt, fallback: Json, cancel_rest: bool = True, saves: bool = True) -> Json:
     """Safe to call twice, and from two hosts: the first end to be written stands."""
     end = attempt.end()
     if end:
         return end
     spec = attempt.spec
     end = outcome(attempt, fallback)
-    if spec["rank"] == 0 and not (attempt.started() or {}).get("withdrawn"):
+    if saves and spec["rank"] == 0 and not (attempt.started() or {}).get("withdrawn"):
         end = _save_results(attempt, end)
     secrets = {}
     if not end["next"]:

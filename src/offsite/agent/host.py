@@ -44,12 +44,23 @@ def hostname() -> str:
 @functools.lru_cache(maxsize=None)
 def machine() -> str:
     """Stays the same across reboots, and tells apart hosts that share a home folder."""
+    if sys.platform == "darwin":
+        return "mac"  # its name changes with its network
     return "{} {}".format(hostname(), read_line("/etc/machine-id")[:12]).strip()
 
 
 @functools.lru_cache(maxsize=None)
 def boot() -> str:
     return read_line("/proc/sys/kernel/random/boot_id")
+
+
+@functools.lru_cache(maxsize=None)
+def pid_space() -> str:
+    """Tells apart containers, which share their machine's boot."""
+    try:
+        return os.readlink("/proc/self/ns/pid")
+    except OSError:
+        return ""
 
 
 def user_name(uid: int) -> str:

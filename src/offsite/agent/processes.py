@@ -10,6 +10,7 @@ from . import host
 from .wire import Json
 
 SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh"}
+FILTERS = {"tee", "cat", "grep", "sed", "awk", "gawk", "mawk", "tr", "ts", "cut"}
 HAS_PROC = os.path.exists("/proc/self/stat")
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 
@@ -25,12 +26,20 @@ def identify(pid: Optional[int] = None) -> Json:
     """Names a process in a way that survives a reused pid, a reboot and a shared disk."""
     pid = pid or os.getpid()
     process = look_up(pid)
-    return {"machine": host.machine(), "boot": host.boot(), "pid": pid, "born": process.born if process else ""}
+    return {
+        "machine": host.machine(),
+        "boot": host.boot(),
+        "space": host.pid_space(),
+        "pid": pid,
+        "born": process.born if process else "",
+    }
 
 
 def is_alive(identity: Json) -> Optional[bool]:
     """None if the process is on another machine."""
-    if identity.get("machine") != host.machine():
+    # A machine can change its name while it is up.
+    is_same_boot = host.boot() and (identity.get("boot"), identity.get("space")) == (host.boot(), host.pid_space())
+    if identity.get("machine") != host.machine() and not is_same_boot:
         return None
     process = look_up(identity["pid"]) if identity["boot"] == host.boot() else None
     return process is not None and process.born == identity["born"]
@@ -99,6 +108,13 @@ def through_shells(known: Mapping[int, Process], tops: Iterable[Process]) -> Lis
         if process.name in SHELLS or _runs_shell(process.pid):
             pids.extend(through_shells(known, children(known, process.pid)))
     return pids
+
+
+def is_filter(process: Process) -> bool:
+    """As in `train | tee log`. It ends with its input, and killing it first would break the trainer's last print."""
+    with contextlib.suppress(OSError):
+        return process.name in FILTERS and os.readlink("/proc/{}/fd/0".format(process.pid)).startswith("pipe:")
+    return False
 
 
 def catchers(known: Mapping[int, Process], tops: Iterable[Process], number: int) -> List[int]:

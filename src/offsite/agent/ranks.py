@@ -23,6 +23,7 @@ from .wire import Json
 
 BEAT_SECONDS = 1.0
 LONGEST_LINE = 2**20
+LONGEST_ARCHIVE_SECONDS = 3600
 # In units of the target's `timeout`.
 SILENCE, GATHERING = 6, 30
 
@@ -200,15 +201,17 @@ class Follower(_Rank):
         self.leader: Optional[Peer] = None
         self.told: Json = {}
         self.sent = {"log": 0, "notes": 0}
+        self._calls: Dict[str, Peer] = {}
         self._tried = 0
         self._next_try = 0.0
 
     def descriptors(self) -> List[int]:
-        return [self.leader.connection.fileno()] if self.leader and not self.leader.broken else []
+        peers = [self.leader] if self.leader else self._calls.values()
+        return [peer.connection.fileno() for peer in peers if not peer.broken]
 
     def listen(self, readable: Sequence[int]) -> None:
         if self.leader is None:
-            self._connect()
+            self._connect(readable)
             return
         self._note(self.leader.exchange(readable, SILENCE * self.timeout))
         self._send_output(whole=False)
@@ -239,10 +242,21 @@ class Follower(_Rank):
             self.listen(select.select(self.descriptors(), [], [], BEAT_SECONDS)[0])
         return dict(self.told.get("final") or dict(end, next=False))
 
-    def _connect(self) -> None:
-        """Tries one of rank 0's addresses on each turn, and keeps the one where the right process answers."""
+    def _connect(self, readable: Sequence[int]) -> None:
+        """Calls each of rank 0's addresses, and keeps the line on which the right process answers.
+
+        A call that is taken but not answered is left open: rank 0's keeper may be archiving the last attempt.
+        """
         card, rank = self.attempt.spec["gang"]["leader"], self.attempt.spec["rank"]
-        if time.monotonic() > self.gather_by:
+        for address, peer in list(self._calls.items()):
+            messages = peer.hear() if peer.connection.fileno() in readable else []
+            if messages and self.is_proven(messages[0], "leader", rank):
+                self.leader = peer
+                self._note(messages)
+                return
+            if messages or peer.broken:
+                self._calls.pop(address).connection.close()
+        if time.monotonic() > self.gather_by + (LONGEST_ARCHIVE_SECONDS if self._calls else 0):
             self.lose("Node 0 could not be reached at {addresses}, port {port}.".format(**card))
         if time.monotonic() < self._next_try:
             return
@@ -251,15 +265,10 @@ class Follower(_Rank):
         if self._tried % len(card["addresses"]) == 0:
             self._next_try = time.monotonic() + 1
         with contextlib.suppress(OSError):
-            peer = Peer(socket.create_connection((address, card["port"]), 2), self.timeout)
-            peer.say(hello=self.proof("follower", rank), rank=rank, host=host.hostname())
-            messages = peer.hear()
-            if messages and self.is_proven(messages[0], "leader", rank):
-                peer.connection.settimeout(SILENCE * self.timeout)
-                self.leader = peer
-                self._note(messages)
-            else:
-                peer.connection.close()
+            if address not in self._calls:
+                peer = Peer(socket.create_connection((address, card["port"]), 2), SILENCE * self.timeout)
+                peer.say(hello=self.proof("follower", rank), rank=rank, host=host.hostname())
+                self._calls[address] = peer
 
     def _note(self, messages: List[Json]) -> None:
         for message in messages:

@@ -16,7 +16,7 @@ from . import command, environments, files, processes
 from .ending import failure
 from .errors import OffsiteError, as_error
 from .placeholders import fill_text
-from .records import Attempt
+from .records import Attempt, read_secrets
 from .schedulers.base import Allocation
 from .spec import marker_of
 
@@ -42,6 +42,8 @@ def _run(attempt: Attempt, allocation: Allocation, line: socket.socket, output: 
     _detach(attempt)
     os.environ.update(marker_of(spec, attempt.number))
     notices = command.rescale(attempt, allocation.gpu_count)
+    if spec["gpus"] is not None and command.MASK in {*spec["job"]["env"], *read_secrets(attempt)}:
+        notices.append("Your {} is ignored, because the GPUs are allocated. Use --gpu-ids.".format(command.MASK))
     if not shares_work:
         for notice in notices:
             attempt.note(notice)

@@ -26,7 +26,7 @@ From the agent:
 import os
 from typing import Dict, Optional
 
-from . import paths
+from . import host, paths
 from .errors import UsageError
 from .placeholders import fill_text
 from .wire import Json
@@ -43,7 +43,7 @@ def with_paths(draft: Json, root: str, earlier: Optional[Json]) -> Json:
         work = paths.expand(fill_text(job["in_place"], names))
         if not os.path.isdir(work):
             raise UsageError("The folder for --in-place is not on the host.", work, "Check the path.", "no_folder")
-    elif earlier and not earlier["in_place"] and earlier["root"] == root and earlier["place"] == draft["place"]:
+    elif earlier and not earlier["in_place"] and _is_from_here(earlier, draft):
         work = earlier["work"]
     else:
         work = paths.work_folder(scratch, draft["project"], draft["id"], draft["rank"])
@@ -74,6 +74,11 @@ def grace_of(job: Json, limit: Optional[float] = None) -> float:
 def marker_of(spec: Json, number: int) -> Dict[str, str]:
     """A variable that every process of an attempt inherits, by which they are found if nothing else is left."""
     return {"OFFSITE_ATTEMPT_ID": "{}.{}.{}".format(spec["id"], number, spec["rank"])}
+
+
+def _is_from_here(earlier: Json, draft: Json) -> bool:
+    """A host that only shares the records may have another scratch disk, to which a move has brought the files."""
+    return bool(earlier["place"]["host"] == draft["place"]["host"] or earlier["launcher"]["machine"] == host.machine())
 
 
 def _under(work: str, path: str) -> str:

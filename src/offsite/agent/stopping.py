@@ -36,7 +36,9 @@ def stop_runs(runs: Sequence[RunFolder], end: Optional[Json] = None) -> List[Jso
     if running:
         fact = "Run {} has been told to stop, but has not ended yet.".format(running[0].run.name)
         evidence = views.observe([running[0].run])[0]["message"] or ""
-        raise UnreachableError(fact, evidence, "`offsite wait` returns when it has.", "still_stopping")
+        raise UnreachableError(
+            fact, evidence, "`offsite wait` returns when it has. If it is surely gone, add --force.", "still_stopping"
+        )
     _await_keepers(live)
     return views.observe(runs)
 

@@ -193,9 +193,11 @@ class _Watch:
             return
         known = processes.table()
         # Each process is asked once. Those whose parent has gone come to the top, and are asked in their turn.
-        pids = [pid for pid in processes.through_shells(known, self._tops(known)) if pid not in self.asked]
+        # What a shell's trap starts is left alone.
+        tops = [top for top in self._tops(known) if top.pid not in self.asked]
+        pids = [pid for pid in processes.through_shells(known, tops) if pid not in self.asked]
         self.asked.update(pids)
-        environments.send(self.attempt, pids, signal.SIGTERM)
+        environments.send(self.attempt, [pid for pid in pids if not processes.is_filter(known[pid])], signal.SIGTERM)
         if time.monotonic() >= self.kill_leftovers_at:
             processes.send(processes.descendants(known, os.getpid()), signal.SIGKILL)
 
@@ -233,9 +235,9 @@ class _Watch:
             return set()
 
     def _find_wandb_name(self) -> None:
-        name = self.wandb.look()
-        if name:
-            with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):
+            name = self.wandb.look()
+            if name:
                 self.attempt.update_status(wandb_run_name=name)
 
 

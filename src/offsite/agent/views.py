@@ -66,6 +66,7 @@ def view_of(attempt: Attempt, sighting: Optional[Sighting] = None) -> Json:
         "wandb_run_name": status.get("wandb_run_name") or _earlier_wandb_name(attempt),
         "reachable": sighting.alive is not None or end is not None,
         "created_at": spec["run_created"],
+        "launched_at": spec["created"],
         "started_at": status.get("running_at"),
         "ended_at": end and end["at"],
         "deadline": None if end else status.get("deadline"),

@@ -77,6 +77,11 @@ class Channel:
         if failure:
             raise failure
 
+    @property
+    def is_usable(self) -> bool:
+        """False also if its connection has dropped while it was idle."""
+        return not self.closed and (self._unanswered > 0 or not self._link.has_ended)
+
     def close(self) -> None:
         self.closed = True
         self._link.close()
@@ -173,6 +178,10 @@ class _Link:
             raise frame
         return frame
 
+    @property
+    def has_ended(self) -> bool:
+        return self.greeted.is_set() and self._process.poll() is not None
+
     def last_words(self) -> str:
         # A shared login that stays in the background can keep the pipe open.
         self._listener.join(0.5)
@@ -248,9 +257,27 @@ _open: dict[Place, Channel] = {}
 
 def open_channel(place: Place) -> Channel:
     """The process's channel to a place. Opening does not wait for the host."""
-    if place not in _open or _open[place].closed:
+    if place not in _open or not _open[place].is_usable:
         _open[place] = Channel(place)
     return _open[place]
+
+
+@contextlib.contextmanager
+def borrowed_channel(place: Place) -> Iterator[Channel]:
+    """For a long request. Meanwhile other threads get a new channel, and do not wait for this one."""
+    channel = open_channel(place)
+    _open.pop(place, None)
+    try:
+        yield channel
+    finally:
+        if _open.setdefault(place, channel) is not channel:
+            channel.close()
+
+
+def close_local_channels() -> None:
+    """A local job inherits its variables from the agent, which has them from the moment when it was started."""
+    for place in [place for place in _open if not place.ssh]:
+        _open.pop(place).close()
 
 
 @atexit.register

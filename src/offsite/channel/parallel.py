@@ -1,6 +1,7 @@
 """Asks many hosts at once. The threads are daemons, so that neither Ctrl-C nor a hanging host holds up the exit."""
 
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
@@ -26,6 +27,10 @@ class Pending(Generic[Result]):
     @property
     def is_done(self) -> bool:
         return not self._thread.is_alive()
+
+    def ends_by(self, deadline: float) -> bool:
+        self._thread.join(max(0, deadline - time.monotonic()))
+        return self.is_done
 
     def outcome(self) -> Result | OffsiteError:
         self._thread.join()

@@ -9,9 +9,10 @@ from .console import Console, plain, print_json, say, styled
 @command("stop")
 @click.argument("names", nargs=-1, metavar="RUN...", shell_complete=completer("runs"))
 @click.option("--all", "everything", is_flag=True, help="Every live run of this project.")
+@click.option("--force", is_flag=True, help="Record it as lost if its host is gone, or no longer the same machine.")
 @on_option
 @json_option
-def stop(names: tuple[str, ...], everything: bool, on: str | None, as_json: bool) -> int:
+def stop(names: tuple[str, ...], everything: bool, force: bool, on: str | None, as_json: bool) -> int:
     """End runs or sweeps, and return once they are gone. The job gets SIGTERM, and SIGKILL after its grace."""
     from ..runs import control, find
     from ..runs.placement import describe_skip
@@ -22,7 +23,7 @@ def stop(names: tuple[str, ...], everything: bool, on: str | None, as_json: bool
     listing = find.list_runs(workspace(), on) if everything else find.Listing([], {})
     runs = [found for found in listing.runs if found.view["ended"] is False and found.place not in listing.silent]
     runs += [found for name in names for found in find.select(workspace(), name, on, exact=True)]
-    runs = control.stop(runs, Console())
+    runs = control.stop(runs, Console(), force=force)
     for place, error in listing.silent.items():
         say(styled(f"Nothing could be stopped on {describe_skip(place, error)}", "yellow"))
     if as_json:
@@ -36,7 +37,7 @@ def stop(names: tuple[str, ...], everything: bool, on: str | None, as_json: bool
 
 @command("rm")
 @click.argument("names", nargs=-1, required=True, metavar="RUN...", shell_complete=completer("runs"))
-@click.option("-f", "--force", is_flag=True, help="Stop a live run first.")
+@click.option("-f", "--force", is_flag=True, help="Stop a live run first, and forget one whose host is gone.")
 @on_option
 @json_option
 def rm(names: tuple[str, ...], force: bool, on: str | None, as_json: bool) -> None:
@@ -48,8 +49,9 @@ def rm(names: tuple[str, ...], force: bool, on: str | None, as_json: bool) -> No
 
     runs = [found for name in names for found in find.select(workspace(), name, on, exact=True)]
     if force:
-        runs = control.stop(runs, Console(), settle=False)
-    control.remove(runs, Console())
+        control.remove_by_force(runs, Console())
+    else:
+        control.remove(runs, Console())
     if as_json:
         print_json([found.public() for found in runs])
     say(f"Removed {plain(', '.join(names))}.")

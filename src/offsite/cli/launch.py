@@ -176,12 +176,17 @@ class _Conduct:
     def _interrupted(self, launch: "Launch") -> int:
         from ..channel.connection import close_channels
         from ..runs.control import stop
+        from ..runs.find import runs_named
 
         close_channels()
         name = launch.name
+        is_local = launch.draft.target.kind == "local" and not self.detach
+        if is_local and not launch.runs:
+            named = runs_named(launch.workspace, name, launch.draft.provider.places()).runs
+            launch.runs = [found for found in named if found.view.get("_launch") == launch.submission.launch]
         if not launch.runs:
             say(f"\nInterrupted. If {name} had already started, `offsite ps` lists it.")
-        elif launch.draft.target.kind == "local" and not self.detach:
+        elif is_local:
             say(f"\nStopping {name}.")
             summary.print_ends(stop(launch.runs, self.console))
         else:

@@ -6,6 +6,7 @@ from ..agent.errors import OffsiteError
 from .find import Found, by_place
 from .follow import Follower, wait
 from .launch import Launch, Manner
+from .relocation import may_relocate, relocate
 from .report import Reporter
 
 LOOK_ELSEWHERE_SECONDS = 3.0
@@ -54,10 +55,10 @@ def bring_home(runs: Sequence[Found], reporter: Reporter, pull_results: bool) ->
 
 def _follow(launch: Launch, reporter: Reporter, first_attempt: int) -> None:
     follower = Follower(launch.runs[0], reporter, first_attempt)
-    while launch.may_relocate and (follower.found.view["state"], follower.found.view["attempt"]) == ("queued", 1):
+    while may_relocate(launch) and (follower.found.view["state"], follower.found.view["attempt"]) == ("queued", 1):
         found = follower.follow(seconds=LOOK_ELSEWHERE_SECONDS)
         if found.view["state"] == "queued" and found.view["reachable"]:
-            follower.found = launch.runs[0] = launch.relocate(found)
+            follower.found = launch.runs[0] = relocate(launch, found)
     launch.runs[0] = follower.follow()
 
 

@@ -13,16 +13,20 @@ from .report import Reporter
 from .workspace import Workspace
 
 
-def stop(runs: Sequence[Found], reporter: Reporter, settle: bool = True) -> list[Found]:
-    """Returns once they are gone."""
+def stop(runs: Sequence[Found], reporter: Reporter, settle: bool = True, force: bool = False) -> list[Found]:
+    """Returns once they are gone. With `force`, one that cannot be checked is recorded as lost."""
 
     def stop_at(group: list[Found]) -> list[Found]:
         first = group[0]
+        refs = [found.ref for found in group]
+        if force and not any(found.view["reachable"] for found in group):
+            return accept(first.workspace, first.place, first.channel.call("control.write_off", refs=refs))
         if first.view["host"] != first.place.host and not first.view["reachable"]:
             fact = f"{first.name} is on {first.view['host']}, which does not answer."
-            raise UnreachableError(fact, "", "Try again when it is back.", "unreachable")
-        views = first.channel.call("control.stop", refs=[found.ref for found in group])
-        return accept(first.workspace, first.place, views)
+            raise UnreachableError(
+                fact, "", "Try again when it is back. If it is gone for good, add --force.", "unreachable"
+            )
+        return accept(first.workspace, first.place, first.channel.call("control.stop", refs=refs))
 
     live = [found.require_readable() for found in runs if not found.view["ended"]]
     stopped = [found for group in all_of(stop_at, by_place(live)) for found in group]
@@ -51,6 +55,19 @@ def remove(runs: Sequence[Found], reporter: Reporter, tell_provider: bool = True
         if tell_provider:
             workspace.provider_of(place).forget(group, reporter)
     _remove_sources_of_moves(runs)
+
+
+def remove_by_force(runs: Sequence[Found], reporter: Reporter) -> None:
+    """Stops them first. Those on a host that does not answer are only forgotten by this client."""
+    for group in by_place(runs):
+        workspace, place = group[0].workspace, group[0].place
+        try:
+            remove(stop(group, reporter, settle=False, force=True), reporter)
+        except UnreachableError as error:
+            if any(found.view["reachable"] for found in group) or workspace.provider_of(place).makes_machines:
+                raise
+            workspace.index.forget(place, [found.view["id"] for found in group])
+            reporter.note(f"{error.fact} Whatever is there stays, and is listed again if `ps` ever reaches it.")
 
 
 def clean(workspace: Workspace, on: str | None, dry_run: bool, reporter: Reporter) -> list[Json]:

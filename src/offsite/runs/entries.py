@@ -77,10 +77,10 @@ def clear_name(
             runs[0].workspace.index.note(runs[0].place, [], gone=[found.view["id"] for found in runs])
             reporter.note(f"The earlier {name} on {runs[0].place.host} is now {name}~{suffix}.")
         return []
-    return _carry_on(name, holders, entries, reporter)
+    return _carry_on(name, holders, entries, manner.dry_run, reporter)
 
 
-def _carry_on(name: str, holders: list[Found], entries: list[Json], reporter: Reporter) -> list[Found]:
+def _carry_on(name: str, holders: list[Found], entries: list[Json], dry_run: bool, reporter: Reporter) -> list[Found]:
     by_name = {entry["name"]: entry for entry in entries}
     carried = []
     for found in {found.name: found for found in holders}.values():
@@ -88,7 +88,7 @@ def _carry_on(name: str, holders: list[Found], entries: list[Json], reporter: Re
         if entry is None or entry.get("settings") != found.view.get("settings"):
             hint = "Choose another name, or pass --fresh to set the earlier one aside."
             raise UsageError(f"The earlier {name} had other trials.", f"{found.name} differs", hint, "name_taken")
-        if found.view.get("_moved"):
+        if found.view.get("_moved") and not dry_run:
             from .move import finish_move
 
             found = finish_move(found, reporter)

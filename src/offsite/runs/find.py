@@ -1,6 +1,7 @@
 """Finds runs by asking their hosts. A host that does not answer leaves its runs as they were last seen."""
 
 import re
+import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ STORED_NAME = re.compile(r"[A-Za-z0-9_][\w.~-]*(/\d+)?", re.ASCII)
 FIELDS = (
     *("id", "name", "state", "ended", "reason", "message", "target", "host", "hosts", "attempt", "exit_code"),
     *("gpu_ids", "job_id", "command_name", "tmux_name", "wandb_run_name", "reachable"),
-    *("created_at", "started_at", "ended_at", "deadline", "estimated_start"),
+    *("created_at", "launched_at", "started_at", "ended_at", "deadline", "estimated_start"),
 )
 
 
@@ -51,6 +52,12 @@ class Found(NamedTuple):
 
     def public(self) -> Json:
         return {key: value for key, value in self.view.items() if not key.startswith("_")}
+
+    def unreached(self, error: OffsiteError) -> "Found":
+        """Its last state stands."""
+        cause = " ".join([error.fact, *error.evidence.splitlines()[-1:]])
+        message = self.view["message"] if self.view["ended"] else cause
+        return self._replace(view={**self.view, "reachable": False, "message": message})
 
     def require_readable(self) -> "Found":
         if self.view.get("_unreadable"):
@@ -90,10 +97,8 @@ def runs_named(workspace: Workspace, name: str, places: Sequence[Place]) -> List
 
 
 def last_seen_at(workspace: Workspace, name: str) -> list[Place]:
-    index = workspace.index
-    configured = [place for each in workspace.providers() if not each.makes_machines for place in each.places()]
-    places = {place.key: place for place in [*index.places(), *configured]}.values()
-    return [place for place in places if any(_is_called(view, name) for view in index.views(place))]
+    places = workspace.standing_places()
+    return [place for place in places if any(_is_called(view, name) for view in workspace.index.views(place))]
 
 
 def select(workspace: Workspace, wanted: str | None, on: str | None = None, exact: bool = False) -> list[Found]:
@@ -110,7 +115,8 @@ def select(workspace: Workspace, wanted: str | None, on: str | None = None, exac
             return _one_of(arrived(runs), wanted)
     listing = list_runs(workspace, on, everything=wanted is not None)
     if wanted is None and listing.runs:
-        return arrived([found for found in listing.runs if _group(found) == _group(listing.runs[-1])])
+        latest = max(listing.runs, key=lambda found: found.view["launched_at"] or 0)
+        return arrived([found for found in listing.runs if _group(found) == _group(latest)])
     matches = [found for found in listing.runs if found.view["id"] == wanted]
     if wanted and not exact:
         matches = matches or [found for found in listing.runs if found.view["wandb_run_name"] == wanted]
@@ -142,6 +148,17 @@ def refresh(found: Found) -> Found:
     return same[0] if same else select(workspace, found.view["id"], exact=True)[0]
 
 
+def after_relocation(found: Found) -> Found:
+    """A waiting run that its launching client is taking to another host is in neither place for a moment."""
+    deadline = time.monotonic() + found.place.timeout
+    while time.monotonic() < deadline:
+        for each in runs_named(found.workspace, found.name, found.workspace.places()).runs:
+            if each.view["id"] == found.view["id"] and each.view["reason"] != "relocated":
+                return each
+        time.sleep(0.2)
+    raise OffsiteError(f"{found.name} has left the queue of {found.place.host}.", "", "See `offsite ps`.", "no_run")
+
+
 def by_place(runs: Sequence[Found]) -> list[list[Found]]:
     groups: dict[Place, list[Found]] = {}
     for found in runs:
@@ -171,7 +188,7 @@ def _ask(workspace: Workspace, places: Sequence[Place], op: str, **args: Any) ->
     for place, answer in zip(places, in_parallel(views_at, places), strict=True):
         if isinstance(answer, OffsiteError):
             silent[place] = answer
-            runs += [Found(workspace, place, {**view, "reachable": False}) for view in workspace.index.views(place)]
+            runs += [Found(workspace, place, view).unreached(answer) for view in workspace.index.views(place)]
         else:
             runs += accept(workspace, place, answer, whole=op == "status.listing")
         if not place.ssh and (trouble := workspace.provider_of(place).trouble):

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from ..agent.errors import OffsiteError, UnreachableError
 from ..agent.wire import Json
+from ..channel.connection import borrowed_channel
 from ..channel.parallel import all_of
-from .find import Found, accept, by_place, refresh
+from .find import Found, accept, after_relocation, by_place, refresh
 from .report import Reporter
 
 LONGEST_RETRY_SECONDS = 15.0
@@ -36,7 +37,7 @@ class Follower:
                     if until and until(self.found):
                         break
                 return self.found
-            except UnreachableError as error:
+            except OffsiteError as error:
                 (self.found,) = link.recover([self.found], error)
                 if link.patience == 0:
                     return self.found
@@ -46,9 +47,9 @@ class Follower:
         request = {"ref": found.ref, "position": self.position, "last": last, "live": live, "patience": patience}
         for item, data in found.channel.stream("status.follow", None, **request):
             if "views" in item:
-                before = self.found
-                (self.found,) = accept(found.workspace, found.place, item["views"])
-                self.reporter.changed(before.view, self.found.view)
+                (news,) = accept(found.workspace, found.place, item["views"])
+                self.reporter.changed(self.found.view, _require_news(news).view)
+                self.found = news
             else:
                 (self.reporter.output if item["stream"] == "log" else self.reporter.notes)(data)
                 self.position = item["position"]
@@ -65,18 +66,23 @@ def wait(runs: Sequence[Found], reporter: Reporter, seconds: float | None = None
             first = live[0]
             try:
                 refs = [found.ref for found in live if found.place == first.place]
-                for item, _ in first.channel.stream("status.watch", refs=refs, patience=link.patience):
-                    link.is_up()
-                    for found in accept(first.workspace, first.place, item["views"]):
-                        reporter.changed(known[found.view["id"]].view, found.view)
-                        known[found.view["id"]] = found
-            except UnreachableError as error:
+                with borrowed_channel(first.place) as channel:
+                    for item, _ in channel.stream("status.watch", refs=refs, patience=link.patience):
+                        link.is_up()
+                        for found in accept(first.workspace, first.place, item["views"]):
+                            _require_news(found)
+                            reporter.changed(known[found.view["id"]].view, found.view)
+                            known[found.view["id"]] = found
+            except OffsiteError as error:
                 known.update((found.view["id"], found) for found in link.recover(live, error))
             if link.patience == 0:
                 break
         return list(known.values())
 
-    now = {found.view["id"]: found for group in all_of(wait_at, by_place(runs)) for found in group}
+    groups = by_place(runs)
+    # In this thread where that will do, so that Ctrl-C ends the waiting too.
+    waited = [wait_at(groups[0])] if len(groups) == 1 else all_of(wait_at, groups)
+    now = {found.view["id"]: found for group in waited for found in group}
     return [now[found.view["id"]] for found in runs]
 
 
@@ -94,6 +100,13 @@ def exit_status(runs: Sequence[Found]) -> int:
     ):
         return int(view["exit_code"])
     return 124 if view["state"] == "timed_out" else 125
+
+
+def _require_news(found: Found) -> Found:
+    """Neither a record that is being removed nor a relocation is the run's end."""
+    if found.require_readable().view["reason"] == "relocated":
+        raise OffsiteError(f"{found.name} is moving to another host.", code="no_run")
+    return found
 
 
 class _Link:
@@ -114,7 +127,9 @@ class _Link:
         self._failures = 0
 
     def recover(self, runs: list[Found], error: OffsiteError) -> list[Found]:
-        if error.code in ("host_key_changed", "login_needed", "protocol"):
+        if error.code in ("no_run", "damaged_record") and len(runs) == 1 and runs[0].view["state"] == "queued":
+            return [after_relocation(runs[0]).require_readable()]
+        if not isinstance(error, UnreachableError) or error.code in ("host_key_changed", "login_needed", "protocol"):
             raise error
         if not self._failures:
             self._reporter.note(f"{error.fact} The run does not depend on it. Trying again.")
@@ -123,4 +138,4 @@ class _Link:
         self._failures += 1
         if runs[0].workspace.provider_of(runs[0].place).makes_machines:
             return [refresh(found) for found in runs]  # the machine may have gone, leaving its records elsewhere
-        return [found._replace(view={**found.view, "reachable": False}) for found in runs]
+        return [found.unreached(error) for found in runs]

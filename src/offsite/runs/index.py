@@ -52,13 +52,19 @@ class Index:
         known.update((view["id"], view) for view in views)
         if whole and not views:
             known = {}
-            self._forget(place)
+            self._expire(place)
         newest = sorted(known.values(), key=lambda view: view["created_at"] or 0, reverse=True)
         kept = [view for rank, view in enumerate(newest) if rank < ENDED_RUNS_KEPT or not view["ended"]]
         if kept != before:
             self._write(self._path(place.key, ".runs.json"), {"runs": kept})
 
-    def _forget(self, place: Place) -> None:
+    def forget(self, place: Place, ids: Sequence[str]) -> None:
+        """Also the place, if these were its last runs."""
+        self.note(place, [], gone=ids)
+        if not self.views(place):
+            files.remove(self._path(place.key, ".place.json"))
+
+    def _expire(self, place: Place) -> None:
         """A place with no runs is not asked again, unless a launch may be under way there."""
         path = self._path(place.key, ".place.json")
         with contextlib.suppress(OSError):

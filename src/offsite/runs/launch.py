@@ -5,18 +5,20 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..agent.errors import BusyError, OffsiteError, UnreachableError, UsageError
+from ..agent.errors import BusyError, OffsiteError, UsageError
 from ..agent.wire import Json
 from ..channel.connection import open_channel
 from ..channel.place import Place
 from ..config.flags import merge
 from ..config.keys import Target
 from . import entries as run_entries
-from . import find, names, placement
+from . import names, placement
 from .draft import Draft, Request, make_draft, read_secrets
 from .find import Found
+from .holders import NameSearch
 from .placement import Candidate, Pool
 from .report import Reporter
+from .resume_args import check_resume_args
 from .submission import Submission
 from .workspace import Workspace
 
@@ -54,9 +56,10 @@ class Launch:
         self.name = names.check_name(job.name) if job.name else names.new_name()
         self.entries = run_entries.new_entries(self.name, job, workspace.project)
         self._open_pools(drafts)
+        search = job.name and NameSearch(workspace, self.name, self.pools, with_machines=not self.manner.dry_run)
         self._check_inputs()
-        if job.name:
-            self._settle_name(targets, drafts)
+        if search:
+            self._settle_name(search.holders(), targets, drafts)
         return self
 
     def plan_resume(
@@ -64,6 +67,7 @@ class Launch:
     ) -> "Launch":
         self.name = name
         self.submission.earlier = None if sync else spec
+        self.submission.subfolder = spec["subfolder"]
         drafts = [make_draft(self.workspace, self.request, target) for target in targets]
         self.earlier = list(runs)
         self.entries = run_entries.resumed_entries(runs, drafts[0].job)
@@ -116,38 +120,6 @@ class Launch:
             **rendered,
         }
 
-    def relocate(self, found: Found) -> Found:
-        """Moves a run that has never started to a host that has come free, if there is one."""
-        pools = [
-            Pool(self.workspace, p.draft, [x for x in p.places if x != found.place], self.name, True)
-            for p in self.pools
-        ]
-        free = next((each for pool in pools for each in pool.free()), None)
-        if free is None:
-            return found
-        self.submission.deliver(free, self.entries[0])
-        open_channel(free.place).call("status.hello")  # the code is there before the place in the queue is given up
-        if not found.channel.call("control.withdraw", ref=found.ref):
-            return found
-        entry = {**self.entries[0], "supersedes": True}
-        try:
-            (moved,) = self.submission.start(free, [entry], may_queue=True)
-        except UnreachableError:
-            raise  # it may have started there
-        except OffsiteError:
-            home = next(each for pool in self.pools for each in pool.fitting() if each.place == found.place)
-            return self.submission.start(home, [entry], may_queue=True)[0]
-        with contextlib.suppress(OffsiteError):
-            found.channel.call("control.remove", refs=[found.ref], only_relocated=True)
-        self.workspace.index.note(found.place, [], gone=[found.view["id"]])
-        self.reporter.note(f"{self.name} has moved to {moved.place.host}, which came free first.")
-        return moved
-
-    @property
-    def may_relocate(self) -> bool:
-        choices = sum(len(pool.places) for pool in self.pools)
-        return choices > 1 and len(self.entries) == 1 and not self.earlier and self.draft.job.nodes == 1
-
     def _open_pools(self, drafts: Sequence[Draft]) -> None:
         self.draft = drafts[0]
         places = [[] if draft.provider.makes_machines else draft.provider.places() for draft in drafts]
@@ -160,10 +132,10 @@ class Launch:
     def _check_inputs(self) -> None:
         """While the hosts are being asked, and before anything is stopped or made."""
         read_secrets(self.draft.job, self.workspace.project)
+        self.draft.notices.extend(check_resume_args(self.draft.command, self.draft.job))
         self.submission.snapshot(self.draft)
 
-    def _settle_name(self, targets: Sequence[Target], drafts: Sequence[Draft]) -> None:
-        holders = self._holders(drafts)
+    def _settle_name(self, holders: list[Found], targets: Sequence[Target], drafts: Sequence[Draft]) -> None:
         is_here = any(self._pool_key(found) in self._keys_of(pool) for found in holders for pool in self.pools)
         if (self.manner.fresh or (self.manner.replace and is_here)) and all(pool.places for pool in self.pools):
             placement.shortest_queue(self.pools)  # nothing is stopped or set aside for a request that cannot fit
@@ -173,33 +145,18 @@ class Launch:
                 self._open_pools(drafts)  # a replaced run's GPUs are free now
             return
         homes = {self._pool_key(found) for found in self.earlier}
-        if not homes <= {key for pool in self.pools for key in self._keys_of(pool)}:
-            if self.request.flags.get("on") or len(homes) > 1:
-                fact = f"{self.name} has ended on {self.earlier[0].place.host}, and a name continues where it is."
-                hint = f"`offsite resume {self.name} --on {targets[0].name} --sync` moves it; --fresh starts anew."
-                raise UsageError(fact, "", hint, "name_elsewhere")
-            drafts = [make_draft(self.workspace, self.request, self.workspace.target_of(self.earlier[0].place))]
-            self._open_pools(drafts)
+        first, is_told = self.earlier[0], "on" in self.request.flags
+        is_among = homes <= {key for pool in self.pools for key in self._keys_of(pool)}
+        if not is_among and (is_told or len(homes) > 1):
+            fact = f"{self.name} has ended on {first.place.host}, and a name continues where it is."
+            hint = f"`offsite resume {self.name} --on {targets[0].name} --sync` moves it; --fresh starts anew."
+            raise UsageError(fact, "", hint, "name_elsewhere")
+        is_same_target = first.view["target"] in [target.name for target in targets]
+        if not is_among or not (is_told or is_same_target or len(homes) > 1):
+            home = self.workspace.home_target(first.place, first.view["_place"])
+            self._open_pools([make_draft(self.workspace, self.request, home)])
         elif self.manner.replace:
             self._open_pools(drafts)
-
-    def _holders(self, drafts: Sequence[Draft]) -> list[Found]:
-        """The runs that have the name: on these targets, or wherever this client last saw it."""
-        workspace = self.workspace
-        answers = [(place, answer["existing"]) for pool in self.pools for place, answer in pool.answers()]
-        holders = [found for place, views in answers if views for found in find.accept(workspace, place, views)]
-        elsewhere = find.last_seen_at(workspace, self.name)
-        seen_at = {
-            view["target"] for view in workspace.index.all_views() if view["name"].partition("/")[0] == self.name
-        }
-        providers = [draft.provider for draft in drafts] + [
-            p for p in workspace.providers() if p.target.name in seen_at
-        ]
-        for provider in {p.target.name: p for p in reversed(providers) if p.makes_machines}.values():
-            elsewhere += workspace.adopt(provider, provider.places()) if not self.manner.dry_run else []
-        asked = {place.key for place, _ in answers}
-        holders += find.runs_named(workspace, self.name, [place for place in elsewhere if place.key not in asked]).runs
-        return find.arrived(find.distinct(holders))
 
     def _pool_key(self, found: Found) -> object:
         return found.place.target if self.workspace.provider_of(found.place).makes_machines else found.place.key

@@ -63,7 +63,7 @@ def ranks_equipped(found: Found, places: Sequence[Place], same_code: bool, repor
         there, left = open_channel(place), {"spec": spec, "attempt": found.view["attempt"], "rank": rank}
         own = there.call("move.rank_folders", spec={**_placed(found, spec, place), "rank": rank})
         if same_code and spec["snapshot"] not in own["known"]:
-            _copy_code(found.channel, there, spec, own["store"], own["known"], reporter)
+            copy_code(found.channel, there, spec, own["store"], own["known"], reporter)
         for part, folder in enumerate([own["work"], own["output"]] if spec.get("ran_at") else []):
             source = RemoteSource(found.channel, "move.list_left_by", part=part, **left)
             if source.entries:
@@ -84,7 +84,7 @@ def _placed(found: Found, spec: Json, place: Place) -> Json:
     return {**spec, "place": place.describe(), "target": target, "gang": {}}
 
 
-def _copy_code(source: Channel, there: Channel, spec: Json, store: str, known: list[str], reporter: Reporter) -> None:
+def copy_code(source: Channel, there: Channel, spec: Json, store: str, known: list[str], reporter: Reporter) -> None:
     snapshot = {"store": spec["store"], "snapshot": spec["snapshot"]}
 
     def read(paths: list[str]) -> Iterator[bytes]:
@@ -117,7 +117,7 @@ class _Move:
         site = self.there.call("move.prepare", run=ref, spec=asked, move=self.number, work_mark=self.run["work_mark"])
         spec, draft, shared = site["spec"], site["draft"], site["shared_records"]
         if self.run["has_code"]:
-            _copy_code(self.source, self.there, old, spec["store"], site["known"], self.reporter)
+            copy_code(self.source, self.there, old, spec["store"], site["known"], self.reporter)
         spec["data"] = self._copy_data(site["data_store"])
         if not site["shared_work"]:
             for notice in self.there.call("move.lay_out", run=ref, spec=spec, draft=draft, shared_records=shared):

@@ -32,8 +32,9 @@ def plan_resume(
     table = stored.table
     if sync and stored.job_name in workspace.config.job_names:
         table = workspace.config.job_table(stored.job_name)
-    if "config" in flags and not sync:
-        raise UsageError("A new --config file is part of the code.", "", "Add --sync to send it.")
+    for key in ("config", "ref", "in_place"):
+        if key in flags and not sync:
+            raise UsageError(f"--{key.replace('_', '-')} changes the run's code.", "", "Add --sync to allow that.")
     request = stored._replace(table=table, flags=merge(kept, flags), arguments=[*stored.arguments, *arguments])
     targets = workspace.config.find_targets(flags["on"]) if flags.get("on") else _own_targets(runs)
     return Launch(workspace, request, manner, reporter).plan_resume(name, runs, targets, spec, sync)
@@ -68,7 +69,8 @@ def _own_targets(runs: Sequence[Found]) -> list[Target]:
     workspace = runs[0].workspace
     targets: dict[str, Target] = {}
     for found in runs:
-        target = targets.setdefault(found.place.target, workspace.target_of(found.place))
+        target = workspace.home_target(found.place, found.view["_place"])
+        target = targets.setdefault(target.name, target)
         if target.hosts:
             pool = workspace.config.targets.get(target.name) if found.view.get("_ranks") else None
             hosts = [found.place.host, *(place.host for place, _ in found.ranks()), *(pool.hosts if pool else [])]

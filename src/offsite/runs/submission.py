@@ -25,6 +25,7 @@ class Submission:
 
     def __init__(self, workspace: Workspace, reporter: Reporter, earlier: Json | None, fresh: bool) -> None:
         self.workspace, self.reporter, self.earlier, self.fresh = workspace, reporter, earlier, fresh
+        self.subfolder = workspace.project.subfolder
         self.launch = names.new_id()
         self.sent_files = self.sent_bytes = 0
         self.environment: str | None = None
@@ -55,6 +56,7 @@ class Submission:
             code["dependency_files"] = self.earlier["dependency_files"]
         else:
             code, sent = drafts.code_fields(draft.job, project, snapshot), snapshot.entries if snapshot else {}
+            code["subfolder"] = self.subfolder
             code["dependency_files"] = {path: sent[path].content for path in DEPENDENCY_FILES if path in sent}
         job, self.environment = choose_environment(draft.job, draft.target, code["dependency_files"], project.root)
         self.gpus = gpus

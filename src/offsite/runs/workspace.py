@@ -1,5 +1,6 @@
 """A project as one command sees it: its configuration, its index, and the places where its runs may be."""
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -54,6 +55,16 @@ class Workspace:
             target = msgspec.structs.replace(target, scratch=place.scratch, timeout=place.timeout)
         return msgspec.structs.replace(target, hosts=[place.host] if place.ssh else [], root=place.root)
 
+    def home_target(self, place: Place, recorded: Json) -> Target:
+        """As `target_of`, for the target that a run was launched on: several can share one login and root."""
+        name = recorded["target"]
+        if name != place.target and not self.provider_of(place).makes_machines:
+            with contextlib.suppress(UsageError):
+                provider = self.provider(self.config.find_targets(name)[0])
+                own = [] if provider.makes_machines else provider.places()
+                place = next((each for each in own if (each.target, each.key) == (name, place.key)), place)
+        return self.target_of(place)
+
     def providers(self, on: str | None = None) -> list[Provider]:
         """Those that `on` names, else all that are configured or have made machines for this project."""
         if on:
@@ -70,14 +81,12 @@ class Workspace:
         places = [place for provider in self.providers(on) for place in self.adopt(provider, provider.places())]
         hosts = {place.ssh for place in places}
         places += [place for place in self.index.places() if not on or place.ssh in hosts]
-        if not on:
-            (local,) = self.provider(self.config.find_targets("local")[0]).places()
-            if os.path.isdir(paths.project_folder(os.path.expanduser(local.root), self.project.name)):
-                places.append(local)
-        first: dict[object, Place] = {}
-        for place in places:
-            first.setdefault(place.key, place)
-        return list(first.values())
+        return _each_once(places if on else places + self._local_if_used())
+
+    def standing_places(self) -> list[Place]:
+        """As `places`, less cloud machines, which it would take a request to list."""
+        configured = [place for each in self.providers() if not each.makes_machines for place in each.places()]
+        return _each_once([*configured, *self.index.places(), *self._local_if_used()])
 
     def place_of(self, description: Json) -> Place:
         """The place that a record names. How to reach it is never taken from the record."""
@@ -93,3 +102,14 @@ class Workspace:
 
     def _adopted(self) -> list[Place]:
         return list(self._providers)
+
+    def _local_if_used(self) -> list[Place]:
+        (local,) = self.provider(self.config.find_targets("local")[0]).places()
+        return [local] if os.path.isdir(paths.project_folder(os.path.expanduser(local.root), self.project.name)) else []
+
+
+def _each_once(places: list[Place]) -> list[Place]:
+    first: dict[object, Place] = {}
+    for place in places:
+        first.setdefault(place.key, place)
+    return list(first.values())

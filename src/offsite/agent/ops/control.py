@@ -19,6 +19,15 @@ def stop(session: Session, refs: List[Json]) -> List[Json]:
     return stop_runs([records.locate(session.root, ref) for ref in refs])
 
 
+def write_off(session: Session, refs: List[Json]) -> List[Json]:
+    """On the user's word, for runs whose processes cannot be checked. Any that does live will see the stop request."""
+    runs = [records.locate(session.root, ref) for ref in refs]
+    for attempt in (run.latest() for run in runs):
+        attempt.request_stop()
+        ending.conclude_vanished(attempt, dict(make_end("lost", "written_off", "Given up on request."), next=False))
+    return views.observe(runs)
+
+
 def withdraw(session: Session, ref: Json) -> bool:
     """Ends a run that has never started, so that it may start elsewhere. False if it is too late."""
     attempt = records.locate(session.root, ref).latest()

@@ -24,12 +24,13 @@ def probe(
 ) -> Json:
     """All that a launch needs to know of a host, in one round trip."""
     session.answer_soon()
-    scheduler = choose_scheduler(target)
+    kind = choose_scheduler(target)
+    scheduler = scheduler_named(kind, target)
     scratch = paths.scratch_folder(target, session.root)
     store = paths.code_store(session.root, project)
     answer = {
-        "scheduler": scheduler,
-        "spreads": scheduler_named(scheduler, target).queues_attempts,
+        "scheduler": kind,
+        "spreads": scheduler.queues_attempts,
         "store": store,
         "data_store": paths.data_store(scratch, project),
         "known": known_snapshots(store),
@@ -37,7 +38,10 @@ def probe(
     }
     try:
         session.require_installed()
-        return dict(answer, offer=scheduler_named(scheduler, target).offer(job, gpus, compare)._asdict())
+        offer = scheduler.offer(job, gpus, compare)
+        if offer.room:
+            scheduler.expect_launch()
+        return dict(answer, offer=offer._asdict())
     except (OffsiteError, OSError) as error:
         return dict(answer, error=encode_error(as_error(error)))
 
@@ -58,7 +62,7 @@ def start(
     """
     session.require_installed()
     scheduler = scheduler_of(common)
-    planned = [_plan(session, dict(common, **run)) for run in runs]
+    planned = [_plan(session, dict(common, **run), fresh) for run in runs]
     _check_host(planned[0][1])
     scheduler.reserve(planned[0][1], may_queue)
     made: List[Attempt] = []
@@ -94,11 +98,15 @@ def set_aside(session: Session, refs: List[Json], suffix: str) -> None:
         run = records.locate(session.root, ref)
         if views.observe([run])[0].get("ended") is False:
             raise _name_taken(run)
-        name, slash, trial = run.name.partition("/")
-        os.rename(run.path, records.run_named(session.root, ref["project"], name + "~" + suffix + slash + trial).path)
+        _rename_aside(session, ref["project"], run, suffix)
 
 
-def _plan(session: Session, draft: Json) -> Tuple[RunFolder, Json]:
+def _rename_aside(session: Session, project: str, run: RunFolder, suffix: str) -> None:
+    name, slash, trial = run.name.partition("/")
+    os.rename(run.path, records.run_named(session.root, project, name + "~" + suffix + slash + trial).path)
+
+
+def _plan(session: Session, draft: Json, fresh: bool) -> Tuple[RunFolder, Json]:
     after, supersedes = draft.pop("after"), draft.pop("supersedes", False)
     if draft["rank"]:
         run = records.rank_of(session.root, draft["project"], draft["id"], draft["rank"])
@@ -110,6 +118,9 @@ def _plan(session: Session, draft: Json) -> Tuple[RunFolder, Json]:
     identity = run.identity()
     if identity and supersedes and identity["id"] == draft["id"] and run.numbers() == [1] and run.top().withdraw():
         files.remove_tree(run.path)
+        identity = None
+    if identity and fresh and not after and run.top().moved():  # the run itself has been set aside where it now is
+        _rename_aside(session, draft["project"], run, identity["id"][:4])
         identity = None
     if identity is None and not after:
         return run, _complete(session, draft, None, 1)

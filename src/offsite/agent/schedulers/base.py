@@ -72,6 +72,9 @@ class Scheduler(abc.ABC):
     def offer(self, job: Json, gpus: Optional[Json], compare: bool) -> Offer:
         """On every launch's hot path. `room` need only be exact if `compare` is set."""
 
+    def expect_launch(self) -> None:  # noqa: B027
+        """There is room, so a launch may follow in a round trip. Whatever this starts must end with the agent."""
+
     def render(self, specs: Sequence[Json]) -> Optional[str]:
         """The exact script that `submit` would hand over, for a dry run."""
         return None

@@ -1,14 +1,13 @@
 """Plain hosts: a first-come queue for this host's GPUs."""
 
-import json
+import contextlib
 import os
 import signal
 import socket
-import subprocess
 import time
 from typing import Dict, List, Optional, Sequence
 
-from .. import claims, gpus, host, processes
+from .. import claims, gpus, host, processes, standby
 from ..errors import BusyError, OffsiteError
 from ..records import Attempt, make_end
 from ..tools import find_tool
@@ -39,17 +38,6 @@ class Claimed(Allocation):
     def release(self) -> None:
         claims.release(self.sockets)
 
-    def to_word(self) -> str:
-        cards = self.cards and [{"index": card["index"], "uuid": card["uuid"]} for card in self.cards]
-        return json.dumps([cards, self.descriptors])
-
-    @classmethod
-    def from_word(cls, word: str) -> "Claimed":
-        cards, descriptors = json.loads(word)
-        for descriptor in descriptors:
-            os.set_inheritable(descriptor, False)
-        return cls(cards, [socket.socket(socket.AF_UNIX, fileno=descriptor) for descriptor in descriptors])
-
 
 class Direct(Scheduler):
     queues_attempts = False
@@ -72,6 +60,9 @@ class Direct(Scheduler):
             return Offer(1, 1)
         return _offer(cards, job, gpus or {"count": 1, "type": None})
 
+    def expect_launch(self) -> None:
+        standby.prepare()
+
     def reserve(self, spec: Json, may_queue: bool) -> None:
         self._reserved = self._try_to_claim(spec, None)
         if self._reserved is None and not may_queue:
@@ -79,31 +70,23 @@ class Direct(Scheduler):
             raise BusyError("The GPUs are taken.", why, "Leave out --no-queue to wait for them.", "no_free_gpus")
 
     def submit(self, attempts: Sequence[Attempt]) -> List[str]:
-        from .. import terminal
-
         reserved, self._reserved = self._reserved, None
         try:
             for attempt in attempts:
                 if attempt.spec["job"]["tmux"]:
+                    from .. import terminal
+
                     terminal.open_session(attempt)
-            dispatcher = subprocess.Popen(
-                host.agent_command("dispatcher", reserved.to_word() if reserved else ""),
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                pass_fds=reserved.descriptors if reserved else (),
-                start_new_session=True,
-                cwd="/",
-            )
+            dispatcher = standby.take()
+            owner = processes.identify(dispatcher.process.pid)
+            for attempt in attempts:
+                attempt.record_submission({"owner": owner}, sync=False)
+            turns = [[attempt.run.path, attempt.number, attempt.spec["launch"]] for attempt in attempts]
+            orders = {"turns": turns, "reserved": reserved and {"cards": reserved.cards}}
+            dispatcher.hand_over(orders, reserved.descriptors if reserved else ())
         finally:
             if reserved:
                 reserved.release()
-        assert dispatcher.stdin
-        with dispatcher.stdin as orders:
-            owner = processes.identify(dispatcher.pid)
-            for attempt in attempts:
-                attempt.record_submission({"owner": owner}, sync=False)
-            orders.write(json.dumps([[a.run.path, a.number, a.spec["launch"]] for a in attempts]).encode())
         if reserved is None:
             attempts[0].update_status(waits=True)
         if self.target["kind"] == "local" and _looks_like_login_node():
@@ -147,7 +130,8 @@ class Direct(Scheduler):
                     except OffsiteError as error:
                         why = "Waiting for the driver: {} {}".format(error.fact, error.evidence)
                     if why != said:
-                        attempt.update_status(waits=True, message=why)
+                        with contextlib.suppress(OSError):  # a full disk must not end the wait
+                            attempt.update_status(waits=True, message=why)
                         said = why
                 time.sleep(LOOK_SECONDS)
             return None
@@ -199,7 +183,7 @@ class Direct(Scheduler):
         known = [owner for owner in owners if owner] or [attempt.spec["launcher"]]
         alive = [processes.is_alive(owner) for owner in known]
         if None in alive:
-            return Sighting(None, "It runs on {}, which shares this disk.".format(attempt.spec["place"]["host"]))
+            return Sighting(None, "It was started on another machine, {}.".format(known[0]["machine"].split()[0]))
         if any(alive) and any(owners):
             if started:
                 return Sighting(True)

@@ -85,6 +85,8 @@ def push(
     if not (place and place.ssh):
         place, to = None, os.path.expandvars(os.path.expanduser(to))
     folder, name = to, ""
+    if place:
+        open_channel(place)  # it logs in while the files are listed
     if not os.path.isdir(location):
         name = os.path.basename(location)
         is_folder = open_channel(place).call("tree.is_folder", path=to) if place else os.path.isdir(to)

@@ -2,7 +2,7 @@
 
 import json
 
-from lab import BOARD, PYTHON
+from lab import BOARD, PYTHON, held, wait_until
 
 # Runs the real command, and notes each wait for a host's reply and the bytes that were written to hosts.
 COUNTING = """
@@ -71,6 +71,20 @@ def test_a_warm_launch_is_two_round_trips_no_login_and_one_file(client, pool):
     assert len(pool[2].gpus.calls()) - readings == 4
     assert counted(client, "ps")[0] == {host.name: ["status.listing"] for host in pool}
     assert counted(client, "gpus")[0] == {host.name: ["status.survey"] for host in pool}
+
+
+def test_the_dispatcher_starts_at_the_probe_and_goes_if_no_launch_follows(client, pool):
+    def dispatchers(host):
+        return [each for each in host.processes() if "dispatcher" in each.command]
+
+    pool[1].gpus.occupy(0, 1)
+    follower = client.spawn("run", "--on", "gpu-*", *held()).wait_for("ready")
+    wait_until(lambda: dispatchers(pool[2]), "a dispatcher on the free host that was not chosen")
+    assert not dispatchers(pool[1])
+
+    client.machine.lab.open_gate()
+    follower.wait().check()
+    wait_until(lambda: not any(map(dispatchers, pool)), "every dispatcher to end")
 
 
 def test_a_sweep_costs_the_round_trips_and_scheduler_calls_of_one_run(client, slurm):

@@ -18,6 +18,4 @@ def __getattr__(name: str) -> object:
     from . import _api
     from .agent import errors
 
-    # This also puts the function `runs` in place of the private package that importing the API has bound to the name.
-    globals().update({each: getattr(errors if each.endswith("Error") else _api, each) for each in __all__})
-    return globals()[name]
+    return getattr(errors if name.endswith("Error") else _api, name)

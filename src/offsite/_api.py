@@ -8,12 +8,12 @@ from typing import Any
 from .agent.errors import BusyError
 from .channel.connection import close_local_channels
 from .config.flags import plain
-from .runs import control, find, follow
-from .runs.draft import new_request
-from .runs.launch import Launch, Manner
-from .runs.report import Reporter
-from .runs.survey import survey
-from .runs.workspace import Workspace
+from .operations import control, find, follow
+from .operations.draft import new_request
+from .operations.launch import Launch, Manner
+from .operations.report import Reporter
+from .operations.survey import survey
+from .operations.workspace import Workspace
 
 
 class Run:
@@ -68,7 +68,7 @@ class Run:
 
     def pull(self, to: str | os.PathLike[str] | None = None, *, latest: str | None = None) -> Path:
         """Returns the folder, or with `latest` the newest file that matches that glob."""
-        from .runs.results import pull_runs
+        from .operations.results import pull_runs
 
         (pulled,) = pull_runs([self._now()], Reporter(), Path(to) if to else None, latest)
         return Path(pulled.path or pulled.folder)
@@ -79,7 +79,7 @@ class Run:
 
     def resume(self, *arguments: str, sync: bool = False, **keys: Any) -> "Run":
         """Starts the next attempt, with any keys changed, and returns once it has started or is queued."""
-        from .runs.resume import plan_resume
+        from .operations.resume import plan_resume
 
         close_local_channels()
         (self._found,) = plan_resume([self._now()], _flags(keys), list(arguments), sync, Manner(), Reporter()).start()

@@ -6,7 +6,7 @@ from offsite.agent.errors import UsageError
 from offsite.config.keys import Job
 from offsite.config.project import Project
 from offsite.config.sweeps import parse_grid
-from offsite.runs.sweeps import trials_for
+from offsite.operations.sweeps import trials_for
 
 FILES = {
     "s.json": """{"description": "two", "base": {"lr": 1e-4, "python": 3.10, "norm": "no", "amp": true},

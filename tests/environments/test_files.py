@@ -12,8 +12,8 @@ from offsite.agent.environments.project import Project
 from offsite.agent.environments.requirements import Requirements
 from offsite.agent.errors import OffsiteError
 from offsite.config.keys import EnvironmentKeys, Job, Target
-from offsite.runs.environments import choose_environment
-from offsite.runs.requirements import Export, requirements_text
+from offsite.operations.environments import choose_environment
+from offsite.operations.requirements import Export, requirements_text
 
 AWKWARD_TOML = r'''
 top = "a # b \" \u00e9 \\"  # comment

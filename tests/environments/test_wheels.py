@@ -7,7 +7,7 @@ from lab.containers import CONTAINER_TOOLS
 from lab.packages import write_wheel
 
 from offsite.agent.errors import UsageError
-from offsite.runs.wheels import download
+from offsite.operations.wheels import download
 
 ARM_HOST = {
     "glibc": "2.28",

@@ -2,8 +2,8 @@
 
 import pytest
 
-from offsite.runs.details import Details, log_lines
-from offsite.runs.diagnosis import diagnose
+from offsite.operations.details import Details, log_lines
+from offsite.operations.diagnosis import diagnose
 
 SPEC = {"name": "x", "work": "/w", "cwd": "/w/src", "skipped": [".env", "data/", "src/my set.bin", "src/secret.py"]}
 LAUNCHER = """Traceback (most recent call last):

@@ -11,7 +11,7 @@ async def drive():
     """Runs on the client's machine, from its source text."""
     import asyncio
 
-    from offsite.runs.workspace import Workspace
+    from offsite.operations.workspace import Workspace
     from offsite.top.app import Top
     from offsite.top.feed import Feed
 

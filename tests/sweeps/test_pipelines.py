@@ -3,7 +3,7 @@ from lab import BOARD, wait_until
 
 from offsite.agent.errors import UsageError
 from offsite.config.pipelines import read_pipeline
-from offsite.runs.pipeline_plan import Selection
+from offsite.operations.pipeline_plan import Selection
 
 PREPARE = f"""
     [jobs.collect]

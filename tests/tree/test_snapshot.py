@@ -6,8 +6,8 @@ from tree.helpers import contents, write
 
 from offsite.agent.errors import OffsiteError, UsageError
 from offsite.agent.tree import store as code
-from offsite.runs.report import Reporter
-from offsite.runs.snapshot import send_snapshot, take_snapshot
+from offsite.operations.report import Reporter
+from offsite.operations.snapshot import send_snapshot, take_snapshot
 
 
 def git(folder, *words):

@@ -16,8 +16,8 @@ from offsite.agent.tree.entries import STAGING, Entry, glob_matcher, read_tree
 from offsite.agent.tree.receiver import Receiver
 from offsite.agent.tree.source import source_of
 from offsite.channel.transfer import transfer
-from offsite.runs.home import Home, windows_name
-from offsite.runs.report import Reporter
+from offsite.operations.home import Home, windows_name
+from offsite.operations.report import Reporter
 
 MB = 2**20
 BIG = random.Random(1).randbytes(8 * MB)

@@ -16,9 +16,9 @@ from offsite.agent.tree.data import collect_data, link_data
 from offsite.agent.tree.disk import Folder
 from offsite.config.keys import Job, Target
 from offsite.config.project import Project
-from offsite.runs.data import send_data
-from offsite.runs.report import Reporter
-from offsite.runs.snapshot import send_snapshot, take_snapshot
+from offsite.operations.data import send_data
+from offsite.operations.report import Reporter
+from offsite.operations.snapshot import send_snapshot, take_snapshot
 
 
 class Run:

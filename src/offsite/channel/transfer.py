@@ -10,7 +10,7 @@ from ..agent.tree.source import Want, covered, read_wants, want_packets
 from .connection import Channel
 
 if TYPE_CHECKING:
-    from ..runs.report import Reporter
+    from ..operations.report import Reporter
 
 
 class Sender(Protocol):

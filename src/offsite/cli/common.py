@@ -12,14 +12,14 @@ from . import set_debug
 from .console import say, styled
 
 if TYPE_CHECKING:
-    from ..runs.workspace import Workspace
+    from ..operations.workspace import Workspace
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @functools.cache
 def workspace() -> "Workspace":
-    from ..runs.workspace import Workspace
+    from ..operations.workspace import Workspace
 
     return Workspace()
 

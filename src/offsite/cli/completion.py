@@ -50,7 +50,7 @@ def candidates(kind: str, start: str) -> list[str]:
 def _names(kind: str) -> list[str]:
     from ..config.load import load
     from ..config.ssh_hosts import known_aliases
-    from ..runs.index import Index
+    from ..operations.index import Index
 
     config = load()
     if kind == "runs":

@@ -14,8 +14,8 @@ from .console import Console, plain, print_json, say, styled
 @json_option
 def stop(names: tuple[str, ...], everything: bool, force: bool, on: str | None, as_json: bool) -> int:
     """End runs or sweeps, and return once they are gone. The job gets SIGTERM, and SIGKILL after its grace."""
-    from ..runs import control, find
-    from ..runs.placement import describe_skip
+    from ..operations import control, find
+    from ..operations.placement import describe_skip
     from . import summary
 
     if bool(names) == everything:
@@ -45,7 +45,7 @@ def rm(names: tuple[str, ...], force: bool, on: str | None, as_json: bool) -> No
 
     Pulled results, an archive, a fixed output folder and an in-place folder stay.
     """
-    from ..runs import control, find
+    from ..operations import control, find
 
     runs = [found for name in names for found in find.select(workspace(), name, on, exact=True)]
     if force:
@@ -63,7 +63,7 @@ def rm(names: tuple[str, ...], force: bool, on: str | None, as_json: bool) -> No
 @json_option
 def clean(on: str | None, dry_run: bool, as_json: bool) -> int:
     """Collect leftovers: what lost runs left running, unused code and environments, and forgotten cloud machines."""
-    from ..runs import control
+    from ..operations import control
 
     hosts = control.clean(workspace(), on, dry_run, Console())
     if as_json:

@@ -18,7 +18,7 @@ def doctor(on: str | None, as_json: bool) -> int:
 
     By default every configured target is checked, or this machine if there is none. Any fault gives exit status 125.
     """
-    from ..runs.checks import check_targets
+    from ..operations.checks import check_targets
 
     hosts = []
     for host in check_targets(workspace(), on):

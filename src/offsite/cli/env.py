@@ -24,11 +24,11 @@ def build(job: str | None, fresh: bool, as_json: bool, **options: Any) -> int:
     JOB defaults to the first in offsite.toml.
     """
     from ..agent.errors import OffsiteError
-    from ..runs.ahead import build_requests, job_or_first
-    from ..runs.attend import attend
-    from ..runs.control import remove
-    from ..runs.follow import exit_status
-    from ..runs.launch import Launch, Manner
+    from ..operations.ahead import build_requests, job_or_first
+    from ..operations.attend import attend
+    from ..operations.control import remove
+    from ..operations.follow import exit_status
+    from ..operations.launch import Launch, Manner
     from .console import print_error
 
     console, status, started, ended = Console(stdout_is_taken=True), 0, [], []
@@ -61,8 +61,8 @@ def build(job: str | None, fresh: bool, as_json: bool, **options: Any) -> int:
 @click.option("-o", metavar="KEY=VALUE", multiple=True, help="Override a key, such as modules_file or extras.")
 def export(job: str | None, to: str | None, provided: tuple[str, ...], check: bool, **options: Any) -> int:
     """Write the dependencies in pyproject.toml as a requirements file, less those that the modules provide."""
-    from ..runs.ahead import job_or_first
-    from ..runs.requirements import plan_export
+    from ..operations.ahead import job_or_first
+    from ..operations.requirements import plan_export
 
     plan = plan_export(
         workspace(), job_or_first(workspace(), job), flags_from(options), Path(to) if to else None, provided

@@ -12,7 +12,7 @@ from .console import Cell, print_json, print_table
 @json_option
 def gpus(on: str | None, as_json: bool) -> None:
     """Show each host's GPUs and who uses them, and each cluster's free GPUs and queue by partition."""
-    from ..runs.survey import survey
+    from ..operations.survey import survey
 
     hosts = survey(workspace(), on)
     if as_json:

@@ -15,7 +15,7 @@ def init(dry_run: bool) -> None:
     """Write a first offsite.toml from the project's files, its batch scripts and ~/.ssh/config."""
     from ..config.project import PROJECT_FILE
     from ..config.starter import draft_config
-    from ..runs.project_files import list_project
+    from ..operations.project_files import list_project
 
     config = workspace().config
     path = config.project.root / PROJECT_FILE

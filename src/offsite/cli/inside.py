@@ -12,7 +12,7 @@ from .console import Console
 from .options import flags_from, job_options
 
 if TYPE_CHECKING:
-    from ..runs.inside import Door
+    from ..operations.inside import Door
 
 worker_option = click.option("--worker", metavar="N", help="Which node, from 0. Default: 0.")
 vm_option = click.option("--vm", metavar="NAME", help="A kept cloud machine, in place of a run.")
@@ -27,8 +27,8 @@ def run_or_allocation(function: Function) -> Function:
 
 
 def doors_of(name: str | None, vm: str | None, on: str | None) -> "list[Door]":
-    from ..runs import inside
-    from ..runs.find import select_one
+    from ..operations import inside
+    from ..operations.find import select_one
 
     if vm and name:
         raise UsageError(f"Both the run {name} and --vm {vm} are given.", "", "Leave out one of the two.")
@@ -39,7 +39,7 @@ def doors_of(name: str | None, vm: str | None, on: str | None) -> "list[Door]":
 
 def enter(name: str | None, vm: str | None, on: str | None, worker: str | None, words: Sequence[str]) -> int:
     """Runs `words` in a run or on a machine, or without any a shell."""
-    from ..runs import inside
+    from ..operations import inside
 
     doors = inside.choose(doors_of(name, vm, on), worker, several=bool(words))
     return inside.execute(doors, words or inside.shell_words(doors[0]), Console())
@@ -48,7 +48,7 @@ def enter(name: str | None, vm: str | None, on: str | None, worker: str | None, 
 @contextlib.contextmanager
 def entered(purpose: str, name: str | None, worker: str | None, options: dict[str, Any]) -> "Iterator[Door]":
     """A live run, or else a new allocation for the named job or for none."""
-    from ..runs.inside import choose
+    from ..operations.inside import choose
 
     may_queue = not options.pop("no_queue")
     flags = flags_from({**{k: v for k, v in options.items() if k != "own_name"}, "name": options["own_name"]})
@@ -62,7 +62,7 @@ def entered(purpose: str, name: str | None, worker: str | None, options: dict[st
     elif not name and not resources and "vm" in flags and purpose == "shell":
         yield choose(doors_of(None, flags["vm"], flags.get("on")), worker)[0]
     else:
-        from ..runs.inside_allocation import allocation
+        from ..operations.inside_allocation import allocation
         from .summary import print_launched
 
         if worker not in (None, "0"):
@@ -73,7 +73,7 @@ def entered(purpose: str, name: str | None, worker: str | None, options: dict[st
 
 
 def _is_live(name: str) -> bool:
-    from ..runs.find import last_seen_at, runs_named
+    from ..operations.find import last_seen_at, runs_named
 
     runs = runs_named(workspace(), name, last_seen_at(workspace(), name)).runs
     return any(found.view["ended"] is False for found in runs)
@@ -122,7 +122,7 @@ def shell(name: str | None, worker: str | None, **options: Any) -> int:
 
     A new allocation is released when you leave, and also when the connection is lost.
     """
-    from ..runs import inside
+    from ..operations import inside
 
     with entered("shell", name, worker, options) as door:
         return inside.execute([door], inside.shell_words(door), Console())
@@ -133,7 +133,7 @@ def shell(name: str | None, worker: str | None, **options: Any) -> int:
 @on_option
 def attach(name: str | None, on: str | None) -> int:
     """Attach to the terminal of a run started with --tmux. Ctrl-B then D detaches; Ctrl-C reaches the job."""
-    from ..runs import inside_terminal
-    from ..runs.find import select_one
+    from ..operations import inside_terminal
+    from ..operations.find import select_one
 
     return inside_terminal.attach(select_one(workspace(), name, on))

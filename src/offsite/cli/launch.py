@@ -11,8 +11,8 @@ from .console import Console, print_json, say
 from .options import flags_from, job_options
 
 if TYPE_CHECKING:
-    from ..runs.find import Found
-    from ..runs.launch import Launch
+    from ..operations.find import Found
+    from ..operations.launch import Launch
 
 
 class JobOrCommand(click.Command):
@@ -59,8 +59,8 @@ def run(ctx: click.Context, /, words: tuple[str, ...], fresh: bool, replace: boo
 
     After the command's first word, every word is the command's. Ctrl-C stops a local run, and detaches from any other.
     """
-    from ..runs.draft import new_request
-    from ..runs.launch import Launch, Manner
+    from ..operations.draft import new_request
+    from ..operations.launch import Launch, Manner
 
     conduct = _Conduct(options)
     flags = flags_from(options)
@@ -97,9 +97,9 @@ def resume(name: str, arguments: tuple[str, ...], sync: bool, **options: Any) ->
 
     For a sweep, only the trials that did not succeed run again.
     """
-    from ..runs.find import select
-    from ..runs.launch import Manner
-    from ..runs.resume import plan_resume
+    from ..operations.find import select
+    from ..operations.launch import Manner
+    from ..operations.resume import plan_resume
 
     conduct = _Conduct(options)
     manner = Manner(queue=conduct.may_queue, dry_run=conduct.dry_run)
@@ -138,8 +138,8 @@ class _Conduct:
         return status
 
     def _confirm(self, launch: "Launch") -> int:
-        from ..runs.follow import Follower, exit_status, wait
-        from ..runs.report import Reporter
+        from ..operations.follow import Follower, exit_status, wait
+        from ..operations.report import Reporter
 
         def has_name(found: "Found") -> bool:
             return bool(found.view["wandb_run_name"] and found.view["state"] == "running")
@@ -161,8 +161,8 @@ class _Conduct:
         return exit_status(failed)
 
     def _attend(self, launch: "Launch") -> int:
-        from ..runs.attend import attend, bring_home
-        from ..runs.follow import exit_status
+        from ..operations.attend import attend, bring_home
+        from ..operations.follow import exit_status
 
         runs = attend(launch, self.console)
         summary.print_ends(runs)
@@ -175,8 +175,8 @@ class _Conduct:
 
     def _interrupted(self, launch: "Launch") -> int:
         from ..channel.connection import close_channels
-        from ..runs.control import stop
-        from ..runs.find import runs_named
+        from ..operations.control import stop
+        from ..operations.find import runs_named
 
         close_channels()
         name = launch.name

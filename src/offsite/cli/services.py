@@ -30,7 +30,7 @@ def forward(
 ) -> None:
     """Make a port of a live run's node reachable from this machine, and from nowhere else."""
     from ..channel.tunnel import listen
-    from ..runs import inside, services
+    from ..operations import inside, services
 
     if len(names) > 1 or not (names or vm):
         raise UsageError("`forward` needs one run and one port.", "", "For example: offsite forward RUN 8000")
@@ -48,8 +48,8 @@ def tensorboard(names: tuple[str, ...], local_port: int | None, on: str | None) 
 
     It runs on this machine, on copies of the event files that are kept up to date.
     """
-    from ..runs.find import distinct, select
-    from ..runs.tensorboard import serve
+    from ..operations.find import distinct, select
+    from ..operations.tensorboard import serve
 
     runs = distinct([found.require_readable() for name in names or [None] for found in select(workspace(), name, on)])
     serve(runs, local_port, Console(), _show)
@@ -67,7 +67,7 @@ def jupyter(name: str | None, worker: str | None, local_port: int | None, instal
       offsite jupyter --on hpc [JOB] --gpus 1 --time 4h
     """
     from ..channel.tunnel import listen
-    from ..runs import services
+    from ..operations import services
 
     if install_kernel:
         with entered("jupyter", name, worker, options) as door:

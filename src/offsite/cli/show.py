@@ -11,7 +11,7 @@ from .common import command, json_option, on_option, run_argument, workspace
 from .console import print_fields, print_json, state_cell, styled
 
 if TYPE_CHECKING:
-    from ..runs.find import Found
+    from ..operations.find import Found
 
 Fields = list[tuple[str, object]]
 NAMES_SHOWN, NOTES_SHOWN = 8, 4
@@ -28,8 +28,8 @@ def show(name: str | None, on: str | None, metric: str | None, as_csv: bool, as_
 
     RUN is a name, a unique prefix or a W&B run name. By default it is the project's latest run.
     """
-    from ..runs.details import describe
-    from ..runs.find import select
+    from ..operations.details import describe
+    from ..operations.find import select
 
     if as_csv and as_json:
         raise click.UsageError("Choose one of --csv and --json.")
@@ -46,7 +46,7 @@ def show(name: str | None, on: str | None, metric: str | None, as_csv: bool, as_
 
 def print_cause(found: "Found") -> None:
     """After a run has failed and its message has been printed: what there is to add, on stderr."""
-    from ..runs.details import describe
+    from ..operations.details import describe
 
     report = describe(found)
     said = (report["message"] or "").splitlines()
@@ -63,7 +63,7 @@ def cause_fields(report: Json) -> Fields:
 
 
 def _print_report(run: Json) -> None:
-    from ..runs.details import idle_warning
+    from ..operations.details import idle_warning
 
     hosts = ", ".join(run["hosts"] or filter(None, [run["host"]]))
     where = f" on {hosts}" if hosts else ""

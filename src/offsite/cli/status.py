@@ -11,7 +11,7 @@ from .common import command, json_option, on_option, run_argument, seconds, work
 from .console import Cell, Console, plain, print_json, print_table, say, state_cell, styled
 
 if TYPE_CHECKING:
-    from ..runs.find import Found
+    from ..operations.find import Found
 
 TRIALS_LISTED = 12
 
@@ -23,11 +23,11 @@ TRIALS_LISTED = 12
 @json_option
 def ps(name: str | None, on: str | None, everything: bool, as_json: bool) -> None:
     """List this project's live and recent runs, or one sweep's trials. A ? marks a state that could not be checked."""
-    from ..runs.find import Listing, list_runs, select
+    from ..operations.find import Listing, list_runs, select
 
     listing = Listing(select(workspace(), name, on), {}) if name else list_runs(workspace(), on, everything)
     for place, error in listing.silent.items():
-        from ..runs.placement import describe_skip
+        from ..operations.placement import describe_skip
 
         say(styled(describe_skip(place, error), "yellow"))
     if as_json:
@@ -54,8 +54,8 @@ def ps(name: str | None, on: str | None, everything: bool, as_json: bool) -> Non
 @on_option
 def logs(name: str | None, follow: bool, attempt: int | None, tail: int | None, on: str | None) -> None:
     """Print a run's output. For a sweep, each trial's in turn."""
-    from ..runs.find import select
-    from ..runs.follow import Follower
+    from ..operations.find import select
+    from ..operations.follow import Follower
 
     runs = select(workspace(), name, on)
     for found in runs:
@@ -83,8 +83,8 @@ def logs(name: str | None, follow: bool, attempt: int | None, tail: int | None, 
 @json_option
 def wait(name: str | None, timeout: float | None, on: str | None, as_json: bool) -> int:
     """Block until a run's last attempt, or a sweep's last trial, has ended, and exit as it did."""
-    from ..runs import follow
-    from ..runs.find import select
+    from ..operations import follow
+    from ..operations.find import select
     from . import summary
 
     runs = [found.require_readable() for found in select(workspace(), name, on)]

@@ -13,8 +13,8 @@ from ..agent.wire import Json
 from .console import STATE_COLOURS, Console, plain, print_fields, print_json, say, styled
 
 if TYPE_CHECKING:
-    from ..runs.find import Found
-    from ..runs.launch import Launch
+    from ..operations.find import Found
+    from ..operations.launch import Launch
 
 SKIPPED_SHOWN = 6
 
@@ -84,7 +84,7 @@ def print_ends(runs: Sequence["Found"], with_tail: bool = False) -> None:
     (found,) = runs
     view = found.view
     if with_tail and view["started_at"]:
-        from ..runs.follow import Follower
+        from ..operations.follow import Follower
 
         with contextlib.suppress(OffsiteError):
             offset = found.channel.call("status.tail", ref=found.ref, attempt=view["attempt"], lines=15)
@@ -126,7 +126,7 @@ def _fields(launch: "Launch", sent: str) -> list[tuple[str, object]]:
 
 
 def _print_notices(launch: "Launch") -> None:
-    from ..runs.placement import describe_skip
+    from ..operations.placement import describe_skip
 
     job = launch.draft.job
     notices = [*launch.draft.notices, *launch.submission.notices]

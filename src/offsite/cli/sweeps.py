@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 
 from ..config.units import format_duration
-from ..runs.find import Found
-from ..runs.ranking import Ranking, Standing, rank_trials
-from ..runs.sweeps import varying_keys
+from ..operations.find import Found
+from ..operations.ranking import Ranking, Standing, rank_trials
+from ..operations.sweeps import varying_keys
 from .console import Cell, plain, print_json, print_table, say, state_cell, styled
 
 

@@ -15,7 +15,7 @@ from .console import Console, plain, print_error, print_json, say
 
 if TYPE_CHECKING:
     from ..channel.place import Place
-    from ..runs.results import Pulled
+    from ..operations.results import Pulled
 
 
 def _rate(_: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
@@ -68,7 +68,7 @@ def pull(
     Only what has changed travels. A local edit is never overwritten, and pulling from a live run is safe.
     """
     from ..agent.tree.source import CHANGED, GONE
-    from ..runs import find, results
+    from ..operations import find, results
 
     _prepare(dry_run)
     options = (Console(), to and to.expanduser(), latest, bwlimit, dry_run)
@@ -128,7 +128,7 @@ def push(path: Path, on: str | None, to: str | None, bwlimit: int | None, dry_ru
 
     Only what has changed travels, an interrupted copy resumes, and nothing is deleted.
     """
-    from ..runs import data
+    from ..operations import data
 
     if on is None and to is None:
         raise click.UsageError("Say where: --on TARGET, or --to a mounted folder.")

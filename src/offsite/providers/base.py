@@ -9,8 +9,8 @@ from ..channel.place import Place
 from ..config.keys import Job, Target
 
 if TYPE_CHECKING:
-    from ..runs.find import Found
-    from ..runs.report import Reporter
+    from ..operations.find import Found
+    from ..operations.report import Reporter
 
 
 class Provider:

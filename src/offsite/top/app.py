@@ -17,8 +17,8 @@ from textual.widgets import DataTable, Footer, Static
 
 from ..agent.errors import as_error
 from ..cli.console import plain
-from ..runs.find import Found
-from ..runs.report import Reporter
+from ..operations.find import Found
+from ..operations.report import Reporter
 from . import panels
 from .feed import Feed
 
@@ -107,7 +107,7 @@ class Top(App[None]):
         self._draw_closeup()
 
     def action_stop(self) -> None:
-        from ..runs.control import stop
+        from ..operations.control import stop
 
         def end(run: Found) -> str:
             return f"{run.name} {stop([run], Reporter())[0].view['state']}."
@@ -118,7 +118,7 @@ class Top(App[None]):
             )
 
     def action_pull(self) -> None:
-        from ..runs.results import pull_runs
+        from ..operations.results import pull_runs
 
         def pull(run: Found) -> str:
             (pulled,) = pull_runs([run], Reporter())

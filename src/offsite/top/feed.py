@@ -8,10 +8,10 @@ from ..agent.errors import OffsiteError, as_error
 from ..agent.wire import Json
 from ..channel.connection import open_channel
 from ..channel.place import Place
-from ..runs import details
-from ..runs.find import RECENT_RUNS, Found, accept, distinct
-from ..runs.survey import gpu_places, survey_host
-from ..runs.workspace import Workspace
+from ..operations import details
+from ..operations.find import RECENT_RUNS, Found, accept, distinct
+from ..operations.survey import gpu_places, survey_host
+from ..operations.workspace import Workspace
 
 LOG_SECONDS, HOST_SECONDS = 1.0, 2.0
 CLUSTER_SECONDS = 15.0  # a scheduler is a shared resource

@@ -8,9 +8,9 @@ from rich.text import Text
 from ..agent.wire import Json
 from ..cli.console import plain, state_cell
 from ..config.units import format_duration
-from ..runs import details
-from ..runs.diagnosis import diagnose
-from ..runs.find import Found
+from ..operations import details
+from ..operations.diagnosis import diagnose
+from ..operations.find import Found
 from .feed import Closeup
 
 RUN_COLUMNS = ("NAME", "STATE", "HOST", "GPUS", "TIME", "LEFT", "NOTE")

@@ -1,4 +1,4 @@
-"""Both ends of a move. runs/move.py has the order of the steps.
+"""Both ends of a move. operations/move.py has the order of the steps.
 
 A run's moves are numbered. The destination gathers the history in a draft that no listing shows, and
 `arrival.json` in it says that all has arrived. Only then is the source marked, and the draft renamed into place.

@@ -7,7 +7,7 @@ import msgspec
 from offsite.agent.errors import OffsiteError, UsageError
 from offsite.agent.wire import Json
 from offsite.channel.parallel import in_parallel
-from offsite.runs.report import Reporter
+from offsite.operations.report import Reporter
 
 from .. import REGISTRY
 from .machine import Machine
@@ -15,7 +15,7 @@ from .order import Order, check_name
 from .provider import GoogleProvider, how_to_reach
 
 if TYPE_CHECKING:
-    from offsite.runs.workspace import Workspace
+    from offsite.operations.workspace import Workspace
 
 
 class Owned(NamedTuple):

@@ -16,7 +16,7 @@ from offsite.channel.connection import open_channel
 from offsite.channel.parallel import all_of, in_parallel
 from offsite.channel.place import Place
 from offsite.config.keys import Target
-from offsite.runs.report import Reporter
+from offsite.operations.report import Reporter
 
 from . import access, gcloud, ledger
 from .holding import Hold

@@ -25,7 +25,7 @@ from offsite.agent.wire import Json
 from offsite.channel.connection import Channel
 from offsite.channel.place import Place
 from offsite.channel.transfer import RemoteSource, transfer
-from offsite.runs.report import Reporter
+from offsite.operations.report import Reporter
 
 from .machines import bucket_at
 

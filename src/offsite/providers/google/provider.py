@@ -13,9 +13,9 @@ from offsite.agent.errors import OffsiteError, UsageError, as_error
 from offsite.agent.wire import Json
 from offsite.channel.place import Place
 from offsite.config.keys import Job, Target
+from offsite.operations.find import Found, runs_named
+from offsite.operations.report import Reporter
 from offsite.providers.base import Provider
-from offsite.runs.find import Found, runs_named
-from offsite.runs.report import Reporter
 
 from . import ledger
 from .machine import Fleet, Machine, Terms

@@ -11,7 +11,7 @@ from offsite.agent.wire import Json
 from offsite.channel.connection import open_channel
 from offsite.channel.parallel import all_of
 from offsite.channel.place import Place
-from offsite.runs.report import Reporter
+from offsite.operations.report import Reporter
 
 from . import ledger
 from .machine import Machine, polls

@@ -5,7 +5,7 @@ import msgspec
 from offsite.agent.cloud.rest import Rest
 from offsite.agent.errors import UsageError
 from offsite.config.keys import GpuRequest, Job
-from offsite.runs.report import Reporter
+from offsite.operations.report import Reporter
 
 from . import catalog
 from .machine import Machine

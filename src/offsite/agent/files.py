@@ -86,6 +86,11 @@ def read_cache(path: str) -> Optional[Json]:
         return None
 
 
+def touch(path: str) -> None:
+    with contextlib.suppress(OSError), open(path, "ab"):
+        os.utime(path)
+
+
 def remove(path: str) -> None:
     with contextlib.suppress(FileNotFoundError):
         os.unlink(path)
@@ -109,6 +114,17 @@ def list_folder(path: str) -> List[str]:
         return os.listdir(path)
     except (FileNotFoundError, NotADirectoryError):
         return []
+
+
+def free_bytes(path: str) -> Optional[int]:
+    """What this user can still write on the disk of `path`. None if it reports no size, as some network disks do."""
+    import shutil
+
+    try:
+        usage = shutil.disk_usage(path)
+    except OSError:
+        return None
+    return usage.free if usage.total else None
 
 
 def sync_folder(path: str) -> None:

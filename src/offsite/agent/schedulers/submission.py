@@ -12,7 +12,7 @@ from ..wire import Json
 from .job_script import in_login_shell, job_script, submitter_variables
 from .listing import launch_tag
 from .options import Option
-from .traces import launch_folder, touch
+from .traces import launch_folder
 
 if TYPE_CHECKING:
     from .batch import BatchScheduler
@@ -136,7 +136,7 @@ class Launch:
     def _hand_over(self, slot: Slot, options: List[Option], script: str, may_split: bool) -> str:
         scheduler, name = self.scheduler, slot.tag + ".sh"
         files.replace_bytes(os.path.join(self.folder, name), os.fsencode(script), sync=False)
-        touch(os.path.join(self.folder, "submitting"))
+        files.touch(os.path.join(self.folder, "submitting"))
         env = submitter_variables(scheduler.commands.env, self.spec["job"]["secrets"], options)
         # Also as arguments, which outrank a profile's variables, and which every qsub heeds.
         words = [*scheduler.submit_words, *(word for option in options for word in option.words), name]

@@ -49,11 +49,6 @@ def has_run(attempt: Attempt) -> bool:
     return "keeper" in (attempt.started() or {})
 
 
-def touch(path: str) -> None:
-    with contextlib.suppress(OSError), open(path, "ab"):
-        os.utime(path)
-
-
 def age_of(path: str) -> Optional[float]:
     try:
         # Opening a file makes NFS ask its server.
@@ -69,7 +64,7 @@ def start_pulse(attempt: Attempt, stop: threading.Event) -> None:
             with contextlib.suppress(OSError):
                 os.utime(attempt.file("pulse"))
 
-    touch(attempt.file("pulse"))
+    files.touch(attempt.file("pulse"))
     threading.Thread(target=beat, daemon=True).start()
 
 
@@ -90,7 +85,7 @@ def has_settled(attempt: Attempt, job: Optional[Listed]) -> bool:
     if silence is None:
         silence = age_of(attempt.file("missed"))
     if silence is None:
-        touch(attempt.file("missed"))
+        files.touch(attempt.file("missed"))
     return (silence or 0) >= patience
 
 

@@ -51,7 +51,7 @@ def test_a_lost_node_is_followed_and_a_qdel_is_not(client, pbs):
     command = "echo started $OFFSITE_ATTEMPT; sleep 600"
     client.json("run", "-d", "--on", "pbs", "--name", "long", "--attempts", "3", "--time", "1h", "bash", "-c", command)
     client.wait_for_log("long", "started 1")
-    pbs.nodes[0].power_off()
+    pbs.lose(pbs.nodes[0])
     client.wait_for_log("long", "started 2")
     pbs.sh(f"qdel {client.show('long')['job_id']}").check()
     assert client.wait_for_state("long", "stopped")["attempt"] == 2
@@ -65,6 +65,9 @@ def test_a_qdel_that_kills_before_the_end_is_written_is_no_lost_node(client, pbs
     command = "trap 'echo deaf' TERM; echo started; while :; do sleep 0.1; done"
     client.json("run", "-d", "--on", "pbs", "--name", "deaf", "--attempts", "2", "bash", "-c", command)
     client.wait_for_log("deaf", "started")
+    pbs.server.jobs[1].options["-h"] = ""  # Held, or it would clear up after the first.
     pbs.sh("qdel 0.pbs").check()
+    wait_until(lambda: not pbs.nodes[0].strays(), pbs.nodes[0].strays)
+    del pbs.server.jobs[1].options["-h"]
     assert client.wait_for_state("deaf", "stopped")["attempt"] == 1
     wait_until(lambda: not pbs.jobs(), pbs.jobs)

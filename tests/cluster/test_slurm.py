@@ -111,6 +111,43 @@ def test_the_cluster_in_sbatchs_reply_is_kept(hpc, slurm):
     hpc.run("stop", run["name"]).check()
 
 
+@pytest.mark.parametrize(("then", "now"), [("alpha", "beta"), ("", "beta")])
+def test_the_cluster_that_a_variable_chose_is_kept(lab, slurm, then, now):
+    client = lab.client(machine=slurm.login)
+    client.configure('[targets.here]\nkind = "slurm"\ncluster_command = "true"')
+    slurm.intercept("sbatch", "echo 424242")
+    row = "424242|CANCELLED by 0|0:0|$(date +%s)|$(date +%s)|r"
+    slurm.intercept("sacct", f'[ "$1" = {"--clusters=alpha" if then else "--noheader"} ] && echo "{row}"')
+    slurm.intercept("squeue", "exit 1")
+    client.run("run", "-d", "--on", "here", "--name", "r", "true", env={"SLURM_CLUSTERS": then} if then else {}).check()
+    slurm.intercept("squeue", f'[ "$SLURM_CLUSTERS" = "{then}" ]')
+    assert json.loads(client.run("show", "r", "--json", env={"SLURM_CLUSTERS": now}).stdout)["state"] == "stopped"
+
+
+def test_a_warning_near_the_limit_and_a_preemption_in_a_cancels_words_keep_the_chain(hpc, slurm):
+    script = """\
+        #!/bin/bash
+        #SBATCH --time=5 --signal=B:USR1@300
+        trap 'exit 0' USR1
+        [ $OFFSITE_ATTEMPT = 1 ] && scancel --batch --signal=USR1 $SLURM_JOB_ID
+        [ $OFFSITE_ATTEMPT = 2 ] && scancel $SLURM_JOB_ID
+        [ $OFFSITE_ATTEMPT = 3 ] || { sleep 600 & wait; }
+    """
+    hpc.write("train.sbatch", script)
+    slurm.intercept("scontrol", "echo PreemptTime=2026-01-01T00:00:00")
+    hpc.run("run", "--on", "hpc", "--name", "w", "--attempts", "3", "train.sbatch").check()
+    ends = sorted(slurm.login.path("~/.offsite").glob("projects/*/runs/w/attempts/*/end.json"))
+    assert [json.loads(end.read_text())["reason"] for end in ends] == ["time_limit", "preempted", "exited"]
+
+
+def test_a_total_of_gpus_is_not_asked_of_each_node(hpc):
+    words = ["--nodes", "2", "--gpus", "4", "-o", "gpu_flag=gpus", "-o", "grace=1s"]
+    detach(hpc, "--on", "hpc", "--name", "r", *words, "bash", "-c", "echo has $CUDA_VISIBLE_DEVICES; sleep 600")
+    hpc.wait_for_log("r", "[node 1] has 0,1,2,3")
+    assert hpc.run("exec", "r", "--worker", "1", "--", "hostname").check().stdout == "node2\n"
+    hpc.run("stop", "r").check()
+
+
 @pytest.mark.parametrize("target", ["hpc", "torque"])
 def test_a_sweep_is_an_array_within_the_sites_limit(hpc, slurm, target):
     tool = {"hpc": "sbatch", "torque": "qsub"}[target]

@@ -55,6 +55,11 @@ class Pbs:
         """The state of each job that is not over, by id."""
         return {job.id: job.state for job in self.server.jobs if job.state != self.server.over}
 
+    def lose(self, node):
+        """Cut a node's power. The server must not see its tasks die while the node still counts as on."""
+        with self.server.lock:
+            node.power_off()
+
     def close(self):
         self._closed.set()
         self._clock.join()

@@ -62,26 +62,30 @@ def _remove_containers(attempt: Attempt) -> None:
         attempt.note("A container may be left: {}".format(as_error(error)))
 
 
-def conclude_vanished(attempt: Attempt, explanation: Optional[Json]) -> Json:
-    """For an attempt that is proven gone and has no end."""
+def conclude_vanished(attempt: Attempt, explanation: Optional[Json]) -> Optional[Json]:
+    """For an attempt that is proven gone and has no end. None while someone else is copying its results."""
     if not attempt.withdraw():
         keeper = (attempt.started() or {}).get("keeper") or {}
         if processes.is_alive(keeper) is not None:
             clear_node(attempt, own_descendants=False)
     fallback = explanation or make_end("lost", "node_lost", "The job ended without leaving a record.")
     files.remove(attempt.file("reserve"))
-    # Many may find it gone at once. The copy takes long, so only the first of them makes it.
-    return conclude(attempt, fallback, saves=files.create_json(attempt.file("saving"), {}))
+    if not _has_results_to_save(attempt):
+        return conclude(attempt, fallback)
+    from .saving import turn_to_save
+
+    with turn_to_save(attempt) as is_ours:
+        return conclude(attempt, fallback) if is_ours else attempt.end()
 
 
-def conclude(attempt: Attempt, fallback: Json, cancel_rest: bool = True, saves: bool = True) -> Json:
+def conclude(attempt: Attempt, fallback: Json, cancel_rest: bool = True) -> Json:
     """Safe to call twice, and from two hosts: the first end to be written stands."""
     end = attempt.end()
     if end:
         return end
     spec = attempt.spec
     end = outcome(attempt, fallback)
-    if saves and spec["rank"] == 0 and not (attempt.started() or {}).get("withdrawn"):
+    if _has_results_to_save(attempt):
         end = _save_results(attempt, end)
     secrets = {}
     if not end["next"]:
@@ -91,6 +95,12 @@ def conclude(attempt: Attempt, fallback: Json, cancel_rest: bool = True, saves: 
     if files.create_json(attempt.file("end.json"), dict(end, at=time.time())) and not end["next"]:
         _announce(attempt, secrets)
     return attempt.end() or end
+
+
+def _has_results_to_save(attempt: Attempt) -> bool:
+    spec = attempt.spec
+    is_wanted = spec["rank"] == 0 and bool(spec["fixed_output"] or spec["archive"])
+    return is_wanted and not (attempt.started() or {}).get("withdrawn")
 
 
 def _save_results(attempt: Attempt, end: Json) -> Json:

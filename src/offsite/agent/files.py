@@ -127,6 +127,13 @@ def free_bytes(path: str) -> Optional[int]:
     return usage.free if usage.total else None
 
 
+def exists_now(path: str) -> bool:
+    """NFS remembers for up to a minute that a file was missing, unless its folder is read."""
+    with contextlib.suppress(OSError):
+        os.listdir(os.path.dirname(path))
+    return os.path.exists(path)
+
+
 def sync_folder(path: str) -> None:
     # Windows and some network disks cannot sync a folder.
     with contextlib.suppress(OSError):

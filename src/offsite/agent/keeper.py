@@ -8,7 +8,7 @@ import signal
 import time
 from typing import Callable, List, Optional
 
-from . import ending, gang, host, processes, supervisor
+from . import ending, gang, host, processes, supervisor, watchdog
 from .errors import OffsiteError, as_error
 from .records import Attempt, RunFolder, make_end
 from .schedulers import scheduler_of
@@ -56,8 +56,10 @@ def keep(attempt: Attempt, allocation: Allocation, on_record: Optional[Callable[
             on_record = None
         if not ours:
             return 0
+        guard = watchdog.start(attempt)
         fallback = _supervised(attempt, allocation, meeting)
-        ending.clear_node(attempt, own_descendants=True)
+        ending.clear_node(attempt, own_descendants=True)  # which kills the watchdog too
+        guard.communicate()
         # Ranks that gave their GPUs back between attempts might never all hold them again.
         holds_on = meeting.size > 1 and ending.outcome(attempt, fallback)["next"]
         if not holds_on:
@@ -79,12 +81,20 @@ def _await_turn(run: RunFolder, number: int, launch: str) -> Optional[Attempt]:
         return None
     attempt = earlier[-1]
     while attempt.number < number:
-        # This job's start is the proof that the one before it is over.
-        end = attempt.end() or ending.conclude_vanished(attempt, _disappearance(attempt))
-        if not end["next"]:
+        if not _await_end(attempt)["next"]:
             return None
         attempt = attempt.follow_on()
     return attempt
+
+
+def _await_end(attempt: Attempt) -> Json:
+    """For the job that follows it. Someone else may be copying the results, which must not change meanwhile."""
+    explanation = attempt.end() or _disappearance(attempt)
+    while True:
+        end = attempt.end() or ending.conclude_vanished(attempt, explanation)
+        if end:
+            return end
+        time.sleep(1)
 
 
 def _disappearance(attempt: Attempt) -> Optional[Json]:

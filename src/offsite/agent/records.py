@@ -1,6 +1,6 @@
 """A run's folder, which is the truth about it. docs/records.md describes the files.
 
-There are no locks. Each decision is one file that only its first writer can create: the folder `attempts/N` (who
+Records need no locks. Each decision is one file that only its first writer can create: the folder `attempts/N` (who
 launches or moves the run next), `started.json` (whether attempt N runs) and `end.json` (how it ended).
 """
 
@@ -88,7 +88,7 @@ class Attempt:
 
     def stop_requested(self) -> Optional[Json]:
         path = self.first.file("stop")
-        if not os.path.exists(path):
+        if not files.exists_now(path):
             return None
         return files.read_cache(path) or make_end("stopped", "stopped", "Stopped on request.")
 

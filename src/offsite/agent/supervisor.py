@@ -73,6 +73,7 @@ class _Watch:
         self.end: Optional[Json] = None  # set once it is clear that the attempt ends, and why
         self.asked: Set[int] = set()
         self.warned = False
+        self.warned_by_scheduler = False
         self.limit_at = self.term_at = self.kill_at = self.kill_leftovers_at = NEVER
         self._set_time_limit(None)
 
@@ -149,6 +150,10 @@ class _Watch:
             if not self.end and scheduler_of(self.attempt.spec).queues_attempts:
                 time.sleep(0.2)  # a scheduler signals every process, and the job may be quicker to die than we to hear
         received = self._received()
+        if files.exists_now(self.attempt.file("end.json")):
+            # The attempt has been given up for lost, so the next may already be running.
+            self._end_by(make_end("lost", "given_up", "The attempt's end had already been recorded."), 0)
+            self.kill_at = time.monotonic()
         stop = self.attempt.stop_requested()
         if stop:
             self._end_by(stop, grace_of(self.job))
@@ -158,10 +163,12 @@ class _Watch:
             self._end_by(make_end("stopped", "tmux_closed", "Its tmux session was closed."), grace_of(self.job))
         if self.gang.verdict:
             self._end_by(self.gang.verdict, grace_of(self.job) if self.gang.is_gentle else LEFTOVER_GRACE)
-        if signal.SIGUSR1 in received:
-            self._warn(signal.SIGUSR1)
-        if time.monotonic() >= self.limit_at:
-            left = self.kill_at - time.monotonic()
+        if signal.SIGUSR1 in received and self._warn(signal.SIGUSR1) and self._is_time_for_warning():
+            self.warned_by_scheduler = True
+        # A job that saves and exits when it is warned has not finished, whatever its status.
+        has_heeded = self.warned_by_scheduler and self.exit_code is not None
+        if time.monotonic() >= self.limit_at or has_heeded:
+            left = min(self.kill_at - time.monotonic(), grace_of(self.job))
             self._end_by(make_end("timed_out", "time_limit", "The attempt reached its time limit."), left)
         if self.exit_code is not None and not self.end:
             self._end_by(_own_end(self.attempt, self.exit_code, self.running), LEFTOVER_GRACE)
@@ -210,6 +217,11 @@ class _Watch:
             )
         environments.send(self.attempt, pids, number)
         return bool(pids)
+
+    def _is_time_for_warning(self) -> bool:
+        """SIGUSR1 has other senders too: a user who wants a checkpoint, and `shell`, which renews its lease."""
+        deadline, lead = self.allocation.deadline, self.allocation.warning_seconds
+        return deadline is not None and lead is not None and time.time() >= deadline - lead
 
     def _tops(self, known: Dict[int, processes.Process]) -> List[processes.Process]:
         inner = environments.inner_processes(self.attempt) if self.exit_code is None and self.running else []

@@ -39,6 +39,7 @@ class Allocation:
         self.hosts: List[str] = []  # all nodes, if the scheduler chose them
         self.job_id: Optional[str] = None
         self.deadline: Optional[float] = None  # when the scheduler ends the job, by time.time()
+        self.warning_seconds: Optional[float] = None  # how long before that a signal of its own may warn of it
         self.descriptors: List[int] = []  # for the job to inherit
         self.starts_ranks = False  # whether `rank_command` reaches the other nodes, which then share the disks
 

@@ -14,7 +14,7 @@ from ..tools import Reply
 from ..wire import Json
 from . import traces
 from .base import Allocation, Offer, Scheduler, Sighting
-from .commands import Commands
+from .commands import STEERING, Commands
 from .job_script import START_VARIABLE
 from .listing import ENDED, WAITING, Listed, Partition, describe_gpus, describe_partition, end_by, room_in
 from .node import BatchAllocation
@@ -40,6 +40,7 @@ class BatchScheduler(Scheduler):
         super().__init__(target)
         self.cluster: Optional[str] = cluster or target.get("defaults", {}).get("cluster")
         self._commands: Optional[Commands] = None
+        self._steering: Optional[str] = None  # what SLURM_CLUSTERS was at the submission; empty if it was not set
 
     # What a subclass answers.
 
@@ -85,25 +86,29 @@ class BatchScheduler(Scheduler):
         """Why a job that is still listed as running has been sent SIGTERM, unless it was cancelled."""
 
     @abc.abstractmethod
-    def join(self, job_id: str, host: str, words: Sequence[str], terminal: bool) -> List[str]: ...
+    def join(self, spec: Json, job_id: str, host: str, words: Sequence[str], terminal: bool) -> List[str]: ...
 
     @property
     def has_arrays(self) -> bool:
         return True
 
     def site(self) -> Json:
-        return {"cluster": self.cluster}
+        steering = self.commands.env.get(STEERING, "")
+        return {"cluster": self.cluster, "steering": steering}
 
     def at_site(self, handle: Json) -> "BatchScheduler":
         other = type(self)(self.target)
-        other.cluster = handle["cluster"]
+        other.cluster, other._steering = handle["cluster"], handle.get("steering")
         return other
 
     # Launching.
 
     @property
     def commands(self) -> Commands:
-        self._commands = self._commands or self.open_commands()
+        if not self._commands:
+            self._commands = self.open_commands()
+            if self._steering is not None:
+                self._commands.steer(self._steering)
         return self._commands
 
     def selection(self, default: str = "") -> str:
@@ -228,14 +233,14 @@ class BatchScheduler(Scheduler):
             fact = "Run {} has no node {} now.".format(attempt.run.name, rank)
             raise UsageError(fact, ", ".join(hosts), "Wait until it is running; nodes count from 0.", "no_node")
         scheduler = self.at_site(handle)
-        return scheduler.join(scheduler._id_of(attempt, handle), hosts[rank], words, terminal)
+        return scheduler.join(attempt.spec, scheduler._id_of(attempt, handle), hosts[rank], words, terminal)
 
     def _by_site(self, attempts: Sequence[Attempt]) -> List[Tuple["BatchScheduler", List[Tuple[Attempt, Json]]]]:
-        groups: Dict[Optional[str], List[Tuple[Attempt, Json]]] = {}
+        groups: Dict[Tuple[Optional[str], Optional[str]], List[Tuple[Attempt, Json]]] = {}
         for attempt in attempts:
             handle = attempt.submission()
             if handle:
-                groups.setdefault(handle["cluster"], []).append((attempt, handle))
+                groups.setdefault((handle["cluster"], handle.get("steering")), []).append((attempt, handle))
         return [(self.at_site(group[0][1]), group) for group in groups.values()]
 
     def _id_of(self, attempt: Attempt, handle: Json) -> str:
@@ -275,7 +280,7 @@ class BatchScheduler(Scheduler):
         scheduler = self.at_site(handle)
         allocation = scheduler.allocation(attempt)
         if attempt.spec["rank"] == 0:
-            traces.start_pulse(attempt, allocation.released)
+            traces.start_pulse(attempt.file("pulse"), allocation.released)
             allocation.deadline = allocation.deadline or scheduler._deadline(attempt, handle)
         else:
             allocation.deadline = None  # rank 0 watches it for all
@@ -287,7 +292,8 @@ class BatchScheduler(Scheduler):
         scheduler = self.at_site(handle)
         cause = self.cause_in_log(traces.job_log(attempt, handle) or "")
         traces.record_cause(attempt, cause or "cancelled")
-        job = None if cause else scheduler._own_job(attempt, handle)
+        # Newer Slurm logs a preemption in the words of a cancel.
+        job = None if cause not in (None, "cancelled") else scheduler._own_job(attempt, handle)
         if job and job.start and job.limit and time.time() >= job.start + job.limit:
             cause = "time_limit"
         elif job:

@@ -9,6 +9,8 @@ from ..errors import UsageError
 from ..tools import Reply, find_tool, run_tool
 
 LOGIN_SECONDS = 60.0
+# Sends Slurm's commands to another cluster, all but sacct.
+STEERING = "SLURM_CLUSTERS"
 # What a fresh login has, and what the schedulers need to find their servers.
 PERSONAL = re.compile(r"(HOME|USER|LOGNAME|SHELL|LANG|LC_\w+|TZ|KRB5CCNAME|SLURM_CONF(_SERVER)?|PBS_CONF_FILE)$")
 # These would change a reply's shape, or pass for facts about the new job when submitting from inside another.
@@ -37,6 +39,12 @@ class Commands:
             hint = "Check the target's `kind` and `host`, or set `cluster_command` to what makes it available."
             raise UsageError(fact, "PATH=" + self.env.get("PATH", ""), hint, "no_scheduler")
         self.folder = os.path.dirname(path)
+
+    def steer(self, cluster: str) -> None:
+        """With no name, to the host's own cluster."""
+        self.env.pop(STEERING, None)
+        if cluster:
+            self.env[STEERING] = cluster
 
     def find(self, tool: str) -> Optional[str]:
         return find_tool(tool, self.env.get("PATH", os.defpath))

@@ -3,7 +3,7 @@
 import shlex
 from typing import Dict, List, Mapping, Sequence
 
-from .commands import PERSONAL
+from .commands import PERSONAL, STEERING
 from .options import Option
 
 NOT_SHARED = "offsite: this node cannot see"
@@ -54,7 +54,7 @@ def submitter_variables(env: Mapping[str, str], secrets: Sequence[str], options:
         for item in (option.value or "").split(",")
     }
     kept = {name: value for name, value in env.items() if name not in secrets and name.isidentifier()}
-    foreign = [name for name in kept if not PERSONAL.match(name) and name not in named and name != "SLURM_CLUSTERS"]
+    foreign = [name for name in kept if not PERSONAL.match(name) and name not in named and name != STEERING]
     return dict(kept, OFFSITE_SUBMITTER=" ".join(foreign))
 
 

@@ -72,7 +72,7 @@ class SlurmAllocation(BatchAllocation):
     def rank_command(self, rank: int, words: Sequence[str]) -> List[str]:
         # Slurm 22.05 and 23.02 do not hand --cpus-per-task down to steps.
         cpus = os.environ.get("SLURM_CPUS_PER_TASK")
-        return [*one_task_on(self.hosts[rank]), *(["--cpus-per-task=" + cpus] if cpus else []), *words]
+        return [*one_task_on(self.hosts[rank], self.spec), *(["--cpus-per-task=" + cpus] if cpus else []), *words]
 
 
 class PbsAllocation(BatchAllocation):
@@ -96,8 +96,12 @@ class PbsAllocation(BatchAllocation):
         )
 
 
-def one_task_on(host: str, srun: str = "srun") -> List[str]:
+def one_task_on(host: str, spec: Json, srun: str = "srun") -> List[str]:
     one = ["--nodes=1", "--ntasks=1", "--ntasks-per-node=1", "--nodelist=" + host]
+    count = (spec["gpus"] or {}).get("count")
+    if count and (spec["target"]["gpu_flag"] or "").lstrip("-") == "gpus":
+        # Or else the step asks this one node for the whole job's GPUs.
+        one.append("--gpus={}".format(count))
     return [srun, "--overlap", "--export=ALL", "--mpi=none", "--quiet", *one]
 
 

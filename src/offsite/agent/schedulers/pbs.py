@@ -64,7 +64,7 @@ class Pbs(BatchScheduler):
 
     def at_site(self, handle: Json) -> "Pbs":
         other = Pbs(self.target)
-        other.cluster, other._form = handle["cluster"], handle["form"]
+        other.cluster, other._steering, other._form = handle["cluster"], handle.get("steering"), handle["form"]
         return other
 
     def request(self, spec: Json) -> Request:
@@ -140,11 +140,11 @@ class Pbs(BatchScheduler):
 
     def cause_of_warning(self, job: Listed, spec: Json) -> Optional[str]:
         if self.slurm:
-            return self.slurm.cause_of_warning(job, dict(spec, job=dict(spec["job"], scheduler_args=[])))
+            return self.slurm.cause_of_warning(job, dict(spec, script_text=None))
         return "preempted" if "preempt" in (job.message or "").lower() else None
 
-    def join(self, job_id: str, host: str, words: Sequence[str], terminal: bool) -> List[str]:
-        return self.slurm.join(job_id, host, words, terminal) if self.slurm else over_ssh(host, words, terminal)
+    def join(self, spec: Json, job_id: str, host: str, words: Sequence[str], terminal: bool) -> List[str]:
+        return self.slurm.join(spec, job_id, host, words, terminal) if self.slurm else over_ssh(host, words, terminal)
 
     def _qstat(self, ids: Sequence[str], history: bool) -> List[Listed]:
         # Never -x first: where history is off, it answers nothing even for a running job.

@@ -10,11 +10,11 @@ from ..records import Attempt
 from ..wire import Json
 from . import slurm_replies
 from .batch import BatchScheduler, no_answer
-from .commands import Commands, slurm_is_set_up
+from .commands import STEERING, Commands, slurm_is_set_up
 from .listing import ENDED, Listed, Partition
 from .node import BatchAllocation, SlurmAllocation, one_task_on, over_ssh
 from .options import Option, Request, last_value
-from .slurm_request import slurm_request
+from .slurm_request import slurm_request, warning_seconds
 from .submission import Slot
 
 
@@ -49,6 +49,8 @@ class Slurm(BatchScheduler):
         job_id, cluster = slurm_replies.parse_submission(stdout) or (None, None)
         if cluster and not self.target["cluster_command"]:
             self.cluster = cluster
+        if cluster and (self.target["cluster_command"] or STEERING in self.commands.env):
+            self.commands.steer(cluster)
         return job_id
 
     def look_up(self, slot: Slot) -> Optional[str]:
@@ -83,7 +85,9 @@ class Slurm(BatchScheduler):
         return slurm_replies.parse_partitions(nodes, self.answer(*self._call("squeue"), "--noheader", *states))
 
     def allocation(self, attempt: Attempt) -> BatchAllocation:
-        return SlurmAllocation(attempt)
+        allocation = SlurmAllocation(attempt)
+        allocation.warning_seconds = warning_seconds(attempt.spec)
+        return allocation
 
     def cause_in_log(self, text: str) -> Optional[str]:
         return slurm_replies.cause_in_log(text)
@@ -92,10 +96,9 @@ class Slurm(BatchScheduler):
         with contextlib.suppress(OffsiteError):
             if re.search(r"\bPreemptTime=\d", self.answer(*self._call("scontrol"), "show", "job", job.id)):
                 return "preempted"
-        asks_for_warning = last_value(slurm_request(spec).options, "--signal")
-        return "time_limit" if asks_for_warning and job.state == "RUNNING" else None
+        return "time_limit" if warning_seconds(spec) and job.state == "RUNNING" else None
 
-    def join(self, job_id: str, host: str, words: Sequence[str], terminal: bool) -> List[str]:
+    def join(self, spec: Json, job_id: str, host: str, words: Sequence[str], terminal: bool) -> List[str]:
         srun = self.commands.find("srun")
         if not srun:
             return over_ssh(host, words, terminal)
@@ -103,9 +106,10 @@ class Slurm(BatchScheduler):
             # srun takes only an element's own number.
             job_id = self.answer(*self._call("squeue"), "--noheader", "--jobs=" + job_id, "--format=%A").strip()
         site = ["{}={}".format(k, v) for k, v in self.commands.env.items() if re.match(r"SLURM_(CONF|CLUSTERS)", k)]
-        step = [*one_task_on(host, srun), *self._call("srun")[1:], "--jobid=" + job_id]
-        return ["env", *site, *step, "--pty" if terminal else "--unbuffered", *words]
+        step = [*one_task_on(host, spec, srun), *self._call("srun")[1:], "--jobid=" + job_id]
+        return ["env", "-u", STEERING, *site, *step, "--pty" if terminal else "--unbuffered", *words]
 
     def _call(self, tool: str) -> List[str]:
         named = self.cluster and self.names_cluster and not self.target["cluster_command"]
-        return [tool, "--clusters={}".format(self.cluster)] if named else [tool]
+        cluster = self.cluster if named else self.commands.env.get(STEERING) if tool == "sacct" else None
+        return [tool, "--clusters={}".format(cluster)] if cluster else [tool]

@@ -62,6 +62,15 @@ def slurm_request(spec: Json) -> Request:
     return Request(name.replace("|", "-"), options, left_out(unwanted + unwanted_raw))
 
 
+def warning_seconds(spec: Json) -> Optional[float]:
+    """How long before the limit the signal of `--signal` can come: up to a minute earlier than was asked."""
+    asked = last_value(directives_of(spec, "#SBATCH") + parse_options(spec["job"]["scheduler_args"]), "--signal")
+    if not asked:
+        return None
+    lead = asked.partition("@")[2]
+    return (float(lead) if lead.isdigit() else 60) + 60
+
+
 def _from_keys(spec: Json, job: Json, script: List[Option]) -> List[Option]:
     options = [Option("--" + key, job[key]) for key in ("partition", "account", "qos") if job[key]]
     if job["cluster"] and not spec["target"]["cluster_command"]:

@@ -16,6 +16,8 @@ from .listing import Listed, end_by, launch_tag
 PULSE_SECONDS = 2.0
 # How long a job must be missing from the queue, and silent, before it counts as gone.
 SILENCE_SECONDS = 10.0
+# And how long where the scheduler has given the job up.
+MISSED_PULSES_SECONDS = 2.5 * PULSE_SECONDS
 # NFS may take this long to show a file that another host wrote.
 NETWORK_DELAY = 60.0
 _DELAYING_DISKS = re.compile(r"nfs|cifs|smb|afs|fuse\.|beegfs")
@@ -58,13 +60,13 @@ def age_of(path: str) -> Optional[float]:
         return None
 
 
-def start_pulse(attempt: Attempt, stop: threading.Event) -> None:
+def start_pulse(path: str, stop: threading.Event) -> None:
     def beat() -> None:
         while not stop.wait(PULSE_SECONDS):
             with contextlib.suppress(OSError):
-                os.utime(attempt.file("pulse"))
+                os.utime(path)
 
-    files.touch(attempt.file("pulse"))
+    files.touch(path)
     threading.Thread(target=beat, daemon=True).start()
 
 
@@ -76,12 +78,16 @@ def record_cause(attempt: Attempt, cause: str) -> None:
 
 def has_settled(attempt: Attempt, job: Optional[Listed]) -> bool:
     """Whether a job that is over, or not listed at all, can no longer turn out to have an end or to be alive."""
-    patience = _disk_delay(attempt.path) + (0 if job else SILENCE_SECONDS)
+    delay, silence = _disk_delay(attempt.path), age_of(attempt.file("pulse"))
+    # A node that the scheduler cannot reach may still reach the disk, and run the job.
+    is_given_up = job and (job.cause == "node_lost" or not job.explained)
+    if is_given_up and silence is not None and silence < delay + MISSED_PULSES_SECONDS:
+        return False
+    patience = delay + (0 if job else SILENCE_SECONDS)
     if not patience:
         return True
     if job and job.ended:
         return time.time() - job.ended >= patience
-    silence = age_of(attempt.file("pulse"))
     if silence is None:
         silence = age_of(attempt.file("missed"))
     if silence is None:

@@ -1,0 +1,37 @@
+"""Chooses who copies the results of an attempt that was found gone. Many may find it so, and the copy takes long."""
+
+import contextlib
+import itertools
+import threading
+from typing import Iterator, Optional
+
+from . import files, processes
+from .records import Attempt
+from .schedulers.traces import NETWORK_DELAY, age_of, start_pulse
+
+
+@contextlib.contextmanager
+def turn_to_save(attempt: Attempt) -> Iterator[bool]:
+    """False while another process is at it."""
+    claim, done = _claim(attempt), threading.Event()
+    try:
+        if claim:
+            start_pulse(claim, done)
+        yield claim is not None
+    finally:
+        done.set()
+        if claim:
+            files.remove(claim)
+
+
+def _claim(attempt: Attempt) -> Optional[str]:
+    """A dead owner's file stays and the next number is taken, so that only one process takes over."""
+    for number in itertools.count(1):
+        path = attempt.file("saving-{}".format(number))
+        owner = files.read_cache(path)
+        if not owner:
+            return path if files.create_json(path, processes.identify()) else None
+        alive = processes.is_alive(owner)
+        if alive or (alive is None and (age_of(path) or 0) < NETWORK_DELAY):
+            break
+    return None

@@ -12,7 +12,7 @@ def test_init_writes_a_file_that_runs(client, pool):
     client.write("~/.ssh/extra", "Host github.com\nHost uni-login\n  HostName 127.0.0.1\n")
     assert "offsite run train" in client.run("init").check().stderr
     text = (client.project / "offsite.toml").read_text()
-    cluster = {"kind": "slurm", "host": "uni-login", "gpus": 2, "time": "1:30:00", "partition": "long"}
+    cluster = {"kind": "slurm", "host": "uni-login", "gpus": 2, "time": "01:30:00", "partition": "long"}
     assert tomllib.loads(text) == {
         "jobs": {
             "train": {"command": "python3 -m src.train"},

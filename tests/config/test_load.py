@@ -151,9 +151,9 @@ def test_a_project_cannot_redirect_the_users_target(configure, shared):
     ("on", "expected"),
     [
         (None, [("local", "local", [], True)]),
-        ("lab", [("lab", "ssh", ["lab_a100_130", "lab_4090_228", "lab_4090_230"], True)]),
-        ("230", [("lab", "ssh", ["lab_4090_230"], True)]),
-        ("lab_4090_*", [("lab", "ssh", ["lab_4090_228", "lab_4090_230"], True)]),
+        ("lab", [("lab", "ssh", ["lab_a100_130", "lab_4090_228", "lab_4090_230"], False)]),
+        ("230", [("lab", "ssh", ["lab_4090_230"], False)]),
+        ("lab_4090_*", [("lab", "ssh", ["lab_4090_228", "lab_4090_230"], False)]),
         ("gpu-*", [("gpu-*", "ssh", ["gpu-1", "gpu-11"], False)]),
         ("1, me@new.org", [("gpu-1", "ssh", ["gpu-1"], False), ("me@new.org", "ssh", ["me@new.org"], False)]),
         ("gce", [("gce", "gce", [], True)]),

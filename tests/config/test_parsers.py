@@ -92,16 +92,16 @@ def test_a_value_quoted_for_the_shell_comes_back(tmp_path_factory, value):
     [
         (
             "#SBATCH --gres=gpu:a100:2 -t 29 # minutes\n#SBATCH --mem 4096 -c8\n##SBATCH -p no\n#SBATCH -p gpu",
-            {"gpus": "a100:2", "time": "0:29:00", "memory": "4GB", "cpus": 8, "partition": "gpu"},
+            {"gpus": "a100:2", "time": "00:29:00", "memory": "4GB", "cpus": 8, "partition": "gpu"},
         ),
         (
             "#SBATCH -N 2 --gpus=8 --ntasks-per-node=4 --mem-per-cpu=1G --time=1-12 --exclusive -A lab --qos=long",
             {"nodes": 2, "gpus": 4, "cpus": 4, "memory": "4GB", "time": "36:00:00", "account": "lab", "qos": "long"},
         ),
-        ("#SBATCH --gres=gpu --time=01:00 --mem=0\necho\n#SBATCH -N 2", {"gpus": 1, "time": "0:01:00"}),
+        ("#SBATCH --gres=gpu --time=01:00 --mem=0\necho\n#SBATCH -N 2", {"gpus": 1, "time": "00:01:00"}),
         (
             "#PBS -l nodes=2:ppn=8:gpus=4,walltime=29\n#PBS -q batch -l mem=1048576",
-            {"nodes": 2, "cpus": 8, "gpus": 4, "time": "0:00:29", "partition": "batch", "memory": "1MB"},
+            {"nodes": 2, "cpus": 8, "gpus": 4, "time": "00:00:29", "partition": "batch", "memory": "1MB"},
         ),
         (
             "#PBS -l select=1:ncpus=8:ngpus=1:mem=64gb\n#PBS -l walltime=72:00:00",

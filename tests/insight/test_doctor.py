@@ -46,7 +46,7 @@ def test_each_fault_comes_with_its_cure(lab, client):
     found = problems(hosts["sick"])
     assert set(found) >= {*((check, "fault") for check in ("gpus", "containers", "disk", "quota", "logout"))}
     assert "KillExcludeUsers=alice" in found["logout", "fault"]["cure"]
-    assert "3.0 GB of 3.0 GB" in found["quota", "fault"]["detail"]
+    assert "3 GB of 3 GB" in found["quota", "fault"]["detail"]
     assert "95 files of 100" in found["quota", "warning"]["detail"]
     assert "permission denied" in found["containers", "fault"]["detail"]
     assert all(each["cure"] for host in hosts.values() for each in problems(host).values())

@@ -1,6 +1,7 @@
 """The words and the variables that an attempt's job is started with."""
 
 import os
+import re
 import shlex
 from typing import Dict, List, Optional
 
@@ -111,8 +112,7 @@ def words_for(spec: Json, values: Dict[str, str]) -> List[str]:
             command.replace(RESUME_ARGS, more) if RESUME_ARGS in command else "{} {}".format(command.rstrip(), more)
         )
         if spread:
-            head, _, tail = command.strip().partition(" ")
-            command = " ".join([*_under_torchrun([head]), tail])
+            command = _shell_under_torchrun(command)
         return ["bash", "-c", fill_shell(command, values, spec["words"])]
     more_words = shlex.split(resume_args) if isinstance(resume_args, str) else resume_args or []
     lists = dict(spec["words"], resume_args=fill_words(more_words, values, spec["words"]))
@@ -129,6 +129,16 @@ def _under_torchrun(words: List[str]) -> List[str]:
     if program.startswith("python"):
         return [words[0], "-m", "torch.distributed.run", *(word for word in words[1:2] if word != "-u"), *words[2:]]
     return ["python", "-m", "torch.distributed.run", *([] if program.endswith(".py") else ["--no-python"]), *words]
+
+
+def _shell_under_torchrun(script: str) -> str:
+    """Wraps the first Python or .py program, so that `cd x && A=1 python train.py` works. Else the first word."""
+    if re.search(r"\btorchrun\b|torch\.distributed\.run", script):
+        return script
+    start = r"(?:^|[;&|\n])\s*(?:\w+=\S*\s+)*(?:exec\s+)?"
+    program = re.search(start + r"(\S*python[\d.]*|\S+\.py)(?=\s|$)", script) or re.search(start + r"(\S+)", script)
+    assert program
+    return script[: program.start(1)] + " ".join(_under_torchrun([program.group(1)])) + script[program.end(1) :]
 
 
 def _multiply(name: str, text: str, factor: float) -> str:

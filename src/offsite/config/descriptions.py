@@ -61,7 +61,7 @@ GROUPS: dict[str, dict[str, str]] = {
         "modules": "Environment modules to load.",
         "modules_file": "A file that lists modules, one on each line.",
         "activate": "Shell lines that the site needs first. They run without `set -eu`.",
-        "requirements": "A requirements file or pyproject.toml to build an environment from. false builds none.",
+        "requirements": "A requirements file, pyproject.toml, uv.lock or environment.yml to build from. false: none.",
         "extras": "Optional dependency groups of the project to install.",
         "pip_args": "More arguments for the installer.",
         "setup": "Shell lines that run once, when the environment is built.",

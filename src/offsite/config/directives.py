@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from offsite.agent.errors import UsageError
+from offsite.agent.schedulers.options import clock, in_units
 from offsite.config.documents import Table
 from offsite.config.units import parse_size
 
@@ -126,9 +127,8 @@ def _bytes(text: str, default_unit: str) -> int:
 
 
 def _size(size: int) -> str | None:
-    megabytes = math.ceil(size / 2**20)
-    return None if not size else f"{megabytes}MB" if megabytes % 1024 else f"{megabytes // 1024}GB"
+    return in_units(size, "MB", "GB") if size else None
 
 
 def _clock(seconds: int) -> str | None:
-    return f"{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02}" if seconds else None
+    return clock(seconds) if seconds else None

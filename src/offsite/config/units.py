@@ -4,6 +4,7 @@ import math
 import re
 
 from offsite.agent.errors import UsageError
+from offsite.agent.sizes import format_size as format_size
 from offsite.config.keys import GpuRequest
 
 _NUMBER = r"(?:\d{1,18}(?:\.\d{0,18})?|\.\d{1,18})"
@@ -65,14 +66,6 @@ def parse_size(value: object) -> int:
     if not match:
         raise UsageError(f"{str(value)[:80]!r} is not a size.", hint=_SIZE_HINT)
     return math.ceil(float(match[1]) * (1 << 10 * "bkmgtp".index(match[2] or "b")))
-
-
-def format_size(size: float) -> str:
-    for unit in ("B", "KB", "MB", "GB", "TB"):
-        if size < 1024 or unit == "TB":
-            break
-        size /= 1024
-    return f"{size:.1f}".removesuffix(".0") + f" {unit}"
 
 
 def parse_gpus(value: object) -> GpuRequest:

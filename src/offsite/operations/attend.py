@@ -51,6 +51,9 @@ def bring_home(runs: Sequence[Found], reporter: Reporter, pull_results: bool) ->
         raise OffsiteError("The results could not be brought home.", str(error), again, error.code) from error
     if any(pulled.files for pulled in pulls):
         reporter.note(f"Results: {pulls[0].folder if len(runs) == 1 else pulls[0].folder.parent}")
+    # A failed job's own status says more.
+    if any(pulled.problems for pulled in pulls) and all(found.view["state"] == "succeeded" for found in runs):
+        raise OffsiteError("The job succeeded, but some results did not come home.", "", again, "incomplete")
 
 
 def _follow(launch: Launch, reporter: Reporter, first_attempt: int) -> None:

@@ -53,7 +53,7 @@ def describe(found: Found) -> Json:
     """The run's public view with FIELDS added. Those that need a host that does not answer are None."""
     view = found.view
     details, report = Details({}, []), {**dict.fromkeys(FIELDS), **found.public()}
-    if not view["reachable"] and (view["ended"] or not view["message"]):
+    if view.get("_cached"):
         # The view is from the index. A host that has just failed to answer is not waited for twice.
         report["details_error"] = f"{found.place.host} does not answer."
     elif not view.get("_unreadable"):

@@ -57,7 +57,7 @@ class Found(NamedTuple):
         """Its last state stands."""
         cause = " ".join([error.fact, *error.evidence.splitlines()[-1:]])
         message = self.view["message"] if self.view["ended"] else cause
-        return self._replace(view={**self.view, "reachable": False, "message": message})
+        return self._replace(view={**self.view, "reachable": False, "message": message, "_cached": True})
 
     def require_readable(self) -> "Found":
         if self.view.get("_unreadable"):

@@ -8,6 +8,7 @@ from .. import ending, environments, files, host, paths, records, views
 from ..errors import UsageError
 from ..records import Attempt, RunFolder, make_end
 from ..serve import Session
+from ..sizes import format_size
 from ..stopping import stop_runs
 from ..wire import Json
 
@@ -75,14 +76,14 @@ def clean(session: Session, project: str, scratch: str, dry_run: bool) -> List[s
         lines.append("removed " + path)
         if not dry_run:
             files.remove_tree(path)
-    if not dry_run and not any(view.get("_unreadable") for view in found):
+    if not any(view.get("_unreadable") for view in found):
         specs = [spec for run in runs for spec in _specs(run)]
         freed = store.collect(
-            paths.code_store(session.root, project), {spec["snapshot"] for spec in specs if spec["snapshot"]}
+            paths.code_store(session.root, project), {spec["snapshot"] for spec in specs if spec["snapshot"]}, dry_run
         )
         in_use = [path for spec in specs for path in spec["data"].values()]
-        freed += data.collect_data(paths.data_store(scratch, project), in_use)
-        lines += ["removed {} bytes of code and data that no run uses".format(freed)] if freed else []
+        freed += data.collect_data(paths.data_store(scratch, project), in_use, dry_run)
+        lines += ["removed {} of code and data that no run uses".format(format_size(freed))] if freed else []
     return lines + environments.collect(scratch, dry_run)
 
 

@@ -3,7 +3,7 @@
 import os
 from typing import List, Optional
 
-from .. import records
+from .. import files, records
 from ..records import Attempt
 from ..serve import Session
 from ..tools import find_tool
@@ -53,7 +53,6 @@ def _samples(attempt: Attempt) -> List[List[int]]:
 
 def _free_bytes(folder: str) -> Optional[int]:
     try:
-        disk = os.statvfs(folder)
+        return files.free_bytes(folder)
     except OSError:
         return None
-    return disk.f_bavail * disk.f_frsize if disk.f_blocks else None

@@ -13,6 +13,7 @@ from .. import files, host, paths
 from ..errors import OffsiteError, as_error
 from ..schedulers import choose_scheduler, scheduler_named
 from ..serve import Session
+from ..sizes import format_size
 from ..tools import find_tool, run_tool
 from ..wire import Json
 
@@ -154,10 +155,9 @@ def _room(key: str, folder: str, existing: str, cure: str) -> Json:
         for path in (probe, probe + "-link"):
             with contextlib.suppress(OSError):
                 os.unlink(path)
-    disk = os.statvfs(existing)
-    free = disk.f_bavail * disk.f_frsize if disk.f_blocks else None
+    free = files.free_bytes(existing)
     status = "ok" if free is None or free >= LITTLE_BYTES else "warning" if free >= LEAST_BYTES else "fault"
-    left = "can be written" if free is None else "has {} free".format(_size(free))
+    left = "can be written" if free is None else "has {} free".format(format_size(free))
     return finding("disk", status, "{} {} {}".format(key, folder, left), cure)
 
 
@@ -169,7 +169,7 @@ def _quotas(key: str, folder: str, timeout: float) -> Iterator[Json]:
     tools = (["quota", "-w", "-p", "--show-mntpoint", "--hide-device"], ["lfs", "quota", "-q", "-u", user, mount])
     for place, *numbers in (row for words in tools for row in _QUOTA_ROW.findall(run_tool(words, timeout).stdout)):
         kib, soft_kib, hard_kib, count, soft_count, hard_count = map(int, numbers)
-        limits = [(kib * 1024, (soft_kib or hard_kib) * 1024, _size), (count, soft_count or hard_count, _files)]
+        limits = [(kib * 1024, (soft_kib or hard_kib) * 1024, format_size), (count, soft_count or hard_count, _files)]
         for used, limit, worded in limits if place == mount else []:
             if limit:
                 status = "fault" if used >= limit else "warning" if used >= limit * NEARLY_FULL else "ok"
@@ -212,10 +212,6 @@ def _logind_settings(timeout: float) -> Dict[str, str]:
         if reply.stdout.startswith("b "):
             settings["KillUserProcesses"] = reply.stdout[2:].strip()
     return settings
-
-
-def _size(size: int) -> str:
-    return "{:.1f} GB".format(size / GIB) if size >= GIB else "{} MB".format(size // MIB)
 
 
 def _files(count: int) -> str:

@@ -170,8 +170,8 @@ def _check_host(spec: Json) -> None:
     files.make_private_folder(spec["root"])
     if not spec["in_place"]:
         files.make_private_folder(os.path.dirname(spec["work"]))
-    disk = os.statvfs(spec["root"])
-    if disk.f_blocks and disk.f_bavail * disk.f_frsize < 2**18:
+    free = files.free_bytes(spec["root"])
+    if free is not None and free < 2**18:
         raise OSError(errno.ENOSPC, "No space left for the run's records", spec["root"])
     if spec["job"]["nodes"] > 1:
         files.make_private_folder(spec["work"])  # by which the other ranks tell whether they share the disk

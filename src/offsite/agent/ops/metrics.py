@@ -8,12 +8,12 @@ from typing import Iterator, List, Optional
 
 from .. import records
 from ..errors import OffsiteError
+from ..log_lines import COLOUR
 from ..serve import Session
 from ..wire import Json
 
 SCAN_BYTES = 64 * 2**20  # of a longer log, only the end is read
 _PIECE_BYTES = 2**20
-_COLOUR = rb"\x1b\[[0-9;]*m"
 _NUMBER = rb"([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|-?(?i:nan|inf)\b)"
 
 
@@ -42,7 +42,7 @@ def read_metric(log: str, metric: str) -> Iterator[float]:
     pattern = re.compile(name + rb"(?<![\w/.-]" + name + rb")[\"']?(?:[ \t]*[:=|][ \t]*|[ \t]+)")
     value = re.compile(rb"(?:[\"']|[\w.]{1,20}\()?" + _NUMBER)
     for piece in _whole_lines(log):
-        text = re.sub(_COLOUR, b"", piece)
+        text = COLOUR.sub(b"", piece)
         for label in pattern.finditer(text):
             number = value.match(text, label.end())
             if number:

@@ -1,0 +1,9 @@
+"""Sizes as both ends print them."""
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "KB", "MB", "GB", "TB"):
+        if size < 1024 or unit == "TB":
+            break
+        size /= 1024
+    return "{:.1f} {}".format(size, unit).replace(".0 ", " ")

@@ -155,7 +155,8 @@ def test_purged_or_damaged_code_is_sent_again_and_collection_spares_what_is_need
     for file in store.glob("*/*"):
         age = next((n for n, snapshot in enumerate(snapshots) if snapshot.id == file.name), 0)
         os.utime(file, (1000 + age,) * 2)
-    assert code.collect(str(store), [snapshots[1].id]) > 0
+    would_go = code.collect(str(store), [snapshots[1].id], dry_run=True)
+    assert code.collect(str(store), [snapshots[1].id]) == would_go > 0
     assert [code.has_snapshot(str(store), s.id) for s in snapshots] == [False, True, False, True, True, True]
 
     [pack] = [file for file in store.glob("packs/*") if b"same" in file.read_bytes()]

@@ -166,6 +166,7 @@ def test_data_is_sent_once_and_does_not_change_under_a_run(run, tmp_path, channe
     for file in (first.spec["data"]["sets/a"] + ending for ending in ("", ".json")):
         os.utime(file, (5, 5))
     assert collect_data(store, first.spec["data"].values()) == 0
+    assert collect_data(store, [], dry_run=True) == 6
     assert collect_data(store, []) == 6
     with pytest.raises(OffsiteError, match="no longer on this host"):
         link_data(first.spec, print)

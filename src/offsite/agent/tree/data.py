@@ -8,10 +8,10 @@ import contextlib
 import os
 import stat
 import time
-from typing import Callable, Dict, Iterable, List, Optional, Tuple
+from typing import Callable, Dict, Iterable, Iterator, List, Optional, Tuple
 
 from ..errors import OffsiteError
-from ..files import list_folder, read_cache, replace_json
+from ..files import list_folder, read_cache, remove, replace_json
 from ..wire import Json
 from .disk import Folder
 from .entries import FILES, PROGRAM, Entry, Packet, Tree, hash_chunks, scan
@@ -94,13 +94,26 @@ def link_data(spec: Json, notice: Callable[[str], None]) -> None:
     work.tidy([])
 
 
-def collect_data(store: str, in_use: Iterable[str]) -> int:
+def collect_data(store: str, in_use: Iterable[str], dry_run: bool = False) -> int:
     """Deletes the versions that no run uses, but the newest of each path. `in_use`: values of every spec["data"]."""
-    import glob
     import shutil
 
-    used = [location + "/" for location in in_use]
     freed = 0
+    links_gone: Dict[int, int] = {}
+    for version in _unused_versions(store, [location + "/" for location in in_use]):
+        for status in (os.lstat(os.path.join(version, p)) for p, entry in scan(version, {}) if entry.kind in FILES):
+            # A file that versions share is freed with its last link.
+            links_gone[status.st_ino] = links_gone.get(status.st_ino, 0) + 1 if dry_run else 1
+            freed += status.st_size if links_gone[status.st_ino] == status.st_nlink else 0
+        if not dry_run:
+            remove(version + ".json")
+            shutil.rmtree(version, ignore_errors=True)
+    return freed
+
+
+def _unused_versions(store: str, used: List[str]) -> Iterator[str]:
+    import glob
+
     for versions in glob.glob(os.path.join(glob.escape(store), DATA_FOLDER, "*")):
         touched: Dict[str, float] = {}
         for item in os.scandir(versions):
@@ -111,11 +124,6 @@ def collect_data(store: str, in_use: Iterable[str]) -> int:
         for version, changed in touched.items():
             # An upload may take days, and changes nothing at its top meanwhile.
             patience = LAUNCH_SECONDS if version in whole else 7 * 86400
-            if version == newest or time.time() - changed < patience or any(u.startswith(version + "/") for u in used):
-                continue
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(version + ".json")
-            sizes = (os.lstat(os.path.join(version, path)) for path, entry in scan(version, {}) if entry.kind in FILES)
-            freed += sum(status.st_size for status in sizes if status.st_nlink == 1)
-            shutil.rmtree(version, ignore_errors=True)
-    return freed
+            is_used = version == newest or any(location.startswith(version + "/") for location in used)
+            if not is_used and time.time() - changed >= patience:
+                yield version

@@ -178,8 +178,8 @@ class Contents:
             self._open.popitem()[1].close()
 
 
-def collect(store: str, keep_ids: Iterable[str]) -> int:
-    """Deletes what no run needs and no launch in progress can refer to. Returns the bytes freed."""
+def collect(store: str, keep_ids: Iterable[str], dry_run: bool = False) -> int:
+    """Deletes what no run needs and no launch in progress can refer to. Returns its size."""
     recent = time.time() - LAUNCH_SECONDS
     manifests = _newest_first(os.path.join(store, "snapshots"))
     keep = {*keep_ids, *known_snapshots(store), *(name for changed, name in manifests if changed > recent)}
@@ -191,7 +191,8 @@ def collect(store: str, keep_ids: Iterable[str]) -> int:
     for location in unused:
         with contextlib.suppress(FileNotFoundError):
             size = os.path.getsize(location)
-            os.unlink(location)
+            if not dry_run:
+                os.unlink(location)
             freed += size
     return freed
 

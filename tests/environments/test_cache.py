@@ -28,7 +28,7 @@ def test_another_hosts_lock_holds_while_it_beats_and_a_dead_local_one_does_not(t
     assert built_entry(tmp_path, "a").ready()
 
     (folder / "ready.json").unlink()
-    (folder / "lock.1").write_text(json.dumps(dict(processes.identify(), machine="node7")))
+    (folder / "lock.1").write_text(json.dumps(dict(processes.identify(), machine="node7", boot="other", space="other")))
     os.utime(folder / "lock.1", (0, 0))  # its clock is far off
     said = []
     builder = threading.Thread(target=built_entry, args=(tmp_path, "a", said.append))

@@ -108,6 +108,8 @@ def test_pbs_at_a_university(lab, client, slurm, index):
 
     assert "Environment: /mnt/data/alice/venvs/venv/bin/python" in client.run(*site).check().stderr
     client.run(*kernel).check()
-    (installed,) = login.path("~/.local/share/jupyter/kernels").glob("walker_*/kernel.json")
-    assert json.loads(installed.read_text())["argv"][0].startswith("/mnt/scratch/alice/offsite/environments/")
+    (installed,) = login.path("~/.local/share/jupyter/kernels").glob("*_donphan/kernel.json")
+    settings = json.loads(installed.read_text())
+    assert settings["argv"][0].startswith("/mnt/scratch/alice/offsite/environments/")
+    assert settings["env"]["MUJOCO_GL"] == "egl"
     assert not login.path("~/.cache/pip").exists()

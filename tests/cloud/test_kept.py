@@ -38,6 +38,17 @@ def test_results_that_went_with_a_deleted_vm_are_not_passed_off_as_none(client, 
     client.run("pull", "fit").refused(125, "no bucket")
 
 
+def test_a_kept_vm_whose_upload_fails_is_deleted_only_by_force(client, cloud, targets):
+    client.detach("--on", "vm", "--keep", "--vm", "box", *bash(gate("never")))
+    cloud.denied_to_machines = {"storage"}
+
+    client.run("vm", "delete", "box").refused(125, "only copy", "403", "--force")
+    assert "may not be saved" in client.run("vm", "stop", "box").check().stderr
+    client.run("vm", "delete", "box").refused(125, "only copy", "did not finish")
+    client.run("vm", "delete", "--force", "box").check()
+    assert cloud.machines() == {}
+
+
 def test_a_colleagues_machine_is_never_touched(client, cloud, targets, lab):
     colleague = cloud.connect(lab.client())
     colleague.env["CLOUDSDK_CORE_ACCOUNT"] = "colleague@example.com"

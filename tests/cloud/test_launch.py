@@ -113,6 +113,24 @@ def test_os_login_through_iap_and_docker_on_demand(client, cloud, targets, lab):
     client.run("vm", "ssh", "box", "--", "true").refused(125, "host key of box has changed")
 
 
+def test_a_tpu_launch_tells_a_full_quota_from_a_rate_limit_and_need_not_read_the_project(client, cloud, targets):
+    for message in (
+        "Quota limit 'TPUV4PerProjectPerRegionForTPUAPI' has been exceeded. Limit: 0 in region us-east1.",
+        'There is no more capacity in the zone "us-west1-a"',
+        "Quota limit 'Maximum number of CreateNode requests per minute' has been exceeded.",
+    ):
+        cloud.fail("nodes.create", 429, "RESOURCE_EXHAUSTED", message)
+    cloud.fail("projects.get", 403, "forbidden", "Required 'compute.projects.get' permission")
+
+    zones = "zones=us-east1-b,us-east1-c,us-west1-a,us-central1-a"
+    stderr = client.run("vm", "create", "box", "--on", "pod", "--tpu", "v4-8", "-o", zones).check().stderr
+
+    assert "quota in us-east1-b" in stderr and "us-west1-a is out of stock" in stderr
+    asked = [request.path["locationsId"] for request in cloud.calls("nodes.create")]
+    assert asked == ["us-east1-b", "us-west1-a", "us-central1-a", "us-central1-a"]
+    assert cloud.calls("projects.get")
+
+
 @pytest.mark.case("F48")
 def test_ctrl_c_takes_back_a_queued_request(client, cloud, targets):
     cloud.tpu.hold_queue = True

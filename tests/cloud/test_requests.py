@@ -55,7 +55,7 @@ store = bucket.Bucket(Rest(gcloud.token), gcloud.endpoint("storage"), "{ARCHIVE}
 for name in ("a b/large#1", "a b/small?", "a b/z"):
     store.upload(name, "large" if "large" in name else "small")
 for name, blob in store.list("a b/").items():
-    store.download("a b/" + name, "back/" + name, blob.md5)
+    store.download("a b/" + name, "back/" + name, blob)
 """
 
 
@@ -73,6 +73,16 @@ def test_transfers_outlast_every_passing_fault(client, cloud):
     assert cloud.storage.objects["runs/a b/large#1"] == large
     back = {path.name: path.read_bytes() for path in (client.project / "back").iterdir()}
     assert back == {"large#1": large, "small?": b"little", "z": b"little"}
+
+
+def test_an_object_without_an_md5_is_checked_by_its_size(client, cloud):
+    client.write("large", "large")
+    client.write("small", "little")
+    cloud.before("objects.list", lambda _: [cloud.storage.make_composite(name) for name in cloud.storage.objects])
+    cloud.before("objects.get", lambda _: cloud.storage.objects.update({"runs/a b/z": b"cut"}))
+
+    assert "expected 6 bytes, found 3 bytes" in client.python(TRANSFERS).check(1).stderr
+    assert sorted(path.read_text() for path in (client.project / "back").iterdir()) == ["large", "little"]
 
 
 @pytest.mark.parametrize("fault", ["damage", "denial"])

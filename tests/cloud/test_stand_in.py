@@ -28,6 +28,7 @@ def test_real_gcloud_makes_lists_and_deletes_machines(client, cloud):
         started = [client.start(program, *command.split()) for command in commands]
         return [process.wait(120).check().stdout for process in started]
 
+    others = set(cloud.lab.hosts)  # a cluster may be kept from earlier tests
     gcloud(
         "compute instances create one --machine-type=g2-standard-8 --maintenance-policy=TERMINATE --max-run-duration=1h"
         " --instance-termination-action=DELETE --image-project=ubuntu-os-cloud --image-family=ubuntu-2204-lts",
@@ -38,7 +39,7 @@ def test_real_gcloud_makes_lists_and_deletes_machines(client, cloud):
     assert json.loads(vms)[0]["networkInterfaces"][0]["networkIP"] == cloud.lab.hosts["one"].address
     assert len(json.loads(pods)[0]["networkEndpoints"]) == 2
     gcloud("compute instances delete one", "compute tpus tpu-vm delete pod")
-    assert (cloud.machines(), cloud.lab.hosts) == ({}, {})
+    assert (cloud.machines(), set(cloud.lab.hosts)) == ({}, others)
 
 
 def test_requests_captured_from_gcloud_are_valid():

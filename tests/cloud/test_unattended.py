@@ -1,8 +1,10 @@
 """With the laptop gone at any moment, no machine outlives its limit and no result is lost."""
 
+import time
+
 import pytest
 from lab import BOARD, bash, gate, wait_until
-from lab.google.server import Hangup
+from lab.google.server import Hangup, not_found
 
 JOB = bash("echo ready", gate(), "echo weights > outputs/model; ln -s model outputs/last; echo done")
 RESUMABLE = bash(
@@ -15,6 +17,11 @@ RESUMABLE = bash(
 
 def vms(client):
     return client.run("vm", "list", "--json").check().json()
+
+
+def manifests_with_a_step(cloud):
+    objects = dict(cloud.storage.objects)
+    return [name for name in objects if "/runs/" in name and b"results/outputs/step" in objects[name]]
 
 
 def test_with_a_bucket_a_pod_deletes_itself_and_any_laptop_reads_it(client, cloud, targets, lab):
@@ -45,7 +52,17 @@ def test_with_a_bucket_a_pod_deletes_itself_and_any_laptop_reads_it(client, clou
 
 @pytest.mark.case("F45")
 def test_without_a_bucket_the_vm_stops_until_a_pull_has_succeeded(client, cloud, targets, lab):
-    client.detach("--on", "plain", "--name", "fit", *JOB)
+    asked_at = []
+
+    def not_yet(_):
+        asked_at.append(time.monotonic())
+        if len(asked_at) == 1:
+            raise not_found("hostkeys/")
+
+    cloud.before("getGuestAttributes", not_yet, times=2)
+    # Later commands have another `root`, and must not take the machine for empty.
+    client.detach("--on", "plain", "--name", "fit", "-o", "root=~/elsewhere", *JOB)
+    assert asked_at[1] - asked_at[0] >= 1
     cloud.log_out()
     listing = client.run("ps", "--json", "--on", "plain")
     assert listing.json()[0]["state"] == "running" and "gcloud auth login" in listing.stderr
@@ -56,7 +73,9 @@ def test_without_a_bucket_the_vm_stops_until_a_pull_has_succeeded(client, cloud,
 
     logs = client.run("logs", "fit").check()
     assert logs.stdout == "ready\ndone\n" and "$20.00 a month" in logs.stderr
+    queries = len(cloud.calls("getGuestAttributes"))
     assert "is left" in client.run("clean", "--on", "plain").check().stderr
+    assert len(cloud.calls("getGuestAttributes")) == queries
     assert not cloud.calls("instances.start")
 
     client.write("taken", "a file, where the folder should go")
@@ -68,27 +87,78 @@ def test_without_a_bucket_the_vm_stops_until_a_pull_has_succeeded(client, cloud,
     assert client.show("fit")["state"] == "succeeded"
 
 
-def test_a_failed_upload_keeps_the_disk(client, cloud, targets, lab):
-    client.detach("--on", "vm", "--name", "fit", *JOB)
+@pytest.mark.parametrize("options", ["--on vm", "--on pod --tpu v4-8"])
+def test_a_failed_upload_keeps_the_disk(client, cloud, targets, lab, options):
+    name = client.detach(*options.split(), "--name", "fit", *JOB)["host"]
     cloud.denied_to_machines = {"storage"}
     lab.open_gate()
-    cloud.wait_for("TERMINATED")
+    cloud.wait_for("TERMINATED" if "vm" in options else "STOPPED")
+    client.run("vm", "delete", name).refused(125, "only copy", "upload of fit", "--force")
+    endings = []
+    cloud.before("instances.start", lambda _: endings.append(cloud.compute.instances[name]["scheduling"]))
+    cloud.before("nodes.start", lambda _: endings.append(cloud.tpu.nodes[name]["metadata"]["offsite-deadline"]))
 
     client.run("pull", "fit").check()
 
+    (ending,) = endings
+    assert ending["instanceTerminationAction"] == "STOP" if "vm" in options else ":stop" in ending
     assert client.result("fit", "outputs/model") == "weights\n"
+    assert cloud.machines() == {}
+
+
+def test_a_machine_stops_before_its_deadline_deletes_an_unfinished_upload(client, cloud, targets, lab):
+    job = bash("echo early > outputs/first; trap 'echo last > outputs/step; exit 0' TERM", gate("never"))
+    options = ["--on", "pod", "--tpu", "v4-8", "-o", "lifetime=18s", "-o", "grace=3s"]
+    name = client.detach(*options, "--name", "fit", *job)["host"]
+    wait_until(lambda: "runs/fit/outputs/first" in cloud.storage.objects, "the first upload")
+
+    def hangs(request):
+        if request.query["name"].endswith("outputs/step"):
+            raise Hangup
+
+    cloud.before("objects.insert", hangs, times=1000)
+    cloud.wait_for("STOPPED")
+    (machine,), run = vms(client), client.show("fit")
+    assert (run["reason"], run["upload_complete"]) == ("lifetime", False)
+    assert run["ended_at"] < machine["started_at"] + 18 * 4 / 5  # the last fifth is for the upload
+
+    client.run("vm", "delete", "--force", name).check()
+    assert "incomplete" in client.run("pull", "fit").stderr
+    assert client.result("fit", "outputs/first") == "early\n"
+
+
+def test_a_run_is_lost_only_once_its_own_machine_is_gone(client, cloud, targets, lab):
+    name = client.detach("--on", "vm", "--name", "fit", *JOB)["host"]
+    client.wait_for_state("fit", "running")
+    other, colleague = (cloud.connect(lab.client()) for _ in range(2))
+    for laptop in (other, colleague):
+        laptop.configure((client.home / ".config/offsite/config.toml").read_text())
+    colleague.env["CLOUDSDK_CORE_ACCOUNT"] = "colleague@example.com"
+    client.env["CLOUDSDK_CORE_PROJECT"] = other.env["CLOUDSDK_CORE_PROJECT"] = "another-project"
+
+    assert colleague.json("ps", "--on", "vm") == [] and not cloud.calls("setMetadata")
+    assert [laptop.show("fit")["state"] for laptop in (client, other)] == ["running"] * 2
+    cloud.compute.instances[name]["status"] = "REPAIRING"
+    assert client.show("fit")["state"] == "running"
+    cloud.compute.end(name)
+    assert [laptop.show("fit")["reason"] for laptop in (client, colleague)] == ["machine_gone"] * 2
+    assert "incomplete" in client.run("pull", "fit").stderr
+
+
+@pytest.mark.parametrize("action", ["STOP", "DELETE"])
+def test_a_follower_carries_on_after_host_maintenance(client, cloud, targets, action):
+    follower = client.spawn("run", "--on", "vm", "--name", "fit", "--attempts", "2", *RESUMABLE)
+    wait_until(lambda: manifests_with_a_step(cloud), "the checkpoint in the bucket")
+    cloud.compute.end(*cloud.machines(), action)
+
+    assert "attempt 2 on node 0 finds [step of 0]" in follower.wait().check().stdout
     assert cloud.machines() == {}
 
 
 @pytest.mark.case("F48")
 def test_a_follower_replaces_a_preempted_pod_and_resumes_from_the_bucket(client, cloud, targets):
     follower = client.spawn("run", "--on", "pod", "--name", "fit", "--spot", "--attempts", "2", *RESUMABLE)
-
-    def manifests_with_a_step():
-        objects = dict(cloud.storage.objects)
-        return [name for name in objects if "/runs/" in name and b"results/outputs/step" in objects[name]]
-
-    wait_until(lambda: len(manifests_with_a_step()) == 2, "both workers' checkpoints in the bucket")
+    wait_until(lambda: len(manifests_with_a_step(cloud)) == 2, "both workers' checkpoints in the bucket")
     (first,) = cloud.machines()
     seen = []
     cloud.before("nodes.create", lambda _: seen.append(cloud.machines()))
@@ -118,7 +188,7 @@ def test_tpus_end_at_their_lifetime_with_or_without_an_agent(client, cloud, targ
     assert [request.caller is not None for request in cloud.calls("nodes.delete")] == [True]
 
     job = bash("trap 'echo last > outputs/step; exit 0' TERM", gate("never"))
-    client.run("run", *options, "--name", "long", "-o", "lifetime=12s", *job).check(124)
+    client.run("run", *options, "--name", "long", "-o", "lifetime=12s", "-o", "grace=1s", *job).check(124)
     assert client.show("long")["reason"] == "lifetime"
     assert client.result("long", "outputs/step") == "last\n"
     cloud.wait_for()

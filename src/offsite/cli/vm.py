@@ -87,11 +87,12 @@ def stop(name: str, on: str | None) -> None:
 
 @command("delete")
 @click.argument("names", nargs=-1, required=True, metavar="NAME...")
+@click.option("--force", is_flag=True, help="Even if an upload to its bucket did not finish.")
 @on_option
-def delete(names: tuple[str, ...], on: str | None) -> None:
+def delete(names: tuple[str, ...], force: bool, on: str | None) -> None:
     """Delete machines with their disks. Results that are neither pulled nor in a bucket go with them."""
     for owned in [kept.find_named(workspace(), name, on) for name in dict.fromkeys(names)]:
-        owned.delete(Console())
+        owned.delete(Console(), force)
 
 
 @command("ssh")

@@ -34,6 +34,15 @@ with socket.socket(socket.AF_UNIX) as parent:
     parent.connect(sys.argv[2])
     socket.send_fds(parent, [b"."], [listener.fileno()])
 """
+# One process, which ends with either side of the tunnel.
+TUNNEL = """
+import os, select, socket, sys
+line = socket.create_connection((sys.argv[1], sys.argv[2]))
+sinks = {0: line.makefile("wb"), line.fileno(): sys.stdout.buffer}
+while data := os.read(source := select.select(list(sinks), [], [])[0][0], 2**16):
+    sinks[source].write(data)
+    sinks[source].flush()
+"""
 # The real gcloud takes seconds to start, and its tunnel leads to Google.
 GCLOUD = f"""
 echo "$*" >> {BOARD}/gcloud.calls
@@ -41,8 +50,7 @@ case "$1 $2" in
 "auth print-access-token")
     cat {BOARD}/token 2>/dev/null || {{ echo "ERROR: No active account is selected." >&2; exit 1; }};;
 "compute start-iap-tunnel")
-    exec 3<>"/dev/tcp/$(cat {BOARD}/$3.address)/$4" 4<&0
-    cat <&4 >&3 & cat <&3; kill $!;;
+    exec {PYTHON} -IS -c '{TUNNEL}' "$(cat {BOARD}/$3.address)" "$4";;
 *) exit 2;;
 esac
 """

@@ -128,7 +128,7 @@ class Compute:
         return self._instance(request)
 
     def instances_aggregatedList(self, request):
-        found = list(self.instances.values())
+        found = [each for each in list(self.instances.values()) if f"/{request.path['project']}/" in each["zone"]]
         if label := re.fullmatch(r"labels\.([\w-]+)=(\w+)", request.query.get("filter", "")):
             found = [each for each in found if each.get("labels", {}).get(label[1]) == label[2]]
         found, more = page(found, request, self._cloud.page_size)
@@ -149,6 +149,13 @@ class Compute:
     def instances_start(self, request):
         instance = self._instance(request)
         return self._operate(request, lambda: self._cloud.zone_errors.get(request.path["zone"]) or self._boot(instance))
+
+    def instances_setScheduling(self, request):
+        instance = self._instance(request)
+        require(instance["status"] == "TERMINATED", "only a stopped VM takes new scheduling")
+        check_instance(instance | {"scheduling": request.body}, request.path["zone"])
+        instance["scheduling"] = request.body
+        return self._operate(request, lambda: None)
 
     def instances_setMetadata(self, request):
         instance = self._instance(request)
@@ -225,7 +232,7 @@ class Compute:
     def _instance(self, request):
         name = request.path.get("instance") or request.path["resource"]
         instance = self.instances.get(name)
-        if not instance or not instance["zone"].endswith("/" + request.path["zone"]):
+        if not instance or not instance["zone"].endswith("/{project}/zones/{zone}".format(**request.path)):
             raise not_found(name)
         return instance
 

@@ -33,6 +33,9 @@ class Storage:
         }
         return self._descriptions[name]
 
+    def make_composite(self, name):
+        del self._descriptions[name]["md5Hash"]
+
     def objects_insert(self, request):
         self._check(request)
         name = request.query.get("name") or request.body["name"]

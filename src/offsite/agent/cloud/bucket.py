@@ -1,8 +1,9 @@
-"""A folder in a Cloud Storage bucket. Every transfer is checked against Google's MD5."""
+"""A folder in a Cloud Storage bucket. Every transfer is checked against Google's MD5, where it keeps one."""
 
 import base64
 import hashlib
 import os
+import re
 import urllib.parse
 from typing import Any, Callable, Dict, Iterable, Iterator, NamedTuple, Optional, Tuple, TypeVar
 
@@ -20,7 +21,7 @@ Result = TypeVar("Result")
 
 class Blob(NamedTuple):
     size: int
-    md5: str
+    md5: str  # empty for a composite object, and in the listing of an encrypted one
     generation: str
 
 
@@ -79,11 +80,12 @@ class Bucket:
                 return None
             raise
 
-    def download(self, name: str, path: str, md5: str) -> None:
+    def download(self, name: str, path: str, blob: Blob) -> None:
         """`path` appears only once its content is known to be right."""
         partial = "{}.{}.part".format(path, os.getpid())
 
-        def save(response: Any) -> str:
+        def save(response: Any) -> Tuple[str, str]:
+            """What was expected, and what came."""
             digest = hashlib.md5()
             with _on_disk(open, partial, "wb") as sink:
                 for block in iter(lambda: response.read(BLOCK), b""):
@@ -91,13 +93,17 @@ class Bucket:
                     _on_disk(sink.write, block)
             if response.length:
                 raise ConnectionError("the download broke off")
-            return _text(digest)
+            sent = re.search(r"md5=([^,\s]+)", ",".join(response.headers.get_all("X-Goog-Hash", [])))
+            md5 = blob.md5 or (sent and sent.group(1))
+            if md5:
+                return md5, _text(digest)
+            return "{} bytes".format(blob.size), "{} bytes".format(os.path.getsize(partial))
 
         os.makedirs(os.path.dirname(path), exist_ok=True)
         try:
-            found = self._rest.send("GET", with_query(self._object(name), alt="media"), None, {}, save)
-            if found != md5:
-                raise self._damaged(name, md5, found)
+            expected, found = self._rest.send("GET", with_query(self._object(name), alt="media"), None, {}, save)
+            if found != expected:
+                raise self._damaged(name, expected, found)
             os.replace(partial, path)
         finally:
             if os.path.exists(partial):

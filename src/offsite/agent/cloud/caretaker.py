@@ -14,11 +14,14 @@ from typing import List, Optional
 from .. import files, host, processes, views
 from ..errors import OffsiteError, as_error, encode_error
 from ..records import make_end
+from ..spec import grace_of
 from ..stopping import stop_runs
 from ..wire import Json
 from . import deadline
 from .bucket import Bucket
+from .pace import Pace
 from .parcel import all_runs
+from .pod import BEAT_SECONDS, Pod
 from .rest import Rest
 from .saving import Uploader, post_notices
 
@@ -28,7 +31,9 @@ LINGER_SECONDS = 30.0  # for a connected client to see the last end, and to take
 PARTING_SECONDS = 1.0
 LONGEST_SAVE_PAUSE = 60.0
 LONGEST_MARGIN = 300.0
+RESCUE_SECONDS = 90.0  # for Google to stop the machine before its deadline
 RETRY_SECONDS = 10.0
+NOTICE_PATIENCE = 70.0  # a rate limit refills each minute
 
 
 class Desk:
@@ -62,9 +67,15 @@ def bucket_of(orders: Json, rest: Rest) -> Optional[Bucket]:
     return Bucket(rest, orders["storage"], orders["archive"]) if orders["archive"] else None
 
 
-def reports_folder(machine_id: str) -> str:
-    """Where a pod's workers say that they have saved."""
-    return ".offsite/machines/{}/".format(machine_id)
+def upload_margin(machine: Json) -> float:
+    """The time before its deadline that a machine keeps for the last upload."""
+    return float(min(LONGEST_MARGIN, machine["lifetime"] / 5))
+
+
+def stop_time(machine: Json, job: Json) -> float:
+    """When a job must be told to stop, for its grace to be over before the last upload."""
+    grace = grace_of(job, machine["lifetime"] if job["grace"] is None else None)
+    return float(machine["deadline"] - upload_margin(machine) - min(grace, job["time"] or grace))
 
 
 def main(arguments: List[str]) -> int:
@@ -80,16 +91,20 @@ class _Caretaker:
         self.rest = Rest(deadline.token)
         self.bucket = bucket_of(self.orders, self.rest)
         self.uploader = self.bucket and Uploader(self.bucket, self.machine)
-        # Ahead of the deadline, there must be time to stop the runs and to upload.
-        self.last_call: float = self.machine["deadline"] - min(LONGEST_MARGIN, self.machine["lifetime"] / 5)
-        self.preempted = self.shutting_down = self.reported = False
-        self.reports = reports_folder(self.machine["id"])
+        worker, workers = self.orders["worker"], self.orders["workers"]
+        self.pod = Pod(self.bucket, self.machine["id"], worker, workers) if self.bucket and workers > 1 else None
+        self.last_call: float = self.machine["deadline"] - upload_margin(self.machine)
+        self.preempted = self.shutting_down = False
+        self.notices = Pace()
+        self.listened_at = 0.0
         self.needed_at = time.time()
 
     def run(self) -> None:
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "shutting_down", True))
-        threading.Thread(target=self._enforce_limits, daemon=True).start()
-        seen, changed_at, saved_at = None, 0.0, 0.0
+        # In threads of their own, because an upload can take minutes.
+        for duty in (self._enforce_limits, self._keep_disk_from_deadline, self._show_life):
+            threading.Thread(target=duty, daemon=True).start()
+        seen, answered, changed_at, saved_at = None, None, 0.0, 0.0
         while True:
             try:
                 now = time.monotonic()
@@ -102,26 +117,29 @@ class _Caretaker:
                 live = any(view.get("ended") is False for view in found)
                 if live:
                     self.needed_at = time.time()
+                    if self.pod:
+                        self.pod.retract()
                 elif self.shutting_down:
                     self._save()
                     return
-                elif self.orders["worker"]:
-                    self._report_saved()
-                elif self._may_close():
+                elif self._is_in_charge() and self._may_close():
                     self._close()
                     return
                 # Often while a run is young or the machine is about to go, and then once a minute.
                 pause = 1.0 if self.preempted else min(max(1.0, (now - changed_at) / 5), LONGEST_SAVE_PAUSE)
-                if news != seen or (live and self.bucket and now - saved_at > pause):
+                is_due = news != seen or (live and self.bucket and now - saved_at > pause)
+                if is_due and (self.bucket or asked != answered or self.notices.is_due()):
                     error = self._save()
                     files.replace_json(self.desk.saved, {"asked": asked, "error": error and encode_error(error)}, False)
                     seen, changed_at, saved_at = news, changed_at if news == seen else now, time.monotonic()
+                    if error and self.bucket and (asked != answered or self.notices.is_due()):
+                        self._post_unsaved()
+                    answered = asked
             except Exception:  # a full disk, say; without its caretaker the machine would bill until its deadline
                 time.sleep(RETRY_SECONDS)
             time.sleep(LOOK_SECONDS)
 
     def _enforce_limits(self) -> None:
-        """In a thread of its own, because an upload can take minutes."""
         while True:
             time.sleep(1.0)
             with contextlib.suppress(Exception):
@@ -130,9 +148,34 @@ class _Caretaker:
                 if self.preempted:
                     end = make_end("preempted", "preempted", "Google took back {}.".format(self.machine["name"]))
                     stop_runs(all_runs(self.root), end)
-                elif time.time() > self.last_call:
-                    end = make_end("timed_out", "lifetime", "{} reached its lifetime.".format(self.machine["name"]))
+                elif self._has_overdue_run():
+                    message = "{} reached its lifetime, less the time for the job's grace and the last upload."
+                    end = make_end("timed_out", "lifetime", message.format(self.machine["name"]))
                     stop_runs(all_runs(self.root), end)
+
+    def _has_overdue_run(self) -> bool:
+        for run in all_runs(self.root):
+            with contextlib.suppress(OffsiteError):  # one damaged record must not spare the other runs
+                attempt = run.latest()
+                if not attempt.end() and time.time() > stop_time(self.machine, attempt.spec["job"]):
+                    return True
+        return False
+
+    def _keep_disk_from_deadline(self) -> None:
+        """The deadline deletes a machine even in the middle of its last upload. A stopped one has no deadline."""
+        if self.orders["ending"] != "delete" or not self.orders["can_stop"]:
+            return
+        while time.time() < self.machine["deadline"] - min(RESCUE_SECONDS, upload_margin(self.machine) / 2):
+            time.sleep(LOOK_SECONDS)
+        if all_runs(self.root) and not os.path.exists(self.desk.closed):
+            self._post_unsaved()
+            self._end("stop")
+
+    def _show_life(self) -> None:
+        while self.pod and not self.orders["keep"]:
+            time.sleep(BEAT_SECONDS)
+            with contextlib.suppress(Exception):
+                self.pod.beat()
 
     def _is_needed(self) -> bool:
         if self.orders["keep"] or self.desk.is_signed(self.desk.holds, HOLD_SECONDS):
@@ -147,7 +190,7 @@ class _Caretaker:
         if self._is_needed():
             return False
         # A client signs and then looks for this file, so one of the two sees the other.
-        _touch(self.desk.closing)
+        files.touch(self.desk.closing)
         if self._is_needed() or any(view.get("ended") is False for view in views.observe(all_runs(self.root))):
             files.remove(self.desk.closing)
             return False
@@ -158,52 +201,71 @@ class _Caretaker:
             if self.uploader:
                 self.uploader.save(all_runs(self.root))
             else:
-                post_notices(all_runs(self.root), self.machine)
+                self._post()
         except Exception as error:
             return as_error(error)
         return None
+
+    def _post(self) -> None:
+        self.notices.count()
+        post_notices(all_runs(self.root), self.machine)
+
+    def _post_unsaved(self) -> None:
+        """So that clients know what the disk holds, should the machine stop before the bucket has it."""
+        if self.orders["can_stop"]:
+            with contextlib.suppress(Exception):
+                self._post()
 
     def _close(self) -> None:
         """Results that are not in the bucket keep their disk: the machine stops, or if it cannot, keeps trying."""
         can_stop = self.orders["can_stop"]
         error = self._save()
-        while error and self.bucket and not can_stop and time.time() < self.machine["deadline"]:
+        if self.bucket:
+            retry_until = 0 if can_stop else self.machine["deadline"]
+        else:
+            retry_until = min(time.time() + NOTICE_PATIENCE, self.machine["deadline"])
+        while error and time.time() < retry_until:
             time.sleep(RETRY_SECONDS)
             error = self._save()
         self._await_other_workers()
-        if error and can_stop:
-            with contextlib.suppress(Exception):
-                post_notices(all_runs(self.root), self.machine)
+        if error:
+            self._post_unsaved()
         ending = "stop" if error and can_stop else self.orders["ending"]
         if not self.orders["keep"] and not all_runs(self.root):
             ending = "delete"  # its client went before anything was launched
+        self._end(ending, PARTING_SECONDS)  # for a reader that has just been let in
+
+    def _end(self, ending: str, pause: float = 0.0) -> None:
         method, url = self.orders["requests"][ending]
-        _touch(self.desk.closed)
-        time.sleep(PARTING_SECONDS)  # for a reader that has just been let in
+        files.touch(self.desk.closed)
+        time.sleep(pause)
         while not self.shutting_down:
             with contextlib.suppress(Exception):
                 self.rest.call(method, url)
             time.sleep(RETRY_SECONDS)
 
-    def _report_saved(self) -> None:
-        """A pod goes as a whole, and worker 0 ends it."""
-        if self.bucket and not self.reported and not self._is_needed():
+    def _is_in_charge(self) -> bool:
+        """Worker 0 ends a pod. The others report that they have saved, and step in if it falls silent."""
+        if not self.orders["worker"]:
+            return True
+        if not self.pod or self._is_needed():
+            return False
+        if not self.pod.has_reported:
             error = self._save()
             if error:
                 raise error
-            self.bucket.write(self.reports + str(self.orders["worker"]), b"")
-            self.reported = True
+            self.pod.report()
+        if time.time() < self.listened_at + RETRY_SECONDS:
+            return False
+        self.listened_at = time.time()
+        return self.pod.others_are_done()
 
     def _await_other_workers(self) -> None:
-        bucket, others = self.bucket, self.orders["workers"] - 1
-        while bucket and others and all_runs(self.root) and time.time() < self.machine["deadline"]:
+        while self.pod and all_runs(self.root) and time.time() < self.machine["deadline"]:
             with contextlib.suppress(OffsiteError):
-                if len(bucket.list(self.reports)) == others:
-                    others = 0
-                    bucket.delete_all(self.reports)
+                if self.orders["worker"] or self.pod.others_are_done():
+                    break
             time.sleep(LOOK_SECONDS if time.time() < self.needed_at + LINGER_SECONDS else RETRY_SECONDS)
-
-
-def _touch(path: str) -> None:
-    with contextlib.suppress(OSError):
-        open(path, "ab").close()
+        if self.pod:
+            with contextlib.suppress(OffsiteError):
+                self.pod.clear()

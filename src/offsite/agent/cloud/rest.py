@@ -3,6 +3,7 @@
 import contextlib
 import json
 import random
+import re
 import time
 import urllib.parse
 from typing import Any, Callable, Dict, Iterator, Optional
@@ -37,7 +38,15 @@ class ApiError(OffsiteError):
         self.message = message
 
     @property
+    def exhausted(self) -> bool:
+        """The TPU API answers 429 also for a full quota or zone, which waiting does not cure."""
+        is_rate = re.search(r"(?i)per ?(minute|second)", self.message)
+        return self.status == 429 and not is_rate and bool(re.search(r"(?i)quota limit|capacity", self.message))
+
+    @property
     def passing(self) -> bool:
+        if self.exhausted:
+            return False
         return self.status in (408, 429) or self.status >= 500 or self.reason in RATE_LIMITS
 
 

@@ -8,7 +8,6 @@ In a bucket, under the target's `archive`:
 
 import base64
 import json
-import time
 import zlib
 from typing import Dict, List, Optional, Tuple
 from urllib.parse import quote
@@ -23,8 +22,8 @@ from . import deadline
 from .bucket import Bucket, in_streams
 from .parcel import RESULTS, Parcel, pack
 from .rest import ApiError
+from .rotation import former_links, half_written, outstanding
 
-QUIET_SECONDS = 1.0  # a younger file of a live run may be half written
 NOTICE_BOARD = "offsite/runs"  # a guest attribute
 NOTICE_BOARD_BYTES = 2**18
 LOG_TAIL = 2**14
@@ -33,6 +32,15 @@ LOG_IS_CUT = "[offsite: the VM is stopped, so this is only the end of the log; `
 
 def manifests_folder(project: str) -> str:
     return ".offsite/{}/runs/".format(project)
+
+
+def manifest_name(manifest: Json) -> str:
+    return manifests_folder(manifest["project"]) + "{id}.{rank}.json".format(**manifest)
+
+
+def stored_manifest(bucket: Bucket, manifest: Json) -> Json:
+    """The bucket's for the same run and rank; empty if it has none."""
+    return dict(json.loads((bucket.read(manifest_name(manifest)) or b"{}").decode()))
 
 
 def files_folder(manifest: Json) -> str:
@@ -60,29 +68,30 @@ class Uploader:
             top = run.top().number
             if (run.path, top, run.identity()) not in self._finished:
                 parcel = pack(run, self._machine)
-                lacking = self._save(parcel)
+                lacking = self._save(run, parcel)
                 problems.update(lacking)
                 if parcel.manifest["ended"] and not lacking:
                     self._finished.append((run.path, top, run.identity()))
         require_all(problems, "the results")
 
-    def _save(self, parcel: Parcel) -> Dict[str, str]:
+    def _save(self, run: records.RunFolder, parcel: Parcel) -> Dict[str, str]:
         manifest, source = dict(parcel.manifest), parcel.source
-        manifest_name = manifests_folder(manifest["project"]) + "{id}.{rank}.json".format(**manifest)
-        stored = json.loads((self._bucket.read(manifest_name) or b"{}").decode())
+        stored = stored_manifest(self._bucket, manifest)
         if stored.get("attempt", 0) > manifest["attempt"]:
             return {}  # the run has moved on, and its new machine has newer results
         manifest["results"] = stored.get("results") or self._results_folder(manifest)
         sent = {row[0]: Entry(*row[1:]) for row in stored.get("files", [])}
+        held_back = set() if manifest["ended"] else half_written(run.latest(), source, sent)
 
         def send(path: str) -> Tuple[Optional[Entry], str]:
             """The version that the bucket holds, and why that is not the latest."""
             entry, is_result = source.entries[path], path.startswith(RESULTS)
             if entry.kind not in FILES or sent.get(path) == entry:
                 return entry, ""
-            fresh = is_result and not manifest["ended"] and 0 <= time.time() - entry.mtime / 1e9 < QUIET_SECONDS
+            if path in held_back:
+                return sent.get(path), "it was being written"
             try:
-                if fresh or not self._bucket.upload(object_name(manifest, path), source.locate(path), not is_result):
+                if not self._bucket.upload(object_name(manifest, path), source.locate(path), not is_result):
                     return sent.get(path), "it was being written"
             except OSError as error:
                 return sent.get(path), str(error)
@@ -94,10 +103,15 @@ class Uploader:
 
         outcomes = dict(zip(source.entries, in_streams(send, source.entries)))
         problems = dict(source.problems, **{path: why for path, (_, why) in outcomes.items() if why})
-        manifest["files"] = [[path, *entry] for path, (entry, _) in outcomes.items() if entry]
+        listed = {path: entry for path, (entry, _) in outcomes.items() if entry}
         manifest["complete"] = manifest["ended"] and not problems
+        if not manifest["complete"] or (run.latest().end() or {}).get("state") == "preempted":
+            earlier = {path: entry for path, entry in sent.items() if path.startswith(RESULTS)}
+            listed.update(outstanding(earlier, source.entries, problems))
+            listed.update(former_links(earlier, source.entries, problems))
+        manifest["files"] = [[path, *entry] for path, entry in listed.items()]
         if manifest != stored:
-            self._bucket.write(manifest_name, files.json_bytes(manifest))
+            self._bucket.write(manifest_name(manifest), files.json_bytes(manifest))
         return problems if manifest["ended"] else {}
 
     def _results_folder(self, manifest: Json) -> str:
@@ -109,7 +123,7 @@ class Uploader:
 
 
 def post_notices(runs: List[records.RunFolder], machine: Json) -> None:
-    """Without a bucket, Google keeps the records and the ends of the logs as a guest attribute of the stopped VM."""
+    """Where no bucket has them, the records and the ends of the logs stay readable as a guest attribute of the VM."""
     parcels = [pack(run, machine, with_results=False) for run in runs]
     for tail in (LOG_TAIL, 0):
         text = base64.b64encode(zlib.compress(json.dumps([_with_logs(parcel, tail) for parcel in parcels]).encode()))

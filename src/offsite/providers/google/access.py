@@ -6,9 +6,11 @@ import shlex
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from pathlib import Path
 from urllib.parse import quote
 
+from offsite.agent.cloud.pace import Pace
 from offsite.agent.cloud.rest import ApiError, Rest
 from offsite.agent.errors import OffsiteError, UsageError
 
@@ -18,6 +20,8 @@ from .machine import LOGIN, Fleet, Machine, region
 
 HOST_KEY = re.compile(r"[\w@.-]+ [A-Za-z0-9+/]+={0,2}")
 LOGIN_KEY_SECONDS = 3600  # an OS Login key outlasts its machine by this much
+
+_paces: defaultdict[str, Pace] = defaultdict(Pace)  # by machine id
 
 
 def key_line(entry: Entry) -> str:
@@ -39,6 +43,9 @@ def introduce(rest: Rest, fleet: Fleet, machine: Machine, entry: Entry) -> bool:
     """Exchanges keys with a running machine, once. False until it has published its own."""
     if entry.login and entry.login_expires > time.time():
         return True
+    pace = _paces[machine.terms.id]
+    if not pace.is_due():
+        return False
     try:
         identities = fleet.identities(machine)
     except ApiError as error:
@@ -47,6 +54,7 @@ def introduce(rest: Rest, fleet: Fleet, machine: Machine, entry: Entry) -> bool:
             f"The host keys of {machine.name} cannot be read.", error.evidence, hint, "host_key_unknown"
         ) from None
     if not identities:
+        pace.count()
         return False
     lines = []
     for worker, identity in enumerate(identities):

@@ -47,12 +47,10 @@ def instance_body(order: Order, zone: str, key_line: str) -> Json:
         "provisioningModel": "SPOT" if terms.spot else "FLEX_START" if flex else "STANDARD",
         "automaticRestart": False,  # a restart would count the deadline afresh
         "maxRunDuration": {"seconds": str(math.ceil(terms.lifetime))},
-        "instanceTerminationAction": terms.at_deadline.upper(),
+        **_ending(terms.at_deadline, shape.machine_type),
     }
     if shape.gpus or terms.spot or not shape.machine_type.startswith("e2-"):  # an ordinary E2 can only migrate
         scheduling["onHostMaintenance"] = "TERMINATE"
-    if terms.at_deadline == "stop" and catalog.LOCAL_SSD.fullmatch(shape.machine_type):
-        scheduling["onInstanceStopAction"] = {"discardLocalSsd": True}
     disk = {
         "sourceImage": image_path(target, shape),
         "diskSizeGb": str(order.disk_gib),
@@ -127,6 +125,9 @@ class Instances:
         self._change("POST", machine.zone, self._stop_url(machine))
 
     def start(self, machine: Machine) -> None:
+        if machine.terms.at_deadline == "delete" and not machine.spared:
+            scheduling = machine.raw["scheduling"] | _ending("stop", machine.terms.shape)
+            self._change("POST", machine.zone, self._url(machine) + "/setScheduling", scheduling)
         self._change("POST", machine.zone, self._url(machine) + "/start")
 
     def identities(self, machine: Machine) -> list[Identity]:
@@ -196,8 +197,16 @@ class Instances:
             started=timestamp(item.get("lastStartTimestamp") or item.get("creationTimestamp")) or time.time(),
             stopped=timestamp(item.get("lastStopTimestamp")),
             workers=[Worker(card.get("networkIP", ""), (card.get("accessConfigs") or [{}])[0].get("natIP"))],
+            spared=item.get("scheduling", {}).get("instanceTerminationAction") == "STOP",
             raw=item,
         )
+
+
+def _ending(action: str, machine_type: str) -> Json:
+    ending: Json = {"instanceTerminationAction": action.upper()}
+    if action == "stop" and catalog.LOCAL_SSD.fullmatch(machine_type):
+        ending["onInstanceStopAction"] = {"discardLocalSsd": True}
+    return ending
 
 
 def _failure(zone: str, error: Json) -> OffsiteError:

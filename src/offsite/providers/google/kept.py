@@ -39,7 +39,7 @@ class Owned(NamedTuple):
             "archive": terms.archive,
             "started_at": machine.started,
             "deadline": machine.started + terms.lifetime if machine.billing else None,
-            "at_deadline": terms.at_deadline,
+            "at_deadline": "stop" if machine.spared else terms.at_deadline,
             "price_per_hour": terms.hourly,
             "disk_price_per_month": round(terms.disk_monthly, 2) or None,
             "cost": machine.cost_so_far(),
@@ -58,12 +58,28 @@ class Owned(NamedTuple):
             raise UsageError(f"{machine.name} cannot stop.", evidence, f"Use `offsite vm delete {machine.name}`.")
         if machine.state == "stopped":
             return self
-        machines.wind_up(machine, reporter)
+        if trouble := machines.wind_up(machine):
+            reporter.note(f"The runs on {machine.name} may not be saved. {trouble}")
         return self._replace(machine=machines.stop(machine, reporter))
 
-    def delete(self, reporter: Reporter) -> None:
-        self.provider.machines.wind_up(self.machine, reporter)
-        self.provider.machines.delete(self.machine, reporter)
+    def delete(self, reporter: Reporter, force: bool) -> None:
+        """Whoever has a bucket counts on it, so losing what it lacks takes `force`."""
+        machine, machines = self.machine, self.provider.machines
+        trouble = machines.wind_up(machine)
+        if machine.terms.archive and not force:
+            if (
+                machine.state != "running"
+                and machine.terms.can_stop
+                and (names := self.provider.saved.unsaved(machine))
+            ):
+                trouble = f"The upload of {', '.join(names)} to {machine.terms.archive} did not finish."
+            if trouble:
+                fact = f"{machine.name} may hold the only copy of results, so it stays; {machine.bill()}."
+                hint = f"`offsite pull RUN` fetches them. `offsite vm delete --force {machine.name}` gives them up."
+                raise OffsiteError(fact, trouble, hint, "unsaved")
+        if trouble:
+            reporter.note(f"The runs on {machine.name} may not be saved. {trouble}")
+        machines.delete(machine, reporter)
 
 
 def find_all(workspace: "Workspace", on: str | None) -> tuple[list[Owned], list[OffsiteError]]:

@@ -37,6 +37,7 @@ class Terms(Struct, frozen=True, kw_only=True):
     keep: bool = False
     archive: str | None = None
     can_stop: bool = True
+    root: str = ""  # where its records are, whatever the target says later
 
     @property
     def at_deadline(self) -> Literal["stop", "delete"]:
@@ -66,6 +67,7 @@ class Machine(Struct, kw_only=True):
     started: float
     stopped: float | None = None
     workers: list[Worker] = []
+    spared: bool = False  # its deadline has been changed from deleting to stopping
     raw: Json = {}
 
     @property
@@ -118,7 +120,8 @@ class Fleet(Protocol):
 
     def stop(self, machine: Machine) -> None: ...
 
-    def start(self, machine: Machine) -> None: ...
+    def start(self, machine: Machine) -> None:
+        """Its disk may hold the only copy of results, so from now on its deadline only stops it."""
 
     def identities(self, machine: Machine) -> list[Identity]:
         """One for each worker, or none until all have published."""

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from offsite.agent.cloud.bucket import Bucket
-from offsite.agent.cloud.caretaker import reports_folder
-from offsite.agent.cloud.rest import Rest
+from offsite.agent.cloud.pod import reports_folder
+from offsite.agent.cloud.rest import ApiError, Rest
 from offsite.agent.errors import BusyError, OffsiteError, UnreachableError
 from offsite.agent.records import make_end
 from offsite.agent.wire import Json
@@ -48,20 +48,30 @@ class Machines:
 
     @functools.cached_property
     def fleet(self) -> Fleet:
-        return self._api(session(), project_of(self.target))
+        """Of the project in which new machines are made."""
+        return self.fleet_in(project_of(self.target))
+
+    def fleet_in(self, project: str) -> Fleet:
+        """A machine stays in its project when gcloud's or the target's changes."""
+        return self._api(session(), project)
 
     def noted(self) -> list[Entry]:
         return [e for e in ledger.entries() if (e.kind, e.terms.target) == (self.target.kind, self.target.name)]
 
     def all(self) -> list[Machine]:
-        """This user's machines in the target's project, found by label."""
-        noted = [entry for entry in self.noted() if entry.project == self.fleet.project]
-        zones = sorted({*zones_of(self.target), *(entry.zone for entry in noted)})
+        """This user's machines in the target's project, found by label, and those noted in any other."""
+        noted = self.noted()
+        zones = sorted({*zones_of(self.target), *(e.zone for e in noted if e.project == self.fleet.project)})
         known = {entry.terms.id for entry in noted}
         found = [m for m in self.fleet.machines(zones) if m.owner == owner() or m.terms.id in known]
         for entry in noted:
-            # A list can lag, or leave out a zone that does not answer.
-            machine = next((m for m in found if m.terms.id == entry.terms.id), None) or self.own(entry)
+            try:
+                # A list can lag, or leave out a zone that does not answer.
+                machine = next((m for m in found if m.terms.id == entry.terms.id), None) or self.own(entry)
+            except ApiError:
+                if entry.project == self.fleet.project:
+                    raise
+                continue  # a project that the user has left must not block this one
             if not machine and (entry.seen or time.time() - entry.written > IN_FLIGHT_SECONDS):
                 entry.forget()
             elif machine and machine not in found:
@@ -77,7 +87,7 @@ class Machines:
     def entry(self, machine: Machine) -> Entry:
         """Also notes the machine's state, for the reminders."""
         entry = next((e for e in ledger.entries() if (e.name, e.terms.id) == (machine.name, machine.terms.id)), None)
-        entry = entry or self._intent(machine.name, machine.zone, machine.terms)
+        entry = entry or self._intent(machine.name, machine.project, machine.zone, machine.terms)
         now = (machine.state, machine.workers, max(entry.started, machine.started))
         if (entry.seen, entry.workers, entry.started) != now:
             entry.seen, entry.workers, entry.started = now
@@ -88,7 +98,7 @@ class Machines:
     def make(self, order: Order, reporter: Reporter) -> Machine:
         """Tries the zones in order. Whatever is raised, the ledger names all that may exist."""
         zones = zones_to_try(self.target)
-        entry = self._intent(order.name, zones[0], order.terms)
+        entry = self._intent(order.name, self.fleet.project, zones[0], order.terms)
         session().log_in()
         refusals: dict[str, ZoneRefused] = {}
         for zone in zones:
@@ -128,7 +138,9 @@ class Machines:
     def places(self, machine: Machine) -> list[Place]:
         """One for each worker; none unless it runs and has published its host keys."""
         entry = self.entry(machine)
-        if machine.state != "running" or not access.introduce(session(), self.fleet, machine, entry):
+        if machine.state != "running" or not access.introduce(
+            session(), self.fleet_in(machine.project), machine, entry
+        ):
             return []
         return self.last_places(entry)
 
@@ -140,12 +152,12 @@ class Machines:
                 target=target.name,
                 kind=target.kind,
                 host=worker_name(entry.name, worker),
-                root=target.root,
+                root=entry.terms.root or target.root,
                 scratch=target.scratch,
                 ssh=access.ssh_words(entry, worker, target.iap),
                 timeout=target.timeout,
             )
-            for worker in range(len(entry.workers) if entry.login and entry.seen == "running" else 0)
+            for worker in range(len(entry.workers) if entry.login and entry.seen in ("starting", "running") else 0)
         ]
 
     def hold(self, machine: Machine, anew: bool = False) -> list[Place]:
@@ -180,7 +192,7 @@ class Machines:
             if machine.state == "stopped" and not started:
                 reporter.note(f"Starting {machine.name}.")
                 self.release(machine)
-                self.fleet.start(machine)
+                self.fleet_in(machine.project).start(machine)
                 started = True
                 entry = self.entry(machine)
                 entry.started = time.time()  # a TPU does not say when it was started
@@ -232,19 +244,20 @@ class Machines:
                 raise answer
         return answers
 
-    def wind_up(self, machine: Machine, reporter: Reporter) -> None:
-        """Before the user stops or deletes a machine: its runs end in order, and are saved as far as possible."""
+    def wind_up(self, machine: Machine) -> str | None:
+        """Before the user stops or deletes a machine, its runs end in order. Returns why they may not be saved."""
         if machine.state != "running":
-            return
+            return None
         try:
             self.hold(machine)
             self.ask(machine, "cloud.stop_all", end=make_end("stopped", "stopped", f"{machine.name} was shut down."))
             self.ask(machine, "cloud.save")
         except OffsiteError as error:
-            reporter.note(f"The runs on {machine.name} may not be saved. {error.fact} {error.evidence}")
+            return f"{error.fact} {error.evidence}".strip()
+        return None
 
     def stop(self, machine: Machine, reporter: Reporter) -> Machine:
-        self.fleet.stop(machine)
+        self.fleet_in(machine.project).stop(machine)
         self.release(machine)
         machine = self._now(self.entry(machine))
         reporter.note(f"Stopped {machine.name}; {machine.bill()}.")
@@ -252,7 +265,7 @@ class Machines:
 
     def delete(self, machine: Machine, reporter: Reporter) -> None:
         entry, cost = self.entry(machine), machine.cost_so_far()
-        self.fleet.delete(machine)
+        self.fleet_in(machine.project).delete(machine)
         self.release(machine)
         entry.forget()
         if machine.terms.archive and len(machine.workers) > 1:
@@ -269,6 +282,7 @@ class Machines:
             "id": terms.id,
             "name": entry.name,
             "target": terms.target,
+            "project": entry.project,
             "zone": entry.zone,
             "shape": terms.shape,
             "spot": terms.spot,
@@ -290,19 +304,23 @@ class Machines:
             "keep": terms.keep,
             "ending": terms.at_deadline,
             "can_stop": terms.can_stop,
-            "requests": self.fleet.own_requests(machine),
+            "requests": self.fleet_in(machine.project).own_requests(machine),
             "archive": terms.archive,
             "storage": gcloud.endpoint("storage"),
         }
 
-    def _intent(self, name: str, zone: str, terms: Terms) -> Entry:
-        project = self.fleet.project
+    def _intent(self, name: str, project: str, zone: str, terms: Terms) -> Entry:
         return Entry(name=name, kind=self.target.kind, project=project, zone=zone, terms=terms, written=time.time())
 
     def own(self, entry: Entry) -> Machine | None:
         """Never another's machine of the same name."""
-        machine = self.fleet.get(entry.zone, entry.name)
+        machine = self.fleet_in(entry.project).get(entry.zone, entry.name)
         return machine if machine and machine.terms.id == entry.terms.id else None
+
+    def look_up(self, facts: Json) -> Machine | None:
+        """The machine that a run's copy names, whoever made it and wherever. None only if it is gone."""
+        machine = self.fleet_in(facts.get("project") or self.fleet.project).get(facts["zone"], facts["name"])
+        return machine if machine and machine.terms.id == facts["id"] else None
 
     def _now(self, entry: Entry) -> Machine:
         machine = self.own(entry)

@@ -10,12 +10,13 @@ import os
 import re
 import shutil
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from offsite.agent import files, records
 from offsite.agent.cloud.bucket import Blob, in_streams
 from offsite.agent.cloud.parcel import RECORDS
-from offsite.agent.cloud.saving import files_folder, manifests_folder, object_name
+from offsite.agent.cloud.saving import files_folder, manifests_folder, object_name, stored_manifest
 from offsite.agent.errors import OffsiteError
 from offsite.agent.tree import layout
 from offsite.agent.tree.disk import Folder
@@ -70,8 +71,11 @@ class Mirror:
             raise refusal((name, manifest["name"]))
         return self._files / name
 
-    def refresh(self, archive: str, running: set[str], preempted: set[str]) -> None:
-        """Takes in the records and logs of a bucket's runs, but for those whose machine answers for itself."""
+    def refresh(self, archive: str, running: set[str], preempted: set[str], is_off: Callable[[Json], bool]) -> None:
+        """Takes in the records and logs of a bucket's runs, but for those whose machine answers for itself.
+
+        A run with no recorded end is taken in only once `is_off` has shown that of its machine.
+        """
         bucket, folder = bucket_at(archive), manifests_folder(self._project)
         known = {self.folder(m).name + ".json": m for m in self.manifests() if m.get("bucket") == archive}
         listed = bucket.list(folder)
@@ -85,6 +89,12 @@ class Mirror:
                 machine = manifest["machine"]
                 if machine["id"] in running or machine["target"] != self.place.target or not self.is_news(manifest):
                     return None
+                if not manifest["ended"]:
+                    if not is_off(machine):
+                        return None
+                    manifest |= stored_manifest(bucket, manifest)  # it may have saved its end on the way down
+                    if manifest["machine"]["id"] != machine["id"]:
+                        return None
             except (ValueError, TypeError, KeyError):
                 return None  # unchanged, removed meanwhile, or not offsite's
             self._download(manifest, RECORDS, Reporter())
@@ -133,11 +143,27 @@ class Mirror:
     def fetch(self, run_id: str, reporter: Reporter) -> None:
         """Downloads a run's results and code."""
         for manifest in self._of(run_id):
-            if "generation" in manifest:
-                self._download(manifest, "", reporter)
-            elif not manifest["complete"]:
-                fact = f"The files of {manifest['name']} went with {manifest['machine']['name']}, which had no bucket."
-                raise OffsiteError(fact, "", "Launch it anew with --fresh.", "machine_gone")
+            name, machine = manifest["name"], manifest["machine"]
+            if "generation" not in manifest:
+                if manifest["complete"]:
+                    continue
+                stored = machine["archive"] and stored_manifest(bucket_at(machine["archive"]), manifest)
+                if not stored:
+                    why = "before its first upload" if machine["archive"] else "which had no bucket"
+                    fact = f"The files of {name} went with {machine['name']}, {why}."
+                    raise OffsiteError(fact, "", "Launch it anew with --fresh.", "machine_gone")
+                manifest = {**stored, "bucket": machine["archive"]}
+            self._download(manifest, "", reporter)
+            if not manifest["complete"]:
+                node = f" on node {manifest['rank']}" if manifest["rank"] else ""
+                reporter.note(
+                    f"The results of {name}{node} are incomplete: the last upload from {machine['name']} never"
+                    " finished. These are the files that had reached the bucket."
+                )
+
+    def is_whole(self, run_id: str) -> bool:
+        """Whether the last upload or copy of each rank has finished."""
+        return all(manifest["complete"] for manifest in self._of(run_id))
 
     def publish_move(self, run_id: str) -> None:
         """Tells the bucket, and so other laptops, that a run has moved on from here."""
@@ -235,7 +261,7 @@ class Mirror:
                 home.link(entry.content, path)
             elif entry.kind in FILES and name in blobs:
                 # The object may be newer than the manifest, so the checksum is the bucket's own.
-                bucket.download(name, home.at(path), blobs[name].md5)
+                bucket.download(name, home.at(path), blobs[name])
                 os.chmod(home.at(path), 0o755 if entry.kind == PROGRAM else 0o644)
                 os.utime(home.at(path), ns=(entry.mtime, entry.mtime))
             elif entry.kind in FILES and not prefix:

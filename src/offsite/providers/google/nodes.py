@@ -1,5 +1,6 @@
 """TPU VMs, made directly or through a queued resource of the same name."""
 
+import contextlib
 import json
 import time
 import uuid
@@ -56,11 +57,11 @@ class Nodes:
     def body(self, order: Order, zone: str, key_line: str) -> Json:
         assert order.tpu
         target, terms = order.target, order.terms
-        method, url = self._requests(zone, order.name, target.queued)[terms.at_deadline]
+        ending = self._requests(zone, order.name, target.queued)[terms.at_deadline]
         script = resources.files("offsite.agent.cloud").joinpath("deadline.py").read_text(encoding="utf-8")
         metadata = order.metadata(key_line)
         metadata["startup-script"] = "#!/usr/bin/env python3\n" + script
-        metadata[deadline.ATTRIBUTE] = json.dumps({"seconds": terms.lifetime, "method": method, "url": url})
+        metadata[deadline.ATTRIBUTE] = _deadline_plan(terms.lifetime, *ending)
         node: Json = {
             "acceleratorType": order.tpu.type,
             "runtimeVersion": target.runtime or order.tpu.runtime,
@@ -84,8 +85,10 @@ class Nodes:
             self._change("POST", zone, self._url(zone, collection), self.body(order, zone, key_line), **query)
         except ApiError as error:
             # Nodes take no request id: after a lost reply, the repeat meets the node that the first request made.
-            existing = self.get(zone, order.name) if error.status == 409 else None
+            existing = self.get(zone, order.name) if error.status == 409 or error.exhausted else None
             if not existing or existing.terms.id != order.terms.id:
+                if error.exhausted:
+                    raise _failure(zone, {"code": 8, "message": error.message}) from None
                 raise
         for _ in polls():
             machine = self.get(zone, order.name)
@@ -128,6 +131,11 @@ class Nodes:
         self._change("POST", machine.zone, self._url(machine.zone, "nodes", machine.name) + ":stop", {})
 
     def start(self, machine: Machine) -> None:
+        if machine.terms.at_deadline == "delete" and not machine.spared:
+            plan = _deadline_plan(machine.terms.lifetime, *self.own_requests(machine)["stop"])
+            # A refusal must not bar the way to the results. The caretaker also stops it ahead of its deadline.
+            with contextlib.suppress(ApiError):
+                self._set_metadata(machine, deadline.ATTRIBUTE, plan)
         self._change("POST", machine.zone, self._url(machine.zone, "nodes", machine.name) + ":start", {})
 
     def identities(self, machine: Machine) -> list[Identity]:
@@ -143,7 +151,12 @@ class Nodes:
     def uses_os_login(self, machine: Machine) -> bool:
         setting = machine.raw.get("metadata", {}).get("enable-oslogin")
         if setting is None:
-            project = self._rest.call("GET", f"{gcloud.endpoint('compute')}projects/{self.project}")
+            try:
+                project = self._rest.call("GET", f"{gcloud.endpoint('compute')}projects/{self.project}")
+            except ApiError as error:
+                if error.status != 403:
+                    raise
+                return False  # the TPU roles do not include reading the project; off is Google's default
             items = project.get("commonInstanceMetadata", {}).get("items", [])
             setting = next((item["value"] for item in items if item["key"] == "enable-oslogin"), "")
         return bool(setting.upper() == "TRUE")
@@ -151,10 +164,7 @@ class Nodes:
     def authorize(self, machine: Machine, line: str) -> None:
         metadata = machine.raw.get("metadata", {})
         if line not in metadata.get("ssh-keys", ""):
-            body = {"metadata": metadata | {"ssh-keys": f"{metadata.get('ssh-keys', '')}\n{line}".strip()}}
-            self._change(
-                "PATCH", machine.zone, self._url(machine.zone, "nodes", machine.name), body, updateMask="metadata"
-            )
+            self._set_metadata(machine, "ssh-keys", f"{metadata.get('ssh-keys', '')}\n{line}".strip())
 
     def own_requests(self, machine: Machine) -> Json:
         queued = "queuedResource" in machine.raw or "tpu" in machine.raw
@@ -165,6 +175,10 @@ class Nodes:
             "test": [*unused, None],
             "role": "roles/tpu.admin",
         }
+
+    def _set_metadata(self, machine: Machine, key: str, value: str) -> None:
+        body = {"metadata": machine.raw.get("metadata", {}) | {key: value}}
+        self._change("PATCH", machine.zone, self._url(machine.zone, "nodes", machine.name), body, updateMask="metadata")
 
     def _published(self, machine: Machine) -> list[dict[str, str]]:
         try:
@@ -221,8 +235,13 @@ class Nodes:
             workers=[
                 Worker(each.get("ipAddress", ""), each.get("accessConfig", {}).get("externalIp")) for each in endpoints
             ],
+            spared=":stop" in node.get("metadata", {}).get(deadline.ATTRIBUTE, ""),
             raw=item,
         )
+
+
+def _deadline_plan(seconds: float, method: str, url: str) -> str:
+    return json.dumps({"seconds": seconds, "method": method, "url": url})
 
 
 def _failure(zone: str, error: Json) -> OffsiteError:
@@ -232,7 +251,6 @@ def _failure(zone: str, error: Json) -> OffsiteError:
             "Google Cloud could not do it.", evidence, "`offsite vm list` shows what exists.", "cloud_refused"
         )
     if "quota" in evidence.lower():
-        return ZoneRefused(
-            f"The TPU quota in {zone} is used up.", evidence, "Ask for more on the Quotas page.", "zone_quota"
-        )
+        code = "quota" if "PerRegion" in evidence else "zone_quota"
+        return ZoneRefused(f"The TPU quota in {zone} is used up.", evidence, "Ask for more on the Quotas page.", code)
     return ZoneRefused(f"{zone} is out of stock.", evidence, "Try again later, or set `queued = true`.", "stock_out")

@@ -172,7 +172,13 @@ def _order(job: Job, target: Target, terms: Terms, lines: list[str], price_key: 
     identity = secrets.token_hex(4)
     _check_labels(target.labels)
     terms = msgspec.structs.replace(
-        terms, id=identity, target=target.name, spot=job.spot, keep=job.keep, archive=bucket_url(target)
+        terms,
+        id=identity,
+        target=target.name,
+        spot=job.spot,
+        keep=job.keep,
+        archive=bucket_url(target),
+        root=target.root,
     )
     project = target.gcp_project or gcloud.setting("core", "project") or "not chosen"
     lines.append(f"project: {project}; zones: {', '.join(zones_of(target)) or 'not chosen'}")

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
+from offsite.agent.cloud.caretaker import upload_margin
 from offsite.agent.cloud.rest import Rest
 from offsite.agent.errors import OffsiteError, UsageError, as_error
 from offsite.agent.wire import Json
@@ -149,6 +150,8 @@ class GoogleProvider(Provider, abc.ABC):
         else:
             facts = (self.saved.mirror.manifest(str(view["id"])) or {}).get("machine")
             view["hosts"] = [worker_name(view["host"], worker) for worker in range(len(view["hosts"] or []))]
+            if facts and facts["archive"]:
+                view["upload_complete"] = self.saved.mirror.is_whole(str(view["id"]))
         if not facts:
             return view
         # A kept machine's other hours are not this run's.
@@ -192,6 +195,16 @@ class GoogleProvider(Provider, abc.ABC):
                 if machine := entry and self._machine_of(found):
                     self._let_go(machine, results_home, reporter)
 
+    def carries_on(self, found: Found) -> bool:
+        """After host maintenance, say. Not after its lifetime, which is the limit on the cost."""
+        view = found.view
+        if view["reason"] != "machine_gone" or view["attempt"] >= view["last_attempt"]:
+            return False
+        facts = (self.saved.mirror.manifest(view["id"]) or {}).get("machine")
+        if not facts or time.time() > facts["deadline"] - upload_margin(facts):
+            return False
+        return bool((facts["archive"] and not facts["keep"]) or self._machine_of(found))
+
     def forget(self, runs: Sequence[Found], reporter: Reporter) -> None:
         machines = {found.view["host"]: self._machine_of(found) for found in runs}
         for found in runs:
@@ -224,7 +237,7 @@ class GoogleProvider(Provider, abc.ABC):
 
     def check(self) -> list[str]:
         with session().within(self.target.timeout):
-            count = len(self.machines.all())
+            count = sum(machine.project == self.machines.fleet.project for machine in self.machines.all())
             lines = [f"logged in; project {self.machines.fleet.project} answers, and has {count} machine(s) of yours"]
             lines.append(f"zones: {', '.join(zones_to_try(self.target))}")
             if archive := bucket_url(self.target):
@@ -239,10 +252,13 @@ class GoogleProvider(Provider, abc.ABC):
         """A run that goes on leaves its stopped machine first: the quota may not allow both to run at once."""
         stopped = [entry for entry in self.machines.noted() if entry.seen == "stopped" and not entry.terms.keep]
         for machine in filter(None, map(self.machines.own, stopped)):
-            runs = [m for m in self.saved.notices(machine) if m["project"] == self.project and m["name"] in names]
+            copied = [m for m in self.saved.mirror.manifests() if m["machine"]["id"] == machine.terms.id]
+            held = (*self.saved.notices(machine), *copied)
+            runs = [m for m in held if m["project"] == self.project and m["name"] in names]
             if not all(self.saved.has_whole(manifest["id"], manifest["attempt"]) for manifest in runs):
                 machine, _ = self.machines.attend(machine, reporter, for_job=False)
                 self._let_go(machine, True, reporter)
+                self.saved.places()  # takes in what it has just uploaded
 
     def _let_go(self, machine: Machine, results_home: bool, reporter: Reporter) -> None:
         """Deletes it if nothing would be lost. Otherwise its caretaker stops it."""

@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+import time
 import zlib
 
+from offsite.agent import files
 from offsite.agent.cloud.rest import ApiError
-from offsite.agent.cloud.saving import read_notices
+from offsite.agent.cloud.saving import read_notices, stored_manifest
 from offsite.agent.errors import OffsiteError, UnreachableError
 from offsite.agent.wire import Json
 from offsite.channel.connection import open_channel
@@ -15,9 +17,12 @@ from offsite.operations.report import Reporter
 
 from . import ledger
 from .machine import Machine, polls
-from .machines import BOOT_SECONDS, Machines
+from .machines import BOOT_SECONDS, Machines, bucket_at
 from .mirror import Mirror
-from .order import bucket_url
+from .order import bucket_url, owner
+
+NOTICE_SECONDS = 12.0  # Google allows ten queries a minute for a VM's guest attributes
+OFF = ("stopping", "stopped", "preempted", "deleting")
 
 
 class SavedRuns:
@@ -35,17 +40,32 @@ class SavedRuns:
         running = {machine.terms.id for machine, places in zip(machines, visited, strict=True) if places}
         preempted = {machine.terms.id for machine in machines if machine.state == "preempted"}
         archives = {bucket_url(self._target), *self.mirror.archives(), *(m.terms.archive for m in machines)}
+        listed = {machine.terms.id: machine for machine in machines}
+        unlisted: dict[str, Machine] = {}
+
+        def is_off(facts: Json) -> bool:
+            """A listing proves nothing about a machine of another project, zone or person."""
+            try:
+                machine = listed.get(facts["id"]) or self._machines.look_up(facts)
+            except ApiError:
+                return bool(time.time() > facts["deadline"])
+            if machine and machine.terms.id not in listed and machine.owner == owner():
+                unlisted[machine.terms.id] = machine
+            return not machine or machine.state in OFF
+
         for archive in sorted(filter(None, archives)):
             try:
-                self.mirror.refresh(archive, running, preempted)
+                self.mirror.refresh(archive, running, preempted, is_off)
             except ApiError as error:
                 if error.status != 404 and archive == bucket_url(self._target):
                     raise
+        visited += all_of(self._visit, list(unlisted.values()))
         for machine in machines:
             if machine.terms.id not in running:
                 removed = self._machines.entry(machine).removed
                 for manifest in (each for each in self.notices(machine) if each["id"] not in removed):
-                    if manifest["project"] == self._project and self.mirror.is_news(manifest):
+                    is_over = manifest["ended"] or machine.state in OFF
+                    if is_over and manifest["project"] == self._project and self.mirror.is_news(manifest):
                         self.mirror.adopt(manifest)
         saved = [self.mirror.place] if os.path.isdir(self.mirror.place.root + "/projects") else []
         return [place for places in visited for place in places] + saved
@@ -58,11 +78,33 @@ class SavedRuns:
         """The manifests that a machine has left with Google."""
         if not machine.terms.can_stop:
             return []
+        entry = self._machines.entry(machine)
+        path, when = str(entry.folder / "notices.json"), [machine.state, entry.started, machine.stopped]
+        known = files.read_cache(path) or {}
+        is_final = machine.state == "stopped" and machine.stopped and known.get("text")
         try:
-            text = self._machines.fleet.notices(machine)
-            return read_notices(text) if text else []
+            if known.get("when") != when or not (is_final or 0 <= time.time() - known["at"] < NOTICE_SECONDS):
+                text = self._machines.fleet_in(machine.project).notices(machine)
+                known = {"when": when, "at": time.time(), "text": text}
+                with contextlib.suppress(OSError):
+                    files.replace_json(path, known, sync=False)
+            return read_notices(known["text"]) if known["text"] else []
         except (ApiError, ValueError, zlib.error):
             return []
+
+    def unsaved(self, machine: Machine) -> list[str]:
+        """The runs on a stopped machine's disk that neither its bucket nor this laptop has whole."""
+        assert machine.terms.archive
+        self.places()
+        bucket, removed = bucket_at(machine.terms.archive), self._machines.entry(machine).removed
+        copied = [each for each in self.mirror.manifests() if each["machine"]["id"] == machine.terms.id]
+        names = set()
+        for manifest in (*self.notices(machine), *copied):
+            if manifest["id"] not in removed and not self.has_whole(manifest["id"], manifest["attempt"]):
+                stored = stored_manifest(bucket, manifest)
+                if (stored.get("attempt", 0), stored.get("complete", False)) < (manifest["attempt"], True):
+                    names.add(manifest["name"])
+        return sorted(names)
 
     def hold_or_outlast(self, machine: Machine) -> Machine | None:
         """Holds a machine that runs. If it is on its way down, waits for that. Returns it as it then is."""
@@ -97,7 +139,8 @@ class SavedRuns:
         """None of a machine that is about to go."""
         places = self._machines.places(machine)
         if not places:
-            return []
+            # One that Google is repairing or restarting is silent, not gone.
+            return self._machines.last_places(self._machines.entry(machine)) if machine.state == "starting" else []
         with contextlib.suppress(OffsiteError):
             return places if open_channel(places[0]).call("cloud.visit") else []
         now = self._machines.again(machine)

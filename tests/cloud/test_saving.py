@@ -1,0 +1,124 @@
+"""What a machine keeps in its bucket: a checkpoint through its rotation, and the roll of a pod's workers."""
+
+import json
+import types
+
+import pytest
+from lab import PYTHON, bash, gate, wait_until
+
+from offsite.agent.cloud import pace, pod
+from offsite.agent.cloud.bucket import Blob
+from offsite.agent.cloud.rotation import outstanding
+from offsite.agent.tree.entries import FILE, Entry
+
+
+def test_the_manifest_has_a_whole_checkpoint_while_the_trainer_replaces_it(client, cloud, targets, lab):
+    job = bash(
+        "cd outputs; echo one > step-1.pt; ln -s step-1.pt last; echo complete > best",
+        gate("rotate"),
+        "exec 3> step-2.pt 4> best; rm step-1.pt; ln -sf step-2.pt last; printf t >&3; printf c >&4; touch begun",
+        gate("finish"),
+        "echo wo >&3; exec 3>&- 4>&-",
+        gate("never"),
+    )
+    client.detach("--on", "vm", "--checkpoint", "outputs/step-*.pt", *job)
+
+    def listed_with(name):
+        (text,) = [data for key, data in dict(cloud.storage.objects).items() if "/.offsite/" in key and "/runs/" in key]
+        rows = {row[0].removeprefix("results/outputs/"): row[4] for row in json.loads(text)["files"]}
+        return name in rows and {path: link for path, link in rows.items() if "/" not in path}
+
+    wait_until(lambda: listed_with("step-1.pt") and listed_with("best"), "the first checkpoint")
+    lab.open_gate("rotate")
+    rows = wait_until(lambda: listed_with("begun"), "an upload during the rotation")
+    assert rows == {"step-1.pt": "", "last": "step-1.pt", "best": "", "begun": ""}
+    assert [data for key, data in dict(cloud.storage.objects).items() if key.endswith("/best")] == [b"complete\n"]
+    lab.open_gate("finish")
+    rows = wait_until(lambda: listed_with("step-2.pt"), "the second checkpoint")
+    assert rows == {"step-2.pt": "", "last": "step-2.pt", "best": "", "begun": ""}
+
+
+@pytest.mark.parametrize(
+    ("earlier", "now", "unfinished", "kept"),
+    [
+        ("c1.pt", "log", "", "c1.pt"),
+        ("c1.pt", "c2.pt", "c2.pt", "c1.pt"),
+        ("c1.pt", "c2.pt log", "log", ""),
+        ("c1.pt c2.pt", "c3.pt", "c3.pt", "c2.pt"),
+        ("c1.pt c2.pt", "c1.pt", "", "c2.pt"),
+        ("c1/a c1/b", "c2/a", "", "c1/a c1/b"),
+        ("c1/a c1/b", "c2/a c2/b", "c2/b", "c1/a c1/b"),
+        ("c1/a c1/b", "c2/a c2/b", "", ""),
+        ("last/a", "last", "", ""),
+    ],
+)
+def test_a_deleted_result_is_listed_until_its_successor_is_safe(earlier, now, unfinished, kept):
+    def tree(paths):
+        return {path: Entry(FILE, 1, int("".join(filter(str.isdigit, path)) or 9)) for path in paths.split()}
+
+    assert outstanding(tree(earlier), tree(now), unfinished.split()) == tree(kept)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = types.SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(pod, "time", clock)
+    monkeypatch.setattr(pace, "time", clock)
+    return clock
+
+
+def test_a_pod_waits_for_a_busy_worker_but_not_for_a_silent_one(clock):
+    objects = {}
+    bucket = types.SimpleNamespace(
+        write=lambda name, _: objects.update({name: Blob(0, "", str(clock.now))}),
+        list=lambda folder: {name.removeprefix(folder): blob for name, blob in objects.items()},
+        delete=objects.pop,
+    )
+    first, second, _silent = (pod.Pod(bucket, "id", worker, 3) for worker in range(3))
+    for _ in range(3):
+        second.beat()
+        assert not first.others_are_done()
+        clock.now += pod.SILENCE_SECONDS
+    second.report()
+    assert first.others_are_done()
+    second.retract()
+    second.beat()
+    assert not first.others_are_done()
+
+    for _ in range(3):
+        first.beat()
+        assert not second.others_are_done()
+        clock.now += pod.SILENCE_SECONDS + 1
+    assert second.others_are_done()
+
+
+IMPATIENT_CARETAKER = """
+import os
+from offsite.agent.cloud import caretaker, pod
+
+pod.SILENCE_SECONDS, caretaker.RETRY_SECONDS, caretaker.LINGER_SECONDS = 0, 0.1, 0
+caretaker.main([os.path.expanduser("~/.offsite")])
+"""
+
+
+@pytest.mark.parametrize("survivor", [0, 1])
+def test_a_pod_ends_itself_when_only_one_caretaker_is_left(client, cloud, targets, lab, survivor):
+    name = client.detach("--on", "pod", "--name", "fit", *bash(gate(), "touch outputs/model"))["host"]
+    client.close()
+    workers = [guest.host for guest in cloud.guests[name]]
+    for worker in workers:
+        worker.kill("cloud.caretaker")
+    workers[survivor].spawn(PYTHON, "-c", IMPATIENT_CARETAKER, user="offsite", env={"GCE_METADATA_HOST": cloud.address})
+    lab.open_gate()
+
+    cloud.wait_for()
+    assert f"runs/fit/{'nodes/1/' * survivor}outputs/model" in cloud.storage.objects
+
+
+def test_polling_guest_attributes_keeps_within_googles_limit(clock):
+    polling, times = pace.Pace(), []
+    for clock.now in range(300):
+        if polling.is_due():
+            polling.count()
+            times.append(clock.now)
+    assert max(sum(start <= at <= start + 60 for at in times) for start in times) < 10

@@ -1,6 +1,7 @@
 """Environments that offsite builds."""
 
 import shlex
+import shutil
 
 import pytest
 from lab import BOARD, wait_until
@@ -135,6 +136,48 @@ def test_prepare_runs_once_for_each_version_of_the_code(lab, client):
     assert (lab.board / "prepared").read_text() == "x\nx\n"
     failed = client.run("run", "t", "-o", "prepare=echo no compiler; false").check(125)
     assert "A `prepare` line failed.\nno compiler" in failed.stderr
+
+
+@pytest.mark.parametrize("cached", [True, False])
+def test_prepare_loses_no_result(lab, client, cached):
+    hosts = [lab.add_host(name) for name in "ab"]
+    client.write("start", "one\n")
+    client.write("offsite.toml", """
+        [jobs.t]
+        prepare = ["cp start model", "mkdir -p build && cp start build/program"]
+        command = "echo step >> model; cat build/program model | xargs"
+        on = "a"
+    """)  # fmt: skip
+
+    def prime(host):
+        if cached:
+            client.run("run", "t", "--on", host, "-o", "pull=false").check()
+
+    assert client.run("run", "t", "--name", "r").check().stdout == "one one step\n"
+    prime("b")
+    assert client.run("resume", "r", "--on", "b").check().stdout == "one one step step\n"
+    for folder in hosts[1].path("~/.offsite").glob("projects/*/work/*/build"):
+        shutil.rmtree(folder)
+    assert client.run("resume", "r").check().stdout == "one one step step step\n"
+
+    client.write("start", "two\n")
+    prime("b")
+    synced = client.run("resume", "r", "--sync").check()
+    assert synced.stdout == "two two step\n" and "The result model was in the way" in synced.stderr
+    (aside,) = client.project.glob("offsite-results/r/offsite-set-aside/*/*")
+    assert aside.read_text() == "one\n" + "step\n" * 3
+
+
+def test_a_partly_purged_environment_is_built_again_without_uvs_purged_cache(client, bare):
+    add_uv(bare)
+    client.write("requirements.txt", "labmath==1.0\n")
+    client.run("run", "--on", "bare", *VERSION).check()
+    bare.sh("find /home/alice -name 'labmath.py' -delete -o -path '*/labmath/*.py' -delete").check()
+
+    again = client.run("run", "--on", "bare", *VERSION).check()
+
+    assert again.stdout == "labmath 1.0\n"
+    assert "build has lost files" in again.stderr and "cache may have lost files" in again.stderr
 
 
 def test_python_3_6_builds_from_wheels_that_the_client_sends(lab, client, index):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import threading
 import time
 
@@ -13,8 +14,11 @@ from offsite.agent.environments import cache
 
 def built_entry(scratch, name, say=print):
     def make(folder):
-        open(folder + "/python", "w").close()
-        return {"needs": ["python"]}
+        os.makedirs(folder + "/lib/__pycache__")
+        for path in ("python", "lib/rarely_read.py", "lib/__pycache__/a.pyc"):
+            open(f"{folder}/{path}", "w").close()
+        os.utime(folder + "/lib", (5, 5))
+        return {}
 
     entry = cache.Entry(str(scratch), name)
     entry.build(make, lambda: not entry.ready(), say)
@@ -44,8 +48,12 @@ def test_another_hosts_lock_holds_while_it_beats_and_a_dead_local_one_does_not(t
 
 def test_a_purged_build_is_not_ready(tmp_path):
     entry = built_entry(tmp_path, "a")
-    os.unlink(entry.ready()["folder"] + "/python")
-    assert entry.ready() is None
+    lib = entry.ready()["folder"] + "/lib/"
+    shutil.rmtree(lib + "__pycache__")
+    assert entry.ready()
+    os.rename(lib + "rarely_read.py", lib + "added.py")
+    assert entry.ready() is None and entry.lost == lib + "rarely_read.py"
+    assert entry.ready(whole=False)
 
 
 def test_only_long_unused_builds_without_a_live_run_are_collected(tmp_path):

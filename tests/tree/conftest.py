@@ -1,4 +1,5 @@
 import pytest
+from tree.helpers import Run
 
 from offsite.channel.connection import open_channel
 from offsite.channel.place import Place
@@ -20,3 +21,8 @@ def place(tmp_path_factory):
 @pytest.fixture
 def channel(place):
     return open_channel(place)
+
+
+@pytest.fixture
+def run(tmp_path, channel):
+    return lambda *args, **keys: Run(tmp_path, channel, *args, **keys)

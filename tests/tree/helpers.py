@@ -1,4 +1,15 @@
 import os
+import shutil
+import time
+
+import msgspec
+
+from offsite.agent.spec import with_paths
+from offsite.agent.tree import results
+from offsite.agent.tree import store as code
+from offsite.config.keys import Job, Target
+from offsite.operations.report import Reporter
+from offsite.operations.snapshot import send_snapshot, take_snapshot
 
 
 def write(folder, files):
@@ -15,3 +26,30 @@ def contents(folder):
         for file in folder.rglob("*")
         if file.is_symlink() or file.is_file()
     }
+
+
+class Run:
+    def __init__(self, folder, channel, run_id="r1", **keys):
+        self.source, self.state = folder / "project", str(folder / run_id)
+        self.channel, self.notices = channel, []
+        os.mkdir(self.state)
+        target = Target(name="t", kind="local", archive=keys.pop("archive", None))
+        draft = {"id": run_id, "name": "otter", "project": "p", "rank": 0, "vars": {}, "subfolder": "", "data": {}}
+        draft |= {"job": msgspec.to_builtins(Job(**keys)), "target": msgspec.to_builtins(target), "snapshot": None}
+        self.spec = with_paths(draft, str(folder / "root"), None) | {"run_created": time.time()}
+        self.work = folder / self.spec["work"]
+
+    def start(self, files=None):
+        if files:
+            shutil.rmtree(self.source, ignore_errors=True)
+            write(self.source, files)
+            snapshot = take_snapshot(self.source, ref=None, limit=2**30, leave_out=[], extra={})
+            send_snapshot(self.channel, snapshot, self.spec["store"], [], Reporter())
+            self.channel.call("status.hello")
+            self.spec["snapshot"] = snapshot.id
+        code.lay_out(self.spec["store"], self.spec["snapshot"], self.spec["work"], self.state, self.notices.append)
+        results.restore(self.spec, self.state, self.notices.append)
+        return self
+
+    def results(self):
+        return sorted(results.list_results(self.spec, self.state).entries)

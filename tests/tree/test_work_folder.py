@@ -4,53 +4,17 @@ import os
 import shutil
 import time
 
-import msgspec
 import pytest
 from tree.helpers import contents, write
 
 from offsite.agent.errors import OffsiteError, UsageError
-from offsite.agent.spec import with_paths
 from offsite.agent.tree import results
-from offsite.agent.tree import store as code
 from offsite.agent.tree.data import collect_data, link_data
 from offsite.agent.tree.disk import Folder
-from offsite.config.keys import Job, Target
+from offsite.config.keys import Job
 from offsite.config.project import Project
 from offsite.operations.data import send_data
 from offsite.operations.report import Reporter
-from offsite.operations.snapshot import send_snapshot, take_snapshot
-
-
-class Run:
-    def __init__(self, folder, channel, run_id="r1", **keys):
-        self.source, self.state = folder / "project", str(folder / run_id)
-        self.channel, self.notices = channel, []
-        os.mkdir(self.state)
-        target = Target(name="t", kind="local", archive=keys.pop("archive", None))
-        draft = {"id": run_id, "name": "otter", "project": "p", "rank": 0, "vars": {}, "subfolder": "", "data": {}}
-        draft |= {"job": msgspec.to_builtins(Job(**keys)), "target": msgspec.to_builtins(target), "snapshot": None}
-        self.spec = with_paths(draft, str(folder / "root"), None) | {"run_created": time.time()}
-        self.work = folder / self.spec["work"]
-
-    def start(self, files=None):
-        if files:
-            shutil.rmtree(self.source, ignore_errors=True)
-            write(self.source, files)
-            snapshot = take_snapshot(self.source, ref=None, limit=2**30, leave_out=[], extra={})
-            send_snapshot(self.channel, snapshot, self.spec["store"], [], Reporter())
-            self.channel.call("status.hello")
-            self.spec["snapshot"] = snapshot.id
-        code.lay_out(self.spec["store"], self.spec["snapshot"], self.spec["work"], self.state, self.notices.append)
-        results.restore(self.spec, self.state, self.notices.append)
-        return self
-
-    def results(self):
-        return sorted(results.list_results(self.spec, self.state).entries)
-
-
-@pytest.fixture
-def run(tmp_path, channel):
-    return lambda *args, **keys: Run(tmp_path, channel, *args, **keys)
 
 
 def test_results_are_what_the_job_made_or_changed_without_by_products(run):
@@ -115,7 +79,7 @@ def test_the_archive_outlives_a_purge_and_another_run_of_the_name(run, tmp_path)
     job = run(archive=str(tmp_path / "archive")).start({"train.py": "code", "table.csv": "a"})
     write(job.work, {"outputs/1.pt": "1", "table.csv": "a,b"})
     assert results.archive(job.spec, job.state).files == 2
-    (job.work / "outputs/1.pt").rename(job.work / "outputs/2.pt")
+    (job.start().work / "outputs/1.pt").rename(job.work / "outputs/2.pt")
     assert results.archive(job.spec, job.state).files == 1
     before = contents(job.work)
     assert contents(job.start().work) == before and not job.notices

@@ -5,13 +5,13 @@ import json
 import os
 import shutil
 import time
+from typing import Optional
 
 from . import files, host, views
 from .errors import BusyError, OffsiteError
 from .records import Attempt, RunFolder
+from .tree.entries import OUTPUT_LOCK as LOCK
 from .wire import Json
-
-LOCK = ".offsite-lock"
 
 
 def lock(attempt: Attempt, fresh: bool) -> None:
@@ -27,11 +27,7 @@ def lock(attempt: Attempt, fresh: bool) -> None:
             continue
         # Of all who find a lock dead, only one may remove it: a second would remove its successor.
         if not (holder and _has_ended(holder) and files.create_json("{}-{}".format(path, holder["launch"]), owner)):
-            who = "run {name} of {user} on {machine}".format(**holder) if holder else "another user's run"
-            hint = "Stop that run, or choose another `output`. If it is surely gone, delete {}.".format(path)
-            raise BusyError(
-                "The output folder is in use.", "{} is held by {}".format(spec["output"], who), hint, "output_locked"
-            )
+            raise _in_use(spec["output"], holder)
         files.remove(path)
     if fresh and any(not name.startswith(LOCK) for name in os.listdir(spec["output"])):
         aside = "{}~{}".format(spec["output"], time.strftime("%Y%m%d-%H%M%S"))
@@ -39,6 +35,20 @@ def lock(attempt: Attempt, fresh: bool) -> None:
         files.remove(os.path.join(aside, LOCK))
         attempt.note("The earlier output folder is now {}.".format(aside))
         lock(attempt, fresh=False)
+
+
+def require_free(output: str) -> None:
+    """For one who writes there without a run that could hold the lock."""
+    path = os.path.join(output, LOCK)
+    holder = files.read_cache(path)
+    if not (_has_ended(holder) if holder else not os.path.exists(path)):
+        raise _in_use(output, holder)
+
+
+def _in_use(output: str, holder: Optional[Json]) -> BusyError:
+    who = "run {name} of {user} on {machine}".format(**holder) if holder else "another user's run"
+    hint = "Stop that run, or choose another `output`. If it is surely gone, delete {}/{}.".format(output, LOCK)
+    return BusyError("The output folder is in use.", "{} is held by {}".format(output, who), hint, "output_locked")
 
 
 def unlock(attempt: Attempt) -> None:

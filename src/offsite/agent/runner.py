@@ -94,6 +94,11 @@ def _lay_out(attempt: Attempt) -> None:
     from .tree import store
 
     spec = attempt.spec
+    if attempt.number > 1:
+        from .tree import results
+
+        if results.has_vanished(spec, attempt.run.path):
+            attempt.note("The work folder {} had gone, and is made anew.".format(spec["work"]))
     if spec["snapshot"]:
         store.lay_out(spec["store"], spec["snapshot"], spec["work"], attempt.run.path, attempt.note)
         if not spec["job"]["cwd"]:
@@ -107,8 +112,8 @@ def _lay_out(attempt: Attempt) -> None:
 
         results.restore(spec, attempt.run.path, attempt.note)
     os.makedirs(spec["output"], exist_ok=True)
-    disk = os.statvfs(spec["output"])
-    if disk.f_blocks and disk.f_bavail * disk.f_frsize < LEAST_FREE_BYTES:
+    free = files.free_bytes(spec["output"])
+    if free is not None and free < LEAST_FREE_BYTES:
         raise OSError(errno.ENOSPC, "No space left for results", spec["output"])
 
 

@@ -110,7 +110,7 @@ def _tell(pulled: list["Pulled"], dry_run: bool) -> None:
     elif os.path.isdir(folder):
         say(f"Fetched {_amount(files, size)}." if files else "Nothing new to fetch.")
         click.echo(plain(pulled[0].path or folder))
-    else:
+    elif not any(one.problems for one in pulled):
         say("There are no results.")
 
 

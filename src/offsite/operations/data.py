@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..agent.errors import UsageError
-from ..agent.tree.entries import parents, tree_id
+from ..agent.tree.entries import FILE, Entry, Tree, parents, tree_id
 from ..agent.tree.receiver import Receiver, require_all
 from ..agent.tree.source import source_of
 from ..channel.connection import Channel, open_channel
@@ -45,7 +45,7 @@ def send_data(channel: Channel, job: "Job", project: "Project", store: str, repo
     sources = {path: source_of(str(project.root / path), follow=True) for path in data_paths(job, project.root)}
     if not sources:
         return {}
-    versions = {path: tree_id(source.entries) for path, source in sources.items()}
+    versions = {path: _version_of(source.entries) for path, source in sources.items()}
     places = {}
     for path, (folder, ready) in channel.call("tree.find_data", store=store, versions=versions).items():
         require_all(sources[path].problems, path)
@@ -53,6 +53,12 @@ def send_data(channel: Channel, job: "Job", project: "Project", store: str, repo
             send_version(channel, sources[path], path, folder, reporter, job.bwlimit)
         places[path] = folder if (project.root / path).is_dir() else f"{folder}/{posixpath.basename(path)}"
     return places
+
+
+def _version_of(entries: Tree) -> str:
+    """Reading an LMDB here changes its lock file, but not the data."""
+    locks = (path for path in entries if path == "lock.mdb" or path.endswith("/lock.mdb"))
+    return tree_id({**entries, **dict.fromkeys(locks, Entry(FILE))})
 
 
 def send_version(

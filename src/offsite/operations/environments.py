@@ -11,6 +11,8 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from ..agent.errors import UsageError, decode_error, encode_error
+from ..agent.files import touch
+from ..agent.tree.entries import hash_text
 from ..agent.wire import Json
 from ..channel.connection import Channel
 from ..config.keys import EnvironmentKeys, Job, Target
@@ -82,13 +84,11 @@ def _lists_dependencies(path: Path) -> bool:
 
 
 def _stamp_of(spec: Json) -> Path:
-    import hashlib
-
     from platformdirs import user_cache_path
 
     keys = EnvironmentKeys.__struct_fields__
     asked = [spec["place"], spec["dependency_files"], spec["job"]["environments"], *(spec["job"][key] for key in keys)]
-    return user_cache_path("offsite", appauthor=False) / "unaided" / hashlib.sha256(ascii(asked).encode()).hexdigest()
+    return user_cache_path("offsite", appauthor=False) / "unaided" / hash_text(ascii(asked), 32)
 
 
 def _was_cut_off(spec: Json) -> bool:
@@ -98,13 +98,13 @@ def _was_cut_off(spec: Json) -> bool:
 def before_launch(channel: Channel, spec: Json, reporter: Reporter) -> None:
     """Does now what the job may be unable to do later, for want of a network."""
     job = spec["job"]
-    keys = ("requirements",) if spec["scheduler"] == "direct" else ("requirements", "setup", "image")
+    keys = ("requirements", "setup", "image")
     if not any(table.get(key) for table in (job, *job["environments"].values()) for key in keys):
         return
     # A plain host that installs for itself needs nothing from here, and is not asked again for a while.
-    stamp = _stamp_of(spec) if spec["scheduler"] == "direct" else None
+    stamp = _stamp_of(spec)
     with contextlib.suppress(OSError):
-        if stamp and 0 <= time.time() - stamp.stat().st_mtime < TRUSTED_SECONDS and not _was_cut_off(spec):
+        if 0 <= time.time() - stamp.stat().st_mtime < TRUSTED_SECONDS and not _was_cut_off(spec):
             return
     secrets = {name: os.environ[name] for name in job["secrets"] if name in os.environ}
 
@@ -114,10 +114,10 @@ def before_launch(channel: Channel, spec: Json, reporter: Reporter) -> None:
         return channel.result or {}
 
     answer = look_ahead(wheels_sent=False)
-    if stamp and answer.get("unaided"):
+    if answer.get("self_sufficient"):
         with contextlib.suppress(OSError):
             stamp.parent.mkdir(parents=True, exist_ok=True)
-            stamp.touch()
+        touch(str(stamp))
     if "wheels" in answer:
         from .wheels import send_wheels
 
@@ -126,6 +126,6 @@ def before_launch(channel: Channel, spec: Json, reporter: Reporter) -> None:
         except UsageError as error:
             answer = {"error": encode_error(error)}
         else:
-            answer = {} if spec["scheduler"] == "direct" else look_ahead(wheels_sent=True)
+            answer = look_ahead(wheels_sent=True) if answer["builds"] else {}
     if "error" in answer:
         reporter.note(f"{decode_error(answer['error'])}\nThe run will try for itself, and will probably fail.")

@@ -1,7 +1,6 @@
 """A local folder that files are pulled into. What offsite did not put there, it never replaces."""
 
 import contextlib
-import hashlib
 import json
 import os
 import re
@@ -12,8 +11,9 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from ..agent.tree.disk import InTheWay
-from ..agent.tree.entries import FILES, LINK, Entry, Packet, holds, stays_inside
+from ..agent.tree.entries import FILES, LINK, Entry, Packet, hash_text, holds, scan, stays_inside
 from ..agent.tree.receiver import Outcome, Receiver
+from ..agent.tree.source import LEADS_OUT
 
 _NOT_ON_WINDOWS = (
     r'[<>:"\\|?*\x01-\x1f]|[. ](?=/|$)'
@@ -43,7 +43,7 @@ class Written(NamedTuple):
 def _ledger_file(folder: Path) -> Path:
     from platformdirs import user_state_path
 
-    name = hashlib.sha256(os.fsencode(os.path.realpath(folder))).hexdigest()[:24]
+    name = hash_text(os.path.realpath(folder), 24)
     return user_state_path("offsite", appauthor=False) / "pulls" / name
 
 
@@ -55,10 +55,17 @@ def _lines(folder: Path) -> Iterator[tuple[str, Written]]:
                 yield path, Written(where, sys.intern(origin), *rest)
 
 
-def set_aside_another(folder: Path, origin: str) -> Path | None:
-    """Renames a folder that holds the results of an earlier run of the same name."""
-    first = next(_lines(folder), None)
-    if not first or first[1].origin == origin:
+def _is_anothers(folder: Path, origin: str, created: float | None) -> bool:
+    if first := next(_lines(folder), None):
+        return first[1].origin != origin
+    # The ledger is lost when a project is renamed or copied. Pulled files keep the times of the host's clock.
+    times = sorted(entry.mtime for _, entry in scan(str(folder), {}) if entry.kind in FILES) if created else []
+    return bool(created and times and times[(len(times) - 1) // 2] < int(created) * 10**9)
+
+
+def set_aside_another(folder: Path, origin: str, created: float | None) -> Path | None:
+    """Renames a folder that holds the results of an earlier run of the same name. `created` is this run's time."""
+    if not _is_anothers(folder, origin, created):
         return None
     names = (folder.with_name(f"{folder.name}.{number}") for number in range(1, 10**6))
     aside = next(name for name in names if not os.path.lexists(name)) if folder.is_dir() else None
@@ -140,7 +147,7 @@ class Home(Receiver):
         if entry.kind != LINK:
             self.folder.make(local_name(path))
         elif not stays_inside(path, entry.content):
-            self.links_left[path] = f"it leads outside the folder, to {entry.content}"
+            self.links_left[path] = LEADS_OUT + entry.content
         else:
             target = "/".join(step if step in (".", "..") else local_name(step) for step in entry.content.split("/"))
             entry = entry._replace(content=target)

@@ -6,16 +6,17 @@
 """
 
 import contextlib
-import re
+import posixpath
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import msgspec
 
 from ..agent.errors import OffsiteError, UsageError
+from ..agent.tree.data import split_location
 from ..agent.tree.entries import in_batches, read_tree
-from ..agent.tree.layout import DATA_FOLDER, EARLIER_NODES
-from ..agent.tree.receiver import require_all
+from ..agent.tree.layout import EARLIER_NODES
+from ..agent.tree.receiver import listed, require_all
+from ..agent.tree.source import LEADS_OUT, VANISHED
 from ..agent.wire import Json
 from ..channel.connection import Channel, open_channel
 from ..channel.place import Place
@@ -122,14 +123,15 @@ class _Move:
         if not site["shared_work"]:
             for notice in self.there.call("move.lay_out", run=ref, spec=spec, draft=draft, shared_records=shared):
                 self.reporter.note(notice)
-            self._copy_results(spec, draft, keep_strangers=spec["fixed_output"] and not site["been_here"])
-        elif not spec["in_place"]:
-            self._copy(self._results(1), "outputs", spec["output"], draft, keep_older=not site["been_here"])
+            self._copy_results(spec, draft)
+        if not spec["in_place"]:
+            receiver = RemoteReceiver(self.there, "move.plan_outputs", spec=spec, draft=draft, left_at=site["left_at"])
+            self._copy(self._results(1), "outputs", receiver)
         if shared:
             self.there.call("move.abandon", draft=draft)
             return False
         listing = {"run": ref, "attempt": self.attempt, "with_layout": site["shared_work"]}
-        self._copy(RemoteSource(self.source, "move.list_history", **listing), "history", draft, draft)
+        self._copy(RemoteSource(self.source, "move.list_history", **listing), "history", self._into(draft, draft))
         self.there.call("move.seal", draft=draft, spec=spec, attempt=self.attempt, move=self.number)
         return True
 
@@ -158,22 +160,24 @@ class _Move:
         """The versions that the run had, whatever has become of the client's own copy."""
         places = {}
         for path, location in self.run["spec"]["data"].items():
-            match = re.fullmatch(rf"(.*/{DATA_FOLDER}/\w+/(\w+))(.*)", location, re.DOTALL)
-            if not match:
+            if not (parts := split_location(location)):
                 continue
-            [(folder, ready)] = self.there.call("tree.find_data", store=store, versions={path: match[2]}).values()
-            places[path] = folder + match[3]
-            if not ready and self.source.call("tree.has_data", folder=match[1]):
-                source = RemoteSource(self.source, "tree.list_path", path=match[1], follow=False)
+            theirs, versions = parts[0], {path: posixpath.basename(parts[0])}
+            [(folder, ready)] = self.there.call("tree.find_data", store=store, versions=versions).values()
+            places[path] = folder + parts[1]
+            if not ready and self.source.call("tree.has_data", folder=theirs):
+                source = RemoteSource(self.source, "tree.list_data", folder=theirs)
                 send_version(self.there, source, path, folder, self.reporter, self.bwlimit)
         return places
 
     def _results(self, part: int) -> RemoteSource:
         return RemoteSource(self.source, "move.list_results", run=self.found.ref, part=part)
 
-    def _copy_results(self, spec: Json, draft: str, keep_strangers: bool) -> None:
-        self._copy(self._results(0), "results", spec["work"], draft)
-        self._copy(self._results(1), "outputs", spec["output"], draft, keep_older=keep_strangers)
+    def _into(self, folder: str, draft: str) -> RemoteReceiver:
+        return RemoteReceiver(self.there, "move.plan_files", folder=folder, draft=draft)
+
+    def _copy_results(self, spec: Json, draft: str) -> None:
+        self._copy(self._results(0), "results", self._into(spec["work"], draft))
         for place, ref in self.found.ranks():
             # A channel of its own, since the rank's host may be the destination.
             with contextlib.closing(Channel(place)) as channel:
@@ -184,11 +188,16 @@ class _Move:
                         continue
                     raise
                 below = Below(f"{EARLIER_NODES.format(self.attempt)}/{ref['rank']}/", theirs)
-                self._copy(below, "results", spec["work"], draft)
+                self._copy(below, "results", self._into(spec["work"], draft))
 
-    def _copy(self, source: Sender, label: str, folder: str, draft: str, **options: Any) -> None:
+    def _copy(self, source: Sender, label: str, receiver: RemoteReceiver) -> None:
         problems = source.problems
         if source.entries:
-            receiver = RemoteReceiver(self.there, "move.plan_files", folder=folder, draft=draft, **options)
             problems = transfer(source, receiver, self.reporter, label, self.bwlimit).problems
-        require_all(problems, f"the {label} of {self.found.name}")
+        # The source keeps its files, so what can never travel need not hold the run there.
+        left = {path: why for path, why in problems.items() if why.startswith((LEADS_OUT, VANISHED))}
+        if left:
+            self.reporter.note("The run moves without these:\n  " + listed(left).replace("\n", "\n  "))
+        require_all(
+            {path: why for path, why in problems.items() if path not in left}, f"the {label} of {self.found.name}"
+        )

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..agent.errors import OffsiteError
 from ..agent.tree.entries import Packet
 from ..agent.tree.receiver import listed
-from ..agent.tree.source import CHANGED, GONE, Want
+from ..agent.tree.source import CHANGED, GONE, LEADS_OUT, VANISHED, Want
 from ..channel.connection import open_channel
 from ..channel.place import Place
 from ..channel.transfer import RemoteSource, Sender, transfer
@@ -26,6 +26,7 @@ class Pulled(NamedTuple):
     """`files`, `bytes` and `paths` are what was fetched this time. `path` is the one file, where one was asked for.
 
     `complete`: the run has ended, and every result is verified at home. `problems`: what is not, and why.
+    `links` lead to results outside the run's folders. They are no failure, but the pull is not complete.
     """
 
     folder: Path
@@ -35,13 +36,18 @@ class Pulled(NamedTuple):
     complete: bool
     problems: dict[str, str]
     paths: list[str]
+    links: dict[str, str]
 
 
-def results_folder(root: Path, name: str, run_id: str, reporter: Reporter, dry_run: bool = False) -> Path:
-    folder = root / RESULTS / local_name(name)
-    if not dry_run and (aside := set_aside_another(folder, run_id)):
-        reporter.note(f"The results of an earlier run called {name} are now in {aside}.")
-    return folder
+def results_folder(found: Found, reporter: Reporter, dry_run: bool = False) -> Path:
+    top, run_id = found.workspace.project.root / RESULTS, str(found.view["id"])
+    sweep, slash, _ = found.name.partition("/")
+    # A sweep's folder may be an earlier single run's. The times of its files say nothing: trials can be added.
+    claims = [(sweep, None)] * bool(slash) + [(found.name, found.view.get("created_at"))]
+    for name, created in [] if dry_run else claims:
+        if aside := set_aside_another(top / local_name(name), run_id, created):
+            reporter.note(f"The results of an earlier run called {name} are now in {aside}.")
+    return top / local_name(found.name)
 
 
 def pull_runs(
@@ -60,7 +66,7 @@ def pull_runs(
             for found in group:
                 folder = to / found.name.partition("/")[2] if to and len(runs) > 1 else to
                 reached = found if dry_run else provider.reach(found, reporter)
-                pulled[found.name] = pull(reached, reporter, folder, latest, bwlimit, dry_run)
+                pulled[found.name] = pull(reached, reporter, folder, latest, bwlimit, dry_run, len(runs) == 1)
         finally:
             ended = [found for found in group if found.view["ended"]]
             if ended and not dry_run:
@@ -75,9 +81,11 @@ def pull(
     latest: str | None = None,
     bwlimit: int | None = None,
     dry_run: bool = False,
+    alone: bool = True,
 ) -> Pulled:
+    """A run that has lost all its results is an error if it is pulled `alone`, and otherwise one of the problems."""
     run_id = str(found.require_readable().view["id"])
-    folder = to or results_folder(found.workspace.project.root, found.name, run_id, reporter, dry_run)
+    folder = to or results_folder(found, reporter, dry_run)
 
     def listing() -> RemoteSource:
         return RemoteSource(found.channel, "tree.list_results", run=found.ref, latest=latest)
@@ -88,6 +96,12 @@ def pull(
     if latest:
         return _pull_latest(listing, latest, found.name, fetch)
     source = listing()
+    gone = {path: why for path, why in source.problems.items() if why.startswith(VANISHED)}
+    if gone and alone and not source.entries and not found.ranks():
+        hint = "If scratch is purged there, set `archive` on the target. `offsite resume` starts the run over."
+        raise OffsiteError(
+            f"The results of {found.name} are no longer on {found.place.host}.", listed(gone), hint, "results_gone"
+        )
     own = fetch(source)
     parts = [own._replace(complete=own.complete and source.facts["ended"] is True)]
     for place, ref in found.ranks():
@@ -97,7 +111,7 @@ def pull(
         except OffsiteError as error:
             if error.code != "no_run":  # a rank that was never launched has made nothing
                 reporter.note(f"The results on {place.host} were left there. {error.fact}")
-                parts.append(Pulled(own.folder, 0, 0, None, False, {prefix: error.fact}, []))
+                parts.append(Pulled(own.folder, 0, 0, None, False, {prefix: error.fact}, [], {}))
     return Pulled(
         own.folder,
         sum(part.files for part in parts),
@@ -106,6 +120,7 @@ def pull(
         all(part.complete for part in parts),
         {path: why for part in parts for path, why in part.problems.items()},
         [path for part in parts for path in part.paths],
+        {path: why for part in parts for path, why in part.links.items()},
     )
 
 
@@ -170,18 +185,21 @@ def bring_home(
     """`origin` names the owner of the files: only its own earlier copies are replaced."""
     folder = Path(os.path.abspath(folder))
     if not source.entries and not source.problems:
-        return Pulled(folder, 0, 0, None, not dry_run, {}, [])
+        return Pulled(folder, 0, 0, None, not dry_run, {}, [], {})
     home = Home(folder, origin)
     done = transfer(source, home, reporter, "results", bwlimit, dry_run)
+    links = {path: why for path, why in done.problems.items() if why.startswith(LEADS_OUT)}
+    problems = {path: why for path, why in done.problems.items() if path not in links}
     for text, details in (
         ("Local files were kept, and the host's versions put beside them:", home.beside),
-        ("These links were left out:", home.links_left),
-        ("These did not come home:", done.problems),
+        ("These links were left out:", {path: why for path, why in home.links_left.items() if path not in links}),
+        ("What these links lead to may be results, and is only on the host (`offsite pull HOST:PATH`):", links),
+        ("These did not come home:", problems),
     ):
         if details:
             reporter.note(f"{text}\n  " + listed(details).replace("\n", "\n  "))
     path = next((folder / home.where(path) for path in source.entries), None) if one_file else None
-    return Pulled(folder, done.files, done.bytes, path, not done.problems and not dry_run, done.problems, done.paths)
+    return Pulled(folder, done.files, done.bytes, path, not done.problems and not dry_run, problems, done.paths, links)
 
 
 class Below:

@@ -68,7 +68,7 @@ class Snapshot(Struct):
                 digest.update(data)
                 yield data
         if digest.hexdigest() != entry.content:
-            _remember("hashes-" + _short_hash(self.locations[""]), {})
+            _remember("hashes-" + trees.hash_text(self.locations[""], 16), {})
             hint = "Launch again. If it changes all the time, list it in .offsiteignore."
             raise OffsiteError(f"{path} changed while the code was being sent.", hint=hint, code="changed")
 
@@ -99,7 +99,7 @@ def take_snapshot(
         listing.modes[path] = ""
     statuses = {path: status for path in listing.modes if (status := trees.status_of(snapshot.locations[path]))}
     _check_size({path: status.st_size for path, status in statuses.items()}, limit)
-    _hash(snapshot, statuses, listing.modes, cache=None if checkout else "hashes-" + _short_hash(top))
+    _hash(snapshot, statuses, listing.modes, cache=None if checkout else "hashes-" + trees.hash_text(top, 16))
     snapshot.id = trees.tree_id(snapshot.entries)
     return snapshot
 
@@ -216,10 +216,6 @@ def _base(channel: "Channel", store: str, known: Sequence[str]) -> tuple[str | N
     if not known:
         return None, {}
     return known[0], trees.read_tree(channel.stream("tree.snapshot_entries", store=store, snapshot=known[0]))
-
-
-def _short_hash(text: str) -> str:
-    return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
 
 
 def _cache() -> Path:

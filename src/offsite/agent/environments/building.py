@@ -80,7 +80,7 @@ class Build:
 
         shop, needs = self.shop, self.needs
         before = dict(shop.env), shop.python, shop.layered
-        built: Json = {"folder": folder, "conda": bool(self.conda_file), "needs": []}
+        built: Json = {"folder": folder, "conda": bool(self.conda_file)}
         try:
             if self.conda_file:
                 try:
@@ -88,7 +88,6 @@ class Build:
                 except OffsiteError as error:
                     cut_off = re.search(NETWORK_FAILURE, error.evidence) and shop.order.context
                     raise NoIndex(error.fact, error.evidence, error.hint, error.code) if cut_off else error from None
-                built["needs"].append("conda/conda-meta/history")
                 self._enter(built)
                 shop.layered = True
             code = shop.project.checkout(folder)
@@ -98,13 +97,6 @@ class Build:
                 installer.install(venv, code)
                 packages = os.path.relpath(site_packages(venv), folder)
                 built.update(packages=packages, layered=shop.layered, unaided=installer.needs_no_help)
-                # A purge takes the files that no run reads first.
-                records = glob.glob(os.path.join(glob.escape(folder), packages, "*.dist-info", "METADATA"))
-                built["needs"] += [
-                    "venv/bin/python",
-                    "venv/pyvenv.cfg",
-                    *(os.path.relpath(each, folder) for each in records[:1]),
-                ]
             if shop.keys["setup"]:
                 self._enter(built)
                 shop.env.update(indexes.host_settings(shop.env))

@@ -1,21 +1,21 @@
 """Things that are built once and shared, under SCRATCH/environments.
 
 KIND-KEY/BUILD/       one try. It is made where it stays, because environments hold their own path.
-KIND-KEY/ready.json   names the try that finished. A killed one is named nowhere, so it is never used.
+KIND-KEY/ready.json   names the try that finished, and its files. A killed one is named nowhere, so it is never used.
 KIND-KEY/lock.N       who is building. It saves work and guards nothing: two builders never share a folder.
 KIND-KEY/users/       links to the attempts that used it
 """
 
 import contextlib
-import hashlib
 import json
 import os
 import re
 import time
-from typing import Callable, Iterator, List, Optional, Tuple
+from typing import Callable, Dict, Iterator, List, Optional, Tuple
 
 from .. import files, host, processes
 from ..tools import run_tool
+from ..tree.entries import hash_text
 from ..wire import Json
 
 HEARTBEAT_SECONDS = 5
@@ -24,11 +24,35 @@ UNUSED_DAYS = 30
 
 
 def digest(*inputs: object) -> str:
-    return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:12]
+    return hash_text(json.dumps(inputs, sort_keys=True), 12)
 
 
 def cache_folder(scratch: str) -> str:
     return os.path.join(scratch, "environments")
+
+
+def _inventory(build: str) -> Dict[str, Tuple[int, str]]:
+    """Each folder's time and names. The time is 0 if a deletion could still fall in the same clock tick."""
+    found = {}
+    for parent, folders, names in os.walk(build):
+        folders[:] = [name for name in folders if name != "__pycache__"]
+        changed = os.lstat(parent).st_mtime_ns
+        is_settled = time.time() - changed / 10**9 > (0.02 if changed % 10**9 else 1)
+        found[parent[len(build) + 1 :]] = changed * is_settled, "/".join(folders + names)
+    return found
+
+
+def _first_lost(build: str, inventory: Json) -> Optional[str]:
+    """A deletion changes its folder's time, so this looks at each folder but at no file."""
+    for path, (changed, names) in inventory.items():
+        folder = os.path.join(build, path)
+        try:
+            lost = os.lstat(folder).st_mtime_ns != changed and set(names.split("/")) - {"", *os.listdir(folder)}
+        except (FileNotFoundError, NotADirectoryError):
+            return folder
+        if lost:
+            return os.path.join(folder, min(lost))
+    return None
 
 
 class Entry:
@@ -36,15 +60,16 @@ class Entry:
         self.name = name
         self.path = os.path.join(cache_folder(scratch), name)
         self._ready = os.path.join(self.path, "ready.json")
+        self.lost: Optional[str] = None  # a file that the last build was found to lack
 
-    def ready(self) -> Optional[Json]:
-        """What the build returned, and its `folder`. None also if a purge has taken a file that it `needs`."""
+    def ready(self, whole: bool = True) -> Optional[Json]:
+        """What the build returned, and its `folder`. None also if it must be `whole`, and a purge has taken a file."""
         built = files.read_cache(self._ready)
         if not built:
             return None
-        folder = os.path.join(self.path, built["build"])
-        whole = all(os.path.lexists(os.path.join(folder, path)) for path in ["", *built.get("needs", [])])
-        return dict(built, folder=folder) if whole else None
+        folder, inventory = os.path.join(self.path, built["build"]), built.pop("inventory", {})
+        self.lost = _first_lost(folder, inventory if whole and inventory else {"": (0, "")})
+        return None if self.lost else dict(built, folder=folder)
 
     def build(self, make: Callable[[str], Json], wanted: Callable[[], bool], say: Callable[[str], None]) -> None:
         """Calls `make` with an empty folder, if that is still `wanted` once no one else is building."""
@@ -61,7 +86,7 @@ class Entry:
                 files.remove_tree(folder)
                 raise
             files.sync_disk(folder)
-            files.replace_json(self._ready, dict(built, build=name))
+            files.replace_json(self._ready, dict(built, build=name, inventory=_inventory(folder)))
 
     def mark_used(self, attempt_folder: Optional[str]) -> None:
         with contextlib.suppress(OSError):
@@ -145,7 +170,7 @@ def collect(scratch: str, dry_run: bool) -> List[str]:
             if dry_run:
                 continue
             if folder == entry.path:
-                removal = (entry.ready() or {}).get("removal")
+                removal = (entry.ready(whole=False) or {}).get("removal")
                 files.remove(os.path.join(folder, "ready.json"))
                 if removal:
                     run_tool(removal, 120)

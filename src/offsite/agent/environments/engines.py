@@ -8,6 +8,7 @@ from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple, Type
 
 from .. import files, host, paths
 from ..errors import OffsiteError, UnreachableError
+from ..schedulers import scheduler_of
 from ..tools import Reply, run_tool
 from ..wire import Json
 from . import Command
@@ -44,7 +45,8 @@ def gpus_of(shop: Workshop) -> List[str]:
         return context.gpu_uuids
     if mask is not None:
         return [name for name in mask.split(",") if re.match(r"\d|GPU-|MIG-", name)]
-    return ["all"] if shop.spec["scheduler"] == "direct" and os.path.exists("/dev/nvidiactl") else []
+    # A batch job without a mask was given no GPUs.
+    return ["all"] if os.path.exists("/dev/nvidiactl") and not scheduler_of(shop.spec).queues_attempts else []
 
 
 def _has_option(words: Sequence[str], *names: str) -> bool:
@@ -276,7 +278,7 @@ class Apptainer(Engine):
             reply = shop.execute(Command([*self.tool, "pull", os.path.join(folder, "image.sif"), source], env))
             if reply.status:
                 raise no_image(image, reply.stderr)
-            return {"needs": ["image.sif"]}
+            return {}
 
         entry = Entry(shop.spec["scratch"], "image-" + digest(image, os.uname().machine))
         path = os.path.join(shop.obtain(entry, "a copy of " + image, make)["folder"], "image.sif")

@@ -5,6 +5,7 @@ import csv
 import glob
 import json
 import os
+import re
 from shlex import quote
 from typing import List, Optional
 
@@ -16,6 +17,7 @@ from .requirements import Requirements
 from .workshop import NoIndex, Unavailable, Workshop, require, write_program
 
 INSTALL_HINT = "Correct the requirement that the lines above name. `pip_args` passes options, such as an index."
+CACHE_DAMAGE = r"/archive-v\d+/|The wheel is invalid|Failed to install: "
 SCRIPT = '#!/bin/sh\nexec {} -c {} "$@"\n'
 ENTRY_POINT = "import sys, {0}; sys.argv[0] = {2!r}; sys.exit({0}.{1}())"
 
@@ -91,7 +93,11 @@ class Installer:
             self._lend(venv)
             words = self._install_words(venv)
         if words:
-            require(shop.run(words, code, False, **variables), "The job's packages did not install.", INSTALL_HINT)
+            reply = shop.run(words, code, False, **variables)
+            if self._uv and (re.search(CACHE_DAMAGE, reply.stderr) if reply.status else _lacks_files(venv)):
+                shop.say("uv's cache may have lost files, so the packages are installed again without it.")
+                reply = shop.run([*words, "--no-cache", "--reinstall"], code, False, **variables)
+            require(reply, "The job's packages did not install.", INSTALL_HINT)
         if syncs:
             self._lend(venv)
         _return_borrowed(venv, [os.path.join(code, folder) for folder in needs.own])
@@ -143,6 +149,20 @@ class Installer:
 
 def site_packages(venv: str) -> str:
     return glob.glob(glob.escape(venv) + "/lib/*/site-packages")[0]
+
+
+def _lacks_files(venv: str) -> bool:
+    """uv installs whatever a purge has left of a package in its cache."""
+    packages = site_packages(venv)
+    for info in glob.glob(glob.escape(packages) + "/*.dist-info"):
+        try:
+            with open(os.path.join(info, "RECORD"), encoding="utf-8") as record:
+                paths = [row[0] for row in csv.reader(record) if row and not row[0].endswith(".pyc")]
+        except FileNotFoundError:
+            return True
+        if not all(os.path.lexists(os.path.join(packages, path)) for path in paths):
+            return True
+    return False
 
 
 def _register(venv: str, facts: Json) -> None:

@@ -8,9 +8,12 @@ from typing import Dict, List
 from .. import files
 from ..records import Attempt
 from ..tree.disk import Folder
-from ..tree.entries import FOLDER, LINK, Entry, scan
+from ..tree.entries import FILES, FOLDER, LINK, Entry, Tree, hash_file, holds, scan, status_of
+from ..tree.layout import PREPARED, Work, laid_out
+from ..tree.receiver import matches
 from ..wire import Json
 from .building import run_lines
+from .cache import digest
 from .workshop import Workshop
 
 LINKED_FROM_BYTES = 8 * 2**20
@@ -21,29 +24,120 @@ def prepare_code(shop: Workshop, attempt: Attempt) -> None:
     spec, work = shop.spec, shop.spec["work"]
     inputs = (shop.keys["prepare"], spec["snapshot"], sorted((spec.get("data") or {}).values()))
     entry = shop.entry("prepared", *inputs, spec["launch"] if spec["in_place"] else None)
+    what = "this code with `prepare`"
+    if spec["in_place"]:
+
+        def in_place(folder: str) -> Json:
+            run_lines(shop, "prepare", work)
+            return {"days": KEPT_DAYS}
+
+        shop.obtain(entry, what, in_place)
+        return
     stamp = os.path.join(attempt.run.path, "prepared.json")
     has_it = (files.read_cache(stamp) or {}).get("as") == [entry.name, work]
+    products = _Products(shop, attempt)
     made_here: List[str] = []
 
     def make(folder: str) -> Json:
-        before = {} if spec["in_place"] else _listing(work)
-        run_lines(shop, "prepare", work)
-        after = {} if spec["in_place"] else _listing(work)
-        _copy_all(work, folder, {path: made for path, made in after.items() if before.get(path) != made}, False)
+        _copy_all(work, folder, products.make(), may_link=False)
         made_here.append(folder)
         return {"days": KEPT_DAYS}
 
-    if attempt.number > 1 and not spec["in_place"] and not shop.cached(entry):
-        # What an earlier build left here would be missing from the list of what this one made.
-        if not has_it:
-            run_lines(shop, "prepare", work)
-    else:
-        built = shop.obtain(entry, "this code with `prepare`", make)
-        kept = _listing(built["folder"])
-        if has_it or made_here:  # what the job has changed since then stays
-            kept = {path: made for path, made in kept.items() if not os.path.lexists(os.path.join(work, path))}
-        _copy_all(built["folder"], work, kept, may_link=True)
+    # What an earlier build left here would be missing from the list of what this one made, so it is not kept.
+    built = shop.cached(entry) if attempt.number > 1 else shop.obtain(entry, what, make)
+    if built and not made_here:
+        products.take(built["folder"], has_it)
+    elif not built and not (has_it and products.are_there()):
+        products.make()
+    products.record()
     files.replace_json(stamp, {"as": [entry.name, work]}, sync=False)
+
+
+class _Products:
+    """What `prepare` has left in a work folder, by which the job's own files are told from those.
+
+    Where both want a path, the job's file stays as long as the code is the same. New code sets it aside.
+    """
+
+    def __init__(self, shop: Workshop, attempt: Attempt) -> None:
+        self._shop, self._attempt = shop, attempt
+        self._work = Work(shop.spec["work"], attempt.note)
+        self._record = os.path.join(attempt.run.path, PREPARED)
+        self._code = digest(shop.keys["prepare"], shop.spec["snapshot"])
+        self._laid = laid_out(attempt.run.path)
+        earlier = files.read_cache(self._record) or {"code": None, "files": {}}
+        self._same_code = earlier["code"] == self._code
+        self._made: Tree = {path: Entry(*row) for path, row in earlier["files"].items()}
+
+    def _jobs_own(self) -> Tree:
+        from ..tree.results import list_results
+
+        if self._attempt.number == 1:
+            return {}
+        results = list_results(self._shop.spec, self._attempt.run.path, everything=True)
+        return {
+            path: entry
+            for path, entry in results.entries.items()
+            if entry.kind != FOLDER and results.locate(path) == self._work.at(path)
+            if not (path in self._made and matches(self._work, path, self._made[path]))
+        }
+
+    def _is_undone(self, path: str) -> bool:
+        """After a purge it is missing, or has been laid out again as plain code."""
+        location = self._work.at(path)
+        if not status_of(location):
+            return True
+        is_as_made = path in self._made and matches(self._work, path, self._made[path])
+        return not is_as_made and self._laid.is_code(path, location)
+
+    def are_there(self) -> bool:
+        return not any(map(self._is_undone, self._made))
+
+    def take(self, build: str, has_it: bool) -> None:
+        kept, own = _listing(build), self._jobs_own()
+        wanted = {path: made for path, made in kept.items() if not has_it or self._is_undone(path)}
+        for path in sorted(wanted.keys() & own.keys()):
+            if self._same_code:
+                del wanted[path]
+            elif not _is_same(self._work.at(path), own[path], os.path.join(build, path)):
+                self._work.clear(path)
+        _copy_all(build, self._work.location, wanted, may_link=True)
+        self._made.update({path: made for path, made in kept.items() if path in wanted or path not in self._made})
+
+    def make(self) -> Tree:
+        """Runs the lines. The job's versions of what they wrote last time are copied aside first."""
+        work = self._work
+        at_risk = {
+            path: entry for path, entry in self._jobs_own().items() if path in self._made and entry.kind in FILES
+        }
+        aside = {path: work.at(work.aside(path)) for path in at_risk}
+        for path, copy in aside.items():
+            os.makedirs(os.path.dirname(copy), exist_ok=True)
+            shutil.copy2(work.at(path), copy)
+        before = _listing(work.location)
+        try:
+            run_lines(self._shop, "prepare", work.location)
+            after = _listing(work.location)
+        finally:
+            work.forget()
+            for path, copy in aside.items():
+                if self._same_code or _is_same(copy, at_risk[path], work.at(path)):
+                    work.put(copy, path)
+                    with contextlib.suppress(OSError):
+                        os.removedirs(os.path.dirname(copy))
+                else:
+                    work.tell_aside(path)
+        made = {path: entry for path, entry in after.items() if before.get(path) != entry}
+        self._made.update(made)
+        return made
+
+    def record(self) -> None:
+        present = {path: made for path, made in self._made.items() if not self._is_undone(path)}
+        files.replace_json(self._record, {"code": self._code, "files": present}, sync=False)
+
+
+def _is_same(location: str, entry: Entry, other: str) -> bool:
+    return holds(other, entry._replace(content=hash_file(location, entry.size)) if entry.kind in FILES else entry)
 
 
 def _listing(folder: str) -> Dict[str, Entry]:

@@ -155,7 +155,8 @@ class Workshop(Environment):
         )
 
     def cached(self, entry: Entry, usable: Callable[[Json], bool] = bool) -> Optional[Json]:
-        built = entry.ready()
+        # One who only joins a running job takes its environment as it has become.
+        built = entry.ready(whole=self.order.may_build or not self.order.context)
         if not built or (self.fresh and built.get("launch") != self.spec["launch"]) or not usable(built):
             return None
         entry.mark_used(self.order.context.attempt.path if self.order.context else None)
@@ -167,6 +168,8 @@ class Workshop(Environment):
         """The record of the entry's build, which is made now if there is none."""
 
         def announced(folder: str) -> Json:
+            if entry.lost:
+                self.say("The earlier build has lost files, such as {}.".format(entry.lost))
             self.say("Building {}.".format(what))
             return dict(make(folder), launch=self.spec["launch"])
 

@@ -17,12 +17,14 @@ from ..wire import Json
 def look_ahead(session: Session, draft: Json, secrets: Dict[str, str], wheels_sent: bool) -> Optional[Json]:
     """Builds on a login node, since compute nodes may have no network. A plain host builds in the run.
 
-    Streams notes. Returns the `wheels` that the client should send, the `error` that the run will probably meet, or
-    whether the environment is there and was built `unaided`.
+    Streams notes. Returns the `wheels` that the client should send, and whether it then `builds`; the `error` that the
+    run will probably meet; or whether the host is `self_sufficient`: it builds in the run, and has needed no help.
     """
     spec = with_paths(draft, session.root, None)
     job = spec["job"]
     builds = scheduler_of(spec).queues_attempts
+    if not builds and not any(table.get("requirements") for table in (job, *job["environments"].values())):
+        return {"self_sufficient": True}
     if builds and job["cluster"] and (job["modules"] or job["modules_file"] or job["activate"]):
         return None  # another cluster's software may not even start on this CPU
     variables = dict({name: fill_text(value, spec["vars"]) for name, value in job["env"].items()}, **secrets)
@@ -31,9 +33,9 @@ def look_ahead(session: Session, draft: Json, secrets: Dict[str, str], wheels_se
         project, hidden = project_of(spec), list(secrets.values())
         order = Order(spec, project, dict(os.environ), variables, hidden, say, temporary, builds, None, not wheels_sent)
         try:
-            return {"unaided": assembly.first_that_works(order, assembly.choices(spec)).unaided}
+            return {"self_sufficient": assembly.first_that_works(order, assembly.choices(spec)).unaided and not builds}
         except NoIndex as error:
-            return {"wheels": error.wanted} if error.wanted else {"error": encode_error(error)}
+            return {"wheels": error.wanted, "builds": builds} if error.wanted else {"error": encode_error(error)}
         except (NotBuilt, Unavailable):
             return None  # the node may have what this machine lacks
         except OffsiteError as error:

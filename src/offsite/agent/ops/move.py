@@ -9,7 +9,7 @@ import itertools
 import os
 from typing import List, Optional
 
-from .. import files, paths, records
+from .. import files, outputs, paths, records
 from ..errors import BusyError, UsageError
 from ..records import Attempt, RunFolder
 from ..serve import Session
@@ -18,7 +18,7 @@ from ..tree import layout
 from ..tree import store as code
 from ..tree.entries import Entry, holds, scan, status_of
 from ..tree.receiver import Receiver
-from ..tree.results import results_or_archive, split_by_home
+from ..tree.results import output_is_apart, results_or_archive, split_by_home
 from ..tree.source import Source, source_of
 from ..wire import Json
 from .tree import await_files, offer
@@ -87,7 +87,7 @@ def list_history(session: Session, run: Json, attempt: int, with_layout: bool) -
     def leave_out(path: str, location: str, entry: Entry) -> bool:
         steps = path.split("/")
         if len(steps) == 1:
-            return path not in ("run.json", "attempts", layout.RECORD if with_layout else "")
+            return path not in ("run.json", "attempts", layout.PREPARED, layout.RECORD if with_layout else "")
         beyond = not steps[1].isdigit() or int(steps[1]) > attempt
         return beyond or path.endswith(".tmp") or path == "attempts/{}/spec.json".format(attempt)
 
@@ -136,6 +136,9 @@ def prepare(session: Session, run: Json, spec: Json, move: int, work_mark: Optio
         hint = "Resume it where it is, or launch it anew on the other target."
         raise UsageError("A run that uses --in-place cannot move.", "its folder is " + spec["work"], hint, "in_place")
     spec = with_paths(spec, session.root, None)
+    if spec["fixed_output"]:
+        outputs.require_free(spec["output"])
+    end = status_of(folder.latest().file("end.json")) if folder.identity() else None
     files.make_private_folder(session.root)
     files.make_private_folder(_draft(session, run, move))
     return {
@@ -145,7 +148,7 @@ def prepare(session: Session, run: Json, spec: Json, move: int, work_mark: Optio
         "draft": _draft(session, run, move),
         "known": code.known_snapshots(spec["store"]),
         "data_store": paths.data_store(spec["scratch"], spec["project"]),
-        "been_here": bool(folder.identity()),
+        "left_at": end.st_mtime if end else 0,
     }
 
 
@@ -160,21 +163,31 @@ def lay_out(session: Session, run: Json, spec: Json, draft: str, shared_records:
 
 
 class _Arriving(Receiver):
-    def __init__(self, folder: str, draft: str, keep_older: bool) -> None:
+    """In a folder that others use too, what has changed since the run `left_at` is not the run's to replace."""
+
+    def __init__(self, folder: str, draft: str, left_at: Optional[float]) -> None:
         super().__init__(folder)
-        self._draft = draft
-        self._strangers = layout.Work(folder, lambda _: None) if keep_older else None
+        self._draft, self._left_at = draft, left_at
+        self._strangers = layout.Work(folder, lambda _: None)
 
     def place(self, path: str, entry: Entry, staged: str) -> str:
         if not os.path.isdir(self._draft):  # the run may be going again, and its files newer than these
             raise BusyError("Someone else has finished this move meanwhile.", "", "See `offsite ps`.", "live")
-        if self._strangers and self.folder.status(path) and not holds(self.folder.at(path), entry):
-            self._strangers.clear(path)
+        if self._left_at is not None:
+            outputs.require_free(self.folder.location)
+            status = self.folder.status(path)
+            if status and status.st_ctime > self._left_at and not holds(self.folder.at(path), entry):
+                self._strangers.clear(path)
         return super().place(path, entry, staged)
 
 
-def plan_files(session: Session, folder: str, draft: str, keep_older: bool = False) -> str:
-    return await_files(session, _Arriving(folder, draft, keep_older))
+def plan_files(session: Session, folder: str, draft: str) -> str:
+    return await_files(session, _Arriving(folder, draft, None))
+
+
+def plan_outputs(session: Session, spec: Json, draft: str, left_at: float) -> str:
+    is_shared = spec["fixed_output"] or output_is_apart(spec)
+    return await_files(session, _Arriving(os.path.realpath(spec["output"]), draft, left_at if is_shared else None))
 
 
 def rank_folders(session: Session, spec: Json) -> Json:

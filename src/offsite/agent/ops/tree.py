@@ -67,9 +67,9 @@ def list_results(session: Session, run: Json, latest: Optional[str] = None, ever
     return offer(session, _latest(source, latest, not ended), ended=ended)
 
 
-def list_path(session: Session, path: str, latest: Optional[str] = None, follow: bool = True) -> Json:
+def list_path(session: Session, path: str, latest: Optional[str] = None) -> Json:
     location = paths.expand(path)
-    source = source_of(location, os.path.basename(os.path.normpath(path)), follow)
+    source = source_of(location, os.path.basename(os.path.normpath(path)), follow=True)
     if latest:
         source = _latest(source, latest, live=True)
     return offer(session, source, location=location, is_folder=os.path.isdir(location))
@@ -107,6 +107,12 @@ def has_data(session: Session, folder: str) -> bool:
     from ..tree.data import is_ready
 
     return is_ready(folder)
+
+
+def list_data(session: Session, folder: str) -> Json:
+    from ..tree.data import as_sent
+
+    return offer(session, as_sent(folder))
 
 
 def plan_data(session: Session, folder: str) -> str:

@@ -6,33 +6,71 @@ offsite-data/KEY/VERSION.json   their list, written last
 
 import contextlib
 import os
+import re
 import stat
 import time
-from typing import Callable, Dict, Iterable, Iterator, List, Optional, Tuple
+from typing import Callable, Dict, Iterable, Iterator, List, Optional, Set, Tuple
 
 from ..errors import OffsiteError
-from ..files import list_folder, read_cache, remove, replace_json
+from ..files import list_folder, read_cache, remove, replace_json, touch
 from ..wire import Json
 from .disk import Folder
-from .entries import FILES, PROGRAM, Entry, Packet, Tree, hash_chunks, scan
+from .entries import FILES, PROGRAM, Entry, Packet, Tree, hash_text, scan
 from .layout import DATA_FOLDER, Work
-from .receiver import Outcome, Receiver, matches
-from .source import Want
+from .receiver import Outcome, Receiver, listed, matches
+from .source import GONE, Source, Want
 from .store import LAUNCH_SECONDS
+
+LOCKS = ("lock.mdb", "-lock")  # LMDB's readers write to these
 
 
 def version_folder(store: str, path: str, version: str) -> str:
-    return os.path.join(store, DATA_FOLDER, hash_chunks([ascii(path).encode()]).hexdigest()[:12], version)
+    return os.path.join(store, DATA_FOLDER, hash_text(ascii(path), 12), version)
+
+
+def split_location(location: str) -> Optional[Tuple[str, str]]:
+    """Of a value of spec["data"]: its version's folder, and the rest."""
+    match = re.fullmatch(r"(.*/{}/\w+/\w+)(.*)".format(DATA_FOLDER), location, re.DOTALL)
+    return (match.group(1), match.group(2)) if match else None
+
+
+def _listing(folder: str) -> Optional[Tree]:
+    listing = read_cache(folder + ".json")
+    return {row[0]: Entry(*row[1:]) for row in listing["entries"]} if listing else None
+
+
+def _holds(disk: Folder, path: str, entry: Entry) -> bool:
+    return bool(disk.status(path)) if path.endswith(LOCKS) else matches(disk, path, entry)
 
 
 def is_ready(folder: str) -> bool:
     """Whole, and neither purged nor changed since. Asking keeps it from being collected for a while."""
-    listing = read_cache(folder + ".json")
-    disk = Folder(folder)
-    if not listing or not all(matches(disk, row[0], Entry(*row[1:])) for row in listing["entries"]):
+    entries, disk = _listing(folder), Folder(folder)
+    if entries is None or not all(_holds(disk, path, entry) for path, entry in entries.items()):
         return False
-    os.utime(folder + ".json")
+    touch(folder + ".json")
     return True
+
+
+def as_sent(folder: str) -> Source:
+    """A version without what jobs have added to it."""
+    return Source(_listing(folder) or {}, Folder(folder).at)
+
+
+def _lost_from(folder: str) -> Dict[str, str]:
+    """Reads each folder once, since a purge takes whole files and the job is waiting."""
+    entries = _listing(folder)
+    if entries is None:
+        return {folder + ".json": GONE}
+    names: Dict[str, Set[str]] = {}
+    lost = {}
+    for path in entries:
+        above, _, name = path.rpartition("/")
+        if above not in names:
+            names[above] = set(list_folder(os.path.join(folder, above)))
+        if name not in names[above] and not os.path.lexists(os.path.join(folder, path)):
+            lost[path] = GONE
+    return lost
 
 
 class VersionReceiver(Receiver):
@@ -49,6 +87,8 @@ class VersionReceiver(Receiver):
         return super().plan(entries)
 
     def is_current(self, path: str, entry: Entry) -> bool:
+        if path.endswith(LOCKS):  # jobs may have it open, and it belongs to one version of its database
+            return _holds(self.folder, path, entry)
         if entry.kind in FILES and not self.folder.status(path) and matches(self._earlier, path, entry):
             with contextlib.suppress(OSError):  # without hard links it is copied, still on the host
                 self.folder.make(path.rpartition("/")[0])
@@ -60,12 +100,12 @@ class VersionReceiver(Receiver):
         return (self._earlier.at(path), status.st_size) if status and stat.S_ISREG(status.st_mode) else None
 
     def mode(self, path: str, entry: Entry) -> int:
-        if path.endswith(("lock.mdb", "-lock")):
-            return 0o666  # LMDB's readers write to it
+        if path.endswith(LOCKS):
+            return 0o666
         return 0o555 if entry.kind == PROGRAM else 0o444
 
     def place(self, path: str, entry: Entry, staged: str) -> str:
-        if (entry.size, entry.mtime) != self._entries[path][1:3]:
+        if (entry.size, entry.mtime) != self._entries[path][1:3] and not path.endswith(LOCKS):
             self.problems[path] = "it changed while the data was sent"
             return ""
         return super().place(path, entry, staged)
@@ -77,13 +117,25 @@ class VersionReceiver(Receiver):
         return outcome
 
 
+def _require_whole(path: str, location: str) -> None:
+    """A purge may have come since the launch, or since the attempt before."""
+    hint = "Send it again with `offsite resume RUN --sync`."
+    if not os.path.exists(location):
+        raise OffsiteError("The data {} is no longer on this host.".format(path), location, hint, "data_missing")
+    parts = split_location(location)
+    lost = _lost_from(parts[0]) if parts else {}
+    if lost:
+        evidence = "in {}\n{}".format(location, listed(lost))
+        raise OffsiteError(
+            "Part of the data {} is no longer on this host.".format(path), evidence, hint, "data_missing"
+        )
+
+
 def link_data(spec: Json, notice: Callable[[str], None]) -> None:
     """spec["data"] maps paths in the work folder to places on this host."""
     work = Work(spec["work"], notice)
     for path, location in sorted((spec.get("data") or {}).items()):
-        if not os.path.exists(location):
-            hint = "Send it again with `offsite resume RUN --sync`."
-            raise OffsiteError("The data {} is no longer on this host.".format(path), location, hint, "data_missing")
+        _require_whole(path, location)
         work.make_room_above(path)
         status = work.status(path)
         if status and stat.S_ISLNK(status.st_mode) and os.readlink(work.at(path)) == location:

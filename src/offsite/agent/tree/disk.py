@@ -2,16 +2,15 @@
 
 import contextlib
 import errno
-import hashlib
 import os
 import stat
 import sys
 import time
-from typing import IO, Dict, List, Optional, Tuple
+from typing import IO, Dict, List, Optional
 
 from ..errors import OffsiteError
-from ..files import list_folder, remove, sync_disk, sync_folder, unique_word
-from .entries import STAGING, chunks, status_of
+from ..files import free_bytes, list_folder, remove, sync_disk, sync_folder, unique_word
+from .entries import STAGING, chunks, hash_text, status_of
 
 STALLED_AFTER = 10
 ABANDONED_AFTER = 600
@@ -175,9 +174,8 @@ class Folder:
         existing = os.path.abspath(self.location)
         while not os.path.exists(existing) and existing != os.path.dirname(existing):
             existing = os.path.dirname(existing)
-        total, free = _disk_size(existing)
-        # Some network disks report no size at all.
-        if total and free < needed:
+        free = free_bytes(existing)
+        if free is not None and free < needed:
             evidence = "{:,} bytes are needed, and {:,} are free.".format(needed, free)
             hint = "Free some space or choose another folder, then repeat the command."
             raise OffsiteError("There is not enough room in {}.".format(self.location), evidence, hint, "disk_full")
@@ -228,19 +226,8 @@ class Staged:
             os.unlink(self.location)
 
 
-def _disk_size(location: str) -> Tuple[int, int]:
-    """Total and free bytes. shutil brings three compression libraries with it, which every launch would wait for."""
-    if sys.platform == "win32":
-        import shutil
-
-        usage = shutil.disk_usage(location)
-        return usage.total, usage.free
-    disk = os.statvfs(location)
-    return disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize
-
-
 def _key(path: str) -> str:
-    return hashlib.sha256(ascii(path).encode()).hexdigest()[:20]
+    return hash_text(ascii(path), 20)
 
 
 def _try_lock(descriptor: int) -> Optional[bool]:

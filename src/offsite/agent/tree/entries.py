@@ -13,6 +13,7 @@ FILE, PROGRAM, LINK, FOLDER = "f", "x", "l", "d"
 FILES = (FILE, PROGRAM)
 CHUNK = 2**18
 STAGING = ".offsite-partial"
+OUTPUT_LOCK = ".offsite-lock"
 ROWS_PER_ITEM = 2000
 
 
@@ -159,6 +160,11 @@ def hash_chunks(parts: Iterable[bytes]) -> "hashlib._Hash":
     for part in parts:
         digest.update(part)
     return digest
+
+
+def hash_text(text: str, length: int) -> str:
+    """A name for something."""
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:length]
 
 
 def hash_file(location: str, length: int) -> str:

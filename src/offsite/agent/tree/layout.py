@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 SET_ASIDE = "offsite-set-aside"
 EARLIER_NODES = "nodes-of-attempt-{}"
 RECORD = "laid-out.json"
+PREPARED = "prepared-files"
 DATA_FOLDER = "offsite-data"
 
 
@@ -60,9 +61,15 @@ class Work(Folder):
         with contextlib.suppress(OSError):
             return os.unlink(location) if is_data_link(location) else os.rmdir(location)
         with contextlib.suppress(FileNotFoundError):  # another node of this run was first
-            self.put(location, self._aside + "/" + path)
-            self._notice("The result {0} was in the way, and is now {1}/{0}.".format(path, self._aside))
+            self.put(location, self.aside(path))
+            self.tell_aside(path)
         return None
+
+    def aside(self, path: str) -> str:
+        return self._aside + "/" + path
+
+    def tell_aside(self, path: str) -> None:
+        self._notice("The result {} was in the way, and is now {}.".format(path, self.aside(path)))
 
     def make_room_above(self, path: str) -> None:
         try:

@@ -1,20 +1,24 @@
 """What a run has made, and its copy in the archive."""
 
+import contextlib
 import os
 import time
 from typing import Any, Callable, Dict, List, Optional, Tuple
 
-from ..files import create_json, list_folder, read_cache, replace_json, unique_word
+from ..errors import OffsiteError
+from ..files import create_json, list_folder, read_cache, replace_json
 from ..paths import is_inside
 from ..placeholders import fill_text
 from ..wire import Json
 from .disk import Folder
-from .entries import FILES, FOLDER, LINK, Entry, Tree, entry_of, glob_matcher, scan
+from .entries import FILES, FOLDER, LINK, OUTPUT_LOCK, Entry, Tree, entry_of, glob_matcher, parents, scan
 from .layout import EARLIER_NODES, SET_ASIDE, is_data_link, laid_out
-from .receiver import Outcome, Receiver, copy, require_all
-from .source import Source
+from .links import changed_since, leading_to_results
+from .receiver import Outcome, Receiver, copy, listed, require_all
+from .source import LEADS_OUT, VANISHED, Source
 
 OWNER, CONTENTS = ".offsite-run.json", ".offsite-contents.json"
+PURGED_AFTER = 5 * 86400  # no scratch disk is taken to purge younger files
 CACHES = frozenset(
     ".git .cache .mypy_cache .pytest_cache .ruff_cache .tox .nox .eggs .pixi .triton node_modules".split()  # noqa: SIM905
 )
@@ -44,11 +48,13 @@ def _matcher(spec: Json, patterns: List[str]) -> Callable[[str], Any]:
 
 
 def _output_name(spec: Json) -> str:
-    return "outputs" if _output_is_apart(spec) else os.path.relpath(str(spec["output"]), spec["work"])
+    return os.path.relpath(str(spec["output"]), spec["work"]) if is_inside(spec["output"], spec["work"]) else "outputs"
 
 
-def _output_is_apart(spec: Json) -> bool:
-    return not is_inside(spec["output"], spec["work"])
+def output_is_apart(spec: Json) -> bool:
+    """Also if a link in the work folder leads there."""
+    output, work = spec["output"], spec["work"]
+    return not (is_inside(output, work) and is_inside(os.path.realpath(output), os.path.realpath(work)))
 
 
 def list_results(spec: Json, state_folder: str, resumable: bool = False, everything: bool = False) -> Source:
@@ -60,14 +66,16 @@ def list_results(spec: Json, state_folder: str, resumable: bool = False, everyth
     is_data = glob_matcher(job["data"] if spec["in_place"] else (), anywhere=False)
     spelled_out = {step for pattern in job["results"] + checkpoints for step in pattern.split("/")}
     by_products: List[str] = []
+    own_folders = [spec["root"], *(_archive_names(spec) if spec["archive"] else ())]
+    lock = os.path.join(output, OUTPUT_LOCK)
 
     def leave_out(path: str, location: str, entry: Entry) -> bool:
         if is_data(path) or (entry.kind == LINK and is_data_link(location)):
             return True
         if entry.kind != FOLDER:
-            return False
+            return location.startswith(lock)
         name = path.rpartition("/")[2]
-        if name == "__pycache__" or location in (spec["root"], spec["archive"]):
+        if name == "__pycache__" or location in own_folders:
             return True
         if is_inside(location, output) or path.startswith(SET_ASIDE) or not _is_by_product(path, location):
             return False
@@ -90,15 +98,23 @@ def list_results(spec: Json, state_folder: str, resumable: bool = False, everyth
         and (_is_new(work, path, spec) if spec["in_place"] else not laid.is_code(path, work + "/" + path))
     }
     elsewhere: Dict[str, str] = {}
-    if _output_is_apart(spec):
-        if entries.get("outputs", Entry(FOLDER)).kind == LINK:
-            del entries["outputs"]
-        for path, entry in scan(output, problems, "outputs/", leave_out):
+    links = {path: work + "/" + path for path, entry in found.items() if entry.kind == LINK}
+    if output_is_apart(spec):
+        prefix = _output_name(spec) + "/"
+        for path in filter(links.__contains__, parents(prefix)):
+            entries.pop(path, None)
+            del links[path]
+        for path, entry in scan(output, problems, prefix, leave_out):
             if path in entries:
                 elsewhere["work-" + path], entries["work-" + path] = work + "/" + path, entries.pop(path)
+            inner = path[len(prefix) :]
+            if entry.kind == LINK:
+                links[path] = output + "/" + inner
             if is_result(path, entry):
-                inner = path[len("outputs/") :]
                 elsewhere[path], entries[path] = output + "/" + inner, _portable(inner, entry, output)
+    links = {p: at for p, at in links.items() if is_result(p, Entry(LINK)) or p.rpartition("/")[2] in spelled_out}
+    homes = [work, output, os.path.join(spec["scratch"], "environments")]
+    problems.update(leading_to_results(links, homes, spec["run_created"], entries.__contains__))
     return Source(newest_first(entries), lambda path: elsewhere.get(path) or work + "/" + path, problems)
 
 
@@ -108,10 +124,9 @@ def newest_first(entries: Tree) -> Tree:
 
 def _is_new(work: str, path: str, spec: Json) -> bool:
     try:
-        changed = os.lstat(work + "/" + path).st_ctime
+        return changed_since(os.lstat(work + "/" + path), spec["run_created"])
     except FileNotFoundError:
         return False
-    return bool(changed >= (spec["run_created"] if changed % 1 else int(spec["run_created"])))
 
 
 def _portable(path: str, entry: Entry, top: str) -> Entry:
@@ -123,13 +138,55 @@ def _portable(path: str, entry: Entry, top: str) -> Entry:
     return entry
 
 
-def _archive_folder(spec: Json) -> str:
-    return os.path.join(spec["archive"], "nodes", str(spec["rank"])) if spec["rank"] else str(spec["archive"])
+def _archive_names(spec: Json, run_id: str = "") -> Tuple[str, str]:
+    """RUN, and where a run's archive is while another has that."""
+    usual, name = spec["archive"], spec["name"]
+    return usual, "{}{}.{}".format(usual[: -len(name)], name.replace("/", "+"), run_id or spec["id"])
 
 
-def _owns_archive(spec: Json) -> bool:
-    owner = read_cache(os.path.join(spec["archive"], OWNER)) if spec["archive"] else None
-    return bool(owner and owner.get("id") == spec["id"])
+def _owner(top: str) -> Json:
+    return read_cache(os.path.join(top, OWNER)) or {}
+
+
+def _own_archive(spec: Json) -> Optional[str]:
+    tops = _archive_names(spec) if spec["archive"] else ()
+    return next((top for top in tops if _owner(top).get("id") == spec["id"]), None)
+
+
+def _mark(spec: Json) -> Json:
+    return {field: spec[field] for field in ("id", "project", "root")}
+
+
+def _has_succeeded(spec: Json, owner: Json) -> bool:
+    """A name has one run at a time in one project's records, so that run has ended. Any other may be writing."""
+    return bool(owner.get("id")) and dict(owner, id=spec["id"]) == _mark(spec)
+
+
+def _is_free(spec: Json) -> bool:
+    is_in_anothers = "/" in spec["name"] and _owner(os.path.dirname(spec["archive"]))
+    return not is_in_anothers and all(name.endswith(".tmp") for name in list_folder(spec["archive"]))
+
+
+def _claim_archive(spec: Json) -> str:
+    usual, other = _archive_names(spec)
+    owner = _owner(usual)
+    if _has_succeeded(spec, owner) and owner["id"] != spec["id"]:
+        with contextlib.suppress(OSError):
+            os.rename(usual, _archive_names(spec, owner["id"])[1])
+    for top in (usual, other) if _is_free(spec) else (other,):
+        os.makedirs(top, exist_ok=True)
+        create_json(os.path.join(top, OWNER), _mark(spec))
+        if _own_archive(spec):
+            break
+    return _own_archive(spec) or other
+
+
+def _contents(top: str) -> Json:
+    """The archive keeps what the job has since deleted. `paths` is what is worth bringing back.
+
+    `restored` says that the job has since had all of those, so that it may be the one who deleted them.
+    """
+    return read_cache(os.path.join(top, CONTENTS)) or {"snapshot": None, "paths": []}
 
 
 class _Archive(Receiver):
@@ -137,32 +194,35 @@ class _Archive(Receiver):
 
 
 def archive(spec: Json, state_folder: str) -> Optional[Outcome]:
-    """Copies what is new to spec["archive"], if there is one. Raises if a result could not be copied."""
+    """Copies what is new to the archive, if there is one. Raises if a result could not be copied."""
     source = list_results(spec, state_folder, resumable=True) if spec["archive"] else None
-    if not source or not source.entries:
+    if not source or not (source.entries or source.problems):
         return None
-    top = spec["archive"]
-    if not _owns_archive(spec):
-        if any(not name.endswith(".tmp") for name in list_folder(top)) and not _owns_archive(spec):
-            os.rename(top, "{}.before-{}-{}".format(top, time.strftime("%Y%m%d"), unique_word()[:4]))
-        os.makedirs(top, exist_ok=True)
-        create_json(os.path.join(top, OWNER), {"id": spec["id"]})
-    folder = _archive_folder(spec)
-    os.makedirs(folder, exist_ok=True)
-    # The archive keeps what the job has since deleted. This list says what is worth bringing back.
-    replace_json(os.path.join(folder, CONTENTS), {"snapshot": spec["snapshot"], "paths": list(source.entries)})
-    outcome = copy(source, _Archive(folder))
-    require_all(outcome.problems, "the results")
+    top = _own_archive(spec) or _claim_archive(spec)
+    missing = _purged(spec, state_folder, source.entries).entries
+    purge_line = (time.time() - PURGED_AFTER) * 10**9
+    job_had_all = _contents(top).get("restored")
+    deleted = {path for path, entry in missing.items() if job_had_all and entry.mtime > purge_line}
+    contents = {"snapshot": laid_out(state_folder).snapshot, "paths": [*source.entries, *missing]}
+    replace_json(os.path.join(top, CONTENTS), contents)
+    outcome = copy(source, _Archive(top))
+    links = {path: why for path, why in outcome.problems.items() if why.startswith(LEADS_OUT)}
+    require_all({path: why for path, why in outcome.problems.items() if path not in links}, "the results")
+    if deleted:  # only now, when what replaces them is safe
+        paths = [path for path in (*source.entries, *missing) if path not in deleted]
+        replace_json(os.path.join(top, CONTENTS), dict(contents, paths=paths))
+    if links:
+        hint = "Copy that yourself, or have the job write it to its output folder. The rest is in {}.".format(top)
+        raise OffsiteError("The archive lacks what these links lead to.", listed(links), hint, "incomplete")
     return outcome
 
 
 def _purged(spec: Json, state_folder: str, present: Tree) -> Source:
     """The results that only the archive still has."""
-    if not _owns_archive(spec):
+    top = _own_archive(spec)
+    if not top:
         return Source({}, str)
-    folder = Folder(_archive_folder(spec))
-    contents = read_cache(folder.at(CONTENTS)) or {"snapshot": None, "paths": []}
-    laid = laid_out(state_folder)
+    folder, contents, laid = Folder(top), _contents(top), laid_out(state_folder)
     entries = {}
     for path in contents["paths"]:
         is_newer_code = path in laid.code and contents["snapshot"] != laid.snapshot
@@ -173,12 +233,26 @@ def _purged(spec: Json, state_folder: str, present: Tree) -> Source:
     return Source(entries, folder.at)
 
 
+def has_vanished(spec: Json, state_folder: str) -> bool:
+    """Whether the work folder was there, and is no more. A purge may leave its empty folders."""
+    work, laid = spec["work"], laid_out(state_folder)
+    if laid.code and laid.snapshot:
+        return all(entry.kind == FOLDER or is_data_link(work + "/" + path) for path, entry in scan(work, {}))
+    # A copy of a cloud run has no code in it either, and no folder if the run made nothing.
+    is_the_original = spec["in_place"] or (laid.snapshot and os.path.basename(work).startswith(spec["id"]))
+    return bool(is_the_original) and not os.path.isdir(work)
+
+
 def results_or_archive(spec: Json, state_folder: str, everything: bool = False) -> Source:
     source = list_results(spec, state_folder, everything=everything)
-    if not spec["archive"]:
-        return source
-    present = source if everything or not spec["job"]["results"] else list_results(spec, state_folder, resumable=True)
+    is_all = everything or not spec["job"]["results"] or not spec["archive"]
+    present = source if is_all else list_results(spec, state_folder, resumable=True)
     purged = _purged(spec, state_folder, present.entries)
+    is_archived = _own_archive(spec) and (purged.entries or source.entries)
+    if not is_archived and has_vanished(spec, state_folder):
+        source.problems["the work folder"] = VANISHED + spec["work"]
+    if not purged.entries:
+        return source
     return Source(
         newest_first({**purged.entries, **source.entries}),
         lambda path: (source if path in source.entries else purged).locate(path),
@@ -188,14 +262,20 @@ def results_or_archive(spec: Json, state_folder: str, everything: bool = False) 
 
 def restore(spec: Json, state_folder: str, notice: Callable[[str], None]) -> None:
     """Brings back what a purge took from the work folder. Call it after lay_out."""
-    if spec["in_place"] or not _owns_archive(spec):
+    top = _own_archive(spec)
+    if not top:
+        if spec["archive"] and not _is_free(spec) and not _has_succeeded(spec, _owner(spec["archive"])):
+            notice("{} is taken, so this run's archive is {}.".format(*_archive_names(spec)))
         return
-    purged = _purged(spec, state_folder, list_results(spec, state_folder, everything=True).entries)
-    if purged.entries:
-        for part, folder in zip(split_by_home(purged, spec), (spec["work"], spec["output"])):
-            require_all(copy(part, Receiver(folder)).problems, "the archived results")
-        count = sum(entry.kind in FILES for entry in purged.entries.values())
-        notice("Restored {} missing result file(s) from {}.".format(count, spec["archive"]))
+    if not spec["in_place"]:
+        purged = _purged(spec, state_folder, list_results(spec, state_folder, everything=True).entries)
+        if purged.entries:
+            for part, folder in zip(split_by_home(purged, spec), (spec["work"], spec["output"])):
+                require_all(copy(part, Receiver(os.path.realpath(folder))).problems, "the archived results")
+            count = sum(entry.kind in FILES for entry in purged.entries.values())
+            notice("Restored {} missing result file(s) from {}.".format(count, top))
+    with contextlib.suppress(OSError):  # a full archive must not keep the job from running
+        replace_json(os.path.join(top, CONTENTS), dict(_contents(top), restored=True), sync=False)
 
 
 def split_by_home(source: Source, spec: Json) -> Tuple[Source, Source]:

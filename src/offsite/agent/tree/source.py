@@ -34,6 +34,8 @@ from .entries import (
 
 SMALL = 2**18
 CHANGED, GONE = "it was being written", "it is no longer there"
+# These begin the problems of a listing that no repeat can cure.
+LEADS_OUT, VANISHED = "it leads outside the folder, to ", "it is gone or empty, and no archive has its results: "
 MOST_HELD_OPEN = 64
 # These never lie still, and their beginning is of use.
 LOGS = (".log", ".out", ".err", ".txt", ".csv", ".tsv", ".jsonl")

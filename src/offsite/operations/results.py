@@ -14,7 +14,7 @@ from ..agent.tree.source import CHANGED, GONE, LEADS_OUT, VANISHED, Want
 from ..channel.connection import open_channel
 from ..channel.place import Place
 from ..channel.transfer import RemoteSource, Sender, transfer
-from .find import Found, by_place
+from .find import Found, by_place, select_one
 from .home import Home, local_name, set_aside_another
 from .report import Reporter
 
@@ -65,13 +65,26 @@ def pull_runs(
         try:
             for found in group:
                 folder = to / found.name.partition("/")[2] if to and len(runs) > 1 else to
-                reached = found if dry_run else provider.reach(found, reporter)
+                reached = found if dry_run else _reach(found, reporter)
                 pulled[found.name] = pull(reached, reporter, folder, latest, bwlimit, dry_run, len(runs) == 1)
         finally:
             ended = [found for found in group if found.view["ended"]]
             if ended and not dry_run:
                 provider.settle(ended, all(f.name in pulled and pulled[f.name].complete for f in ended), reporter)
     return [pulled[found.name] for found in runs]
+
+
+def _reach(found: Found, reporter: Reporter) -> Found:
+    """If a machine cannot be emptied, what can be had of it still comes home, and the pull names the rest."""
+    try:
+        return found.workspace.provider_of(found.place).reach(found, reporter)
+    except OffsiteError as error:
+        if error.code != "incomplete":
+            raise
+        awake = found if found.place.ssh else select_one(found.workspace, found.name, found.place.target)
+        if not awake.place.ssh or awake.view["id"] != found.view["id"]:
+            raise
+        return awake
 
 
 def pull(

@@ -68,9 +68,12 @@ class Run:
 
     def pull(self, to: str | os.PathLike[str] | None = None, *, latest: str | None = None) -> Path:
         """Returns the folder, or with `latest` the newest file that matches that glob."""
+        from .agent.tree.receiver import require_all
         from .operations.results import pull_runs
 
-        (pulled,) = pull_runs([self._now()], Reporter(), Path(to) if to else None, latest)
+        found = self._now()
+        (pulled,) = pull_runs([found], Reporter(), Path(to) if to else None, latest)
+        require_all(pulled.failures(is_live=not found.view["ended"]), "the results")
         return Path(pulled.path or pulled.folder)
 
     def stop(self) -> "Run":

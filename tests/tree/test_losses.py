@@ -124,6 +124,13 @@ def test_a_pull_says_what_it_cannot_bring_and_keeps_runs_apart(client, host):
     assert "had gone" in client.run("resume", "r").check().stderr
 
 
+def test_a_result_that_cannot_be_read_fails_the_run_and_the_apis_pull(client, host):
+    job = bash("echo w | tee readable > locked; chmod 0 locked")
+    assert "did not come home" in client.run("run", "--on", host.name, "--name", "r", *job).check(125).stderr
+    assert client.result("r", "readable") == "w\n"
+    assert "Not all of the results" in client.python("import offsite; offsite.get('r').pull()").check(1).stderr
+
+
 def test_a_move_respects_a_fixed_output_folder_that_another_run_uses(lab, client):
     _, other = lab.add_host("a"), lab.add_host("b")
     fixed = ("--gpus", "0", "-o", "output=~/out", "-o", "pull=false")

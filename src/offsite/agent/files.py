@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import sys
 from typing import Any, List, Optional
 
 from .wire import Json
@@ -118,13 +119,15 @@ def list_folder(path: str) -> List[str]:
 
 def free_bytes(path: str) -> Optional[int]:
     """What this user can still write on the disk of `path`. None if it reports no size, as some network disks do."""
-    import shutil
-
     try:
-        usage = shutil.disk_usage(path)
+        if sys.platform == "win32":
+            import shutil  # which brings three compression libraries, so other systems do without
+
+            return shutil.disk_usage(path).free
+        disk = os.statvfs(path)
     except OSError:
         return None
-    return usage.free if usage.total else None
+    return disk.f_bavail * disk.f_frsize if disk.f_blocks else None
 
 
 def exists_now(path: str) -> bool:

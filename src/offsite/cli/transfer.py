@@ -67,7 +67,6 @@ def pull(
 
     Only what has changed travels. A local edit is never overwritten, and pulling from a live run is safe.
     """
-    from ..agent.tree.source import CHANGED, GONE
     from ..operations import find, results
 
     _prepare(dry_run)
@@ -89,9 +88,7 @@ def pull(
         print_json(values if is_sweep else values[0])
     else:
         _tell(pulled, dry_run)
-    # A file that a live job is writing or has just deleted is no failure.
-    excused = [(CHANGED, GONE) if is_live else () for is_live in live]
-    return 125 if any(set(one.problems.values()) - set(why) for one, why in zip(pulled, excused, strict=True)) else 0
+    return 125 if any(one.failures(is_live) for one, is_live in zip(pulled, live, strict=True)) else 0
 
 
 def _as_value(pulled: "Pulled", dry_run: bool) -> dict[str, object]:

@@ -48,6 +48,8 @@ def bring_home(runs: Sequence[Found], reporter: Reporter, pull_results: bool) ->
     try:
         pulls = pull_runs(runs, reporter)
     except OffsiteError as error:
+        if error.code in ("results_gone", "machine_gone"):
+            raise
         raise OffsiteError("The results could not be brought home.", str(error), again, error.code) from error
     if any(pulled.files for pulled in pulls):
         reporter.note(f"Results: {pulls[0].folder if len(runs) == 1 else pulls[0].folder.parent}")

@@ -106,8 +106,10 @@ class Launch:
         home = self._homes(pools)
         chosen = next(iter(home.values()), None) or next((each for pool in pools for each in pool.free()), None)
         if chosen is None and len(pools) < len(self.pools):
+            from ..agent.schedulers import PLAIN
+
             self.draft = self.pools[len(pools)].draft
-            self.submission.common(self.draft, Place("", "", "", "", None, (), 0), "direct", self.draft.gpus)
+            self.submission.common(self.draft, Place("", "", "", "", None, (), 0), PLAIN, self.draft.gpus)
             return {"host": None, "gpus": self.draft.gpus, "starts_now": True, "script": None}
         chosen = chosen or placement.shortest_queue(pools)
         self.draft = chosen.draft

@@ -14,7 +14,7 @@ from ..agent.tree.source import CHANGED, GONE, LEADS_OUT, VANISHED, Want
 from ..channel.connection import open_channel
 from ..channel.place import Place
 from ..channel.transfer import RemoteSource, Sender, transfer
-from .find import Found, by_place, select_one
+from .find import Found, by_place
 from .home import Home, local_name, set_aside_another
 from .report import Reporter
 
@@ -37,6 +37,10 @@ class Pulled(NamedTuple):
     problems: dict[str, str]
     paths: list[str]
     links: dict[str, str]
+
+    def failures(self, is_live: bool) -> dict[str, str]:
+        """A file that a live job is writing, or has just deleted, is none."""
+        return {path: why for path, why in self.problems.items() if not (is_live and why in (CHANGED, GONE))}
 
 
 def results_folder(found: Found, reporter: Reporter, dry_run: bool = False) -> Path:
@@ -65,26 +69,13 @@ def pull_runs(
         try:
             for found in group:
                 folder = to / found.name.partition("/")[2] if to and len(runs) > 1 else to
-                reached = found if dry_run else _reach(found, reporter)
+                reached = found if dry_run else provider.reach(found, reporter)
                 pulled[found.name] = pull(reached, reporter, folder, latest, bwlimit, dry_run, len(runs) == 1)
         finally:
             ended = [found for found in group if found.view["ended"]]
             if ended and not dry_run:
                 provider.settle(ended, all(f.name in pulled and pulled[f.name].complete for f in ended), reporter)
     return [pulled[found.name] for found in runs]
-
-
-def _reach(found: Found, reporter: Reporter) -> Found:
-    """If a machine cannot be emptied, what can be had of it still comes home, and the pull names the rest."""
-    try:
-        return found.workspace.provider_of(found.place).reach(found, reporter)
-    except OffsiteError as error:
-        if error.code != "incomplete":
-            raise
-        awake = found if found.place.ssh else select_one(found.workspace, found.name, found.place.target)
-        if not awake.place.ssh or awake.view["id"] != found.view["id"]:
-            raise
-        return awake
 
 
 def pull(
@@ -116,7 +107,8 @@ def pull(
             f"The results of {found.name} are no longer on {found.place.host}.", listed(gone), hint, "results_gone"
         )
     own = fetch(source)
-    parts = [own._replace(complete=own.complete and source.facts["ended"] is True)]
+    is_final = source.facts["ended"] is True and found.view.get("upload_complete") is not False
+    parts = [own._replace(complete=own.complete and is_final)]
     for place, ref in found.ranks():
         prefix = f"nodes/{ref['rank']}/"
         try:

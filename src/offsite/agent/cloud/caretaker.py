@@ -90,7 +90,7 @@ class _Caretaker:
         self.machine: Json = self.orders["machine"]
         self.rest = Rest(deadline.token)
         self.bucket = bucket_of(self.orders, self.rest)
-        self.uploader = self.bucket and Uploader(self.bucket, self.machine)
+        self.uploader = self.bucket and Uploader(self.bucket, self.machine, self.orders["can_stop"])
         worker, workers = self.orders["worker"], self.orders["workers"]
         self.pod = Pod(self.bucket, self.machine["id"], worker, workers) if self.bucket and workers > 1 else None
         self.last_call: float = self.machine["deadline"] - upload_margin(self.machine)

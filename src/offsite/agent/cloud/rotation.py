@@ -12,7 +12,7 @@ from typing import Collection, Dict, Iterable, List, Set, Tuple
 from ..command import newest_checkpoint
 from ..records import Attempt
 from ..tree.entries import FILES, LINK, Entry, Tree, parents
-from ..tree.latest import _open_for_writing
+from ..tree.latest import open_for_writing
 from ..tree.source import Source
 from .parcel import RESULTS
 
@@ -26,7 +26,7 @@ def half_written(attempt: Attempt, source: Source, sent: Tree) -> Set[str]:
         path: entry for path, entry in source.entries.items() if path.startswith(RESULTS) and entry.kind in FILES
     }
     ages = {path: time.time() - entry.mtime / 1e9 for path, entry in results.items()}
-    writing = _open_for_writing()
+    writing = open_for_writing()
 
     def is_open(path: str) -> bool:
         return os.path.realpath(source.locate(path)) in writing

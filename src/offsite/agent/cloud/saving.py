@@ -17,6 +17,7 @@ from ..errors import OffsiteError
 from ..tree.entries import FILES, Entry
 from ..tree.receiver import require_all
 from ..tree.results import OWNER
+from ..tree.source import LEADS_OUT
 from ..wire import Json
 from . import deadline
 from .bucket import Bucket, in_streams
@@ -56,8 +57,9 @@ def object_name(manifest: Json, path: str) -> str:
 class Uploader:
     """The bucket keeps what the job has since deleted; the manifest says what is worth bringing back."""
 
-    def __init__(self, bucket: Bucket, machine: Json) -> None:
+    def __init__(self, bucket: Bucket, machine: Json, can_stop: bool) -> None:
         self._bucket = bucket
+        self._can_stop = can_stop
         self._machine = machine
         self._finished: List[Tuple[str, int, Optional[Json]]] = []
 
@@ -105,6 +107,7 @@ class Uploader:
         problems = dict(source.problems, **{path: why for path, (_, why) in outcomes.items() if why})
         listed = {path: entry for path, (entry, _) in outcomes.items() if entry}
         manifest["complete"] = manifest["ended"] and not problems
+        manifest["links"] = {path: why for path, why in problems.items() if why.startswith(LEADS_OUT)}
         if not manifest["complete"] or (run.latest().end() or {}).get("state") == "preempted":
             earlier = {path: entry for path, entry in sent.items() if path.startswith(RESULTS)}
             listed.update(outstanding(earlier, source.entries, problems))
@@ -112,6 +115,8 @@ class Uploader:
         manifest["files"] = [[path, *entry] for path, entry in listed.items()]
         if manifest != stored:
             self._bucket.write(manifest_name(manifest), files.json_bytes(manifest))
+        if not self._can_stop:  # no further try would fetch what a link leads to, and the machine bills meanwhile
+            problems = {path: why for path, why in problems.items() if path not in manifest["links"]}
         return problems if manifest["ended"] else {}
 
     def _results_folder(self, manifest: Json) -> str:

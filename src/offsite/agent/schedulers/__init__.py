@@ -5,11 +5,12 @@ import importlib
 from ..wire import Json
 from .base import Scheduler
 
+PLAIN = "direct"
 # In the order of detection: Torque's commands can stand in front of Slurm, and `direct` is always present.
 REGISTRY = {
     "slurm": ("slurm", "Slurm", "sbatch"),
     "pbs": ("pbs", "Pbs", "qsub"),
-    "direct": ("direct", "Direct", None),
+    PLAIN: ("direct", "Direct", None),
 }
 
 
@@ -28,8 +29,8 @@ def choose_scheduler(target: Json) -> str:
     if target["kind"] in REGISTRY:
         return str(target["kind"])
     if target["configured"]:
-        return "direct"
+        return PLAIN
     from .commands import working_tool
 
     names = {tool: name for name, (_, _, tool) in REGISTRY.items() if tool}
-    return names.get(working_tool(list(names), target["timeout"]) or "", "direct")
+    return names.get(working_tool(list(names), target["timeout"]) or "", PLAIN)

@@ -13,7 +13,7 @@ def only_latest(source: Source, pattern: str, live: bool) -> Source:
     """A link, such as last.ckpt, stands for the file that it leads to."""
     steps = pattern if pattern.startswith(("/", "./")) else "**/" + pattern
     matches = glob_matcher([steps])
-    being_written = _open_for_writing() if live else set()
+    being_written = open_for_writing() if live else set()
     candidates = []
     for path, listed in source.entries.items():
         match = matches(path) if listed.kind in (*FILES, LINK) else None
@@ -29,7 +29,7 @@ def only_latest(source: Source, pattern: str, live: bool) -> Source:
     return Source({path: entry} if entry else {}, source.locate, source.problems)
 
 
-def _open_for_writing() -> Set[str]:
+def open_for_writing() -> Set[str]:
     """As far as this host can see: a job on a compute node is out of its sight."""
     found = set()
     for process in filter(str.isdigit, list_folder("/proc")):

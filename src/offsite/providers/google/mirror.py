@@ -21,7 +21,7 @@ from offsite.agent.errors import OffsiteError
 from offsite.agent.tree import layout
 from offsite.agent.tree.disk import Folder
 from offsite.agent.tree.entries import FILES, FOLDER, LINK, PROGRAM, Entry, Tree, checked, refusal, scan, stays_inside
-from offsite.agent.tree.receiver import Receiver, require_all
+from offsite.agent.tree.receiver import Receiver, listed, require_all
 from offsite.agent.wire import Json
 from offsite.channel.connection import Channel
 from offsite.channel.place import Place
@@ -78,11 +78,11 @@ class Mirror:
         """
         bucket, folder = bucket_at(archive), manifests_folder(self._project)
         known = {self.folder(m).name + ".json": m for m in self.manifests() if m.get("bucket") == archive}
-        listed = bucket.list(folder)
+        blobs = bucket.list(folder)
         files.make_private_folder(self.place.root)
 
         def take(name: str) -> Json | None:
-            generation = listed[name].generation
+            generation = blobs[name].generation
             text = None if known.get(name, {}).get("generation") == generation else bucket.read(folder + name)
             try:
                 manifest: Json = {**json.loads(text or b""), "generation": generation, "bucket": archive}
@@ -100,9 +100,9 @@ class Mirror:
             self._download(manifest, RECORDS, Reporter())
             return manifest
 
-        for manifest in filter(None, in_streams(take, listed)):
+        for manifest in filter(None, in_streams(take, blobs)):
             self.adopt(manifest, manifest["machine"]["id"] in preempted)
-        for name in known.keys() - listed.keys():
+        for name in known.keys() - blobs.keys():
             self._drop(known[name])  # removed from another laptop
 
     def copy(self, channel: Channel, ref: Json, machine: Json, reporter: Reporter) -> None:
@@ -156,10 +156,10 @@ class Mirror:
             self._download(manifest, "", reporter)
             if not manifest["complete"]:
                 node = f" on node {manifest['rank']}" if manifest["rank"] else ""
-                reporter.note(
-                    f"The results of {name}{node} are incomplete: the last upload from {machine['name']} never"
-                    " finished. These are the files that had reached the bucket."
-                )
+                why = f"the last upload from {machine['name']} never finished. These are the files that it had sent."
+                if manifest.get("links"):
+                    why = f"the bucket lacks what these links led to on {machine['name']}:\n{listed(manifest['links'])}"
+                reporter.note(f"The results of {name}{node} are incomplete: {why}")
 
     def is_whole(self, run_id: str) -> bool:
         """Whether the last upload or copy of each rank has finished."""

@@ -180,7 +180,12 @@ class GoogleProvider(Provider, abc.ABC):
             views = self.machines.ask(machine, "cloud.runs")[0]
             if machine.terms.keep or machine.terms.archive or not all(view.get("ended") for view in views):
                 return self._at(self.machines.places(machine)[0], found)
-            self.saved.copy_all(machine, views, reporter)  # it is about to go, so fetch once, for good
+            try:
+                self.saved.copy_all(machine, views, reporter)  # it is about to go, so fetch once, for good
+            except OffsiteError as error:
+                if error.code != "incomplete":
+                    raise
+                return self._at(self.machines.places(machine)[0], found)  # for what can be had
         self.saved.mirror.fetch(run_id, reporter)
         return self._at(self.saved.mirror.place, found)
 
@@ -281,6 +286,8 @@ class GoogleProvider(Provider, abc.ABC):
                 return True
             except OffsiteError as error:
                 reporter.note(f"The upload to {machine.terms.archive} is not complete. {error.fact} {error.evidence}")
+                if not (results_home and machine.terms.can_stop):
+                    reporter.note(f"{machine.name} stays for that reason, and is billed. See `offsite vm list`.")
         if (results_home or not views) and machine.terms.can_stop:
             self.saved.copy_all(machine, views, reporter)
             return True

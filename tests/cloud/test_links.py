@@ -18,3 +18,11 @@ def test_a_vm_with_the_only_copy_behind_a_link_is_kept(client, cloud, archive):
     pulled = client.json("pull", "r", "--to", "again")
     assert (pulled["files"], list(pulled["links"]), pulled["complete"]) == (1, ["best.pt"], False)
     assert len(states()) == 1
+
+
+def test_a_pod_does_not_bill_on_for_a_link_and_the_pull_names_it(client, cloud, targets):
+    client.detach("--on", "pod", "--name", "r", *JOB)
+    cloud.wait_for()
+    pulled = client.run("pull", "r", "--json").check()
+    assert "best.pt: it leads outside" in pulled.stderr
+    assert (client.result("r", "near.pt"), pulled.json()["complete"]) == ("w\n", False)

@@ -7,11 +7,13 @@ die. Under `offsite/UUID/` there is `claim`, `by/WHO/NONCE` for each holder, and
 import errno
 import os
 import re
-import socket
 import time
-from typing import Iterable, List, Optional, Set
+from typing import TYPE_CHECKING, Iterable, List, Optional, Set
 
 from . import files, host
+
+if TYPE_CHECKING:
+    import socket
 
 
 class Listing:
@@ -37,7 +39,7 @@ def listing() -> Listing:
         return Listing(set())
 
 
-def claim(uuid: str, run_name: str, force: bool) -> Optional[List[socket.socket]]:
+def claim(uuid: str, run_name: str, force: bool) -> Optional[List["socket.socket"]]:
     """The sockets to hold, or None if the GPU is taken."""
     exclusive = _bind(uuid + "/claim")
     if exclusive is None and not force:
@@ -59,12 +61,14 @@ class Ticket:
         release(self.sockets)
 
 
-def release(sockets: List[socket.socket]) -> None:
+def release(sockets: List["socket.socket"]) -> None:
     while sockets:
         sockets.pop().close()
 
 
-def _bind(name: str) -> Optional[socket.socket]:
+def _bind(name: str) -> Optional["socket.socket"]:
+    import socket  # not for a mere listing
+
     held = socket.socket(socket.AF_UNIX)
     try:
         held.bind("\0offsite/" + name)

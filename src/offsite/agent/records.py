@@ -30,7 +30,7 @@ class Attempt:
         self._spec = spec
 
     def file(self, name: str) -> str:
-        return os.path.join(self.path, name)
+        return self.path + os.sep + name
 
     @property
     def spec(self) -> Json:
@@ -109,8 +109,9 @@ class Attempt:
 class RunFolder:
     def __init__(self, path: str) -> None:
         self.path = path
-        self.name = os.path.basename(path).replace("+", "/")
-        self.summary = os.path.join(path, "summary.json")
+        # A listing makes thousands of these, and os.path is slow.
+        self.name = path[max(path.rfind("/"), path.rfind(os.sep)) + 1 :].replace("+", "/")
+        self.summary = path + os.sep + "summary.json"
 
     def identity(self) -> Optional[Json]:
         """`format`, `id`, `project` and `created`; None if there is no such run."""

@@ -3,10 +3,12 @@
 import contextlib
 import os
 import signal
-import subprocess
-from typing import Mapping, NamedTuple, Optional, Sequence
+from typing import TYPE_CHECKING, Mapping, NamedTuple, Optional, Sequence
 
 from .errors import UnreachableError
+
+if TYPE_CHECKING:
+    import subprocess
 
 
 class Reply(NamedTuple):
@@ -23,6 +25,8 @@ class Reply(NamedTuple):
 def start_tool(
     words: Sequence[str], env: Optional[Mapping[str, str]] = None, cwd: Optional[str] = None
 ) -> "subprocess.Popen[bytes]":
+    import subprocess  # `ps` on a plain host runs no program
+
     pipe = subprocess.PIPE
     return subprocess.Popen(
         list(words), stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, env=env, cwd=cwd, start_new_session=True
@@ -30,6 +34,8 @@ def start_tool(
 
 
 def await_tool(process: "subprocess.Popen[bytes]", name: str, timeout: float) -> Reply:
+    import subprocess
+
     try:
         stdout, stderr = process.communicate(timeout=timeout)
     except subprocess.TimeoutExpired:

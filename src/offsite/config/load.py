@@ -11,6 +11,7 @@ from offsite.agent.errors import UsageError
 from offsite.config.documents import MAX_NESTING, Table
 from offsite.config.files import PINNED_KEYS, ConfigFile, read_config_file, target_keys, written_keys
 from offsite.config.flags import merge
+from offsite.config.folders import user_folder
 from offsite.config.keys import Job, Names, Target
 from offsite.config.project import Project, describe_project, project_file
 from offsite.config.ssh_hosts import is_pattern, known_aliases
@@ -22,9 +23,7 @@ __all__ = ["Config", "Project", "load", "user_config_path"]
 
 
 def user_config_path() -> Path:
-    from platformdirs import user_config_path as folder
-
-    return folder("offsite", appauthor=False) / "config.toml"
+    return user_folder("config") / "config.toml"
 
 
 def load(cwd: Path | None = None) -> "Config":

@@ -15,6 +15,7 @@ from ..agent.files import touch
 from ..agent.tree.entries import hash_text
 from ..agent.wire import Json
 from ..channel.connection import Channel
+from ..config.folders import user_folder
 from ..config.keys import EnvironmentKeys, Job, Target
 from .index import Index
 from .report import Reporter
@@ -84,11 +85,9 @@ def _lists_dependencies(path: Path) -> bool:
 
 
 def _stamp_of(spec: Json) -> Path:
-    from platformdirs import user_cache_path
-
     keys = EnvironmentKeys.__struct_fields__
     asked = [spec["place"], spec["dependency_files"], spec["job"]["environments"], *(spec["job"][key] for key in keys)]
-    return user_cache_path("offsite", appauthor=False) / "unaided" / hash_text(ascii(asked), 32)
+    return user_folder("cache") / "unaided" / hash_text(ascii(asked), 32)
 
 
 def _was_cut_off(spec: Json) -> bool:

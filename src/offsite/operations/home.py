@@ -14,6 +14,7 @@ from ..agent.tree.disk import InTheWay
 from ..agent.tree.entries import FILES, LINK, Entry, Packet, hash_text, holds, scan, stays_inside
 from ..agent.tree.receiver import Outcome, Receiver
 from ..agent.tree.source import LEADS_OUT
+from ..config.folders import user_folder
 
 _NOT_ON_WINDOWS = (
     r'[<>:"\\|?*\x01-\x1f]|[. ](?=/|$)'
@@ -41,10 +42,8 @@ class Written(NamedTuple):
 
 
 def _ledger_file(folder: Path) -> Path:
-    from platformdirs import user_state_path
-
     name = hash_text(os.path.realpath(folder), 24)
-    return user_state_path("offsite", appauthor=False) / "pulls" / name
+    return user_folder("state") / "pulls" / name
 
 
 def _lines(folder: Path) -> Iterator[tuple[str, Written]]:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from ..agent import files
 from ..agent.wire import Json
 from ..channel.place import Place
+from ..config.folders import user_folder
 
 FORMAT = 1
 ENDED_RUNS_KEPT = 200
@@ -17,9 +18,7 @@ LAUNCH_SECONDS = 24 * 3600
 
 class Index:
     def __init__(self, project: str) -> None:
-        from platformdirs import user_state_dir
-
-        self._folder = os.path.join(user_state_dir("offsite", appauthor=False), "index", project)
+        self._folder = os.path.join(user_folder("state"), "index", project)
 
     def places(self) -> list[Place]:
         places = []

@@ -12,6 +12,7 @@ from ..agent import files
 from ..agent.errors import BusyError, OffsiteError, UsageError
 from ..agent.placeholders import PLACEHOLDER, fill_text
 from ..agent.wire import Json
+from ..config.folders import user_folder
 from ..config.pipelines import read_pipeline
 from ..config.text import suggestion
 from . import names
@@ -40,8 +41,6 @@ class PipelineRun:
         values: dict[str, str],
         fresh: bool,
     ) -> None:
-        from platformdirs import user_state_dir
-
         config = workspace.config
         if name not in config.pipelines:
             raise UsageError(f"There is no pipeline named `{name}`.", hint=suggestion(name, config.pipelines))
@@ -51,7 +50,7 @@ class PipelineRun:
         self._selection = Selection(self._pipeline, skip, only)
         self._jobs = {step.job: config.job_table(step.job) for step in self._pipeline.steps if step.job}
         key = hashlib.sha256(os.fsencode(f"{workspace.project.root}\0{name}")).hexdigest()[:24]
-        self._file = os.path.join(user_state_dir("offsite", appauthor=False), "pipelines", f"{key}.json")
+        self._file = os.path.join(user_folder("state"), "pipelines", f"{key}.json")
         saved = files.read_cache(self._file) or {}
         self._records: dict[str, Json] = saved["tasks"] if saved.get("format") == FORMAT else {}
         if fresh:

@@ -18,6 +18,7 @@ from ..agent.errors import OffsiteError, UsageError
 from ..agent.tree import entries as trees
 from ..agent.tree.entries import CHUNK, FILE, LINK, PROGRAM, Entry, Packet, Tree
 from ..agent.tree.store import lacking
+from ..config.folders import user_folder
 from ..config.units import format_size
 from .project_files import export_commit, list_project
 
@@ -219,9 +220,7 @@ def _base(channel: "Channel", store: str, known: Sequence[str]) -> tuple[str | N
 
 
 def _cache() -> Path:
-    from platformdirs import user_cache_path
-
-    return user_cache_path("offsite", appauthor=False) / "snapshots"
+    return user_folder("cache") / "snapshots"
 
 
 def _recall(name: str) -> dict[str, list[Any]] | None:

@@ -21,6 +21,7 @@ from ..channel.connection import open_channel
 from ..channel.parallel import all_of
 from ..channel.place import Place
 from ..channel.tunnel import LOOPBACK, listen
+from ..config.folders import user_folder
 from .find import Found, refresh
 from .home import local_name
 from .report import Reporter
@@ -161,9 +162,7 @@ def _with_tensorboard(reporter: Reporter) -> dict[str, str]:
     """The variables under which this Python finds it. A copy of its own goes in the cache, not in the user's venv."""
     if importlib.util.find_spec("tensorboard"):
         return dict(os.environ)
-    from platformdirs import user_cache_path
-
-    home = user_cache_path("offsite", appauthor=False) / f"tensorboard-{sys.implementation.cache_tag}"
+    home = user_folder("cache") / f"tensorboard-{sys.implementation.cache_tag}"
     if not home.is_dir():
         reporter.note(f"TensorBoard is not installed here. Installing it once, into {home}.")
         home.parent.mkdir(parents=True, exist_ok=True)

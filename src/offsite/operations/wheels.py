@@ -8,8 +8,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-from platformdirs import user_cache_path
-
 from ..agent.environments.cache import digest
 from ..agent.environments.indexes import EXTRA_OPTIONS, INDEX_OPTIONS, split_options
 from ..agent.errors import UsageError
@@ -18,6 +16,7 @@ from ..agent.tree.source import source_of
 from ..agent.wire import Json
 from ..channel.connection import Channel
 from ..channel.transfer import RemoteReceiver, transfer
+from ..config.folders import user_folder
 from .report import Reporter
 
 # The host writes the request, so nothing in it may name a local file or make this machine run a package's code.
@@ -69,7 +68,7 @@ def download(wanted: Json, lines: list[str], constraints: list[str], folder: Pat
 def send_wheels(channel: Channel, wanted: Json, reporter: Reporter) -> None:
     reporter.note(f"{channel.place.host}: {wanted['why']} Fetching its wheels here.")
     request = {key: value for key, value in wanted.items() if key not in ("folder", "why")}
-    folder = user_cache_path("offsite", appauthor=False) / "wheels" / digest(request)
+    folder = user_folder("cache") / "wheels" / digest(request)
     # Apart, since requirements with hashes allow none without.
     for lines, constraints in ((wanted["lines"], wanted["constraints"]), (wanted["tools"], [])):
         if lines:

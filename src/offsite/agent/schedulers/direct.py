@@ -3,23 +3,25 @@
 import contextlib
 import os
 import signal
-import socket
 import time
-from typing import Dict, List, Optional, Sequence
+from typing import TYPE_CHECKING, Dict, List, Optional, Sequence
 
-from .. import claims, gpus, host, processes, standby
+from .. import claims, gpus, host, processes
 from ..errors import BusyError, OffsiteError
 from ..records import Attempt, make_end
 from ..tools import find_tool
 from ..wire import Json
 from .base import Allocation, Offer, Scheduler, Sighting
 
+if TYPE_CHECKING:
+    import socket
+
 LOOK_SECONDS = 0.25
 ASK_DRIVER_SECONDS = 3.0
 
 
 class Claimed(Allocation):
-    def __init__(self, cards: Optional[List[Json]], sockets: List[socket.socket]) -> None:
+    def __init__(self, cards: Optional[List[Json]], sockets: List["socket.socket"]) -> None:
         """`cards` is None if no GPUs were asked for, and the job then sees what the host shows it."""
         super().__init__()
         self.cards = cards
@@ -61,6 +63,8 @@ class Direct(Scheduler):
         return _offer(cards, job, gpus or {"count": 1, "type": None})
 
     def expect_launch(self) -> None:
+        from .. import standby
+
         standby.prepare()
 
     def reserve(self, spec: Json, may_queue: bool) -> None:
@@ -70,6 +74,8 @@ class Direct(Scheduler):
             raise BusyError("The GPUs are taken.", why, "Leave out --no-queue to wait for them.", "no_free_gpus")
 
     def submit(self, attempts: Sequence[Attempt]) -> List[str]:
+        from .. import standby
+
         reserved, self._reserved = self._reserved, None
         try:
             for attempt in attempts:

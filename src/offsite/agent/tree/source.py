@@ -56,13 +56,17 @@ class Want(NamedTuple):
 
 def want_packets(wants: Iterable[Want]) -> Iterator[Packet]:
     for batch in in_batches(wants):
-        yield [want[:2] for want in batch if not want.kept and not want.block], b""
+        # Most are new files, and a bare path is the quickest to send and to check.
+        yield [want[:2] if want.have else want.path for want in batch if not want.kept and not want.block], b""
         yield from (([want], b"") for want in batch if want.kept or want.block)
 
 
 def read_wants(packets: Iterable[Packet]) -> Iterator[Want]:
     for rows, _ in packets:
         for row in rows:
+            if isinstance(row, str):
+                yield Want(row)
+                continue
             want = Want(*row) if isinstance(row, list) and 1 < len(row) <= len(Want._fields) else None
             if not want or tuple(map(type, want)) != (str, str, int, str, int, str):
                 raise refusal(row)

@@ -5,10 +5,10 @@ import shutil
 from pathlib import Path
 
 import msgspec
-import platformdirs
 from msgspec import Struct
 
 from offsite.agent import files, processes
+from offsite.config.folders import user_folder
 
 from .machine import Terms, Worker
 
@@ -78,7 +78,7 @@ def reminder(entry: Entry) -> str | None:
 
 
 def state_folder() -> Path:
-    return platformdirs.user_state_path("offsite", appauthor=False)
+    return user_folder("state")
 
 
 def _home() -> Path:

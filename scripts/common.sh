@@ -27,8 +27,10 @@ install_system_packages() {
 }
 
 find_python() {
-    local python
-    for python in ${PYTHON:-python3 python3.14 python3.13 python3.12 python3.11}; do
+    local python system=
+    # A distribution's own build is optimised, and a fifth quicker than the usual one from pyenv.
+    [[ $OSTYPE == linux* ]] && /usr/bin/python3 -c 'import ensurepip' 2>/dev/null && system=/usr/bin/python3
+    for python in ${PYTHON:-$system python3 python3.14 python3.13 python3.12 python3.11}; do
         "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo "$python" && return
     done
     say "offsite needs Python 3.11 or later. Install one, or name it: PYTHON=/path/to/python"

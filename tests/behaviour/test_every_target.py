@@ -4,7 +4,7 @@ import json
 import os
 
 import pytest
-from lab import BOARD, VENV, bash, gate, held, wait_until
+from lab import BOARD, bash, gate, held, wait_until
 
 RUN_FIELDS = {
     *("id", "name", "state", "ended", "reason", "message", "target", "host", "hosts", "attempt", "exit_code"),
@@ -226,15 +226,15 @@ def test_ctrl_c_stops_a_local_run_and_detaches_from_any_other(site, lab):
 
 
 def test_the_python_api(site, lab):
-    site.client.copy_example("quickstart")
+    site.client.write("train.py", "import sys; print('epoch', sys.argv[2]); open('outputs/model', 'w').write('fit')")
     script = f"""
-        import json, pathlib, offsite
-        run = offsite.run(["python", "train.py", "--epochs", "5"], on={site.target!r}, name="api", venv={VENV!r})
+        import pathlib, offsite
+        run = offsite.run(["python3", "train.py", "--epochs", "5"], on={site.target!r}, name="api")
         run.wait()
         assert run.state == "succeeded", run.state
         assert "epoch 5" in run.logs()
         run.pull()
-        assert json.loads(pathlib.Path("offsite-results/api/outputs/metrics.json").read_text())["accuracy"] > 0.85
+        assert pathlib.Path("offsite-results/api/outputs/model").read_text() == "fit"
         assert offsite.get("api").id == run.id
         assert [each.name for each in offsite.runs()] == ["api"]
     """

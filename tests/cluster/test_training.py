@@ -19,10 +19,11 @@ def test_three_attempts_with_no_client_give_the_weights_of_one_unbroken_run(hpc,
     hpc.copy_example("digits")
     began = time.monotonic()
     unbroken = hpc.start(PYTHON, "train.py", "--steps", "200", "--output", "../unbroken").wait().check().stdout
-    limit = round(1.6 * (time.monotonic() - began)) + 3  # Enough to load PyTorch on this machine, at its present load.
+    # Enough to load PyTorch on this machine, also if its load grows. The rest of an attempt is mostly sleep.
+    limit = min(max(40, round(3 * (time.monotonic() - began))), 95)
     slow_twice = 'python train.py --steps 200 --step-delay $((OFFSITE_ATTEMPT < 3)) "$@"'
     words = ["--name", "long", "--time", f"{limit}s", "--attempts", "4", "--checkpoint", "outputs/last.pt"]
-    words += ["--resume-args=--resume", "-o", "scratch=$SCRATCH/o", "-o", "archive=$DATA/runs", "-o", "grace=3s"]
+    words += ["--resume-args=--resume", "-o", "scratch=$SCRATCH/o", "-o", "archive=$DATA/runs", "-o", "grace=5s"]
     hpc.json("run", "-d", "--on", "hpc", *words, *PYTHON_MODULE, "bash", "-c", slow_twice, "-")
     hpc.drop_connections()
     hpc.machine.partition()

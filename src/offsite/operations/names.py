@@ -9,7 +9,7 @@ from ..agent.errors import UsageError
 ADJECTIVES = """
 amber bold brave bright brisk calm clear clever cool cosy crisp deft eager early fair fancy fast fine firm fond free
 fresh gentle glad golden grand green happy hardy jolly keen kind light lively lucky merry mild neat nimble noble plain
-proud quick quiet rapid ready rosy sharp shiny silver sleek smart smooth snowy solid steady sunny swift tidy vivid
+proud quick quiet rapid rosy royal sharp shiny silver sleek smart smooth snowy solid steady sunny swift tidy vivid
 warm wild wise witty
 """
 ANIMALS = """

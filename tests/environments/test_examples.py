@@ -12,7 +12,7 @@ from lab.pages import readme_commands
 VSC_VENV = """\
 false; echo $NOT_SET
 module load $(cat "$5")
-[ -d venvs/venv ] || { python -m venv --without-pip venvs/venv && cp "$3" venvs/venv; }
+[ -d venvs/venv ] || { python3 -m venv --without-pip venvs/venv && cp "$3" venvs/venv; }
 source venvs/venv/bin/activate
 """
 

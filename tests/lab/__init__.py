@@ -8,7 +8,8 @@ Fixtures (lab/fixtures.py). What a test adds is removed after it, and any stray 
 Lab(rtt_ms=0), also a context manager:
     add_host(name, gpus=0 | 4 | [Gpu(...)], shared_home=False, python="system" | "3.6" | None, bashrc="",
              login="key" | "key+code" | "password", behind=HOST, disk="4m", users=("alice", "bob"),
-             authorized_keys=None, env={}, files={}, hide=(), listed=True) -> Host
+             authorized_keys=None, env={}, files={}, hide=(), listed=True, used=True) -> Host
+        With `used`, the system's Python and no `disk`, alice already has the agent there.
     client(user="alice", machine=None) -> Client      hosts[name]      clients
     serve(*argv) -> Process: a server at lab.address  add_name(name): a name for lab.address
     switch: the Machine that has lab.address          board: a folder that every machine sees as BOARD

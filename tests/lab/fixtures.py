@@ -2,6 +2,7 @@
 
 import pytest
 
+from .agent_cache import AgentCache
 from .needs import find_python36
 from .network import Lab
 from .sites import KINDS, Site
@@ -32,6 +33,7 @@ def pytest_runtest_makereport(item):
 @pytest.fixture(scope="session")
 def kept():
     with Lab() as lab:
+        lab.agent_cache = AgentCache(lab.folder / "offsite", lab.uid("alice"))
         yield Kept(lab)
 
 

@@ -61,6 +61,7 @@ class Host(Machine):
         hide=(),
         schedulers=False,
         listed=True,
+        used=True,
         sshd_config=QUICK_KEY_EXCHANGE,
     ):
         if login != "key":
@@ -73,6 +74,7 @@ class Host(Machine):
         self._log = self.state / "sshd.log"
         self._log.touch()
         self._sshd = None
+        self._has_agent = used and lab.agent_cache and python == "system" and not disk
         variables = " ".join(f'"{key}={value}"' for key, value in self.env.items())
         settings = [SSHD_CONFIG, f"Port {self.port}", LOGINS[login], sshd_config, variables and f"SetEnv {variables}"]
         (self.state / "sshd_config").write_text("\n".join(settings) + "\n")
@@ -108,6 +110,8 @@ class Host(Machine):
             if not self.path("~", user).exists():
                 self.write("~/.bashrc", self.bashrc + "\n", user=user)
                 self.write("~/.profile", '[ -z "$BASH" ] || . ~/.bashrc\n', user=user)
+                if user == "alice" and self._has_agent:
+                    self.lab.agent_cache.link_into(self.path("~"))
 
     def start_sshd(self):
         def listening():

@@ -48,6 +48,7 @@ class Lab:
         self.public_key = make_key(self.key)
         self.hosts, self.laptops, self.clients = {}, [], []
         self._aliases, self._uids = [], {}
+        self.agent_cache = None
         self._serial = itertools.count(1)
         self._numbers = {numbers: itertools.cycle(numbers) for numbers in (HOST_NUMBERS, LAPTOP_NUMBERS)}
         self.publish()

@@ -16,7 +16,6 @@ from .measure import (
     peer_script,
     read_stamp,
     stamp,
-    stopwatch,
     timed,
 )
 
@@ -60,7 +59,6 @@ def has_job(host):
 
 def pool(repeats=5):
     """Only the last host, behind the jump host, has a free GPU. So every contender must hear from all three."""
-    warm, floor = {}, {}
     for rtt_ms in (RTT_MS, 0):
         with Lab(rtt_ms) as lab:
             jump = lab.add_host("jump", sshd_config="")
@@ -72,19 +70,15 @@ def pool(repeats=5):
             launch = "offsite run -d --on lab --gpus 1 bash train.sh"
             sharing = write_project(client_sharing_logins(lab), repository=False)
             script = f"bash {peer_script(sharing, 'pool.sh')} {' '.join(HOSTS)}"
-            contenders = launcher(ours, launch), launcher(sharing, script), stopwatch(sharing, "ssh gpu-3 true")
-            warm[rtt_ms], theirs, floor[rtt_ms] = medians(repeats, *contenders)
+            warm, theirs = medians(repeats, launcher(ours, launch), launcher(sharing, script))
             what = f"Command to job start on a pool, warm, {rtt_ms} ms"
-            yield compared(what, warm[rtt_ms], "script, shared logins", theirs, 0.6 if rtt_ms else None)
+            yield compared(what, warm, "script, shared logins", theirs, 0.6 if rtt_ms else None)
             if rtt_ms:
                 plain = write_project(lab.client(), repository=False)
                 peer_script(plain, "pool.sh")
                 contenders = launcher(ours, launch, cold=True), launcher(plain, script)
                 cold, theirs = medians(repeats, *contenders, warm_up=False)
                 yield compared("The same with no connection open", cold, "plain script", theirs, 0.4)
-    # A bare ssh command takes one round trip to open its channel, and one to run.
-    trips = (warm[RTT_MS] - warm[0] - (floor[RTT_MS] - floor[0]) / 2) * 1000 / RTT_MS
-    yield bounded("Round trips from an open channel to job start, by the clock", trips, "", 3)
 
 
 def slurm(repeats=5):

@@ -1,4 +1,4 @@
-FROM docker.io/library/python:3.12-slim
+FROM python:3.12-slim
 ARG CUDA=cu124
 ENV CUDA_WHEELS=$CUDA
 COPY requirements.txt /tmp/

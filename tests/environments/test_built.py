@@ -181,7 +181,7 @@ def test_a_partly_purged_environment_is_built_again_without_uvs_purged_cache(cli
 
 
 def test_python_3_6_builds_from_wheels_that_the_client_sends(lab, client, index):
-    index.cut_off(lab.add_host("old", python="3.6"))
+    lab.add_host("old", python="3.6", files={"/etc/pip.conf": ""})  # so it tries pip's default index
     index.offer_to(client.machine)
     index.add("plain", "1.0", requires=["modern; python_version > '3.6'"])
     client.write("pyproject.toml", "[project]\nname = 'mine'\ndependencies = ['plain']")

@@ -25,7 +25,7 @@ def podman_cluster(kept, lab, index):
     cluster = Slurm(lab, hide=["docker"])
     node, spare = cluster.nodes
     cluster.lose(spare)
-    add_podman(node, "docker.io/library/python:3.12-slim")
+    add_podman(node, "python:3.12-slim")
     index.offer_to(cluster.login, node)
     yield cluster
     assert containers_on(node) == []
@@ -35,11 +35,11 @@ def podman_cluster(kept, lab, index):
 
 def test_slurm_with_docker(lab, podman_cluster, index):
     node = podman_cluster.nodes[0]
-    base = "docker.io/pytorch/pytorch:2.5.1-cuda12.4-cudnn9-runtime"
+    base = "pytorch/pytorch:2.5.1-cuda12.4-cudnn9-runtime"
     # The lab's image stands in for both public ones, with the lab's index as its own.
-    recipe = f"FROM docker.io/library/python:3.12-slim\nENV PIP_INDEX_URL={index.url} PIP_TRUSTED_HOST={lab.address}\n"
+    recipe = f"FROM python:3.12-slim\nENV PIP_INDEX_URL={index.url} PIP_TRUSTED_HOST={lab.address}\n"
     node.write("~/image/Dockerfile", recipe + "ENV PIP_BREAK_SYSTEM_PACKAGES=1\n")
-    tags = ("--tag", base, "--tag", "docker.io/library/python:3.12-slim")
+    tags = ("--tag", base, "--tag", "python:3.12-slim")
     node.run("podman", "build", *tags, "image", user="alice").check()
     client, on_node = lab.client(), lab.client(machine=node)
     for each in (client, on_node):

@@ -5,8 +5,10 @@ import os
 import pytest
 from lab.containers import CONTAINER_TOOLS
 from lab.packages import write_wheel
+from pip._internal.models.index import PyPI
 
 from offsite.agent.errors import UsageError
+from offsite.operations.environments import default_index
 from offsite.operations.wheels import download
 
 ARM_HOST = {
@@ -66,3 +68,7 @@ def test_a_host_with_no_installer_is_sent_pip(lab, client, index):
 
     assert "spare: This host has neither uv nor pip." in result.stderr
     assert (index.downloads("pip", client.machine), index.downloads("labmath", host)) == (1, 1)
+
+
+def test_the_default_index_is_pips_own():
+    assert default_index() == PyPI.url

@@ -84,6 +84,16 @@ def _lists_dependencies(path: Path) -> bool:
     return False
 
 
+def default_index() -> str | None:
+    """pip's, for a host to try before it relies on it. The host may have no pip, and importing ours is slow."""
+    from importlib.util import find_spec
+
+    pip = find_spec("pip")
+    source = Path((pip and pip.origin) or "", "..", "_internal/models/index.py").resolve()
+    found = source.is_file() and re.search(r'(?m)^PyPI = PackageIndex\(\s*"(.+?)"', source.read_text("utf-8"))
+    return found[1] if found else None
+
+
 def _stamp_of(spec: Json) -> Path:
     keys = EnvironmentKeys.__struct_fields__
     asked = [spec["place"], spec["dependency_files"], spec["job"]["environments"], *(spec["job"][key] for key in keys)]

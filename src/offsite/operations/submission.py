@@ -12,7 +12,7 @@ from ..channel.place import Place
 from . import draft as drafts
 from . import names
 from .data import send_data
-from .environments import DEPENDENCY_FILES, before_launch, choose_environment
+from .environments import DEPENDENCY_FILES, before_launch, choose_environment, default_index
 from .find import Found, accept, runs_named
 from .placement import Candidate
 from .report import Reporter
@@ -64,6 +64,7 @@ class Submission:
         return {
             **fields,
             **code,
+            "default_index": default_index() if self.environment else None,
             "launch": self.launch,
             "place": place.describe(),
             "scheduler": scheduler,

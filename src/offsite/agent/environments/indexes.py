@@ -4,7 +4,6 @@ import contextlib
 import os
 from typing import Dict, List, Optional, Sequence, Tuple
 
-DEFAULT_INDEX = "https://pypi.org/simple"
 INDEX_OPTIONS = ("-i", "--index-url", "--default-index")
 EXTRA_OPTIONS = ("--extra-index-url", "--index")
 PROBE_SECONDS = 5
@@ -62,11 +61,11 @@ def _uv_index(*paths: str) -> Optional[str]:
     return None
 
 
-def why_unreachable(options: Sequence[str], env: Dict[str, str]) -> Optional[str]:
+def why_unreachable(options: Sequence[str], env: Dict[str, str], default_index: str) -> Optional[str]:
     """None if there is somewhere to install from. `env` includes the host's settings."""
     if "--no-index" in options or env.get("PIP_NO_INDEX"):
         return None
-    main = [env.get("PIP_INDEX_URL", DEFAULT_INDEX), *split_options(options, INDEX_OPTIONS)[0]][-1]
+    main = [env.get("PIP_INDEX_URL", default_index), *split_options(options, INDEX_OPTIONS)[0]][-1]
     failures = []
     for address in [main, *split_options(options, EXTRA_OPTIONS)[0]]:
         failure = _probe(address, env)

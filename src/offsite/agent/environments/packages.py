@@ -37,7 +37,8 @@ class Installer:
         # uv does not see the packages that an image or a module provides, and would install them again.
         self._uv = None if shop.layered else shop.find("uv", "~/.cargo/bin")
         self._facts = self._describe()
-        self._offline = indexes.why_unreachable(self._options, dict(shop.env, **self._settings))
+        env = dict(shop.env, **self._settings)
+        self._offline = indexes.why_unreachable(self._options, env, shop.spec.get("default_index") or "")
         self._wheels = self._find_wheels() if self._offline or not (self._uv or self._facts["pip"]) else None
 
     @property

@@ -189,9 +189,7 @@ class _Visit:
 
     def _signal(self, number: int) -> None:
         """The variable also finds those in a container, which a signal to its tool would not reach."""
-        processes.send(
-            {*processes.marked(self._marker), *processes.descendants(processes.table(), os.getpid())}, number
-        )
+        processes.send(processes.family(self._marker, own_descendants=True), number)
 
     def _hang_up(self) -> None:
         """As on any terminal, what was started with nohup stays. It still ends with the run."""

@@ -4,7 +4,7 @@ import contextlib
 import os
 import signal
 import time
-from typing import Dict, Iterable, List, Mapping, NamedTuple, Optional, Set
+from typing import Dict, Iterable, List, Mapping, NamedTuple, Optional, Sequence, Set
 
 from . import host
 from .wire import Json
@@ -100,6 +100,21 @@ def marked(marker: Mapping[str, str]) -> List[int]:
     return pids
 
 
+def family(marker: Mapping[str, str], own_descendants: bool) -> List[int]:
+    """The marked processes and this one's descendants, in the order that `send` needs."""
+    found = set(marked(marker))
+    known = table() if found or own_descendants else {}
+    found.update(descendants(known, os.getpid()) if own_descendants else [])
+
+    def depth(pid: int) -> int:
+        line = [pid]
+        while line[-1] in known and known[line[-1]].parent not in line:
+            line.append(known[line[-1]].parent)
+        return len(line)
+
+    return sorted(found - {os.getpid()}, key=depth)
+
+
 def through_shells(known: Mapping[int, Process], tops: Iterable[Process]) -> List[int]:
     """Whom to ask to end. Shells pass no signal on, while a trainer must be left to end its own workers."""
     pids = []
@@ -128,7 +143,8 @@ def catchers(known: Mapping[int, Process], tops: Iterable[Process], number: int)
     return pids
 
 
-def send(pids: Iterable[int], number: int) -> None:
+def send(pids: Sequence[int], number: int) -> None:
+    """Parents must come first. A shell whose child dies before it is told skips its trap, or starts its next line."""
     for pid in pids:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)
@@ -138,10 +154,9 @@ def kill_all(marker: Mapping[str, str], own_descendants: bool, patience: float =
     """Kills until none is left. Returns those that would not die."""
     deadline = time.monotonic() + patience
     while True:
-        left = set(marked(marker)).union(descendants(table(), os.getpid()) if own_descendants else [])
-        left.discard(os.getpid())
+        left = family(marker, own_descendants)
         if not left or time.monotonic() > deadline:
-            return left
+            return set(left)
         send(left, signal.SIGKILL)
         time.sleep(0.01)
 

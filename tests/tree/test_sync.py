@@ -185,7 +185,7 @@ def test_nothing_is_written_through_a_link_or_unasked(here, tmp_path):
     (here / "mine").symlink_to(outside)
     links = {"abs": str(outside), "up": "../outside", "a/self": "..", "a/chain": "self/..", "a/fine": "../b"}
     home = Home(here, "run")
-    home.plan({**{path: Entry("l", content=to) for path, to in links.items()}, "mine/x": Entry("f", 1)})
+    home.plan({**{path: Entry("l", content=to) for path, to in links.items()}, "mine/x": Entry("f", 1)}.items())
     row = ["mine/x", "f", 1, 0, hashlib.sha256(b"x").hexdigest(), 1]
     assert list(home.receive([({"files": [row]}, b"x")]).problems) == ["mine/x"]
     assert sorted(home.links_left) == ["a/chain", "abs", "up"]
@@ -196,7 +196,7 @@ def test_nothing_is_written_through_a_link_or_unasked(here, tmp_path):
         [({"files": 7}, b"")],
     ):
         home = Home(here, "run")
-        home.plan({"asked": Entry("f", 5), "a/self/x": Entry("f", 1)})
+        home.plan({"asked": Entry("f", 5), "a/self/x": Entry("f", 1)}.items())
         with pytest.raises(OffsiteError, match="unsafe"):
             home.receive(packets)
     assert not list(outside.iterdir())

@@ -1,7 +1,9 @@
 """Frames: two lengths, one JSON object, and a blob of raw bytes. Both ends use this module."""
 
+import contextlib
 import json
 import struct
+import sys
 import threading
 from typing import IO, Any, Dict, Tuple
 
@@ -12,6 +14,8 @@ Frame = Tuple[Json, bytes]
 
 HEADER = struct.Struct("!II")
 MAX_PART = 32 * 2**20
+BULK = 2**18
+F_SETPIPE_SZ = 1031
 
 
 def encode_frame(message: Json, blob_length: int = 0) -> bytes:
@@ -35,6 +39,7 @@ def read_frame(source: IO[bytes]) -> Frame:
         message = None
     if not isinstance(message, dict):
         raise _garbled(repr(text[:80]))
+    _widen(source, blob_length)
     return message, _read_exactly(source, blob_length)
 
 
@@ -48,9 +53,19 @@ class FrameWriter:
     def write(self, message: Json, blob: bytes = b"") -> None:
         head = encode_frame(message, len(blob))
         with self._lock:
+            _widen(self._sink, len(blob))
             self._sink.write(head)
             self._sink.write(blob)
             self._sink.flush()
+
+
+def _widen(pipe: IO[bytes], blob_length: int) -> None:
+    """A wide pipe keeps ssh busy meanwhile. Only for bulk: past 64 MB of them, Linux shrinks a user's new pipes."""
+    if blob_length >= BULK and sys.platform == "linux":
+        with contextlib.suppress(ImportError, OSError):
+            import fcntl
+
+            fcntl.fcntl(pipe, F_SETPIPE_SZ, 2**20)
 
 
 def _read_exactly(source: IO[bytes], length: int) -> bytes:

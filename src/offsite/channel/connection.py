@@ -156,7 +156,6 @@ class _Link:
             raise UsageError(f"{words[0]} is not installed.", "", "Install the OpenSSH client.", "no_ssh") from None
         assert self._process.stdin and self._process.stdout and self._process.stderr
         self._stdin = self._process.stdin
-        _widen(self._stdin, self._process.stdout)
         self.writer = FrameWriter(self._stdin)
         hello = {"marker": self._marker, "agent": bundle.agent_hash(), "cache": Channel.cache_agent}
         with contextlib.suppress(OSError):
@@ -240,16 +239,6 @@ def error_from(place: Place, data: Json) -> OffsiteError:
     if place.ssh and place.host not in error.fact:
         error.fact = f"{place.host}: {error.fact}"
     return error
-
-
-def _widen(*pipes: IO[bytes]) -> None:
-    """Larger pipes mean fewer switches between processes in a bulk transfer."""
-    if sys.platform == "linux":
-        with contextlib.suppress(ImportError, OSError):
-            import fcntl
-
-            for pipe in pipes:
-                fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 2**20)
 
 
 _open: dict[Place, Channel] = {}

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from ..agent.tree.entries import Packet, Tree, read_tree, refusal, tree_packets
+from ..agent.tree.entries import Listing, Packet, Tree, listing_packets, read_tree, refusal
 from ..agent.tree.receiver import Outcome
 from ..agent.tree.source import Want, covered, read_wants, want_packets
 from .connection import Channel
@@ -14,14 +14,18 @@ if TYPE_CHECKING:
 
 
 class Sender(Protocol):
+    """`entries` and `problems` are whole once the listing has been read."""
+
     entries: Tree
     problems: dict[str, str]
+
+    def listing(self) -> Listing: ...
 
     def read(self, wants: list[Want]) -> Iterator[Packet]: ...
 
 
 class Recipient(Protocol):
-    def plan(self, entries: Tree) -> list[Want]: ...
+    def plan(self, listing: Listing) -> list[Want]: ...
 
     def receive(self, packets: Iterable[Packet]) -> Outcome: ...
 
@@ -35,6 +39,9 @@ class RemoteSource:
         self.facts: dict[str, Any] = channel.result
         self.problems = {str(path): str(why) for path, why in self.facts["problems"].items()}
 
+    def listing(self) -> Listing:
+        return self.entries.items()
+
     def read(self, wants: list[Want]) -> Iterator[Packet]:
         return self._channel.stream("tree.read", want_packets(wants)) if wants else iter(())
 
@@ -46,11 +53,9 @@ class RemoteReceiver:
         self._channel, self._op, self._args = channel, op, args
         self.folder = ""
 
-    def plan(self, entries: Tree) -> list[Want]:
-        wants = list(read_wants(self._channel.stream(self._op, tree_packets(entries), **self._args)))
+    def plan(self, listing: Listing) -> list[Want]:
+        wants = list(read_wants(self._channel.stream(self._op, listing_packets(listing), **self._args)))
         self.folder = str(self._channel.result)
-        if unknown := [want.path for want in wants if want.path not in entries]:
-            raise refusal(unknown[0])
         return wants
 
     def receive(self, packets: Iterable[Packet]) -> Outcome:
@@ -77,8 +82,10 @@ def transfer(
     bwlimit: int | None = None,
     dry_run: bool = False,
 ) -> Transferred:
-    wants = receiver.plan(source.entries)
+    wants = receiver.plan(source.listing())
     paths = [want.path for want in wants]
+    if unknown := [path for path in paths if path not in source.entries]:
+        raise refusal(unknown[0])
     total = sum(source.entries[path].size for path in paths)
     if dry_run:
         return Transferred(len(paths), total, 0, source.problems, paths)

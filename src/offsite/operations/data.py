@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ..agent.errors import UsageError
 from ..agent.tree.entries import FILE, Entry, Tree, parents, tree_id
 from ..agent.tree.receiver import Receiver, require_all
-from ..agent.tree.source import source_of
+from ..agent.tree.source import Walk, source_of
 from ..channel.connection import Channel, open_channel
 from ..channel.place import Place
 from ..channel.transfer import RemoteReceiver, Sender, Transferred, transfer
@@ -91,14 +91,12 @@ def push(
     if not (place and place.ssh):
         place, to = None, os.path.expandvars(os.path.expanduser(to))
     folder, name = to, ""
-    if place:
-        open_channel(place)  # it logs in while the files are listed
     if not os.path.isdir(location):
         name = os.path.basename(location)
         is_folder = open_channel(place).call("tree.is_folder", path=to) if place else os.path.isdir(to)
         if not is_folder and not to.endswith(("/", os.sep)):
             folder, name = posixpath.split(to) if place else os.path.split(to)
-    source = source_of(location, name, follow=True)
+    source = source_of(location, name) if name else Walk(location, follow=True)
     if place:
         remote = RemoteReceiver(open_channel(place), "tree.plan_push", folder=folder)
         transferred, folder = transfer(source, remote, reporter, path.name, bwlimit, dry_run), remote.folder

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..agent.errors import OffsiteError
-from ..agent.tree.entries import Packet
+from ..agent.tree.entries import Listing, Packet
 from ..agent.tree.receiver import listed
 from ..agent.tree.source import CHANGED, GONE, LEADS_OUT, VANISHED, Want
 from ..channel.connection import open_channel
@@ -214,6 +214,9 @@ class Below:
         self._prefix, self._source = prefix, source
         self.entries = {prefix + path: entry for path, entry in source.entries.items()}
         self.problems = {prefix + path: why for path, why in source.problems.items()}
+
+    def listing(self) -> Listing:
+        return self.entries.items()
 
     def read(self, wants: list[Want]) -> Iterator[Packet]:
         prefix = self._prefix

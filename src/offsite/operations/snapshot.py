@@ -192,7 +192,7 @@ def send_code(
     size = sum(entries[path].size for path in paths)
 
     def packets(advance: Callable[[int], None]) -> Iterator[Packet]:
-        yield from trees.tree_packets({path: entry for path, entry in entries.items() if base.get(path) != entry})
+        yield from trees.listing_packets((path, entry) for path, entry in entries.items() if base.get(path) != entry)
         pending = bytearray()
         for data in read(paths):
             pending += data

@@ -36,12 +36,12 @@ def add_snapshot(session: Session, store: str, snapshot: str, base: Optional[str
 
 
 def snapshot_entries(session: Session, store: str, snapshot: str) -> None:
-    _send(session, entries.tree_packets(code.load(store, snapshot).entries))
+    _send(session, entries.listing_packets(code.load(store, snapshot).entries.items()))
 
 
 def offer(session: Session, source: Source, **facts: Any) -> Json:
     _pending["source"] = source
-    _send(session, entries.tree_packets(source.entries))
+    _send(session, entries.listing_packets(source.listing()))
     return dict(facts, problems=dict(itertools.islice(source.problems.items(), 1000)))
 
 
@@ -83,7 +83,7 @@ def read(session: Session) -> None:
 def await_files(session: Session, receiver: Receiver) -> str:
     """Streamed to it: a listing. Answers with what it wants of that."""
     _pending["receiver"] = receiver
-    _send(session, want_packets(receiver.plan(entries.read_tree(session.items()))))
+    _send(session, want_packets(receiver.plan(entries.read_listing(session.items()))))
     return receiver.folder.location
 
 

@@ -15,7 +15,7 @@ from ..errors import OffsiteError
 from ..files import list_folder, read_cache, remove, replace_json, touch
 from ..wire import Json
 from .disk import Folder
-from .entries import FILES, PROGRAM, Entry, Packet, Tree, hash_text, scan
+from .entries import FILES, PROGRAM, Entry, Listing, Packet, Tree, hash_text, scan
 from .layout import DATA_FOLDER, Work
 from .receiver import Outcome, Receiver, listed, matches
 from .source import GONE, Source, Want
@@ -81,10 +81,10 @@ class VersionReceiver(Receiver):
         self._earlier = Folder(max(listings, key=os.path.getmtime)[: -len(".json")]) if listings else self.folder
         self._entries: Tree = {}
 
-    def plan(self, entries: Tree) -> List[Want]:
-        self._entries = entries
+    def plan(self, listing: Listing) -> List[Want]:
+        self._entries = dict(listing)
         os.makedirs(self.folder.location, exist_ok=True)
-        return super().plan(entries)
+        return super().plan(self._entries.items())
 
     def is_current(self, path: str, entry: Entry) -> bool:
         if path.endswith(LOCKS):  # jobs may have it open, and it belongs to one version of its database

@@ -27,6 +27,7 @@ class Entry(NamedTuple):
 
 
 Tree = Dict[str, Entry]
+Listing = Iterable[Tuple[str, Entry]]  # a tree that may still be on its way
 Packet = Tuple[Any, bytes]
 
 _BAD_STEPS = frozenset({"", ".", "..", STAGING})
@@ -61,12 +62,16 @@ def in_batches(rows: Iterable[Any]) -> Iterator[List[Any]]:
         yield batch
 
 
-def tree_packets(tree: Tree) -> Iterator[Packet]:
-    return ((batch, b"") for batch in in_batches((path, *entry) for path, entry in tree.items()))
+def listing_packets(listing: Listing) -> Iterator[Packet]:
+    return ((batch, b"") for batch in in_batches((path, *entry) for path, entry in listing))
+
+
+def read_listing(packets: Iterable[Packet]) -> Listing:
+    return (checked(row) for rows, _ in packets for row in rows)
 
 
 def read_tree(packets: Iterable[Packet]) -> Tree:
-    return dict(checked(row) for rows, _ in packets for row in rows)
+    return dict(read_listing(packets))
 
 
 def parents(path: str) -> Iterator[str]:

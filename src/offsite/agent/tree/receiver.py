@@ -11,7 +11,21 @@ from typing import Any, Dict, Iterable, Iterator, List, NamedTuple, Optional, Se
 from ..errors import OffsiteError
 from . import delta
 from .disk import Folder, Staged
-from .entries import FILES, FOLDER, LINK, PROGRAM, Entry, Packet, Tree, checked, chunks, hash_chunks, hash_file, refusal
+from .entries import (
+    FILES,
+    FOLDER,
+    LINK,
+    PROGRAM,
+    Entry,
+    Listing,
+    Packet,
+    Tree,
+    checked,
+    chunks,
+    hash_chunks,
+    hash_file,
+    refusal,
+)
 from .source import SMALL, Source, Want
 
 SIGNATURE_BUDGET = 16 * 2**20
@@ -41,11 +55,11 @@ class Receiver:
         self._placed: List[str] = []
         self._bytes = 0
 
-    def plan(self, entries: Tree) -> List[Want]:
+    def plan(self, listing: Listing) -> List[Want]:
         """The files to send. Changes nothing."""
         wants = []
         growth, largest_replaced, budget = 0, 0, SIGNATURE_BUDGET
-        for path, entry in entries.items():
+        for path, entry in listing:
             if self.is_current(path, entry):
                 continue
             if entry.kind not in FILES:
@@ -253,6 +267,6 @@ def require_all(problems: Dict[str, str], what: str) -> None:
 
 def copy(source: Source, receiver: Receiver) -> Outcome:
     """Both halves on one machine."""
-    outcome = receiver.receive(source.read(receiver.plan(source.entries)))
+    outcome = receiver.receive(source.read(receiver.plan(source.listing())))
     outcome.problems.update(source.problems)
     return outcome

@@ -22,6 +22,7 @@ from .entries import (
     FOLDER,
     PROGRAM,
     ROWS_PER_ITEM,
+    Listing,
     Packet,
     Tree,
     chunks,
@@ -88,6 +89,9 @@ class Source:
         self.locate = locate
         self.problems = problems or {}
         self.quiet = quiet
+
+    def listing(self) -> Listing:
+        return self.entries.items()
 
     def read(self, wants: Iterable[Want]) -> Iterator[Packet]:
         rows: List[Any] = []
@@ -168,6 +172,19 @@ class Source:
                 yield want, -1, CHANGED
 
 
+class Walk(Source):
+    """A folder that is scanned only as its listing is read, so that the receiver can compare meanwhile."""
+
+    def __init__(self, location: str, follow: bool) -> None:
+        super().__init__({}, os.path.join(location, "").__add__)
+        self._location, self._follow = location, follow
+
+    def listing(self) -> Listing:
+        for path, entry in scan(self._location, self.problems, follow=self._follow):
+            self.entries[path] = entry
+            yield path, entry
+
+
 def _unchanged(before: os.stat_result, after: os.stat_result) -> bool:
     # Renaming a new checkpoint over an open one changes its ctime and links, but not what we read.
     same_inode_time = before.st_ctime_ns == after.st_ctime_ns or before.st_nlink != after.st_nlink
@@ -214,6 +231,5 @@ def source_of(location: str, name: str = "", follow: bool = False) -> Source:
         raise UsageError("There is no file or folder {}.".format(location), "", "Check the path.", "no_such_path")
     if entry.kind != FOLDER:
         return Source({name or os.path.basename(location): entry}, lambda _: location)
-    problems: Dict[str, str] = {}
-    top = os.path.join(location, "")
-    return Source(dict(scan(location, problems, follow=follow)), lambda path: top + path, problems)
+    walk = Walk(location, follow)
+    return Source(dict(walk.listing()), walk.locate, walk.problems)

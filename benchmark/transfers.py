@@ -13,7 +13,7 @@ DATA = "/dev/shm/data"
 SLOWEST_RATIO = 1 / 0.8
 
 
-def large_file(repeats=1):
+def large_file(repeats=3):
     """ssh's window holds a far link to 40 MB/s whatever the tool, so the file is smaller there."""
     for rtt_ms, megabytes in ((0, 2000), (RTT_MS, 200)):
 
@@ -24,7 +24,7 @@ def large_file(repeats=1):
         yield from _race(repeats, rtt_ms, f"one file of {megabytes:,} MB", write)
 
 
-def small_files(repeats=1):
+def small_files(repeats=3):
     def write(folder):
         for part in range(100):
             (folder / str(part)).mkdir()
@@ -44,20 +44,25 @@ def _race(repeats, rtt_ms, what, write):
         client.run("gpus", "--on", "gpu-1").check()
         expected = _sizes(data)
 
-        def copier(command):
+        def copier(command, copy):
             def sample():
+                shutil.rmtree(copy, ignore_errors=True)
                 seconds = timed(client, command).seconds
-                assert _sizes(host.path("~/copy")) == expected, f"{command} did not copy everything"
-                shutil.rmtree(host.path("~/copy"))
+                assert _sizes(copy) == expected, f"{command} did not copy everything"
                 return seconds
 
             return sample
 
-        contenders = copier(f"offsite push {DATA} --on gpu-1 --to '~/copy'"), copier(f"rsync -a {DATA}/ gpu-1:copy")
+        ways = (
+            ("Push", host.path("~/copy"), f"push {DATA} --on gpu-1 --to '~/copy'", f"{DATA}/ gpu-1:copy"),
+            ("Pull", data, f"pull gpu-1:copy --to {DATA}", f"gpu-1:copy/ {DATA}"),
+        )
         with PeakMemory(client.machine, host) as peak:
-            ours, theirs = medians(repeats, *contenders, warm_up=False)
-        yield compared(f"Push {what}, {rtt_ms} ms", ours, "rsync", theirs, SLOWEST_RATIO)
-        yield bounded("Memory for that, at either end", peak.megabytes, "MB", 150)
+            for verb, copy, *words in ways:
+                contenders = copier(f"offsite {words[0]}", copy), copier(f"rsync -a {words[1]}", copy)
+                ours, theirs = medians(repeats, *contenders, warm_up=False)
+                yield compared(f"{verb} {what}, {rtt_ms} ms", ours, "rsync", theirs, SLOWEST_RATIO)
+        yield bounded("Memory for those, at either end", peak.megabytes, "MB", 150)
 
 
 def _sizes(folder):

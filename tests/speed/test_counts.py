@@ -1,8 +1,13 @@
 """What makes offsite quick, guarded by counts. The clocks are in benchmark/."""
 
+import fcntl
 import json
+import os
 
 from lab import BOARD, PYTHON, held, wait_until
+
+from offsite.agent.tree.entries import CHUNK
+from offsite.agent.wire import FrameWriter, read_frame
 
 # Runs the real command, and notes each wait for a host's reply and the bytes that were written to hosts.
 COUNTING = """
@@ -116,6 +121,20 @@ def test_many_files_travel_in_three_round_trips_and_only_once(client, host):
     assert first[0] == {host.name: ["tree.plan_push", "status.hello", "tree.receive"]}
     assert first[1] > 1_500_000
     assert again[1] < 300 * 100
+
+
+def test_either_end_widens_its_pipe_and_only_for_bulk():
+    ends = os.pipe()
+    with open(ends[0], "rb") as source, open(ends[1], "wb") as sink:
+        usual = fcntl.fcntl(sink, fcntl.F_GETPIPE_SZ)
+        FrameWriter(sink).write({}, b"a line")
+        read_frame(source)
+        assert fcntl.fcntl(sink, fcntl.F_GETPIPE_SZ) == usual
+        FrameWriter(sink).write({}, bytes(CHUNK))
+        assert fcntl.fcntl(sink, fcntl.F_GETPIPE_SZ) == 2**20
+        fcntl.fcntl(sink, fcntl.F_SETPIPE_SZ, 2**19)
+        read_frame(source)
+        assert fcntl.fcntl(sink, fcntl.F_GETPIPE_SZ) == 2**20
 
 
 def test_commands_import_only_what_they_use(client, host):

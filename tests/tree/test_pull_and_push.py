@@ -97,6 +97,11 @@ def test_a_sweep_and_the_ranks_of_a_run_each_get_a_folder(client, pool):
     assert [each["name"] for each in client.json("pull", "s", "--to", "all")] == ["s/00", "s/01"]
     assert {"00/a", "01/b"} <= set(contents(client.project / "all"))
 
+    client.run("run", "--on", "gpu-1", "--name", "taken", "touch", "single").check()
+    client.run("run", "--on", "gpu-1", "--name", "taken", "--fresh", "--grid", "x=a,b", "touch", "{{x}}").check()
+    assert {"taken.1/single", "taken/00/a", "taken/01/b"} <= set(contents(client.project / "offsite-results"))
+    assert not (client.project / "offsite-results/taken/single").exists()
+
     script = "head -c 400000 /dev/zero > big; echo $OFFSITE_NODE_RANK > rank"
     client.run("run", "--on", "gpu-*", "--name", "two", "--nodes", "2", "sh", "-c", script).check()
     each = {"big": bytes(400_000), "rank": b"0\n", "nodes/1/big": bytes(400_000), "nodes/1/rank": b"1\n"}

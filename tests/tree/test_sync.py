@@ -16,7 +16,7 @@ from offsite.agent.tree.entries import STAGING, Entry, glob_matcher, read_tree
 from offsite.agent.tree.receiver import Receiver
 from offsite.agent.tree.source import source_of
 from offsite.channel.transfer import transfer
-from offsite.operations.home import Home, windows_name
+from offsite.operations.home import Home, set_aside_another, windows_name
 from offsite.operations.report import Reporter
 
 MB = 2**20
@@ -170,6 +170,18 @@ def test_a_local_edit_is_never_overwritten(there, here, monkeypatch, tmp_path):
     write(there, {"plain": "another run's"})
     sync(there, Home(here, "other run"))
     assert contents(here) == {**before, "plain.remote": b"another run's"}
+
+
+def test_the_ledger_holds_any_name_and_ends_with_its_folder(there, here):
+    names = ['a "b"\\', "c\nd", "é", os.fsdecode(b"\xff")]
+    for origin in ('the "first"', "the second"):
+        for version in ("one", "other"):
+            write(there, dict.fromkeys(names, version))
+            assert sync(there, Home(here, origin)).files == 4
+            assert contents(here) == contents(there)
+        assert sync(there, Home(here, origin)).files == 0
+        assert set_aside_another(here, origin, None) is None
+        shutil.rmtree(here)
 
 
 @pytest.mark.parametrize("path", ["../x", "a/../../x", "/etc/x", "", "a//b", "./a", "a\0", STAGING + "/x", 5, None])

@@ -7,6 +7,7 @@ import re
 import stat
 import sys
 from collections.abc import Iterable, Iterator
+from json.encoder import encode_basestring_ascii as quoted
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -44,6 +45,11 @@ class Written(NamedTuple):
 def _ledger_file(folder: Path) -> Path:
     name = hash_text(os.path.realpath(folder), 24)
     return user_folder("state") / "pulls" / name
+
+
+def _line(path: str, where: str, origin: str, size: int, their_mtime: int, our_mtime: int, content: str) -> str:
+    """A JSON array, in a quarter of the time that `json.dumps` takes."""
+    return f"[{quoted(path)},{quoted(where)},{quoted(origin)},{size},{their_mtime},{our_mtime},{quoted(content)}]\n"
 
 
 def _lines(folder: Path) -> Iterator[tuple[str, Written]]:
@@ -90,7 +96,9 @@ class Home(Receiver):
         self._ledger: dict[str, Written] = {}
         self._ledger_lines = 0
         self._journal: IO[str] | None = None
-        for path, written in _lines(folder):
+        self._keeps_times = False
+        self._is_new = not folder.is_dir()  # what the ledger says of a deleted folder is void
+        for path, written in () if self._is_new else _lines(folder):
             self._ledger[path] = written
             self._ledger_lines += 1
 
@@ -110,10 +118,10 @@ class Home(Receiver):
 
     def _open_journal(self) -> None:
         self._ledger_file.parent.mkdir(parents=True, exist_ok=True)
-        compact = self._ledger_lines > 2 * len(self._ledger) + 100
+        compact = self._is_new or self._ledger_lines > 2 * len(self._ledger) + 100
         self._journal = open(self._ledger_file, "w" if compact else "a", encoding="ascii")  # noqa: SIM115
         if compact:
-            self._journal.writelines(json.dumps((path, *written)) + "\n" for path, written in self._ledger.items())
+            self._journal.writelines(_line(path, *written) for path, written in self._ledger.items())
 
     def _is_ours(self, path: str) -> Written | None:
         """The ledger's line, if the file is still as we wrote it for this origin."""
@@ -139,7 +147,10 @@ class Home(Receiver):
     def place(self, path: str, entry: Entry, staged: str) -> str:
         where = self._free_place(path, entry)
         self.folder.put(staged, where)
-        self._record(path, where, entry, os.lstat(self.folder.at(where)).st_mtime_ns)
+        our_mtime = entry.mtime if self._keeps_times else os.lstat(self.folder.at(where)).st_mtime_ns
+        # One time kept to the nanosecond speaks for the disk. A wrong guess only costs a comparison by content.
+        self._keeps_times |= our_mtime == entry.mtime and our_mtime % 100 != 0
+        self._record(path, where, entry, our_mtime)
         return where
 
     def place_bare(self, path: str, entry: Entry) -> None:
@@ -161,6 +172,8 @@ class Home(Receiver):
     def _free_place(self, path: str, entry: Entry) -> str:
         """Its own name, unless something else is there: an edit, another run's file, or a name in other case."""
         own = local_name(path)
+        if not self.folder.status(own):
+            return own
         stem, suffix = os.path.splitext(own)
         for number in range(100):
             where = own if not number else f"{stem}.remote{number if number > 1 else ''}{suffix}"
@@ -172,14 +185,14 @@ class Home(Receiver):
         raise InTheWay(own)
 
     def _record(self, path: str, where: str, entry: Entry, our_mtime: int) -> None:
-        written = Written(
-            "" if where == path else where, self._origin, entry.size, entry.mtime, our_mtime, entry.content
-        )
+        written = ("" if where == path else where, self._origin, entry.size, entry.mtime, our_mtime, entry.content)
         # 100,000 new files need no place in memory, unless their place is a surprise.
-        if written.where or path in self._ledger:
-            self._ledger[path] = written
+        if where != path or path in self._ledger:
+            self._ledger[path] = Written(*written)
         if self._journal:
-            with contextlib.suppress(OSError):
-                self._journal.write(json.dumps((path, *written)) + "\n")
+            try:
+                self._journal.write(_line(path, *written))
                 if entry.kind in FILES and (entry.size > 2**16 or path in self._ledger):
                     self._journal.flush()
+            except OSError:
+                pass

@@ -10,7 +10,7 @@ from ..tree import entries
 from ..tree import store as code
 from ..tree.entries import Packet
 from ..tree.receiver import Receiver
-from ..tree.source import Source, read_wants, source_of, want_packets
+from ..tree.source import Source, Walk, read_wants, source_of, want_packets
 from ..wire import Json
 
 LIVE_QUIET_SECONDS = 1.0
@@ -69,6 +69,8 @@ def list_results(session: Session, run: Json, latest: Optional[str] = None, ever
 
 def list_path(session: Session, path: str, latest: Optional[str] = None) -> Json:
     location = paths.expand(path)
+    if os.path.isdir(location) and not latest:
+        return offer(session, Walk(location, follow=True), location=location, is_folder=True)
     source = source_of(location, os.path.basename(os.path.normpath(path)), follow=True)
     if latest:
         source = _latest(source, latest, live=True)

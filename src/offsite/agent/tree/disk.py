@@ -6,7 +6,7 @@ import os
 import stat
 import sys
 import time
-from typing import IO, Dict, List, Optional
+from typing import IO, Dict, List, Optional, Union
 
 from ..errors import OffsiteError
 from ..files import free_bytes, list_folder, remove, sync_disk, sync_folder, unique_word
@@ -15,6 +15,7 @@ from .entries import STAGING, chunks, hash_text, status_of
 STALLED_AFTER = 10
 ABANDONED_AFTER = 600
 FORGOTTEN_AFTER = 7 * 86400
+_TIMES_BY_DESCRIPTOR = os.utime in os.supports_fd
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | getattr(os, "O_BINARY", 0)
 
 
@@ -35,6 +36,7 @@ class Folder:
         self._top = os.path.join(location, "")
         self._staging = os.path.join(self._top + STAGING, "")
         self._token = unique_word()
+        self._small = self._staging + "small." + self._token
         self._real: Dict[str, bool] = {"": True}
         self._partials: Optional[List[str]] = None
         self._presence: Optional[IO[bytes]] = None
@@ -74,6 +76,21 @@ class Folder:
             self._announce()
         location = self._staging + name + "." + self._token
         return Staged(location, os.open(location, _CREATE, mode))
+
+    def stage(self, data: bytes, mode: int, mtime: int) -> str:
+        """A small file, ready for `put`. It runs 100,000 times in a row, so it makes no `Staged`."""
+        while not self._presence:
+            self._announce()
+        descriptor = os.open(self._small, _CREATE, mode)
+        try:
+            _write_all(descriptor, data)
+            if _TIMES_BY_DESCRIPTOR:
+                set_time(descriptor, mtime)
+        finally:
+            os.close(descriptor)
+        if not _TIMES_BY_DESCRIPTOR:
+            set_time(self._small, mtime)
+        return self._small
 
     def _announce(self) -> None:
         os.makedirs(self.location, exist_ok=True)
@@ -202,9 +219,7 @@ class Staged:
         self.descriptor = descriptor
 
     def write(self, data: bytes) -> None:
-        written = os.write(self.descriptor, data)
-        while written < len(data):
-            written += os.write(self.descriptor, data[written:])
+        _write_all(self.descriptor, data)
 
     def start_writeback(self) -> None:
         """Keeps the disk busy meanwhile, so that the final flush is short."""
@@ -224,6 +239,19 @@ class Staged:
         self.close()
         with contextlib.suppress(OSError):
             os.unlink(self.location)
+
+
+def set_time(file: Union[int, str], mtime: int) -> None:
+    try:  # noqa: SIM105 - suppress() costs too much for each of 100,000 files
+        os.utime(file, ns=(mtime, mtime))
+    except OSError:  # some network disks refuse; the file is then compared by content next time
+        pass
+
+
+def _write_all(descriptor: int, data: bytes) -> None:
+    written = os.write(descriptor, data)
+    while written < len(data):
+        written += os.write(descriptor, data[written:])
 
 
 def _key(path: str) -> str:

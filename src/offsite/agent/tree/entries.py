@@ -30,6 +30,7 @@ Tree = Dict[str, Entry]
 Listing = Iterable[Tuple[str, Entry]]  # a tree that may still be on its way
 Packet = Tuple[Any, bytes]
 
+_KINDS = (FILE, PROGRAM, LINK, FOLDER)
 _BAD_STEPS = frozenset({"", ".", "..", STAGING})
 
 
@@ -42,13 +43,18 @@ def checked(row: Any) -> Tuple[str, Entry]:
     """A row from the other side, which may hold anything."""
     try:
         path, kind, size, mtime, content = row
-        typed = type(size) is int and type(mtime) is int and type(content) is str
-        sound = typed and kind in (FILE, PROGRAM, LINK, FOLDER) and size >= 0 and abs(mtime) < 2**63
-        if sound and _BAD_STEPS.isdisjoint(path.lower().split("/")) and b"\0" not in os.fsencode(path + content):
-            return path, Entry(kind, size, mtime, content)
+        if _BAD_STEPS.isdisjoint(path.lower().split("/")) and b"\0" not in os.fsencode(path + content):
+            return path, checked_entry(kind, size, mtime, content)
     except (TypeError, ValueError, AttributeError):
         pass
     raise refusal(row)
+
+
+def checked_entry(kind: Any, size: Any, mtime: Any, content: Any) -> Entry:
+    typed = type(size) is int and type(mtime) is int and type(content) is str
+    if typed and kind in _KINDS and size >= 0 and abs(mtime) < 2**63:
+        return Entry(kind, size, mtime, content)
+    raise refusal([kind, size, mtime, content])
 
 
 def in_batches(rows: Iterable[Any]) -> Iterator[List[Any]]:

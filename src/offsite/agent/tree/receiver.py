@@ -10,7 +10,7 @@ from typing import Any, Dict, Iterable, Iterator, List, NamedTuple, Optional, Se
 
 from ..errors import OffsiteError
 from . import delta
-from .disk import Folder, Staged
+from .disk import Folder, set_time
 from .entries import (
     FILES,
     FOLDER,
@@ -21,6 +21,7 @@ from .entries import (
     Packet,
     Tree,
     checked,
+    checked_entry,
     chunks,
     hash_chunks,
     hash_file,
@@ -93,7 +94,10 @@ class Receiver:
                 else:
                     self._dropped(item)
             for path, entry in self._bare.items():
-                self._try(self.place_bare, path, entry)
+                try:
+                    self.place_bare(path, entry)
+                except OSError as error:
+                    self._note(path, error)
         except (KeyError, TypeError, ValueError, IndexError) as error:
             raise refusal(error) from error
         finally:
@@ -152,20 +156,16 @@ class Receiver:
 
     def _receive_small(self, rows: List[Any], blob: bytes) -> None:
         end = 0
-        for row in rows:
-            path, entry = checked(row[:5])
-            self._expect(path)
-            start, end = end, end + row[5]
+        for path, kind, size, mtime, digest, length in rows:
+            self._expect(path)  # so it is one of the plan's, and needs no other check
+            entry = checked_entry(kind, size, mtime, digest)
+            start, end = end, end + length
             data = blob[start:end]
-            older = self.older(path) if entry.size and not data else None
+            older = self.older(path) if size and not data else None
             if older:
                 with open(older[0], "rb") as file:
                     data = file.read(SMALL)
-            staged = self.folder.create(self.mode(path, entry))
-            try:
-                staged.write(data)
-            finally:
-                staged.close()
+            staged = self.folder.stage(data, self.mode(path, entry), mtime)
             self._finish(path, entry, staged, hashlib.sha256(data).hexdigest())
 
     def _receive_large(self, opening: Dict[str, Any], stream: Iterator[Packet]) -> None:
@@ -207,32 +207,30 @@ class Receiver:
         with contextlib.suppress(OSError):
             allowed = os.stat(staged.location).st_mode & 0o666
             os.chmod(staged.location, self.mode(path, entry) & (allowed | (allowed & 0o444) >> 2))
-        return self._finish(path, entry, staged, digest.hexdigest())
+        set_time(staged.location, entry.mtime)
+        return self._finish(path, entry, staged.location, digest.hexdigest())
 
-    def _finish(self, path: str, entry: Entry, staged: Staged, digest: str) -> None:
+    def _finish(self, path: str, entry: Entry, staged: str, digest: str) -> None:
         self._awaited.remove(path)
         if digest != entry.content or entry.kind not in FILES:
             self.problems[path] = "its checksum differs"
         else:
-            try:  # noqa: SIM105 - suppress() costs too much for each of 100,000 files
-                os.utime(staged.location, ns=(entry.mtime, entry.mtime))
-            except OSError:  # some network disks refuse; the file is then compared by content next time
-                pass
-            placed = self._try(self.place, path, entry, staged.location)
-            if placed:
-                self._placed.append(placed)
-                self._bytes += entry.size
-                return
-        staged.discard()
+            try:
+                placed = self.place(path, entry, staged)
+            except OSError as error:
+                self._note(path, error)
+            else:
+                if placed:
+                    self._placed.append(placed)
+                    self._bytes += entry.size
+                    return
+        with contextlib.suppress(OSError):
+            os.unlink(staged)
 
-    def _try(self, action: Any, path: str, *arguments: Any) -> Any:
-        try:
-            return action(path, *arguments)
-        except OSError as error:
-            if error.errno not in _ONE_FILES_FAULT and error.errno != errno.ENOTSUP:
-                raise
-            self.problems[path] = error.strerror or str(error)
-            return None
+    def _note(self, path: str, error: OSError) -> None:
+        if error.errno not in _ONE_FILES_FAULT and error.errno != errno.ENOTSUP:
+            raise error
+        self.problems[path] = error.strerror or str(error)
 
 
 def matches(folder: Folder, path: str, entry: Entry) -> bool:

@@ -118,9 +118,10 @@ class Home(Receiver):
 
     def _open_journal(self) -> None:
         self._ledger_file.parent.mkdir(parents=True, exist_ok=True)
-        compact = self._is_new or self._ledger_lines > 2 * len(self._ledger) + 100
-        self._journal = open(self._ledger_file, "w" if compact else "a", encoding="ascii")  # noqa: SIM115
-        if compact:
+        # Always appended to, since another pull may be writing to it too.
+        self._journal = open(self._ledger_file, "a", encoding="ascii")  # noqa: SIM115
+        if self._is_new or self._ledger_lines > 2 * len(self._ledger) + 100:
+            self._journal.truncate(0)
             self._journal.writelines(_line(path, *written) for path, written in self._ledger.items())
 
     def _is_ours(self, path: str) -> Written | None:

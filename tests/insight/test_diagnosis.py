@@ -36,6 +36,7 @@ def cause_of(log, status=1, reason="exited", free=2**30):
         ("killed", "RuntimeError: DataLoader worker (pid 9) is killed by signal: Killed."),
         ("shared_memory_full", "RuntimeError: unable to write to file </torch_1_2>: No space left on device (28)"),
         ("disk_full", "OSError: [Errno 122] Disk quota exceeded: 'last.pt'"),
+        ("damaged_bytecode", "EOFError: marshal data too short"),
         ("nccl", NCCL),
         ("rendezvous", "torch.distributed.DistStoreError: Timed out after 901 seconds waiting for clients."),
         ("port_in_use", "torch.distributed.DistNetworkError: port: 29500, name: EADDRINUSE, address already in use"),

@@ -65,6 +65,14 @@ def install(folder: str, sources: Dict[str, str]) -> None:
         shutil.rmtree(draft, ignore_errors=True)
 
 
+def use_installed(folder: str) -> None:
+    entry: Dict[str, Any] = {"__name__": "entry"}
+    with open(os.path.join(folder, PACKAGE, "entry.py"), "rb") as file:
+        exec(file.read(), entry)
+    entry["survive_damaged_bytecode"]()
+    sys.path.insert(0, folder)
+
+
 class FromMemory:
     """Lets a dry run change nothing, and lets `ps` and `rm` work on a full disk."""
 
@@ -112,9 +120,10 @@ def main() -> None:
         except OSError as error:
             if not os.path.isdir(folder):
                 hello["cache_error"] = [error.errno, error.strerror, hello["root"]]
-        if not os.path.isdir(folder):
-            sys.meta_path.insert(0, FromMemory(folder, sources))
-    sys.path.insert(0, folder)
+    if os.path.isdir(folder):
+        use_installed(folder)
+    else:
+        sys.meta_path.insert(0, FromMemory(folder, sources))
     serve = importlib.import_module(PACKAGE + ".serve")
     say(hello, "ready")
     serve.main(sys.stdin.buffer, early, hello)

@@ -56,6 +56,13 @@ SIGNS = (
         MORE_DISK,
     ),
     Sign(
+        "damaged_bytecode",
+        r"EOFError: marshal data too short|ValueError: bad marshal data",
+        "One of Python's cached .pyc files is damaged, as a full disk can leave it.",
+        "Delete the __pycache__ folders of the code and the environment on the host, or have Python pass them over: "
+        "`offsite resume {name} --env PYTHONPYCACHEPREFIX=__pycache__`.",
+    ),
+    Sign(
         "host_out_of_memory",
         r"\bMemoryError\b|ArrayMemoryError|DefaultCPUAllocator: (can't allocate|not enough)|std::bad_alloc"
         r"|Cannot allocate memory|oom[-_]kill|memory allocation of \d+ bytes failed|job killed: v?mem",

@@ -1,10 +1,12 @@
-"""Damaged records, newer formats and wrong clocks."""
+"""Damaged and unwritable records, newer formats and wrong clocks."""
 
+import fcntl
 import json
 import os
+import signal
 
 import pytest
-from lab import BOARD, bash, held
+from lab import BOARD, bash, gate, held, wait_until
 
 RUNS = "~/.offsite/projects/project/runs"
 JOB = bash(f"echo $OFFSITE_ATTEMPT >>{BOARD}/starts", "echo kept >$OFFSITE_OUTPUT_DIR/result", "exit 3")
@@ -38,6 +40,41 @@ def test_a_truncated_record_never_gives_a_false_state_or_hides_other_runs(lab, c
     (folder / "summary.json").write_text("")
     client.run("run", "--on", "gpu-1", "--name", "cut", "--fresh", "true").check()
     assert any(name.startswith("cut~") for name in os.listdir(host.path(RUNS)))
+
+
+def test_bytecode_that_a_full_disk_cut_short_is_made_again(client, host):
+    run = ["run", "--on", "gpu-1", "echo", "it ran"]
+    client.run(*run).check()
+    compiled = {path: path.read_bytes() for path in host.path("~/.offsite/agent").rglob("*.pyc")}
+    for path, whole in compiled.items():
+        path.unlink()  # other hosts have links to the same file
+        path.write_bytes(whole[: len(whole) // 2])
+
+    assert client.run(*run).check().stdout == "it ran\n"
+    client.run(*run).check()
+
+    for module in ("__init__", "serve", "dispatcher"):
+        repaired = next(path for path in compiled if path.match(f"offsite_agent/__pycache__/{module}.*"))
+        assert repaired.stat().st_size > len(compiled[repaired]) // 2
+
+
+def test_a_job_outlives_a_disk_that_is_full_as_it_starts(lab, client):
+    host = lab.add_host("small", disk="8m")
+    host.install("train", f"#!/bin/bash\ntouch {BOARD}/began\n{gate()}\n")
+    # A lease holds up the job's exec, the last step before it counts as running.
+    with host.path("/usr/local/bin/train").open() as leased:
+        fcntl.fcntl(leased, fcntl.F_SETSIG, signal.SIGURG)  # the usual notice, SIGIO, would end this process
+        fcntl.fcntl(leased, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        launch = client.spawn("run", "--on", "small", "--name", "r", "train")
+        wait_until(host.path(f"{RUNS}/r/attempts/1/given.json").exists)
+        host.fill_disk()
+    wait_until(lambda: (lab.board / "began").exists() or not launch.running)
+    assert client.show("r")["ended"] is False
+
+    host.free_disk()
+    client.wait_for_state("r", "running")
+    lab.open_gate()
+    launch.wait().check()
 
 
 def test_a_damaged_or_missing_index_loses_nothing(client, host):

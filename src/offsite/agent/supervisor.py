@@ -65,6 +65,7 @@ class _Watch:
 
             self.terminal = terminal.Terminal(attempt, self.log)
         self.wandb = NameFinder(attempt.log)
+        self.news: Json = {}  # for the status file
         self.pid = 0
         self.line: Optional[socket.socket] = None
         self.heard = b""
@@ -86,7 +87,7 @@ class _Watch:
             self._signal()
         if self.terminal:
             self.terminal.close()
-        self._find_wandb_name()
+        self._report()
         assert self.end
         own = dict(self.end, exit_code=self.exit_code) if self.end["exit_code"] is None and self.running else self.end
         return self.gang.part(ending.with_verdict(self.attempt, own))
@@ -133,7 +134,7 @@ class _Watch:
             self.line = None
             if not self.end and self.gang.has_started:
                 self.running = True
-                self.attempt.update_status(state="running", running_at=time.time(), deadline=self._deadline())
+                self.news.update(state="running", running_at=time.time(), deadline=self._deadline())
         *lines, self.heard = (self.heard + data).split(b"\n")
         for message in (json.loads(line.decode()) for line in lines):
             if "failed" in message:
@@ -176,7 +177,7 @@ class _Watch:
         if go and self.line:
             self._set_time_limit(self.job["time"])
             self.line.sendall(files.json_bytes(go))
-        self._find_wandb_name()
+        self._report()
 
     def _end_by(self, end: Json, grace: float) -> None:
         """The first cause stands, except that a success lasts only if the other ranks succeed too."""
@@ -246,11 +247,15 @@ class _Watch:
         except BlockingIOError:
             return set()
 
-    def _find_wandb_name(self) -> None:
+    def _report(self) -> None:
+        """A disk with no room for the status must not end the job, so the news waits until it has."""
         with contextlib.suppress(OSError):
             name = self.wandb.look()
             if name:
-                self.attempt.update_status(wandb_run_name=name)
+                self.news["wandb_run_name"] = name
+            if self.news:
+                self.attempt.update_status(**self.news)
+                self.news = {}
 
 
 def _signal_pipe() -> int:

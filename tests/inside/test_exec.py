@@ -80,7 +80,8 @@ def test_words_signals_and_mistakes(lab, client):
     wait_until(lambda: not sleepers(host), "the command to go with its client")
 
     client.run("exec", "job", *bash("sleep 777 &")).check()
-    assert sleepers(host) and client.show("job")["state"] == "running"
+    wait_until(lambda: sleepers(host), "the command's child to outlive it")
+    assert client.show("job")["state"] == "running" and sleepers(host)
     client.run("stop", "job").check()
     assert not sleepers(host)
     client.run("shell", "job").refused(2, "job has ended")

@@ -37,6 +37,7 @@ def test_power_partitions_and_jump_hosts(lab, client, host):
 
 def test_strays_are_found(lab, client, host):
     client.sh("ssh gpu-1 'setsid -f sleep 600 >&- 2>&-'").check()
+    wait_until(lambda: any(each.command == "sleep 600" for each in host.processes()), "the forked child to be sleep")
     assert [each.command for each in lab.strays(patience=0)["gpu-1"] if each.name == "sleep"] == ["sleep 600"]
     host.kill("sleep 600")
 

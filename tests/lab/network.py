@@ -154,13 +154,14 @@ class Lab:
                 f"link set {port} master {self._bridge(machine)} up",
             )
         # With fixed neighbours, a machine that is off or cut off is silent, as one behind a router is.
+        # "replace", because answering an early packet makes an entry first.
         others = [f"{NETWORK}.{number}" for number in range(1, 255)]
         self._ip(
             machine,
             "link set lo up",
             f"link set {device} address {hardware_address(machine.address)} up",
             f"address add {machine.address}/24 dev {device}",
-            *(f"neighbour add {other} lladdr {hardware_address(other)} dev {device}" for other in others),
+            *(f"neighbour replace {other} lladdr {hardware_address(other)} dev {device}" for other in others),
             *([f"route add blackhole {NETWORK}.{LAPTOP_NUMBERS[0]}/25"] if getattr(machine, "behind", None) else []),
         )
 

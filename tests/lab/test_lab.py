@@ -35,6 +35,20 @@ def test_power_partitions_and_jump_hosts(lab, client, host):
     assert inner.logins() == 2
 
 
+def test_a_host_boots_while_a_peer_calls_it(client, host):
+    calling = f"""if True:
+        import socket
+        peer = socket.socket(type=socket.SOCK_DGRAM)
+        print("calling", flush=True)
+        while True:
+            peer.sendto(b"", ("{host.address}", 9))
+    """
+    caller = client.start(PYTHON, "-c", calling).wait_for("calling")
+    host.reboot()
+    caller.kill()
+    assert client.sh("ssh gpu-1 hostname").stdout == "gpu-1\n"
+
+
 def test_strays_are_found(lab, client, host):
     client.sh("ssh gpu-1 'setsid -f sleep 600 >&- 2>&-'").check()
     wait_until(lambda: any(each.command == "sleep 600" for each in host.processes()), "the forked child to be sleep")

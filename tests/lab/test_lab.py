@@ -1,5 +1,7 @@
 """The lab itself: other tests prove nothing unless it is as isolated and as strict as it claims."""
 
+import textwrap
+
 from lab import PYTHON, Gpu, Lab, wait_until
 
 
@@ -36,15 +38,16 @@ def test_power_partitions_and_jump_hosts(lab, client, host):
 
 
 def test_a_host_boots_while_a_peer_calls_it(client, host):
-    calling = f"""if True:
+    calling = f"""
         import socket
         peer = socket.socket(type=socket.SOCK_DGRAM)
         print("calling", flush=True)
         while True:
             peer.sendto(b"", ("{host.address}", 9))
     """
-    caller = client.start(PYTHON, "-c", calling).wait_for("calling")
+    caller = client.start(PYTHON, "-c", textwrap.dedent(calling)).wait_for("calling")
     host.reboot()
+    assert caller.running, caller.output
     caller.kill()
     assert client.sh("ssh gpu-1 hostname").stdout == "gpu-1\n"
 

@@ -2,7 +2,8 @@
 
 import signal
 
-from lab import BOARD, bash, gate, held, wait_until
+import pytest
+from lab import BOARD, SHORT_LIMIT, bash, gate, held, wait_until
 
 COUNT = "echo $WHERE $PWD; echo . >>outputs/count; wc -l <outputs/count"
 
@@ -85,10 +86,17 @@ def test_a_waiting_run_moves_with_its_own_code_and_its_watchers(lab, client, poo
     assert [watcher.wait().check().stdout for watcher in watchers] == ["", "old"]
 
 
+@pytest.mark.parametrize(("code", "state"), [(0, "succeeded"), (3, "failed")])
+def test_a_command_that_ends_in_time_has_not_timed_out_however_late_that_is_seen(client, code, state):
+    job = bash("kill -STOP $PPID", "{ sleep 9; kill -CONT $PPID; } &", f"exit {code}")
+    client.run("run", "--name", "t", *SHORT_LIMIT, "--attempts", "2", *job).check(code)
+    assert client.show("t").items() >= {"state": state, "attempt": 1}.items()
+
+
 def test_ranks_wait_for_a_first_node_that_is_slow_between_attempts(lab, client, pool):
     client.configure('[targets.pair]\nhosts = ["gpu-1", "gpu-2"]\ntimeout = "3s"')
     job = bash(f"touch {BOARD}/up-$OFFSITE_ATTEMPT-$OFFSITE_NODE_RANK", f"[ $OFFSITE_ATTEMPT = 2 ] || {gate('never')}")
-    client.detach("--on", "pair", "--name", "t", "--nodes", "2", "--time", "4s", "--attempts", "2", *job)
+    client.detach("--on", "pair", "--name", "t", "--nodes", "2", *SHORT_LIMIT, "--attempts", "2", *job)
     keeper = min(each.pid for each in pool[0].processes() if "entry.py" in each.command)
     pool[0].signal([keeper], signal.SIGSTOP)
     wait_until(lambda: list(pool[1].path("~/.offsite").glob("projects/*/ranks/*/attempts/2/log")), "node 1 to go on")

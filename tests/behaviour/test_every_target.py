@@ -4,7 +4,7 @@ import json
 import os
 
 import pytest
-from lab import BOARD, bash, gate, held, wait_until
+from lab import BOARD, SHORT_LIMIT, bash, gate, held, wait_until
 
 RUN_FIELDS = {
     *("id", "name", "state", "ended", "reason", "message", "target", "host", "hosts", "attempt", "exit_code"),
@@ -126,7 +126,7 @@ def test_attempts_carry_on_from_a_checkpoint_and_never_without_one(site):
         {gate("never")}
         """,
     )
-    options = ["--time", "4s", "-o", "grace=2s", "--attempts", "3", "--resume-args", "--from {{checkpoint}}"]
+    options = [*SHORT_LIMIT, "--attempts", "3", "--resume-args", "--from {{checkpoint}}"]
     blind = site.spawn("--name", "blind", *options, "--checkpoint", "outputs/*.pt", "bash", "train.sh")
 
     result = site.run("--name", "chain", *options, "--checkpoint", "outputs/*.ckpt", "bash", "train.sh").check()

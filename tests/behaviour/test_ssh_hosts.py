@@ -4,7 +4,7 @@ import signal
 import subprocess
 
 import pytest
-from lab import PASSWORD, REPO, bash, gate, held, python36, wait_until
+from lab import PASSWORD, REPO, SHORT_LIMIT, bash, gate, held, python36, wait_until
 
 COPY = bash("cp input $OFFSITE_OUTPUT_DIR/copy", "hostname")
 BINARY = bytes(range(256)) * 1000
@@ -35,7 +35,7 @@ def test_python_36_with_no_locale(lab, client):
     round_trip(client, host)
     job = bash("python3 -V; cat é.txt > outputs/ü.pt", 'test "$0" = again || ' + gate("never"))
 
-    options = ["--time", "3s", "--attempts", "2", "--checkpoint", "outputs/*.pt", "--resume-args", "again"]
+    options = [*SHORT_LIMIT, "--attempts", "2", "--checkpoint", "outputs/*.pt", "--resume-args", "again"]
     result = client.run("run", "--on", "old", "--name", "old", "--gpus", "2", *options, *job).check()
 
     assert result.stdout.count("Python 3.6") == 2

@@ -1,7 +1,7 @@
 """OpenPBS and Torque, on the stand-in. The host is given bare, and has its commands only in a login shell."""
 
 import pytest
-from lab import wait_until
+from lab import SHORT_LIMIT, wait_until
 
 FORMS = pytest.mark.parametrize("pbs", [{"form": "pro"}, {"form": "torque"}], indirect=True, ids=["pro", "torque"])
 
@@ -20,7 +20,7 @@ def test_two_nodes(client, pbs):
 @FORMS
 def test_a_sweep_of_chains(client, pbs):
     command = "echo {{x}} $OFFSITE_ATTEMPT; [ {{x}}$OFFSITE_ATTEMPT != b1 ] || sleep 600"
-    words = ["--name", "s", "--grid", "x=a,b", "--parallel", "1", "--attempts", "3", "--time", "2s"]
+    words = ["--name", "s", "--grid", "x=a,b", "--parallel", "1", "--attempts", "3", *SHORT_LIMIT]
     client.run("run", "--on", "pbs", *words, "bash", "-c", command).check()
     assert {run["name"]: run["attempt"] for run in client.json("ps", "--all")} == {"s/00": 1, "s/01": 2}
     assert sum(call.startswith("qsub") for call in pbs.calls) == 3

@@ -5,7 +5,7 @@ import re
 import time
 
 import pytest
-from lab import PYTHON, wait_until
+from lab import PYTHON, SHORT_LIMIT, wait_until
 
 PYTHON_MODULE = ["-o", "modules=Python/3"]
 
@@ -79,7 +79,7 @@ def test_a_timed_out_attempt_is_warned_and_archived_and_restored_after_a_purge(h
         sleep 600 & wait
     """
     hpc.write("train.sh", script)
-    words = ["--name", "big", "--time", "2s", "--attempts", "2", "--checkpoint", "outputs/*.pt", "--env", "LR=0.25,0.5"]
+    words = ["--name", "big", *SHORT_LIMIT, "--attempts", "2", "--checkpoint", "outputs/*.pt", "--env", "LR=0.25,0.5"]
     words += ["-o", "warn_signal=USR1", "-o", "scale_with_gpus=LR", "-o", "pull=false"]
     words += ["-o", "scratch=$SCRATCH/o", "-o", "archive=$DATA/runs"]
     hpc.run("run", "--on", "torque", "--gpus", "1", *words, "bash", "train.sh").check(124)

@@ -2,6 +2,9 @@
 
 from .machine import BOARD
 
+# Under load a job needs seconds to reach its first line, and again to save.
+SHORT_LIMIT = ["--time", "8s", "-o", "grace=3s"]
+
 
 def gate(name="go"):
     """Bash that waits until the test calls `lab.open_gate(name)`."""

@@ -168,11 +168,12 @@ class _Watch:
             self.warned_by_scheduler = True
         # A job that saves and exits when it is warned has not finished, whatever its status.
         has_heeded = self.warned_by_scheduler and self.exit_code is not None
+        # Before the limit is looked at: a command that we never signalled ended by itself, however late we see it.
+        if self.exit_code is not None and not self.end and not has_heeded:
+            self._end_by(_own_end(self.attempt, self.exit_code, self.running), LEFTOVER_GRACE)
         if time.monotonic() >= self.limit_at or has_heeded:
             left = min(self.kill_at - time.monotonic(), grace_of(self.job))
             self._end_by(make_end("timed_out", "time_limit", "The attempt reached its time limit."), left)
-        if self.exit_code is not None and not self.end:
-            self._end_by(_own_end(self.attempt, self.exit_code, self.running), LEFTOVER_GRACE)
         go = None if self.end else self.gang.start()
         if go and self.line:
             self._set_time_limit(self.job["time"])

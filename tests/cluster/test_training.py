@@ -14,6 +14,7 @@ def weights(log):
     return re.search(r"final weights (\w+)", log)[1]
 
 
+@pytest.mark.extended
 @pytest.mark.timeout(600)
 def test_three_attempts_with_no_client_give_the_weights_of_one_unbroken_run(hpc, slurm):
     hpc.copy_example("digits")

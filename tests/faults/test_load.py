@@ -4,20 +4,22 @@ import json
 import os
 import shutil
 
+import pytest
 from lab import BOARD, bash, held
 
 
-def test_fifty_launches_at_once_against_a_default_sshd(lab, client):
+@pytest.mark.parametrize("count", [15, pytest.param(50, marks=pytest.mark.extended)])
+def test_more_launches_at_once_than_a_default_sshd_has_sessions(lab, client, count):
     lab.add_host("gpu-1", gpus=4)
-    client.configure('[targets.gpu-1]\ntimeout = "80s"')  # fifty clients and agents share this machine's cores
+    client.configure('[targets.gpu-1]\ntimeout = "80s"')  # all clients and agents share this machine's cores
     job = bash(f"echo $OFFSITE_RUN >>{BOARD}/starts")
-    launches = [client.spawn("run", "-d", "--on", "gpu-1", "--name", f"n{number}", *job) for number in range(50)]
+    launches = [client.spawn("run", "-d", "--on", "gpu-1", "--name", f"n{number}", *job) for number in range(count)]
     for launch in launches:
         launch.wait().check()
     for run in client.json("ps", "--all"):
         if not run["ended"]:
             client.run("wait", run["name"]).check()
-    assert sorted((lab.board / "starts").read_text().split()) == sorted(f"n{number}" for number in range(50))
+    assert sorted((lab.board / "starts").read_text().split()) == sorted(f"n{number}" for number in range(count))
     assert {run["state"] for run in client.json("ps", "--all")} == {"succeeded"}
 
 

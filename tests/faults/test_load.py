@@ -37,6 +37,7 @@ def test_clients_racing_for_one_name_start_one_run(lab, host):
     assert (lab.board / "starts").read_text().split() == ["1", "2"]
 
 
+@pytest.mark.extended
 def test_ten_thousand_old_runs(lab, client):
     host = lab.add_host("gpu-1", disk="1g")  # in memory, which is quicker to fill and to throw away
     client.run("run", "--on", "gpu-1", "--name", "first", "true").check()

@@ -7,6 +7,7 @@ from tree.helpers import contents
 COUNT = "echo $OFFSITE_ATTEMPT $(uname -n) $(cat data/input) | tee -a outputs/attempts; echo x >> table.csv"
 
 
+@pytest.mark.extended
 def test_a_run_ends_with_the_same_weights_after_a_lab_host_slurm_and_this_machine(client, host, slurm):
     pytest.importorskip("torch")
     client.configure('[targets.cluster]\nkind = "slurm"\nhost = "hpc"')
@@ -66,6 +67,15 @@ def history(client):
     lines = results.pop("outputs/attempts").decode().splitlines()
     assert results == {"table.csv": b"x\n" * len(lines)}
     return lines
+
+
+def test_a_run_takes_its_results_from_a_lab_host_to_slurm_and_to_this_machine(client, host, slurm):
+    start(client, host.name)
+    client.run("resume", "r", "--on", "hpc").check()
+    client.run("resume", "r", "--on", "local").check()
+    first, second, third = history(client)
+    assert (first, third) == ("1 gpu-1 in", f"3 {client.machine.name} in")
+    assert second in ("2 node1 in", "2 node2 in")
 
 
 def test_a_move_killed_at_any_step_leaves_one_place_that_can_continue(lab, client):

@@ -3,7 +3,9 @@
 import signal
 
 import pytest
-from lab import BOARD, SHORT_LIMIT, bash, gate, held, wait_until
+from lab import BOARD, SHORT_LIMIT, SHORT_SECONDS, bash, gate, held, wait_until
+
+from offsite.agent.spec import grace_of
 
 COUNT = "echo $WHERE $PWD; echo . >>outputs/count; wc -l <outputs/count"
 
@@ -86,9 +88,14 @@ def test_a_waiting_run_moves_with_its_own_code_and_its_watchers(lab, client, poo
     assert [watcher.wait().check().stdout for watcher in watchers] == ["", "old"]
 
 
+@pytest.mark.parametrize(("limit", "grace"), [(None, 30), (3600, 30), (10, 2)])
+def test_the_default_grace_is_at_most_a_fifth_of_the_limit(limit, grace):
+    assert grace_of({"grace": None}, limit) == grace
+
+
 @pytest.mark.parametrize(("code", "state"), [(0, "succeeded"), (3, "failed")])
 def test_a_command_that_ends_in_time_has_not_timed_out_however_late_that_is_seen(client, code, state):
-    job = bash("kill -STOP $PPID", "{ sleep 9; kill -CONT $PPID; } &", f"exit {code}")
+    job = bash("kill -STOP $PPID", f"(sleep {SHORT_SECONDS + 1}; kill -CONT $PPID) &", f"exit {code}")
     client.run("run", "--name", "t", *SHORT_LIMIT, "--attempts", "2", *job).check(code)
     assert client.show("t").items() >= {"state": state, "attempt": 1}.items()
 

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 import pytest
-from lab import SHORT_LIMIT, bash, gate, held, wait_until
+from lab import SHORT_SECONDS, bash, gate, held, wait_until
 
 
 def python(code):
@@ -24,7 +24,7 @@ FAILURES = {
         python("import socket as s; a = s.create_server(('127.0.0.1', 0)); s.create_server(a.getsockname())"),
         "Address already in use",
     ),
-    "time_limit": ([*SHORT_LIMIT, *bash("echo step 7", "sleep 60")], "step 7"),
+    "time_limit": (["--time", f"{SHORT_SECONDS}s", *bash("echo step 7", "sleep 60")], "step 7"),
 }
 
 

@@ -38,7 +38,7 @@ Slurm: login ("hpc"), nodes ("node1", "node2", 4 a100 each), partitions "gpu" an
     sh(script), jobs(), calls(*commands), forget_calls(), intercept(command, script),
     stop_controller(), start_controller(), lose(node)
 bash(*lines) is a command. gate(name) is a line that waits for lab.open_gate(name); held(name) is such a command.
-SHORT_LIMIT is the options for a job that is to time out.
+SHORT_LIMIT is the options for a job that is to time out, within SHORT_SECONDS.
 wait_until(condition, what) returns the first true value. need(present, what) skips, or fails when CI is set.
 Result.refused(status, *words) checks for one clear error.
 """
@@ -46,7 +46,7 @@ Result.refused(status, *words) checks for one clear error.
 from .client import Client
 from .gpus import Gpu
 from .host import PASSWORD, Host
-from .jobs import SHORT_LIMIT, bash, gate, held
+from .jobs import SHORT_LIMIT, SHORT_SECONDS, bash, gate, held
 from .machine import BOARD, Machine
 from .needs import PYTHON, REPO, SAMPLES, VENV, need, need_commands, need_root, python36
 from .network import Lab
@@ -61,6 +61,7 @@ __all__ = [
     "REPO",
     "SAMPLES",
     "SHORT_LIMIT",
+    "SHORT_SECONDS",
     "VENV",
     "Client",
     "Gpu",

@@ -3,7 +3,8 @@
 from .machine import BOARD
 
 # Under load a job needs seconds to reach its first line, and again to save.
-SHORT_LIMIT = ["--time", "8s", "-o", "grace=3s"]
+SHORT_SECONDS = 8
+SHORT_LIMIT = ["--time", f"{SHORT_SECONDS}s", "-o", "grace=3s"]
 
 
 def gate(name="go"):

@@ -6,8 +6,8 @@ The names in `__all__` are the public API. Every submodule is private.
 # The package is imported on every command, so the API is loaded only when it is used.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ._api import Run, get, gpus, run, runs
-    from .agent.errors import BusyError, OffsiteError, UnreachableError, UsageError
+    from offsite._api import Run, get, gpus, run, runs
+    from offsite.shared.errors import BusyError, OffsiteError, UnreachableError, UsageError
 
 __all__ = ["BusyError", "OffsiteError", "Run", "UnreachableError", "UsageError", "get", "gpus", "run", "runs"]
 
@@ -15,8 +15,9 @@ __all__ = ["BusyError", "OffsiteError", "Run", "UnreachableError", "UsageError",
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'offsite' has no attribute {name!r}")
+    from offsite.shared import errors
+
     from . import _api
-    from .agent import errors
 
     return getattr(errors if name.endswith("Error") else _api, name)
 

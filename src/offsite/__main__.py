@@ -1,3 +1,3 @@
-from .cli import main
+from offsite.cli import main
 
 main()

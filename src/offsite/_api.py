@@ -8,18 +8,18 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any
 
-from ._turns import alone_with, turn
-from .agent.errors import BusyError, UsageError
-from .agent.tree.receiver import require_all
-from .config.flags import plain
-from .operations import control, find, follow
-from .operations.draft import new_request
-from .operations.launch import Launch, Manner
-from .operations.report import Reporter
-from .operations.results import pull_runs
-from .operations.resume import plan_resume
-from .operations.survey import survey
-from .operations.workspace import Workspace
+from offsite._turns import alone_with, turn
+from offsite.channel.reporter import Reporter
+from offsite.config.flags import plain
+from offsite.operations.launching.launch import Launch, Manner
+from offsite.operations.launching.resume import plan_resume
+from offsite.operations.planning.resolved_job import new_request
+from offsite.operations.reports.gpus import survey
+from offsite.operations.results.pull import pull_runs
+from offsite.operations.runs import control, find, follow
+from offsite.operations.runs.workspace import Workspace
+from offsite.shared.errors import BusyError, UsageError
+from offsite.shared.tree.receiver import require_all
 
 Word = str | os.PathLike[str] | float
 # How often a wait asks when other threads have all the turns to watch. A batch scheduler is a shared resource.

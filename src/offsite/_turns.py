@@ -6,7 +6,7 @@ import threading
 from collections.abc import Hashable, Iterator
 from weakref import WeakValueDictionary
 
-from .channel.lease import leased
+from offsite.channel.pool import leased
 
 # Each call has a session on its host, and sshd allows ten in one login. Slow calls must not hold up the quick ones.
 AT_ONCE = {"ask": 2, "stop": 3, "transfer": 3, "wait": 2}

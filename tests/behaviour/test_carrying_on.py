@@ -5,7 +5,7 @@ import signal
 import pytest
 from lab import BOARD, SHORT_LIMIT, SHORT_SECONDS, bash, gate, held, wait_until
 
-from offsite.agent.spec import grace_of
+from offsite.agent.runs.spec import grace_of
 
 COUNT = "echo $WHERE $PWD; echo . >>outputs/count; wc -l <outputs/count"
 

@@ -4,8 +4,8 @@ import pytest
 from lab import PYTHON, VENV, bash, gate, wait_until
 from lab.altered import alter_agent
 
-from offsite.agent.launchers import fitted
-from offsite.agent.torchrun import shell_under_torchrun, words_under_torchrun
+from offsite.shared.commands.launchers import fitted
+from offsite.shared.commands.torchrun import shell_under_torchrun, words_under_torchrun
 
 REPORT = """
     import os
@@ -45,7 +45,7 @@ def test_a_count_that_another_program_passes_on_to_torchrun_is_followed(shared):
 
 
 def test_a_job_that_is_seen_on_another_card_gets_one_warning(lab, client, host):
-    alter_agent(client, "keeper", "SAMPLE_SECONDS = 0.1")
+    alter_agent(client, "agent/attempt/keeper", "SAMPLE_SECONDS = 0.1")
     host.gpus.occupy(0, 1)
     follower = client.spawn("run", "--on", "gpu-1", *bash("echo pid $$ .", gate())).wait_for(" .")
     host.gpus.occupy(1, 2, pid=int(follower.stdout.split()[1]))

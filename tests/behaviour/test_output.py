@@ -5,7 +5,7 @@ import re
 import pytest
 from lab import bash
 
-from offsite.agent.command import words_for
+from offsite.agent.attempt.command import words_for
 from offsite.cli import progress
 
 

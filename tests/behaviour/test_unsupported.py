@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from offsite.config.keys import Target
-from offsite.operations import support
+from offsite.operations.planning import support
 
 
 @pytest.mark.parametrize("archive", ["s3://b/x", "gs://b/x"])

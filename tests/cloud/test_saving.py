@@ -6,10 +6,10 @@ import types
 import pytest
 from lab import PYTHON, bash, gate, wait_until
 
-from offsite.agent.cloud import pace, pod
-from offsite.agent.cloud.bucket import Blob
-from offsite.agent.cloud.rotation import outstanding
-from offsite.agent.tree.entries import FILE, Entry
+from offsite.agent.backup.rotation import outstanding
+from offsite.backends.google.agent import pod, rate_limit
+from offsite.backends.google.agent.bucket import Blob
+from offsite.shared.tree.entries import FILE, Entry
 
 
 def test_the_manifest_has_a_whole_checkpoint_while_the_trainer_replaces_it(client, cloud, targets, lab):
@@ -127,7 +127,7 @@ def test_a_deleted_result_is_listed_until_its_successor_is_safe(earlier, now, un
 def clock(monkeypatch):
     clock = types.SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
     monkeypatch.setattr(pod, "time", clock)
-    monkeypatch.setattr(pace, "time", clock)
+    monkeypatch.setattr(rate_limit, "time", clock)
     return clock
 
 
@@ -171,7 +171,7 @@ def test_a_pod_ends_itself_when_only_one_caretaker_is_left(client, cloud, target
     client.close()
     workers = [guest.host for guest in cloud.guests[name]]
     for worker in workers:
-        worker.kill("cloud.caretaker")
+        worker.kill("agent.machine_monitor")
     workers[survivor].spawn(PYTHON, "-c", IMPATIENT_CARETAKER, user="offsite", env={"GCE_METADATA_HOST": cloud.address})
     lab.open_gate()
 
@@ -180,7 +180,7 @@ def test_a_pod_ends_itself_when_only_one_caretaker_is_left(client, cloud, target
 
 
 def test_polling_guest_attributes_keeps_within_googles_limit(clock):
-    polling, times = pace.Pace(), []
+    polling, times = rate_limit.Pace(), []
     for clock.now in range(300):
         if polling.is_due():
             polling.count()

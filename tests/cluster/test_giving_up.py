@@ -7,11 +7,11 @@ import time
 import pytest
 from lab import wait_until
 
-from offsite.agent import files, processes
-from offsite.agent.records import Attempt, RunFolder, make_end
-from offsite.agent.saving import turn_to_save
-from offsite.agent.schedulers import traces
-from offsite.agent.schedulers.listing import ENDED, Listed
+from offsite.agent.runs.saving_lock import turn_to_save
+from offsite.agent.schedulers.batch import job_evidence
+from offsite.agent.schedulers.batch.listing import ENDED, Listed
+from offsite.shared import files, processes
+from offsite.shared.records.run_folder import Attempt, RunFolder, make_end
 
 
 @pytest.fixture
@@ -27,9 +27,9 @@ def age(path):
 def test_a_job_on_a_failed_node_is_gone_only_when_its_pulse_is(attempt):
     job = Listed("1", ENDED, cause="node_lost", ended=time.time() - 600)
     files.touch(attempt.file("pulse"))
-    assert not traces.has_settled(attempt, job)
+    assert not job_evidence.has_settled(attempt, job)
     age(attempt.file("pulse"))
-    assert traces.has_settled(attempt, job)
+    assert job_evidence.has_settled(attempt, job)
 
 
 def test_one_process_saves_at_a_time_and_a_dead_or_silent_one_is_replaced(attempt):

@@ -7,7 +7,7 @@ import pytest
 from lab import BOARD, SHORT_LIMIT, bash, gate, wait_until
 from lab.altered import alter_agent
 
-from offsite.agent.schedulers.slurm_grace import may_preempt
+from offsite.backends.slurm.agent.grace import may_preempt
 
 # The grace is far longer than a test waits, so only its first signal can end an attempt.
 GRACE_TIME = """\
@@ -61,7 +61,7 @@ def test_a_preemptions_grace_reaches_a_plain_job_and_a_script_that_uses_srun(hpc
 
 def test_every_node_has_the_whole_of_a_preemptions_grace(hpc, slurm):
     slurm.add_settings(GRACE_TIME)
-    alter_agent(hpc, "spec", "DEFAULT_GRACE = 0.1")  # less than the trainer needs
+    alter_agent(hpc, "agent/runs/spec", "DEFAULT_GRACE = 0.1")  # less than the trainer needs
     hpc.write("train.py", TRAINER)
     hpc.detach(
         "--on", "hpc", "--name", "r", "--partition", "spare", "--nodes", "2", "--gpus", "4", "python3", "train.py"

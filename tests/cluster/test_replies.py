@@ -5,8 +5,9 @@ import json
 import pytest
 from lab import SAMPLES
 
-from offsite.agent.schedulers import pbs_replies, slurm_replies
-from offsite.agent.schedulers.listing import describe_partition
+from offsite.agent.schedulers.batch.listing import describe_partition
+from offsite.backends.pbs.agent import replies as pbs_replies
+from offsite.backends.slurm.agent import replies as slurm_replies
 
 captured = pytest.mark.skipif(not SAMPLES.is_dir(), reason="the captured replies are not part of the project")
 

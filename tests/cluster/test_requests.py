@@ -3,10 +3,10 @@
 import msgspec
 import pytest
 
-from offsite.agent.errors import UsageError
-from offsite.agent.schedulers.pbs_request import pbs_request
-from offsite.agent.schedulers.slurm_request import slurm_request
+from offsite.backends.pbs.agent.request import pbs_request
+from offsite.backends.slurm.agent.request import slurm_request
 from offsite.config.keys import Job
+from offsite.shared.errors import UsageError
 
 SIZES = {"gpus": {"count": 2, "type": None}, "nodes": 2, "cpus": 8, "memory": 2**34, "time": 29.2}
 KEYS = ("gpus", "nodes", "cpus", "memory", "time", "partition", "account", "qos")

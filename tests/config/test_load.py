@@ -3,11 +3,11 @@ import subprocess
 
 import pytest
 
-from offsite.agent.errors import UsageError
 from offsite.config.flags import parse_overrides
 from offsite.config.keys import GpuRequest
 from offsite.config.load import load
 from offsite.config.ssh_hosts import known_aliases, mentions
+from offsite.shared.errors import UsageError
 
 CLEAN = """
 [jobs.train]

@@ -5,7 +5,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from offsite.agent.errors import UsageError
 from offsite.config.directives import read_script
 from offsite.config.documents import parse_toml
 from offsite.config.env_files import read_env_file
@@ -14,6 +13,7 @@ from offsite.config.flags import parse_overrides
 from offsite.config.keys import GpuRequest
 from offsite.config.units import format_duration, format_size, parse_duration, parse_gpus, parse_size
 from offsite.config.values import read_value
+from offsite.shared.errors import UsageError
 
 quick = settings(max_examples=60, deadline=None, database=None)
 NEAR_VALID = st.text("0123456789 .,:-=[]{}\"'\\#\nhmsgbae_*²", max_size=14) | st.text(max_size=8)

@@ -5,10 +5,10 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from offsite.config.descriptions import DESCRIPTIONS, PIPELINE_DESCRIPTIONS
 from offsite.config.files import written_keys
 from offsite.config.pipelines import read_pipeline
-from offsite.config.schema import json_schema
+from offsite.config.reference.descriptions import DESCRIPTIONS, PIPELINE_DESCRIPTIONS
+from offsite.config.reference.schema import json_schema
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGES = {"configuration.md": DESCRIPTIONS, "sweeps.md": PIPELINE_DESCRIPTIONS}

@@ -8,8 +8,8 @@ import time
 
 from lab import wait_until
 
-from offsite.agent import processes
 from offsite.agent.environments import cache
+from offsite.shared import processes
 
 
 def built_entry(scratch, name, say=print):

@@ -5,18 +5,19 @@ import tomllib
 import pytest
 from lab import REPO
 
-from offsite.agent.environments import KEYS, manifests, toml
-from offsite.agent.environments.conda import split_pip
-from offsite.agent.environments.dockerfile import image_inputs
-from offsite.agent.environments.project import Project
-from offsite.agent.environments.requirements import Requirements
-from offsite.agent.errors import OffsiteError
-from offsite.agent.tree.entries import Entry
+from offsite.agent.environments import KEYS
+from offsite.agent.environments.containers.dockerfile import image_inputs
+from offsite.agent.environments.installers.conda import split_pip
 from offsite.config.keys import EnvironmentKeys, Job, Target
 from offsite.config.project import Project as Folder
-from offsite.operations.dependency_files import dependency_files
-from offsite.operations.environments import choose_environment, paths_beside
-from offsite.operations.requirements import Export, requirements_text
+from offsite.operations.inputs.dependency_files import dependency_files
+from offsite.operations.inputs.environments import choose_environment, paths_beside
+from offsite.operations.inputs.requirements import Export, requirements_text
+from offsite.shared.dependencies import manifests, toml
+from offsite.shared.dependencies.project import Project
+from offsite.shared.dependencies.requirements import Requirements
+from offsite.shared.errors import OffsiteError
+from offsite.shared.tree.entries import Entry
 
 AWKWARD_TOML = r'''
 top = "a # b \" \u00e9 \\"  # comment

@@ -8,9 +8,9 @@ import pytest
 from lab.containers import CONTAINER_TOOLS
 from lab.packages import write_wheel
 
-from offsite.agent.errors import UsageError
-from offsite.operations.environments import default_index
-from offsite.operations.wheels import download, fetch_uv
+from offsite.operations.inputs.environments import default_index
+from offsite.operations.inputs.wheels import download, fetch_uv
+from offsite.shared.errors import UsageError
 
 ARM_HOST = {"machine": "aarch64", "glibc": "2.28", "macos": "", "python": "3.9.2", "options": []}
 

@@ -7,7 +7,7 @@ import pytest
 from lab import PYTHON, bash, held
 from lab.altered import alter_agent
 
-from offsite.agent import agent_log
+from offsite.shared import agent_log
 
 SECRET = "s3cr3t\\word"
 
@@ -35,12 +35,12 @@ def assert_reported(client, log, evidence="ZeroDivisionError: planted", name="r"
 
 
 FAULTS = {
-    "keeper-before-its-claim": ("records", failing("Attempt.claim_start", "'keeper' in args[1]")),
-    "keeper-after-its-claim": ("keeper", failing("_supervised")),
-    "keeper-on-import": ("keeper", "import sys\nassert len(sys.argv) < 2, 'planted'"),
-    "supervisor": ("supervisor", failing("_Watch._decide", "args[0].running")),
-    "supervisor-before-its-loop": ("supervisor", failing("supervise")),
-    "runner": ("runner", failing("_lay_out")),
+    "keeper-before-its-claim": ("shared/records/run_folder", failing("Attempt.claim_start", "'keeper' in args[1]")),
+    "keeper-after-its-claim": ("agent/attempt/keeper", failing("_supervised")),
+    "keeper-on-import": ("agent/attempt/keeper", "import sys\nassert len(sys.argv) < 2, 'planted'"),
+    "supervisor": ("agent/attempt/supervisor", failing("_Watch._decide", "args[0].running")),
+    "supervisor-before-its-loop": ("agent/attempt/supervisor", failing("supervise")),
+    "runner": ("agent/attempt/runner", failing("_lay_out")),
 }
 
 
@@ -63,8 +63,8 @@ def test_a_crash_ends_the_run_as_offsites_own_fault(request, kind, fault):
 
 
 def test_a_crash_of_the_keeper_ends_its_running_job_and_frees_the_gpus(client, host):
-    alter_agent(client, "keeper", "SAMPLE_SECONDS = 0.1")
-    alter_agent(client, "gpu_use", failing("sample_gpus"))
+    alter_agent(client, "agent/attempt/keeper", "SAMPLE_SECONDS = 0.1")
+    alter_agent(client, "agent/gpus/usage", failing("sample_gpus"))
     client.run("run", "--on", "gpu-1", "--name", "r", *held()).check(125)
 
     assert_reported(client, host.path("~/.offsite/agent.log"))
@@ -72,7 +72,7 @@ def test_a_crash_of_the_keeper_ends_its_running_job_and_frees_the_gpus(client, h
 
 
 def test_a_crash_while_one_trial_waits_spares_the_others(client, host):
-    alter_agent(client, "schedulers/direct", failing("Direct.allocate", "args[1].run.name == 'r/01'"))
+    alter_agent(client, "agent/schedulers/direct", failing("Direct.allocate", "args[1].run.name == 'r/01'"))
     client.run("run", "--on", "gpu-1", "--name", "r", "--grid", "n=1,2,3", "echo", "{{n}}").check(125)
 
     assert [run["state"] for run in client.json("ps")] == ["succeeded", "failed", "succeeded"]
@@ -80,7 +80,7 @@ def test_a_crash_while_one_trial_waits_spares_the_others(client, host):
 
 
 def test_a_crash_in_recording_the_end_does_not_hide_the_hosts_runs(client, host):
-    alter_agent(client, "ending", failing("conclude", "args[0].run.name == 'r'"))
+    alter_agent(client, "agent/lifecycle/ending", failing("conclude", "args[0].run.name == 'r'"))
     client.run("run", "--on", "gpu-1", "--name", "sound", "true").check()
     client.run("run", "--on", "gpu-1", "--name", "r", "true").check(125)
 
@@ -91,7 +91,7 @@ def test_a_crash_in_recording_the_end_does_not_hide_the_hosts_runs(client, host)
 
 
 def test_a_fatal_signal_in_the_supervisor_leaves_its_stack(client, host):
-    alter_agent(client, "supervisor", "_Watch._decide = lambda _: os.kill(os.getpid(), signal.SIGSEGV)")
+    alter_agent(client, "agent/attempt/supervisor", "_Watch._decide = lambda _: os.kill(os.getpid(), signal.SIGSEGV)")
     client.run("run", "--on", "gpu-1", "--name", "r", *held()).check(125)
 
     log = host.path("~/.offsite/agent.log")
@@ -100,19 +100,21 @@ def test_a_fatal_signal_in_the_supervisor_leaves_its_stack(client, host):
 
 
 def test_a_crash_on_a_further_node_of_a_cluster_is_the_runs_cause(client, slurm):
-    alter_agent(client, "keeper", failing("_supervised", "args[0].spec['rank']"))
+    alter_agent(client, "agent/attempt/keeper", failing("_supervised", "args[0].spec['rank']"))
     client.run("run", "--on", "hpc", "--name", "r", "--nodes", "2", *held()).check(125)
 
     assert_reported(client, slurm.login.path("~/.offsite/agent.log"))
 
 
 def test_a_crash_in_a_request_is_logged_without_its_secrets_unless_it_is_a_dry_run(client, host):
-    alter_agent(client, "ops/launch", "def start(session, **request):\n    raise KeyError(request)\nrender = start")
+    alter_agent(
+        client, "agent/requests/launch", "def start(session, **request):\n    raise KeyError(request)\nrender = start"
+    )
     log, words = host.path("~/.offsite/agent.log"), ["--on", "gpu-1", "--secret", "TOKEN", "true"]
 
     client.run("run", "--dry-run", *words, env={"TOKEN": SECRET}).check(125)
     assert not log.exists()
-    alter_agent(client, "ops/launch", "def start(session, secrets, **_):\n    raise KeyError(secrets)")
+    alter_agent(client, "agent/requests/launch", "def start(session, secrets, **_):\n    raise KeyError(secrets)")
     result = client.run("run", *words, env={"TOKEN": SECRET}).check(125)
     assert "KeyError: {'TOKEN': '***'}" in log.read_text() and "s3cr3t" not in result.output
 
@@ -120,7 +122,7 @@ def test_a_crash_in_a_request_is_logged_without_its_secrets_unless_it_is_a_dry_r
 def test_the_log_is_capped_and_keeps_the_newest_of_errors_and_stderr(tmp_path):
     program = f"""if True:
         import sys, threading
-        from offsite.agent import agent_log
+        from offsite.shared import agent_log
         agent_log.start({str(tmp_path)!r}, "test")
         agent_log.take_stderr()
         agent_log.hide(["first line\\nsecond line"])

@@ -17,7 +17,7 @@ os.link = _refuse
 
 
 def test_a_host_without_hard_links_runs_builds_archives_and_resumes(lab, client, host):
-    alter_agent(client, "files", NO_LINKS)
+    alter_agent(client, "shared/files", NO_LINKS)
     client.configure('[targets.nas]\nkind = "ssh"\nhost = "gpu-1"\nscratch = "~/scratch"\narchive = "~/archive"')
     client.write("data/rows", "1\n")
     keys = ["-o", "setup=true", "-o", 'data=["data"]', "-o", "output=~/fixed"]

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from offsite.agent.errors import OffsiteError
-from offsite.agent.placeholders import fill_shell, fill_words
-from offsite.agent.wire import FrameWriter, read_frame
+from offsite.shared.commands.placeholders import fill_shell, fill_words
+from offsite.shared.errors import OffsiteError
+from offsite.shared.wire import FrameWriter, read_frame
 
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text(st.characters(exclude_categories=["Cs"]) | st.just("\udc80")),

@@ -4,7 +4,7 @@ import os
 import signal
 import subprocess
 
-from offsite.agent import processes
+from offsite.shared import processes
 
 DEPTH = 40
 NESTED = """

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from lab import bash
 
-from offsite.agent.records import FORMAT
+from offsite.shared.records.run_folder import FORMAT
 
 HERE = Path(__file__).parent
 INDEX = ".local/state/offsite/index"

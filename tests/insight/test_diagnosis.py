@@ -5,8 +5,8 @@ import shlex
 
 import pytest
 
-from offsite.operations.details import Details, log_lines
-from offsite.operations.diagnosis import diagnose
+from offsite.operations.reports.details import Details, log_lines
+from offsite.operations.reports.diagnosis import diagnose
 
 SPEC = {"name": "x", "work": "/w", "cwd": "/w/src", "skipped": [".env", "data/", "src/my set.bin", "src/secret.py"]}
 SPEC |= {"output": "/w/outputs", "job": {"checkpoint": None, "data": [], "requirements": None}}

@@ -6,7 +6,7 @@ import re
 import pytest
 from lab import REPO, held
 
-from offsite.operations.script_check import script_of
+from offsite.operations.planning.script_check import script_of
 
 
 def test_one_gpu_is_not_shown_as_none_and_pasting_the_banner_stops_nothing(client, host):

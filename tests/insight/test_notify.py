@@ -7,8 +7,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from lab import PYTHON, bash
 
-from offsite.agent import notify
-from offsite.agent.errors import OffsiteError, UsageError
+from offsite.shared import notify
+from offsite.shared.errors import OffsiteError, UsageError
 
 VIEW = dict.fromkeys(notify.SENT_FIELDS) | {"project": "p", "name": "x", "state": "failed", "host": "h"}
 VIEW |= {"started_at": 100, "ended_at": 3825, "message": "Bad <!channel> @everyone. Its last words: private\nand more"}

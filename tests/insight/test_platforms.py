@@ -23,7 +23,7 @@ import importlib, offsite
 top = pathlib.Path(offsite.__file__).parent
 for file in top.rglob("*.py"):
     parts = file.relative_to(top).with_suffix("").parts
-    if parts[0] not in ("agent", "__main__"):
+    if not {"agent", "__main__"} & {*parts}:
         importlib.import_module(".".join(["offsite", *parts]).removesuffix(".__init__"))
         print(file.name)
 """

@@ -11,9 +11,9 @@ async def drive():
     """Runs on the client's machine, from its source text."""
     import asyncio
 
-    from offsite.operations.workspace import Workspace
-    from offsite.top.app import Top
-    from offsite.top.feed import Feed
+    from offsite.cli.top.app import Top
+    from offsite.cli.top.feed import Feed
+    from offsite.operations.runs.workspace import Workspace
 
     app = Top(Feed(Workspace(), None))
 

@@ -11,6 +11,6 @@ def alter_agent(client, module, code):
     package = client.home / "altered/offsite"
     if not package.exists():
         shutil.copytree(REPO / "src/offsite", package)
-    with (package / "agent" / f"{module}.py").open("a") as file:
+    with (package / f"{module}.py").open("a") as file:
         file.write("\n" + textwrap.dedent(code))
     client.env["PYTHONPATH"] = package.parent

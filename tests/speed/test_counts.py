@@ -6,13 +6,13 @@ import os
 
 from lab import BOARD, PYTHON, held, wait_until
 
-from offsite.agent.tree.entries import CHUNK
-from offsite.agent.wire import FrameWriter, read_frame
+from offsite.shared.tree.entries import CHUNK
+from offsite.shared.wire import FrameWriter, read_frame
 
 # Runs the real command, and notes each wait for a host's reply and the bytes that were written to hosts.
 COUNTING = """
     import json, os, sys
-    from offsite.agent.wire import FrameWriter, encode_frame
+    from offsite.shared.wire import FrameWriter, encode_frame
     from offsite.channel.connection import Channel
     from offsite.cli import offsite
 
@@ -148,7 +148,7 @@ def test_commands_import_only_what_they_use(client, host):
     assert own(usage) == {"cli"}
     assert not usage & {"json", "msgspec", "platformdirs", "subprocess"}
     assert not (usage | launch | listing) & {*SLOW_TO_IMPORT, "platformdirs"}
-    assert not [name for name in own(listing) if name.startswith(("agent.tree", "providers.google"))]
+    assert not [name for name in own(listing) if name.startswith(("agent", "shared.tree", "backends.google.agent"))]
     on_the_host = imported((client.machine.lab.board / "imports").read_text())
-    assert "offsite_agent.records" in on_the_host
+    assert "offsite.shared.records.run_folder" in on_the_host
     assert not on_the_host & SLOW_TO_IMPORT

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from offsite.agent.ops import metrics
+from offsite.agent.requests import metrics
 
 
 def test_readings_are_found_as_trainers_print_them(tmp_path, monkeypatch):

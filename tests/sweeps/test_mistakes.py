@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from offsite.agent.errors import UsageError
 from offsite.config.keys import Job
 from offsite.config.project import Project
-from offsite.config.sweeps import parse_grid
-from offsite.operations.sweeps import trials_for
+from offsite.config.sweeps.trials import parse_grid
+from offsite.operations.planning.trials import trials_for
+from offsite.shared.errors import UsageError
 
 WANDB = """
 program: my fit.py

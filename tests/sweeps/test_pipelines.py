@@ -1,9 +1,9 @@
 import pytest
 from lab import BOARD, wait_until
 
-from offsite.agent.errors import UsageError
 from offsite.config.pipelines import read_pipeline
-from offsite.operations.pipeline_plan import Selection
+from offsite.operations.pipelines.plan import Selection
+from offsite.shared.errors import UsageError
 
 PREPARE = f"""
     [jobs.collect]

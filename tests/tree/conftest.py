@@ -2,7 +2,7 @@ import pytest
 from tree.helpers import Run
 
 from offsite.channel.connection import open_channel
-from offsite.channel.place import Place
+from offsite.channel.endpoint import Place
 
 
 @pytest.fixture(autouse=True)

@@ -4,12 +4,12 @@ import time
 
 import msgspec
 
-from offsite.agent.spec import with_paths
-from offsite.agent.tree import results
-from offsite.agent.tree import store as code
+from offsite.agent.results import listing
+from offsite.agent.runs.spec import with_paths
+from offsite.channel.reporter import Reporter
 from offsite.config.keys import Job, Target
-from offsite.operations.report import Reporter
-from offsite.operations.snapshot import send_snapshot, take_snapshot
+from offsite.operations.inputs.snapshot import send_snapshot, take_snapshot
+from offsite.shared.tree import snapshots as code
 
 
 def write(folder, files):
@@ -48,8 +48,8 @@ class Run:
             self.channel.call("status.hello")
             self.spec["snapshot"] = snapshot.id
         code.lay_out(self.spec["store"], self.spec["snapshot"], self.spec["work"], self.state, self.notices.append)
-        results.restore(self.spec, self.state, self.notices.append)
+        listing.restore(self.spec, self.state, self.notices.append)
         return self
 
     def results(self):
-        return sorted(results.list_results(self.spec, self.state).entries)
+        return sorted(listing.list_results(self.spec, self.state).entries)

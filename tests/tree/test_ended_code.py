@@ -7,11 +7,11 @@ import pytest
 from lab import bash, held, wait_until
 from tree.helpers import contents, write
 
-from offsite.agent import files
-from offsite.agent.records import Attempt, RunFolder
-from offsite.agent.tree import results
-from offsite.agent.tree.layout import Laid
-from offsite.agent.tree.removal import remove_code
+from offsite.agent.results import listing
+from offsite.agent.results.code_removal import remove_code
+from offsite.shared import files
+from offsite.shared.records.run_folder import Attempt, RunFolder
+from offsite.shared.tree.layout import Laid
 
 CODE = {"train.py": "code", "lib/a.py": "a", "lib/deep/b.py": "b", "table.csv": "1", "conf/run.yaml": "lr"}
 
@@ -121,11 +121,11 @@ def test_a_pull_that_races_with_the_removal_lists_only_results(run, monkeypatch)
 def test_an_empty_folder_is_a_loss_only_if_it_had_results(run):
     job = run().start(CODE)
     end(job)
-    assert not results.results_or_archive(job.spec, job.state).problems
+    assert not listing.results_or_archive(job.spec, job.state).problems
     write(job.start().work, {"model.pt": "w"})
     end(job, 2)
     (job.work / "model.pt").unlink()
-    assert list(results.results_or_archive(job.spec, job.state).problems) == ["the work folder"]
+    assert list(listing.results_or_archive(job.spec, job.state).problems) == ["the work folder"]
 
 
 def code_on(machine):

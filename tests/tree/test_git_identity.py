@@ -8,9 +8,9 @@ from lab import bash
 from tree.helpers import Run, contents, write
 from tree.test_snapshot import git, repository, send, take
 
-from offsite.agent.tree import store as code
-from offsite.operations.git_identity import without_credentials
-from offsite.operations.snapshot import take_snapshot
+from offsite.operations.inputs.git_identity import without_credentials
+from offsite.operations.inputs.snapshot import take_snapshot
+from offsite.shared.tree import snapshots as code
 
 QUESTIONS = [
     # First those that would go wrong without the files' times, which `git status` repairs.

@@ -8,33 +8,33 @@ import pytest
 from lab import bash, held
 from tree.helpers import contents, write
 
-from offsite.agent.errors import OffsiteError
-from offsite.agent.tree import links, results
-from offsite.agent.tree.data import as_sent, is_ready, link_data
-from offsite.agent.tree.source import LEADS_OUT
+from offsite.agent.results import links, listing
+from offsite.channel.reporter import Reporter
 from offsite.config.keys import Job
 from offsite.config.project import Project
-from offsite.operations.data import send_data
-from offsite.operations.report import Reporter
+from offsite.operations.inputs.data import send_data
+from offsite.shared.errors import OffsiteError
+from offsite.shared.tree.data import as_sent, is_ready, link_data
+from offsite.shared.tree.source import LEADS_OUT
 
 
 def pullable(job):
-    return results.results_or_archive(job.spec, job.state)
+    return listing.results_or_archive(job.spec, job.state)
 
 
 def test_the_archive_remembers_what_a_partial_purge_took(run, tmp_path):
     job = run(archive=str(tmp_path / "archive")).start({"train.py": "code"})
     write(job.work, dict.fromkeys(["old.pt", "queued.pt", "rotated.pt", "last.pt"], "w"))
     os.utime(job.work / "old.pt", (time.time() - 40 * 86400,) * 2)
-    results.archive(job.spec, job.state)
+    listing.archive(job.spec, job.state)
     (job.work / "queued.pt").unlink()
-    results.archive(job.spec, job.state)  # an attempt that ended before its job began
+    listing.archive(job.spec, job.state)  # an attempt that ended before its job began
     assert "queued.pt" in pullable(job).entries
 
     job.start()
     for name in ("old.pt", "rotated.pt"):
         (job.work / name).unlink()
-    results.archive(job.spec, job.state)
+    listing.archive(job.spec, job.state)
     assert sorted(pullable(job).entries) == job.start().results() == ["last.pt", "old.pt", "queued.pt"]
 
 
@@ -44,12 +44,12 @@ def test_runs_of_one_name_each_keep_their_own_archive(run, tmp_path):
     jobs[3].spec |= {"name": "otter/00", "archive": str(tmp_path / "archive/otter/00")}
     for job in jobs:
         write(job.start({"train.py": "code"}).work, {"model.pt": job.spec["id"]})
-        results.archive(job.spec, job.state)
+        listing.archive(job.spec, job.state)
     assert [bool(job.notices) for job in jobs] == [False, True, False, True]
     for job in jobs:
         shutil.rmtree(job.work)
         assert (job.start().work / "model.pt").read_text() == job.spec["id"]
-        results.archive(job.spec, job.state)
+        listing.archive(job.spec, job.state)
     held_by = {file.parent.name: file.read_text() for file in tmp_path.glob("archive/**/model.pt")}
     assert held_by == {"otter": "fresh", "otter.first": "first", "otter.other": "other", "otter+00.trial": "trial"}
 
@@ -65,7 +65,7 @@ def test_a_link_counts_as_unsaved_if_it_leads_to_something_new(run, tmp_path, mo
         (job.work / name).symlink_to(tmp_path / "far" / target)
     assert pullable(job).problems == {"runs": f"{LEADS_OUT}{tmp_path}/far/runs"}
     with pytest.raises(OffsiteError, match="archive lacks"):
-        results.archive(job.spec, job.state)
+        listing.archive(job.spec, job.state)
     monkeypatch.setattr(links, "MOST_LOOKS", 0)
     assert sorted(pullable(job).problems) == ["runs", "set"]
 
@@ -75,7 +75,7 @@ def test_an_output_folder_that_is_a_link_is_followed(run, tmp_path):
     (job.work / "outputs").symlink_to(tmp_path / "far")
     write(tmp_path, {"far/model.pt": "w", "far/.offsite-lock": "", "far/.offsite-lock-12ab": ""})
     assert job.results() == ["outputs/model.pt"] and not pullable(job).problems
-    results.archive(job.spec, job.state)
+    listing.archive(job.spec, job.state)
     shutil.rmtree(tmp_path / "far")
     assert contents(job.start().work / "outputs") == {"model.pt": b"w"}
 

@@ -9,9 +9,9 @@ import pytest
 from lab import PYTHON, need_commands
 from tree.helpers import contents, write
 
-from offsite.agent.tree.receiver import Receiver, copy
-from offsite.agent.tree.source import source_of
-from offsite.operations import home
+from offsite.operations.results import results_folder
+from offsite.shared.tree.receiver import Receiver, copy
+from offsite.shared.tree.source import source_of
 
 OLD = os.fsdecode(b"caf\xe9.txt")  # as Latin-1 writes it
 NAMES = ["entrée.txt", "结果/模型.pt", OLD]
@@ -122,5 +122,5 @@ def test_a_name_that_the_disk_refuses_holds_up_no_other(tmp_path, monkeypatch, c
 
 
 def test_a_name_that_macos_cannot_hold(monkeypatch):
-    monkeypatch.setattr(home.sys, "platform", "darwin")
-    assert [home.local_name(name) for name in NAMES] == ["entrée.txt", "结果/模型.pt", "caf%E9.txt"]
+    monkeypatch.setattr(results_folder.sys, "platform", "darwin")
+    assert [results_folder.local_name(name) for name in NAMES] == ["entrée.txt", "结果/模型.pt", "caf%E9.txt"]

@@ -9,8 +9,8 @@ import zipfile
 import pytest
 from tree.helpers import write
 
-from offsite.agent.tree.newest import first_whole, newest_first, saved_at
-from offsite.agent.tree.truncation import is_truncated
+from offsite.shared.tree.newest import first_whole, newest_first, saved_at
+from offsite.shared.tree.truncation import is_truncated
 
 
 def archive(size):

@@ -4,10 +4,10 @@ import subprocess
 import pytest
 from tree.helpers import contents, write
 
-from offsite.agent.errors import OffsiteError, UsageError
-from offsite.agent.tree import store as code
-from offsite.operations.report import Reporter
-from offsite.operations.snapshot import send_snapshot, take_snapshot
+from offsite.channel.reporter import Reporter
+from offsite.operations.inputs.snapshot import send_snapshot, take_snapshot
+from offsite.shared.errors import OffsiteError, UsageError
+from offsite.shared.tree import snapshots as code
 
 
 def git(folder, *words):

@@ -11,13 +11,13 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from tree.helpers import contents, write
 
-from offsite.agent.errors import OffsiteError
-from offsite.agent.tree.entries import STAGING, Entry, glob_matcher, read_tree
-from offsite.agent.tree.receiver import Receiver
-from offsite.agent.tree.source import source_of
+from offsite.channel.reporter import Reporter
 from offsite.channel.transfer import transfer
-from offsite.operations.home import Home, set_aside_another, windows_name
-from offsite.operations.report import Reporter
+from offsite.operations.results.results_folder import Home, set_aside_another, windows_name
+from offsite.shared.errors import OffsiteError
+from offsite.shared.tree.entries import STAGING, Entry, glob_matcher, read_tree
+from offsite.shared.tree.receiver import Receiver
+from offsite.shared.tree.source import source_of
 
 MB = 2**20
 BIG = random.Random(1).randbytes(8 * MB)

@@ -7,14 +7,14 @@ import time
 import pytest
 from tree.helpers import contents, write
 
-from offsite.agent.errors import OffsiteError, UsageError
-from offsite.agent.tree import results
-from offsite.agent.tree.data import collect_data, link_data
-from offsite.agent.tree.disk import Folder
+from offsite.agent.results import listing
+from offsite.channel.reporter import Reporter
 from offsite.config.keys import Job
 from offsite.config.project import Project
-from offsite.operations.data import send_data
-from offsite.operations.report import Reporter
+from offsite.operations.inputs.data import send_data
+from offsite.shared.errors import OffsiteError, UsageError
+from offsite.shared.tree.data import collect_data, link_data
+from offsite.shared.tree.disk import Folder
 
 
 def test_results_are_what_the_job_made_or_changed_without_by_products(run):
@@ -69,7 +69,7 @@ def test_in_place_and_fixed_output(run, tmp_path):
     time.sleep(0.02)
     write(tmp_path, {"mine/new.txt": "", "mine/data/b": "", "shared/otter/e3.pt": "w"})
     (tmp_path / "shared/otter/last.pt").symlink_to(tmp_path / "shared/otter/e3.pt")
-    source = results.list_results(job.spec, job.state)
+    source = listing.list_results(job.spec, job.state)
     assert sorted(source.entries) == ["new.txt", "outputs/e3.pt", "outputs/last.pt"]
     assert source.locate("outputs/e3.pt") == str(tmp_path / "shared/otter/e3.pt")
     assert source.entries["outputs/last.pt"].content == "e3.pt"
@@ -78,20 +78,20 @@ def test_in_place_and_fixed_output(run, tmp_path):
 def test_the_archive_outlives_a_purge_and_another_run_of_the_name(run, tmp_path):
     job = run(archive=str(tmp_path / "archive")).start({"train.py": "code", "table.csv": "a"})
     write(job.work, {"outputs/1.pt": "1", "table.csv": "a,b"})
-    assert results.archive(job.spec, job.state).files == 2
+    assert listing.archive(job.spec, job.state).files == 2
     (job.start().work / "outputs/1.pt").rename(job.work / "outputs/2.pt")
-    assert results.archive(job.spec, job.state).files == 1
+    assert listing.archive(job.spec, job.state).files == 1
     before = contents(job.work)
     assert contents(job.start().work) == before and not job.notices
 
     shutil.rmtree(job.work)
-    assert sorted(results.results_or_archive(job.spec, job.state).entries) == ["outputs/2.pt", "table.csv"]
-    assert results.archive(job.spec, job.state) is None
+    assert sorted(listing.results_or_archive(job.spec, job.state).entries) == ["outputs/2.pt", "table.csv"]
+    assert listing.archive(job.spec, job.state) is None
     assert contents(job.start().work) == before and "Restored 2" in job.notices[0]
 
     other = run("r2", archive=str(tmp_path / "archive")).start({"train.py": "code"})
     write(other.work, {"outputs/2.pt": "other"})
-    results.archive(other.spec, other.state)
+    listing.archive(other.spec, other.state)
     assert sorted(file.read_text() for file in tmp_path.glob("archive/otter*/outputs/2.pt")) == ["1", "other"]
 
 

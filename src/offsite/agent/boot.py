@@ -11,8 +11,6 @@ import struct
 import sys
 from typing import Any, Dict, List, Tuple
 
-PACKAGE = "offsite_agent"
-
 
 def read_frame() -> Tuple[Dict[str, Any], bytes]:
     head = sys.stdin.buffer.read(8)
@@ -53,7 +51,7 @@ def install(folder: str, sources: Dict[str, str]) -> None:
     mask = os.umask(0o077)
     try:
         for name, source in sources.items():
-            path = os.path.join(draft, PACKAGE, name)
+            path = os.path.join(draft, name)
             os.makedirs(os.path.dirname(path), exist_ok=True)
             with open(path, "wb") as file:
                 file.write(source.encode())
@@ -67,7 +65,7 @@ def install(folder: str, sources: Dict[str, str]) -> None:
 
 def use_installed(folder: str) -> None:
     entry: Dict[str, Any] = {"__name__": "entry"}
-    with open(os.path.join(folder, PACKAGE, "entry.py"), "rb") as file:
+    with open(os.path.join(folder, "offsite/agent/entry.py"), "rb") as file:
         exec(file.read(), entry)
     entry["survive_damaged_bytecode"]()
     sys.path.insert(0, folder)
@@ -84,9 +82,8 @@ class FromMemory:
         self.sources = sources
 
     def find_spec(self, name: str, *_: Any) -> Any:
-        top, *parts = name.split(".")
-        for path in ("/".join(parts) + ".py", "/".join([*parts, "__init__.py"])):
-            if top == PACKAGE and path in self.sources:
+        for path in (name.replace(".", "/") + ending for ending in (".py", "/__init__.py")):
+            if path in self.sources:
                 return self.make_spec(name, self, origin=path, is_package=path.endswith("__init__.py"))
         return None
 
@@ -94,7 +91,7 @@ class FromMemory:
         return None
 
     def exec_module(self, module: Any) -> None:
-        module.__file__ = os.path.join(self.folder, PACKAGE, module.__spec__.origin)
+        module.__file__ = os.path.join(self.folder, module.__spec__.origin)
         exec(compile(self.sources[module.__spec__.origin], module.__file__, "exec"), module.__dict__)
 
 
@@ -124,9 +121,9 @@ def main() -> None:
         use_installed(folder)
     else:
         sys.meta_path.insert(0, FromMemory(folder, sources))
-    serve = importlib.import_module(PACKAGE + ".serve")
+    server = importlib.import_module("offsite.agent.requests.server")
     say(hello, "ready")
-    serve.main(sys.stdin.buffer, early, hello)
+    server.main(sys.stdin.buffer, early, hello)
 
 
 if __name__ == "__main__":

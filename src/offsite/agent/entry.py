@@ -28,19 +28,28 @@ def survive_damaged_bytecode() -> None:
     SourceFileLoader.get_code = get_code  # type: ignore[assignment,method-assign]
 
 
-if __name__ == "__main__":
+def main(module: str, *arguments: str) -> None:
     survive_damaged_bytecode()
-    parent, package = os.path.split(os.path.dirname(os.path.abspath(__file__)))
-    sys.path.insert(0, parent)
-    importlib.import_module(package + ".host").restore_variables()
-    log = importlib.import_module(package + ".agent_log")
-    log.start(os.path.dirname(os.path.dirname(parent)), sys.argv[1])  # this is ROOT/agent/HASH/PACKAGE/entry.py
-    if sys.argv[1] != "inside":  # whose stderr the client reads
-        log.take_stderr()
+    cached = os.path.abspath(os.path.join(__file__, "../../.."))  # this is ROOT/agent/HASH/offsite/agent/entry.py
+    sys.path.insert(0, cached)
+    from offsite.shared import agent_log, host
+
+    host.restore_variables()
+    name = module.rpartition(".")[2]
+    has_reader = name == "exec_server"  # the client reads its stderr
+    agent_log.start(os.path.dirname(os.path.dirname(cached)), name)
+    if not has_reader:
+        agent_log.take_stderr()
     try:
-        sys.exit(importlib.import_module(package + "." + sys.argv[1]).main(sys.argv[2:]))
+        sys.exit(importlib.import_module(module).main(list(arguments)))
     except Exception as error:
-        importlib.import_module(package + ".crashes").record(error, sys.argv[1:])
-        if sys.argv[1] == "inside":
+        from offsite.agent.lifecycle import crashes
+
+        crashes.record(error, [name, *arguments])
+        if has_reader:
             raise
         sys.exit(1)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -6,7 +6,7 @@ import json
 import os
 import zlib
 
-from ..agent import host
+from offsite.shared import host
 
 # Anything older cannot even parse the loader, and Python 2 has already refused its options.
 LOADER_CODE = "import sys;exec(eval(sys.stdin.buffer.readline()))"
@@ -16,14 +16,18 @@ _VERSION_CHECK = f"import sys\nif sys.version_info < (3, 6): sys.exit({host.NO_P
 @functools.cache
 def _sources() -> dict[str, bytes]:
     top = host.agent_folder()
-    found = {}
-    for folder, subfolders, names in os.walk(top):
-        subfolders[:] = [name for name in subfolders if name != "__pycache__"]
-        prefix = folder[len(top) + 1 :].replace(os.sep, "/")
-        for name in names:
-            if name.endswith(".py"):
-                with open(os.path.join(folder, name), "rb", buffering=0) as file:
-                    found[f"{prefix}/{name}".lstrip("/")] = file.read().replace(b"\r\n", b"\n")
+    backends = [f"backends/{name}/agent" for name in os.listdir(f"{top}/backends")]
+    found: dict[str, bytes] = {}
+    for part in ("shared", "agent", *backends):
+        for folder, subfolders, names in os.walk(f"{top}/{part}"):
+            subfolders[:] = [name for name in subfolders if name != "__pycache__"]
+            prefix = "offsite/" + folder[len(top) + 1 :].replace(os.sep, "/")
+            for name in names:
+                if name.endswith(".py"):
+                    with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                        found[f"{prefix}/{name}"] = file.read().replace(b"\r\n", b"\n")
+            while prefix := prefix.rpartition("/")[0]:
+                found.setdefault(f"{prefix}/__init__.py", b"")  # the real one belongs to the client
     return dict(sorted(found.items()))
 
 
@@ -42,4 +46,4 @@ def packed_agent() -> bytes:
 
 
 def loader_line() -> bytes:
-    return ascii(f"{_VERSION_CHECK}exec({_sources()['boot.py'].decode()!a})").encode() + b"\n"
+    return ascii(f"{_VERSION_CHECK}exec({_sources()['offsite/agent/boot.py'].decode()!a})").encode() + b"\n"

@@ -11,12 +11,14 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
-from ..agent.errors import OffsiteError, UnreachableError, UsageError, decode_error
-from ..agent.host import START_PYTHON
-from ..agent.wire import Frame, FrameWriter, Json, read_frame
-from . import bundle, ssh
-from .lease import current_lease
-from .place import Place
+from offsite.shared.errors import OffsiteError, UnreachableError, UsageError, decode_error
+from offsite.shared.host import START_PYTHON
+from offsite.shared.wire import Frame, FrameWriter, Json, read_frame
+
+from . import bundle
+from .endpoint import Place
+from .pool import current_lease
+from .transports import ssh
 
 Items = Iterable[tuple[Any, bytes]]
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextvars import copy_context
 from typing import Generic, TypeVar
 
-from ..agent.errors import OffsiteError
+from offsite.shared.errors import OffsiteError
 
 Result = TypeVar("Result")
 Subject = TypeVar("Subject")

@@ -4,13 +4,14 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from ..agent.tree.entries import Listing, Packet, Tree, listing_packets, read_tree, refusal
-from ..agent.tree.receiver import Outcome
-from ..agent.tree.source import Want, covered, read_wants, want_packets
+from offsite.shared.tree.entries import Listing, Packet, Tree, listing_packets, read_tree, refusal
+from offsite.shared.tree.receiver import Outcome
+from offsite.shared.tree.source import Want, covered, read_wants, want_packets
+
 from .connection import Channel
 
 if TYPE_CHECKING:
-    from ..operations.report import Reporter
+    from .reporter import Reporter
 
 
 class Sender(Protocol):

@@ -7,11 +7,12 @@ import sys
 import threading
 from collections.abc import Callable
 
-from ..agent.errors import UsageError
-from ..agent.relay import FIRST_CONNECTION, Relay, in_background
-from ..agent.wire import Json
+from offsite.shared.errors import UsageError
+from offsite.shared.relay import FIRST_CONNECTION, Relay, in_background
+from offsite.shared.wire import Json
+
 from .connection import Channel
-from .place import Place
+from .endpoint import Place
 
 LOOPBACK = "127.0.0.1"
 

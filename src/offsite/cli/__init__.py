@@ -70,7 +70,7 @@ _MEANT = {
 
 
 def _next_step(word: str) -> str:
-    from ..config.text import nearest
+    from offsite.config.text import nearest
 
     meant = {other: name for name, others in _MEANT.items() for other in others.split()}
     if name := meant.get(word.lower()) or nearest(word, [*_MODULES, *meant]):
@@ -87,7 +87,7 @@ class _Commands(click.Group):
             if ctx.resilient_parsing:
                 return None
             raise click.UsageError(f"There is no command {cmd_name!r}. {_next_step(cmd_name)}", ctx)
-        module = importlib.import_module(f".{_MODULES[cmd_name]}", __package__)
+        module = importlib.import_module(f".commands.{_MODULES[cmd_name]}", __package__)
         return next(c for c in vars(module).values() if isinstance(c, click.Command) and c.name == cmd_name)
 
     def invoke(self, ctx: click.Context) -> object:

@@ -7,19 +7,20 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from ..agent.errors import OffsiteError
+from offsite.shared.errors import OffsiteError
+
 from . import set_debug
 from .console import say, styled
 
 if TYPE_CHECKING:
-    from ..operations.workspace import Workspace
+    from offsite.operations.runs.workspace import Workspace
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @functools.cache
 def workspace() -> "Workspace":
-    from ..operations.workspace import Workspace
+    from offsite.operations.runs.workspace import Workspace
 
     return Workspace()
 
@@ -37,7 +38,7 @@ def completer(kind: str) -> Callable[[click.Context, click.Parameter, str], list
     """Completes "runs", "targets" or "jobs" from local files."""
 
     def complete(ctx: click.Context, _: click.Parameter, start: str) -> list[str]:
-        from .completion import candidates
+        from .commands.completion import candidates
 
         return [] if kind == "jobs" and ctx.params.get("words") else candidates(kind, start)
 
@@ -46,7 +47,7 @@ def completer(kind: str) -> Callable[[click.Context, click.Parameter, str], list
 
 def seconds(_: click.Context, parameter: click.Parameter, text: str | None) -> float | None:
     """A callback for an option that takes a duration."""
-    from ..config.units import parse_duration
+    from offsite.config.units import parse_duration
 
     try:
         return None if text is None else parse_duration(text)

@@ -12,9 +12,9 @@ from typing import Any, TextIO
 
 import click
 
-from ..agent.errors import as_error
-from ..agent.wire import Json
-from ..operations.report import Reporter
+from offsite.channel.reporter import Reporter
+from offsite.shared.errors import as_error
+from offsite.shared.wire import Json
 
 CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 STATE_COLOURS = {"running": "green", "succeeded": "green", "queued": "yellow", "preparing": "yellow", "stopped": None}

@@ -5,8 +5,9 @@ from typing import Any
 
 import click
 
-from ..agent.errors import UsageError
-from ..agent.wire import Json
+from offsite.shared.errors import UsageError
+from offsite.shared.wire import Json
+
 from .common import Function, completer
 
 # flag, metavar (None for a switch), help. The key is the flag's name, unless the flag can be repeated.
@@ -66,7 +67,7 @@ def job_options(new_run: bool = True) -> Callable[[Function], Function]:
 
 
 def flags_from(options: dict[str, Any]) -> Json:
-    from ..config.flags import merge, parse_overrides
+    from offsite.config.flags import merge, parse_overrides
 
     flags = {key: value for key, value in options.items() if value not in (None, False, ())}
     overrides = parse_overrides(flags.pop("o", ()))
@@ -79,7 +80,7 @@ def flags_from(options: dict[str, Any]) -> Json:
     if any("=" in name for name in flags.get("secrets", ())):
         raise UsageError("--secret takes a variable's name, never its value.", "", "Export it, and pass --secret NAME.")
     if "grid" in flags:
-        from ..config.sweeps import parse_grid
+        from offsite.config.sweeps.trials import parse_grid
 
         flags["grid"] = parse_grid(flags["grid"])
     return merge(overrides, flags)

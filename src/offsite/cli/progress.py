@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ..config.units import format_duration, format_size
+from offsite.config.units import format_duration, format_size
 
 if TYPE_CHECKING:
     from rich.progress import Progress

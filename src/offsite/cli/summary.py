@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ..agent.errors import OffsiteError
-from ..agent.wire import Json
+from offsite.shared.errors import OffsiteError
+from offsite.shared.wire import Json
+
 from .console import STATE_COLOURS, Console, gpus_held, plain, print_fields, print_json, say, styled
 
 if TYPE_CHECKING:
-    from ..operations.find import Found
-    from ..operations.launch import Launch
+    from offsite.operations.launching.launch import Launch
+    from offsite.operations.runs.find import Found
 
 SKIPPED_SHOWN, FILES_SHOWN, TRIALS_SHOWN = 6, 100, 5
 LONGEST_COMMAND = 4000
@@ -31,7 +32,7 @@ def is_sweep(runs: Sequence["Found"], name: str | None) -> bool:
 
 
 def print_launched(launch: "Launch") -> None:
-    from ..config.units import format_size
+    from offsite.config.units import format_size
 
     view, name, submission = launch.runs[0].view, launch.name, launch.submission
     hosts = ", ".join(dict.fromkeys(host for found in launch.runs for host in found.view["hosts"]))
@@ -85,7 +86,7 @@ def print_ends(runs: Sequence["Found"], with_tail: bool = False) -> None:
     (found,) = runs
     view = found.view
     if with_tail and view["started_at"]:
-        from ..operations.follow import Follower
+        from offsite.operations.runs.follow import Follower
 
         with contextlib.suppress(OffsiteError):
             offset = found.channel.call("status.tail", ref=found.ref, attempt=view["attempt"], lines=15)
@@ -93,7 +94,7 @@ def print_ends(runs: Sequence["Found"], with_tail: bool = False) -> None:
     state = styled(view["state"], STATE_COLOURS.get(view["state"], "red"), bold=True)
     say(f"{found.name} {state}" + (f": {plain(view['message'])}" if view["message"] else "."))
     if view["state"] not in ("succeeded", "stopped") and view["ended"]:
-        from .show import print_cause
+        from .commands.show import print_cause
 
         with contextlib.suppress(OffsiteError):
             print_cause(found)
@@ -101,8 +102,8 @@ def print_ends(runs: Sequence["Found"], with_tail: bool = False) -> None:
 
 def _commands(launch: "Launch", gpus: Json | None) -> list[tuple[str, object]]:
     """As they would run. What only the host knows, such as {{output}}, stays as it is written."""
-    from ..agent.placeholders import fill_text
-    from ..operations.details import command_text
+    from offsite.operations.reports.details import command_text
+    from offsite.shared.commands.placeholders import fill_text
 
     job, lines = launch.draft.job, []
     known = {"gpus": str(gpus["count"])} if gpus and isinstance(gpus["count"], int) else {}
@@ -131,7 +132,7 @@ def _listed(paths: list[str]) -> str:
 
 
 def _fields(launch: "Launch", sent: str) -> list[tuple[str, object]]:
-    from ..config.units import format_duration, format_size
+    from offsite.config.units import format_duration, format_size
 
     draft = launch.draft
     job, snapshot = draft.job, launch.submission.snapshot(draft)
@@ -158,7 +159,7 @@ def _fields(launch: "Launch", sent: str) -> list[tuple[str, object]]:
 
 
 def _print_notices(launch: "Launch") -> None:
-    from ..operations.placement import describe_skip
+    from offsite.operations.launching.placement import describe_skip
 
     job = launch.draft.job
     notices = [*launch.draft.notices, *launch.submission.notices]

@@ -4,10 +4,11 @@ import re
 import sys
 from collections.abc import Sequence
 
-from ..config.units import format_duration
-from ..operations.find import Found, last_seen_at, runs_named
-from ..operations.ranking import Ranking, Standing, rank_trials
-from ..operations.sweeps import varying_keys
+from offsite.config.units import format_duration
+from offsite.operations.planning.trials import varying_keys
+from offsite.operations.reports.ranking import Ranking, Standing, rank_trials
+from offsite.operations.runs.find import Found, last_seen_at, runs_named
+
 from .console import Cell, plain, print_json, print_table, say, state_cell, styled
 
 

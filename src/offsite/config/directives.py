@@ -6,10 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from offsite.agent.errors import UsageError
-from offsite.agent.schedulers.options import Option, clock, directives_in, in_units
-from offsite.config.documents import Table
-from offsite.config.units import parse_size
+from offsite.shared.commands.scheduler_options import Option, clock, directives_in, in_units
+from offsite.shared.errors import UsageError
+
+from .documents import Table
+from .units import parse_size
 
 HEAD_BYTES = 64 * 1024
 LARGEST_ARRAY = 10_000

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from offsite.agent.errors import UsageError
+from offsite.shared.errors import UsageError
 
 MAX_NESTING = 32
 MAX_REPAIRS = 100

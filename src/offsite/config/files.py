@@ -6,12 +6,13 @@ from typing import Any
 
 from msgspec import Struct
 
-from offsite.agent.errors import UsageError
-from offsite.config.documents import Table, parse_toml
-from offsite.config.flags import plain
-from offsite.config.keys import EnvironmentKeys, Job, Names, Target
-from offsite.config.text import read_text
-from offsite.config.values import as_table, canonical, canonical_key, key_types, read_table
+from offsite.shared.errors import UsageError
+
+from .documents import Table, parse_toml
+from .flags import plain
+from .keys import EnvironmentKeys, Job, Names, Target
+from .text import read_text
+from .values import as_table, canonical, canonical_key, key_types, read_table
 
 # Where a target's runs are found. Every command needs these, so no job can have its own.
 ADDRESS_KEYS = ("kind", "hosts", "root")

@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 from contextlib import suppress
 
-from offsite.agent.errors import UsageError
-from offsite.config.documents import Table, overlay, parse_toml
-from offsite.config.values import canonical_key
+from offsite.shared.errors import UsageError
+
+from .documents import Table, overlay, parse_toml
+from .values import canonical_key
 
 
 def merge(earlier: Table, later: Table) -> Table:

@@ -7,17 +7,18 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from offsite.agent.errors import UsageError
-from offsite.config.documents import MAX_NESTING, Table
-from offsite.config.files import PINNED_KEYS, ConfigFile, read_config_file, target_keys, written_keys
-from offsite.config.flags import merge
-from offsite.config.folders import user_folder
-from offsite.config.keys import Job, Names, Target
-from offsite.config.project import Project, describe_project, project_file
-from offsite.config.ssh_hosts import is_pattern, known_aliases
-from offsite.config.targets import find_host, make_target, with_hosts
-from offsite.config.text import nearest, suggestion
-from offsite.config.values import canonical, key_types, read_table, read_value
+from offsite.shared.errors import UsageError
+
+from .documents import MAX_NESTING, Table
+from .files import PINNED_KEYS, ConfigFile, read_config_file, target_keys, written_keys
+from .flags import merge
+from .folders import user_folder
+from .keys import Job, Names, Target
+from .project import Project, describe_project, project_file
+from .ssh_hosts import is_pattern, known_aliases
+from .targets import find_host, make_target, with_hosts
+from .text import nearest, suggestion
+from .values import canonical, key_types, read_table, read_value
 
 __all__ = ["Config", "Project", "load", "user_config_path"]
 

@@ -5,12 +5,13 @@ from typing import Any
 
 from msgspec import Struct
 
-from offsite.agent.errors import UsageError
-from offsite.config.documents import Table
-from offsite.config.files import job_layer, written_keys
-from offsite.config.keys import Words
-from offsite.config.text import suggestion
-from offsite.config.values import as_table, canonical, key_types, read_table, read_value
+from offsite.shared.errors import UsageError
+
+from .documents import Table
+from .files import job_layer, written_keys
+from .keys import Words
+from .text import suggestion
+from .values import as_table, canonical, key_types, read_table, read_value
 
 Item = dict[str, str]  # "item" is its name; a table adds its own keys
 

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from offsite.agent.errors import UsageError
-from offsite.config.text import read_text
+from offsite.shared.errors import UsageError
+
+from .text import read_text
 
 PROJECT_FILE = "offsite.toml"
 

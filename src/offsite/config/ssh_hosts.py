@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from offsite.agent.errors import UsageError
-from offsite.config.text import read_text
+from offsite.shared.errors import UsageError
+
+from .text import read_text
 
 
 def ssh_config_path() -> Path:

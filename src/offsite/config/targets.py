@@ -5,13 +5,14 @@ from typing import get_args
 
 from msgspec.structs import replace
 
-from offsite.agent.errors import UsageError
-from offsite.config.documents import Table
-from offsite.config.files import target_keys
-from offsite.config.keys import Target
-from offsite.config.ssh_hosts import expand, is_pattern, ssh_config_path
-from offsite.config.text import suggestion
-from offsite.config.values import host_name, read_table
+from offsite.shared.errors import UsageError
+
+from .documents import Table
+from .files import target_keys
+from .keys import Target
+from .ssh_hosts import expand, is_pattern, ssh_config_path
+from .text import suggestion
+from .values import host_name, read_table
 
 KINDS = get_args(target_keys()["kind"])
 

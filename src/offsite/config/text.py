@@ -4,8 +4,9 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
-from offsite.agent.errors import UsageError
-from offsite.config.units import format_size
+from offsite.shared.errors import UsageError
+
+from .units import format_size
 
 MAX_FILE_BYTES = 2**20
 

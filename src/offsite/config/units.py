@@ -3,9 +3,10 @@
 import math
 import re
 
-from offsite.agent.errors import UsageError
-from offsite.agent.sizes import format_size as format_size
-from offsite.config.keys import GpuRequest
+from offsite.shared.errors import UsageError
+from offsite.shared.sizes import format_size as format_size
+
+from .keys import GpuRequest
 
 _NUMBER = r"(?:\d{1,18}(?:\.\d{0,18})?|\.\d{1,18})"
 _SECONDS = {

@@ -10,11 +10,12 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_typ
 
 from msgspec import Struct
 
-from offsite.agent.errors import UsageError
-from offsite.config.documents import Table, flatten, spelling
-from offsite.config.keys import GpuRequest
-from offsite.config.text import suggestion
-from offsite.config.units import parse_duration, parse_gpus, parse_size
+from offsite.shared.errors import UsageError
+
+from .documents import Table, flatten, spelling
+from .keys import GpuRequest
+from .text import suggestion
+from .units import parse_duration, parse_gpus, parse_size
 
 ALIASES = {"host": "hosts", "secret": "secrets"}
 _THEIR_WORDS = {"queue": "partition", "walltime": "time", "gres": "gpus", "mem": "memory", "target": "on"}

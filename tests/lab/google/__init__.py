@@ -11,9 +11,10 @@ import threading
 import time
 from collections import defaultdict
 
-from ..machine import BOARD
-from ..needs import PYTHON, need_root
-from ..process import wait_until
+from lab.machine import BOARD
+from lab.needs import PYTHON, need_root
+from lab.process import wait_until
+
 from .compute import Compute
 from .guest import Guest
 from .server import Hangup, Refusal, not_found, serve

@@ -2,7 +2,8 @@
 
 import pytest
 
-from ..sites import Site
+from lab.sites import Site
+
 from . import ARCHIVE, Cloud
 
 

@@ -2,7 +2,8 @@
 
 from signal import SIGHUP, SIGTERM
 
-from ..gpus import Gpu
+from lab.gpus import Gpu
+
 from .compute import OS_LOGIN_USER
 
 ATTEMPTS = ".offsite/projects/*/*/*/attempts/[0-9]*"

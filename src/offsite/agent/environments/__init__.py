@@ -5,9 +5,9 @@ import os
 import re
 from typing import Dict, List, NamedTuple, Optional, Sequence
 
-from .. import host, processes
-from ..records import Attempt
-from ..wire import Json
+from offsite.shared import host, processes
+from offsite.shared.records.run_folder import Attempt
+from offsite.shared.wire import Json
 
 KEYS = (
     *("python", "venv", "conda", "modules", "modules_file", "activate"),
@@ -123,26 +123,26 @@ def inner_processes(attempt: Attempt) -> List[int]:
     """The job's topmost processes, if they are not the supervisor's descendants: a container's. Signals go there."""
     if not os.path.exists(container_record(attempt)):
         return []
-    from . import containers
+    from .containers import container
 
-    return containers.inner_processes(attempt)
+    return container.inner_processes(attempt)
 
 
 def send(attempt: Attempt, pids: List[int], number: int) -> None:
     """Signals the job's processes, also those that are root's in a container."""
     processes.send(pids, number)
     if pids and os.path.exists(container_record(attempt)):
-        from . import containers
+        from .containers import container
 
-        containers.signal_roots(attempt, pids, number)
+        container.signal_roots(attempt, pids, number)
 
 
 def clean_up(attempt: Attempt) -> None:
     """Removes the attempt's containers. May be called twice, by any process on the node."""
     if os.path.exists(container_record(attempt)):
-        from . import containers
+        from .containers import container
 
-        containers.clean_up(attempt)
+        container.clean_up(attempt)
 
 
 def collect(scratch: str, dry_run: bool) -> List[str]:

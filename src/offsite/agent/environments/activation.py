@@ -8,13 +8,14 @@ import re
 from shlex import quote
 from typing import Dict, List, NamedTuple, Type
 
-from .. import paths
-from ..errors import OffsiteError
-from ..tools import find_tool
-from ..wire import Json
+from offsite.shared import paths
+from offsite.shared.errors import OffsiteError
+from offsite.shared.tools import find_tool
+from offsite.shared.wire import Json
+
 from . import USES_CONDA, USES_MODULES
+from .builder import Unavailable, Workshop, write_program
 from .cache import digest
-from .workshop import Unavailable, Workshop, write_program
 
 CONDA_HOMES = [
     *("~/" + name for name in ("miniforge3", "mambaforge", "miniconda3", "anaconda3", "miniconda", "anaconda")),

@@ -4,15 +4,17 @@ import contextlib
 import os
 from typing import Dict, Iterator, List, Tuple
 
-from .. import files, records
-from ..placeholders import fill_shell, fill_text
-from ..wire import Json
-from . import KEYS, Context, import_roots, machine, needs_uv
+from offsite.shared import files
+from offsite.shared.commands.placeholders import fill_shell, fill_text
+from offsite.shared.dependencies.project import project_of
+from offsite.shared.records import run_folder
+from offsite.shared.wire import Json
+
+from . import KEYS, Context, hardware, import_roots, needs_uv
 from .activation import activate, enter_existing, module_steps
+from .builder import Order, Unavailable, Workshop
 from .cache import cache_folder
-from .project import project_of
-from .venvs import LATE_PATH
-from .workshop import Order, Unavailable, Workshop
+from .installers.venvs import LATE_PATH
 
 SHELL_KEYS = ("activate", "setup", "prepare")
 
@@ -43,7 +45,7 @@ def choices(spec: Json) -> List[Tuple[str, Json]]:
 def assemble(order: Order, keys: Json) -> Workshop:
     shop = Workshop(order, keys)
     if keys["image"] or keys["dockerfile"]:
-        from .containers import Container
+        from .containers.container import Container
 
         if keys["modules"] or keys["modules_file"]:
             activate(shop, module_steps(shop))
@@ -51,7 +53,7 @@ def assemble(order: Order, keys: Json) -> Workshop:
         shop.env = shop.container.variables()
     enter_existing(shop)
     if needs_uv(order.spec):
-        from .uv import offer_to_command
+        from .installers.uv import offer_to_command
 
         offer_to_command(shop)
     own: List[str] = []
@@ -103,7 +105,7 @@ def _pinned(order: Order, keys: Json) -> Iterator[None]:
     if keys["numa_node"] is None or not order.context:
         yield
         return
-    before = machine.pin_to_numa_node(keys["numa_node"])
+    before = hardware.pin_to_numa_node(keys["numa_node"])
     try:
         yield
     except Unavailable:
@@ -113,7 +115,7 @@ def _pinned(order: Order, keys: Json) -> Iterator[None]:
 
 def order_for(context: Context, variables: Dict[str, str], may_build: bool) -> Order:
     attempt = context.attempt
-    secrets = list(records.read_secrets(attempt).values())
+    secrets = list(run_folder.read_secrets(attempt).values())
     say = attempt.note if may_build else lambda _: None
     return Order(
         attempt.spec, project_of(attempt.spec), context.inherited, variables, secrets, say, "", may_build, context

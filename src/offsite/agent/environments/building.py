@@ -3,14 +3,17 @@
 import os
 from typing import List, Optional
 
-from .. import files
-from ..records import Attempt
-from ..wire import Json
-from . import KEYS, indexes, manifests, own_code, tool_in, venvs
+from offsite.shared import files
+from offsite.shared.dependencies import indexes, manifests
+from offsite.shared.records.run_folder import Attempt
+from offsite.shared.wire import Json
+
+from . import KEYS, tool_in
+from .builder import NotBuilt, NoTool, Workshop, require
 from .cache import Entry
-from .installer import Installer, installer_for
-from .packages import Pip
-from .workshop import NotBuilt, NoTool, Workshop, require
+from .installers import own_code, venvs
+from .installers.base import Installer, installer_for
+from .installers.pip import Pip
 
 LIST_MODULES = "import pkgutil; print(*(name for _, name, _ in pkgutil.iter_modules()))"
 
@@ -148,7 +151,7 @@ class Build:
         shop, folder = self.shop, built["folder"]
         shop.taken_names = built.get("modules", [])
         if built.get("conda"):
-            from . import conda
+            from .installers import conda
 
             conda.enter(shop, folder)
         if built.get("packages") and not built.get("keeps_code"):

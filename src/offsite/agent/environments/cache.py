@@ -13,10 +13,10 @@ import re
 import time
 from typing import Callable, Dict, Iterator, List, Optional, Tuple
 
-from .. import files, host, processes
-from ..tools import run_tool
-from ..tree.entries import hash_text
-from ..wire import Json
+from offsite.shared import files, host, processes
+from offsite.shared.tools import run_tool
+from offsite.shared.tree.entries import hash_text
+from offsite.shared.wire import Json
 
 HEARTBEAT_SECONDS = 5
 STALE_SECONDS = 120  # NFS may hide a heartbeat for a minute

@@ -5,16 +5,17 @@ import os
 import shutil
 from typing import Dict, List
 
-from .. import files
-from ..records import Attempt
-from ..tree.disk import Folder
-from ..tree.entries import FILES, FOLDER, LINK, Entry, Tree, hash_file, holds, scan, status_of
-from ..tree.layout import PREPARED, Work, laid_out
-from ..tree.receiver import matches
-from ..wire import Json
+from offsite.shared import files
+from offsite.shared.records.run_folder import Attempt
+from offsite.shared.tree.disk import Folder
+from offsite.shared.tree.entries import FILES, FOLDER, LINK, Entry, Tree, hash_file, holds, scan, status_of
+from offsite.shared.tree.layout import PREPARED, Work, laid_out
+from offsite.shared.tree.receiver import matches
+from offsite.shared.wire import Json
+
+from .builder import Workshop
 from .building import run_lines
 from .cache import digest
-from .workshop import Workshop
 
 LINKED_FROM_BYTES = 8 * 2**20
 KEPT_DAYS = 3  # each edit of the code makes another
@@ -70,7 +71,7 @@ class _Products:
         self._made: Tree = {path: Entry(*row) for path, row in earlier["files"].items()}
 
     def _jobs_own(self) -> Tree:
-        from ..tree.results import list_results
+        from offsite.agent.results.listing import list_results
 
         if self._attempt.number == 1:
             return {}

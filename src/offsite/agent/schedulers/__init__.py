@@ -2,20 +2,21 @@
 
 import importlib
 
-from ..wire import Json
+from offsite.shared.wire import Json
+
 from .base import Scheduler
 
 PLAIN = "direct"
 REGISTRY = {
-    "slurm": ("slurm", "Slurm"),
-    "pbs": ("pbs", "Pbs"),
-    PLAIN: ("direct", "Direct"),
+    "slurm": ("offsite.backends.slurm.agent.scheduler", "Slurm"),
+    "pbs": ("offsite.backends.pbs.agent.scheduler", "Pbs"),
+    PLAIN: (".direct", "Direct"),
 }
 
 
 def scheduler_named(name: str, target: Json) -> Scheduler:
     module, kind = REGISTRY[name]
-    scheduler: Scheduler = getattr(importlib.import_module("." + module, __package__), kind)(target)
+    scheduler: Scheduler = getattr(importlib.import_module(module, __package__), kind)(target)
     return scheduler
 
 

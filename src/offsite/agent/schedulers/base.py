@@ -3,8 +3,8 @@
 import abc
 from typing import Callable, Dict, List, NamedTuple, Optional, Sequence
 
-from ..records import Attempt
-from ..wire import Json
+from offsite.shared.records.run_folder import Attempt
+from offsite.shared.wire import Json
 
 
 class Offer(NamedTuple):

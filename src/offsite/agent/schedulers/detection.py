@@ -8,10 +8,11 @@ import re
 import time
 from typing import NamedTuple, Optional
 
-from .. import files, host
-from ..errors import OffsiteError, UnreachableError, UsageError
-from ..tools import find_tool, run_tool
-from .commands import login_variables, slurm_is_set_up
+from offsite.shared import files, host
+from offsite.shared.errors import OffsiteError, UnreachableError, UsageError
+from offsite.shared.tools import find_tool, run_tool
+
+from .batch.commands import login_variables, slurm_is_set_up
 
 # The first word that `qstat` prints for an option that it does not know.
 GRID_ENGINE_VERSION = re.compile(r"(?m)^([SUA]?GE|OGS/GE|[OG]CS) \d")

@@ -6,10 +6,12 @@ import signal
 import time
 from typing import TYPE_CHECKING, Dict, List, Optional, Sequence
 
-from .. import claims, gpus, host, processes
-from ..errors import BusyError, OffsiteError
-from ..records import Attempt, make_end
-from ..wire import Json
+from offsite.agent.gpus import claims, nvidia
+from offsite.shared import host, processes
+from offsite.shared.errors import BusyError, OffsiteError
+from offsite.shared.records.run_folder import Attempt, make_end
+from offsite.shared.wire import Json
+
 from .base import Allocation, Offer, Scheduler, Sighting
 
 if TYPE_CHECKING:
@@ -69,7 +71,7 @@ class Direct(Scheduler):
         return _offer(cards, job, gpus or {"count": 1, "type": None})
 
     def expect_launch(self) -> None:
-        from .. import standby
+        from . import standby
 
         standby.prepare()
 
@@ -84,15 +86,15 @@ class Direct(Scheduler):
         return reserved
 
     def submit(self, attempts: Sequence[Attempt]) -> List[str]:
-        from .. import standby
+        from . import standby
 
         reserved = self.take_reserved()
         try:
             for attempt in attempts:
                 if attempt.spec["job"]["tmux"]:
-                    from .. import terminal
+                    from offsite.agent.runs import tmux
 
-                    terminal.open_session(attempt)
+                    tmux.open_session(attempt)
             dispatcher = standby.take()
             owner = processes.identify(dispatcher.process.pid)
             for attempt in attempts:
@@ -142,7 +144,7 @@ class Direct(Scheduler):
                         if claimed:
                             return claimed
                         cards = self._read()
-                        fitting = gpus.suitable(cards, spec["gpus"]["type"], spec["job"])
+                        fitting = nvidia.suitable(cards, spec["gpus"]["type"], spec["job"])
                         ticket = ticket or claims.Ticket(card["uuid"] for card in fitting)
                         why = "Waiting for GPUs: {}.".format(_offer(cards, spec["job"], spec["gpus"]).why)
                     except OffsiteError as error:
@@ -158,7 +160,7 @@ class Direct(Scheduler):
                 ticket.close()
 
     def explain_termination(self, attempt: Attempt) -> Json:
-        from ..cloud import shutdown
+        from offsite.backends.google.agent import shutdown
 
         message = "Something on the host ended offsite's supervisor: a shutdown, a logout or a kill."
         return shutdown.explanation(attempt) or make_end("lost", "terminated", message)
@@ -170,13 +172,13 @@ class Direct(Scheduler):
 
     def _read(self) -> List[Json]:
         # Short of the client's own limit, so that it is nvidia-smi that gets the blame.
-        return gpus.read_gpus(self.timeout * 0.9, self.target["gpu_busy_percent"])
+        return nvidia.read_gpus(self.timeout * 0.9, self.target["gpu_busy_percent"])
 
     def _try_to_claim(self, spec: Json, ticket: Optional[claims.Ticket]) -> Optional[Claimed]:
         request, force = spec["gpus"], spec["job"]["force"]
         if request is None or request["count"] == 0:
             return Claimed(None if request is None else [], [])
-        fitting = gpus.suitable(self._read(), request["type"], spec["job"])
+        fitting = nvidia.suitable(self._read(), request["type"], spec["job"])
         wanted = max(1, len(fitting)) if request["count"] == "all" else request["count"]
         queue = claims.listing()
 
@@ -222,7 +224,7 @@ class Direct(Scheduler):
 
 
 def _offer(cards: List[Json], job: Json, request: Json) -> Offer:
-    fitting = gpus.suitable(cards, request["type"], job)
+    fitting = nvidia.suitable(cards, request["type"], job)
     wanted = max(1, len(fitting)) if request["count"] == "all" else request["count"]
     indices = [card["index"] for card in fitting]
     if len(fitting) < wanted or (job["force"] and not set(job["gpu_ids"]).issubset(indices)):

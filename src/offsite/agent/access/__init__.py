@@ -1,0 +1,1 @@
+"""Commands and connections inside a live run."""

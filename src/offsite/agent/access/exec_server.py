@@ -1,0 +1,220 @@
+"""A visit: the process on a run's node that runs a command and opens connections for a client, and ends with it.
+
+Its stdin and stdout carry frames. The first holds the orders:
+  job         the attempt's `path`, `number` and `node`, or None for the bare machine
+  words       the command, or none to relay connections only; `variables` are added to the job's
+  size        [columns, rows] of a terminal for it, or None for pipes
+  holds       whether the run exists only for this visit
+  patience    seconds of silence after which the client counts as gone
+Then, besides those of relay.py:
+  from the client   {"connect": STREAM, "port": N}, {"size": ...}, {"interrupt": true}, {"leave": true}, {"alive": true}
+  to the client     {"ready": true}, {"refused": PORT}, and last {"exit": STATUS or None} or {"error": ...}
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import select
+import signal
+import socket
+import struct
+import subprocess
+import termios
+import threading
+import time
+from typing import Callable, List, Optional
+
+from offsite.agent.environments import Command
+from offsite.shared import files, host, processes
+from offsite.shared.errors import OffsiteError, as_error, encode_error
+from offsite.shared.relay import PIECE, STDERR, STDIN, STDOUT, Relay, in_background
+from offsite.shared.wire import Frame, FrameWriter, Json, read_frame
+
+from .live_job import LiveJob, has_ended, is_ending
+
+GREETING = b"offsite-visit-begins\n"
+LOOK_SECONDS = 0.5
+LEAVE_SECONDS = 3.0
+
+
+def main(arguments: List[str]) -> int:
+    source, sink = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    sink.write(b"\n" + GREETING)
+    visit = _Visit(lambda: read_frame(source), FrameWriter(sink))
+    try:
+        visit.tell({"exit": visit.run()})
+    except Exception as error:
+        visit.tell({"error": encode_error(as_error(error))})
+    os._exit(0)  # a thread is still reading
+
+
+class _Visit:
+    def __init__(self, read: Callable[[], Frame], writer: FrameWriter) -> None:
+        self._read, self._writer = read, writer
+        self._orders = read()[0]
+        self._relay = Relay(self.tell)
+        self._marker = {"OFFSITE_VISIT": files.unique_word()}
+        self._job: Optional[LiveJob] = None
+        self._process: Optional["subprocess.Popen[bytes]"] = None
+        self._terminal = -1
+        self._heard_at = time.monotonic()
+        self._finished = threading.Event()  # the command has ended, and all its output has been sent
+        self._left = False
+
+    def tell(self, message: Json, blob: bytes = b"") -> None:
+        with contextlib.suppress(OSError):
+            self._writer.write(message, blob)
+
+    def run(self) -> Optional[int]:
+        orders = self._orders
+        job = self._job = LiveJob(**orders["job"]) if orders["job"] else None
+        try:
+            if job and orders["holds"]:
+                in_background(lambda: self._keep_holding(job))
+            for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+                signal.signal(number, lambda *_: setattr(self, "_left", True))
+            processes.adopt_orphans()
+            if orders["words"]:
+                self._start(orders["words"])
+            else:
+                self.tell({"ready": True})
+            self._heard_at = time.monotonic()
+            in_background(self._listen)
+            return self._await_end()
+        finally:
+            if job and orders["holds"]:
+                job.release()
+
+    def _keep_holding(self, job: LiveJob) -> None:
+        while True:
+            job.renew()
+            time.sleep(LOOK_SECONDS)
+
+    def _await_end(self) -> Optional[int]:
+        job, process = self._job, self._process
+        while not self._finished.wait(LOOK_SECONDS):
+            is_silent = time.monotonic() - self._heard_at > self._orders["patience"]
+            if self._left or is_silent or (job and (not process or process.returncode is None) and job.is_over()):
+                self._hang_up()
+                break
+        code = process.returncode if process and self._finished.is_set() else None
+        status = 128 - code if code and code < 0 else code
+        if job and status in (None, 128 + signal.SIGKILL, 128 + signal.SIGTERM) and is_ending(job.attempt):
+            raise has_ended(job.attempt)
+        return status
+
+    def _start(self, words: List[str]) -> None:
+        size, variables = self._orders["size"], dict(self._orders["variables"], **self._marker)
+        if self._job:
+            command = self._job.command(words, variables, bool(size))
+        else:
+            command = Command(words, dict(os.environ, **variables))
+        if size:
+            self._terminal, device = os.openpty()
+            self._resize(size)
+            ours, theirs = [os.dup(self._terminal), self._terminal], [device] * 3
+        else:
+            pipes = [os.pipe()[::-1], os.pipe(), os.pipe()]
+            ours, theirs = [pipe[0] for pipe in pipes], [pipe[1] for pipe in pipes]
+        try:
+            process = self._process = subprocess.Popen(
+                command.words,
+                env=command.env,
+                stdin=theirs[0],
+                stdout=theirs[1],
+                stderr=theirs[2],
+                start_new_session=True,
+                preexec_fn=(lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0)) if size else None,
+            )
+        except OSError as error:
+            raise _cannot_run(command, error) from None
+        for descriptor in set(theirs):
+            os.close(descriptor)
+        self._relay.receive(STDIN, lambda piece: _write_all(ours[0], piece), lambda: os.close(ours[0]))
+        self.tell({"ready": True})
+        outputs = [self._send(stream, source, process) for stream, source in zip((STDOUT, STDERR), ours[1:])]
+
+        def finish() -> None:
+            process.wait()
+            for output in outputs:
+                output.join()
+            self._finished.set()
+
+        in_background(finish)
+
+    def _send(self, stream: int, source: int, process: "subprocess.Popen[bytes]") -> threading.Thread:
+        def read() -> bytes:
+            while True:
+                # What the command left in the background may keep its output open.
+                ended = process.returncode is not None
+                if select.select([source], [], [], 0.1)[0]:
+                    return os.read(source, PIECE)
+                if ended:
+                    return b""
+
+        return self._relay.send(stream, read)
+
+    def _listen(self) -> None:
+        try:
+            while True:
+                message, blob = self._read()
+                self._heard_at = time.monotonic()
+                self._relay.hear(message, blob)
+                if "leave" in message:
+                    return
+                if "connect" in message:
+                    self._connect(message["connect"], message["port"])
+                elif "size" in message:
+                    self._resize(message["size"])
+                elif "interrupt" in message:
+                    self._signal(signal.SIGINT)
+        except (EOFError, OSError):
+            pass
+        finally:
+            self._left = True
+
+    def _connect(self, stream: int, port: int) -> None:
+        for address in ("127.0.0.1", "::1", host.hostname()):
+            with contextlib.suppress(OSError):
+                connection = socket.create_connection((address, port), timeout=2)
+                connection.settimeout(None)
+                self._relay.carry(stream, connection)
+                return
+        for message in ({"refused": port}, {"drop": stream}, {"data": stream}):
+            self.tell(message)
+
+    def _resize(self, size: List[int]) -> None:
+        fcntl.ioctl(self._terminal, termios.TIOCSWINSZ, struct.pack("HHHH", size[1], size[0], 0, 0))
+
+    def _signal(self, number: int) -> None:
+        """The variable also finds those in a container, which a signal to its tool would not reach."""
+        processes.send(processes.family(self._marker, own_descendants=True), number)
+
+    def _hang_up(self) -> None:
+        """As on any terminal, what was started with nohup stays. It still ends with the run."""
+        if not self._process:
+            return
+        on_terminal = self._terminal >= 0
+        self._signal(signal.SIGHUP if on_terminal else signal.SIGTERM)
+        deadline = time.monotonic() + LEAVE_SECONDS
+        while self._process.returncode is None and time.monotonic() < deadline:
+            time.sleep(0.02)
+        if not on_terminal or self._process.returncode is None:
+            processes.kill_all(self._marker, own_descendants=True, patience=LEAVE_SECONDS)
+
+
+def _write_all(descriptor: int, data: bytes) -> None:
+    while data:
+        data = data[os.write(descriptor, data) :]
+
+
+def _cannot_run(command: Command, error: OSError) -> OffsiteError:
+    word = command.words[0]
+    if error.errno != errno.ENOENT:
+        hint = "Give it a #! line and chmod +x, or start it through its interpreter."
+        return OffsiteError("{} cannot be run.".format(word), error.strerror or "", hint, "not_executable")
+    hint = "Give the command as separate words, or as: bash -c 'COMMAND'." if " " in word else "Check the spelling."
+    evidence = "PATH is " + command.env.get("PATH", "")
+    return OffsiteError("{}: command not found.".format(word), evidence, hint, "command_not_found")

@@ -1,0 +1,90 @@
+"""What a visitor needs of a live attempt, on its node: its variables, its folder, its end and its lease."""
+
+import os
+import signal
+import time
+from typing import Dict, List
+
+from offsite.agent import environments
+from offsite.agent.attempt import command
+from offsite.shared import files, host, processes
+from offsite.shared.errors import BusyError, OffsiteError
+from offsite.shared.records.run_folder import Attempt, RunFolder, make_end
+
+HOLD_VARIABLE = "OFFSITE_HOLD_SECONDS"
+
+
+def is_ending(attempt: Attempt) -> bool:
+    return bool(attempt.end() or attempt.stop_requested() or os.path.exists(attempt.file("outcome.json")))
+
+
+def has_ended(attempt: Attempt) -> OffsiteError:
+    name = attempt.spec["name"]
+    fact = "Attempt {} of {} has ended.".format(attempt.number, name)
+    return OffsiteError(fact, "", "`offsite show {}` says why.".format(name), "run_ended")
+
+
+class LiveJob:
+    """`node` counts the nodes of a scheduler's allocation. On plain hosts each rank has records of its own."""
+
+    def __init__(self, path: str, number: int, node: int) -> None:
+        attempt = Attempt(RunFolder(path), number)
+        # A user's batch script has no part of offsite on its other nodes.
+        borrows = bool(node and attempt.spec["script"])
+        if node and not borrows:
+            attempt = Attempt(RunFolder(attempt.file(os.path.join("ranks", str(node)))), number)
+        self.attempt = attempt
+        self._keeper = (attempt.started() or {}).get("keeper") or {}
+        self._given = files.read_cache(attempt.file("given.json")) or {}
+        self._renew_at = time.monotonic() + 1
+        if self.is_over():
+            raise has_ended(attempt)
+        if not self._given:
+            raise BusyError("The job has not started on {} yet.".format(host.hostname()), "", "Try again.", "not_ready")
+        if not borrows:
+            self._inherit()
+
+    def command(self, words: List[str], more: Dict[str, str], terminal: bool) -> environments.Command:
+        """Also changes to the job's folder."""
+        attempt, values = self.attempt, self._given["values"]
+        os.chdir(attempt.spec["cwd"])
+        os.environ["PWD"] = attempt.spec["cwd"]
+        command.rescale(attempt, int(values["gpus"]))
+        variables = dict(command.variables_for(attempt, values, self._given["meeting"]), **more)
+        image = (attempt.status().get("environment") or {}).get("image")
+        if image:
+            variables["OFFSITE_IMAGE"] = image
+        return environments.enter(attempt, words, variables, terminal)
+
+    def is_over(self) -> bool:
+        return bool(self.attempt.end()) or processes.is_alive(self._keeper) is False
+
+    def renew(self) -> None:
+        """For a run that only holds an allocation. The supervisor passes the signal on, also into a container."""
+        if time.monotonic() >= self._renew_at:
+            self._renew_at = time.monotonic() + float(self.attempt.spec["job"]["env"][HOLD_VARIABLE]) / 10
+            processes.signal_if_alive(self.attempt.status()["supervisor"], signal.SIGUSR1)
+
+    def release(self) -> None:
+        self.attempt.request_stop(make_end("stopped", "released", "The session was closed."))
+        processes.signal_if_alive(self._keeper, signal.SIGUSR2)
+
+    def _inherit(self) -> None:
+        """The job got its variables from the keeper, which may have had a login shell and a scheduler behind it."""
+        if not processes.is_alive(self._keeper):
+            fact = "The run is on {}, and not on this host.".format(self._keeper.get("machine", "?").split()[0])
+            raise OffsiteError(fact, "", "Try again when that host answers.", "unreachable")
+        try:
+            with open("/proc/{}/environ".format(self._keeper["pid"]), "rb") as file:
+                pairs = [entry.partition(b"=") for entry in file.read().split(b"\0")]
+        except OSError:
+            pass  # without /proc, the host's own will do
+        else:
+            os.environ.clear()
+            os.environb.update({name: value for name, _, value in pairs if name})
+            host.restore_variables()
+        for name, value in self._given["adjusted"].items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

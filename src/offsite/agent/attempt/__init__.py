@@ -1,0 +1,1 @@
+"""The processes that run one attempt: dispatcher, keeper, supervisor, watchdog and runner."""

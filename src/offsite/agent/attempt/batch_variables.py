@@ -1,0 +1,117 @@
+"""Gives a batch script the variables that its scheduler would, on any target."""
+
+import os
+import re
+from typing import Dict, List, Mapping, Optional
+
+from offsite.agent.schedulers import PLAIN
+from offsite.shared import host
+from offsite.shared.commands.scheduler_options import directives_in
+from offsite.shared.records.run_folder import Attempt
+from offsite.shared.wire import Json
+
+from .local_srun import is_under_slurm, shared_folder
+
+FOLDER_VARIABLES = {"#SBATCH": "SLURM_SUBMIT_DIR", "#PBS": "PBS_O_WORKDIR"}
+OTHER_FOLDER_VARIABLES = ("SGE_O_WORKDIR", "LS_SUBCWD")  # Grid Engine's and LSF's
+_SLURM_LETTERS = {"-n": "--ntasks", "-J": "--job-name", "-c": "--cpus-per-task", "-G": "--gpus"}
+
+
+def marker_of_script(text: str) -> str:
+    """The scheduler that a batch script was written for."""
+    return "#SBATCH" if directives_in(text, "#SBATCH") else "#PBS"
+
+
+def variables(attempt: Attempt, gpu_count: int) -> Dict[str, str]:
+    """A scheduler's own values stand, and are repeated here so that they reach a container."""
+    spec = attempt.spec
+    folder = os.path.join(spec["work"], spec["subfolder"]) if "cwd" in spec["from_script"] else spec["cwd"]
+    folders = {name: os.path.normpath(folder) for name in (*FOLDER_VARIABLES.values(), *OTHER_FOLDER_VARIABLES)}
+    if not spec["script"]:
+        # Without it, `cd $SLURM_SUBMIT_DIR` goes home, and runs whatever lies there.
+        text = str([spec["command"], spec.get("excerpts")])
+        return {name: value for name, value in folders.items() if name in text}
+    marker = marker_of_script(spec["script_text"])
+    made = (_slurm if marker == "#SBATCH" else _pbs)(spec, attempt.number, gpu_count)
+    real = {name: os.environ[name] for name in made if name in os.environ and spec["scheduler"] != PLAIN}
+    found = real if marker == "#SBATCH" and spec["scheduler"] == "slurm" else dict(made, **real)
+    if "SLURM_ARRAY_TASK_ID" in spec["job"]["env"]:
+        found["SLURM_ARRAY_JOB_ID"] = real.get("SLURM_ARRAY_JOB_ID") or _number(spec["launch"], 0)
+    used = {name: value for name, value in folders.items() if name in spec["script_text"]}
+    return dict(found, **dict(used, **{FOLDER_VARIABLES[marker]: folders[FOLDER_VARIABLES[marker]]}))
+
+
+def unset_in_script(spec: Json, env: Mapping[str, str]) -> List[str]:
+    """The scheduler's variables that the script reads, with no default of its own, and that have no value here."""
+    text = re.sub(r"(?m)^\s*#.*|'[^'\n]*'|\\\$", "", spec["script_text"] or "")  # quoted ones are for srun's tasks
+    read = set(re.findall(r"\$\{?((?:SLURM|PBS)_\w+|TMPDIR)\b(?!:?[-=+?])", text))
+    return sorted(name for name in read if name not in env and name + "=" not in text)
+
+
+def _slurm(spec: Json, number: int, gpu_count: int) -> Dict[str, str]:
+    """As sbatch sets them. Lightning takes SLURM_NTASKS for a sign that srun starts its workers."""
+    job, node = spec["job"], host.hostname()
+    asked = {_SLURM_LETTERS.get(name, name): value for name, value in directives_in(spec["script_text"], "#SBATCH")}
+    nodes = int(re.split(r"\D", asked.get("--nodes") or asked.get("-N") or "1")[0] or 1)
+    tasks = int(asked.get("--ntasks-per-node") or -(-int(asked.get("--ntasks") or 1) // nodes))
+    total = tasks * job["nodes"] if asked.get("--ntasks") or asked.get("--ntasks-per-node") else None
+    found: Dict[str, object] = {
+        "JOB_ID JOBID": _number(spec["id"], number),
+        "ARRAY_JOB_ID": os.environ.get("SLURM_ARRAY_JOB_ID") if is_under_slurm(spec) else None,
+        "JOB_NAME": asked.get("--job-name") or spec["name"].partition("/")[0],
+        "JOB_NODELIST NODELIST SUBMIT_HOST": node,
+        "JOB_NUM_NODES NNODES": job["nodes"],
+        "NODEID": spec["rank"],
+        "PROCID": spec["rank"] * tasks,
+        "LOCALID": 0,
+        "NTASKS NPROCS": total,
+        "NTASKS_PER_NODE": asked.get("--ntasks-per-node"),
+        "TASKS_PER_NODE": tasks,
+        "CPUS_PER_TASK": job["cpus"] and max(1, job["cpus"] // tasks),
+        "CPUS_ON_NODE JOB_CPUS_PER_NODE": job["cpus"] or 1,
+        "MEM_PER_NODE": job["memory"] and job["memory"] // 2**20,
+        "GPUS_ON_NODE": gpu_count or None,
+        "GPUS_PER_NODE": gpu_count if "--gpus-per-node" in asked else None,
+        "GPUS": gpu_count * job["nodes"] if "--gpus" in asked else None,
+        "GPUS_PER_TASK": asked.get("--gpus-per-task") if gpu_count >= tasks else None,
+        "JOB_PARTITION": job["partition"],
+        "JOB_ACCOUNT": job["account"],
+    }
+    return dict(_spread("SLURM_", found), SLURMD_NODENAME=node)
+
+
+def _pbs(spec: Json, number: int, gpu_count: int) -> Dict[str, str]:
+    job, text = spec["job"], spec["script_text"]
+    name: Optional[str] = dict(directives_in(text, "#PBS")).get("-N")
+    cpus = job["cpus"] or 1
+    # Torque lists a node once for each core, and PBS Pro once for each MPI process.
+    written = re.search(r"(?m)^#PBS.*\b(?:(ppn)=|mpiprocs=(\d+))", text)
+    slots = (cpus if written.group(1) else int(written.group(2))) if written else 1
+    found: Dict[str, object] = {
+        "JOBID": "{}.offsite".format(_number(spec["id"], number)),
+        "JOBNAME": name or spec["name"].partition("/")[0],
+        "NODEFILE": _node_file(spec, slots) if "PBS_NODEFILE" in text else None,
+        "NUM_NODES": job["nodes"],
+        "NUM_PPN": cpus,
+        "NP": cpus * job["nodes"],
+        "NODENUM": spec["rank"],
+        "NGPUS": gpu_count or None,
+        "QUEUE O_QUEUE": job["partition"],
+        "O_HOME": os.path.expanduser("~"),
+        "O_HOST": host.hostname(),
+        "ENVIRONMENT": "PBS_BATCH",
+    }
+    return dict(_spread("PBS_", found), NCPUS=str(cpus))
+
+
+def _spread(prefix: str, found: Mapping[str, object]) -> Dict[str, str]:
+    return {prefix + name: str(value) for names, value in found.items() for name in names.split() if value is not None}
+
+
+def _number(word: str, offset: int) -> str:
+    """Above Slurm's highest id, so that a script's `scancel $SLURM_JOB_ID` can never hit a real job."""
+    return str(10**8 + int(word[:7], 16) + offset)
+
+
+def _node_file(spec: Json, slots: int) -> str:
+    return os.path.join(shared_folder(spec, {"nodes": (host.hostname() + "\n") * slots}), "nodes")

@@ -1,0 +1,160 @@
+"""The words and the variables that an attempt's job is started with."""
+
+import math
+import os
+import re
+import shlex
+from typing import Dict, List, Optional
+
+from offsite.agent.runs.spec import DEFAULT_GRACE, grace_of, marker_of, starts_own_tasks
+from offsite.shared.commands import launchers
+from offsite.shared.commands.placeholders import fill_shell, fill_text, fill_words
+from offsite.shared.commands.torchrun import shell_under_torchrun, words_under_torchrun
+from offsite.shared.errors import OffsiteError
+from offsite.shared.records.run_folder import Attempt, read_secrets
+from offsite.shared.records.work_folder import git_variables
+from offsite.shared.wire import Json
+
+MASK = launchers.MASK
+RESUME_ARGS = "{{resume_args}}"
+# After SIGTERM, torchrun kills its workers in 30 s unless this says otherwise.
+SHUTDOWN_TIMEOUT = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
+
+
+def values_for(spec: Json, number: int, gpu_count: int, checkpoint: Optional[str]) -> Dict[str, str]:
+    values = dict(names_for(spec, number), gpus=str(gpu_count), checkpoint=checkpoint or "")
+    if config_path(spec):
+        values["config"] = config_path(spec)
+    return values
+
+
+def config_path(spec: Json) -> str:
+    if spec["config_text"] is not None:
+        return os.path.join(spec["output"], "offsite-trial.json")
+    return os.path.join(spec["work"], spec["config"]) if spec["config"] else ""
+
+
+def variables_for(attempt: Attempt, values: Dict[str, str], meeting: Optional[Json] = None) -> Dict[str, str]:
+    """offsite's variables, then the user's. `meeting` is rank 0's `address` and `port`, once they are known."""
+    spec, job = attempt.spec, attempt.spec["job"]
+    variables = dict(
+        marker_of(spec, attempt.number),
+        OFFSITE_RUN=spec["name"],
+        OFFSITE_ATTEMPT=str(attempt.number),
+        OFFSITE_OUTPUT_DIR=spec["output"],
+        OFFSITE_GPUS=values["gpus"],
+        OFFSITE_NODES=str(job["nodes"]),
+        OFFSITE_NODE_RANK=str(spec["rank"]),
+        PYTHONUNBUFFERED="1",
+        **git_variables(spec),
+    )
+    if meeting:
+        variables.update(_meeting_variables(attempt, int(values["gpus"]), meeting))
+    if grace_of(job) > DEFAULT_GRACE and SHUTDOWN_TIMEOUT not in os.environ:
+        variables[SHUTDOWN_TIMEOUT] = str(math.ceil(grace_of(job)))
+    if spec["script"] or re.search(r"_SUBMIT_DIR|_O_WORKDIR|_SUBCWD", str([spec["command"], spec.get("excerpts")])):
+        from . import batch_variables
+
+        variables.update(batch_variables.variables(attempt, int(values["gpus"])))
+        # Only the first call, before the ranks have met, so that it is said once.
+        unset = [] if meeting else batch_variables.unset_in_script(spec, {**os.environ, **variables, **job["env"]})
+        if unset:
+            attempt.note("The script reads {}, which this target does not set.".format(", ".join(unset)))
+    own = dict({name: fill_text(value, values) for name, value in job["env"].items()}, **read_secrets(attempt))
+    if spec["gpus"] is not None:
+        own.pop(MASK, None)  # it would point at GPUs that others have claimed
+    resumable = job["checkpoint"] or job["resume_args"] or spec["last_attempt"] > spec["first_attempt"]
+    if resumable and meeting and attempt.number > 1 and spec["rank"] == 0:
+        from . import wandb_runs
+
+        variables.update(wandb_runs.variables(attempt, dict(os.environ, **own)))
+    return dict(variables, **own)
+
+
+def _meeting_variables(attempt: Attempt, gpu_count: int, meeting: Json) -> Dict[str, str]:
+    """Where the job's processes find each other. torchrun takes its defaults from PET_*, and ignores MASTER_PORT."""
+    spec, nodes = attempt.spec, attempt.spec["job"]["nodes"]
+    hosts = (attempt.started() or {}).get("hosts") or []
+    runs_once = starts_own_tasks(spec) and len(hosts) > 1
+    address, port = hosts[0] if runs_once else meeting["address"], str(meeting["port"])
+    variables = {"MASTER_ADDR": address, "MASTER_PORT": port}
+    if nodes > 1 and not runs_once:
+        variables["NODE_RANK"] = str(spec["rank"])  # Lightning's
+    if spec["script"]:
+        return variables
+    # The tasks of one srun all get the same variables, so torchrun has to hand out the ranks itself.
+    ranking = {"PET_RDZV_BACKEND": "c10d", "PET_RDZV_ENDPOINT": address + ":" + port}
+    return dict(
+        variables,
+        PET_NPROC_PER_NODE=str(max(1, gpu_count)),
+        PET_NNODES=str(nodes),
+        PET_MASTER_ADDR=address,
+        PET_MASTER_PORT=port,
+        PET_RDZV_ID="{}-{}".format(spec["id"], attempt.number),
+        **(ranking if runs_once else {"PET_NODE_RANK": str(spec["rank"])}),
+    )
+
+
+def rescale(attempt: Attempt, gpu_count: int) -> List[str]:
+    """Multiplies `scale_with_gpus` by how many times more GPUs there are than at first. Edits the spec in memory."""
+    spec, job = attempt.spec, attempt.spec["job"]
+    total = max(1, gpu_count) * job["nodes"]
+    earlier = (Attempt(attempt.run, number).status().get("gpu_total") for number in attempt.run.numbers())
+    original = next(filter(None, earlier), total)
+    notices = []
+    for name in job["scale_with_gpus"] if total != original else ():
+        for table in (table for table in (job["env"], spec["vars"]) if name in table):
+            before, table[name] = table[name], _multiply(name, table[name], total / original)
+            notices.append("On {} GPUs, not {}: {} is {}, not {}.".format(total, original, name, table[name], before))
+    return notices
+
+
+def words_for(spec: Json, values: Dict[str, str], meeting: Optional[Json] = None) -> List[str]:
+    words = _filled_command(spec, values, meeting)
+    script_lines = "\n".join((spec.get("excerpts") or {}).values()) if spec["script"] else ""
+    if spec.get("calls_srun") or re.search(r"\b(srun|scontrol)\b", script_lines):
+        from .local_srun import with_srun
+
+        return with_srun(spec, words)
+    return words
+
+
+def _filled_command(spec: Json, values: Dict[str, str], meeting: Optional[Json]) -> List[str]:
+    job = spec["job"]
+    allocated = None if spec["gpus"] is None else int(values["gpus"])
+    command = launchers.fitted(spec["command"], allocated, meeting["port"] if meeting else None)
+    resume_args = job["resume_args"] if values["checkpoint"] or not job["checkpoint"] else None
+    if not job["checkpoint"] and values["attempt"] == "1":
+        resume_args = None
+    spread = job["launcher"] == "torchrun" and (int(values["gpus"]) > 1 or job["nodes"] > 1)
+    if isinstance(command, str):
+        more = resume_args if isinstance(resume_args, str) else " ".join(map(shlex.quote, resume_args or []))
+        command = (
+            command.replace(RESUME_ARGS, more) if RESUME_ARGS in command else "{} {}".format(command.rstrip(), more)
+        )
+        if spread:
+            command = shell_under_torchrun(command)
+        return ["bash", "-c", fill_shell(command, values, spec["words"])]
+    more_words = shlex.split(resume_args) if isinstance(resume_args, str) else resume_args or []
+    lists = dict(spec["words"], resume_args=fill_words(more_words, values, spec["words"]))
+    words = fill_words(
+        command if any(RESUME_ARGS in word for word in command) else [*command, RESUME_ARGS], values, lists
+    )
+    return words_under_torchrun(words) if spread else words
+
+
+def _multiply(name: str, text: str, factor: float) -> str:
+    def scaled(cell: str) -> str:
+        value = round(float(cell) * factor, 12)
+        return str(int(value)) if cell.strip().isdigit() and value.is_integer() else repr(value)
+
+    try:
+        return ",".join(map(scaled, text.split(",")))
+    except ValueError:
+        hint = "scale_with_gpus takes variables that hold a number, or numbers with commas between."
+        raise OffsiteError("{} cannot be scaled.".format(name), "its value is " + text, hint, "bad_scale") from None
+
+
+def names_for(spec: Json, number: int) -> Dict[str, str]:
+    own = {"name": spec["name"], "id": spec["id"], "attempt": str(number), "output": spec["output"]}
+    return dict({name: fill_text(value, own) for name, value in spec["vars"].items()}, **own)

@@ -1,0 +1,75 @@
+"""Starts the runs of one launch on a plain host, in order. However many wait, they cost this one process."""
+
+import contextlib
+import importlib
+import os
+import signal
+import socket
+from typing import List, Optional, Set
+
+from offsite.agent.lifecycle import crashes
+from offsite.agent.schedulers import scheduler_of, standby
+from offsite.agent.schedulers.base import Allocation
+from offsite.agent.schedulers.direct import Claimed
+from offsite.shared import processes
+from offsite.shared.records.run_folder import Attempt, RunFolder
+
+from . import keeper
+
+
+def main(arguments: List[str]) -> int:
+    signal.signal(signal.SIGHUP, lambda *_: None)
+    _import_ahead()
+    orders, claims = standby.await_orders()
+    if orders is None:
+        return 0
+    turns = orders["turns"]
+    sockets = [socket.socket(socket.AF_UNIX, fileno=descriptor) for descriptor in claims]
+    reserved: Optional[Allocation] = orders["reserved"] and Claimed(orders["reserved"]["cards"], sockets)
+    keepers: Set[int] = set()
+    for position, (path, number, launch) in enumerate(turns):
+        attempt = Attempt(RunFolder(path), number)
+        allocation, reserved = reserved, None
+        try:
+            if keeper.belongs_to(attempt, launch) and not attempt.started():
+                # Trials that claim no GPUs have nothing else to keep them from all starting at once.
+                claims_gpus = (attempt.spec["gpus"] or {}).get("count")
+                limit = attempt.spec["job"]["parallel"] or (len(turns) if claims_gpus else 1)
+                keepers.difference_update(processes.reap())
+                while len(keepers) >= limit:
+                    keepers.discard(os.wait()[0])
+                allocation = allocation or scheduler_of(attempt.spec).allocate(attempt)
+                if allocation and position == len(turns) - 1 and not keepers:
+                    return keeper.keep(attempt, allocation)
+                if allocation:
+                    keepers.add(_fork_keeper(attempt, allocation))
+        except Exception as error:
+            crashes.end_attempt(attempt, error)
+        if allocation:
+            allocation.release()
+    return 0
+
+
+def _import_ahead() -> None:
+    """What every run needs between its orders and its command."""
+    for module in ("offsite.shared.tree.snapshots", "offsite.shared.tree.layout", "ctypes", "fcntl"):
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module)
+
+
+def _fork_keeper(attempt: Attempt, allocation: Allocation) -> int:
+    """Returns once the keeper is on record, so that the attempt is never without a live owner."""
+    on_record, announce = os.pipe()
+    pid = os.fork()
+    if pid == 0:
+        try:
+            os.close(on_record)
+            keeper.keep(attempt, allocation, lambda: os.close(announce))
+        except Exception as error:
+            crashes.record(error)
+        finally:
+            os._exit(0)
+    os.close(announce)
+    os.read(on_record, 1)
+    os.close(on_record)
+    return pid

@@ -1,0 +1,170 @@
+"""Holds an attempt's allocation, and cleans up after it whatever becomes of its supervisor."""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import time
+from typing import Callable, List, Optional, Set
+
+from offsite.agent.lifecycle import crashes, ending
+from offsite.agent.schedulers import scheduler_of
+from offsite.agent.schedulers.base import Allocation
+from offsite.shared import agent_log, files, host, processes
+from offsite.shared.errors import OffsiteError, as_error, internal_error
+from offsite.shared.records.run_folder import Attempt, RunFolder, make_end
+from offsite.shared.wire import Json
+
+from . import rank_group, supervisor, watchdog
+
+SAMPLE_SECONDS = 30.0
+PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+FAULTS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
+
+
+def keeper_command(run_path: str, number: str, launch: str) -> List[str]:
+    """What a job script execs. The last three words are these arguments, so a script may compute them."""
+    return host.agent_command("offsite.agent.attempt.keeper", run_path, number, launch)
+
+
+def main(arguments: List[str]) -> int:
+    for number in (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda *_: None)
+    path, wanted, launch = arguments
+    attempt = _await_turn(RunFolder(path), int(wanted), launch)
+    if attempt is None:
+        return 0
+    try:
+        allocation = scheduler_of(attempt.spec).allocate(attempt)
+    except Exception as error:
+        crashes.end_attempt(attempt, error)
+        return 1
+    return keep(attempt, allocation) if allocation else 0
+
+
+def belongs_to(attempt: Attempt, launch: str) -> bool:
+    """False if the launch was undone, or the run removed."""
+    try:
+        return bool(attempt.spec["launch"] == launch)
+    except OffsiteError:
+        return False
+
+
+def keep(attempt: Attempt, allocation: Allocation, on_record: Optional[Callable[[], None]] = None) -> int:
+    """Runs the attempt, and those after it unless the scheduler does. Returns a status for the scheduler."""
+    try:
+        crashes.hide_secrets(attempt)
+        return _keep(attempt, allocation, on_record)
+    except Exception as error:
+        crashes.end_attempt(attempt, error)
+        return 1
+
+
+def _keep(attempt: Attempt, allocation: Allocation, on_record: Optional[Callable[[], None]]) -> int:
+    scheduler = scheduler_of(attempt.spec)
+    processes.adopt_orphans()
+    meeting = rank_group.Meeting(attempt.spec, allocation)
+    while True:
+        owner = {"keeper": processes.identify(), "hosts": allocation.hosts, "job_id": allocation.job_id}
+        ours = attempt.claim_start(
+            dict(owner, gpu_ids=allocation.gpu_ids, gpu_uuids=allocation.gpu_uuids, **meeting.card)
+        )
+        if on_record:
+            on_record()
+            on_record = None
+        if not ours:
+            return 0
+        guard = watchdog.start(attempt)
+        fallback = _supervised(attempt, allocation, meeting)
+        ending.clear_node(attempt, own_descendants=True)  # which kills the watchdog too
+        guard.communicate()
+        # Ranks that gave their GPUs back between attempts might never all hold them again.
+        holds_on = meeting.size > 1 and ending.outcome(attempt, fallback)["next"]
+        if not holds_on:
+            allocation.release()
+        end = ending.conclude(attempt, fallback)
+        if not end["next"] or scheduler.queues_attempts:
+            return int(end["exit_code"] or (0 if end["state"] == "succeeded" else 1))
+        attempt = attempt.follow_on()
+        renewed = allocation if holds_on else scheduler.allocate(attempt)
+        if renewed is None:
+            return 0
+        allocation = renewed
+
+
+def _await_turn(run: RunFolder, number: int, launch: str) -> Optional[Attempt]:
+    """A job that was queued to follow another runs only if that one's end warrants it."""
+    earlier = [Attempt(run, n) for n in run.numbers() if n <= number]
+    if not earlier or not belongs_to(earlier[-1], launch):
+        return None
+    attempt = earlier[-1]
+    while attempt.number < number:
+        if not _await_end(attempt)["next"]:
+            return None
+        attempt = attempt.follow_on()
+    return attempt
+
+
+def _await_end(attempt: Attempt) -> Json:
+    """For the job that follows it. Someone else may be copying the results, which must not change meanwhile."""
+    explanation = attempt.end() or crashes.explain(attempt) or _disappearance(attempt)
+    while True:
+        end = attempt.end() or ending.conclude_vanished(attempt, explanation)
+        if end:
+            return end
+        time.sleep(1)
+
+
+def _disappearance(attempt: Attempt) -> Optional[Json]:
+    try:
+        return scheduler_of(attempt.spec).explain_disappearance(attempt)
+    except OffsiteError:
+        return None
+
+
+def _supervised(attempt: Attempt, allocation: Allocation, meeting: rank_group.Meeting) -> Json:
+    """Returns the end to record if the supervisor has written none."""
+    stop = attempt.stop_requested()
+    if stop:
+        return stop
+    try:
+        ranks = meeting.start_ranks(attempt)
+    except Exception as error:
+        return ending.failure(as_error(error))
+    # Each sees the other's death as the end of a pipe.
+    keeper_alive, keeper_holds = os.pipe()
+    supervisor_alive, supervisor_holds = os.pipe()
+    signal.pthread_sigmask(signal.SIG_BLOCK, PASSED_ON)
+    pid = os.fork()
+    if pid == 0:
+        try:
+            os.close(keeper_holds)
+            os.close(supervisor_alive)
+            supervisor.supervise(attempt, allocation, meeting, keeper_alive, supervisor_holds)
+        except Exception as error:
+            os.write(supervisor_holds, files.json_bytes(ending.failure(as_error(error))))
+        finally:
+            os._exit(0)
+    os.close(keeper_alive)
+    os.close(supervisor_holds)
+    previous = {number: signal.signal(number, lambda n, _: processes.send([pid], n)) for number in PASSED_ON}
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, PASSED_ON)
+    reported: Set[str] = set()
+    while not select.select([supervisor_alive], [], [], SAMPLE_SECONDS)[0]:
+        from offsite.agent.gpus.usage import sample_gpus
+
+        sample_gpus(attempt, allocation.gpu_uuids, reported)
+    last_words = os.read(supervisor_alive, 2**16)
+    for number in previous:
+        signal.signal(number, lambda *_: None)
+    _, status = os.waitpid(pid, 0)
+    os.close(keeper_holds)
+    os.close(supervisor_alive)
+    rank_group.await_ranks(ranks)
+    with contextlib.suppress(ValueError):
+        return dict(json.loads(last_words.decode()))
+    if os.WIFSIGNALED(status) and os.WTERMSIG(status) in FAULTS:
+        evidence = "The run's supervisor died of {}.".format(signal.Signals(os.WTERMSIG(status)).name)
+        return ending.failure(internal_error(evidence, agent_log.current()))
+    return make_end("lost", "supervisor_killed", "The run's supervisor was killed, so its processes were ended.")

@@ -1,0 +1,158 @@
+"""The process that becomes the job: lays out the work folder, prepares the environment, then execs the command.
+
+It tells the supervisor `ready` or `failed` in lines of JSON, and waits for the word to go. Being the job's own
+process, it is stopped and timed like the job.
+"""
+
+import errno
+import json
+import os
+import signal
+import socket
+import sys
+from typing import Dict, List, NoReturn, Optional
+
+from offsite.agent import environments
+from offsite.agent.lifecycle.ending import failure
+from offsite.agent.results.checkpoints import checkpoint_to_resume
+from offsite.agent.runs.spec import marker_of
+from offsite.agent.schedulers.base import Allocation
+from offsite.shared import files, processes
+from offsite.shared.commands.placeholders import fill_text
+from offsite.shared.errors import OffsiteError, as_error
+from offsite.shared.records.run_folder import Attempt, read_secrets
+
+from . import command
+
+LEAST_FREE_BYTES = 2**20
+
+
+def become_job(
+    attempt: Attempt, allocation: Allocation, line: socket.socket, output: int, shares_work: bool
+) -> NoReturn:
+    """`output` is the log, or a terminal."""
+    try:
+        _run(attempt, allocation, line, output, shares_work)
+    except BaseException as error:
+        end = failure(as_error(error))
+        end["exit_code"] = {"command_not_found": 127, "not_executable": 126}.get(end["reason"])
+        line.sendall(files.json_bytes({"failed": end}))
+    finally:
+        os._exit(1)
+
+
+def _run(attempt: Attempt, allocation: Allocation, line: socket.socket, output: int, shares_work: bool) -> None:
+    spec = attempt.spec
+    _detach(attempt)
+    os.environ.update(marker_of(spec, attempt.number))
+    notices = command.rescale(attempt, allocation.gpu_count)
+    if spec["gpus"] is not None and command.MASK in {*spec["job"]["env"], *read_secrets(attempt)}:
+        notices.append("Your {} is ignored, because the GPUs are allocated. Use --gpu-ids.".format(command.MASK))
+    if not shares_work:
+        for notice in notices:
+            attempt.note(notice)
+        _lay_out(attempt)
+    try:
+        os.chdir(spec["cwd"])
+    except OSError as error:
+        raise OffsiteError("The job's folder is missing.", str(error), "Check `cwd`.", "no_folder") from None
+
+    inherited = dict(os.environ, PWD=spec["cwd"])
+    allocation.adjust(inherited)
+    values = command.values_for(spec, attempt.number, allocation.gpu_count, None)
+    if spec["config_text"] is not None and not shares_work:
+        escaped = {name: json.dumps(value)[1:-1] for name, value in values.items()}
+        files.replace_bytes(command.config_path(spec), fill_text(spec["config_text"], escaped).encode(), sync=False)
+    context = environments.Context(attempt, inherited, allocation.gpu_ids, allocation.gpu_uuids)
+    environment = environments.prepare(context, command.variables_for(attempt, values))
+
+    line.sendall(files.json_bytes({"ready": {"checkpoint": checkpoint_to_resume(attempt)}}))
+    go = json.loads(line.makefile("rb").readline().decode())
+    values["checkpoint"] = go["checkpoint"] or ""
+    if go["checkpoint"] and spec["job"]["resume_args"] and spec["rank"] == 0:
+        attempt.note("Resuming from {}.".format(go["checkpoint"]))
+    # For `exec` and `shell`, which take the rest from the keeper's own variables. No secret is among these.
+    changed = (name for name in {*inherited, *os.environ} if inherited.get(name) != os.environ.get(name))
+    given = {"values": values, "meeting": go, "adjusted": {name: inherited.get(name) for name in changed}}
+    files.replace_json(attempt.file("given.json"), given, sync=False)
+    terminal = os.isatty(output)
+    words = command.words_for(spec, values, go)
+    words, env = environment.wrap(words, command.variables_for(attempt, values, go), terminal)
+    _hand_over_streams(output, terminal, spec["job"]["warn_signal"])
+    for descriptor in allocation.descriptors:
+        os.set_inheritable(descriptor, True)
+    _execute(words, env)
+
+
+def _detach(attempt: Attempt) -> None:
+    signal.set_wakeup_fd(-1)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGCHLD, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_DFL)
+    os.setsid()
+    processes.end_with_parent()
+    notes = os.open(attempt.notes, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+    for source, descriptor in ((os.open(os.devnull, os.O_RDONLY), 0), (notes, 1), (notes, 2)):
+        os.dup2(source, descriptor)
+
+
+def _lay_out(attempt: Attempt) -> None:
+    from offsite.shared.tree import snapshots
+
+    spec = attempt.spec
+    if attempt.number > 1:
+        from offsite.agent.results import listing
+
+        if listing.has_vanished(spec, attempt.run.path):
+            attempt.note("The work folder {} had gone, and is made anew.".format(spec["work"]))
+    if spec["snapshot"]:
+        snapshots.lay_out(spec["store"], spec["snapshot"], spec["work"], attempt.run.path, attempt.note)
+        if not spec["job"]["cwd"]:
+            os.makedirs(spec["cwd"], exist_ok=True)  # the subfolder may hold no file that was sent
+    if spec["data"]:
+        from offsite.shared.tree import data
+
+        data.link_data(spec, attempt.note)
+    if spec["archive"] and spec["rank"] == 0:
+        from offsite.agent.results import listing
+
+        listing.restore(spec, attempt.run.path, attempt.note)
+    os.makedirs(spec["output"], exist_ok=True)
+    free = files.free_bytes(spec["output"])
+    if free is not None and free < LEAST_FREE_BYTES:
+        raise OSError(errno.ENOSPC, "No space left for results", spec["output"])
+
+
+def _hand_over_streams(output: int, terminal: bool, warn_signal: Optional[str]) -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    for descriptor in (0, 1, 2) if terminal else (1, 2):
+        os.dup2(output, descriptor)
+    if terminal:
+        import fcntl
+        import termios
+
+        fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+    # Python ignores these, and the job would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    # As under nohup. A shutdown sends it right after SIGTERM, and it would kill a job that has begun to save.
+    if warn_signal != "SIGHUP":  # a shell cannot trap a signal that it was started ignoring
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+
+
+def _execute(words: List[str], env: Dict[str, str]) -> None:
+    try:
+        os.execvpe(words[0], words, env)
+    except FileNotFoundError:
+        evidence = "PATH is " + env.get("PATH", "")
+        hint = "Check the spelling, or name the job's environment with `venv`, `conda`, `modules` or `python`."
+        if os.path.isfile(words[0]) and "/" in words[0]:
+            with open(words[0], "rb") as script:
+                evidence = "its first line is {!r}".format(script.readline(200).decode("utf-8", "replace"))
+            hint = "Name an interpreter that the host has, and save the script with LF line ends."
+        elif " " in words[0]:
+            hint = "Give the command as separate words, or as: bash -c 'COMMAND'."
+        raise OffsiteError("{}: command not found.".format(words[0]), evidence, hint, "command_not_found") from None
+    except OSError as error:
+        hint = "Give it a #! line and chmod +x, or start it through its interpreter."
+        raise OffsiteError("{} cannot be run.".format(words[0]), error.strerror or "", hint, "not_executable") from None

@@ -1,0 +1,383 @@
+"""Watches one attempt on one node: starts the job, times it, ends it, and says how it ended."""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import socket
+import time
+from typing import TYPE_CHECKING, Dict, List, Optional, Set
+
+from offsite.agent import environments
+from offsite.agent.lifecycle import ending
+from offsite.agent.runs.spec import grace_of
+from offsite.agent.schedulers import scheduler_of
+from offsite.agent.schedulers.base import Allocation
+from offsite.agent.schedulers.batch.listing import end_by
+from offsite.shared import files, processes
+from offsite.shared.errors import as_error
+from offsite.shared.logs.lines import NameFinder, why_it_failed
+from offsite.shared.records.run_folder import Attempt, make_end, read_secrets
+from offsite.shared.wire import Json
+
+from . import rank_group, runner
+
+if TYPE_CHECKING:
+    from offsite.agent.runs.tmux import Terminal
+
+SIGNALS = (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCONT)
+IDLE_SECONDS, ENDING_SECONDS = 1.0, 0.05
+LEFTOVER_GRACE = 5.0
+CANCEL_SECONDS = 5.0
+NEVER = float("inf")
+RAISED = "The scheduler allows the job more time than was asked for, so its limit applies."
+
+
+def supervise(
+    attempt: Attempt, allocation: Allocation, meeting: rank_group.Meeting, keeper_alive: int, to_keeper: int
+) -> None:
+    processes.adopt_orphans()
+    try:
+        end = _Watch(attempt, allocation, meeting, keeper_alive, to_keeper).run()
+    except Exception as error:
+        end = ending.failure(as_error(error))
+    with contextlib.suppress(OSError):  # on a full disk the keeper still hears it
+        files.replace_json(attempt.file("outcome.json"), end, sync=False)
+    try:
+        os.write(to_keeper, files.json_bytes(end))
+    except BrokenPipeError:
+        ending.clear_node(attempt, own_descendants=True)
+        allocation.release()
+        ending.conclude(attempt, dict(end, next=False))
+
+
+class _Watch:
+    def __init__(
+        self, attempt: Attempt, allocation: Allocation, meeting: rank_group.Meeting, keeper_alive: int, to_keeper: int
+    ) -> None:
+        self.attempt, self.allocation = attempt, allocation
+        self.job: Json = attempt.spec["job"]
+        self.keeper_alive: Optional[int] = keeper_alive
+        self.to_keeper = to_keeper
+        self.signals = _signal_pipe()
+        self.log = os.open(attempt.log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        files.write_new(attempt.file("reserve"), bytes(16384), sync=False)
+        total = max(1, allocation.gpu_count) * self.job["nodes"]
+        attempt.update_status(state="preparing", supervisor=processes.identify(), gpu_total=total, message=None)
+        self.gang = meeting.join(attempt, self.log)
+        self.terminal: Optional[Terminal] = None
+        if self.job["tmux"]:
+            from offsite.agent.runs import tmux
+
+            self.terminal = tmux.Terminal(attempt, self.log)
+        self.wandb = NameFinder(attempt.log)
+        self.news: Json = {}  # for the status file
+        self.pid = 0
+        self.line: Optional[socket.socket] = None
+        self.heard = b""
+        self.running = False
+        self.exit_code: Optional[int] = None
+        self.end: Optional[Json] = None  # set once it is clear that the attempt ends, and why
+        self.asked: Set[int] = set()
+        self.warned = False
+        self.warned_by_scheduler = False
+        self.steps_are_told = False
+        self.time_is_up = False
+        self.turn_at = time.monotonic()
+        self.suspended = 0.0  # seconds, which the scheduler does not count
+        self.ask_at = self.limit_at = self.term_at = self.kill_at = self.kill_leftovers_at = NEVER
+        self._set_time_limit(None)
+
+    def run(self) -> Json:
+        while not self._is_over():
+            if not self.pid and not self.end and self.gang.may_prepare():
+                self._start_runner()
+            self._wait()
+            self._decide()
+            self._signal()
+        if self.terminal:
+            self.terminal.close()
+        self._report()
+        assert self.end
+        own = dict(self.end, exit_code=self.exit_code) if self.end["exit_code"] is None and self.running else self.end
+        return self.gang.part(ending.with_verdict(self.attempt, own))
+
+    def _is_over(self) -> bool:
+        if self.end is None:
+            return False
+        if time.monotonic() >= self.kill_at:
+            processes.send(processes.descendants(processes.table(), os.getpid()), signal.SIGKILL)
+            return True
+        done = (self.exit_code is not None or not self.pid) and not self._tops(processes.table())
+        return done and self.gang.may_part(self.end)
+
+    def _start_runner(self) -> None:
+        self.line, theirs = socket.socketpair()
+        self.pid = os.fork()
+        if self.pid == 0:
+            os.close(self.to_keeper)
+            self.line.close()
+            output = self.terminal.job_side if self.terminal else self.log
+            runner.become_job(self.attempt, self.allocation, theirs, output, self.gang.shares_work)
+        theirs.close()
+
+    def _wait(self) -> None:
+        sources = [self.signals, *self.gang.descriptors(), *(self.terminal.descriptors() if self.terminal else [])]
+        preemption = None if self.end else self.allocation.preemption_descriptor()
+        sources += [source for source in (self.keeper_alive, self.line and self.line.fileno(), preemption) if source]
+        pause = ENDING_SECONDS if self.end and self.end["state"] != "succeeded" else min(IDLE_SECONDS, self.gang.tick)
+        if not self.time_is_up:
+            pause = min(pause, max(0.0, self.limit_at - time.monotonic()))
+        due = [at - time.monotonic() for at in (self.ask_at, self.term_at, self.kill_at)]
+        ready = select.select(sources, [], [], min([pause, *(wait for wait in due if wait > 0)]))[0]
+        if self.terminal:
+            self.terminal.relay(ready)
+        if self.line and self.line.fileno() in ready:
+            self._hear_runner()
+        if self.keeper_alive in ready:
+            self.keeper_alive = None
+            self._end_by(make_end("lost", "supervisor_killed", "The run's keeper was killed, so the job was ended."), 0)
+        if preemption in ready:
+            self._hear_scheduler()
+        self.gang.listen(ready)
+
+    def _hear_runner(self) -> None:
+        assert self.line
+        data = self.line.recv(2**16)
+        if not data:  # closed by the exec
+            self.line.close()
+            self.line = None
+            if not self.end and self.gang.has_started:
+                self.running = True
+                self.news.update(state="running", running_at=time.time(), deadline=self._deadline())
+        *lines, self.heard = (self.heard + data).split(b"\n")
+        for message in (json.loads(line.decode()) for line in lines):
+            if "failed" in message:
+                self._end_by(message["failed"], 0)
+            else:
+                self.gang.is_ready(message["ready"]["checkpoint"])
+
+    def _decide(self) -> None:
+        looked_at = time.monotonic()  # first, since what follows can stall while the command ends in time
+        code = processes.reap().get(self.pid)
+        if code is not None:
+            self.exit_code = code
+            while self.line and select.select([self.line], [], [], 0)[0]:
+                self._hear_runner()
+            if not self.end and scheduler_of(self.attempt.spec).queues_attempts:
+                time.sleep(0.2)  # a scheduler signals every process, and the job may be quicker to die than we to hear
+        received = self._received()
+        self._follow_scheduler(was_continued=signal.SIGCONT in received)
+        if files.exists_now(self.attempt.file("end.json")):
+            # The attempt has been given up for lost, so the next may already be running.
+            self._end_by(make_end("lost", "given_up", "The attempt's end had already been recorded."), 0)
+            self.kill_at = time.monotonic()
+        stop = self.attempt.stop_requested()
+        if stop:
+            self._end_by(stop, grace_of(self.job))
+        is_signalled_step = signal.SIGTERM in received and self.attempt.spec["rank"] > 0
+        if (is_signalled_step or (self.gang.verdict or {}).get("state") == "preempted") and not self.end:
+            self._hear_scheduler()  # every rank has the whole grace, whichever hears of it first
+        if received & {signal.SIGTERM, signal.SIGINT} and not self.end:
+            self._end_by(scheduler_of(self.attempt.spec).explain_termination(self.attempt), grace_of(self.job))
+        if self.terminal and self.terminal.abandoned:
+            self._end_by(make_end("stopped", "tmux_closed", "Its tmux session was closed."), grace_of(self.job))
+        if code is not None and not self.end:
+            self._hear_scheduler()  # which may be why it exited, whatever its status
+        if self.gang.time_left is not None and not self.time_is_up and self.limit_at == NEVER:
+            self.limit_at, self.kill_at = looked_at, min(self.kill_at, time.monotonic() + self.gang.time_left)
+        if self.gang.verdict:
+            self._end_by(self.gang.verdict, grace_of(self.job) if self.gang.is_gentle else LEFTOVER_GRACE)
+        if signal.SIGUSR1 in received and self._warn(signal.SIGUSR1) and self._is_time_for_warning():
+            self.warned_by_scheduler = True
+        # A job that saves and exits when it is warned has not finished, whatever its status.
+        has_heeded = self.warned_by_scheduler and self.exit_code is not None
+        # Before the limit is looked at: a command that we never signalled ended by itself, however late we see it.
+        if self.exit_code is not None and not self.end and not has_heeded:
+            self._end_by(_own_end(self.attempt, self.exit_code, self.running), LEFTOVER_GRACE)
+        if (looked_at >= self.limit_at or has_heeded) and not self.time_is_up:
+            self._time_out()
+        go = None if self.end else self.gang.start()
+        if go and self.line:
+            self._set_time_limit(self.job["time"])
+            self.line.sendall(files.json_bytes(go))
+        self._report()
+
+    def _time_out(self) -> None:
+        self.time_is_up = True
+        left = min(self.kill_at - time.monotonic(), grace_of(self.job))
+        self.gang.time_is_up(left)
+        if self.end and self.end["state"] == "succeeded" and not self.gang.alone:
+            self.kill_at = NEVER  # each of the other ranks judges its own command, and says if it was too late
+        else:
+            self._end_by(make_end("timed_out", "time_limit", "The attempt reached its time limit."), left)
+
+    def _hear_scheduler(self) -> None:
+        left = self.allocation.preemption()
+        if self.allocation.take_warning() and self._is_time_for_warning():
+            self.warned_by_scheduler = True
+        if left is None:
+            return
+        if not left and self.attempt.spec["rank"] == 0 and self._termination_follows():
+            self._end_by(scheduler_of(self.attempt.spec).explain_termination(self.attempt), grace_of(self.job))
+            return
+        self.steps_are_told = True
+        if any(map(_is_srun, processes.children(processes.table(), os.getpid()))):
+            self.asked.update(environments.inner_processes(self.attempt))  # a container that is a step
+        # By default the job has as long as the scheduler allows, as it would without offsite.
+        allowed = left - self._margin(left) if self.job["grace"] is None else 0
+        self._end_by(end_by("preempted"), max(allowed, grace_of(self.job)))
+
+    def _termination_follows(self) -> bool:
+        """Where no grace is known, the steps' signal may be a cancel's, which reaches us a moment after them."""
+        give_up = time.monotonic() + CANCEL_SECONDS
+        while select.select([self.signals], [], [], max(0.0, give_up - time.monotonic()))[0]:
+            if signal.SIGTERM in self._received():
+                return True
+        return False
+
+    def _follow_scheduler(self, was_continued: bool) -> None:
+        """A scheduler's end moves when it suspends the job, or when someone raises the limit. Ours moves with it."""
+        gap, self.turn_at = time.monotonic() - self.turn_at, time.monotonic()
+        if self.allocation.deadline is None or self.time_is_up:
+            return
+        if was_continued:
+            pause = max(0.0, gap - IDLE_SECONDS)
+            self.suspended += pause
+            self._postpone(pause)
+        if time.monotonic() >= self.ask_at and not self.end:
+            more = (self.allocation.ask_deadline() or 0) + self.suspended - self.allocation.deadline
+            if more > 1:
+                self._postpone(more)
+                self.attempt.note(RAISED)
+            else:
+                self.ask_at = NEVER
+
+    def _postpone(self, seconds: float) -> None:
+        assert self.allocation.deadline is not None
+        self.allocation.deadline += seconds
+        self.ask_at, self.limit_at, self.kill_at = (at + seconds for at in (self.ask_at, self.limit_at, self.kill_at))
+        self.news.update(deadline=self._deadline())
+
+    def _end_by(self, end: Json, grace: float) -> None:
+        """The first cause stands, except that a success lasts only if the other ranks succeed too."""
+        if self.end and (self.end["state"] != "succeeded" or end["state"] == "succeeded" or self.gang.alone):
+            return
+        self.end = end
+        now = time.monotonic()
+        self.term_at = now
+        if end["state"] == "succeeded" and not self.gang.alone:
+            self.kill_leftovers_at = now + grace
+        else:
+            self.kill_at = min(self.kill_at, now + (grace if self.running else min(grace, 1.0)))
+        self.gang.ends(end)
+
+    def _signal(self) -> None:
+        if self.end and self.end["reason"] == "time_limit" and self.job["warn_signal"] and not self.warned:
+            self.warned = True
+            if self._warn(getattr(signal, self.job["warn_signal"])):
+                self.term_at = self.kill_at - min(LEFTOVER_GRACE, (self.kill_at - time.monotonic()) / 4)
+        if not self.end or time.monotonic() < self.term_at:
+            return
+        known = processes.table()
+        # Each process is asked once. Those whose parent has gone come to the top, and are asked in their turn.
+        # What a shell's trap starts is left alone.
+        tops = [top for top in self._tops(known) if top.pid not in self.asked]
+        pids = [pid for pid in processes.through_shells(known, tops) if pid not in self.asked]
+        self.asked.update(pids)
+        launchers = [pid for pid in pids if _is_srun(known[pid])]
+        if launchers and self._tell_steps():
+            pids = [pid for pid in pids if pid not in launchers]
+        environments.send(self.attempt, [pid for pid in pids if not processes.is_filter(known[pid])], signal.SIGTERM)
+        if time.monotonic() >= self.kill_leftovers_at:
+            processes.send(processes.descendants(known, os.getpid()), signal.SIGKILL)
+
+    def _tell_steps(self) -> bool:
+        """srun answers SIGTERM by killing its tasks, so they are asked through the scheduler. Other ranks are steps."""
+        if not self.steps_are_told and self.gang.alone:
+            self.steps_are_told = self.allocation.signal_steps(signal.SIGTERM)
+        return self.steps_are_told
+
+    def _warn(self, number: int) -> bool:
+        known = processes.table()
+        pids = processes.catchers(known, self._tops(known), number) if self.running else []
+        if not pids:
+            self.attempt.note(
+                "No process of the job handles {}, so it was not sent.".format(signal.Signals(number).name)
+            )
+        environments.send(self.attempt, pids, number)
+        return bool(pids)
+
+    def _is_time_for_warning(self) -> bool:
+        """SIGUSR1 has other senders too: a user who wants a checkpoint, and `shell`, which renews its lease."""
+        deadline, lead = self.allocation.deadline, self.allocation.warning_seconds
+        return deadline is not None and lead is not None and time.time() >= deadline - lead
+
+    def _tops(self, known: Dict[int, processes.Process]) -> List[processes.Process]:
+        inner = environments.inner_processes(self.attempt) if self.exit_code is None and self.running else []
+        return [known[pid] for pid in inner if pid in known] or processes.children(known, os.getpid())
+
+    def _set_time_limit(self, limit: Optional[float]) -> None:
+        """The job's limit counts from its command's start. A scheduler's counts from now, and needs a margin."""
+        if self.allocation.deadline is not None:
+            left = self.allocation.deadline - time.time()
+            if limit and left > limit + 60:  # more than rounding: it was raised while the job waited
+                self.attempt.note(RAISED)
+                limit = None
+            limit = min(limit or NEVER, max(left - self._margin(left), 0.1))
+        if limit is not None and self.gang.keeps_time:
+            self.kill_at = time.monotonic() + limit
+            self.limit_at = self.kill_at - grace_of(self.job, limit)
+            # Early enough that a slow answer does not use up the grace.
+            self.ask_at = self.limit_at - min(self.attempt.spec["target"]["timeout"], limit / 10)
+
+    def _margin(self, left: float) -> float:
+        """What is kept back of the scheduler's time, to clean up and to archive."""
+        return min(left / 5, 15 + (min(left / 10, 600) if self.attempt.spec["archive"] else 0))
+
+    def _deadline(self) -> Optional[float]:
+        return None if self.kill_at == NEVER else time.time() + self.kill_at - time.monotonic()
+
+    def _received(self) -> Set[int]:
+        try:
+            return set(os.read(self.signals, 4096))
+        except BlockingIOError:
+            return set()
+
+    def _report(self) -> None:
+        """A disk with no room for the status must not end the job, so the news waits until it has."""
+        with contextlib.suppress(OSError):
+            name = self.wandb.look()
+            if name:
+                self.news["wandb_run_name"] = name
+            if self.news:
+                self.attempt.update_status(**self.news)
+                self.news = {}
+
+
+def _signal_pipe() -> int:
+    """Signals arrive as bytes to read, so that one loop handles everything."""
+    source, sink = os.pipe()
+    os.set_blocking(source, False)
+    os.set_blocking(sink, False)
+    for number in SIGNALS:
+        signal.signal(number, lambda *_: None)
+    signal.set_wakeup_fd(sink)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+    return source
+
+
+def _is_srun(process: processes.Process) -> bool:
+    return process.name == "srun"
+
+
+def _own_end(attempt: Attempt, code: int, command_ran: bool) -> Json:
+    if not command_ran:
+        return make_end("failed", "preparation_killed", "The job was killed while it was being prepared.")
+    if code == 0:
+        return make_end("succeeded", "exited", "", 0)
+    name = next((number.name for number in signal.Signals if number == code - 128), None)
+    message = "The command exited with status {}{}.".format(code, " ({})".format(name) if name else "")
+    cause = why_it_failed(attempt.log, code, read_secrets(attempt).values())
+    return make_end("failed", "exited", "{} {}".format(message, cause).strip(), code)

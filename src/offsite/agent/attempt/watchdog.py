@@ -1,0 +1,36 @@
+"""Ends an attempt's processes if its keeper and its supervisor are killed together.
+
+PBS kills by session, and the job has one of its own. So has the watchdog, which waits as a shell to spare memory.
+"""
+
+import subprocess
+from typing import List
+
+from offsite.agent.lifecycle import ending
+from offsite.shared import host
+from offsite.shared.records.run_folder import Attempt, RunFolder
+
+_WAIT = 'trap "" HUP INT TERM USR1 USR2; read nothing; exec "$@"'
+
+
+def start(attempt: Attempt) -> "subprocess.Popen[bytes]":
+    """It acts when this process and its forks are all gone, unless it is killed first."""
+    words = host.agent_command(
+        "offsite.agent.attempt.watchdog", attempt.run.path, str(attempt.number), attempt.spec["launch"]
+    )
+    return subprocess.Popen(
+        ["sh", "-c", _WAIT, "offsite-watchdog", *words],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+        cwd="/",
+    )
+
+
+def main(arguments: List[str]) -> int:
+    path, number, launch = arguments
+    attempt = Attempt(RunFolder(path), int(number))
+    if attempt.spec["launch"] == launch:  # the name may have passed to another run
+        ending.clear_node(attempt, own_descendants=False)
+    return 0

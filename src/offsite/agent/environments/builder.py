@@ -1,0 +1,245 @@
+"""An environment while it is put together, layer by layer, and the tools that are run in it meanwhile."""
+
+import collections
+import contextlib
+import glob
+import os
+import re
+import select
+import subprocess
+from typing import TYPE_CHECKING, Callable, Deque, Dict, List, NamedTuple, Optional, Sequence
+
+from offsite.shared import files
+from offsite.shared.dependencies.project import Project
+from offsite.shared.errors import OffsiteError
+from offsite.shared.tools import Reply, find_tool
+from offsite.shared.wire import Json
+
+from . import Command, Context, Environment, hardware, put_first
+from .cache import Entry, cache_folder, digest
+
+if TYPE_CHECKING:
+    from .containers.container import Container
+
+LAST_LINES = 20
+CACHE_VARIABLES = {
+    "PIP_CACHE_DIR": "pip",
+    "UV_CACHE_DIR": "uv",
+    "UV_PYTHON_INSTALL_DIR": "python",
+    "POETRY_CACHE_DIR": "poetry",
+    "PIXI_CACHE_DIR": "pixi",
+    "CONDA_PKGS_DIRS": "conda",
+    "APPTAINER_CACHEDIR": "apptainer",
+    "SINGULARITY_CACHEDIR": "apptainer",
+}
+
+
+class Unavailable(OffsiteError):
+    """A tool or an image is not on this host, so the next of `environments` may be tried."""
+
+
+class NoTool(Unavailable):
+    """The project's own tool cannot be had on this host, or cannot work there."""
+
+
+class NotBuilt(OffsiteError):
+    """Something is missing, and this is not the time to build it."""
+
+
+class NoIndex(OffsiteError):
+    """There is nowhere to install from. `wanted` is what a client can fetch in the host's place."""
+
+    wanted: Optional[Json] = None
+
+
+class Order(NamedTuple):
+    """What is asked for. Before a launch there is no `context`."""
+
+    spec: Json
+    project: Project
+    inherited: Dict[str, str]
+    variables: Dict[str, str]
+    secrets: List[str]  # values to keep out of notes and records
+    say: Callable[[str], None]
+    temporary: str  # a path that is removed afterwards
+    may_build: bool
+    context: Optional[Context] = None
+    may_ask_for_wheels: bool = False
+    announce: Optional[Callable[[str], None]] = None  # for what a launch must say, even if it builds nothing
+    running: Optional[Json] = None  # for one who joins a job: the facts of its environment
+
+
+class Workshop(Environment):
+    def __init__(self, order: Order, keys: Json) -> None:
+        self.order, self.keys = order, keys
+        self.spec, self.project = order.spec, order.project
+        self.env = dict(order.inherited, **order.variables)
+        self.container: Optional[Container] = None
+        self.python: Optional[str] = None
+        self.layered = False  # whether the interpreter comes with packages that the job counts on
+        self.unaided = False  # whether the host installed the packages with no wheels from a client
+        self.taken_names: List[str] = []  # the modules of a build that has none of the project's own code
+        self.facts: Json = {}
+        self.fresh = bool(self.spec["job"]["env"].get("OFFSITE_REBUILD"))
+        # Everything that the layers so far depend on, but for the CPU type.
+        self.inputs: List[object] = [hardware.system(), self.spec["job"]["cluster"]]
+        if self.spec["target"]["scratch"]:
+            for name, folder in CACHE_VARIABLES.items():
+                self.env.setdefault(name, os.path.join(self.spec["scratch"], "caches", folder))
+
+    def wrap(self, words: Sequence[str], variables: Dict[str, str], terminal: bool = False) -> Command:
+        given = self.order.variables
+        env = dict(self.env, **{name: value for name, value in variables.items() if given.get(name) != value})
+        if self.container:
+            return self.container.job_command(words, env, self.spec["cwd"], terminal)
+        return Command(list(words), env)
+
+    def put_first(self, name: str, *folders: str) -> None:
+        put_first(self.env, name, *folders)
+
+    def find(self, name: str, *folders: str) -> Optional[str]:
+        """A program of the host's. A plain ssh command lacks the folders that a login adds to PATH."""
+        usual = [os.path.expanduser(folder) for folder in (*folders, "~/.local/bin", "~/bin")]
+        return find_tool(name, ":".join([self.env.get("PATH", os.defpath), *usual]))
+
+    def checkout(self, folder: str) -> str:
+        """The project's files for a build, which may ask git for a version."""
+        code, git = self.project.checkout(folder), self.spec["git"] or {}
+        if self.spec["in_place"] or not git.get("describe"):
+            return code
+        if self.run(["/bin/sh", "-c", "command -v git"], capture=True).status:
+            # Many images have no git. setuptools-scm then reads this file, as it does in a release's archive.
+            facts = "node: {commit}\ndescribe-name: {describe}\n".format(**git).encode("utf-8")
+            top = code
+            while top != folder and not os.path.exists(os.path.join(top, ".git")):
+                top = os.path.dirname(top)
+            files.remove_tree(os.path.join(top, ".git"))
+            files.replace_bytes(os.path.join(code if top == folder else top, ".git_archival.txt"), facts, sync=False)
+        return code
+
+    def top(self) -> str:
+        """A folder that has the project's files."""
+        return self.spec["work"] if self.order.context else self.checkout(self.order.temporary)
+
+    def say(self, text: str) -> None:
+        self.order.say(self._masked(text))
+
+    def _masked(self, text: str) -> str:
+        for secret in self.order.secrets:
+            text = text.replace(secret, "****") if len(secret) > 3 else text
+        return re.sub(r"(?<=://)[^/@\s]+@", "****@", text)
+
+    def run(self, words: Sequence[str], cwd: str = "/", capture: bool = False, **variables: str) -> Reply:
+        """Runs a step in the environment so far. See `execute`."""
+        env = dict(self.env, **variables)
+        command = self.container.step_command(words, env, cwd) if self.container else Command(list(words), env)
+        return self.execute(command, cwd, capture)
+
+    def execute(self, command: Command, cwd: str = "/", capture: bool = False) -> Reply:
+        """Shows the output as it comes, and returns its last lines as `stderr`. `capture` keeps stdout apart."""
+        pipe = subprocess.PIPE
+        try:
+            process = subprocess.Popen(
+                command.words,
+                env=command.env,
+                cwd=cwd,
+                stdin=subprocess.DEVNULL,
+                stdout=pipe,
+                stderr=pipe if capture else subprocess.STDOUT,
+            )
+        except (FileNotFoundError, PermissionError) as error:
+            return Reply(127, "", str(error))
+        with process:
+            try:
+                return self._follow(process)
+            except BaseException:
+                process.terminate()
+                raise
+
+    def _follow(self, process: "subprocess.Popen[bytes]") -> Reply:
+        pipes = [pipe.fileno() for pipe in (process.stdout, process.stderr) if pipe]
+        shown, captured, pending = pipes[-1], b"", b""
+        last: Deque[str] = collections.deque(maxlen=LAST_LINES)
+        while pipes:
+            # A daemon that the step left behind keeps the pipes open.
+            ended = process.poll() is not None
+            readable = select.select(pipes, [], [], 0 if ended else 0.5)[0]
+            chunks = {pipe: os.read(pipe, 65536) for pipe in readable}
+            pipes = [] if ended and not chunks else [pipe for pipe in pipes if chunks.get(pipe) != b""]
+            captured += b"".join(chunk for pipe, chunk in chunks.items() if pipe != shown)
+            *lines, pending = (pending + chunks.get(shown, b"") + (b"" if pipes else b"\n")).split(b"\n")
+            for line in filter(None, (each.rstrip().rpartition(b"\r")[2] for each in lines)):
+                last.append(self._masked(line.decode("utf-8", "replace")))
+                self.order.say(last[-1])
+        return Reply(process.wait(), os.fsdecode(captured), "\n".join(last))
+
+    def entry(self, kind: str, *inputs: object) -> Entry:
+        """Adds to what the environment depends on, and names the result in the cache."""
+        self.inputs.append(inputs)
+        return Entry(
+            self.spec["scratch"], "{}-{}-{}".format(kind, digest(self.inputs), digest(hardware.processor())[:4])
+        )
+
+    def cached(self, entry: Entry, usable: Callable[[Json], bool] = bool) -> Optional[Json]:
+        # One who only joins a running job takes its environment as it has become.
+        built = entry.ready(whole=self.order.may_build or not self.order.context)
+        if not built or (self.fresh and built.get("launch") != self.spec["launch"]) or not usable(built):
+            return None
+        entry.mark_used(self.order.context.attempt.path if self.order.context else None)
+        return built
+
+    def obtain(
+        self, entry: Entry, what: str, make: Callable[[str], Json], usable: Callable[[Json], bool] = bool
+    ) -> Json:
+        """The record of the entry's build, which is made now if there is none."""
+
+        def announced(folder: str) -> Json:
+            if entry.lost:
+                self.say("The earlier build has lost files, such as {}.".format(entry.lost))
+            self.say("Building {}.".format(what))
+            return dict(make(folder), launch=self.spec["launch"])
+
+        built = self.cached(entry, usable)
+        if not built and self.order.may_build:
+            entry.build(announced, lambda: not self.cached(entry, usable), self.say)
+            built = self.cached(entry)
+        if not built:
+            fact = "This host has not built {}.".format(what)
+            raise NotBuilt(fact, entry.path, "`offsite env build` builds it.", "not_built")
+        return built
+
+    def obtain_or_borrow(self, entry: Entry, what: str, make: Callable[[str], Json]) -> Json:
+        """A compute node with no network can only take what the login node has built."""
+        try:
+            return self.obtain(entry, what, make)
+        except (NoIndex, NoTool, NotBuilt):
+            others = glob.glob(glob.escape(entry.path.rpartition("-")[0]) + "-*") if self.order.context else []
+            for path in sorted(others):
+                built = self.cached(Entry(self.spec["scratch"], os.path.basename(path)))
+                if built:
+                    self.say("This node cannot build {}, and uses one made for another CPU type.".format(what))
+                    return built
+            raise
+
+    def shelf(self, name: str) -> str:
+        """A folder in the cache that needs no build. It is collected once unused."""
+        path = os.path.join(cache_folder(self.spec["scratch"]), name)
+        files.make_private_folder(path)
+        with contextlib.suppress(OSError):
+            os.utime(path)
+        return path
+
+
+def require(reply: Reply, fact: str, hint: str, code: str = "build_failed") -> Reply:
+    if reply.status:
+        if re.search("No space left on device|Disk quota exceeded", reply.stderr):
+            hint, code = "Free some space (`offsite clean`), or set `scratch` to a larger disk.", "disk_full"
+        raise OffsiteError(fact, reply.stderr or "exit status {}".format(reply.status), hint, code)
+    return reply
+
+
+def write_program(path: str, text: str) -> None:
+    draft = path + "." + files.unique_word()
+    files.write_new(draft, os.fsencode(text), sync=False)
+    os.chmod(draft, 0o755)
+    os.replace(draft, path)

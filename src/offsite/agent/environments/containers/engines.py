@@ -1,0 +1,425 @@
+"""The container tools. A new one is a class and a line in ENGINES."""
+
+import abc
+import os
+import re
+import shlex
+import tempfile
+from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple, Type
+
+from offsite.agent.environments import Command
+from offsite.agent.environments.builder import NotBuilt, Unavailable, Workshop, require
+from offsite.agent.environments.cache import Entry, digest
+from offsite.agent.schedulers import scheduler_of
+from offsite.agent.schedulers.batch.allocation import one_task_on
+from offsite.backends.google.agent import registries
+from offsite.shared import files, host, paths
+from offsite.shared.errors import OffsiteError, UnreachableError
+from offsite.shared.tools import Reply, run_tool
+from offsite.shared.wire import Json
+
+PATIENCE = 60
+
+
+class Mount(NamedTuple):
+    source: str
+    target: str
+    options: str
+
+    def __str__(self) -> str:
+        return ":".join(filter(None, self))
+
+
+class Launch(NamedTuple):
+    image: str
+    name: str
+    label: str  # shared by the containers of an attempt
+    mounts: List[Mount]
+    words: List[str]
+    terminal: bool
+
+
+def gpus_of(shop: Workshop) -> List[str]:
+    """The job's GPUs by UUID, since a job's index 0 need not be the host's; or "all"."""
+    context, mask = shop.order.context, shop.order.inherited.get("CUDA_VISIBLE_DEVICES")
+    if not context:
+        return []
+    if context.gpu_uuids is not None:
+        return context.gpu_uuids
+    if mask is not None:
+        return [name for name in mask.split(",") if re.match(r"\d|GPU-|MIG-", name)]
+    # A batch job without a mask was given no GPUs.
+    return ["all"] if os.path.exists("/dev/nvidiactl") and not scheduler_of(shop.spec).queues_attempts else []
+
+
+def _has_option(words: Sequence[str], *names: str) -> bool:
+    return any(word.partition("=")[0] in names for word in words)
+
+
+class Engine(abc.ABC):
+    name = ""
+    programs: Tuple[str, ...] = ()
+    splits_on_commas = True
+
+    def __init__(self, tool: List[str]) -> None:
+        self.tool = tool
+
+    @abc.abstractmethod
+    def obstacle(self, shop: Workshop) -> Optional[str]:
+        """Why the installed tool cannot run this job's image."""
+
+    @abc.abstractmethod
+    def obtain_image(self, shop: Workshop) -> Tuple[str, object]:
+        """What to run, and what tells this image from another of the same name."""
+
+    @abc.abstractmethod
+    def run_words(self, shop: Workshop, launch: Launch) -> List[str]: ...
+
+    def gpu_variables(self, shop: Workshop) -> Dict[str, str]:
+        """By default the container sees what the job sees, and keeps its mask."""
+        return {
+            name: value for name, value in shop.order.inherited.items() if name.startswith("CUDA_") and "DEVICE" in name
+        }
+
+    def tool_variables(self, shop: Workshop) -> Dict[str, str]:
+        """What the tool itself is started with, over the host's variables."""
+        return {}
+
+    def own_variables(self) -> Sequence[str]:
+        """Those that the tool sets in the container, and that would mislead the job."""
+        return ()
+
+    def first_process(self, name: str) -> Optional[int]:
+        """The host's id for process 1 of a running container."""
+        return None
+
+    def join_words(self, name: str, words: List[str], terminal: bool) -> Optional[List[str]]:
+        """Words that run in a container that is running. None if there is none to join."""
+        return None
+
+    def remove_containers(self, label: str) -> Optional[str]:
+        """Returns why it failed. By default a container is only processes, which end with the attempt."""
+        return None
+
+    def _ask(self, *words: str, env: Optional[Dict[str, str]] = None) -> Reply:
+        try:
+            return run_tool([*self.tool, *words], PATIENCE, env, "/")
+        except UnreachableError as error:
+            return Reply(1, "", error.fact)
+
+
+class Docker(Engine):
+    name = "docker"
+    programs = ("docker",)
+    splits_on_commas = False
+    _rootless = False
+
+    def obstacle(self, shop: Workshop) -> Optional[str]:
+        if _is_file(shop.keys["image"] or ""):
+            return "it cannot run an image that is a file"
+        reply = self._ask("images", "--quiet", "--filter=label=offsite")
+        reply = reply if reply.status else self._ask_security()
+        self._rootless = "rootless" in reply.stdout
+        return (reply.words.splitlines() or ["it failed"])[0] if reply.status else None
+
+    def _ask_security(self) -> Reply:
+        """Fails if `docker` is only another name for Podman, which needs other options."""
+        return self._ask("info", "--format", "{{.SecurityOptions}}")
+
+    def _identity(self, image: str) -> Optional[str]:
+        reply = self._ask("image", "inspect", "--format", "{{.Id}}", "--", image)
+        return None if reply.status else reply.stdout.strip()
+
+    def obtain_image(self, shop: Workshop) -> Tuple[str, object]:
+        image = re.sub("^docker://", "", shop.keys["image"] or "") or self._build(shop)
+        identity = self._identity(image)
+        if identity is None or shop.fresh:
+            self._require_node(shop, image)
+            registries.log_in(shop, self.tool)
+            pulled = (
+                None
+                if image.startswith("localhost/")
+                else shop.execute(Command([*self.tool, "pull", "--", image], shop.env))
+            )
+            identity = self._identity(image)
+            if identity is None:
+                raise no_image(image, pulled.stderr if pulled else "", registries.hint(shop))
+        return image, identity
+
+    @staticmethod
+    def _require_node(shop: Workshop, what: str) -> None:
+        """An engine's images stay on its own host, so there is no use in making them before the launch."""
+        if not (shop.order.context and shop.order.may_build):
+            raise NotBuilt("This host does not have {}.".format(what), "", "`offsite env build` gets it.", "not_built")
+
+    def _build(self, shop: Workshop) -> str:
+        from .dockerfile import image_inputs
+
+        path, arguments = shop.keys["dockerfile"], shop.keys["build_args"]
+        key = digest(image_inputs(shop.project, path), arguments)
+        tag = "localhost/offsite:" + key
+
+        def make(folder: str) -> Json:
+            self._require_node(shop, "an image of " + path)
+            registries.log_in(shop, self.tool)
+            code = shop.project.checkout(folder)
+            # Before version 23, `docker build` is the old builder even beside buildx. A user's own host has its way.
+            by_buildx = registries.is_cloud_machine(shop) and not self._ask("buildx", "version").status
+            words = [*self.tool, *(["buildx"] if by_buildx else []), "build", "--network=host", "--force-rm"]
+            words += ["--tag", tag, "--file", os.path.join(code, path)]
+            words += ["--no-cache"] if shop.fresh else []
+            words += ["--build-arg={}={}".format(*item) for item in arguments.items()]
+            reply = shop.execute(Command([*words, code], shop.env))
+            require(reply, "The image of {} did not build.".format(path), "Correct the step that the lines above name.")
+            files.remove_tree(os.path.join(folder, "code"))
+            return {"machine": host.machine(), "removal": [*self.tool, "rmi", tag]}
+
+        entry = Entry(shop.spec["scratch"], "image-{}-{}".format(key, digest(host.machine(), self.name)[:6]))
+        shop.obtain(entry, "an image of " + path, make, lambda _: self._identity(tag) is not None)
+        return tag
+
+    def run_words(self, shop: Workshop, launch: Launch) -> List[str]:
+        own = shop.keys["container_args"]
+        words = [*self.tool, "run", "--rm", "--interactive", "--pull=never", "--entrypoint=" + launch.words[0]]
+        words += ["--name=" + launch.name, "--label=offsite=" + launch.label, *(["--tty"] if launch.terminal else [])]
+        words += [] if _has_option(own, "--network", "--net", "-p", "--publish") else ["--network=host"]
+        # Data loaders pass batches through /dev/shm, which is otherwise 64 MB. A Linux host allows half its memory.
+        half_of_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+        words += [] if _has_option(own, "--ipc", "--shm-size") else ["--shm-size={}".format(half_of_memory)]
+        words += [] if _has_option(own, "--user", "-u", "--userns") else self._user_options()
+        words += [] if _has_option(own, "--gpus") else self._gpu_options(gpus_of(shop))
+        words += [] if _has_option(own, "--cpuset-cpus") else self._cpu_options()
+        return [
+            *words,
+            *("--volume={}".format(mount) for mount in launch.mounts),
+            *own,
+            "--",
+            launch.image,
+            *launch.words[1:],
+        ]
+
+    def _user_options(self) -> List[str]:
+        if self._rootless:
+            return ["--user=0:0"]  # who is the user, seen from outside
+        return [
+            "--user={}:{}".format(os.getuid(), os.getgid()),
+            *("--group-add={}".format(gid) for gid in os.getgroups()),
+        ]
+
+    def _gpu_options(self, gpus: List[str]) -> List[str]:
+        if not gpus:
+            return ["--env=NVIDIA_VISIBLE_DEVICES=void"]  # CUDA images ask for all, which a default runtime grants
+        return ["--gpus", "all" if gpus == ["all"] else '"device={}"'.format(",".join(gpus))]
+
+    def _cpu_options(self) -> List[str]:
+        """The daemon's children do not inherit this process's CPUs."""
+        cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") and not self._rootless else None
+        return ["--cpuset-cpus=" + ",".join(map(str, sorted(cpus)))] if cpus and len(cpus) != os.cpu_count() else []
+
+    def gpu_variables(self, shop: Workshop) -> Dict[str, str]:
+        """The container has only the job's GPUs, numbered from 0, so the host's mask would hide them."""
+        gpus = gpus_of(shop)
+        if gpus == ["all"] or _has_option(shop.keys["container_args"], "--gpus"):
+            return {}
+        if gpus and _has_option(shop.keys["container_args"], "--privileged"):
+            return {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}  # it sees every device
+        return {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(gpus))))}
+
+    def first_process(self, name: str) -> Optional[int]:
+        pid = self._ask("container", "inspect", "--format", "{{.State.Pid}}", name).stdout.strip()
+        return int(pid) if pid.isdigit() and int(pid) else None
+
+    def join_words(self, name: str, words: List[str], terminal: bool) -> Optional[List[str]]:
+        if not self.first_process(name):
+            return None
+        return [*self.tool, "exec", "--interactive", *(["--tty"] if terminal else []), name, *words]
+
+    def remove_containers(self, label: str) -> Optional[str]:
+        for _ in range(5):
+            # `rm` also fails for a container that is already on its way out, so only the list counts.
+            listed = self._ask("ps", "--all", "--quiet", "--filter=label=offsite=" + label)
+            if listed.status or not listed.stdout.strip():
+                return listed.words if listed.status else None
+            removed = self._ask("rm", "--force", *listed.stdout.split())
+        return removed.words
+
+
+class Podman(Docker):
+    name = "podman"
+    programs = ("podman",)
+
+    def obstacle(self, shop: Workshop) -> Optional[str]:
+        gpus = [] if _has_option(shop.keys["container_args"], "--gpus") else gpus_of(shop)
+        return super().obstacle(shop) or (self._gpu_obstacle(gpus) if gpus else None)
+
+    def _gpu_obstacle(self, gpus: List[str]) -> Optional[str]:
+        version = re.search(r"(\d+)\.(\d+)[\d.]*", self._ask("--version").stdout)
+        if version and (int(version.group(1)), int(version.group(2))) < (4, 1):
+            return "version {} cannot give a container GPUs, which takes 4.1".format(version.group())
+        # Only Podman knows whether it can read the host's CDI files. It looks before it finds the container empty.
+        with tempfile.TemporaryDirectory() as empty:
+            options = ["--rm", "--network=host", *self._gpu_options(gpus), "--rootfs", empty]
+            said = self._ask("run", *options, "/none").stderr
+        complaint = next((line for line in said.splitlines()[::-1] if "nvidia.com/gpu" in line), None)
+        return complaint and "it cannot give a container GPUs (see `nvidia-ctk cdi list`): " + complaint
+
+    def run_words(self, shop: Workshop, launch: Launch) -> List[str]:
+        words, at = super().run_words(shop, launch), len(self.tool) + 1
+        return [*words[:at], "--stop-timeout=0", *words[at:]]  # or `rm --force` waits 10 s; its --time is new in 4.0
+
+    def _ask_security(self) -> Reply:
+        return Reply(0, "", "")
+
+    def _user_options(self) -> List[str]:
+        user = "--user={}:{}".format(os.getuid(), os.getgid())
+        mapped = ["--userns=keep-id"] if os.getuid() and len(self.tool) == 1 else []
+        return [user, *mapped, "--security-opt=label=disable"]  # SELinux would refuse the mounts and the GPUs
+
+    def _gpu_options(self, gpus: List[str]) -> List[str]:
+        return ["--device=nvidia.com/gpu=" + gpu for gpu in gpus] or super()._gpu_options(gpus)
+
+    def _cpu_options(self) -> List[str]:
+        return []  # its containers are its own children
+
+
+class Apptainer(Engine):
+    name = "apptainer"
+    programs = ("apptainer", "singularity")
+
+    def obstacle(self, shop: Workshop) -> Optional[str]:
+        return None if shop.keys["image"] else "it cannot build a Dockerfile"
+
+    def obtain_image(self, shop: Workshop) -> Tuple[str, object]:
+        image = shop.keys["image"]
+        if _is_file(image):
+            return _image_file(shop, image)
+        if image.startswith("localhost/"):
+            raise no_image(image, "only Docker or Podman can have it")
+
+        def make(folder: str) -> Json:
+            source = image if re.match(r"[\w-]+://|(docker|oci)-archive:", image) else "docker://" + image
+            env = dict({"APPTAINER_TMPDIR": folder, "SINGULARITY_TMPDIR": folder}, **shop.env)  # /tmp is often small
+            reply = shop.execute(Command([*self.tool, "pull", os.path.join(folder, "image.sif"), source], env))
+            if reply.status:
+                raise no_image(image, reply.stderr)
+            return {}
+
+        entry = Entry(shop.spec["scratch"], "image-" + digest(image, os.uname().machine))
+        path = os.path.join(shop.obtain(entry, "a copy of " + image, make)["folder"], "image.sif")
+        return path, path
+
+    def run_words(self, shop: Workshop, launch: Launch) -> List[str]:
+        # Packages in the home folder's .local would shadow the image's.
+        words = [*self.tool, "exec", "--cleanenv", "--no-home", "--pwd=/", *(["--nv"] if gpus_of(shop) else [])]
+        words += ["--bind={}".format(mount) for mount in launch.mounts]
+        return [*words, *shop.keys["container_args"], launch.image, *launch.words]
+
+
+class Pyxis(Engine):
+    name = "pyxis"
+    programs = ("srun",)
+
+    def obstacle(self, shop: Workshop) -> Optional[str]:
+        if "--container-image" not in self._ask("--help").stdout:
+            return "srun has no --container-image"
+        if not shop.keys["image"] or shop.keys["image"].endswith(".sif"):
+            return "it takes an image from a registry, or a squashfs file"
+        return None if "SLURM_JOB_ID" in shop.env or not shop.order.context else "the run is not a Slurm job"
+
+    def obtain_image(self, shop: Workshop) -> Tuple[str, object]:
+        if not shop.order.context:
+            raise NotBuilt("pyxis starts containers only in a job.")
+        if _is_file(shop.keys["image"]):
+            return _image_file(shop, shop.keys["image"])
+        # Older enroot reaches Docker Hub only if no registry is named.
+        image = re.sub(r"^(docker://)?((index\.)?docker\.io[/#])?", "", shop.keys["image"])
+        image = re.sub(r"^([^/#]*[.:][^/#]*)/", r"\1#", image)
+        return image, image
+
+    def run_words(self, shop: Workshop, launch: Launch) -> List[str]:
+        given = shop.order.inherited
+        step = one_task_on(given.get("SLURMD_NODENAME", host.hostname()), shop.spec)[1:]
+        words = [*self.tool, *step, "--unbuffered", *(["--pty"] if launch.terminal else [])]
+        words += ["--cpus-per-task=" + given["SLURM_CPUS_ON_NODE"]] if "SLURM_CPUS_ON_NODE" in given else []
+        # With a name, the image is imported once for all the steps of the job.
+        words += ["--container-image=" + launch.image, "--container-name=" + launch.label, "--no-container-mount-home"]
+        words += ["--container-mounts=" + ",".join(map(str, launch.mounts))]
+        return [*words, *shop.keys["container_args"], *launch.words]
+
+    def tool_variables(self, shop: Workshop) -> Dict[str, str]:
+        """enroot adds the driver only if these ask for it, and only NVIDIA's own images set them."""
+        wanted = {
+            "NVIDIA_VISIBLE_DEVICES": "all" if gpus_of(shop) else "void",  # the job's mask narrows them
+            "NVIDIA_DRIVER_CAPABILITIES": "compute,utility,video,graphics",
+        }
+        return {name: shop.order.variables.get(name, value) for name, value in wanted.items()}
+
+    def own_variables(self) -> Sequence[str]:
+        """With them Lightning takes itself for one of srun's tasks. A hook of enroot's adds the last three."""
+        slurm = "NTASKS NTASKS_PER_NODE TASKS_PER_NODE NPROCS PROCID LOCALID NODEID GTIDS STEP_ID STEPID STEP_NODELIST"
+        return [*("SLURM_" + name for name in slurm.split()), "RANK", "LOCAL_RANK", "WORLD_SIZE"]
+
+    def remove_containers(self, label: str) -> Optional[str]:
+        """pyxis keeps a container that has a name, unless the site has its epilog remove it under another."""
+        # It ignores the folders that a user has chosen for enroot, which would then look in the wrong place.
+        env = {name: value for name, value in os.environ.items() if not re.fullmatch(r"ENROOT_\w+_PATH", name)}
+        try:
+            reply = run_tool(["enroot", "remove", "-f", "pyxis_" + label], 10 * PATIENCE, env, "/")
+        except UnreachableError as error:
+            return error.fact
+        return reply.words if reply.status and "No such file" not in reply.words else None
+
+
+ENGINES: Dict[str, Type[Engine]] = {engine.name: engine for engine in (Docker, Podman, Apptainer, Pyxis)}
+
+
+def _is_file(image: str) -> bool:
+    return image.startswith(("/", "~", "$", ".")) or image.endswith((".sif", ".simg", ".sqsh"))
+
+
+def _image_file(shop: Workshop, image: str) -> Tuple[str, object]:
+    path = (
+        paths.expand(image)
+        if image.startswith(("~", "$"))
+        else os.path.normpath(os.path.join(shop.spec["work"], image))
+    )
+    if not os.path.exists(path):
+        raise no_image(image, "there is no " + path)
+    real = os.path.realpath(path)
+    return real, [real, os.stat(real).st_mtime]
+
+
+def no_image(image: str, evidence: str, hint: str = "") -> OffsiteError:
+    hint = hint or "Check its name, log in to its registry on the host, or build it with `dockerfile`."
+    return Unavailable(
+        "The image {} is not on this host, and could not be fetched.".format(image), evidence, hint, "no_image"
+    )
+
+
+def _candidates(asked: Optional[str]) -> List[Tuple[Type[Engine], List[str]]]:
+    every = [(engine, [program]) for engine in ENGINES.values() for program in engine.programs]
+    if not asked:
+        return every
+    words = shlex.split(asked)
+    if words[0] == "sudo":
+        words.insert(1, "-n")  # nobody is there to type a password
+    for engine, (program,) in every:
+        if os.path.basename(words[-1]) in (program, engine.name):
+            return [(engine, [*words[:-1], words[-1] if "/" in words[-1] else program])]
+    hint = 'Choose from {}, or "sudo docker".'.format(", ".join(ENGINES))
+    raise OffsiteError("`container_tool` names no tool that offsite knows.", asked, hint, "no_container_tool")
+
+
+def choose_engine(shop: Workshop) -> Engine:
+    reasons = []
+    for kind, words in _candidates(shop.keys["container_tool"]):
+        program = shop.find(paths.expand(words[0]) if "/" in words[0] else words[0])
+        engine = kind([program or "", *words[1:]])
+        obstacle = engine.obstacle(shop) if program else "not installed"
+        if not obstacle:
+            return engine
+        reasons.append("{}: {}".format(" ".join(words), obstacle))
+    hint = (
+        'Load one with `modules`, set container_tool = "sudo docker", or list a venv as a fallback in `environments`.'
+    )
+    raise Unavailable("No container tool works on this host.", "\n".join(reasons), hint, "no_container_tool")

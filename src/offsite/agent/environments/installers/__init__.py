@@ -1,0 +1,1 @@
+"""The tools that install a project's dependencies."""

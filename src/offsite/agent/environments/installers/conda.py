@@ -1,0 +1,109 @@
+"""Makes a conda environment from an environment.yml."""
+
+import os
+import re
+from typing import List, Optional, Tuple
+
+from offsite.agent.environments.activation import CONDA_HOMES, LEAVE_OTHERS, Step, activate, conda_steps
+from offsite.agent.environments.builder import NoIndex, Unavailable, Workshop, require
+from offsite.shared import files
+from offsite.shared.dependencies.manifests import folder_of, join
+from offsite.shared.dependencies.requirements import Requirements
+from offsite.shared.errors import OffsiteError
+from offsite.shared.wire import Json
+
+from . import venvs
+from .pip import Pip
+
+NETWORK_FAILURE = r"(?i)resolve host|could(n.t| not) connect|CONNECTION FAILED|timeout was reached|unreachable"
+
+
+def split_pip(text: str) -> Tuple[str, List[str]]:
+    """The file without its pip section, name and prefix, and that section's lines, which may name own code."""
+    kept: List[str] = []
+    pip: List[str] = []
+    depth = None
+    for line in text.splitlines():
+        content = re.sub(r"(^|\s)#.*", "", line).strip()
+        indent = len(line) - len(line.lstrip())
+        opening = re.fullmatch(r"-\s*pip\s*:\s*(?:\[(.*)\])?", content)
+        if opening:
+            depth = indent
+            pip += re.findall(r'"[^"]*"|\'[^\']*\'|[^,\s][^,]*', opening.group(1) or "")
+        elif depth is not None and (indent > depth or not content):
+            pip.append(content[1:].strip())
+        else:
+            depth = None
+            kept += [] if re.match(r"(name|prefix)\s*:", line) else [line]
+    return "\n".join(kept) + "\n", [re.sub(r"^([\"'])(.*)\1$", r"\2", line) for line in pip if line]
+
+
+def find_conda(shop: Workshop) -> Optional[str]:
+    folders = [os.path.dirname(shop.env[name]) for name in ("MAMBA_EXE", "CONDA_EXE") if shop.env.get(name)]
+    folders += [home + "/bin" for home in CONDA_HOMES]
+    for name in ("micromamba", "mamba", "conda"):
+        if shop.container:
+            found = shop.run(["sh", "-c", "command -v " + name], capture=True).stdout.strip()
+        else:
+            found = shop.find(name, *folders) or ""
+        if found:
+            return found
+    return None
+
+
+def create(shop: Workshop, text: str, prefix: str, what: str) -> None:
+    tool = find_conda(shop)
+    if not tool:
+        hint = "Put micromamba in ~/.local/bin there, name a conda module in `modules`, or use a requirements file."
+        raise Unavailable("This host has no conda, mamba or micromamba.", "needed for " + what, hint, "no_conda")
+    listing = prefix + ".yml"
+    files.write_new(listing, text.encode("utf-8"), sync=False)
+    reply = shop.run(
+        [tool, "env", "create", "--prefix", prefix, "--file", listing], CONDA_ALWAYS_YES="true", MAMBA_ALWAYS_YES="true"
+    )
+    hint = "Correct the package or the channel that the lines above name."
+    try:
+        require(reply, "The conda environment of {} was not made.".format(what), hint)
+    except OffsiteError as error:
+        cut_off = re.search(NETWORK_FAILURE, error.evidence) and shop.order.context
+        raise NoIndex(error.fact, error.evidence, error.hint, error.code) if cut_off else error from None
+
+
+def enter(shop: Workshop, folder: str) -> None:
+    shop.python = activate(shop, [Step(LEAVE_OTHERS), *conda_steps(shop, folder + "/conda")])["python"]
+
+
+class Conda(Pip):
+    """The file's pip section is a layer on top, so that own code in it is treated as in a requirements file."""
+
+    def _read(self, needs: Requirements) -> Requirements:
+        self._text, self._pip_lines = split_pip(self.project.text(self.path, "`requirements`"))
+        needs.add_lines(self._pip_lines, folder_of(self.path), needs.lines)
+        return needs
+
+    def inputs(self) -> List[object]:
+        return [self._text, *super().inputs()]
+
+    def choose_python(self) -> None:
+        """The file does."""
+
+    def check(self) -> None:
+        """Its Python is not known until it is built."""
+
+    def install(self, folder: str, code: str) -> Json:
+        prefix = os.path.join(folder, "conda")
+        create(self.shop, self._text, prefix, self.path)
+        if venvs.site_packages(prefix):
+            venvs.connect(prefix, [])
+        if not self._pip_lines:
+            return {"conda": True}
+        enter(self.shop, folder)
+        self.shop.layered = True
+        # As conda does it: the files that the lines include count from there.
+        listing = join(code, folder_of(self.path), "offsite-{}.txt".format(files.unique_word()))
+        files.write_new(listing, "\n".join(self._pip_lines).encode("utf-8"), sync=False)
+        self.needs.arguments = ["--requirement", listing]
+        try:
+            return dict(super().install(folder, code), conda=True)
+        finally:
+            files.remove(listing)

@@ -1,0 +1,133 @@
+"""A requirements file or a plain pyproject.toml, installed by pip on every host, so that all get the same."""
+
+import glob
+import os
+import shutil
+from typing import Dict, List, Optional, Sequence
+from urllib.parse import quote
+
+from offsite.agent.environments.builder import Workshop, require
+from offsite.shared.dependencies import indexes, manifests
+from offsite.shared.dependencies.requirements import Requirements
+from offsite.shared.tools import Reply
+from offsite.shared.wire import Json
+
+from . import venvs
+from .base import CUT_OFF
+from .uv import UvUser
+
+UV_OPTIONS = (
+    *("--index", "--default-index", "--index-strategy", "--torch-backend", "--prerelease", "--resolution"),
+    *("--exclude-newer", "--override", "--overrides", "--no-build-isolation-package", "--link-mode"),
+    *("--native-tls", "--allow-insecure-host", "--compile-bytecode"),
+)
+QUIET_PIP = {"PIP_DISABLE_PIP_VERSION_CHECK": "1", "PIP_USER": "0", "PIP_NO_INPUT": "1"}
+
+
+class Pip(UvUser):
+    """uv takes pip's place only where the job asks for something that pip does not know."""
+
+    def __init__(self, shop: Workshop, path: str) -> None:
+        super().__init__(shop, path)
+        self.needs = self._read(Requirements(shop.project, path, os.path.relpath(shop.spec["cwd"], shop.spec["work"])))
+        self.folder, self.paths = self.needs.folder, self.needs.paths
+        self._options: List[str] = self.needs.options + shop.keys["pip_args"]
+        asks_for_uv = any(word.partition("=")[0] in UV_OPTIONS for word in shop.keys["pip_args"])
+        self._with_uv = asks_for_uv or bool(self.needs.folder_with_sources())
+
+    def _read(self, needs: Requirements) -> Requirements:
+        return needs.read(self.shop.keys["extras"])
+
+    def inputs(self) -> List[object]:
+        return self.needs.inputs()
+
+    def choose_python(self) -> None:
+        self.take_pinned_python()
+
+    def check(self) -> None:
+        self._find_wheels(self.why_offline(self._options))
+
+    def _find_wheels(self, offline: Optional[str]) -> Optional[str]:
+        needs, facts = self.needs, self.describe()
+        tools = [] if (self._with_uv and self.uv()) or facts["pip"] else ["pip"]
+        built = [path for path, own in self.paths.items() if not own or manifests.has_build_system(self.project, path)]
+        lines, builds = (needs.lines, self.build_requirements(built)) if offline else ([], [])
+        if not (lines or tools or builds):
+            return None
+        wanted = dict(facts["platform"], lines=lines, tools=tools, builds=builds)
+        wanted.update(constraints=needs.constraints, options=self._options)
+        return self.sent_wheels(wanted, CUT_OFF if offline else "This host has no pip.", offline or "")
+
+    def _run(self, python: str, words: Sequence[str], code: str, venv: Optional[str] = None) -> Reply:
+        cwd, settings = os.path.join(code, self.folder), indexes.host_settings(self.shop.env)
+        if not self._with_uv:
+            variables: Dict[str, str] = dict(settings, **QUIET_PIP)
+            if "--no-index" in words:  # `setup_requires` starts another pip, which sees only variables
+                links = indexes.split_options(words, ["--find-links"])[0]
+                links = ["file://" + quote(link) if os.path.isabs(link) else link for link in links]
+                links.append(settings.get("PIP_FIND_LINKS", ""))
+                variables.update(PIP_NO_INDEX="1", PIP_FIND_LINKS=" ".join(links).strip())
+            return self.shop.run([python, "-m", "pip", "install", *words], cwd, False, **variables)
+        words = ["pip", "install", "--python", python, *words]
+        variables = {"UV_INDEX_STRATEGY": self.shop.env.get("UV_INDEX_STRATEGY", "unsafe-best-match")}  # as pip does
+        return self.fill_with_uv(venv, words, cwd, **variables) if venv else self.run_uv(words, cwd, False, **variables)
+
+    def install(self, folder: str, code: str) -> Json:
+        shop, facts, venv = self.shop, self.describe(), os.path.join(folder, "venv")
+        offline = self.why_offline(self._options)
+        wheels, python = self._find_wheels(offline), venvs.python_of(venv)
+        source = ", from wheels that were sent" * bool(offline and wheels)
+        shop.say("Installing with {}{}.".format("uv" if self._with_uv else "pip", source))
+        for line in self.needs.ignored:
+            shop.say("pip ignores an index or --pre after a package. Give it a line of its own: " + line)
+        for path in self.needs.unlisted if offline else ():
+            notice = "Only a build can tell what the package in {} needs, so none of that was sent. List it in {}."
+            shop.say(notice.format("the project's top" if path == "." else path, "requirements.txt"))
+        created = shop.run([facts["python"], "-m", "venv", "--without-pip", venv])
+        require(
+            created, "{} cannot make a virtual environment.".format(facts["python"]), "Choose another with `python`."
+        )
+        sent = glob.glob(glob.escape(wheels) + "/pip-*.whl") if wheels else []
+        pip = facts["pip"] or next(iter(sent), None)
+        venvs.connect(venv, facts["packages"] if shop.layered else [], pip, self.uv() if self._with_uv else None)
+        if facts["setuptools"] and not shop.layered:
+            # Older packages import it unasked, because every venv has it before Python 3.12.
+            shutil.unpack_archive(facts["setuptools"], venvs.site_packages(venv), "zip")
+        if self.needs.arguments:
+            options = self.mirror_options()
+            if offline:
+                options = indexes.split_options(options, indexes.INDEX_OPTIONS + indexes.EXTRA_OPTIONS)[1]
+                options += ["--no-index", *(["--find-links", wheels] if wheels else [])]
+            self.require_install(self._run(python, [*options, *self.needs.arguments], code, venv))
+        installed = self.take_out_own(venv, code)
+        own = self.own if not self._with_uv else sorted({*installed, self.folder} & set(self.own))
+        editable = [each for each in own if each in installed or manifests.has_build_system(self.project, each)]
+        return {
+            "venv": venv,
+            "own": own,
+            "editable": dict.fromkeys(editable),
+            "wheels": wheels,
+            "offline": bool(offline) or "--no-index" in self._options,
+        }
+
+    def take_out_own(self, venv: str, code: str) -> List[str]:
+        if self._with_uv:
+            return super().take_out_own(venv, code)
+        found = venvs.installed_from(venv, code, self.own)
+        if found:
+            words = [venvs.python_of(venv), "-m", "pip", "uninstall", "--quiet", "--yes", *found]
+            self.require_install(self.shop.run(words, "/", False, **QUIET_PIP))
+        return sorted(set(found.values()))
+
+    def install_editable(self, built: Json, code: str, words: Sequence[str]) -> Reply:
+        assert self.shop.python
+        named = [
+            flag + "=" + value
+            for flag in ("--index-url", "--extra-index-url")
+            for value in indexes.split_options(self.needs.options, [flag])[0]
+            if "$" not in value
+        ]
+        options = self.index_options(built, named + self.mirror_options())
+        # pip would otherwise remove the package's metadata from the environment that runs share.
+        apart = [] if self._with_uv else ["--ignore-installed", "--no-warn-script-location"]
+        return self._run(self.shop.python, [*options, *apart, *words], code)

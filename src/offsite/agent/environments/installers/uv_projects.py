@@ -1,0 +1,275 @@
+"""A uv project, installed by uv from its lock, with its indexes and its workspace."""
+
+import collections
+import os
+import re
+from typing import Callable, Dict, List, NamedTuple, Optional, Set, Tuple
+from urllib.parse import unquote
+
+from offsite.agent.environments import text_of
+from offsite.agent.environments.builder import NoIndex, Unavailable, Workshop, require
+from offsite.shared import files
+from offsite.shared.dependencies import indexes, manifests
+from offsite.shared.dependencies.manifests import dig, join, name_of
+from offsite.shared.tools import Reply
+from offsite.shared.wire import Json
+
+from . import venvs
+from .base import CUT_OFF
+from .uv import UvUser
+
+# The options of `uv run` that `uv sync` shares.
+RUN_OPTION = (
+    r"--(?:extra|group|no-extra|no-group|only-group|package)[ =][\w.-]+"
+    r"|--(?:all-extras|all-groups|all-packages|no-dev|no-default-groups|frozen|locked|no-sync)"
+)
+UV_RUN = re.compile(r"\s*uv +run((?: +(?:{}))*) +(?:-- +|-m +|--module +)?[^-\s]".format(RUN_OPTION))
+LOCKED = re.compile(r'(?m)^name = "(.*)"\n(?:version = "(.*)"\n)?source = \{ (\w+) = "(.*?)"')
+NO_PYTHON = "No interpreter found|Python requirement|python-build-standalone"
+LOCK_OPTIONS = ("--frozen", "--locked", "--no-sync")
+
+
+class Package(NamedTuple):
+    name: str
+    version: str
+    kind: str  # of its source: registry, git, url, path, directory or editable
+    source: str  # an address, or a path from the project's top
+    marker: str = ""
+
+
+class Plan(NamedTuple):
+    editable: Dict[str, str]  # the folders of own code that the job needs, with their markers
+    left_out: List[str]  # those, and what an image or a module has already
+    options: Optional[List[str]] = None  # where to install from, if not from the lock's own addresses
+    wheels: Optional[str] = None
+
+
+class UvProject(UvUser):
+    def __init__(self, shop: Workshop, path: str) -> None:
+        super().__init__(shop, path)
+        self.project.text(join(self.folder, "pyproject.toml"), self.path)
+        self.paths = manifests.local_paths(self.project, self.folder)
+        self._top = manifests.workspace_top(self.project, self.folder)
+        self._lock = join(self._top, "uv.lock")
+        self._run_options = _options_of_uv_run(shop.spec["command"])
+        self._python = ["--python", shop.python] if shop.python and (shop.keys["python"] or shop.layered) else []
+
+    def inputs(self) -> List[object]:
+        return [self.folder, sorted(self._run_options or []), *super().inputs()[1:]]
+
+    def _choice(self) -> List[str]:
+        """The extras and groups to install."""
+        documents = [manifests.document(self.project, folder) for folder in (self.folder, self._top)]
+        groups = {name_of(name) for each in documents for name in each.get("dependency-groups") or ()}
+        groups |= {"dev" for each in documents if dig(each, "tool", "uv", "dev-dependencies")}
+        chosen = [("--group=" if name_of(name) in groups else "--extra=") + name for name in self.shop.keys["extras"]]
+        return chosen + [word for word in self._run_options or [] if word not in LOCK_OPTIONS]
+
+    def check(self) -> None:
+        self.uv()
+        lock = self.project.text(self._lock, self.path) if self.project.has(self._lock) else None
+        if self._unreachable(_registries(lock)) if lock is not None else self._why_no_default():
+            self._plan(self.shop.top())
+
+    def _unreachable(self, addresses: List[str]) -> Dict[str, str]:
+        failures = {address: indexes.probe(address, self.shop.env) for address in set(addresses)}
+        return {address: failure for address, failure in failures.items() if failure}
+
+    def _why_no_default(self) -> Optional[str]:
+        own = [index["url"] for index in self.declared_indexes() if index.get("default")]
+        return indexes.probe(own[0], self.shop.env) if own else self.why_offline(self.mirror_options())
+
+    def _undeclared(self, lock: str) -> List[str]:
+        """The lock's indexes that came from the settings of the machine that made it, the most used first."""
+        declared = {indexes.plain(index["url"]) for index in self.declared_indexes()}
+        used = collections.Counter(each for each in _registries(lock) if "://" in each or os.path.isabs(each))
+        return [address for address, _ in used.most_common() if indexes.plain(address) not in declared]
+
+    def _as_locked(self, lock: str) -> Dict[str, str]:
+        """Variables that give uv those indexes here too. It would otherwise take the lock to be out of date."""
+        addresses = self._undeclared(lock)
+        mirror = self.uv_variables().get("PIP_INDEX_URL", "")
+        addresses = [mirror if indexes.plain(mirror) == indexes.plain(each) else each for each in addresses]
+        if not addresses or any(index.get("default") for index in self.declared_indexes()):
+            return {"UV_INDEX": " ".join(addresses)} if addresses else {}
+        return {"UV_DEFAULT_INDEX": addresses[0], "UV_INDEX": " ".join(addresses[1:])}
+
+    def _settle_lock(self, code: str) -> str:
+        """Makes or updates the lock in the build's copy, as `uv run` would. Returns its text."""
+        cwd, path, flags = os.path.join(code, self.folder), os.path.join(code, self._lock), self._run_options or []
+        before = _read(path)
+        variables = self._as_locked(before) if before else {}
+        if before and ("--frozen" in flags or "--no-sync" in flags):
+            return before
+        if before:
+            checked = self.run_uv(["lock", "-qq", "--check", "--offline", *self._python], cwd, True, **variables)
+            if not checked.status:
+                return before
+        options = list(self.mirror_options())
+        if not variables.get("UV_DEFAULT_INDEX") or self._unreachable([variables["UV_DEFAULT_INDEX"]]):
+            variables = {}
+        why_offline = None if variables else self._why_no_default()
+        options += ["--offline"] * bool(why_offline) + ["--check"] * ("--locked" in flags)
+        reply = self.run_uv(["lock", *self._python, *options], cwd, False, **variables)
+        if reply.status and re.search(NO_PYTHON, reply.stderr):
+            raise _no_python(reply)
+        if reply.status and why_offline:
+            fact = "{} is {}, and this host cannot reach a package index."
+            hint = "Run `uv lock` on your machine, and launch again."
+            raise NoIndex(
+                fact.format(self._lock, "out of date" if before else "missing"), why_offline, hint, "no_index"
+            )
+        hint = "Run `uv lock` on your machine, and correct what it reports."
+        require(reply, "uv cannot resolve the dependencies of {}.".format(join(self.folder, "pyproject.toml")), hint)
+        after = _read(path)
+        changed = sorted({name for name, _ in _versions(before) ^ _versions(after)})
+        if before and changed:
+            notice = (
+                "{} is out of date, so uv has updated a copy of it, changing {}. Run `uv lock` to keep the versions."
+            )
+            self.shop.say(notice.format(self._lock, ", ".join(changed)))
+        return after
+
+    def _export(self, code: str, *options: str) -> str:
+        words = ["export", "--frozen", "--no-header", *self._python, *self._choice(), *options]
+        reply = self.run_uv(words, os.path.join(code, self.folder), capture=True)
+        return require(reply, "uv cannot tell what to install from {}.".format(self._lock), "Check `extras`.").stdout
+
+    def _plan(self, code: str) -> Tuple[Plan, str]:
+        manifests.require_paths(self.project, self.paths, self.path)
+        lock = self._settle_lock(code)
+        packages = _exported(self._export(code, "--no-hashes", "--no-annotate"), lock, self._from_top)
+        # What is editable outside the project's files is the host's own.
+        own = [each for each in packages if each.kind != "registry" and each.source in self.own]
+        there = self.describe()["installed"] if self.shop.layered else {}
+        left_out = sorted({each.name for each in packages if each in own or _is_among(each, there)})
+        plan = Plan({each.source: each.marker for each in own}, left_out)
+        needed = [each for each in packages if each.name not in left_out]
+        remote = [each for each in needed if "://" in each.source]
+        addresses = sorted({each.source for each in remote if each.kind == "registry"})
+        failures, options = self._unreachable(addresses), self.mirror_options()
+        if not failures and "--no-index" not in options:
+            return plan, lock
+        on_disk = (each for each in needed if each.kind == "registry" and each not in remote)
+        folders = {join(code, each.source, part) for each in on_disk for part in (".", each.name)}
+        links = ["--find-links=" + folder for folder in sorted(folders) if os.path.isdir(folder)]
+        if "--no-index" in options:
+            return plan._replace(options=options + links), lock
+        if set(failures) <= set(self._undeclared(lock)) and not self.why_offline(options):
+            # The lock's hashes see to it that the mirror gives the same files.
+            others = ["--extra-index-url=" + address for address in addresses if address not in failures]
+            return plan._replace(options=[*options, *others, *links, "--index-strategy=unsafe-first-match"]), lock
+        local = [each.source for each in packages if each.kind in ("editable", "directory")]
+        wanted = dict(
+            self.describe(self._interpreter(code))["platform"],
+            locked=[each._asdict() for each in remote],
+            builds=self.build_requirements(local),
+        )
+        sent = self.sent_wheels(dict(wanted, options=options), CUT_OFF, "\n".join(failures.values()))
+        return plan._replace(options=["--no-index", "--find-links=" + sent, *links], wheels=sent), lock
+
+    def _from_top(self, path: str) -> str:
+        return self.project.plain(join(self._top, path))
+
+    def _interpreter(self, code: str) -> str:
+        words = ["python", "find", "--system", *self._python[1:]]
+        reply = self.run_uv(words, os.path.join(code, self.folder), capture=True)
+        if reply.status:
+            raise _no_python(reply)
+        return reply.stdout.strip()
+
+    def install(self, folder: str, code: str) -> Json:
+        shop, venv, cwd = self.shop, os.path.join(folder, "venv"), os.path.join(code, self.folder)
+        plan, lock = self._plan(code)
+        source = ", from wheels that were sent" if plan.wheels else ", from this host's mirror" if plan.options else ""
+        shop.say("Installing with uv{}.".format(source))
+        variables = {"UV_PROJECT_ENVIRONMENT": venv, "VIRTUAL_ENV": venv}
+        hint = "Name a Python that suits `requires-python` and .python-version, with `python` or `modules`."
+        made = self.run_uv(["venv", "--quiet", *self._python, venv], cwd, False, **variables)
+        require(made, "uv cannot make a virtual environment.", hint)
+        below = self.describe()["packages"] if shop.layered else []
+        venvs.connect(venv, below, self.describe(venvs.python_of(venv))["pip"] or self._hosts_pip(venv), self.uv())
+        default = self._as_locked(lock).get("UV_DEFAULT_INDEX") if plan.options is None else None
+        if plan.options is None:
+            words = ["sync", "--frozen", *self._python, *self._choice(), *shop.keys["pip_args"]]
+            words += ["--no-install-package=" + name for name in plan.left_out]
+            variables.update({"UV_DEFAULT_INDEX": default} if default else {})
+        else:
+            listing = os.path.join(venv, "locked.txt")
+            text = self._export(code, *("--no-emit-package=" + name for name in plan.left_out))
+            files.write_new(listing, os.fsencode(text), sync=False)
+            words = ["pip", "sync", "--python", venvs.python_of(venv), "--allow-empty-requirements", listing]
+            words, cwd = words + plan.options, os.path.join(code, self._top)
+        self.require_install(self.fill_with_uv(venv, words, cwd, **variables))
+        return {
+            "venv": venv,
+            "own": sorted({self.folder, *plan.editable}),
+            "editable": plan.editable,
+            "wheels": plan.wheels,
+            "offline": bool(plan.wheels),
+            "uv": self.uv(),
+            # The host's own settings may hold a password, and are read again when they are needed.
+            "index": default if default in self._undeclared(lock) and self.why_offline(self.mirror_options()) else None,
+        }
+
+    def _hosts_pip(self, venv: str) -> Optional[str]:
+        """Only if it is for the same version of Python, which uv may have chosen otherwise."""
+        facts = self.describe()
+        is_same = facts["platform"]["python"] == self.describe(venvs.python_of(venv))["platform"]["python"]
+        return facts["pip"] if is_same else None
+
+    def enter(self, built: Json) -> None:
+        shop = self.shop
+        self.offer(built.get("uv"))
+        if self._run_options is not None and "uv" in built:
+            # uv would make another environment in the work folder, for each run, and on a node with no network.
+            shop.env.update(UV_PROJECT_ENVIRONMENT=shop.env["VIRTUAL_ENV"], UV_NO_SYNC="1")
+
+
+def _options_of_uv_run(command: object) -> Optional[List[str]]:
+    """None unless the command is one `uv run`, with no option that asks for more than the lock has."""
+    text = text_of(command)
+    found = UV_RUN.match(text)
+    if not found or len(re.findall(r"\buv +\w", text)) > 1:
+        return None
+    return [option.replace(" ", "=") for option in re.findall(RUN_OPTION, found.group(1))]
+
+
+def _no_python(reply: Reply) -> Unavailable:
+    hint = "Name one with `python` or `modules`, beside `requirements`."
+    return Unavailable("This host has no Python that suits the project.", reply.stderr, hint, "no_python")
+
+
+def _read(path: str) -> str:
+    if not os.path.exists(path):
+        return ""
+    with open(path, encoding="utf-8", errors="replace") as file:
+        return file.read()
+
+
+def _registries(lock: str) -> List[str]:
+    return [source for _, _, kind, source in LOCKED.findall(lock) if kind == "registry"]
+
+
+def _versions(lock: str) -> Set[Tuple[str, str]]:
+    return {(name, version) for name, version, _, _ in LOCKED.findall(lock)}
+
+
+def _exported(listing: str, lock: str, from_top: Callable[[str], str]) -> List[Package]:
+    """What the lock has for each line of `uv export`."""
+    known: Dict[str, Package] = {}
+    for name, version, kind, source in LOCKED.findall(lock):
+        package = Package(name, version, kind, source if "://" in source else from_top(source))
+        known[name + "==" + version if kind == "registry" else name if "://" in source else package.source] = package
+    found = []
+    for line in listing.splitlines():
+        wanted, _, marker = line.partition(" ; ")
+        keys = (wanted, wanted.partition(" @ ")[0], from_top(unquote(re.sub("^(-e )?(file://)?", "", wanted))))
+        found += [known[key]._replace(marker=marker) for key in keys if key in known][:1]
+    return found
+
+
+def _is_among(package: Package, installed: Dict[str, str]) -> bool:
+    """As with `==`, a version that names no build, such as +cu124, is met by any."""
+    version = installed.get(package.name, "")
+    return package.kind == "registry" and package.version in (version, version.partition("+")[0])

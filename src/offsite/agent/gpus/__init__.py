@@ -1,0 +1,1 @@
+"""This host's GPUs: which there are, which are free, and who has claimed them."""

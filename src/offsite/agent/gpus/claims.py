@@ -1,0 +1,80 @@
+"""GPU claims and the queue for them, as abstract Unix sockets.
+
+The kernel lets one process at a time bind a name, shows the names to every user, and frees them when their holders
+die. Under `offsite/UUID/` there is `claim`, `by/WHO/NONCE` for each holder, and `wait/TICKET` for each waiting run.
+"""
+
+import errno
+import os
+import re
+import time
+from typing import TYPE_CHECKING, Iterable, List, Optional, Set
+
+from offsite.shared import files, host
+
+if TYPE_CHECKING:
+    import socket
+
+
+class Listing:
+    def __init__(self, names: Set[str]) -> None:
+        self.names = names
+
+    def holders(self, uuid: str) -> List[str]:
+        labels = sorted(rest.split("/")[0].replace("+", "/") for rest in self._under(uuid + "/by/"))
+        return labels or (["another run"] if uuid + "/claim" in self.names else [])
+
+    def tickets(self, uuid: str) -> List[str]:
+        return self._under(uuid + "/wait/")
+
+    def _under(self, prefix: str) -> List[str]:
+        return [name[len(prefix) :] for name in self.names if name.startswith(prefix)]
+
+
+def listing() -> Listing:
+    try:
+        with open("/proc/net/unix", "rb") as table:
+            return Listing({name.decode() for name in re.findall(rb" @offsite/([!-~]+)$", table.read(), re.MULTILINE)})
+    except OSError:
+        return Listing(set())
+
+
+def claim(uuid: str, run_name: str, force: bool) -> Optional[List["socket.socket"]]:
+    """The sockets to hold, or None if the GPU is taken."""
+    exclusive = _bind(uuid + "/claim")
+    if exclusive is None and not force:
+        return None
+    label = re.sub(r"[^!-~]", "_", "{}:{}".format(host.user_name(os.getuid()), run_name.replace("/", "+")))
+    shown = _bind("{}/by/{}/{}".format(uuid, label[:44], files.unique_word()[:6]))
+    return [held for held in (exclusive, shown) if held]
+
+
+class Ticket:
+    """A place in the queue for each GPU that would do. Tickets sort by age."""
+
+    def __init__(self, uuids: Iterable[str]) -> None:
+        # Unlike the wall clock, this one is never set back.
+        self.name = "{:016d}-{}".format(int(time.monotonic() * 1e6), files.unique_word()[:6])
+        self.sockets = [held for held in (_bind("{}/wait/{}".format(uuid, self.name)) for uuid in uuids) if held]
+
+    def close(self) -> None:
+        release(self.sockets)
+
+
+def release(sockets: List["socket.socket"]) -> None:
+    while sockets:
+        sockets.pop().close()
+
+
+def _bind(name: str) -> Optional["socket.socket"]:
+    import socket  # not for a mere listing
+
+    held = socket.socket(socket.AF_UNIX)
+    try:
+        held.bind("\0offsite/" + name)
+    except OSError as error:
+        held.close()
+        if error.errno != errno.EADDRINUSE:
+            raise
+        return None
+    return held

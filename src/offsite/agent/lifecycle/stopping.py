@@ -1,0 +1,89 @@
+"""Stops runs, and waits until they are gone."""
+
+import contextlib
+import os
+import time
+from typing import Dict, List, Optional, Sequence
+
+from offsite.agent.runs.spec import grace_of
+from offsite.agent.schedulers import scheduler_of
+from offsite.shared import processes
+from offsite.shared.errors import OffsiteError, UnreachableError
+from offsite.shared.records.run_folder import Attempt, RunFolder
+from offsite.shared.wire import Json
+
+from . import ending, run_status
+
+# Beyond the job's grace, before the scheduler is told to kill it, and again before giving up.
+MARGIN_SECONDS = 20.0
+
+
+def stop_runs(runs: Sequence[RunFolder], end: Optional[Json] = None) -> List[Json]:
+    """Returns their views. `end` is the `make_end` to record, if it is not the user who asks."""
+    live = [attempt for attempt in (run.latest() for run in runs) if not attempt.end()]
+    for attempt in live:
+        attempt.request_stop(end)
+    running = [attempt for attempt in live if not _drop_if_waiting(attempt)]
+    for launch in _by_launch(live):
+        with contextlib.suppress(OffsiteError):  # the stop is on record, and each job looks there first
+            scheduler_of(launch[0].spec).cancel(launch, running_too=False)
+    for launch in _by_launch(running):
+        with contextlib.suppress(OffsiteError):
+            scheduler_of(launch[0].spec).interrupt(launch)
+    grace = max((grace_of(attempt.spec["job"]) for attempt in running), default=0)
+    running = _await_ends(running, grace + MARGIN_SECONDS)
+    for launch in _by_launch([attempt for attempt in running if not _is_saving(attempt)]):
+        scheduler_of(launch[0].spec).cancel(launch, running_too=True)
+    running = _await_ends(running, 3 * MARGIN_SECONDS)
+    if running:
+        fact = "Run {} has been told to stop, but has not ended yet.".format(running[0].run.name)
+        evidence = run_status.observe([running[0].run])[0]["message"] or ""
+        raise UnreachableError(
+            fact, evidence, "`offsite wait` returns when it has. If it is surely gone, add --force.", "still_stopping"
+        )
+    _await_keepers(live)
+    return run_status.observe(runs)
+
+
+def _drop_if_waiting(attempt: Attempt) -> bool:
+    if not attempt.withdraw():
+        return False
+    ending.conclude(attempt, attempt.stop_requested() or {}, cancel_rest=False)
+    return True
+
+
+def _is_saving(attempt: Attempt) -> bool:
+    """The job is over, and its results are being archived."""
+    return os.path.exists(attempt.file("outcome.json"))
+
+
+def _await_ends(attempts: List[Attempt], patience: float) -> List[Attempt]:
+    deadline = time.monotonic() + patience
+    observe_at, interval = time.monotonic() + 0.5, 1.0
+    while attempts and time.monotonic() < deadline:
+        time.sleep(0.02)
+        if time.monotonic() > observe_at:
+            run_status.observe([attempt.run for attempt in attempts])
+            observe_at, interval = time.monotonic() + interval, min(interval * 2, 10)
+        latest = (attempt.run.latest() for attempt in attempts)
+        launches = {attempt.spec["launch"] for attempt in attempts}
+        attempts = [a for a in latest if a.spec["launch"] in launches and not a.end() and not _drop_if_waiting(a)]
+    return attempts
+
+
+def _await_keepers(attempts: List[Attempt]) -> None:
+    """A keeper outlives the end that it records by a moment, and a waiting one holds a place in the queue."""
+    deadline = time.monotonic() + 2
+    for attempt in attempts:
+        owner = (attempt.started() or {}).get("keeper")
+        if not owner and "/" not in attempt.run.name:
+            owner = (attempt.submission() or {}).get("owner")
+        while isinstance(owner, dict) and processes.is_alive(owner) and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+
+def _by_launch(attempts: Sequence[Attempt]) -> List[List[Attempt]]:
+    launches: Dict[str, List[Attempt]] = {}
+    for attempt in attempts:
+        launches.setdefault(attempt.spec["launch"], []).append(attempt)
+    return list(launches.values())

@@ -1,0 +1,133 @@
+"""Requests that end and remove runs."""
+
+import os
+import time
+from typing import List, Set
+
+from offsite.agent import environments
+from offsite.agent.lifecycle import ending, run_status
+from offsite.agent.lifecycle.stopping import stop_runs
+from offsite.shared import files, host, paths
+from offsite.shared.errors import UsageError
+from offsite.shared.records import run_folder
+from offsite.shared.records.run_folder import Attempt, RunFolder, make_end
+from offsite.shared.sizes import format_size
+from offsite.shared.wire import Json
+
+from .server import Session
+
+# Anything younger may belong to a launch that is still under way.
+LEFTOVER_SECONDS = 3600
+
+
+def stop(session: Session, refs: List[Json]) -> List[Json]:
+    return stop_runs([run_folder.locate(session.root, ref) for ref in refs])
+
+
+def write_off(session: Session, refs: List[Json]) -> List[Json]:
+    """On the user's word, for runs whose processes cannot be checked. Any that does live will see the stop request."""
+    runs = [run_folder.locate(session.root, ref) for ref in refs]
+    for attempt in (run.latest() for run in runs):
+        attempt.request_stop()
+        ending.conclude_vanished(attempt, dict(make_end("lost", "written_off", "Given up on request."), next=False))
+    return run_status.observe(runs)
+
+
+def withdraw(session: Session, ref: Json) -> bool:
+    """Ends a run that has never started, so that it may start elsewhere. False if it is too late."""
+    attempt = run_folder.locate(session.root, ref).latest()
+    if attempt.number != 1 or attempt.end() or not attempt.withdraw():
+        return False
+    ending.conclude(attempt, make_end("stopped", "relocated", "Taken out of this queue to start on another host."))
+    return True
+
+
+def remove(session: Session, refs: List[Json], only_relocated: bool = False) -> None:
+    """Deletes records and work folders. An in-place folder, a fixed output and an archive are the user's own."""
+    for ref in refs:
+        run = run_folder.locate(session.root, ref)
+        view = run_status.observe([run])[0]
+        if only_relocated and view["reason"] != "relocated":
+            continue
+        if view["reason"] == "newer_format":
+            run.identity()
+        if view.get("ended") is False:
+            raise UsageError("Run {} is live.".format(run.name), "", "Stop it first, or pass --force.", "live")
+        for spec in _specs(run):
+            own = paths.work_folder(spec["scratch"], spec["project"], spec["id"], spec["rank"])
+            if paths.is_inside(spec["work"], own) and not spec["in_place"]:
+                files.remove_tree(own)
+        run_folder.discard(run.path)
+
+
+def clean(session: Session, project: str, scratch: str, dry_run: bool) -> List[str]:
+    """Collects what no run needs, and returns a line for each thing. Results are never among them."""
+    from offsite.shared.tree import data, snapshots
+
+    scratch = paths.expand(scratch) if scratch else session.root
+    parents = [run_folder.runs_folder(session.root, project), run_folder.ranks_folder(session.root, project)]
+    runs = [run for parent in parents for run in run_folder.folders_in(parent)]
+    found = run_status.observe(runs)  # which also ends the processes, containers and sessions of lost runs
+    launches = {view.get("_launch") for view in found if not view.get("ended")}
+    lines = []
+    leftovers = [
+        os.path.join(p, name) for p in parents for name in files.list_folder(p) if name.startswith((".new-", ".old-"))
+    ]
+    launch_parent = os.path.dirname(paths.launch_folder(session.root, project, "any"))
+    leftovers += [
+        os.path.join(launch_parent, name) for name in files.list_folder(launch_parent) if name not in launches
+    ]
+    for path in [*filter(_is_old, leftovers), *_unused_agents(session.root)]:
+        lines.append("removed " + path)
+        if not dry_run:
+            files.remove_tree(path)
+    copies = [_remove_code(run, dry_run) for run, view in zip(runs, found) if view.get("ended") and not view["_moved"]]
+    if any(copies):
+        lines.append("removed {:,} files of unchanged code from ended runs".format(sum(copies)))
+    if not any(view.get("_unreadable") for view in found):
+        specs = [spec for run in runs for spec in _specs(run)]
+        freed = snapshots.collect(
+            paths.code_store(session.root, project), {spec["snapshot"] for spec in specs if spec["snapshot"]}, dry_run
+        )
+        in_use = [path for spec in specs for path in spec["data"].values()]
+        freed += data.collect_data(paths.data_store(scratch, project), in_use, dry_run)
+        lines += ["removed {} of code and data that no run uses".format(format_size(freed))] if freed else []
+    return lines + environments.collect(scratch, dry_run)
+
+
+def _remove_code(run: RunFolder, dry_run: bool) -> int:
+    """Most runs have done this themselves, but not those of an earlier release, or those stopped just after a move."""
+    from offsite.agent.results.code_removal import remove_code
+    from offsite.agent.runs.saving_lock import turn_to_save
+
+    attempt = run.latest()
+    count = remove_code(attempt, dry_run=True) if attempt.end() else 0
+    if dry_run or not count:
+        return count
+    with turn_to_save(attempt) as is_ours:
+        # A launch that takes the next slot after this look waits for the turn.
+        return remove_code(attempt) if is_ours and run.top().number == attempt.number else 0
+
+
+def _specs(run: RunFolder) -> List[Json]:
+    return list(filter(None, (files.read_cache(Attempt(run, number).file("spec.json")) for number in run.numbers())))
+
+
+def _is_old(path: str) -> bool:
+    return time.time() - os.lstat(path).st_mtime > LEFTOVER_SECONDS
+
+
+def _unused_agents(root: str) -> List[str]:
+    """An attempt keeps the agent that it began with, whichever project it belongs to."""
+    used: Set[str] = {os.path.dirname(host.agent_folder())}
+    for project in files.list_folder(os.path.join(root, "projects")):
+        for parent in (run_folder.runs_folder(root, project), run_folder.ranks_folder(root, project)):
+            for run in run_folder.folders_in(parent):
+                if (
+                    not run.numbers()
+                    or not os.path.exists(run.top().file("end.json"))
+                    or (run.top().end() or {})["next"]
+                ):
+                    used.update(os.path.dirname(spec.get("agent", "")) for spec in _specs(run)[-1:])
+    cached = (os.path.join(root, "agent", name) for name in files.list_folder(os.path.join(root, "agent")))
+    return [path for path in cached if path not in used and _is_old(path)]

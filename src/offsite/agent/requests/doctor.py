@@ -1,0 +1,218 @@
+"""Checks that a host is ready for runs. Each finding has `check`, `status` (ok, warning or fault), `detail`, `cure`."""
+
+import contextlib
+import glob
+import os
+import platform
+import re
+import sys
+from collections import Counter
+from typing import Callable, Dict, Iterator, List, Optional, Tuple
+
+from offsite.agent.schedulers import choose_scheduler, scheduler_named
+from offsite.agent.schedulers.detection import cluster_here, is_in_a_job, refusal
+from offsite.shared import files, host, paths
+from offsite.shared.errors import OffsiteError, as_error
+from offsite.shared.sizes import format_size
+from offsite.shared.tools import find_tool, run_tool
+from offsite.shared.wire import Json
+
+from .server import Session
+
+MIB, GIB = 2**20, 2**30
+LEAST_BYTES, LITTLE_BYTES = 100 * MIB, 2 * GIB
+NEARLY_FULL = 0.9
+MORE_ROOM = "Free some space (`offsite clean`, `offsite rm RUN`), or set the target's `{}` to a larger disk."
+_QUOTA_ROW = re.compile(r"^\s*(/\S*)\s+(\d+)\*?\s+(\d+)\s+(\d+)\s+\S+\s+(\d+)\*?\s+(\d+)\s+(\d+)", re.MULTILINE)
+_LOGIND_FOLDERS = ("/usr/lib/systemd", "/usr/local/lib/systemd", "/run/systemd", "/etc/systemd")
+
+
+def finding(check: str, status: str, detail: str, cure: Optional[str] = None) -> Json:
+    return {"check": check, "status": status, "detail": detail, "cure": None if status == "ok" else cure}
+
+
+def fault_from(check: str, error: OffsiteError) -> Json:
+    return finding(check, "fault", "\n".join(filter(None, [error.fact, error.evidence])), error.hint)
+
+
+def examine(session: Session, target: Json, job: Json, needs_container: bool) -> None:
+    """Streams findings. A check that fails does not keep the others from running."""
+    name = choose_scheduler(target)
+    is_cluster = scheduler_named(name, target).queues_attempts
+    checks: List[Tuple[str, Callable[[], Iterator[Json]]]] = [
+        ("python", _python),
+        ("scheduler", lambda: _cluster(name, target)) if is_cluster else ("gpus", lambda: _gpus(name, target)),
+        (
+            "containers",
+            lambda: _containers({"job": job, "target": target, "scratch": session.root}, needs_container, is_cluster),
+        ),
+        ("disk", lambda: _disk("root", session.root, session.timeout)),
+        ("disk", lambda: _disk("scratch", target["scratch"], session.timeout)),
+        ("disk", lambda: _disk("archive", target["archive"], session.timeout)),
+        ("disk", _temporary_disk),
+        ("logout", lambda: _logout(is_cluster, session.timeout)),
+    ]
+    for check, findings in checks:
+        try:
+            for each in findings():
+                session.send(each)
+        except Exception as error:
+            session.send(fault_from(check, as_error(error)))
+
+
+def _python() -> Iterator[Json]:
+    remark = "" if find_tool("python") else "; outside an environment, write python3: there is no `python`"
+    yield finding("python", "ok", "{} at {}{}".format(platform.python_version(), sys.executable, remark))
+    if not find_tool("bash"):
+        yield finding("bash", "fault", "bash is not on the PATH.", "Install it: string commands and set-up need it.")
+
+
+def _cluster(name: str, target: Json) -> Iterator[Json]:
+    survey = scheduler_named(name, target).survey()
+    partitions = survey.get("partitions") or []
+    if survey["error"]:
+        cure = "Check the target's `kind` and `host`. If they are right, the scheduler is down: ask its administrator."
+        yield finding("scheduler", "fault", survey["error"], cure)
+        return
+    yield finding("scheduler", "ok", "{} answers: {}".format(name, ", ".join(each["name"] for each in partitions)))
+    counts = ["{gpus_total} in {name}".format(**each) for each in partitions if each["gpus_total"]]
+    cure = "Check that this is the right cluster. Jobs without GPUs will run."
+    yield finding("gpus", "ok" if counts else "warning", ", ".join(counts) or "The scheduler lists no GPUs.", cure)
+
+
+def _gpus(name: str, target: Json) -> Iterator[Json]:
+    cluster = None if target["configured"] or is_in_a_job() else cluster_here(target["timeout"])
+    if cluster and not cluster.kind:
+        yield fault_from("scheduler", refusal(cluster, target["kind"] == "local"))
+    survey = scheduler_named(name, target).survey()
+    gpus = survey["gpus"]
+    if survey["error"]:
+        cure = "Ask the host's administrator to check the driver; after an update it needs a reboot."
+        yield finding("gpus", "fault", survey["error"], cure)
+    elif not gpus:
+        yield finding(
+            "gpus", "warning", "No NVIDIA GPU was found.", "If it has one, install the driver and nvidia-smi."
+        )
+    else:
+        models = ", ".join("{1} x {0}".format(*each) for each in Counter(gpu["name"] for gpu in gpus).items())
+        yield finding("gpus", "ok", "{}; {} free".format(models, sum(gpu["free"] for gpu in gpus)))
+    for gpu in (gpu for gpu in gpus if gpu["fault"]):
+        status = "fault" if gpu["fault"].startswith("broken") else "warning"
+        cure = "Runs go to the other GPUs. Tell the host's administrator."
+        yield finding("gpus", status, "GPU {index} is skipped: {fault}".format(**gpu), cure)
+
+
+def _containers(spec: Json, needed: bool, is_cluster: bool) -> Iterator[Json]:
+    from offsite.agent.environments.builder import Order, Workshop
+    from offsite.agent.environments.containers.engines import choose_engine
+
+    keys = dict(spec["job"], image="any")
+    if not needed:
+        # Only Docker is tried: it is often there but not allowed, while merely asking Podman leaves a process behind.
+        keys["container_tool"] = keys["container_tool"] or "docker"
+        installed = [name for name in ("docker", "podman", "apptainer", "singularity") if find_tool(name)]
+        if "docker" not in installed:
+            yield finding("containers", "ok", "{}; no job needs one".format(", ".join(installed) or "no tool"))
+            return
+    order = Order(spec, None, dict(os.environ), {}, [], lambda _: None, "", False)  # type: ignore[arg-type]
+    try:
+        yield finding("containers", "ok", choose_engine(Workshop(order, keys)).name)
+    except OffsiteError as error:
+        if not needed:
+            cure = "No job needs it now. To use it, start its service and join the docker group, or use Podman."
+            yield finding("containers", "warning", error.evidence, cure)
+        else:
+            # A cluster's compute nodes, or its modules, may have what the login node lacks.
+            yield dict(fault_from("containers", error), status="warning" if is_cluster else "fault")
+
+
+def _disk(key: str, setting: Optional[str], timeout: float) -> Iterator[Json]:
+    if not setting or "://" in setting:
+        return
+    folder = existing = paths.expand(setting)
+    while not os.path.exists(existing):
+        existing = os.path.dirname(existing)
+    yield _room(key, folder, existing, MORE_ROOM.format(key))
+    yield from _quotas(key, existing, timeout)
+
+
+def _temporary_disk() -> Iterator[Json]:
+    folder = os.environ.get("TMPDIR") or "/tmp"
+    room = _room("temporary", folder, folder, "Clear it, or give jobs another with --env TMPDIR=FOLDER.")
+    if room["status"] == "fault":
+        yield room
+
+
+def _room(key: str, folder: str, existing: str, cure: str) -> Json:
+    """A real write also meets the quotas that no tool here reports."""
+    probe = os.path.join(existing, ".offsite-doctor-" + files.unique_word())
+    try:
+        files.write_new(probe, os.urandom(MIB))
+    except OSError as error:
+        is_full = as_error(error).code == "disk_full" or key == "temporary"
+        cure = cure if is_full else "Set the target's `{}` to a folder of your own.".format(key)
+        return finding("disk", "fault", "{} {} cannot be written: {}".format(key, folder, error.strerror), cure)
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(probe)
+    free = files.free_bytes(existing)
+    status = "ok" if free is None or free >= LITTLE_BYTES else "warning" if free >= LEAST_BYTES else "fault"
+    left = "can be written" if free is None else "has {} free".format(format_size(free))
+    return finding("disk", status, "{} {} {}".format(key, folder, left), cure)
+
+
+def _quotas(key: str, folder: str, timeout: float) -> Iterator[Json]:
+    mount = os.path.realpath(folder)
+    while not os.path.ismount(mount):
+        mount = os.path.dirname(mount)
+    user = host.user_name(os.getuid())
+    tools = (["quota", "-w", "-p", "--show-mntpoint", "--hide-device"], ["lfs", "quota", "-q", "-u", user, mount])
+    for place, *numbers in (row for words in tools for row in _QUOTA_ROW.findall(run_tool(words, timeout).stdout)):
+        kib, soft_kib, hard_kib, count, soft_count, hard_count = map(int, numbers)
+        limits = [(kib * 1024, (soft_kib or hard_kib) * 1024, format_size), (count, soft_count or hard_count, _files)]
+        for used, limit, worded in limits if place == mount else []:
+            if limit:
+                status = "fault" if used >= limit else "warning" if used >= limit * NEARLY_FULL else "ok"
+                detail = "{} of {} used on {} ({})".format(worded(used), worded(limit), mount, key)
+                yield finding("quota", status, detail, MORE_ROOM.format(key))
+
+
+def _logout(is_cluster: bool, timeout: float) -> Iterator[Json]:
+    if is_cluster:
+        yield finding("logout", "ok", "jobs belong to the scheduler")
+        return
+    user, settings = host.user_name(os.getuid()), _logind_settings(timeout)
+    only = settings.get("KillOnlyUsers", "").split()
+    kills = user in only if only else settings.get("KillUserProcesses", "").lower() in ("yes", "true", "on", "1")
+    if not kills or user in settings.get("KillExcludeUsers", "root").split():
+        yield finding("logout", "ok", "jobs outlive the login")
+        return
+    cure = "Ask the administrator to add KillExcludeUsers={} to /etc/systemd/logind.conf. Lingering is not enough."
+    detail = "Logging out kills your jobs: systemd-logind has {} set.".format(
+        "KillOnlyUsers" if only else "KillUserProcesses"
+    )
+    yield finding("logout", "fault", detail, cure.format(user))
+
+
+def _logind_settings(timeout: float) -> Dict[str, str]:
+    """The files, and then the running service, which also knows the default that it was built with."""
+    mains = [folder + "/logind.conf" for folder in _LOGIND_FOLDERS if os.path.exists(folder + "/logind.conf")]
+    extras = {
+        os.path.basename(path): path for top in _LOGIND_FOLDERS for path in glob.glob(top + "/logind.conf.d/*.conf")
+    }
+    settings: Dict[str, str] = {}
+    for path in [*mains[-1:], *(extras[name] for name in sorted(extras))]:
+        with contextlib.suppress(OSError), open(path, encoding="utf-8", errors="replace") as file:
+            for key, value in re.findall(r"(?m)^[ \t]*(Kill\w+)[ \t]*=[ \t]*(.*?)[ \t]*$", file.read()):
+                adds = key.endswith("Users") and value
+                settings[key] = settings.get(key, "") + " " + value if adds else value
+    if os.path.isdir("/run/systemd/system"):
+        service = ["org.freedesktop.login1", "/org/freedesktop/login1", "org.freedesktop.login1.Manager"]
+        reply = run_tool(["busctl", "get-property", *service, "KillUserProcesses"], timeout)
+        if reply.stdout.startswith("b "):
+            settings["KillUserProcesses"] = reply.stdout[2:].strip()
+    return settings
+
+
+def _files(count: int) -> str:
+    return "{} files".format(count)

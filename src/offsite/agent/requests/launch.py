@@ -1,0 +1,260 @@
+"""Requests that start runs."""
+
+import errno
+import os
+import time
+from typing import Dict, List, Optional, Tuple
+
+from offsite.agent.lifecycle import run_status
+from offsite.agent.runs.spec import with_paths
+from offsite.agent.schedulers import choose_scheduler, scheduler_named, scheduler_of
+from offsite.shared import files, host, paths, processes
+from offsite.shared.errors import OffsiteError, UsageError, as_error, encode_error
+from offsite.shared.records import run_folder
+from offsite.shared.records.run_folder import FORMAT, Attempt, RunFolder
+from offsite.shared.records.work_folder import copy_top
+from offsite.shared.tree.snapshots import has_snapshot, known_snapshots
+from offsite.shared.wire import Json
+
+from .server import Session
+from .status import runs_called
+
+START_PATIENCE = 3.0
+SYNC_EACH_UP_TO = 4
+
+
+def probe(
+    session: Session, project: str, name: str, job: Json, target: Json, gpus: Optional[Json], compare: bool
+) -> Json:
+    """All that a launch needs to know of a host, in one round trip."""
+    session.answer_soon()
+    kind = choose_scheduler(target)
+    scheduler = scheduler_named(kind, target)
+    scratch = paths.scratch_folder(target, session.root)
+    store = paths.code_store(session.root, project)
+    answer = {
+        "scheduler": kind,
+        "spreads": scheduler.queues_attempts,
+        "store": store,
+        "data_store": paths.data_store(scratch, project),
+        "known": known_snapshots(store),
+        "existing": run_status.observe(runs_called(session.root, project, name)),
+    }
+    try:
+        session.require_installed()
+        offer = scheduler.offer(job, gpus, compare)
+        if offer.room:
+            scheduler.expect_launch()
+        return dict(answer, offer=offer._asdict())
+    except (OffsiteError, OSError) as error:
+        return dict(answer, error=encode_error(as_error(error)))
+
+
+def render(session: Session, common: Json, runs: List[Json]) -> Json:
+    """What `start` would do."""
+    specs = [_complete(session, dict(common, **run), None, run.get("after", 0) + 1) for run in runs]
+    return {"script": scheduler_of(common).render(specs), "work": specs[0]["work"]}
+
+
+def start(
+    session: Session, common: Json, runs: List[Json], secrets: Dict[str, str], may_queue: bool, fresh: bool
+) -> Json:
+    """Records and submits a launch, or leaves nothing of it.
+
+    Each run's draft is `common` with its own fields on top. `after` is the attempt that the client saw last, and 0
+    for a new run. `supersedes` allows a new run to replace a withdrawn one of the same id.
+    """
+    session.require_installed()
+    scheduler = scheduler_of(common)
+    planned = [_plan(session, dict(common, **run), fresh) for run in runs]
+    _check_host(planned[0][1])
+    scheduler.reserve(planned[0][1], may_queue)
+    made: List[Attempt] = []
+    try:
+        for run, spec in planned:
+            made.append(_record(run, spec, secrets, sync=len(planned) <= SYNC_EACH_UP_TO))
+        if len(planned) > SYNC_EACH_UP_TO:
+            files.sync_disk(made[0].run.path)
+        for attempt in made:
+            if attempt.spec["fixed_output"] and attempt.spec["rank"] == 0:
+                from offsite.agent.lifecycle import fixed_output
+
+                fixed_output.lock(attempt, fresh)
+            if attempt.number > 1:
+                _await_clean(Attempt(attempt.run, attempt.number - 1))
+        notices = scheduler.submit(made)
+    except BaseException:
+        for attempt in made:
+            _undo(attempt)
+        raise
+    if not scheduler.queues_attempts:
+        _await_start(made[0])
+    return {
+        "views": [run_status.view_of(attempt) for attempt in made],
+        "notices": notices,
+        "leader": (made[0].started() or {}).get("leader"),
+        "folder": made[0].run.path,
+        "work": made[0].spec["work"],
+    }
+
+
+def set_aside(session: Session, refs: List[Json], suffix: str) -> None:
+    """Frees the names of ended runs, which live on as NAME~SUFFIX."""
+    for ref in refs:
+        run = run_folder.locate(session.root, ref)
+        if run_status.observe([run])[0].get("ended") is False:
+            raise _name_taken(run)
+        _rename_aside(session, ref["project"], run, suffix)
+
+
+def _rename_aside(session: Session, project: str, run: RunFolder, suffix: str) -> None:
+    name, slash, trial = run.name.partition("/")
+    os.rename(run.path, run_folder.run_named(session.root, project, name + "~" + suffix + slash + trial).path)
+
+
+def _plan(session: Session, draft: Json, fresh: bool) -> Tuple[RunFolder, Json]:
+    after, supersedes = draft.pop("after"), draft.pop("supersedes", False)
+    if draft["rank"]:
+        run = run_folder.rank_of(session.root, draft["project"], draft["id"], draft["rank"])
+        spec = _complete(session, draft, None, after + 1)
+        if (files.read_cache(os.path.join(draft["gang"]["folder"], "run.json")) or {}).get("id") == draft["id"]:
+            spec = _sharing_work(spec, draft["gang"]["work"])
+        return run, spec
+    run = run_folder.run_named(session.root, draft["project"], draft["name"])
+    identity = run.identity()
+    if identity and supersedes and identity["id"] == draft["id"] and run.numbers() == [1] and run.top().withdraw():
+        files.remove_tree(run.path)
+        identity = None
+    if identity and fresh and not after and run.top().moved():  # the run itself has been set aside where it now is
+        _rename_aside(session, draft["project"], run, identity["id"][:4])
+        identity = None
+    if identity is None and not after:
+        return run, _complete(session, draft, None, 1)
+    if identity is None or identity["id"] != draft["id"] or not after:
+        raise _name_taken(run)
+    moved = run.top().moved()
+    if moved:
+        fact = "Run {} has moved to {}.".format(run.name, moved["place"]["host"])
+        raise UsageError(fact, "", "Carry on with `offsite resume {}`.".format(run.name), "moved")
+    latest = run.latest()
+    if latest.number != after or not latest.end():
+        raise _name_taken(run)
+    return run, _complete(session, draft, latest.spec, run.top().number + 1)
+
+
+def _complete(session: Session, draft: Json, earlier: Optional[Json], number: int) -> Json:
+    now = time.time()
+    return dict(
+        with_paths(draft, session.root, earlier),
+        format=FORMAT,
+        created=now,
+        run_created=earlier["run_created"] if earlier else now,
+        first_attempt=number,
+        last_attempt=number + draft["job"]["attempts"] - 1,
+        launcher=processes.identify(),
+        agent=host.agent_folder(),
+    )
+
+
+def _sharing_work(spec: Json, work: str) -> Json:
+    """A rank that sees rank 0's records works in rank 0's folder, if it sees that too."""
+    if not os.path.isdir(work):
+        return spec
+    moved = {
+        key: work + spec[key][len(spec["work"]) :]
+        for key in ("work", "cwd", "output")
+        if paths.is_inside(spec[key], spec["work"])
+    }
+    return dict(spec, gang=dict(spec["gang"], shares_work=True), **moved)
+
+
+def _check_host(spec: Json) -> None:
+    # This request does not wait for the upload before it, which may have failed.
+    if spec["snapshot"] and not has_snapshot(spec["store"], spec["snapshot"]):
+        hint = "Launch again, or resume with --sync to send today's code."
+        raise OffsiteError("The run's code is not on the host.", spec["store"], hint, "snapshot_missing")
+    files.make_private_folder(spec["root"])
+    if not spec["in_place"]:
+        files.make_private_folder(os.path.dirname(copy_top(spec)))
+    free = files.free_bytes(spec["root"])
+    if free is not None and free < 2**18:
+        raise OSError(errno.ENOSPC, "No space left for the run's records", spec["root"])
+    if spec["job"]["nodes"] > 1:
+        files.make_private_folder(spec["work"])  # by which the other ranks tell whether they share the disk
+
+
+def _record(run: RunFolder, spec: Json, secrets: Dict[str, str], sync: bool) -> Attempt:
+    number = spec["first_attempt"]
+    if os.path.isdir(run.path) and (number > 1 or spec["rank"]):
+        if not run.take_slot(number, "spec.json", spec):
+            raise _name_taken(run)
+    else:
+        parent = os.path.dirname(run.path)
+        files.make_private_folder(parent)
+        draft = RunFolder(os.path.join(parent, ".new-" + files.unique_word()))
+        try:
+            os.mkdir(draft.path, 0o700)
+            os.makedirs(Attempt(draft, number).path, 0o700)
+            identity = {"format": FORMAT, "id": spec["id"], "project": spec["project"], "created": spec["created"]}
+            files.write_new(os.path.join(draft.path, "run.json"), files.json_bytes(identity), sync)
+            files.write_new(Attempt(draft, number).file("spec.json"), files.json_bytes(spec), sync)
+            if not run_folder.rename_if_free(draft.path, run.path, sync):
+                raise _name_taken(run)
+        except BaseException:
+            files.remove_tree(draft.path)
+            raise
+    attempt = Attempt(run, number, spec)
+    if secrets:
+        try:
+            files.write_new(run.secrets_file(spec["launch"]), files.json_bytes(secrets), sync)
+        except OSError:
+            _undo(attempt)
+            raise
+    return attempt
+
+
+def _await_clean(before: Attempt) -> None:
+    """A `clean` may be removing the run's code."""
+    from offsite.agent.runs.saving_lock import turn_to_save
+
+    if files.exists_now(before.file("saving-1")):
+        with turn_to_save(before, patience=float("inf")):
+            pass
+
+
+def _undo(attempt: Attempt) -> None:
+    """Unless it has started after all, in which case it is a run like any other."""
+    spec, run = attempt.spec, attempt.run
+    try:
+        if not attempt.withdraw():
+            return
+    except OSError:
+        pass  # on a full disk, nobody else can record a start either
+    if spec["fixed_output"]:
+        from offsite.agent.lifecycle import fixed_output
+
+        fixed_output.unlock(attempt)
+    if spec["job"]["tmux"]:
+        from offsite.agent.runs import tmux
+
+        tmux.close_session(attempt)
+    files.remove(run.secrets_file(spec["launch"]))
+    run_folder.discard(run.path if run.numbers() == [attempt.number] else attempt.path)
+
+
+def _await_start(attempt: Attempt) -> None:
+    """So that the reply can name the GPUs, and a command that cannot be run is reported at once."""
+    deadline = time.monotonic() + START_PATIENCE
+    alone = attempt.spec["job"]["nodes"] == 1
+    while not attempt.end():
+        status = attempt.status()
+        if status.get("state") == "running" or (status.get("state") and not alone):
+            return
+        if (status.get("waits") and not status.get("state")) or time.monotonic() > deadline + (0 if alone else 30):
+            return
+        time.sleep(0.004)
+
+
+def _name_taken(run: RunFolder) -> OffsiteError:
+    hint = "Choose another name, or pass --replace to stop that run first."
+    return UsageError("Another launch has just taken the name {}.".format(run.name), run.path, hint, "name_taken")

@@ -1,0 +1,137 @@
+"""Answers one client's requests, in order, until it hangs up.
+
+client: {"op": NAME, "args": {...}}, then any number of {"item": ...} and {"end": true} if the request reads a stream
+agent:  any number of {"item": ...} and {"alive": true}, then {"ok": VALUE} or {"error": ...}
+"""
+
+import importlib
+import os
+import signal
+import sys
+import threading
+import time
+from typing import IO, Any, Iterator, List, Tuple
+
+from offsite.shared import agent_log
+from offsite.shared.errors import OffsiteError, as_error, encode_error
+from offsite.shared.wire import Frame, FrameWriter, Json, read_frame
+
+HEARTBEAT_SECONDS = 1.0
+
+
+class ClientGone(Exception):
+    pass
+
+
+class Session:
+    """`root` holds the records, expanded. `host` is the name by which the client knows this machine."""
+
+    def __init__(self, source: IO[bytes], sink: IO[bytes], early: List[Frame], hello: Json) -> None:
+        self.root: str = hello["root"]
+        self.host: str = hello["host"]
+        self.timeout: float = hello["timeout"]
+        self._cache_error = hello.get("cache_error")
+        self._source = source
+        self._writer = FrameWriter(sink)
+        self._early = early
+        self._beat_until = 0.0
+
+    def answer_soon(self) -> None:
+        """For a request that should be quick: if it hangs on a dead disk, the client gives up on this host."""
+        self._beat_until = time.monotonic() + 2 * self.timeout
+
+    def require_installed(self) -> None:
+        """For requests that leave a process behind, which needs the agent's files on disk."""
+        if self._cache_error:
+            raise OSError(*self._cache_error)
+
+    def send(self, item: Any, blob: bytes = b"") -> None:
+        """Streams one item ahead of the reply."""
+        self._write({"item": item}, blob)
+
+    def items(self) -> Iterator[Tuple[Any, bytes]]:
+        """What the client streams after its request."""
+        while True:
+            message, blob = self._read()
+            if "item" not in message:
+                return
+            yield message["item"], blob
+
+    def pause(self, seconds: float) -> None:
+        """Sleeps, in a request that should end when the client goes."""
+        import select
+
+        hangup = select.poll()
+        hangup.register(self._source.fileno(), 0)
+        if hangup.poll(seconds * 1000):
+            raise ClientGone
+
+    def serve(self) -> None:
+        threading.Thread(target=self._beat, daemon=True).start()
+        while True:
+            message, _ = self._read()
+            if "op" not in message:
+                continue  # the rest of a stream whose request has failed
+            self._beat_until = float("inf")
+            try:
+                agent_log.hide((message["args"].get("secrets") or {}).values())
+                reply = {"ok": _operation(message["op"])(self, **message["args"])}
+            except ClientGone:
+                raise
+            except Exception as error:
+                reply = {"error": encode_error(as_error(error))}
+            self._beat_until = 0.0
+            try:
+                self._write(reply)
+            except OffsiteError as error:
+                self._write({"error": encode_error(error)})
+
+    def _beat(self) -> None:
+        while True:
+            time.sleep(min(HEARTBEAT_SECONDS, self.timeout / 4))
+            try:
+                if time.monotonic() < self._beat_until:
+                    self._write({"alive": True})
+            except ClientGone:
+                return
+
+    def _read(self) -> Frame:
+        if self._early:
+            return self._early.pop(0)
+        try:
+            return read_frame(self._source)
+        except (EOFError, ConnectionError):
+            raise ClientGone from None
+
+    def _write(self, message: Json, blob: bytes = b"") -> None:
+        try:
+            self._writer.write(message, blob)
+        except ConnectionError:
+            raise ClientGone from None
+
+
+def _operation(name: str) -> Any:
+    module, function = name.split(".")
+    module = "offsite.backends.google.agent.requests" if module == "cloud" else "." + module
+    return getattr(importlib.import_module(module, __package__), function)
+
+
+def main(source: IO[bytes], early: List[Frame], hello: Json) -> None:
+    from offsite.shared.host import restore_variables
+
+    restore_variables()
+    if hello["cache"]:
+        agent_log.start(hello["root"], "agent")
+    # A request that has begun is finished even if the connection drops. A handler, unlike SIG_IGN, is not inherited.
+    signal.signal(signal.SIGHUP, lambda *_: None)
+    # Child processes must not write to the wire.
+    sink = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    try:
+        Session(source, sink, early, hello).serve()
+    except ClientGone:
+        sys.stderr.flush()
+        os._exit(0)
+    except Exception as error:
+        agent_log.record(error, "serving a client")
+        raise

@@ -1,0 +1,1 @@
+"""What a run has made: its results and its checkpoints."""

@@ -1,0 +1,77 @@
+"""What a job has saved that matches its `checkpoint` pattern."""
+
+import glob
+import os
+import re
+import string
+from typing import Dict, List, NamedTuple
+
+from offsite.agent.attempt.command import names_for
+from offsite.shared.commands.placeholders import fill_text
+from offsite.shared.paths import is_inside
+from offsite.shared.tree.entries import Tree
+from offsite.shared.tree.layout import EARLIER_NODES, SET_ASIDE, laid_out
+from offsite.shared.tree.newest import Saved, innermost, newest_first, saved_at
+from offsite.shared.wire import Json
+
+# What is set aside, what other nodes have left, and a trial's settings.
+_OFFSITES_OWN = r"(?:^|/)(?:{}|{}|offsite-trial\.json)(?:/|$)".format(SET_ASIDE, EARLIER_NODES.format(r"\d+"))
+
+
+class Matches(NamedTuple):
+    """Paths are as the command would name them: relative to its folder, unless the pattern is absolute."""
+
+    ordered: List[Saved]  # newest first
+    sent_match: bool  # whether code or data matches too
+
+
+def own_matches(spec: Json, number: int, state_folder: str) -> Matches:
+    pattern = _pattern(spec, number)
+    locations = glob.glob(os.path.join(glob.escape(spec["cwd"]), pattern), recursive=True)
+    if not locations:
+        return Matches([], False)
+    sent, own, sent_match = _Sent(spec, state_folder), [], False
+    for location in innermost({location.rstrip("/") for location in locations}):
+        relative = os.path.relpath(location, spec["cwd"])
+        saved = saved_at(location if os.path.isabs(pattern) else relative, location)
+        if not saved or re.search(_OFFSITES_OWN, relative) or (not saved.parts and number == 1):
+            continue
+        if sent.has_brought(saved):
+            sent_match = True
+        else:
+            own.append(saved)
+    return Matches(newest_first(own), sent_match)
+
+
+def _pattern(spec: Json, number: int) -> str:
+    names = {name: glob.escape(value) for name, value in names_for(spec, number).items()}
+    variables = dict(os.environ, OFFSITE_OUTPUT_DIR=names["output"], OFFSITE_RUN=names["name"])
+    variables.update((name, fill_text(value, names)) for name, value in spec["job"]["env"].items())
+    return os.path.expanduser(string.Template(fill_text(spec["job"]["checkpoint"], names)).safe_substitute(variables))
+
+
+class _Sent:
+    """The files that travelled as code or as data, and are still as they came."""
+
+    def __init__(self, spec: Json, state_folder: str) -> None:
+        self._work = os.path.realpath(spec["work"])
+        self._laid = None if spec["in_place"] else laid_out(state_folder)
+        self._versions: Dict[str, Tree] = {}
+
+    def has_brought(self, saved: Saved) -> bool:
+        """Also a numbered folder to which the job has only added a little, such as a score."""
+        sizes = [part.size for part in saved.parts.values() if self._holds(part.location)]
+        if len(sizes) == len(saved.parts):
+            return bool(sizes)
+        return 2 * sum(sizes) > saved.size and bool(re.search(r"\d", os.path.basename(saved.path)))
+
+    def _holds(self, location: str) -> bool:
+        """`location` has no links in it."""
+        from offsite.shared.tree.data import as_sent, split_location
+
+        if self._laid and is_inside(location, self._work):
+            return self._laid.is_code(os.path.relpath(location, self._work), location)
+        version, below = split_location(location) or ("", "")
+        if version and version not in self._versions:
+            self._versions[version] = as_sent(version).entries
+        return below[1:] in self._versions.get(version, ())

@@ -1,0 +1,200 @@
+"""Which checkpoint an attempt resumes from, and what follows if that one was cut off while it was written.
+
+An attempt's `checkpoint.json` says which it was `given`, whether that is still `untried`, and which are known to be
+`cut`. Each is noted with a stamp, so that a verdict lapses once the job writes that path again.
+"""
+
+import contextlib
+import json
+import os
+import re
+from typing import Dict, List, NamedTuple, Optional
+
+from offsite.shared import files
+from offsite.shared.commands.placeholders import PLACEHOLDER
+from offsite.shared.logs.lines import last_error_line
+from offsite.shared.paths import is_inside
+from offsite.shared.records import run_folder
+from offsite.shared.records.run_folder import Attempt
+from offsite.shared.tree.layout import Work
+from offsite.shared.tree.newest import Saved, first_whole
+from offsite.shared.tree.truncation import is_truncated
+from offsite.shared.wire import Json
+
+from .checkpoint_matches import own_matches
+
+RECORD = "checkpoint.json"
+# What readers say of a file that stops short.
+UNREADABLE = re.compile(
+    r"(?i)EOFError|truncat|corrupt|incomplete|unpickl|PytorchStreamReader|BadZipFile|SafetensorError|JSONDecodeError"
+    r"|unexpected (?:EOF|end)"
+)
+
+
+class Choice(NamedTuple):
+    path: Optional[str]
+    passed: Dict[str, str]  # the newer ones, and why not those
+    ordered: List[Saved]
+    record: Json
+    sent_match: bool  # whether code or data matched too
+
+
+def checkpoint_to_resume(attempt: Attempt) -> Optional[str]:
+    """For the start of an attempt. Records the choice, and tells the user of whatever it passes over."""
+    spec = attempt.spec
+    shares_work = spec.get("leader_folder") or spec["gang"].get("shares_work")
+    if attempt.number > 1 and not spec["in_place"] and not shares_work:
+        from .times import undo_clock_difference
+
+        undo_clock_difference(attempt)
+    pattern = spec["job"]["checkpoint"]
+    if spec["rank"] or not pattern:
+        return None  # every rank is given rank 0's
+    choice = choose(attempt)
+    with contextlib.suppress(OSError):  # a full disk
+        files.replace_json(attempt.file(RECORD), choice.record, sync=False)
+    instead = "the job falls back to " + choice.path if choice.path else "the job starts from the beginning"
+    for path, why in choice.passed.items():
+        attempt.note("The checkpoint {} seems to have been cut off: {}. It is kept, and {}.".format(path, why, instead))
+        if attempt.number > 1 and not _is_told_the_path(spec):
+            _set_aside(attempt, path)
+    if choice.sent_match and not choice.path:
+        text = "What matches {} came with the code or the data and is no checkpoint of this run, so {}."
+        attempt.note(text.format(pattern, instead))
+    elif attempt.number > 1 and not choice.ordered and _last_that_ran(attempt, attempt.number - 1):
+        is_outside = pattern.startswith(("/", "~", "$", "..")) and "OFFSITE_OUTPUT_DIR" not in pattern
+        why = " What is saved outside the work folder does not move with a run." if is_outside else ""
+        attempt.note("Nothing matches {}, so {}.{}".format(pattern, instead, why))
+    return choice.path
+
+
+def why_not_resumable(attempt: Attempt) -> Optional[str]:
+    """For an attempt that has just timed out. None if the next has a checkpoint, or needs none."""
+    pattern = attempt.spec["job"]["checkpoint"]
+    choice = choose(attempt) if pattern else None
+    if not choice or choice.path:
+        return None
+    fact = "Nothing that the job wrote matches {}" if choice.sent_match else "Nothing matches {}"
+    fact = fact.format(pattern)
+    for path, why in list(choice.passed.items())[:1]:
+        fact = "The checkpoint {} seems to have been cut off ({}), and no other matches {}".format(path, why, pattern)
+    return fact + ", so another attempt would start over and overwrite the work."
+
+
+def blame_checkpoint(attempt: Attempt, end: Json) -> Optional[Json]:
+    """The end, with `next`, of a job that failed because its checkpoint was cut off. None for the job's own failure."""
+    spec, record = attempt.spec, files.read_cache(attempt.file(RECORD)) or {}
+    if (end["state"], end["reason"]) != ("failed", "exited") or not record.get("untried"):
+        return None
+    path, stamp = record["given"]
+    ordered = own_matches(spec, attempt.number, attempt.run.path).ordered
+    known = _still_cut(record, ordered)
+    known.pop(path, None)
+    given, earlier = (first_whole(ordered, cut, False)[0] for cut in (known, {**known, path: "it failed"}))
+    if not given or [given.path, _stamp(given)] != [path, stamp]:
+        return None  # it has saved since, so it had read that one
+    earlier = None if earlier is given else earlier
+    if not _is_to_blame(given, earlier, last_error_line(attempt.log, ())):
+        return None
+    fact = "The job could not read the checkpoint {}, which seems to have been cut off.".format(path)
+    if earlier:
+        record["cut"][path] = [stamp, "attempt {} could not read it".format(attempt.number)]
+        with contextlib.suppress(OSError):
+            files.replace_json(attempt.file(RECORD), record)
+        cure = "It is kept. The next attempt, or `offsite resume {}`, falls back to {}.".format(
+            spec["name"], earlier.path
+        )
+    else:
+        cure = "There is no earlier one. To start over, launch the run again with --fresh."
+    blamed = dict(end, reason="cut_checkpoint", message="\n".join([fact, end["message"], cure]), hint=cure)
+    return dict(blamed, next=bool(earlier) and attempt.number < spec["last_attempt"])
+
+
+def _is_to_blame(given: Saved, earlier: Optional[Saved], error: str) -> bool:
+    """It takes two signs of three: the error mentions it, the error is of a file that stops short, it is short."""
+    is_named, is_unreadable = os.path.basename(given.path) in error, bool(UNREADABLE.search(error))
+    is_missing = bool(re.search("No such file|FileNotFound", error))
+    if is_missing and not is_named:
+        return False
+    if earlier:
+        is_short = given.size < 0.99 * earlier.size or len(given.parts) < len(earlier.parts)
+    else:
+        is_short = is_missing or any(is_truncated(part.location) for part in given.parts.values())
+    if is_short:
+        return is_named or is_unreadable or bool(re.search("(?i)checkpoint|ckpt", error))
+    return is_named and is_unreadable
+
+
+def newest_checkpoint(spec: Json, number: int) -> Optional[str]:
+    """Whole or not: it may be the one that a live job is writing."""
+    state_folder = run_folder.run_named(spec["root"], spec["project"], spec["name"]).path
+    ordered = own_matches(spec, number, state_folder).ordered if spec["job"]["checkpoint"] else []
+    return ordered[0].path if ordered else None
+
+
+def cut_locations(attempt: Attempt) -> Dict[str, str]:
+    """The files of the checkpoints that the run would pass over now, and why."""
+    if not attempt.spec["job"]["checkpoint"]:
+        return {}
+    choice = choose(attempt)
+    cut = (each for each in choice.ordered if each.path in choice.passed)
+    return {part.location: choice.passed[each.path] for each in cut for part in each.parts.values()}
+
+
+def choose(attempt: Attempt) -> Choice:
+    """What the job would resume from now. Changes nothing."""
+    ordered, sent_match = own_matches(attempt.spec, attempt.number, attempt.run.path)
+    history = [Attempt(attempt.run, number) for number in range(attempt.number, 0, -1)]
+    last: Json = next(filter(None, (files.read_cache(each.file(RECORD)) for each in history)), {})
+    writer = _last_that_ran(attempt, attempt.number)
+    interrupted = writer is not None and (writer.end() or {}).get("state") != "succeeded"
+    # Only the last thing that an interrupted attempt wrote can have been cut off.
+    doubt = interrupted and bool(ordered) and [ordered[0].path, _stamp(ordered[0])] != last.get("given")
+    known = _still_cut(last, ordered)
+    chosen, passed = first_whole(ordered, known, doubt)
+    given = [chosen.path, _stamp(chosen)] if chosen else None
+    cut = dict(known, **passed)
+    record = {
+        "given": given,
+        "untried": (doubt and not passed) or (interrupted and given == last.get("given") and last.get("untried")),
+        "cut": {each.path: [_stamp(each), cut[each.path]] for each in ordered if each.path in cut},
+    }
+    return Choice(chosen.path if chosen else None, passed, ordered, record, sent_match)
+
+
+def _last_that_ran(attempt: Attempt, latest: int) -> Optional[Attempt]:
+    history = (Attempt(attempt.run, number) for number in range(latest, 0, -1))
+    return next((each for each in history if each.status().get("running_at")), None)
+
+
+def _stamp(saved: Saved) -> List[int]:
+    """In whole seconds, which every disk keeps."""
+    return [len(saved.parts), saved.size, max((part.mtime for part in saved.parts.values()), default=0) // 10**9]
+
+
+def _still_cut(record: Json, ordered: List[Saved]) -> Dict[str, str]:
+    cut = record.get("cut", {})
+    return {each.path: cut[each.path][1] for each in ordered if each.path in cut and cut[each.path][0] == _stamp(each)}
+
+
+def _is_told_the_path(spec: Json) -> bool:
+    job = spec["job"]
+    texts = [spec["command"], job["resume_args"], job["env"]]
+    return "checkpoint" in PLACEHOLDER.findall(json.dumps(texts))
+
+
+def _set_aside(attempt: Attempt, path: str) -> None:
+    """A trainer that finds the newest by itself would take it."""
+    spec = attempt.spec
+    location = os.path.normpath(os.path.join(spec["cwd"], path))
+    above = os.path.dirname(location)
+    top = next((home for home in (spec["work"], spec["output"]) if is_inside(above, home)), above)
+    inner = os.path.relpath(location, top)
+    work = Work(top, attempt.note)
+    try:
+        work.put(location, work.aside(inner))
+    except OSError as error:
+        attempt.note("The job finds its checkpoint by itself, and may take {} all the same: {}".format(path, error))
+    else:
+        text = "The job finds its checkpoint by itself, so {} is now {}."
+        attempt.note(text.format(path, os.path.relpath(work.at(work.aside(inner)), spec["cwd"])))

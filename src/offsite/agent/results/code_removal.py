@@ -1,0 +1,121 @@
+"""Takes unchanged code out of a work folder when an attempt ends. The store has it, and the next attempt gets it back.
+
+Nothing here may run beside that attempt's layout: the caller either has yet to record the end, or holds the turn to
+save, which a launch waits for.
+"""
+
+import contextlib
+import os
+import stat
+from typing import Dict, Iterable, List, Set
+
+from offsite.shared.files import remove_tree
+from offsite.shared.paths import is_inside
+from offsite.shared.records.run_folder import Attempt
+from offsite.shared.records.work_folder import copy_top
+from offsite.shared.tree.by_products import OWN_PACKAGES, is_by_product
+from offsite.shared.tree.disk import Folder
+from offsite.shared.tree.entries import FILES, FOLDER, LINK, PROGRAM, Entry, holds, parents, scan
+from offsite.shared.tree.layout import Laid, is_data_link, laid_out, record
+from offsite.shared.tree.repository import remove_repository
+from offsite.shared.tree.snapshots import has_snapshot
+from offsite.shared.wire import Json
+
+from .listing import has_vanished, output_is_apart
+
+
+def remove_code(attempt: Attempt, dry_run: bool = False) -> int:
+    """Returns the number of files."""
+    spec, state = attempt.spec, attempt.run.path
+    if spec["in_place"] or spec.get("leader_folder") or spec["gang"].get("shares_work"):
+        return 0
+    laid = laid_out(state)
+    if not laid.snapshot or not has_snapshot(spec["store"], laid.snapshot) or has_vanished(spec, state):
+        return 0
+    work = Folder(spec["work"])
+    # Without an outcome the node may have lost power, and with it files that were not yet on its disk.
+    was_cut = "keeper" in (attempt.started() or {}) and not os.path.exists(attempt.file("outcome.json"))
+    times = _unchanged(laid, work, was_cut)
+    others = _other_files(spec, laid, times)
+    links = [location for location, entry in others.items() if entry.kind == LINK]
+    if output_is_apart(spec):
+        links += [os.path.join(spec["output"], path) for path, entry in scan(spec["output"], {}) if entry.kind == LINK]
+    times = _not_linked_to(times, work, links)
+    if dry_run:
+        return len(times)
+    if times or not laid.removed:
+        code = {path: [entry._replace(mtime=times.get(path, entry.mtime))] for path, (entry,) in laid.code.items()}
+        record(state, laid._replace(code=code, removed=True, left_files=bool(others)))
+    for prefix in laid.repositories:
+        if work.status(prefix + ".git"):
+            remove_repository(work.at(prefix + ".git"))
+    remove_tree(work.at(OWN_PACKAGES))
+    for path in times:
+        with contextlib.suppress(OSError):  # the job may have left its folder read-only
+            os.unlink(work.at(path))
+    _remove_folders(spec, work, [*laid.code, *(folder + "/" for folder in laid.folders)])
+    top = copy_top(spec) + "/"
+    if all(entry.kind == FOLDER or is_data_link(top + path) for path, entry in scan(top, {})):
+        record(state, Laid(laid.snapshot, {}, removed=True))  # or release 0.1.0 would take this for a purge
+    return len(times)
+
+
+def _unchanged(laid: Laid, work: Folder, or_empty: bool) -> Dict[str, int]:
+    """Files, with their times. Links stay, since results may lie behind them."""
+    times = {}
+    for path, (entry,) in laid.code.items():
+        status = work.status(path) if entry.kind in FILES else None
+        if not status or not stat.S_ISREG(status.st_mode) or bool(status.st_mode & 0o100) != (entry.kind == PROGRAM):
+            continue
+        if holds(work.at(path), entry) or (or_empty and not status.st_size):
+            times[path] = status.st_mtime_ns
+    return times
+
+
+def _other_files(spec: Json, laid: Laid, unchanged: Dict[str, int]) -> Dict[str, Entry]:
+    """The links that the job has made, by location, and one file if it has made or changed any."""
+
+    def leave_out(path: str, location: str, entry: Entry) -> bool:
+        if entry.kind != FOLDER:
+            return path in unchanged or (
+                entry.kind == LINK and (is_data_link(location) or laid.is_code(path, location))
+            )
+        name = os.path.basename(path)
+        return name in ("__pycache__", ".git") or (
+            not is_inside(location, spec["output"]) and is_by_product(path, location)
+        )
+
+    found: Dict[str, Entry] = {}
+    for path, entry in scan(spec["work"], {}, leave_out=leave_out):
+        if entry.kind == LINK or (entry.kind in FILES and not found):
+            found[os.path.join(spec["work"], path)] = entry
+    return found
+
+
+def _not_linked_to(times: Dict[str, int], work: Folder, links: List[str]) -> Dict[str, int]:
+    targets = {os.path.realpath(link) for link in links}
+    top = os.path.realpath(work.location)
+
+    def is_reached(path: str) -> bool:
+        location = os.path.normpath(os.path.join(top, path))
+        return location in targets or not targets.isdisjoint(parents(location))
+
+    return {path: mtime for path, mtime in times.items() if not (targets and is_reached(path))}
+
+
+def _remove_folders(spec: Json, work: Folder, paths: Iterable[str]) -> None:
+    """Those above the paths that are empty now, but for bytecode. Patterns such as `../*.pt` count from `cwd`."""
+    kept = (spec["work"], spec["output"], spec["cwd"])
+    folders: Set[str] = {"", *(folder for path in paths for folder in parents(path))}
+    for folder in sorted(folders, key=len, reverse=True):
+        cache = os.path.join(folder, "__pycache__")
+        with contextlib.suppress(OSError):
+            if work.status(os.path.join(cache, ".")):  # so not through a link
+                for name in os.listdir(work.at(cache)):
+                    if name.endswith(".pyc"):
+                        os.unlink(work.at(cache + "/" + name))
+                os.rmdir(work.at(cache))
+        with contextlib.suppress(OSError):
+            location = os.path.normpath(work.at(folder))
+            if work.status(folder) and not any(is_inside(each, location) for each in kept):
+                os.rmdir(location)

@@ -1,0 +1,292 @@
+"""What a run has made, and its copy in the archive."""
+
+import contextlib
+import os
+import time
+from typing import Any, Callable, Dict, List, Optional, Tuple
+
+from offsite.shared.commands.placeholders import fill_text
+from offsite.shared.errors import OffsiteError
+from offsite.shared.files import create_json, list_folder, read_cache, replace_json
+from offsite.shared.paths import is_inside
+from offsite.shared.records.work_folder import copy_top
+from offsite.shared.tree.by_products import is_by_product
+from offsite.shared.tree.disk import Folder
+from offsite.shared.tree.entries import (
+    FILES,
+    FOLDER,
+    LINK,
+    OUTPUT_LOCK,
+    Entry,
+    Tree,
+    entry_of,
+    glob_matcher,
+    parents,
+    scan,
+)
+from offsite.shared.tree.layout import EARLIER_NODES, PURGED_AFTER, SET_ASIDE, is_data_link, laid_out
+from offsite.shared.tree.receiver import Outcome, Receiver, copy, listed, require_all
+from offsite.shared.tree.repository import is_ours
+from offsite.shared.tree.source import LEADS_OUT, VANISHED, Source
+from offsite.shared.wire import Json
+
+from .links import changed_since, leading_to_results, written_above
+
+OWNER, CONTENTS = ".offsite-run.json", ".offsite-contents.json"
+
+
+def _matcher(spec: Json, patterns: List[str]) -> Callable[[str], Any]:
+    """Patterns count from the work folder, and from where the command starts."""
+    names = dict(spec["vars"], name=spec["name"], id=spec["id"], output=spec["output"])
+    found = []
+    for pattern in (fill_text(pattern, names) for pattern in patterns):
+        whole = os.path.normpath(os.path.join(spec["cwd"], pattern))
+        if is_inside(whole, spec["output"]):
+            found.append("./" + _output_name(spec) + whole[len(spec["output"]) :])
+        found += [pattern, "./" + os.path.relpath(whole, spec["work"])]
+    return glob_matcher(found)
+
+
+def _output_name(spec: Json) -> str:
+    return os.path.relpath(str(spec["output"]), spec["work"]) if is_inside(spec["output"], spec["work"]) else "outputs"
+
+
+def output_is_apart(spec: Json) -> bool:
+    """Also if a link in the work folder leads there."""
+    output, work = spec["output"], spec["work"]
+    return not (is_inside(output, work) and is_inside(os.path.realpath(output), os.path.realpath(work)))
+
+
+def list_results(spec: Json, state_folder: str, resumable: bool = False, everything: bool = False) -> Source:
+    """Newest first. `resumable` adds the checkpoints; `everything` also what only `results` leaves out."""
+    job, work, output = spec["job"], spec["work"], spec["output"]
+    laid = laid_out(state_folder)
+    checkpoints = [job["checkpoint"]] if job["checkpoint"] and (resumable or everything) else []
+    asked_for = _matcher(spec, [*job["results"], *checkpoints, "/" + SET_ASIDE, "/" + EARLIER_NODES.format("*")])
+    is_data = glob_matcher(job["data"] if spec["in_place"] else (), anywhere=False)
+    spelled_out = {step for pattern in job["results"] + checkpoints for step in pattern.split("/")}
+    by_products: List[str] = []
+    own_folders = [spec["root"], *(_archive_names(spec) if spec["archive"] else ())]
+    lock = os.path.join(output, OUTPUT_LOCK)
+
+    def leave_out(path: str, location: str, entry: Entry) -> bool:
+        if is_data(path) or (entry.kind == LINK and is_data_link(location)):
+            return True
+        if entry.kind != FOLDER:
+            return location.startswith(lock)
+        name = path.rpartition("/")[2]
+        if name == "__pycache__" or location in own_folders:
+            return True
+        if name == ".git" and not path.startswith(SET_ASIDE) and is_ours(location):
+            return True
+        if is_inside(location, output) or path.startswith(SET_ASIDE) or not is_by_product(path, location):
+            return False
+        by_products.append(path + "/")
+        return name not in spelled_out
+
+    def is_result(path: str, entry: Entry) -> bool:
+        if entry.kind == FOLDER and not everything:
+            return False
+        by_default = (everything or not job["results"]) and not path.startswith(left_out)
+        return bool(by_default or asked_for(path))
+
+    problems: Dict[str, str] = {}
+    found = dict(scan(work, problems, leave_out=leave_out))
+    left_out = tuple(folder for folder in by_products if folder[:-1].rpartition("/")[2] in spelled_out)
+    entries = {
+        path: _portable(path, entry, work)
+        for path, entry in found.items()
+        if is_result(path, entry)
+        and (_is_new(work, path, spec) if spec["in_place"] else not laid.is_code(path, work + "/" + path))
+    }
+    elsewhere: Dict[str, str] = {}
+    links = {path: work + "/" + path for path, entry in found.items() if entry.kind == LINK}
+    if output_is_apart(spec):
+        prefix = _output_name(spec) + "/"
+        for path in filter(links.__contains__, parents(prefix)):
+            entries.pop(path, None)
+            del links[path]
+        for path, entry in scan(output, problems, prefix, leave_out):
+            if path in entries:
+                elsewhere["work-" + path], entries["work-" + path] = work + "/" + path, entries.pop(path)
+            inner = path[len(prefix) :]
+            if entry.kind == LINK:
+                links[path] = output + "/" + inner
+            if is_result(path, entry):
+                elsewhere[path], entries[path] = output + "/" + inner, _portable(inner, entry, output)
+    links = {p: at for p, at in links.items() if is_result(p, Entry(LINK)) or p.rpartition("/")[2] in spelled_out}
+    homes = [work, output, os.path.join(spec["scratch"], "environments")]
+    problems.update(leading_to_results(links, homes, spec["run_created"], entries.__contains__))
+    if everything or not job["results"]:
+        problems.update(written_above(spec, laid))
+    return Source(newest_first(entries), lambda path: elsewhere.get(path) or work + "/" + path, problems)
+
+
+def newest_first(entries: Tree) -> Tree:
+    return {path: entries[path] for path in sorted(entries, key=lambda path: -entries[path].mtime)}
+
+
+def _is_new(work: str, path: str, spec: Json) -> bool:
+    try:
+        return changed_since(os.lstat(work + "/" + path), spec["run_created"])
+    except FileNotFoundError:
+        return False
+
+
+def _portable(path: str, entry: Entry, top: str) -> Entry:
+    """A link such as last.ckpt often holds an absolute path, which means nothing anywhere else."""
+    if entry.kind == LINK and entry.content.startswith("/"):
+        for spelling in (top, os.path.realpath(top)):
+            if is_inside(os.path.normpath(entry.content), spelling):
+                return entry._replace(content=os.path.relpath(entry.content, os.path.dirname(spelling + "/" + path)))
+    return entry
+
+
+def _archive_names(spec: Json, run_id: str = "") -> Tuple[str, str]:
+    """RUN, and where a run's archive is while another has that."""
+    usual, name = spec["archive"], spec["name"]
+    return usual, "{}{}.{}".format(usual[: -len(name)], name.replace("/", "+"), run_id or spec["id"])
+
+
+def _owner(top: str) -> Json:
+    return read_cache(os.path.join(top, OWNER)) or {}
+
+
+def _own_archive(spec: Json) -> Optional[str]:
+    tops = _archive_names(spec) if spec["archive"] else ()
+    return next((top for top in tops if _owner(top).get("id") == spec["id"]), None)
+
+
+def _mark(spec: Json) -> Json:
+    return {field: spec[field] for field in ("id", "project", "root")}
+
+
+def _has_succeeded(spec: Json, owner: Json) -> bool:
+    """A name has one run at a time in one project's records, so that run has ended. Any other may be writing."""
+    return bool(owner.get("id")) and dict(owner, id=spec["id"]) == _mark(spec)
+
+
+def _is_free(spec: Json) -> bool:
+    is_in_anothers = "/" in spec["name"] and _owner(os.path.dirname(spec["archive"]))
+    return not is_in_anothers and all(name.endswith(".tmp") for name in list_folder(spec["archive"]))
+
+
+def _claim_archive(spec: Json) -> str:
+    usual, other = _archive_names(spec)
+    owner = _owner(usual)
+    if _has_succeeded(spec, owner) and owner["id"] != spec["id"]:
+        with contextlib.suppress(OSError):
+            os.rename(usual, _archive_names(spec, owner["id"])[1])
+    for top in (usual, other) if _is_free(spec) else (other,):
+        os.makedirs(top, exist_ok=True)
+        create_json(os.path.join(top, OWNER), _mark(spec))
+        if _own_archive(spec):
+            break
+    return _own_archive(spec) or other
+
+
+def _contents(top: str) -> Json:
+    """The archive keeps what the job has since deleted. `paths` is what is worth bringing back.
+
+    `restored` says that the job has since had all of those, so that it may be the one who deleted them.
+    """
+    return read_cache(os.path.join(top, CONTENTS)) or {"snapshot": None, "paths": []}
+
+
+class _Archive(Receiver):
+    checks_space = False  # the newest files may still fit
+
+
+def archive(spec: Json, state_folder: str) -> Optional[Outcome]:
+    """Copies what is new to the archive, if there is one. Raises if a result could not be copied."""
+    source = list_results(spec, state_folder, resumable=True) if spec["archive"] else None
+    if not source or not (source.entries or source.problems):
+        return None
+    top = _own_archive(spec) or _claim_archive(spec)
+    missing = _purged(spec, state_folder, source.entries).entries
+    purge_line = (time.time() - PURGED_AFTER) * 10**9
+    job_had_all = _contents(top).get("restored")
+    deleted = {path for path, entry in missing.items() if job_had_all and entry.mtime > purge_line}
+    contents = {"snapshot": laid_out(state_folder).snapshot, "paths": [*source.entries, *missing]}
+    replace_json(os.path.join(top, CONTENTS), contents)
+    outcome = copy(source, _Archive(top))
+    links = {path: why for path, why in outcome.problems.items() if why.startswith(LEADS_OUT)}
+    require_all({path: why for path, why in outcome.problems.items() if path not in links}, "the results")
+    if deleted:  # only now, when what replaces them is safe
+        paths = [path for path in (*source.entries, *missing) if path not in deleted]
+        replace_json(os.path.join(top, CONTENTS), dict(contents, paths=paths))
+    if links:
+        hint = "Copy that yourself, or have the job write it to its output folder. The rest is in {}.".format(top)
+        raise OffsiteError("The archive lacks what these links lead to.", listed(links), hint, "incomplete")
+    return outcome
+
+
+def _purged(spec: Json, state_folder: str, present: Tree) -> Source:
+    """The results that only the archive still has."""
+    top = _own_archive(spec)
+    if not top:
+        return Source({}, str)
+    folder, contents, laid = Folder(top), _contents(top), laid_out(state_folder)
+    entries = {}
+    for path in contents["paths"]:
+        is_newer_code = path in laid.code and contents["snapshot"] != laid.snapshot
+        status = None if path in present or is_newer_code else folder.status(path)
+        entry = status and entry_of(folder.at(path), status)
+        if entry:
+            entries[path] = entry
+    return Source(entries, folder.at)
+
+
+def has_vanished(spec: Json, state_folder: str) -> bool:
+    """Whether the work folder was there, and is no more. A purge may leave its empty folders."""
+    work, laid = spec["work"], laid_out(state_folder)
+    if laid.removed and not laid.left_files:
+        return not os.path.isdir(work)
+    if laid.code and laid.snapshot:
+        return all(entry.kind == FOLDER or is_data_link(work + "/" + path) for path, entry in scan(work, {}))
+    # A copy of a cloud run has no code in it either, and no folder if the run made nothing.
+    is_the_original = spec["in_place"] or (laid.snapshot and os.path.basename(copy_top(spec)).startswith(spec["id"]))
+    return bool(is_the_original) and not os.path.isdir(work)
+
+
+def results_or_archive(spec: Json, state_folder: str, everything: bool = False) -> Source:
+    source = list_results(spec, state_folder, everything=everything)
+    is_all = everything or not spec["job"]["results"] or not spec["archive"]
+    present = source if is_all else list_results(spec, state_folder, resumable=True)
+    purged = _purged(spec, state_folder, present.entries)
+    is_archived = _own_archive(spec) and (purged.entries or source.entries)
+    if not is_archived and has_vanished(spec, state_folder):
+        source.problems["the work folder"] = VANISHED + spec["work"]
+    if not purged.entries:
+        return source
+    return Source(
+        newest_first({**purged.entries, **source.entries}),
+        lambda path: (source if path in source.entries else purged).locate(path),
+        source.problems,
+    )
+
+
+def restore(spec: Json, state_folder: str, notice: Callable[[str], None]) -> None:
+    """Brings back what a purge took from the work folder. Call it after lay_out."""
+    top = _own_archive(spec)
+    if not top:
+        if spec["archive"] and not _is_free(spec) and not _has_succeeded(spec, _owner(spec["archive"])):
+            notice("{} is taken, so this run's archive is {}.".format(*_archive_names(spec)))
+        return
+    if not spec["in_place"]:
+        purged = _purged(spec, state_folder, list_results(spec, state_folder, everything=True).entries)
+        if purged.entries:
+            for part, folder in zip(split_by_home(purged, spec), (spec["work"], spec["output"])):
+                require_all(copy(part, Receiver(os.path.realpath(folder))).problems, "the archived results")
+            count = sum(entry.kind in FILES for entry in purged.entries.values())
+            notice("Restored {} missing result file(s) from {}.".format(count, top))
+    with contextlib.suppress(OSError):  # a full archive must not keep the job from running
+        replace_json(os.path.join(top, CONTENTS), dict(_contents(top), restored=True), sync=False)
+
+
+def split_by_home(source: Source, spec: Json) -> Tuple[Source, Source]:
+    """The results that belong in the work folder, and those that belong in the output folder."""
+    prefix = _output_name(spec) + "/"
+    inner = {path[len(prefix) :]: entry for path, entry in source.entries.items() if path.startswith(prefix)}
+    rest = {path: entry for path, entry in source.entries.items() if not path.startswith(prefix)}
+    return Source(rest, source.locate, source.problems), Source(inner, lambda path: source.locate(prefix + path))

@@ -1,0 +1,56 @@
+"""Keeps results in the order in which they were written, for offsite and for trainers that go by times themselves."""
+
+import contextlib
+import os
+from typing import List, Tuple
+
+from offsite.shared.records.run_folder import Attempt
+from offsite.shared.tree.entries import parents
+
+from .listing import list_results
+
+SECOND = 10**9
+
+
+def undo_clock_difference(attempt: Attempt) -> None:
+    """Results from a host whose clock is ahead would pass for newer than all that the job writes next.
+
+    They are dated back to just before now, in the same order.
+    """
+    spec = attempt.spec
+    try:
+        now = _disk_time(spec["work"])
+    except OSError:
+        return
+    source = list_results(spec, attempt.run.path, everything=True)
+    ahead = max((entry.mtime for entry in source.entries.values()), default=0) - now
+    if ahead <= 0:
+        return
+    locations = {source.locate(path) for path in source.entries}
+    homes = (spec["work"] + "/", spec["output"] + "/")
+    locations.update([folder for location in locations for folder in parents(location) if folder.startswith(homes)])
+    dated: List[Tuple[int, str]] = []
+    for location in locations:
+        with contextlib.suppress(OSError):
+            dated.append((os.lstat(location).st_mtime_ns, location))
+    later, limit = now + ahead + SECOND, now
+    for mtime, location in sorted(dated, reverse=True):
+        limit -= max(0, min(later - mtime, SECOND))
+        if mtime <= limit:
+            break
+        with contextlib.suppress(OSError):
+            os.utime(location, ns=(limit, limit), follow_symlinks=False)
+        later = mtime
+    if ahead > SECOND:
+        text = (
+            "Some results were dated up to {:,} s ahead of this host's clock. They are dated back, in the same order."
+        )
+        attempt.note(text.format(ahead // SECOND))
+
+
+def _disk_time(folder: str) -> int:
+    """A file server has its own clock."""
+    import tempfile
+
+    with tempfile.TemporaryFile(dir=folder) as probe:
+        return os.fstat(probe.fileno()).st_mtime_ns

@@ -1,0 +1,1 @@
+"""What a run has on its host beside its records."""

@@ -1,0 +1,47 @@
+"""Network disks answer from a cache, so a login node can be a minute behind what a compute node has written."""
+
+import contextlib
+import os
+import re
+import time
+
+from offsite.shared import files, host, paths
+from offsite.shared.records.run_folder import Attempt
+
+# NFS may take this long to show a file that another host wrote.
+NETWORK_DELAY = 60.0
+_DELAYING_DISKS = re.compile(r"nfs|cifs|smb|afs|fuse\b|beegfs")
+
+
+def disk_delay(path: str) -> float:
+    try:
+        with open("/proc/self/mounts", encoding="utf-8", errors="replace") as file:
+            mounts = [line.split()[1:3] for line in file]
+    except OSError:
+        return NETWORK_DELAY
+    real = os.path.realpath(path)
+    holders = [(len(place), n, kind) for n, (place, kind) in enumerate(mounts) if paths.is_inside(real, place)]
+    return NETWORK_DELAY if holders and _DELAYING_DISKS.match(max(holders)[2]) else 0.0
+
+
+def refresh_results(attempt: Attempt) -> None:
+    """Before they are listed. Otherwise they can seem gone, or a file's last change can be missed."""
+    spec, keeper = attempt.spec, (attempt.started() or {}).get("keeper")
+    if not keeper or keeper["machine"] == host.machine():
+        return
+    has_just_ended = time.time() - ((attempt.end() or {}).get("at") or 0) < 2 * NETWORK_DELAY
+    for name in files.list_folder(attempt.run.path):
+        files.look_up_again(os.path.join(attempt.run.path, name))
+    folders = [spec["work"], *([] if paths.is_inside(spec["output"], spec["work"]) else [spec["output"]])]
+    for folder in filter(None, [*folders, spec["archive"]]):
+        if (os.path.isdir(folder) or files.exists_now(folder)) and has_just_ended and disk_delay(folder):
+            _refresh_tree(folder)
+
+
+def _refresh_tree(top: str) -> None:
+    for folder, subfolders, names in os.walk(top):
+        for path in (os.path.join(folder, name) for name in subfolders + names):
+            files.look_up_again(path)
+            with contextlib.suppress(OSError):
+                if os.path.isfile(path):
+                    os.close(os.open(path, os.O_RDONLY))  # which makes NFS ask its server

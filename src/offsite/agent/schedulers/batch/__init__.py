@@ -1,0 +1,1 @@
+"""What batch schedulers have in common."""

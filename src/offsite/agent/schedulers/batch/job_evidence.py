@@ -1,0 +1,124 @@
+"""What a batch job leaves on the shared disk, by which it is judged when the scheduler's word is not enough."""
+
+import contextlib
+import os
+import threading
+import time
+from typing import Optional
+
+from offsite.agent.runs.disk_cache import disk_delay
+from offsite.shared import files, paths
+from offsite.shared.records.run_folder import Attempt, make_end
+from offsite.shared.wire import Json
+
+from .job_script import NOT_SHARED
+from .listing import Listed, end_by, launch_tag
+
+PULSE_SECONDS = 2.0
+# How long a job must be missing from the queue, and silent, before it counts as gone.
+SILENCE_SECONDS = 10.0
+# And how long where the scheduler has given the job up.
+MISSED_PULSES_SECONDS = 2.5 * PULSE_SECONDS
+
+
+def launch_folder(spec: Json) -> str:
+    return paths.launch_folder(spec["root"], spec["project"], spec["launch"])
+
+
+def link_of(attempt: Attempt) -> int:
+    """Which job of the launch's chain runs the attempt."""
+    return int(attempt.number - attempt.spec["first_attempt"])
+
+
+def tag_of(attempt: Attempt, handle: Json, link: Optional[int] = None) -> str:
+    return launch_tag(attempt.spec["launch"], handle["part"], link_of(attempt) if link is None else link)
+
+
+def job_log(attempt: Attempt, handle: Json) -> Optional[str]:
+    """The end of what the scheduler and the job's script printed; None if there is no such file."""
+    name = tag_of(attempt, handle) + ".log" + ("" if handle["index"] is None else "-{}".format(handle["index"]))
+    try:
+        with open(os.path.join(launch_folder(attempt.spec), name), "rb") as file:
+            file.seek(max(0, os.fstat(file.fileno()).st_size - 8192))
+            return file.read().decode("utf-8", "replace")
+    except OSError:
+        return None
+
+
+def has_run(attempt: Attempt) -> bool:
+    return "keeper" in (attempt.started() or {})
+
+
+def age_of(path: str) -> Optional[float]:
+    try:
+        # Opening a file makes NFS ask its server.
+        with open(path, "rb") as file:
+            return max(0.0, time.time() - os.fstat(file.fileno()).st_mtime)
+    except OSError:
+        return None
+
+
+def start_pulse(path: str, stop: threading.Event) -> None:
+    def beat() -> None:
+        while not stop.wait(PULSE_SECONDS):
+            with contextlib.suppress(OSError):
+                os.utime(path)
+
+    files.touch(path)
+    threading.Thread(target=beat, daemon=True).start()
+
+
+def record_cause(attempt: Attempt, cause: str) -> None:
+    """A scheduler's SIGKILL can come before the end is written, and a cancel must not pass for a lost node."""
+    with contextlib.suppress(OSError):
+        files.replace_json(attempt.file("told.json"), {"cause": cause}, sync=False)
+
+
+def has_settled(attempt: Attempt, job: Optional[Listed]) -> bool:
+    """Whether a job that is over, or not listed at all, can no longer turn out to have an end or to be alive."""
+    delay, silence = disk_delay(attempt.path), age_of(attempt.file("pulse"))
+    # A node that the scheduler cannot reach may still reach the disk, and run the job.
+    is_given_up = job and (job.cause == "node_lost" or not job.explained)
+    if is_given_up and silence is not None and silence < delay + MISSED_PULSES_SECONDS:
+        return False
+    patience = delay + (0 if job else SILENCE_SECONDS)
+    if not patience:
+        return True
+    if job and job.ended:
+        return time.time() - job.ended >= patience
+    if silence is None:
+        silence = age_of(attempt.file("missed"))
+    if silence is None:
+        files.touch(attempt.file("missed"))
+    return (silence or 0) >= patience
+
+
+def post_mortem(attempt: Attempt, job: Optional[Listed], log: Optional[str], logged: Optional[str]) -> Json:
+    """The end of an attempt whose job is gone and wrote none. `logged` is the cause that its log gives."""
+    said = "job {}: {}".format(job.id, job.state) if job else ""
+    causes = [logged, job.cause if job else None, (files.read_cache(attempt.file("told.json")) or {}).get("cause")]
+    # Every end from outside looks like a cancel, until something says more.
+    cause = min(filter(None, causes), key=lambda cause: cause == "cancelled", default=None)
+    if cause:
+        return end_by(cause, said)
+    evidence = "\n".join(([said] if said else []) + (log or "").strip().splitlines()[-8:])
+    if has_run(attempt):
+        if not job or not job.explained:
+            return make_end("lost", "node_lost", "The job is gone without a record of its end, as when its node fails.")
+        return _explained("lost", "vanished", "The job ended without a record of how.", evidence)
+    share = "Set the target's `root` to a folder that the login node and the compute nodes share."
+    if NOT_SHARED in (log or "") or (job and log is None):
+        fact = "The job could not start: the compute node cannot see or write {}.".format(attempt.spec["root"])
+        return _explained("failed", "root_not_shared", fact, evidence, share)
+    if evidence:
+        hint = "Check that a login shell starts without errors on the compute nodes, and that they have Python 3."
+        return _explained("failed", "job_failed", "The job ended before it reached the command.", evidence, hint)
+    fact = "The scheduler no longer knows the job, and it never started."
+    guess = "It may have been cancelled, or the compute nodes cannot see {}.".format(attempt.spec["root"])
+    return _explained("lost", "never_started", fact + " " + guess, "", share)
+
+
+def _explained(state: str, reason: str, fact: str, evidence: str, hint: str = "") -> Json:
+    """The parts are kept beside the whole message, so that a line of a log is never taken for the cure."""
+    message = "\n".join(filter(None, (fact, evidence, hint)))
+    return dict(make_end(state, reason, message), evidence=evidence, hint=hint)

@@ -1,0 +1,175 @@
+"""Queues one launch: an array for its runs, and after it one more for each further attempt."""
+
+import os
+import re
+import time
+from typing import TYPE_CHECKING, List, NamedTuple, Optional, Sequence, Tuple
+
+from offsite.shared import files
+from offsite.shared.commands.scheduler_options import Option
+from offsite.shared.errors import BusyError, OffsiteError, UnreachableError, UsageError
+from offsite.shared.tools import Reply
+from offsite.shared.wire import Json
+
+from .job_evidence import launch_folder
+from .job_script import in_login_shell, job_script, submitter_variables
+from .listing import launch_tag
+
+if TYPE_CHECKING:
+    from .scheduler import BatchScheduler
+
+LARGEST_ARRAY = 1000
+_ARRAY_REFUSED = re.compile(r"(?i)invalid job array|array.*(exceed|too large|limit)|illegal -J|job array")
+_REFUSALS = [
+    (r"timed out|connect|[Uu]nable to contact|[Cc]ommunication", UnreachableError, "Try again later."),
+    (
+        r"MaxSubmit|[Mm]aximum number of jobs|would exceed .*limit|temporarily",
+        BusyError,
+        "Wait for some of your jobs to end, or queue fewer: each attempt of each run is a job.",
+    ),
+    (r"(?i)account|\bqos\b(?!.*polic)", UsageError, "Check `account` and `qos`, and the limits that come with them."),
+    (r"(?i)time limit|walltime", UsageError, "Ask for less --time, and add --attempts to carry on from a checkpoint."),
+    (r"(?i)partition|unknown queue", UsageError, "Choose another --partition."),
+    (r"(?i)gres|gpu", UsageError, "Check --gpus, or set the target's `gpu_flag` to the site's way of asking."),
+    (r"(?i)cluster|database", UsageError, "Check `cluster`, or set the target's `cluster_command`."),
+    (
+        r"(?i)configuration|memory|resource|node|cpu",
+        UsageError,
+        "Ask for fewer --gpus, --cpus or --nodes, or less --memory.",
+    ),
+    (r"", UsageError, "See the script with --dry-run. `scheduler_args` adds what the site requires."),
+]
+
+
+class Slot(NamedTuple):
+    """What sets one job of a launch apart from the others."""
+
+    name: str
+    tag: str
+    size: int  # more than one makes an array
+    throttle: Optional[int]
+    after: List[str]
+    after_arrays: bool
+
+    @property
+    def indices(self) -> str:
+        return "0-{}".format(self.size - 1) + ("%{}".format(self.throttle) if self.throttle else "")
+
+    @property
+    def tagged_name(self) -> str:
+        return self.name + "." + self.tag
+
+
+class ArrayRefusedError(Exception):
+    pass
+
+
+class Launch:
+    def __init__(self, scheduler: "BatchScheduler", specs: Sequence[Json], folders: Sequence[str]) -> None:
+        self.scheduler, self.specs, self.folders = scheduler, specs, folders
+        self.spec = specs[0]
+        self.request = scheduler.request(self.spec)
+        self.notices = list(self.request.notices)
+        self.folder = launch_folder(self.spec)
+        if "%" in self.folder:
+            fact = "A scheduler reads % in a log's path as a pattern."
+            raise UsageError(fact, self.folder, "Choose a `root` without it.", "bad_value")
+        self.links = self.spec["last_attempt"] - self.spec["first_attempt"] + 1
+        self.size = min(len(specs), LARGEST_ARRAY if scheduler.has_arrays else 1)
+        self.parts: List[Tuple[range, List[str]]] = []  # the runs of each array, and the ids of its chain
+
+    def render(self) -> str:
+        return self._job(range(self.size), 0, 0, [])[2]
+
+    def queue(self) -> List[Json]:
+        """A handle for each run. No job gets past `allocate` until its handle is recorded."""
+        files.make_private_folder(self.folder)
+        start = 0
+        while start < len(self.specs):
+            runs = range(start, min(start + self.size, len(self.specs)))
+            try:
+                self._queue_part(runs)
+                start = runs.stop
+            except ArrayRefusedError:
+                # Sites limit arrays in several ways, and not all of them can be asked.
+                self.size = (len(runs) + 1) // 2
+        shared = dict(self.scheduler.site(), name=self.request.name, at=time.time())
+        return [
+            dict(shared, part=part, jobs=ids, index=index if len(runs) > 1 else None)
+            for part, (runs, ids) in enumerate(self.parts)
+            for index in range(len(runs))
+        ]
+
+    def queued(self) -> List[str]:
+        return [job_id for _, ids in self.parts for job_id in ids][::-1]
+
+    def _queue_part(self, runs: range) -> None:
+        part = len(self.parts)
+        parallel = self.spec["job"]["parallel"]
+        # A throttle holds within one array, so the arrays take turns, in as many lanes as fit under it.
+        lanes = max(1, parallel // max([len(runs)] + [len(each) for each, _ in self.parts])) if parallel else part + 1
+        before = list(self.parts[part - lanes][1]) if part >= lanes else []
+        ids: List[str] = []
+        self.parts.append((runs, ids))
+        try:
+            for link in range(self.links):
+                ids.append(self._hand_over(*self._job(runs, part, link, ids or before), may_split=not ids))
+        finally:
+            if not ids:
+                self.parts.pop()
+
+    def _job(self, runs: range, part: int, link: int, after: List[str]) -> Tuple[Slot, List[Option], str]:
+        from offsite.agent.attempt.keeper import keeper_command
+
+        parallel = self.spec["job"]["parallel"]
+        tag = launch_tag(self.spec["launch"], part, link)
+        throttle = parallel if parallel and parallel < len(runs) else None
+        arrays = any(len(each) > 1 and set(ids) & set(after) for each, ids in self.parts)
+        slot = Slot(self.request.name, tag, len(runs), throttle, list(after), arrays)
+        options = self.scheduler.job_options(self.request.options, slot)
+        # Over ssh the session's PATH is the site's own. On the login node it is the submitter's.
+        path = self.scheduler.commands.folder
+        path += os.pathsep + os.environ.get("PATH", os.defpath) if self.spec["target"]["hosts"] else ""
+        turns = [(self.folders[n], str(self.specs[n]["first_attempt"] + link), self.spec["launch"]) for n in runs]
+        commands = [in_login_shell(keeper_command(*turn), path) for turn in turns]
+        return slot, options, job_script(self.scheduler.marker, options, self.spec["root"], commands)
+
+    def _hand_over(self, slot: Slot, options: List[Option], script: str, may_split: bool) -> str:
+        scheduler, name = self.scheduler, slot.tag + ".sh"
+        files.replace_bytes(os.path.join(self.folder, name), os.fsencode(script), sync=False)
+        files.touch(os.path.join(self.folder, "submitting"))
+        env = submitter_variables(scheduler.commands.env, self.spec["job"]["secrets"], options)
+        # Also as arguments, which outrank a profile's variables, and which every qsub heeds.
+        words = [*scheduler.submit_words, *(word for option in options for word in option.words), name]
+        try:
+            reply = scheduler.commands.run(words, env, self.folder)
+        except UnreachableError as error:
+            reply = Reply(1, "", error.fact + " The request timed out.")
+        job_id = scheduler.accepted(reply.stdout) if reply.status == 0 else None
+        if job_id:
+            self.notices += [line for line in reply.stderr.splitlines() if line.strip() and line not in self.notices]
+            return job_id
+        if may_split and slot.size > 1 and _ARRAY_REFUSED.search(reply.words):
+            raise ArrayRefusedError
+        # A busy controller can report a failure for a job that it took.
+        try:
+            job_id = scheduler.look_up(slot)
+        except UnreachableError:
+            job_id = None
+        if job_id:
+            return job_id
+        raise self._refusal(words[0], reply)
+
+    def _refusal(self, tool: str, reply: Reply) -> OffsiteError:
+        # Slurm's qsub repeats its whole command, and PBS adds its usage.
+        said = re.sub(r"(?s)^There was an error running.*?the output was:\s*'(.*)'$|\nusage: .*", r"\1", reply.words)
+        if reply.status == 0:
+            return OffsiteError("{} named no job, and none is queued.".format(tool), said, "Try again.", "no_job_id")
+        kind, cure = next((kind, cure) for pattern, kind, cure in _REFUSALS if re.search(pattern, said))
+        if kind is UnreachableError:
+            fact = "The scheduler did not confirm the job. If it appears after all, it will exit at once."
+            return UnreachableError(fact, said, cure, "no_answer")
+        offered = self.scheduler.inventory() if kind is UsageError else ""
+        # A refusal is the site's answer, not a mistake on the command line.
+        error = BusyError if kind is BusyError else OffsiteError
+        return error("{} refused the job.".format(tool), said, "\n".join(filter(None, (cure, offered))), "refused")

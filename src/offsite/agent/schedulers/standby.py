@@ -1,0 +1,61 @@
+"""Starts a dispatcher ahead of its launch, so that its Python is up when the client's request arrives.
+
+It is handed GPU claims and then its orders through a socket. If the agent ends first, it gets none and exits.
+"""
+
+import array
+import contextlib
+import json
+import os
+import socket
+import subprocess
+from typing import Any, List, Sequence, Tuple
+
+from offsite.shared import files, host
+
+MOST_DESCRIPTORS = 253  # Linux's limit for one message
+
+
+class Standby:
+    def __init__(self) -> None:
+        self._line, theirs = socket.socketpair()
+        with theirs:
+            self.process = subprocess.Popen(
+                host.agent_command("offsite.agent.attempt.dispatcher"),
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+                cwd="/",
+            )
+
+    def hand_over(self, orders: Any, descriptors: Sequence[int]) -> None:
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))] if descriptors else []
+        # If it has died, its runs are found gone, and the log says why.
+        with contextlib.suppress(ConnectionError), self._line:
+            self._line.sendmsg([b" "], rights)
+            self._line.sendall(files.json_bytes(orders))
+
+
+_waiting: List[Standby] = []
+
+
+def prepare() -> None:
+    if not _waiting or _waiting[0].process.poll() is not None:
+        _waiting[:] = [Standby()]
+
+
+def take() -> Standby:
+    prepare()
+    return _waiting.pop()
+
+
+def await_orders() -> Tuple[Any, List[int]]:
+    """In the dispatcher: what was handed over, or None."""
+    descriptors = array.array("i")
+    with socket.fromfd(0, socket.AF_UNIX, socket.SOCK_STREAM) as line, line.makefile("rb") as rest:
+        for _, _, rights in line.recvmsg(1, socket.CMSG_SPACE(MOST_DESCRIPTORS * descriptors.itemsize))[1]:
+            descriptors.frombytes(rights)
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        return json.loads(rest.read().decode() or "null"), descriptors.tolist()

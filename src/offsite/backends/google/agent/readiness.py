@@ -1,0 +1,74 @@
+"""What a new machine must have before a job starts on it."""
+
+import contextlib
+import glob
+import os
+from typing import List, Optional
+
+from offsite.agent.gpus import nvidia
+from offsite.shared import files, processes
+from offsite.shared.errors import BusyError, OffsiteError
+from offsite.shared.wire import Json
+
+from . import deadline, packages
+from .machine_monitor import bucket_of
+from .rest import ApiError, Rest
+
+TPU_DEVICES = ("/dev/accel[0-9]*", "/dev/vfio/[0-9]*")
+TPU_LOCK = "/tmp/libtpu_lockfile"
+
+
+def waiting_for(gpu_count: int) -> Optional[str]:
+    """At first boot an image may install its driver and updates, and restart."""
+    if packages.is_busy():
+        return "the package manager, which is still busy"
+    try:
+        found = len(nvidia.read_gpus(30, 0)) if gpu_count else 0
+    except OffsiteError as error:
+        return "the GPU driver: {} {}".format(error.fact, error.evidence)
+    if found < gpu_count:
+        return "the GPU driver: nvidia-smi shows {} of {} GPUs".format(found, gpu_count)
+    return None
+
+
+def check_rights(orders: Json) -> None:
+    rest, name = Rest(deadline.token), orders["machine"]["name"]
+    method, url, needed = orders["requests"]["test"]
+    try:
+        held = rest.call(method, url, needed).get("permissions", [])
+        evidence = ", ".join(sorted(set(needed["permissions"]) - set(held))) if needed else ""
+    except OffsiteError as error:
+        evidence = "" if isinstance(error, ApiError) and error.status == 404 and not needed else error.evidence
+    except OSError as error:
+        evidence = "it gets no token from the metadata server: {}".format(error)
+    if evidence:
+        hint = "Give its service account {}, keep cloud-platform among its `scopes`, or set another `service_account`."
+        fact = "{} would not be able to delete itself, so nothing was started.".format(name)
+        raise OffsiteError(fact, evidence, hint.format(orders["requests"]["role"]), "cannot_self_delete")
+    bucket, trial = bucket_of(orders, rest), ".offsite/machines/{}.{}".format(orders["machine"]["id"], orders["worker"])
+    try:
+        if bucket:
+            bucket.write(trial, b"")
+            bucket.delete(trial)  # replacing an object takes this right too
+    except ApiError as error:
+        hint = "Check `archive`, and give its service account roles/storage.objectAdmin on the bucket."
+        fact = "{} cannot write to {}, so nothing was started.".format(name, orders["archive"])
+        raise OffsiteError(fact, error.evidence, hint, "bucket_denied") from None
+
+
+def tpu_devices() -> List[str]:
+    return [path for pattern in TPU_DEVICES for path in glob.glob(pattern)]
+
+
+def check_tpu_is_free() -> None:
+    """A job that finds it busy falls back to the CPU. Other users' processes cannot be seen from here."""
+    devices = set(tpu_devices())
+    for link in glob.glob("/proc/[0-9]*/fd/*") if devices else ():
+        with contextlib.suppress(OSError):
+            holder = os.readlink(link) in devices and processes.look_up(int(link.split("/")[2]))
+            if holder:
+                evidence = "process {} ({}) holds {}".format(holder.pid, holder.name, os.readlink(link))
+                raise BusyError("The TPU is in use.", evidence, "End that process first.", "tpu_busy")
+    with contextlib.suppress(OSError):
+        if devices and os.lstat(TPU_LOCK).st_uid == os.getuid():
+            files.remove(TPU_LOCK)

@@ -1,0 +1,68 @@
+"""A machine that Google is taking down under its runs.
+
+A spot machine is given notice, which the caretaker polls for. With or without one, the shutdown itself sends SIGTERM
+and at once SIGHUP to every process that a login has started, and the power goes 30 seconds later at the earliest.
+"""
+
+import signal
+import time
+from typing import List, Optional
+
+from offsite.agent.lifecycle import ending
+from offsite.shared import agent_log
+from offsite.shared.records.run_folder import Attempt, make_end
+from offsite.shared.wire import Json
+
+from . import deadline
+from .monitor_files import Desk
+
+# About half of the time that is left goes to the job, and the rest to the last upload.
+GRACE_AFTER_NOTICE = 60.0
+GRACE_AFTER_SIGNAL = 15.0
+EXPLANATION_SECONDS = 7.0  # longer than the metadata server is waited for
+
+
+class Shutdown:
+    """As the caretaker sees it."""
+
+    def __init__(self, machine: Json) -> None:
+        self._machine = machine
+        self.is_signalled = self.is_preempted = self.has_begun = False
+        self._kill_at = float("inf")
+
+    def listen(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, self._hear)
+
+    def look(self) -> Optional[Json]:
+        """The end to record for live runs, if the machine is going."""
+        has_begun = self.has_begun  # first, so that the notice is always read after the signal
+        if self._machine["spot"] and not self.is_preempted:
+            with agent_log.logged("asking whether the machine is preempted"):
+                self.is_preempted = deadline.metadata("instance/preempted") == "TRUE"
+        if self.is_preempted:
+            self._kill_at = min(self._kill_at, time.monotonic() + GRACE_AFTER_NOTICE)
+            return make_end("preempted", "preempted", "Google took back {}.".format(self._machine["name"]))
+        if has_begun:
+            message = "{} was shut down while the run was live.".format(self._machine["name"])
+            return make_end("lost", "machine_gone", message)
+        return None
+
+    def end_grace(self, attempts: List[Attempt]) -> None:
+        """Kills the jobs that would leave no time for the last upload. Their supervisors then record their ends."""
+        for attempt in attempts if time.monotonic() > self._kill_at else ():
+            ending.clear_node(attempt, own_descendants=False)
+
+    def _hear(self, number: int, _: object) -> None:
+        self.is_signalled = True
+        if number == signal.SIGHUP:  # SIGTERM alone may be anyone's `kill`
+            self.has_begun = True
+            self._kill_at = min(self._kill_at, time.monotonic() + GRACE_AFTER_SIGNAL)
+
+
+def explanation(attempt: Attempt) -> Optional[Json]:
+    """For a supervisor that got SIGTERM. If that was a cloud machine's shutdown, its caretaker is about to say so."""
+    desk, give_up = Desk(attempt.spec["root"]), time.monotonic() + EXPLANATION_SECONDS
+    while desk.is_tended() and not attempt.stop_requested() and time.monotonic() < give_up:
+        time.sleep(0.05)
+    return attempt.stop_requested()

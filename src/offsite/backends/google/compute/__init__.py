@@ -1,0 +1,1 @@
+"""The requests that make, find and end VMs and TPUs."""

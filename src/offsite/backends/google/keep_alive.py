@@ -1,0 +1,34 @@
+"""Keeps a machine from ending itself while this client still needs it."""
+
+import contextlib
+import threading
+
+from offsite.channel.connection import Channel
+from offsite.channel.endpoint import Place
+from offsite.shared.errors import OffsiteError
+
+from .agent.machine_monitor import HOLD_SECONDS
+
+
+class Hold:
+    """Has a channel of its own, since the usual one may be busy for hours. It ends with the process, or on release."""
+
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self.channel = Channel(place)
+        self._released = threading.Event()
+
+    def keep_up(self) -> None:
+        """From here on, the channel belongs to the thread."""
+        threading.Thread(target=self._renew, daemon=True).start()
+
+    def release(self) -> None:
+        self._released.set()
+        self.channel.close()
+
+    def _renew(self) -> None:
+        while not self._released.wait(HOLD_SECONDS / 4):
+            with contextlib.suppress(OffsiteError):
+                if self.channel.closed:
+                    self.channel = Channel(self.place)
+                self.channel.call("cloud.hold")

@@ -1,0 +1,181 @@
+"""The commands of PBS Pro and OpenPBS, of Torque, and of the sites that put Torque's in front of Slurm."""
+
+import contextlib
+import math
+import os
+import re
+from typing import List, Optional, Sequence
+
+from offsite.agent.schedulers.batch.allocation import BatchAllocation, PbsAllocation, SlurmAllocation, over_ssh
+from offsite.agent.schedulers.batch.commands import Commands
+from offsite.agent.schedulers.batch.listing import ENDED, Listed, Partition
+from offsite.agent.schedulers.batch.scheduler import BatchScheduler, no_answer
+from offsite.agent.schedulers.batch.submission import Slot
+from offsite.agent.schedulers.detection import GRID_ENGINE_VERSION
+from offsite.backends.slurm.agent.scheduler import Slurm
+from offsite.shared.commands.scheduler_options import Option, Request
+from offsite.shared.errors import UnreachableError, UsageError
+from offsite.shared.host import user_name
+from offsite.shared.records.run_folder import Attempt
+from offsite.shared.wire import Json
+
+from . import replies
+from .replies import ids_called, number_of
+from .request import OVER_SLURM, PRO, TORQUE, is_dependency, pbs_request
+
+_FORMS = {"pro": PRO, "pbspro": PRO, "openpbs": PRO, "torque": TORQUE, "slurm": OVER_SLURM}
+_SWAP = "module swap cluster/{{cluster}} || module load cluster/{{cluster}}"
+
+
+class Pbs(BatchScheduler):
+    marker = "#PBS"
+    submit_words = ("qsub",)
+    _form: Optional[str] = None
+
+    @property
+    def form(self) -> str:
+        if self._form is None and self.target["pbs_form"]:
+            if self.target["pbs_form"] not in _FORMS:
+                raise UsageError("There is no such `pbs_form`.", self.target["pbs_form"], "Use pro, torque or slurm.")
+            self._form = _FORMS[self.target["pbs_form"]]
+        if self._form is None:
+            version = self.commands.ask("qstat", "--version").words
+            grid_engine = GRID_ENGINE_VERSION.search(version)
+            if grid_engine:
+                hint = "offsite cannot submit to it: start a job there, and run offsite inside it."
+                evidence = version[grid_engine.start() :].splitlines()[0]
+                raise UsageError("This host's qsub is Grid Engine's, not PBS's.", evidence, hint, "no_scheduler")
+            self._form = replies.form_in(version)
+        return self._form
+
+    @property
+    def slurm(self) -> Optional[Slurm]:
+        """The scheduler behind the commands, if users may ask it. It knows why jobs wait and end, and they do not."""
+        if self.form != OVER_SLURM or not all(map(self.commands.find, ("squeue", "scancel", "sinfo"))):
+            return None
+        behind = Slurm(self.target)
+        behind._commands, behind.names_cluster = self.commands, False
+        return behind
+
+    @property
+    def has_arrays(self) -> bool:
+        return self.form != OVER_SLURM or self.slurm is not None
+
+    def open_commands(self) -> Commands:
+        # On the login node, the cluster is the one that the user has swapped to.
+        self.cluster = self.cluster or _loaded_cluster(os.environ.get("LOADEDMODULES", ""))
+        commands = Commands("qsub", self.timeout, True, self.selection(_SWAP))
+        self.cluster = self.cluster or _loaded_cluster(commands.env.get("LOADEDMODULES", ""))
+        return commands
+
+    def site(self) -> Json:
+        behind = self.slurm
+        return dict(super().site(), form=self.form, preempts=bool(behind and behind.may_preempt()))
+
+    def at_site(self, handle: Json) -> "Pbs":
+        other = Pbs(self.target)
+        other.cluster, other._steering, other._form = handle["cluster"], handle.get("steering"), handle["form"]
+        return other
+
+    def request(self, spec: Json) -> Request:
+        return pbs_request(spec, self.form)
+
+    def job_options(self, asked: List[Option], slot: Slot) -> List[Option]:
+        options = [Option("-N", slot.tagged_name), *(o for o in asked if not (slot.after and is_dependency(o)))]
+        log = slot.tag + ".log"
+        if slot.size > 1:
+            options.append(Option("-J" if self.form == PRO else "-t", slot.indices))
+            log += {PRO: "-^array_index^", TORQUE: "", OVER_SLURM: "-%a"}[self.form]
+        if slot.after:
+            kind = "afteranyarray" if self.form == TORQUE and slot.after_arrays else "afterany"
+            options.append(Option("-W", ":".join(["depend=" + kind, *slot.after])))
+        # Before 2021, PBS Pro refuses an array that may not be rerun. A rerun finds its attempt started, and exits.
+        rerun = [] if slot.size > 1 and self.form == PRO else [Option("-r", "n")]
+        return [*options, Option("-j", "oe"), Option("-o", log), *rerun]
+
+    def accepted(self, stdout: str) -> Optional[str]:
+        job_id = replies.parse_submission(stdout)
+        return job_id and (number_of(job_id).rstrip("[]") if self.form == OVER_SLURM else job_id)
+
+    def look_up(self, slot: Slot) -> Optional[str]:
+        if self.slurm:
+            return self.slurm.look_up(slot)
+        if self.form == OVER_SLURM:
+            jobs = replies.parse_jobs(self.commands.ask("qstat", "-f").stdout, self.form)
+            return next((job.id for job in jobs if job.tag == slot.tag and job.phase != ENDED), None)
+        found = self.answer("qselect", "-u", user_name(os.getuid()), "-N", slot.tagged_name).split()
+        return re.sub(r"\[\d+\]", "[]", found[0]) if found else None
+
+    def element(self, job_id: str, index: Optional[int]) -> str:
+        if index is None:
+            return job_id
+        return job_id.replace("[]", "[{}]".format(index)) if "[]" in job_id else "{}_{}".format(job_id, index)
+
+    def list_jobs(self, ids: Sequence[str], history: bool) -> List[Listed]:
+        jobs: List[Listed] = []
+        if self.slurm:
+            try:
+                jobs = self.slurm.list_jobs(ids, history)
+            except UnreachableError as error:
+                # A site may keep its users from squeue. An element of an array has no id that qstat knows.
+                if not error.evidence or "contact" in error.evidence or any("_" in job_id for job_id in ids):
+                    raise
+            listed = {job.id for job in jobs}
+            ids = [job_id for job_id in ids if job_id not in listed and "_" not in job_id]
+        return jobs + (self._qstat(ids, history) if ids else [])
+
+    def remove(self, ids: Sequence[str]) -> None:
+        if self.slurm and any("_" in job_id for job_id in ids):
+            self.slurm.remove(ids)
+            return
+        reply = self.commands.ask("qdel", *ids)
+        if reply.status and re.sub(r"(?im).*(unknown job|has finished|invalid for state).*", "", reply.words).strip():
+            raise no_answer("qdel", reply)
+
+    def partitions(self) -> List[Partition]:
+        if self.slurm:
+            return self.slurm.partitions()
+        return replies.parse_partitions(self.answer("pbsnodes", "-a"), self.answer("qstat", "-f", "-Q"))
+
+    def allocation(self, attempt: Attempt, handle: Json) -> BatchAllocation:
+        if self.form == OVER_SLURM and "SLURM_JOB_ID" in os.environ:
+            return SlurmAllocation(attempt, handle.get("preempts", False))
+        return PbsAllocation(attempt, by_name=self.form == TORQUE)
+
+    def granted(self, seconds: float) -> float:
+        return super().granted(seconds) if self.form == OVER_SLURM else math.ceil(seconds)
+
+    def cause_in_log(self, text: str) -> Optional[str]:
+        return replies.cause_in_log(text) or Slurm(self.target).cause_in_log(text)
+
+    def cause_of_warning(self, job: Listed, spec: Json) -> Optional[str]:
+        if self.slurm:
+            return self.slurm.cause_of_warning(job, dict(spec, script_text=None))
+        return "preempted" if "preempt" in (job.message or "").lower() else None
+
+    def join(self, spec: Json, job_id: str, host: str, words: Sequence[str], terminal: bool) -> List[str]:
+        return self.slurm.join(spec, job_id, host, words, terminal) if self.slurm else over_ssh(host, words, terminal)
+
+    def _qstat(self, ids: Sequence[str], history: bool) -> List[Listed]:
+        # Never -x first: where history is off, it answers nothing even for a running job.
+        words = ["-f", *(["-t"] if any("[" in job_id for job_id in ids) else [])]
+        reply = self.commands.ask("qstat", *words, *ids)
+        jobs = replies.parse_jobs(reply.stdout, self.form)
+        finished = ids_called(reply.stderr, "has finished")
+        gone = finished | ids_called(reply.stderr, "Unknown Job")
+        missing = [n for n in ids if number_of(n) not in gone | {number_of(job.id) for job in jobs}]
+        # A missing row proves nothing, except with Slurm's qstat, which never says more.
+        if missing and not (self.form == OVER_SLURM and reply.status in (0, 153) and not reply.stderr.strip()):
+            if reply.status or len(ids) == 1:
+                raise no_answer("qstat", reply)
+            jobs += [job for job_id in missing for job in self._qstat([job_id], history)]
+        if history and finished:
+            with contextlib.suppress(UnreachableError):
+                text = self.commands.ask("qstat", "-x", *words, *(n for n in ids if number_of(n) in finished)).stdout
+                jobs += replies.parse_jobs(text, self.form)
+        return jobs
+
+
+def _loaded_cluster(modules: str) -> Optional[str]:
+    match = re.search(r"(?:^|:)cluster/([^:]+)", modules)
+    return match.group(1) if match else None

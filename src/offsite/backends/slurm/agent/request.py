@@ -1,0 +1,138 @@
+"""Turns a run's settings into sbatch's options: only what was asked for, over the script's own directives."""
+
+import math
+import re
+from typing import List, Optional, Sequence
+
+from offsite.shared.commands.scheduler_options import (
+    Option,
+    Request,
+    asked_keys,
+    clock,
+    directives_of,
+    in_units,
+    joined,
+    last_value,
+    left_out,
+    parse_options,
+    split,
+)
+from offsite.shared.errors import UsageError
+from offsite.shared.wire import Json
+
+_LETTERS = {
+    "-A": "--account",
+    "-a": "--array",
+    "-c": "--cpus-per-task",
+    "-D": "--chdir",
+    "-d": "--dependency",
+    "-e": "--error",
+    "-G": "--gpus",
+    "-J": "--job-name",
+    "-M": "--clusters",
+    "-N": "--nodes",
+    "-n": "--ntasks",
+    "-o": "--output",
+    "-p": "--partition",
+    "-Q": "--quiet",
+    "-q": "--qos",
+    "-t": "--time",
+    "-W": "--wait",
+}
+_OURS = re.compile(r"--(output|error|open-mode|array|(no-)?requeue|chdir|workdir|wait|wrap|quiet|test-only)$")
+# Options that ask for the same thing in different ways, and that Slurm refuses together.
+_RIVALS = {
+    "gpus": re.compile(r"--gpus(-per-(node|task|socket))?=|--gres=(gres[:/])?gpu\b"),
+    "memory": re.compile(r"--mem(-per-(cpu|gpu))?="),
+    "cpus": re.compile(r"--cpus-per-(task|gpu)="),
+}
+
+
+def slurm_request(spec: Json) -> Request:
+    script = _spelled_out(directives_of(spec, "#SBATCH"))
+    raw = _spelled_out(parse_options(spec["job"]["scheduler_args"]))
+    # A script's dependency names jobs of the day when it was written.
+    unwanted = [option for option in script if _OURS.match(option.name) or option.name == "--dependency"]
+    unwanted_raw = [option for option in raw if _OURS.match(option.name)]
+    options = [option for option in script if option not in unwanted]
+    options = _overlay(options, _from_keys(spec, asked_keys(spec, script), options, raw))
+    options = _overlay(options, [option for option in raw if option not in unwanted_raw])
+    name = last_value(options, "--job-name") or spec["name"].partition("/")[0]
+    options = joined([option for option in options if option.name != "--job-name"], "--gres")
+    # The client has made a sweep of an array, and has dealt with the script's folder.
+    dropped = [o for o in unwanted if o.name not in ("--chdir", "--workdir")] + unwanted_raw
+    return Request(name.replace("|", "-"), options, left_out([o for o in dropped if o.name != "--array"]))
+
+
+def warning_seconds(spec: Json) -> Optional[float]:
+    """How long before the limit the signal of `--signal` can come: up to a minute earlier than was asked."""
+    asked = _signal_option(spec)
+    if not asked:
+        return None
+    lead = asked.partition("@")[2]
+    return (float(lead) if lead.isdigit() else 60) + 60
+
+
+def signal_for_steps(spec: Json) -> Optional[str]:
+    """The signal of a `--signal` that spares the batch script, if the job starts a step that will get it."""
+    asked = re.fullmatch(r"(?:R:)?(?:SIG)?(\w+)(?:@\d+)?", (_signal_option(spec) or "").upper())
+    has_steps = re.search(r"\bsrun\b", "{} {}".format(spec.get("script_text"), spec["command"]))
+    return asked.group(1) if asked and has_steps else None
+
+
+def _signal_option(spec: Json) -> Optional[str]:
+    return last_value(directives_of(spec, "#SBATCH") + parse_options(spec["job"]["scheduler_args"]), "--signal")
+
+
+def _from_keys(spec: Json, job: Json, script: List[Option], raw: List[Option]) -> List[Option]:
+    options = [Option("--" + key, job[key]) for key in ("partition", "account", "qos") if job[key]]
+    if job["cluster"] and not spec["target"]["cluster_command"]:
+        options.append(Option("--clusters", job["cluster"]))
+    nodes = spec["job"]["nodes"]
+    script_nodes = int(re.split(r"\D", last_value(script, "--nodes") or "1")[0] or 1)
+    source, among = (raw, nodes) if any(o.name.startswith("--ntasks") for o in raw) else (script, script_nodes)
+    total_tasks = last_value(source, "--ntasks")
+    tasks = int(last_value(source, "--ntasks-per-node") or math.ceil(int(total_tasks or 1) / among))
+    if job["nodes"] and nodes != script_nodes:
+        options.append(Option("--nodes", str(nodes)))
+        options.append(
+            Option("--ntasks", str(tasks * nodes)) if total_tasks else Option("--ntasks-per-node", str(tasks))
+        )
+    if job["gpus"]:
+        options += _gpus(job["gpus"], nodes, spec["target"]["gpu_flag"])
+    if job["cpus"]:
+        options.append(Option("--cpus-per-task", str(math.ceil(job["cpus"] / tasks))))
+    if job["memory"]:
+        options.append(Option("--mem", in_units(job["memory"], "M", "G")))
+    if job["time"]:
+        options.append(Option("--time", clock(job["time"])))
+    return options
+
+
+def _gpus(gpus: Json, nodes: int, flag: Optional[str]) -> List[Option]:
+    style = (flag or "gres").lstrip("-")
+    if style not in ("gres", "gpus-per-node", "gpus"):
+        hint = "Use gres, gpus-per-node or gpus, or ask for GPUs in `scheduler_args`."
+        raise UsageError("Slurm has no such `gpu_flag`.", str(flag), hint, "bad_value")
+    if not gpus["count"]:
+        return [Option("--gpus", "0")]
+    amount = "{}{}".format(
+        gpus["type"] + ":" if gpus["type"] else "", gpus["count"] * (nodes if style == "gpus" else 1)
+    )
+    return [Option("--" + style, "gpu:" + amount if style == "gres" else amount)]
+
+
+def _overlay(under: List[Option], over: List[Option]) -> List[Option]:
+    """`--gpus=0` removes a request for GPUs and is not passed on."""
+    replaced = {_family(option) for option in over}
+    kept = [option for option in under if _family(option) not in replaced] + over
+    return [option for option in kept if option != Option("--gpus", "0")]
+
+
+def _family(option: Option) -> str:
+    return next((family for family, pattern in _RIVALS.items() if pattern.match(option.words[0])), option.name)
+
+
+def _spelled_out(options: Sequence[Option]) -> List[Option]:
+    """Long names, and one --gres for each resource."""
+    return split([Option(_LETTERS.get(name, name), value) for name, value in options], "--gres")

@@ -1,0 +1,84 @@
+"""`stop`, `rm` and `clean`."""
+
+import click
+
+from offsite.cli.common import command, completer, json_option, on_option, workspace
+from offsite.cli.console import Console, plain, print_json, say, styled
+
+
+@command("stop")
+@click.argument("names", nargs=-1, metavar="RUN...", shell_complete=completer("runs"))
+@click.option("--all", "everything", is_flag=True, help="Every live run of this project.")
+@click.option("--force", is_flag=True, help="Record it as lost if its host is gone, or no longer the same machine.")
+@on_option
+@json_option
+def stop(names: tuple[str, ...], everything: bool, force: bool, on: str | None, as_json: bool) -> int:
+    """End runs or sweeps, and return once they are gone. The job gets SIGTERM, and SIGKILL after its grace."""
+    from offsite.cli import summary
+    from offsite.operations.launching.placement import describe_skip
+    from offsite.operations.runs import control, find
+
+    if bool(names) == everything:
+        raise click.UsageError("Name a run, or pass --all.")
+    listing = find.list_runs(workspace(), on) if everything else find.Listing([], {})
+    runs = [found for found in listing.runs if found.view["ended"] is False and found.place not in listing.silent]
+    runs += [found for name in names for found in find.select(workspace(), name, on, exact=True)]
+    had_ended = {found.name for found in runs if found.view["ended"]}
+    runs = control.stop(runs, Console(), force=force)
+    for place, error in listing.silent.items():
+        say(styled(f"Nothing could be stopped on {describe_skip(place, error)}", "yellow"))
+    if as_json:
+        print_json(summary.as_value(runs, names[0]) if len(names) == 1 else [found.public() for found in runs])
+    ended = [found for found in runs if found.name not in had_ended]
+    for found in ended[:20]:
+        say(f"{found.name} {plain(found.view['state'])}")
+    if not runs or len(ended) > 20:
+        say(f"{len(ended)} runs have ended." if runs else "No run is live.")
+    if len(runs) == 1 and had_ended:
+        say(f"{runs[0].name} {plain(runs[0].view['state'])} earlier.")
+    elif had_ended:
+        say(f"{len(had_ended)} had ended earlier.")
+    return 125 if any(found.view["ended"] is False and found.place in listing.silent for found in listing.runs) else 0
+
+
+@command("rm")
+@click.argument("names", nargs=-1, required=True, metavar="RUN...", shell_complete=completer("runs"))
+@click.option("-f", "--force", is_flag=True, help="Stop a live run first, and forget one whose host is gone.")
+@on_option
+@json_option
+def rm(names: tuple[str, ...], force: bool, on: str | None, as_json: bool) -> None:
+    """Delete runs from their hosts: records, logs and work folders, with any results that were not pulled.
+
+    Pulled results, an archive, a fixed output folder and an in-place folder stay.
+    """
+    from offsite.operations.runs import control, find
+
+    runs = [found for name in names for found in find.select(workspace(), name, on, exact=True)]
+    if force:
+        control.remove_by_force(runs, Console())
+    else:
+        control.remove(runs, Console())
+    if as_json:
+        print_json([found.public() for found in runs])
+    say(f"Removed {plain(', '.join(names))}.")
+
+
+@command("clean")
+@on_option
+@click.option("--dry-run", is_flag=True, help="Only say what would go.")
+@json_option
+def clean(on: str | None, dry_run: bool, as_json: bool) -> int:
+    """Collect leftovers: what lost runs left running, unused code and environments, and forgotten cloud machines."""
+    from offsite.operations.runs import control
+
+    hosts = control.clean(workspace(), on, dry_run, Console())
+    if as_json:
+        print_json(hosts)
+    for host in [] if as_json else hosts:
+        for line in host["removed"]:
+            click.echo(plain(f"{host['host']}: {'(dry run) ' * dry_run}{line}"))
+        if host["error"]:
+            say(styled(f"{host['host']}: {host['error']}", "yellow"))
+    if not any(host["removed"] or host["error"] for host in hosts):
+        say("There is nothing to collect.")
+    return 125 if any(host["error"] for host in hosts) else 0

@@ -1,0 +1,139 @@
+"""`attach`, `exec` and `shell`."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from offsite.cli.common import Function, command, completer, on_option, run_argument, workspace
+from offsite.cli.console import Console
+from offsite.cli.options import flags_from, job_options
+from offsite.shared.errors import UsageError
+
+if TYPE_CHECKING:
+    from offsite.operations.access.commands import Door
+
+worker_option = click.option("--worker", metavar="N", help="Which node, from 0. Default: 0.")
+vm_option = click.option("--vm", metavar="NAME", help="A kept cloud machine, in place of a run.")
+
+
+def run_or_allocation(function: Function) -> Function:
+    """The argument and the options that `entered` takes."""
+    no_queue = click.option("--no-queue", is_flag=True, help="Fail if a new allocation cannot start now.")
+    name = click.option("--name", "own_name", metavar="NAME", help="A name for the new allocation.")
+    subject = click.argument("name", required=False, metavar="[RUN | JOB]", shell_complete=completer("runs"))
+    return subject(worker_option(name(job_options(new_run=False)(no_queue(function)))))
+
+
+def doors_of(name: str | None, vm: str | None, on: str | None) -> "list[Door]":
+    from offsite.operations.access import commands
+    from offsite.operations.runs.find import select_one
+
+    if vm and name:
+        raise UsageError(f"Both the run {name} and --vm {vm} are given.", "", "Leave out one of the two.")
+    if vm:
+        return commands.doors_of_machine(workspace(), vm, on)
+    return commands.doors_of_run(select_one(workspace(), name, on, exact=True))
+
+
+def enter(name: str | None, vm: str | None, on: str | None, worker: str | None, words: Sequence[str]) -> int:
+    """Runs `words` in a run or on a machine, or without any a shell."""
+    from offsite.operations.access import commands
+
+    doors = commands.choose(doors_of(name, vm, on), worker, several=bool(words))
+    return commands.execute(doors, words or commands.shell_words(doors[0]), Console())
+
+
+@contextlib.contextmanager
+def entered(purpose: str, name: str | None, worker: str | None, options: dict[str, Any]) -> "Iterator[Door]":
+    """A live run, or else a new allocation for the named job or for none."""
+    from offsite.operations.access.commands import choose
+
+    may_queue = not options.pop("no_queue")
+    flags = flags_from({**{k: v for k, v in options.items() if k != "own_name"}, "name": options["own_name"]})
+    resources = sorted(set(flags) - {"on", "vm"})
+    is_job = name in workspace().config.job_names and (bool(flags) or not _is_live(name))
+    if name and not is_job:
+        if resources:
+            fact = f"{name} is not a job, and `{resources[0]}` is for a new allocation."
+            raise UsageError(fact, "", f"Name a job of offsite.toml, or enter a run with `offsite {purpose} {name}`.")
+        yield choose(doors_of(name, flags.get("vm"), flags.get("on")), worker)[0]
+    elif not name and not resources and "vm" in flags and purpose == "shell":
+        yield choose(doors_of(None, flags["vm"], flags.get("on")), worker)[0]
+    else:
+        from offsite.cli.summary import print_launched
+        from offsite.operations.access.allocation import allocation
+
+        if worker not in (None, "0"):
+            hint = "From another terminal, `offsite shell RUN --worker N` enters its other nodes."
+            raise UsageError("A new allocation opens on its first node.", "", hint, "no_worker")
+        with allocation(workspace(), name, flags, purpose, may_queue, Console(True), print_launched) as door:
+            yield door
+
+
+def _is_live(name: str) -> bool:
+    from offsite.operations.runs.find import last_seen_at, runs_named
+
+    runs = runs_named(workspace(), name, last_seen_at(workspace(), name)).runs
+    return any(found.view["ended"] is False for found in runs)
+
+
+class RunThenCommand(click.Command):
+    """Options may stand on either side of the run's name, and end at the command's first word."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.allow_interspersed_args = False
+        if not ctx.resilient_parsing:
+            given = self.make_parser(ctx).parse_args(list(args))[0]
+            words = given.get("words")
+            count = len(words) if isinstance(words, tuple | list) else 0
+            before, after = args[: len(args) - count], args[len(args) - count :]
+            if after and before[-1:] != ["--"] and not isinstance(given.get("vm"), str):
+                args = [*before, f"--run={after[0]}", *after[1:]]
+        return super().parse_args(ctx, args)
+
+
+@command("exec", cls=RunThenCommand)
+@click.argument("words", nargs=-1, metavar="RUN [--] COMMAND...", shell_complete=completer("runs"))
+@click.option("--run", "name", hidden=True)
+@click.option("--worker", metavar="N|all", help="Which node, from 0, or every one. Default: 0.")
+@vm_option
+@on_option
+def execute(words: tuple[str, ...], name: str | None, worker: str | None, vm: str | None, on: str | None) -> int:
+    """Run a command in a live run's folder, with its variables, its environment or container and its GPUs.
+
+    The streams and the exit status are the command's. It ends with the run, or when you leave.
+    """
+    if not words or not (name or vm):
+        raise UsageError("`exec` needs a run and a command.", "", "For example: offsite exec RUN -- nvidia-smi")
+    return enter(name, vm, on, worker, words)
+
+
+@command("shell")
+@run_or_allocation
+def shell(name: str | None, worker: str | None, **options: Any) -> int:
+    """Open a shell in a live run, or in a new allocation with the job's code, environment and variables.
+
+    \b
+      offsite shell RUN [--worker N]
+      offsite shell --on hpc [JOB] --gpus 1 --time 1h
+      offsite shell --vm NAME
+
+    A new allocation is released when you leave, and also when the connection is lost.
+    """
+    from offsite.operations.access import commands
+
+    with entered("shell", name, worker, options) as door:
+        return commands.execute([door], commands.shell_words(door), Console())
+
+
+@command("attach")
+@run_argument()
+@on_option
+def attach(name: str | None, on: str | None) -> int:
+    """Attach to the terminal of a run started with --tmux. Ctrl-B then D detaches; Ctrl-C reaches the job."""
+    from offsite.operations.access import terminal
+    from offsite.operations.runs.find import select_one
+
+    return terminal.attach(select_one(workspace(), name, on))

@@ -1,0 +1,200 @@
+"""`run` and `resume`."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from offsite.cli import summary
+from offsite.cli.common import Function, command, completer, json_option, run_argument, seconds, workspace
+from offsite.cli.console import Console, print_fields, print_json, say, styled
+from offsite.cli.options import flags_from, job_options
+
+if TYPE_CHECKING:
+    from offsite.operations.launching.launch import Launch
+    from offsite.operations.runs.find import Found
+
+
+class JobOrCommand(click.Command):
+    """Options end at a command's first word, while those of a named job go on until `--`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.allow_interspersed_args = False
+        if not ctx.resilient_parsing:
+            words = self.make_parser(ctx).parse_args(list(args))[0].get("words")
+            words = words if isinstance(words, tuple | list) else ()
+            is_escaped = args[: len(args) - len(words)][-1:] == ["--"]
+            if words and not is_escaped and words[0] in workspace().config.job_names:
+                ctx.allow_interspersed_args = ctx.meta["names_job"] = True
+        return super().parse_args(ctx, args)
+
+
+def launch_options(function: Function) -> Function:
+    options: list[Callable[[Function], Function]] = [
+        click.option("-d", "--detach", is_flag=True, help="Return once it has started or is queued."),
+        click.option(
+            "--confirm",
+            metavar="DURATION",
+            callback=seconds,
+            help="Like -d, but first wait this long for an early failure or the W&B run name.",
+        ),
+        click.option("--no-queue", is_flag=True, help="Fail if it cannot start now."),
+        click.option("--dry-run", is_flag=True, help="Print the plan, and change nothing."),
+        json_option,
+    ]
+    for option in reversed(options):
+        function = option(function)
+    return function
+
+
+@command("run", cls=JobOrCommand)
+@click.argument("words", nargs=-1, metavar="COMMAND... | JOB [-- ARGS]", shell_complete=completer("jobs"))
+@job_options()
+@click.option("--fresh", is_flag=True, help="With an ended name: set its folder aside and start anew.")
+@click.option("--replace", is_flag=True, help="With a live name: stop that run first.")
+@launch_options
+@click.pass_context
+def run(ctx: click.Context, /, words: tuple[str, ...], fresh: bool, replace: bool, **options: Any) -> int:
+    """Run a command, or a job named in offsite.toml. Streams its log, brings its results home and exits as it did.
+
+    After the command's first word, every word is the command's. Ctrl-C stops a local run, and detaches from any other.
+    """
+    from offsite.operations.launching.launch import Launch, Manner
+    from offsite.operations.planning.resolved_job import new_request
+
+    conduct = _Conduct(options)
+    flags = flags_from(options)
+    if ctx.meta.get("names_job"):
+        request = new_request(workspace(), words[0], flags, list(words[1:]))
+    else:
+        if any(word == "--on" or word.startswith("--on=") for word in words[1:]):
+            say("warning: --on comes after the command's first word, so it goes to the command and not to offsite.")
+        request = new_request(workspace(), None, {**flags, "command": list(words) or None} if words else flags, [])
+    manner = Manner(fresh, replace, conduct.may_queue, conduct.dry_run)
+    return conduct.carry_out(Launch(workspace(), request, manner, conduct.console).plan())
+
+
+class ArgumentsAfterDashes(click.Command):
+    """A stray word must not slip into a run's command."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        escaped = len(args) - args.index("--") - 1 if "--" in args else 0
+        rest = super().parse_args(ctx, args)
+        if not ctx.resilient_parsing and len(ctx.params["arguments"]) > escaped:
+            hint = "Put more arguments after --. For a new command, use `offsite run --name RUN COMMAND`."
+            ctx.fail(f"Unexpected word {ctx.params['arguments'][0]!r}. {hint}")
+        return rest
+
+
+@command("resume", cls=ArgumentsAfterDashes)
+@run_argument(required=True)
+@click.argument("arguments", nargs=-1, metavar="[-- ARGS]")
+@click.option("--sync", is_flag=True, help="Send today's code in place of the run's own.")
+@job_options(new_run=False)
+@launch_options
+def resume(name: str, arguments: tuple[str, ...], sync: bool, **options: Any) -> int:
+    """Start the next attempt of an ended run, and follow it as `run` does. With --on, move it there first.
+
+    For a sweep, only the trials that did not succeed run again.
+    """
+    from offsite.operations.launching.launch import Manner
+    from offsite.operations.launching.resume import plan_resume
+    from offsite.operations.launching.resume_notices import resume_notices
+    from offsite.operations.runs.find import select
+
+    conduct = _Conduct(options)
+    manner = Manner(queue=conduct.may_queue, dry_run=conduct.dry_run)
+    runs = select(workspace(), name, exact=True)
+    launch = plan_resume(runs, flags_from(options), list(arguments), sync, manner, conduct.console)
+    for notice in resume_notices(launch, is_sweep=len(runs) > 1):  # before anything is queued
+        say(styled(notice, "yellow"))
+    return conduct.carry_out(launch)
+
+
+class _Conduct:
+    """Takes the `launch_options` out of a command's options, and acts on them."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        from offsite.channel.pool import current_lease
+
+        self.confirm: float | None = options.pop("confirm")
+        self.detach: bool = options.pop("detach") or self.confirm is not None
+        self.may_queue: bool = not options.pop("no_queue")
+        self.dry_run: bool = options.pop("dry_run")
+        self.as_json: bool = options.pop("as_json")
+        self.console = Console(stdout_is_taken=self.as_json or self.detach)
+        current_lease().dry_run = self.dry_run
+
+    def carry_out(self, launch: "Launch") -> int:
+        if self.dry_run:
+            summary.print_plan(launch, self.as_json)
+            return 0
+        try:
+            launch.start()
+            summary.print_launched(launch)
+            status = self._confirm(launch) if self.detach else self._attend(launch)
+        except KeyboardInterrupt:
+            return self._interrupted(launch)
+        if self.as_json:
+            print_json(summary.as_value(launch.runs, launch.name))
+        elif self.detach:
+            click.echo(launch.name)
+        return status
+
+    def _confirm(self, launch: "Launch") -> int:
+        from offsite.channel.reporter import Reporter
+        from offsite.operations.runs.follow import Follower, exit_status, wait
+
+        def has_name(found: "Found") -> bool:
+            return bool(found.view["wandb_run_name"] and found.view["state"] == "running")
+
+        if self.confirm and len(launch.runs) == 1:
+            launch.runs[0] = Follower(launch.runs[0], Reporter()).follow(seconds=self.confirm, until=has_name)
+        elif self.confirm:
+            launch.runs = wait(launch.runs, Reporter(), self.confirm)
+        # Without --confirm, how quickly a started command fails must not decide the exit status.
+        failed = [
+            found
+            for found in launch.runs
+            if found.view["ended"]
+            and found.view["state"] != "succeeded"
+            and (self.confirm or not found.view["started_at"])
+        ]
+        if failed:
+            summary.print_ends(failed, with_tail=True)
+        return exit_status(failed)
+
+    def _attend(self, launch: "Launch") -> int:
+        from offsite.operations.launching.follow_launch import attend, bring_home
+        from offsite.operations.runs.follow import exit_status
+
+        self.console.has_one_run = len(launch.runs) == 1
+        runs = attend(launch, self.console)
+        summary.print_ends(runs)
+        if summary.is_sweep(runs, launch.name) and not self.as_json:
+            from offsite.cli.sweeps import print_ranking, with_earlier_trials
+
+            print_ranking(with_earlier_trials(runs), False, False)
+        bring_home(runs, self.console, launch.draft.job.pull and not launch.draft.job.in_place)
+        return exit_status(runs)
+
+    def _interrupted(self, launch: "Launch") -> int:
+        from offsite.channel.connection import close_channels
+        from offsite.operations.runs.control import stop
+        from offsite.operations.runs.find import runs_named
+
+        close_channels()
+        name = launch.name
+        is_local = launch.draft.target.kind == "local" and not self.detach
+        if is_local and not launch.runs:
+            named = runs_named(launch.workspace, name, launch.draft.provider.places()).runs
+            launch.runs = [found for found in named if found.view.get("_launch") == launch.submission.launch]
+        if not launch.runs:
+            say(f"\nInterrupted. If {name} had already started, `offsite ps` lists it.")
+        elif is_local:
+            say(f"\nStopping {name}.")
+            summary.print_ends(stop(launch.runs, self.console))
+        else:
+            say(f"\nDetached. {name} carries on.")
+            print_fields([("to follow", f"offsite logs -f {name}"), ("to stop", f"offsite stop {name}")], True)
+        return 130

@@ -1,0 +1,28 @@
+"""`top`."""
+
+import sys
+
+from offsite.cli.common import command, on_option, workspace
+from offsite.shared.errors import UsageError
+
+
+@command("top")
+@on_option
+def top(on: str | None) -> int:
+    """Watch every target's GPUs, this project's runs, and the chosen run's log, GPU use and metric.
+
+    Arrow keys choose a run. s stops it, p pulls its results, o opens a shell in it, l enlarges the log, q quits.
+    """
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        raise UsageError(
+            "`top` needs a terminal.", "", "In a script, use `offsite ps` and `offsite gpus`.", "no_terminal"
+        )
+    from offsite.channel.connection import Channel
+    from offsite.cli.top.app import Top
+    from offsite.cli.top.feed import Feed
+
+    workspace().providers(on)  # a wrong name is an error, not an empty screen
+    Channel.may_prompt = False  # ssh's questions would be drawn over
+    app = Top(Feed(workspace(), on))
+    app.run()
+    return app.return_code or 0

@@ -1,0 +1,164 @@
+"""`pull` and `push`."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from offsite.cli.common import command, completer, json_option, on_option, run_argument, workspace
+from offsite.cli.console import Console, plain, print_error, print_json, say
+from offsite.config.units import format_size, parse_size
+from offsite.shared.errors import OffsiteError, UsageError
+
+if TYPE_CHECKING:
+    from offsite.channel.endpoint import Place
+    from offsite.operations.results.pull import Pulled
+
+
+def _rate(_: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
+    try:
+        return None if text is None else parse_size(text)
+    except OffsiteError as error:
+        raise click.BadParameter(f"{error.fact} {error.hint}", param=parameter) from None
+
+
+bwlimit_option = click.option("--bwlimit", metavar="SIZE", callback=_rate, help="At most this much a second: 20MB.")
+dry_run_option = click.option("--dry-run", is_flag=True, help="List the files that would travel, and change nothing.")
+
+
+def _prepare(dry_run: bool) -> None:
+    from offsite.channel.pool import current_lease
+
+    current_lease().dry_run = dry_run
+
+
+def _places(on: str) -> list["Place"]:
+    places = [place for provider in workspace().providers(on) for place in provider.places()]
+    if not places:
+        raise UsageError(f"{on} has no machine now.", "", "Use the `data` key, or keep one with `offsite vm create`.")
+    return places
+
+
+def _print_path(path: str | Path) -> None:
+    """As the bytes that it has on disk, so that `$(offsite pull ...)` also works for a name that is not UTF-8."""
+    pieces = re.split("([\udca0-\udcff]+)", str(path))
+    click.echo(b"".join(os.fsencode(piece if number % 2 else plain(piece)) for number, piece in enumerate(pieces)))
+
+
+def _amount(files: int, size: int) -> str:
+    return f"{files:,} file{'s' * (files != 1)} ({format_size(size)})"
+
+
+@command("pull")
+@run_argument()
+@click.option("--to", type=click.Path(file_okay=False, path_type=Path), help="Default: offsite-results/RUN.")
+@click.option("--latest", metavar="GLOB", help="Fetch only the newest file or folder that matches, and print its path.")
+@bwlimit_option
+@on_option
+@dry_run_option
+@json_option
+def pull(
+    name: str | None,
+    to: Path | None,
+    latest: str | None,
+    bwlimit: int | None,
+    on: str | None,
+    dry_run: bool,
+    as_json: bool,
+) -> int:
+    """Bring home the results of a run or a sweep, or with HOST:PATH any file or folder.
+
+    Only what has changed travels. A local edit is never overwritten, and pulling from a live run is safe.
+    """
+    from offsite.operations.results import pull as results
+    from offsite.operations.runs import find
+
+    _prepare(dry_run)
+    options = (Console(), to and to.expanduser(), latest, bwlimit, dry_run)
+    host, colon, path = (name or "").partition(":")
+    # A W&B name may hold a time, as in lr3_12:00:00.
+    if colon and host and not re.search(r"\d:\d\d(?:[:_ -]\D|:\d\d|$)", name or ""):
+        place, *others = _places(host)
+        if others:
+            raise UsageError(f"{host} has several hosts.", "", f"Name one, such as {place.host}:{path}", "ambiguous")
+        names, live, pulled = [name], [False], [results.pull_path(place, path or "~", *options)]
+    else:
+        runs = [find.select_one(workspace(), name, on)] if latest else find.select(workspace(), name, on)
+        names, live = [found.name for found in runs], [not found.view["ended"] for found in runs]
+        pulled = results.pull_runs(runs, *options)
+    if as_json:
+        values = [{"name": each, **_as_value(one, dry_run)} for each, one in zip(names, pulled, strict=True)]
+        is_sweep = len(values) > 1 or (not colon and "/" in str(names[0]) and "/" not in (name or ""))
+        print_json(values if is_sweep else values[0])
+    else:
+        _tell(pulled, dry_run)
+    return 125 if any(one.failures(is_live) for one, is_live in zip(pulled, live, strict=True)) else 0
+
+
+def _as_value(pulled: "Pulled", dry_run: bool) -> dict[str, object]:
+    value = {**pulled._asdict(), "folder": str(pulled.folder), "path": pulled.path and str(pulled.path)}
+    return {key: each for key, each in value.items() if key != "paths" or dry_run}
+
+
+def _tell(pulled: list["Pulled"], dry_run: bool) -> None:
+    folder = os.path.commonpath([one.folder for one in pulled])
+    files, size = sum(one.files for one in pulled), sum(one.bytes for one in pulled)
+    if dry_run:
+        for one in pulled:
+            for path in one.paths:
+                _print_path(os.path.relpath(one.folder / path, folder))
+        say(f"{_amount(files, size)} would be fetched into {plain(folder)}.")
+    elif os.path.isdir(folder):
+        say(f"Fetched {_amount(files, size)}." if files else "Nothing new to fetch.")
+        _print_path(pulled[0].path or folder)
+    elif not any(one.problems for one in pulled):
+        say("There are no results.")
+
+
+@command("push")
+@click.argument("path", type=click.Path(path_type=Path))
+@click.option("--on", metavar="TARGET", shell_complete=completer("targets"), help="A host, or each host of a target.")
+@click.option(
+    "--to", metavar="PATH", help="The copy's path. Default: its name in the home folder, or in `scratch`/pushed."
+)
+@bwlimit_option
+@dry_run_option
+@json_option
+def push(path: Path, on: str | None, to: str | None, bwlimit: int | None, dry_run: bool, as_json: bool) -> int:
+    """Copy a file or a folder to a target, or without --on to a folder that is mounted here.
+
+    Only what has changed travels, an interrupted copy resumes, and nothing is deleted.
+    """
+    from offsite.operations.inputs import data
+
+    if on is None and to is None:
+        raise click.UsageError("Say where: --on TARGET, or --to a mounted folder.")
+    _prepare(dry_run)
+    places: Sequence[Place | None] = _places(on) if on else [None]
+    values: list[dict[str, object]] = []
+    status = 0
+    for place in places:
+        host = place and place.host
+        try:
+            copy, done = data.push(path.expanduser(), place, to, Console(), bwlimit, dry_run)
+        except OffsiteError as error:
+            if len(places) == 1 or isinstance(error, UsageError):
+                raise
+            status = print_error(error)
+            values.append({"host": host, "error": str(error)})
+            continue
+        detail = {"paths": done.paths} if dry_run else {"sent": done.sent}
+        values.append({"host": host, "error": None, "to": copy, "files": done.files, "bytes": done.bytes, **detail})
+        where, amount = f"{host}:{copy}" if place and place.ssh else copy, _amount(done.files, done.bytes)
+        if dry_run:
+            say(f"{amount} would be copied to {plain(where)}.")
+        else:
+            say(f"Copied {amount}; {format_size(done.sent)} travelled." if done.files else "Nothing has changed.")
+        for line in [] if as_json else done.paths if dry_run else [where]:
+            _print_path(line)
+    if as_json:
+        print_json(values if len(values) > 1 else values[0])
+    return status

@@ -1,0 +1,106 @@
+"""What each panel says. Everything is a `Text` of safe characters, so no name is read as markup or as a code."""
+
+import time
+from collections.abc import Sequence
+
+from rich.text import Text
+
+from offsite.cli.console import gpus_cell, note_cell, plain, state_cell
+from offsite.config.units import format_duration
+from offsite.operations.reports import details
+from offsite.operations.runs.find import Found
+from offsite.shared.wire import Json
+
+from .feed import Closeup
+
+RUN_COLUMNS = ("NAME", "STATE", "HOST", "GPUS", "TIME", "LEFT", "NOTE")
+BAR_WIDTH = 10
+
+
+def safe(text: object, style: str | None = None) -> Text:
+    return Text(plain(text).replace("\n", " ").expandtabs(4), style or "", no_wrap=True, overflow="ellipsis")
+
+
+def joined(lines: list[Text]) -> Text:
+    return Text("\n", no_wrap=True, overflow="ellipsis").join(lines)
+
+
+def gpu_lines(surveys: list[Json], compact: bool) -> list[Text]:
+    """`compact` leaves out the model and the bar."""
+    width = max((len(host["host"]) for host in surveys), default=0)
+    models = max((len(_model(gpu)) for host in surveys for gpu in host["gpus"]), default=0)
+    lines = []
+    for host in surveys:
+        rows = [_partition(each) for each in host.get("partitions") or []]
+        rows = rows or [_gpu(gpu, 0 if compact else models) for gpu in host["gpus"]]
+        if not rows:
+            quiet = "asking..." if host["reachable"] is None else "no GPUs"
+            rows = [safe(host["error"], "red") if host["error"] else safe(quiet, "dim")]
+        for number, row in enumerate(rows):
+            lines.append(Text.assemble(safe(("" if number else host["host"]).ljust(width + 2), "bold"), row))
+    return lines
+
+
+def run_cells(found: Found) -> list[Text]:
+    view, now = found.view, time.time()
+    since = view["started_at"] or (None if view["ended"] else view["created_at"])
+    note = note_cell(view)
+    return [
+        safe(found.name),
+        safe(*state_cell(view)),
+        safe(",".join(view["hosts"] or [found.place.host])),
+        safe(gpus_cell(view)),
+        safe(format_duration((view["ended_at"] or now) - since) if since else "-"),
+        safe(format_duration(view["deadline"] - now) if view["deadline"] else "-"),
+        safe((note or view["wandb_run_name"] or view.get("label") or view["command_name"] or "")[:200]),
+    ]
+
+
+def verdict(found: Found, closeup: Closeup) -> Text:
+    """The cause and the cure of a failure, or a warning. Empty if all is well."""
+    if cause := closeup.cause:
+        return Text.assemble((plain(cause.summary), "bold red"), " ", plain(cause.cure))
+    use = details.gpu_use(closeup.details.facts["samples"])
+    return safe(details.idle_warning(found.view, use) or "", "bold yellow")
+
+
+def bars(values: Sequence[float], low: float, high: float, width: int, height: int) -> Text:
+    """Each column is the mean of its share of the values. The lowest still shows, as one eighth of a cell."""
+    shares = [values[x * len(values) // width : -(-(x + 1) * len(values) // width)] for x in range(width) if values]
+    levels = [(sum(share) / len(share) - low) / (high - low or 1) for share in shares]
+    eighths = [1 + round(level * (8 * height - 1)) for level in levels]
+    rows = ("".join(" ▁▂▃▄▅▆▇█"[min(8, max(0, each - 8 * row))] for each in eighths) for row in reversed(range(height)))
+    return joined([Text(row) for row in rows])
+
+
+def _model(gpu: Json) -> str:
+    return str(gpu["name"]).removeprefix("NVIDIA ").removeprefix("GeForce ")
+
+
+def _gpu(gpu: Json, model_width: int) -> Text:
+    used, total, use = gpu["memory_used_mib"], gpu["memory_total_mib"], gpu.get("utilization")
+    is_known = used is not None and total
+    line = safe(f"{gpu['index']} ")
+    if model_width:
+        filled = min(BAR_WIDTH, round(BAR_WIDTH * used / total)) if is_known else 0
+        line += safe(f" {_model(gpu):{model_width}}  ") + safe("━" * filled, "cyan")
+        line += safe("─" * (BAR_WIDTH - filled), "dim")
+    memory = f"{used / 1024:.0f}/{total / 1024:.0f} GB" if is_known else "?"
+    line += safe(f" {memory:>9} {'?' if use is None else use:>4}%  ")
+    if gpu["free"]:
+        return line + safe("free", "green")
+    programs = ", ".join(dict.fromkeys(process["name"] for process in gpu.get("processes") or []))
+    waiting = f"; {gpu['waiting']} waiting" if gpu.get("waiting") else ""
+    return (
+        line
+        + safe((gpu.get("why") or "busy") + waiting, "red" if gpu.get("fault") else None)
+        + safe(f"  {programs}", "dim")
+    )
+
+
+def _partition(partition: Json) -> Text:
+    free = safe(
+        f"{partition['gpus_free']} of {partition['gpus_total']} free", "green" if partition["gpus_free"] else None
+    )
+    jobs = f", {partition['running']} running, {partition['pending']} waiting"
+    return safe(f"{partition['name']}: {partition['gpu_type'] or 'GPUs'} ") + free + safe(jobs)

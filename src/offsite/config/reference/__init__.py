@@ -1,0 +1,1 @@
+"""What the keys mean, for editors and for the manual."""

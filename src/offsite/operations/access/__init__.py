@@ -1,0 +1,1 @@
+"""Shells, commands and forwarded ports inside runs."""

@@ -1,0 +1,104 @@
+"""An interactive allocation: an ordinary run whose command only waits, for as long as somebody is inside."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from offsite.agent.access.live_job import HOLD_VARIABLE
+from offsite.channel.reporter import Reporter
+from offsite.config.flags import merge
+from offsite.operations.launching.follow_launch import bring_home
+from offsite.operations.launching.launch import Launch, Manner
+from offsite.operations.planning.resolved_job import Request, new_request
+from offsite.operations.runs import names
+from offsite.operations.runs.control import stop
+from offsite.operations.runs.find import Found, runs_named
+from offsite.operations.runs.follow import Follower
+from offsite.operations.runs.workspace import Workspace
+from offsite.shared.errors import OffsiteError, UsageError
+from offsite.shared.wire import Json
+
+from .commands import Door, doors_of_run
+
+# A shared disk may hide the start from the login node for a minute.
+HOLD_SECONDS = 90
+# The visit sends USR1 now and then. Only a failure of rank 0 ends the other ranks.
+_HOLD = f"""
+trap : USR1
+while :; do
+    sleep "${HOLD_VARIABLE}" &
+    if wait $! && [ "$OFFSITE_NODE_RANK" = 0 ]; then
+        echo "Nobody was inside for ${HOLD_VARIABLE} s, so the allocation is given back."
+        exit $((OFFSITE_NODES > 1))
+    fi
+    kill $! 2>/dev/null
+done
+"""
+# These belong to the job's command, or would take its name or its output folder.
+_NOT_INHERITED = ("command", "name", "output", "sweep", "grid", "checkpoint", "resume_args", "notify", "metric")
+_FIXED = {"command": ["sh", "-c", _HOLD], "attempts": 1, "tmux": False}
+
+
+@contextlib.contextmanager
+def allocation(
+    workspace: Workspace,
+    job_name: str | None,
+    flags: Json,
+    purpose: str,
+    may_queue: bool,
+    reporter: Reporter,
+    on_launch: Callable[[Launch], None],
+) -> Iterator[Door]:
+    """Afterwards it is released, and what was made in it is brought home like any run's results."""
+    launch = Launch(workspace, _request(workspace, job_name, flags, purpose), Manner(queue=may_queue), reporter).plan()
+    _check_hold_time(launch.draft.job.env[HOLD_VARIABLE])
+    try:
+        (found,) = launch.start()
+        on_launch(launch)
+        found = Follower(found, reporter).follow(until=lambda now: now.view["state"] == "running")
+        if found.view["ended"]:
+            fact, hint = f"{found.name} ended before it was ready.", f"See `offsite show {found.name}`."
+            raise OffsiteError(fact, found.view["message"] or "", hint, found.view["reason"])
+        # Following has closed the channel. A machine waits for the pull only if it has been asked over an open one.
+        launch.draft.provider.places()
+        yield doors_of_run(found)[0]._replace(holds=True)
+    finally:
+        _release(launch, reporter)
+
+
+def _request(workspace: Workspace, job_name: str | None, flags: Json, purpose: str) -> Request:
+    for key in ("command", "sweep", "grid", "tmux", "attempts", "checkpoint", "resume_args", "parallel"):
+        if key in flags:
+            raise UsageError(f"`{purpose}` has no use for {key}.", "", "Leave it out, or use `offsite run`.")
+
+    def inherited(table: Json) -> Json:
+        return {key: value for key, value in table.items() if key not in _NOT_INHERITED}
+
+    job = new_request(workspace, job_name, flags, [])
+    table = inherited(merge(job.script["keys"] if job.script else {}, job.table))
+    if "per_target" in table:
+        table["per_target"] = {target: inherited(keys) for target, keys in table["per_target"].items()}
+    table = merge({"env": {HOLD_VARIABLE: str(HOLD_SECONDS)}}, table)
+    return Request(job_name, table, merge({"name": f"{purpose}-{names.new_name()}", **flags}, _FIXED), [])
+
+
+def _check_hold_time(text: str) -> None:
+    if not (text.isascii() and text.isdigit() and len(text) < 9 and int(text) >= 2):
+        raise UsageError(f"{HOLD_VARIABLE} is {text[:40]!r}.", "", "Give a whole number of seconds, from 2.")
+
+
+def _release(launch: Launch, reporter: Reporter) -> None:
+    job = launch.draft.job
+    try:
+        runs = stop(launch.runs or _started_unseen(launch), reporter, settle=False)
+    except OffsiteError as error:
+        reporter.note(f"{error.fact} {launch.name} ends by itself within {job.env[HOLD_VARIABLE]} s, once it runs.")
+        return
+    if runs:
+        reporter.note(f"{launch.name} is released.")
+        bring_home(runs, reporter, job.pull and not job.in_place)
+
+
+def _started_unseen(launch: Launch) -> list[Found]:
+    """A launch that was interrupted may have got through."""
+    listing = runs_named(launch.workspace, launch.name, [place for pool in launch.pools for place in pool.places])
+    return [found for found in listing.runs if found.view.get("_launch") == launch.submission.launch]

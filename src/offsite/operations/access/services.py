@@ -1,0 +1,146 @@
+"""Brings a port of a run's node to this machine, and starts JupyterLab there."""
+
+import contextlib
+import os
+import queue
+import re
+import socket
+from collections.abc import Callable
+
+from offsite.channel.reporter import Reporter
+from offsite.channel.tunnel import LOOPBACK, Tunnel
+from offsite.shared.errors import OffsiteError
+from offsite.shared.relay import STDERR, STDIN, STDOUT, in_background
+
+from .commands import Door, execute
+
+JUPYTER_PORT = 8888
+_ANY_PYTHON = ["sh", "-c", 'exec "$(command -v python3 || echo python)" "$@"', "sh", "-c"]
+# Options outrank the user's Jupyter settings, which may turn the token off. These never reach a command line.
+_JUPYTER = """
+import os, socket, sys, threading, time
+try:
+    from jupyterlab.labapp import main
+except ImportError as error:
+    sys.exit("{}: {}".format(sys.executable, error))
+with socket.socket() as probe:
+    probe.bind(("127.0.0.1", 0))
+    address = probe.getsockname()
+def announce():
+    while True:
+        with socket.socket() as probe:
+            if probe.connect_ex(address) == 0:
+                return print("offsite-port", address[1], flush=True)
+        time.sleep(0.05)
+threading.Thread(target=announce, daemon=True).start()
+token = os.environ.pop("JUPYTER_TOKEN")
+options = dict(ip=address[0], port=address[1], port_retries=0, token=token, open_browser=False, allow_root=True,
+               root_dir=os.getcwd(), base_url="/", certfile="", keyfile="", sock="")
+main(["--IdentityProvider.token=" + token] + ["--ServerApp.{}={}".format(*item) for item in options.items()])
+"""
+# A portal starts the kernel without the job's modules, so it keeps the paths that they set. The run's own are left out.
+_INSTALL_KERNEL = """
+import os, re, sys
+project, cluster, target, work, *own = sys.argv[1:]
+if "OFFSITE_IMAGE" in os.environ:
+    sys.exit("The job runs in a container, whose kernel a portal cannot start. Use `offsite jupyter` itself.")
+try:
+    from ipykernel.kernelspec import install
+except ImportError as error:
+    sys.exit("{}: {}. Add ipykernel to the job's environment.".format(sys.executable, error))
+cluster = cluster or os.environ.get("VSC_INSTITUTE_CLUSTER") or os.environ.get("SLURM_CLUSTER_NAME") or target
+names = ["PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "EBPYTHONPREFIXES", "VIRTUAL_ENV", "CONDA_PREFIX", "CUDA_HOME"] + own
+env = {name: os.environ.get(name, "") for name in names}
+env = {name: ":".join(part for part in value.split(":") if not work or work not in part) for name, value in env.items()}
+name = re.sub(r"[^a-z0-9._-]+", "-", "{}_{}".format(project, cluster).lower())
+folder = install(user=True, kernel_name=name, display_name="{} ({})".format(project, cluster),
+                 env={name: value for name, value in env.items() if value})
+print("Installed the kernel {} in {}".format(name, folder))
+"""
+
+
+def address_of(listener: socket.socket) -> str:
+    return f"http://{LOOPBACK}:{listener.getsockname()[1]}"
+
+
+def forward(door: Door, port: int, listener: socket.socket, reporter: Reporter, show: Callable[[str], None]) -> None:
+    """Until Ctrl-C, or the run's end."""
+    tunnel = door.open([], {})
+    warned = False
+
+    def begin() -> None:
+        tunnel.forward(listener, port)
+        show(address_of(listener))
+
+    def warn() -> None:
+        nonlocal warned
+        if not warned:
+            reporter.note(f"Nothing listens on port {port} of {door.name} yet. The forward stays open.")
+        warned = True
+
+    if _serve(tunnel, lambda: tunnel.run(begin, warn), reporter) is None:
+        fact = f"The forward was closed, because {door.name} heard nothing from here."
+        raise OffsiteError(fact, "", "Start it again.", "cut_off")
+
+
+def jupyter(door: Door, listener: socket.socket, reporter: Reporter, show: Callable[[str], None]) -> None:
+    """Until Ctrl-C, its own shutdown, or the run's end."""
+    token = "t" + os.urandom(24).hex()  # with a letter first, no version of Jupyter takes it for a number
+    tunnel = door.open([*_ANY_PYTHON, _JUPYTER], {"JUPYTER_TOKEN": token})
+    printed = {STDOUT: b"", STDERR: b""}
+    is_up = False
+
+    def hear(stream: int, piece: bytes) -> None:
+        nonlocal is_up
+        printed[stream] = (printed[stream] + piece)[-4096:]
+        if not is_up and (match := re.search(rb"offsite-port (\d+)\n", printed[STDOUT])):
+            is_up = True
+            tunnel.forward(listener, int(match[1]))
+            show(f"{address_of(listener)}/lab?token={token}")
+
+    tunnel.relay.receive(STDOUT, lambda piece: hear(STDOUT, piece), bool)
+    complaints = tunnel.relay.receive(STDERR, lambda piece: hear(STDERR, piece), bool)
+    if _serve(tunnel, lambda: tunnel.run(lambda: tunnel.tell({"data": STDIN})), reporter) != 0:
+        complaints.join(1)
+        evidence = "\n".join(printed[STDERR].decode(errors="replace").replace(token, "****").splitlines()[-8:])
+        if is_up:
+            raise OffsiteError("JupyterLab has stopped.", evidence, "Start it again.", "jupyter_failed")
+        hint = "It must be in the job's environment: add jupyterlab to its requirements, or load it with `modules`."
+        raise OffsiteError("JupyterLab did not start.", evidence, hint, "no_jupyter")
+
+
+def install_kernel(door: Door, reporter: Reporter) -> int:
+    from offsite.channel.connection import open_channel
+
+    spec = open_channel(door.place).call("status.spec", ref=door.ref)
+    job, project = spec["job"], spec["project"].rpartition("/")[2]
+    facts = [project, job["cluster"] or "", door.place.target, "" if spec["in_place"] else spec["work"]]
+    own = [name for name in job["env"] if not name.startswith("OFFSITE_") and name not in job["secrets"]]
+    return execute([door], [*_ANY_PYTHON, _INSTALL_KERNEL, *facts, *own], reporter)
+
+
+def _serve(tunnel: Tunnel, run: Callable[[], int | None], reporter: Reporter) -> int | None:
+    """Ctrl-C and the run's end are both good ends for a service."""
+    ends: queue.SimpleQueue[int | Exception | None] = queue.SimpleQueue()
+
+    def attend() -> None:
+        try:
+            ends.put(run())
+        except Exception as error:
+            ends.put(error)
+
+    in_background(attend)
+    try:
+        while True:
+            with contextlib.suppress(queue.Empty):  # on Windows, Ctrl-C does not end a wait
+                end = ends.get(timeout=0.5)
+                break
+    except KeyboardInterrupt:
+        tunnel.leave()
+        return 0
+    if isinstance(end, OffsiteError) and end.code == "run_ended":
+        reporter.note(end.fact)
+        return 0
+    if isinstance(end, Exception):
+        raise end
+    return end

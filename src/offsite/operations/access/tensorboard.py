@@ -1,0 +1,185 @@
+"""TensorBoard on this machine, over copies of the runs' event files that grow as the originals do."""
+
+import contextlib
+import importlib.util
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import IO
+
+from offsite.channel.connection import open_channel
+from offsite.channel.endpoint import Place
+from offsite.channel.parallel import all_of
+from offsite.channel.reporter import Reporter
+from offsite.channel.tunnel import LOOPBACK, listen
+from offsite.config.folders import user_folder
+from offsite.operations.results.results_folder import local_name
+from offsite.operations.runs.find import Found, refresh
+from offsite.shared.errors import OffsiteError
+from offsite.shared.relay import in_background
+from offsite.shared.tree.entries import FILE, checked, refusal
+from offsite.shared.wire import Json
+
+USUAL_PORT = 6006
+LOOK_SECONDS = 2.0
+# It goes when its stdin does, and takes the copies along, so nothing is left even if offsite is killed.
+_SERVER = """
+import os, shutil, sys, threading
+folder = sys.argv.pop(1)
+def outlive():
+    os.read(0, 1)
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
+threading.Thread(target=outlive, daemon=True).start()
+from tensorboard.main import run_main
+run_main()
+"""
+
+
+class Mirror:
+    """One run's event files. They are appended to, because TensorBoard would not notice a file being replaced."""
+
+    def __init__(self, found: Found, folder: Path, reporter: Reporter) -> None:
+        self.found, self._folder, self._reporter = found, folder, reporter
+        self._have: dict[int, dict[str, int]] = {}  # for each rank, the size of each file
+        self._is_late = False
+
+    @property
+    def is_empty(self) -> bool:
+        return not any(self._have.values())
+
+    def begin(self) -> None:
+        self._update()
+        provider = self.found.workspace.provider_of(self.found.place)
+        # The files may be only in a bucket. Without one, `reach` would start a stopped machine.
+        if self.is_empty and self.found.view["ended"] and provider.makes_machines and provider.target.archive:
+            self.found = provider.reach(self.found, self._reporter)
+            self._update()
+            provider.settle([self.found], False, self._reporter)
+
+    def follow(self) -> None:
+        """Also across a resume or a move. A large work folder is looked through less often."""
+        pause = LOOK_SECONDS
+        while True:
+            time.sleep(pause)
+            began = time.monotonic()
+            try:
+                self._update()
+                self._is_late = False
+            except (OffsiteError, OSError) as error:
+                if not self._is_late:
+                    self._reporter.note(f"{self.found.name} is not up to date. {str(error).splitlines()[0]}")
+                self._is_late = True
+                with contextlib.suppress(OffsiteError):
+                    self.found = refresh(self.found)
+            pause = max(LOOK_SECONDS * (10 if self.found.view["ended"] else 1), 10 * (time.monotonic() - began))
+            pause = min(pause, 120)
+
+    def _update(self) -> None:
+        self._copy(self.found.place, self.found.ref)
+        with contextlib.suppress(OffsiteError):  # as a rule only rank 0 writes any
+            for place, ref in self.found.ranks():
+                self._copy(place, ref)
+
+    def _copy(self, place: Place, ref: Json) -> None:
+        rank = ref["rank"]
+        have = self._have.setdefault(rank, {})
+        top = self._folder / "nodes" / str(rank) if rank else self._folder
+        for (path, offset), data in open_channel(place).stream("inside.events", ref=ref, have=have):
+            checked([path, FILE, offset, 0, ""])
+            if offset != have.get(path, 0):
+                raise refusal([path, offset])
+            if rank and path in self._have[0]:  # the ranks share a disk
+                have[path] = offset + len(data)
+                continue
+            copy = top / local_name(path)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            with copy.open("r+b" if offset else "wb") as file:
+                file.seek(offset)
+                file.write(data)
+            have[path] = offset + len(data)
+
+
+def serve(runs: Sequence[Found], port: int | None, reporter: Reporter, show: Callable[[str], None]) -> None:
+    """Until Ctrl-C."""
+    with (
+        listen(port, USUAL_PORT) as listener,
+        tempfile.TemporaryDirectory(prefix="offsite-events-", ignore_cleanup_errors=True) as folder,
+    ):
+        mirrors = [Mirror(found, Path(folder, local_name(found.name)), reporter) for found in runs]
+        all_of(Mirror.begin, mirrors)
+        _check_for_events(mirrors, reporter)
+        env = _with_tensorboard(reporter)
+        port = int(listener.getsockname()[1])
+        listener.close()
+        for mirror in mirrors:
+            in_background(mirror.follow)
+        _run_server(folder, port, env, show)
+
+
+def _check_for_events(mirrors: list[Mirror], reporter: Reporter) -> None:
+    empty = [mirror.found for mirror in mirrors if mirror.is_empty]
+    fact = f"There are no TensorBoard event files in {', '.join(found.name for found in empty[:8])}"
+    if len(empty) == len(mirrors) and all(found.view["ended"] for found in empty):
+        hint = "The job must write them in its work folder, or under $OFFSITE_OUTPUT_DIR."
+        if any(found.workspace.provider_of(found.place).makes_machines for found in empty):
+            hint += " If they are on a stopped machine, `offsite pull` fetches them."
+        raise OffsiteError(f"{fact}.", "", hint, "no_events")
+    if empty:
+        reporter.note(f"{fact} so far.")
+
+
+def _run_server(folder: str, port: int, env: dict[str, str], show: Callable[[str], None]) -> None:
+    options = [f"--logdir={folder}", f"--host={LOOPBACK}", f"--port={port}", "--reload_interval=2"]
+    # With -P, a folder called tensorboard in the project is not taken for the package.
+    words = [sys.executable, "-P", "-c", _SERVER, folder, *options, "--reload_multifile=true"]
+    with (
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen(
+            words, env=env, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
+        ) as server,
+    ):
+        is_up = False
+        try:
+            while server.poll() is None:
+                with socket.socket() as probe:
+                    if not is_up and probe.connect_ex((LOOPBACK, port)) == 0:
+                        is_up = True
+                        show(f"http://{LOOPBACK}:{port}")
+                time.sleep(0.5 if is_up else 0.05)
+        except KeyboardInterrupt:
+            return
+        raise OffsiteError("TensorBoard has stopped.", _tail(log), "Check that `tensorboard` runs here.", "tensorboard")
+
+
+def _with_tensorboard(reporter: Reporter) -> dict[str, str]:
+    """The variables under which this Python finds it. A copy of its own goes in the cache, not in the user's venv."""
+    if importlib.util.find_spec("tensorboard"):
+        return dict(os.environ)
+    home = user_folder("cache") / f"tensorboard-{sys.implementation.cache_tag}"
+    if not home.is_dir():
+        reporter.note(f"TensorBoard is not installed here. Installing it once, into {home}.")
+        home.parent.mkdir(parents=True, exist_ok=True)
+        draft = tempfile.mkdtemp(dir=home.parent)
+        try:
+            pip = [sys.executable, "-P", "-m", "pip", "install", "--quiet", "--retries=1", "--target", draft]
+            with tempfile.TemporaryFile() as log:
+                if subprocess.call([*pip, "tensorboard"], stdin=subprocess.DEVNULL, stdout=log, stderr=log):
+                    hint = f"Install it beside offsite: {sys.executable} -m pip install tensorboard"
+                    raise OffsiteError("TensorBoard could not be installed.", _tail(log), hint, "no_tensorboard")
+            with contextlib.suppress(OSError):  # another command was quicker
+                os.rename(draft, home)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+    return {**os.environ, "PYTHONPATH": str(home)}
+
+
+def _tail(log: IO[bytes]) -> str:
+    log.seek(max(0, log.seek(0, os.SEEK_END) - 4096))
+    return "\n".join(log.read().decode(errors="replace").splitlines()[-5:])

@@ -1,0 +1,88 @@
+"""Puts the user's terminal in front of something on a host."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+
+from offsite.channel.endpoint import Place
+from offsite.channel.transports import ssh
+from offsite.operations.runs.find import Found
+from offsite.shared.errors import UsageError
+
+
+def attach(found: Found) -> int:
+    """Returns when the user detaches, or the session ends."""
+    name, session = found.name, found.view["tmux_name"]
+    if found.view["ended"]:
+        raise UsageError(f"{name} has ended.", "", f"See its output with `offsite logs {name}`.", "not_running")
+    if not session or not re.fullmatch(r"[\w~-]+", session, re.ASCII):
+        hint = f"Follow it with `offsite logs -f {name}`, or open a shell beside it with `offsite shell {name}`."
+        raise UsageError(f"{name} was not started with --tmux.", "", hint, "no_tmux")
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        raise UsageError("`attach` needs a terminal.", "", f"Follow the output with `offsite logs -f {name}`.")
+    return _take_over(found.place, ["tmux", "attach-session", "-t", f"={session}:"])
+
+
+def _take_over(place: Place, words: Sequence[str]) -> int:
+    if place.ssh:
+        words = [
+            *ssh.ssh_command(place, "-t", "-oLogLevel=ERROR", prompt=True),
+            "exec " + " ".join(f"'{w}'" for w in words),
+        ]
+    return subprocess.call(words, env={name: value for name, value in os.environ.items() if name != "TMUX"})
+
+
+def terminal_size() -> list[int] | None:
+    """Columns and rows, unless a stream is redirected: a terminal would mix stderr into stdout, and alter bytes."""
+    if not all(map(os.isatty, (0, 1, 2))):
+        return None
+    size = os.get_terminal_size(1)
+    return [size.columns or 80, size.lines or 24]
+
+
+@contextlib.contextmanager
+def raw_keys() -> Iterator[None]:
+    """Every key goes to the other side, Ctrl-C too."""
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        with _raw_mode():
+            yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+if sys.platform == "win32":
+    _LINE_EDITING, _KEYS_AS_CODES, _CODES_IN_OUTPUT = 0x7, 0x200, 0x5
+
+    @contextlib.contextmanager
+    def _raw_mode() -> Iterator[None]:
+        import ctypes
+        import msvcrt
+
+        console = ctypes.windll.kernel32
+        with contextlib.ExitStack() as undo:
+            for descriptor, off, on in ((0, _LINE_EDITING, _KEYS_AS_CODES), (1, 0, _CODES_IN_OUTPUT)):
+                handle, mode = ctypes.c_void_p(msvcrt.get_osfhandle(descriptor)), ctypes.c_ulong()
+                if console.GetConsoleMode(handle, ctypes.byref(mode)):
+                    undo.callback(console.SetConsoleMode, handle, mode.value)
+                    console.SetConsoleMode(handle, mode.value & ~off | on)
+            yield
+
+else:
+
+    @contextlib.contextmanager
+    def _raw_mode() -> Iterator[None]:
+        import termios
+        import tty
+
+        before = termios.tcgetattr(0)
+        tty.setraw(0, termios.TCSADRAIN)
+        try:
+            yield
+        finally:
+            with contextlib.suppress(termios.error):  # the terminal may have gone
+                termios.tcsetattr(0, termios.TCSADRAIN, before)

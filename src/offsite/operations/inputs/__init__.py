@@ -1,0 +1,1 @@
+"""What a launch sends: code, data and packages."""

@@ -1,0 +1,205 @@
+"""The client's part in environments: choosing one, and what has to happen before a launch."""
+
+import contextlib
+import functools
+import os
+import posixpath
+import re
+import shlex
+import sys
+import time
+from collections.abc import Collection
+from pathlib import Path
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from offsite.agent.environments import needs_uv, tool_in
+from offsite.channel.connection import Channel
+from offsite.channel.reporter import Reporter
+from offsite.config.folders import user_folder
+from offsite.config.keys import EnvironmentKeys, Job, Target
+from offsite.config.project import Project
+from offsite.operations.runs.index import Index
+from offsite.shared.errors import UsageError, decode_error, encode_error
+from offsite.shared.files import replace_bytes, touch
+from offsite.shared.tree.entries import hash_text
+from offsite.shared.wire import Json
+
+Keys = TypeVar("Keys", bound=EnvironmentKeys)
+
+NAMED_FILES = 6
+TOOL_NAMES = {"uv": " by uv", "poetry": " by Poetry", "pixi": " by pixi"}
+TRUSTED_SECONDS = 3600
+# Each of these says where the packages come from.
+DECIDING_KEYS = (
+    "python",
+    "venv",
+    "conda",
+    "modules",
+    "modules_file",
+    "activate",
+    "image",
+    "dockerfile",
+    "environments",
+)
+
+
+def _start(job: Job, subfolder: str) -> str:
+    """The folder in which the command starts, if that is in the project."""
+    folder = posixpath.normpath(job.cwd or subfolder)
+    return "." if folder.startswith(("/", "~", "$", "..")) else folder
+
+
+def _leaves_it_open(job: Job) -> bool:
+    return job.requirements is None and not any(getattr(job, key) for key in DECIDING_KEYS)
+
+
+def paths_beside(job: Job, project: Project, checkout: Path | None = None) -> list[str]:
+    """The path dependencies outside the project, which are sent with it. A local run may be moved later."""
+    from .dependency_files import Code, nearest_file, outside_paths
+
+    code = Code(project.root, checkout, _start(job, project.subfolder), job.command)
+    files = [keys.requirements for keys in (job, *job.environments.values())]
+    if _leaves_it_open(job):
+        files.append(nearest_file(code, code.has))
+    return sorted({path for file in files if file for path in outside_paths(code, file)})
+
+
+def choose_environment(
+    job: Job,
+    target: Target,
+    paths: Collection[str],
+    project_root: Path,
+    subfolder: str = "",
+    earlier: Json | None = None,
+    checkout: Path | None = None,
+) -> tuple[Job, str | None]:
+    """Fills in `requirements` where the job leaves it open, and returns a summary. `paths` are the snapshot's.
+
+    `earlier` is the spec of a run that is resumed with its own code, which today's files may no longer describe.
+    `checkout` has the files of the job's `ref`.
+    """
+    if target.kind == "local" and not job.in_place:
+        job = _anchored(job, project_root)
+        job = replace(
+            job, environments={name: _anchored(keys, project_root) for name, keys in job.environments.items()}
+        )
+    line = describe(job)
+    is_settled = job.requirements is False or job.environments or job.dockerfile
+    if not paths or is_settled or (target.kind == "local" and not job.requirements):
+        return job, line
+    from . import dependency_files as files
+
+    code = files.Code(project_root, checkout, _start(job, subfolder), job.command)
+    kept = earlier["job"]["requirements"] if earlier else None
+    if _leaves_it_open(job) and (found := kept or files.nearest_file(code, paths.__contains__)):
+        job, tool = replace(job, requirements=found), TOOL_NAMES.get(files.tool_of(code, found), "")
+        line = f"built from {found}{tool} and cached (-o requirements=false uses the host as it is)"
+    lines = [line] if line else []
+    if job.requirements and not earlier:
+        files.require_outside_paths(code, job.requirements)
+        lines += files.not_sent(code, job.requirements, paths)
+    if others := files.passed_over(code, job.requirements or None, paths):
+        lines = lines or ["the host as it is"]
+        more = f" and {len(others) - NAMED_FILES} more" if len(others) > NAMED_FILES else ""
+        lines.append(f"passed over: {', '.join(others[:NAMED_FILES])}{more}" + _advice(job, others))
+    return job, "\n".join(lines) or None
+
+
+def _advice(job: Job, others: list[str]) -> str:
+    if job.requirements:
+        return ""
+    usable = [path for path in others if not re.search(r"Pipfile|pdm\.lock|pylock|conda.*lock|lock\.ya?ml", path)]
+    if usable:
+        return f" (to build from one: -o requirements={shlex.quote(usable[0])})"
+    return " (export it as requirements.txt, and that will be installed)"
+
+
+def _anchored(keys: Keys, project_root: Path) -> Keys:
+    """A venv in the project is not in the snapshot, but on this machine it can be used where it is."""
+    paths = {key: project_root / value for key in ("venv", "python", "conda", "image") if (value := getattr(keys, key))}
+    meant = {key: path for key, path in paths.items() if key == "venv" or re.search(r"/|\.sif$", getattr(keys, key))}
+    return replace(keys, **{key: str(path) for key, path in meant.items() if path.exists()})
+
+
+def describe(job: Job) -> str | None:
+    if job.environments and not (job.image or job.dockerfile):
+        return "the first that works of " + ", ".join(job.environments)
+    parts = [
+        f"{key} {value}" for key in ("image", "dockerfile", "conda", "venv", "python") if (value := getattr(job, key))
+    ]
+    if modules := [*job.modules, *filter(None, [job.modules_file])]:
+        parts.append("modules " + " ".join(modules))
+    if job.requirements:
+        parts.append(f"built from {job.requirements} and cached")
+    return ", ".join(parts) or None
+
+
+@functools.cache
+def default_index() -> str | None:
+    """pip's, for a host to try before it relies on it. The host may have no pip, and starting ours is slow."""
+    file = user_folder("cache") / "default-index"
+    with contextlib.suppress(OSError):
+        return file.read_text("ascii") or None
+    import subprocess
+
+    words, env = [sys.executable, "-m", "pip", "--isolated", "download", "--help"], {"PIP_CONFIG_FILE": os.devnull}
+    said = subprocess.run(words, env=os.environ | env | {"COLUMNS": "500"}, capture_output=True, text=True).stdout
+    found = re.search(r"--index-url[^(]*\(default\s+(https://[^\s)]+)", said)
+    with contextlib.suppress(OSError):
+        if found:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            replace_bytes(str(file), found[1].encode(), sync=False)
+    return found[1] if found else None
+
+
+def _stamp_of(spec: Json) -> Path:
+    keys = EnvironmentKeys.__struct_fields__
+    asked = [spec["place"], spec["dependency_files"], spec["job"]["environments"], *(spec["job"][key] for key in keys)]
+    return user_folder("cache") / "unaided" / hash_text(ascii([*asked, tool_in(spec["command"])]), 32)
+
+
+def _was_cut_off(spec: Json) -> bool:
+    return any(view.get("reason") == "no_index" for view in Index(spec["project"]).all_views())
+
+
+def before_launch(channel: Channel, spec: Json, reporter: Reporter, secrets: dict[str, str]) -> None:
+    """Does now what the job may be unable to do later, for want of a network."""
+    job = spec["job"]
+    keys = ("requirements", "setup", "image")
+    if not any(table.get(key) for table in (job, *job["environments"].values()) for key in keys) and not needs_uv(spec):
+        return
+    # A plain host that installs for itself needs nothing from here, and is not asked again for a while.
+    stamp = _stamp_of(spec)
+    with contextlib.suppress(OSError):
+        if 0 <= time.time() - stamp.stat().st_mtime < TRUSTED_SECONDS and not _was_cut_off(spec):
+            return
+
+    def look_ahead(wheels_sent: bool) -> Json:
+        for line, _ in channel.stream("environments.look_ahead", draft=spec, secrets=secrets, wheels_sent=wheels_sent):
+            reporter.note(str(line))
+        return channel.result or {}
+
+    answer = look_ahead(wheels_sent=False)
+    try:
+        if "program" in answer.get("wheels", {}):
+            from .wheels import send_uv
+
+            send_uv(channel, answer["wheels"], reporter)
+            answer = look_ahead(wheels_sent=False)
+        if "wheels" in answer:
+            from .wheels import send_wheels
+
+            send_wheels(channel, answer["wheels"], reporter)
+            answer = look_ahead(wheels_sent=True) if answer["builds"] else {}
+    except UsageError as error:
+        answer = {"error": encode_error(error)}
+    for notice in answer.get("notices", []):
+        reporter.note(notice)
+    if answer.get("self_sufficient"):
+        with contextlib.suppress(OSError):
+            stamp.parent.mkdir(parents=True, exist_ok=True)
+        touch(str(stamp))
+    if "error" in answer:
+        reporter.note(f"{decode_error(answer['error'])}\nThe run will try for itself, and will probably fail.")

@@ -1,0 +1,40 @@
+"""Runs the user's own git."""
+
+import os
+import subprocess
+from pathlib import Path
+
+from offsite.shared.errors import OffsiteError
+
+# In a git hook these point every git command at the hook's repository.
+_HOOK_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
+
+
+class Git:
+    """A git command that runs beside others until its output is asked for."""
+
+    def __init__(self, folder: Path, *words: str, **variables: str) -> None:
+        environment = {name: value for name, value in os.environ.items() if name not in _HOOK_VARIABLES}
+        self._folder = folder
+        self._process = subprocess.Popen(
+            ["git", *words],
+            cwd=folder,
+            env={**environment, "GIT_OPTIONAL_LOCKS": "0", **variables},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+        )
+
+    def output(self, given: bytes = b"") -> bytes:
+        output, errors = self._process.communicate(given)
+        if self._process.returncode:
+            fact, hint = f"git cannot read {self._folder}.", "Check that `git status` works there."
+            raise OffsiteError(fact, errors.decode(errors="replace"), hint, "git")
+        return output
+
+    def rows(self, separator: str = "\0", given: bytes = b"") -> list[str]:
+        return os.fsdecode(self.output(given)).split(separator)[:-1]
+
+
+def repository_top(folder: Path) -> Path | None:
+    return next((each for each in (folder, *folder.parents) if os.path.exists(each / ".git")), None)

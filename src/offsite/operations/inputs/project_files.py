@@ -1,0 +1,199 @@
+"""Which files are a project's code: git's view of the working tree, or the same rules without a repository."""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from msgspec import Struct
+
+from offsite.config.text import read_text
+from offsite.shared.errors import OffsiteError, UsageError
+from offsite.shared.tree.entries import STAGING, glob_matcher, parents
+
+from .empty_folders import empty_folders
+from .git import Git, repository_top
+
+NEVER_SENT = frozenset({".env", "offsite-results", ".git", STAGING})
+SUBMODULE = "160000"
+_FIELDS_BEFORE_PATH = {"1": 8, "u": 10}
+
+
+class Listing(Struct):
+    modes: dict[str, str] = {}  # git's mode for each path; "" where only the disk knows
+    skipped: list[str] = []  # folders end in "/"
+    changed: list[str] = []
+    commit: str | None = None
+    folders: list[str] = []  # those from which nothing is sent
+    deleted: list[str] = []  # tracked files that would be sent if they were there
+    repositories: dict[Path, str | None] = {}  # by their tops: the commit, or None for the working tree
+
+
+def list_project(root: Path, leave_out: Sequence[str]) -> Listing:
+    listing = Listing()
+    top = repository_top(root)
+    if not (top and _list_repository(root, top, "", leave_out, listing)):
+        _list_folder(root, "", leave_out, listing)
+    return _filtered(root, listing, leave_out)
+
+
+def _list_repository(folder: Path, top: Path, prefix: str, leave_out: Sequence[str], listing: Listing) -> bool:
+    """False if git is missing, or ignores the whole folder."""
+    literal = (path.removeprefix(prefix) for path in leave_out if path.startswith(prefix))
+    # Spares git a walk through a large data folder.
+    scope = ["--", ".", *(f":(exclude,literal){path}" for path in literal if (folder / path).is_dir())]
+    flags = [
+        "--branch",
+        "--no-ahead-behind",
+        "--no-renames",
+        "-uall",
+        "--ignored=matching",
+        "--ignore-submodules=dirty",
+    ]
+    try:
+        status = Git(folder, "status", "--porcelain=v2", "-z", *flags, *scope)
+    except FileNotFoundError:
+        return False
+    index = Git(folder, "ls-files", "-z", "--stage", *scope)
+    modes = {row.partition("\t")[2]: sys.intern(row[:6]) for row in index.rows()}
+    below_top = "".join(part + "/" for part in folder.relative_to(top).parts)
+    commit = None
+    for row in status.rows():
+        if row[0] == "#":
+            commit = row.split()[2] if row.startswith("# branch.oid") and "(" not in row else commit
+            continue
+        *fields, full_path = row.split(" ", _FIELDS_BEFORE_PATH.get(row[0], 1))
+        path = full_path[len(below_top) :]
+        if row[0] == "!":
+            if not path:
+                return False
+            listing.skipped.append(prefix + path)
+            continue
+        listing.changed.append(prefix + path.rstrip("/"))
+        if row[0] == "?":
+            modes[path.rstrip("/")] = SUBMODULE if path.endswith("/") else ""
+        else:
+            modes[path] = fields[5 if row[0] == "1" else 6]
+    listing.commit = listing.commit if prefix else commit
+    listing.repositories[top] = None
+    for path, mode in modes.items():
+        if mode != SUBMODULE:
+            if mode != "000000":
+                listing.modes[prefix + path] = mode
+        elif os.path.exists(folder / path / ".git"):
+            _list_repository(folder / path, folder / path, f"{prefix}{path}/", leave_out, listing)
+        elif (folder / path).is_dir() and any((folder / path).iterdir()):
+            _list_folder(folder / path, f"{prefix}{path}/", leave_out, listing)
+        else:
+            listing.skipped.append(f"{prefix}{path}/")  # a submodule that was never checked out
+    return True
+
+
+Rule = Callable[[str], bool | None]
+
+
+def _rule(file: Path, prefix: str) -> Rule:
+    """True for a path that the file ignores, False for one that it takes back, None if it says nothing."""
+    from pathspec import GitIgnoreSpec
+
+    try:
+        spec = GitIgnoreSpec.from_lines(read_text(file, errors="surrogateescape").splitlines())
+    except ValueError as error:
+        raise UsageError(f"{file} has a bad pattern.", str(error), "Write it as in .gitignore.") from None
+    return lambda path: spec.check_file(path[len(prefix) :]).include if path.startswith(prefix) else None
+
+
+def _ignored(rules: Sequence[Rule], path: str) -> bool:
+    return next((verdict for rule in reversed(rules) if (verdict := rule(path)) is not None), False)
+
+
+def _list_folder(top: Path, top_prefix: str, leave_out: Sequence[str], listing: Listing) -> None:
+    left_out = glob_matcher(leave_out, anywhere=False)
+    pending: list[tuple[Path, str, list[Rule]]] = [(top, top_prefix, [])]
+    while pending:
+        folder, prefix, rules = pending.pop()
+        try:
+            items = {item.name: item for item in os.scandir(folder)}
+        except PermissionError:
+            listing.skipped.append(prefix)
+            continue
+        if prefix and "pyvenv.cfg" in items:
+            listing.skipped.append(prefix)
+            continue
+        rules = [*rules, *(_rule(folder / name, prefix) for name in (".gitignore", ".offsiteignore") if name in items)]
+        for name, item in items.items():
+            path = prefix + name + ("/" if item.is_dir(follow_symlinks=False) else "")
+            if name == ".git" or left_out(path):
+                continue
+            if name in NEVER_SENT or name == "__pycache__" or _ignored(rules, path):
+                listing.skipped.append(path)
+            elif path.endswith("/"):
+                pending.append((folder / name, path, rules))
+            else:
+                listing.modes[path] = ""
+
+
+def _filtered(root: Path, listing: Listing, leave_out: Sequence[str]) -> Listing:
+    left_out = glob_matcher(leave_out, anywhere=False)
+    files = {".offsiteignore", *(path for path in listing.modes if path.endswith("/.offsiteignore"))}
+    ordered = sorted((path for path in files if (root / path).is_file()), key=len)
+    rules = [_rule(root / path, path.removesuffix(".offsiteignore")) for path in ordered]
+
+    def is_private(path: str) -> bool:
+        return not NEVER_SENT.isdisjoint(path.split("/")) or bool(rules and _ignored(rules, path))
+
+    modes = {}
+    for path, mode in listing.modes.items():
+        if left_out(path):
+            continue
+        if is_private(path):
+            listing.skipped.append(path)
+        else:
+            modes[path] = mode
+    sent_folders = {folder for path in modes for folder in parents(path)}
+    skipped = {
+        next((folder + "/" for folder in parents(path) if folder not in sent_folders), path)
+        for path in listing.skipped
+        if not left_out(path)
+    }
+    missing = {path for path in listing.changed if path not in modes and not os.path.lexists(root / path)}
+    changed = {path for path in listing.changed if path in modes} | missing
+    deleted = [path for path in missing if not left_out(path) and not is_private(path)]
+    folders = empty_folders(root, sent_folders, lambda path: left_out(path) or path.rpartition("/")[2] in NEVER_SENT)
+    return Listing(modes, sorted(skipped), sorted(changed), listing.commit, folders, deleted, listing.repositories)
+
+
+def export_commit(root: Path, ref: str, scratch: Path, leave_out: Sequence[str]) -> Listing:
+    """Checks `ref` out as scratch/tree, with its submodules, and leaves the repository as it is."""
+    try:
+        [commit] = Git(root, "rev-parse", "--verify", "--end-of-options", ref + "^{commit}").rows("\n")
+    except (OffsiteError, FileNotFoundError, ValueError) as error:
+        evidence = error.evidence if isinstance(error, OffsiteError) else str(error)
+        raise UsageError(f"`{ref}` is no commit of {root}.", evidence, "Check the name, or `git fetch`.") from None
+    listing = Listing(commit=commit)
+    pending = [("", commit)]
+    while pending:
+        prefix, commit = pending.pop()
+        folder, tree = root / prefix, scratch / "tree" / prefix
+        if prefix and not os.path.exists(folder / ".git"):
+            listing.skipped.append(prefix)
+            continue
+        tree.mkdir(parents=True, exist_ok=True)
+        listing.repositories[repository_top(folder) or folder] = commit if prefix else ref
+        git_folder, tree_hash = Git(folder, "rev-parse", "--absolute-git-dir", commit + ":./").rows("\n")
+        variables = {"GIT_DIR": git_folder, "GIT_WORK_TREE": str(tree), "GIT_INDEX_FILE": str(scratch / commit)}
+        as_committed = ("-c", "core.autocrlf=false", "-c", "core.eol=lf", "-c", "core.sparseCheckout=false")
+        Git(tree, *as_committed, "read-tree", "--no-recurse-submodules", tree_hash, **variables).rows()
+        Git(tree, *as_committed, "checkout-index", "--all", **variables).rows()
+        for row in Git(tree, "ls-files", "-z", "--stage", **variables).rows():
+            fields, _, path = row.partition("\t")
+            mode, object_hash, _ = fields.split()
+            if mode == SUBMODULE:
+                pending.append((f"{prefix}{path}/", object_hash))
+            else:
+                listing.modes[prefix + path] = mode
+    listing = _filtered(scratch / "tree", listing, leave_out)
+    # As after `git checkout`, which leaves the working tree's own folders where they are.
+    own = list_project(root, leave_out).folders
+    listing.folders += [path for path in own if listing.modes.keys().isdisjoint([path, *parents(path)])]
+    return listing

@@ -1,0 +1,1 @@
+"""Chooses hosts, starts runs there, and carries them on."""

@@ -1,0 +1,74 @@
+"""What a following client does for a launch: stream it, move it to a free host, carry it on, and bring it home."""
+
+from collections.abc import Sequence
+
+from offsite.channel.reporter import Reporter
+from offsite.operations.runs.find import Found, by_place
+from offsite.operations.runs.follow import Follower, wait
+from offsite.shared.errors import OffsiteError
+
+from .launch import Launch, Manner
+from .relocation import may_relocate, relocate
+
+LOOK_ELSEWHERE_SECONDS = 3.0
+# Ends after which the host cannot start the next attempt by itself.
+INTERRUPTIONS = ("preempted", "rebooted", "terminated", "node_lost")
+
+
+def attend(launch: Launch, reporter: Reporter) -> list[Found]:
+    """Returns when every run has ended for good. `launch.runs` stays current, for a caller that is interrupted."""
+    first_attempt = launch.entries[0]["after"] + 1
+    while True:
+        if len(launch.runs) > 1:
+            launch.runs = wait(launch.runs, reporter)
+        else:
+            _follow(launch, reporter, first_attempt)
+        interrupted = [found for found in launch.runs if _is_interrupted(found)]
+        if not interrupted:
+            return launch.runs
+        from .resume import plan_resume
+
+        view = interrupted[0].view
+        reporter.note(f"{interrupted[0].name} was {view['state']}, and has attempts left. Carrying on.")
+        flags = {"attempts": max(1, view["last_attempt"] - view["attempt"])}
+        again = {found.name: found for found in plan_resume(interrupted, flags, [], False, Manner(), reporter).start()}
+        launch.runs = [again.get(found.name, found) for found in launch.runs]
+        first_attempt = launch.runs[0].view["attempt"]
+
+
+def bring_home(runs: Sequence[Found], reporter: Reporter, pull_results: bool) -> None:
+    """Pulls the results of ended runs, and lets their machines go."""
+    from offsite.operations.results.pull import pull_runs
+
+    if not pull_results:
+        for group in by_place(runs):
+            group[0].workspace.provider_of(group[0].place).settle(group, False, reporter)
+        return
+    name = runs[0].name if len(runs) == 1 else runs[0].name.partition("/")[0]
+    again = f"They are safe where they are, and `offsite pull {name}` tries again."
+    try:
+        pulls = pull_runs(runs, reporter)
+    except OffsiteError as error:
+        if error.code in ("results_gone", "machine_gone"):
+            raise
+        raise OffsiteError("The results could not be brought home.", str(error), again, error.code) from error
+    if any(pulled.files for pulled in pulls):
+        reporter.note(f"Results: {pulls[0].folder if len(runs) == 1 else pulls[0].folder.parent}")
+    # A failed job's own status says more.
+    if any(pulled.problems for pulled in pulls) and all(found.view["state"] == "succeeded" for found in runs):
+        raise OffsiteError("The job succeeded, but some results did not come home.", "", again, "incomplete")
+
+
+def _follow(launch: Launch, reporter: Reporter, first_attempt: int) -> None:
+    follower = Follower(launch.runs[0], reporter, first_attempt)
+    while may_relocate(launch) and (follower.found.view["state"], follower.found.view["attempt"]) == ("queued", 1):
+        found = follower.follow(seconds=LOOK_ELSEWHERE_SECONDS)
+        if found.view["state"] == "queued" and found.view["reachable"]:
+            follower.found = launch.runs[0] = relocate(launch, found)
+    launch.runs[0] = follower.follow()
+
+
+def _is_interrupted(found: Found) -> bool:
+    view = found.view
+    has_more = view["reason"] in INTERRUPTIONS and view["attempt"] < view["last_attempt"]
+    return bool(has_more or found.workspace.provider_of(found.place).carries_on(found))

@@ -1,0 +1,45 @@
+"""Builds a job's environment ahead of time, as a run that does nothing. It is then built where jobs run."""
+
+from offsite.config.flags import merge
+from offsite.operations.planning.resolved_job import Request, make_draft, new_request
+from offsite.operations.runs.workspace import Workspace
+from offsite.shared.errors import UsageError
+from offsite.shared.wire import Json
+
+BUILD_SECONDS = 3600
+# They would make it a sweep, tie it to a real run's name or output, or change its command.
+UNWANTED_KEYS = ("name", "output", "sweep", "grid", "launcher", "checkpoint", "resume_args", "notify", "metric", "tmux")
+
+
+def job_or_first(workspace: Workspace, name: str | None) -> str | None:
+    return name or next(iter(workspace.config.job_names), None)
+
+
+def build_requests(workspace: Workspace, job_name: str | None, flags: Json, fresh: bool) -> list[Request]:
+    """One for each host of a pool, and one for a cluster."""
+
+    def trimmed(table: Json) -> Json:
+        return {key: value for key, value in table.items() if key not in UNWANTED_KEYS}
+
+    fixed = {"command": ["true"], "attempts": 1, "env": {"OFFSITE_REBUILD": "1"} if fresh else {}}
+    request = new_request(workspace, job_name, merge(flags, fixed), [])
+    variants = {target: trimmed(table) for target, table in request.table.get("per_target", {}).items()}
+    request = request._replace(table={**trimmed(request.table), "per_target": variants})
+    requests = []
+    for target in workspace.config.find_targets(merge(request.table, flags).get("on")):
+        draft = make_draft(workspace, request, target)
+        if draft.provider.makes_machines and not draft.job.vm:
+            hint = "Name a kept machine with --vm."
+            raise UsageError(f"{target.name} makes new machines for each launch, so a build would be lost.", "", hint)
+        own: Json = {"output": ""}
+        if (draft.job.time or 0) > BUILD_SECONDS and "time" not in flags:
+            own["time"] = "1h"  # a short job waits less
+        # A cluster's GPU nodes may have other CPUs, and often admit only jobs that ask for a GPU.
+        if target.kind in ("local", "ssh") and not draft.job.partition:
+            own |= {"gpus": "0", "gpu_ids": [], "gpu_memory": "", "nodes": 1}
+        places: list[Json] = [
+            {"on": target.name, "hosts": [host]} if target.configured else {"on": host} for host in target.hosts
+        ]
+        for place in places or [{"on": target.name}]:
+            requests.append(request._replace(flags=merge(request.flags, {**own, **place})))
+    return requests

@@ -1,0 +1,200 @@
+"""Runs a pipeline's tasks in order. Each is one command, and a file on this machine says how far they got."""
+
+import contextlib
+import hashlib
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+
+from offsite.channel.reporter import Reporter
+from offsite.config.folders import user_folder
+from offsite.config.pipelines import read_pipeline
+from offsite.config.text import suggestion
+from offsite.operations.results.pull import RESULTS
+from offsite.operations.runs import names
+from offsite.operations.runs.find import Found, select
+from offsite.operations.runs.workspace import Workspace
+from offsite.shared import files
+from offsite.shared.commands.placeholders import PLACEHOLDER, fill_text
+from offsite.shared.errors import BusyError, OffsiteError, UsageError
+from offsite.shared.wire import Json
+
+from .inputs import with_inputs
+from .plan import Placeholders, Selection, Task, step_words
+
+FORMAT = 1
+_OFFSITE = (sys.executable, "-P", "-m", "offsite")  # -P keeps the project's modules from standing in for offsite's
+
+
+class PipelineRun:
+    """A task's record has its `words`, what it `made`, and whether it is `done`.
+
+    A record counts only while the task's words are the same. One that has lost its words still lends its values.
+    """
+
+    def __init__(
+        self,
+        workspace: Workspace,
+        name: str,
+        skip: Sequence[str],
+        only: Sequence[str],
+        values: dict[str, str],
+        fresh: bool,
+    ) -> None:
+        config = workspace.config
+        if name not in config.pipelines:
+            raise UsageError(f"There is no pipeline named `{name}`.", hint=suggestion(name, config.pipelines))
+        self._workspace, self._name, self._values = workspace, name, values
+        self._where = config.where("pipelines", name)
+        self._pipeline = read_pipeline(config.pipelines[name], self._where)
+        self._selection = Selection(self._pipeline, skip, only)
+        self._jobs = {step.job: config.job_table(step.job) for step in self._pipeline.steps if step.job}
+        key = hashlib.sha256(os.fsencode(f"{workspace.project.root}\0{name}")).hexdigest()[:24]
+        self._file = os.path.join(user_folder("state"), "pipelines", f"{key}.json")
+        saved = files.read_cache(self._file) or {}
+        self._records: dict[str, Json] = saved["tasks"] if saved.get("format") == FORMAT else {}
+        if fresh:
+            _expire(self._records, self._selection.tasks)
+
+    def preview(self) -> list[tuple[str, list[str]]]:
+        """Each task's command, or no words if it is done. Raises if any task would lack a value."""
+        shown = []
+        for task, record, _ in self._work(dict(self._records)):
+            words = record["words"] if task.step.local else ["offsite", *record["words"]]
+            shown.append((task.name, [] if record["done"] else words))
+            if task.step.pull and not record["done"]:
+                record["made"] = {"": f"<what {task.name} fetches>"}
+        return shown
+
+    def carry_out(self, reporter: Reporter) -> int:
+        """Returns the exit status of the first task that fails."""
+        count = len(self.preview())
+        for number, (task, record, earlier) in enumerate(self._work(self._records), 1):
+            reporter.note(f"[{number}/{count}] {task.name}" + " is done (--fresh repeats it)" * record["done"])
+            if record["done"]:
+                continue
+            if status := self._perform(task, record, earlier, reporter):
+                what = "was interrupted" if status == 130 else f"failed with exit status {status}"
+                reporter.note(f"Step {task.name} {what}. The same command continues there.")
+                return status
+            record["done"] = True
+            self._save()
+        _expire(self._records, self._selection.tasks)
+        self._save()
+        return 0
+
+    def _work(self, records: dict[str, Json]) -> Iterator[tuple[Task, Json, Json]]:
+        """Yields each task with its record and its earlier one, and keeps `records` current."""
+        steps = self._pipeline.steps
+        for task in self._selection.tasks:
+            earlier = records.get(task.name, {"words": None, "made": {}, "done": True})
+            record = self._record(task, records, earlier["made"].get(".run"))
+            if record["words"] != earlier["words"]:
+                record = self._record(task, records, None)
+            elif earlier["done"]:
+                record = earlier
+            if not record["done"]:
+                later = steps[steps.index(task.step) + 1 :]
+                _expire(records, (Task(step, item) for step in later for item in step.each or [{}]))
+            records[task.name] = record
+            yield task, record, earlier
+
+    def _record(self, task: Task, records: dict[str, Json], run_name: str | None) -> Json:
+        step, given = task.step, self._placeholders(task, records)
+        made = {}
+        if step.job:
+            own = step.options.get("name") or self._jobs[step.job].get("name")
+            made_up = re.sub(r"[^A-Za-z0-9_.]+", "-", f"{self._name}-{task.name}").strip(".-")[:56] or "step"
+            run_name = fill_text(str(own), given.texts) if own else run_name or f"{made_up}-{names.new_id()[:4]}"
+            made = {"": f"{RESULTS}/{run_name}", ".run": names.check_name(run_name)}
+            step, given = with_inputs(self._workspace, self._pipeline.steps, step, given, self._where)
+        words = step_words(step, run_name or "", given, str([self._jobs.get(step.job or ""), step.options]))
+        self._check_filled(task, words, given)
+        return {"words": words, "made": made, "done": False}
+
+    def _placeholders(self, task: Task, records: dict[str, Json]) -> Placeholders:
+        lists = {name: self._selection.items(items) for name, items in self._pipeline.lists.items()}
+        values = {**self._pipeline.vars, **task.item, **self._values}
+        for step in self._pipeline.steps[: self._pipeline.steps.index(task.step)]:
+            items = self._selection.items(step.each)
+            items = [task.item["item"]] if task.item.get("item") in items else items
+            sources = [f"{step.name}/{item}" for item in items] if step.each else [step.name]
+            for part in ("", ".run"):
+                made = [records.get(source, {}).get("made", {}).get(part) for source in sources]
+                if all(made) and step.name + part not in {*values, *lists}:
+                    lists[step.name + part] = made
+        return Placeholders(values, {name: words for name, words in lists.items() if name not in values})
+
+    def _check_filled(self, task: Task, words: list[str], given: Placeholders) -> None:
+        """A job has placeholders of its own, so there only an earlier step's name must have a value."""
+        steps = [step.name for step in self._pipeline.steps[: self._pipeline.steps.index(task.step)]]
+        for name in PLACEHOLDER.findall(" ".join(words)):
+            if name.startswith(".") or name in given.texts:  # {{.Name}} is a Go template
+                continue
+            fact = f"{self._where}: step {task.name} uses {{{{{name}}}}}, which has no value."
+            if name.removesuffix(".run") in steps:
+                raise UsageError(fact, hint=f"Run that job or pull first, or pass --set {name}=VALUE.")
+            if not task.step.job:
+                raise UsageError(fact, suggestion(name, given.texts), f"Add it to `vars`, or pass --set {name}=VALUE.")
+
+    def _perform(self, task: Task, record: Json, earlier: Json, reporter: Reporter) -> int:
+        words = record["words"]
+        runs = [] if earlier["done"] else self._runs_of(earlier)
+        is_live = any(not found.view["ended"] for found in runs)
+        is_same = earlier["words"] == words
+        if is_live and not is_same:
+            name = runs[0].name.partition("/")[0]
+            fact = f"Step {task.name} would start anew, but its earlier run {name} is still live."
+            raise BusyError(fact, hint=f"Wait for it, or `offsite stop {name}`.")
+        self._save()
+        if runs and is_same and (is_live or all(found.view["state"] == "succeeded" for found in runs)):
+            return _rejoin(runs, reporter)
+        if len(runs) > 1 and is_same:
+            words = ["resume", "--sync", record["made"][".run"]]
+        status, printed = self._execute(words if task.step.local else [*_OFFSITE, *words], bool(task.step.pull))
+        if printed:
+            reporter.output(printed)
+            record["made"] = {"": os.fsdecode(printed).splitlines()[-1]}
+        return status
+
+    def _runs_of(self, record: Json) -> list[Found]:
+        with contextlib.suppress(UsageError):  # it never started
+            if ".run" in record["made"]:
+                return select(self._workspace, record["made"][".run"], exact=True)
+        return []
+
+    def _execute(self, words: list[str], capture: bool) -> tuple[int, bytes]:
+        try:
+            child = subprocess.Popen(
+                words, cwd=self._workspace.project.root, stdout=subprocess.PIPE if capture else None
+            )
+        except OSError as error:
+            raise OffsiteError(f"Cannot run {words[0]}.", str(error), "Check the step's `local` command.") from None
+        try:
+            printed = child.communicate()[0] or b""
+        except KeyboardInterrupt:
+            child.wait()  # Ctrl-C has reached it too, and it may have a run to stop
+            return 130, b""
+        return (child.returncode if child.returncode >= 0 else 128 - child.returncode), printed
+
+    def _save(self) -> None:
+        files.make_private_folder(os.path.dirname(self._file))
+        files.replace_json(self._file, {"format": FORMAT, "tasks": self._records})
+
+
+def _expire(records: dict[str, Json], tasks: Iterable[Task]) -> None:
+    for name in (task.name for task in tasks if task.name in records):
+        records[name] = {**records[name], "words": None}
+
+
+def _rejoin(runs: list[Found], reporter: Reporter) -> int:
+    from offsite.operations.launching.follow_launch import bring_home
+    from offsite.operations.runs.follow import Follower, exit_status, wait
+
+    reporter.note(f"Rejoining {runs[0].name.partition('/')[0]}.")
+    runs = wait(runs, reporter) if len(runs) > 1 else [Follower(runs[0], reporter, runs[0].view["attempt"]).follow()]
+    job = runs[0].spec()["job"]
+    bring_home(runs, reporter, job["pull"] and not job["in_place"])
+    return exit_status(runs)

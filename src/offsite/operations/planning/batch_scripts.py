@@ -1,0 +1,121 @@
+"""The user's own batch script as a command: how it starts, its array as a sweep, and what of it cannot apply."""
+
+import os
+import posixpath
+import re
+from collections.abc import Iterator
+
+import msgspec
+
+from offsite.agent.attempt.batch_variables import marker_of_script, unset_in_script
+from offsite.config import directives
+from offsite.config.keys import Job
+from offsite.config.project import Project
+from offsite.config.text import read_text
+from offsite.shared.commands.scheduler_options import Option, directives_in
+from offsite.shared.errors import UsageError
+from offsite.shared.wire import Json
+
+INDEX = "array_index"
+INDEX_VARIABLES = ("SLURM_ARRAY_TASK_ID", "PBS_ARRAYID", "PBS_ARRAY_INDEX")
+# sbatch's -J names the job, and qsub's -a is a time of day.
+_ARRAY_OPTION = re.compile(r"(?:^| )(?:--arr?a?y?[= ]|-a ?(?=\d+[-,%]|\d{1,3}\b)|-J ?(?=\d+-\d))(\S+)")
+# Those that become job keys or variables, and so apply on any target.
+_PORTABLE = {
+    "#SBATCH": re.compile(
+        r"-[AacDGJNnpqt]|--(account|array|chdir|workdir|cpus-per-\w+|export|gpus(-per-(node|task))?|gres|job-name"
+        r"|mem(-per-\w+)?|nodes|ntasks(-per-node)?|partition|qos|time)"
+    ),
+    "#PBS": re.compile(r"-[AdJlNqtv]"),
+}
+
+
+def read_batch_script(project: Project, word: str, name: str) -> Json | None:
+    """`name` is the script's path in the work folder."""
+    path = project.find(word)
+    keys = directives.read_script(path)
+    if keys is None:
+        return None
+    text = read_text(path, errors="replace")
+    marker = marker_of_script(text)
+    options = directives_in(text, marker)
+    interpreter = text.partition("\n")[0][2:].split() if text.startswith("#!") else []
+    variables, unfilled = directives.variables_of(options)
+    notices = [f"{word} takes {each} from the submitting shell. Pass it with --env or --secret." for each in unfilled]
+    if folder := directives.folder_of(options, marker):
+        here = project.find(folder)
+        if here.is_dir() and here.resolve().is_relative_to(project.root):
+            keys["cwd"] = here.resolve().relative_to(project.root).as_posix()
+        else:
+            notices.append(f"{word} asks to start in {folder}, which is not in the project. It starts in the copy.")
+    return {
+        "given": word,
+        "path": name,
+        "text": text,
+        "keys": {**keys, "env": variables} if variables else keys,
+        "start": [*(interpreter or ["bash"]), posixpath.relpath(name, project.subfolder or ".")],
+        "array": directives.array_of(options, marker),
+        "notices": notices,
+    }
+
+
+def start_words(script: Json, job: Job) -> list[str]:
+    """The script's path is from the folder where the job starts."""
+    if not job.cwd or job.cwd.startswith(("/", "~", "$")):
+        return list(script["start"])
+    return [*script["start"][:-1], posixpath.relpath(script["path"], job.cwd)]
+
+
+def array_as_sweep(job: Job, script: Json | None) -> tuple[Job, list[str]]:
+    """One trial for each index. Returns notices too."""
+    asked = _ARRAY_OPTION.findall(" ".join(job.scheduler_args))
+    written = asked[-1] if asked else script and script.get("array")
+    if not written:
+        return job, []
+    if own := next((name for name in INDEX_VARIABLES if name in job.env), None):
+        return job, [f"The array {written} is left out, because you set {own} yourself."]
+    array = directives.read_array(written)
+    grid = {INDEX: list(map(str, array.indices)), **job.grid}
+    sizes = {"COUNT": len(array.indices), "MIN": array.indices[0], "MAX": array.indices[-1], "STEP": array.step}
+    is_slurm = not script or marker_of_script(script["text"]) == "#SBATCH"
+    env = {name: "{{" + INDEX + "}}" for name in INDEX_VARIABLES if name.startswith("SLURM") == is_slurm or not script}
+    env |= {f"SLURM_ARRAY_TASK_{name}": str(value) for name, value in sizes.items() if is_slurm}
+    job = msgspec.structs.replace(job, grid=grid, env=env | job.env, parallel=job.parallel or array.at_once)
+    name = next((name for name in env if script and name in script["text"]), next(iter(env)))
+    return job, [f"The array {written} runs as a sweep. Each trial has its index in {name}."]
+
+
+def has_more_than_an_array(scheduler_args: list[str]) -> bool:
+    return bool(_ARRAY_OPTION.sub("", " ".join(scheduler_args)).strip())
+
+
+def unapplied_directives(script: Json, job: Job, scheduler: str, target: str) -> Iterator[str]:
+    """On a target that has another scheduler than the script was written for, or none."""
+    marker = marker_of_script(script["text"])
+    own = {"slurm": "#SBATCH", "pbs": "#PBS"}.get(scheduler)
+    if own and directives_in(script["text"], own):
+        return
+    left = [each.text for each in directives_in(script["text"], marker) if not _is_portable(each, marker)]
+    if left:
+        yield f"These {marker} options have no effect on {target}: {', '.join(left)}"
+    # A single run says this itself, but a trial's notes are seen only in its log.
+    unset = unset_in_script({"script_text": script["text"]}, job.env) if job.grid or job.sweep else []
+    if folders := [name for name in unset if re.search("TMPDIR|SCRATCH|JOBFS", name)]:
+        yield f"warning: The script reads {', '.join(folders)}, which {target} may not set. Name a folder with --env."
+
+
+def check_several_nodes(script: Json, job: Job, excerpts: dict[str, str], target: str) -> str:
+    """Without its scheduler, a script cannot reach its other nodes. Returns the notice for one that does not try."""
+    used = re.search(r"\b(srun|scontrol|pbsdsh|PBS_NODEFILE)\b", "\n".join([*excerpts.values(), _body(script)]))
+    if used:
+        fact = f"{script['given']} reaches its {job.nodes} nodes through {used[1]}, which {target} does not have."
+        raise UsageError(fact, "", "Run it on a cluster of its own kind, or pass --nodes 1.", "unsupported")
+    return f"{os.path.basename(script['path'])} starts once on each of the {job.nodes} nodes, not only on the first."
+
+
+def _body(script: Json) -> str:
+    return re.sub(r"(?m)^[ \t]*#.*", "", script["text"])
+
+
+def _is_portable(option: Option, marker: str) -> bool:
+    return bool(_PORTABLE[marker].fullmatch(option.name))

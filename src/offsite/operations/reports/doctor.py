@@ -1,0 +1,84 @@
+"""Asks targets whether they are ready."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from offsite.agent.requests.doctor import fault_from, finding
+from offsite.backends.provider import Provider
+from offsite.channel.connection import open_channel
+from offsite.channel.endpoint import Place
+from offsite.channel.parallel import Pending
+from offsite.config.keys import Job
+from offsite.operations.runs.workspace import Workspace
+from offsite.shared.errors import OffsiteError
+from offsite.shared.wire import Json
+
+
+def check_targets(workspace: Workspace, on: str | None) -> Iterator[Json]:
+    """For each host: `target`, `host`, `ok` and `checks`. All are asked at once. By default, every configured one."""
+    config = workspace.config
+    pending: list[Pending[Json]] = []
+    for name in [on] if on else config.target_names or ["local"]:
+        try:
+            providers = workspace.providers(name)
+        except OffsiteError as error:
+            if on:
+                raise
+            yield _entry(name, None, [fault_from("config", error)])
+            continue
+        for provider in providers:
+            if provider.makes_machines:
+                pending.append(Pending(_check_cloud, provider))
+            else:
+                places = workspace.adopt(provider, provider.places())
+                pending += [Pending(lambda place: _check_host(workspace, place), place) for place in places]
+    for each in pending:
+        outcome = each.outcome()
+        if isinstance(outcome, OffsiteError):
+            raise outcome
+        yield outcome
+
+
+def _check_host(workspace: Workspace, place: Place) -> Json:
+    target = workspace.target_of(place)
+    tables = [{**target.defaults, **table} for table in _jobs_for(workspace, place)] or [target.defaults]
+    in_containers = [table for table in tables if table.get("image") or table.get("dockerfile")]
+    request = {
+        "target": {**msgspec.to_builtins(target), "defaults": {}},
+        "needs_container": bool(in_containers),
+        "job": {**msgspec.to_builtins(Job()), "container_tool": (in_containers or tables)[0].get("container_tool")},
+    }
+    checks: list[Json] = []
+    try:
+        channel = open_channel(place)
+        channel.call("status.hello")
+        checks.append(finding("login", "ok", f"ssh {place.host}" if place.ssh else "this machine"))
+        for item, _ in channel.stream("doctor.examine", None, **request):
+            checks.append(item)
+    except OffsiteError as error:
+        checks.append(fault_from("python" if error.code == "no_python" else "host" if checks else "login", error))
+    return _entry(place.target, place.host, checks)
+
+
+def _jobs_for(workspace: Workspace, place: Place) -> list[Json]:
+    """The tables of the jobs that go there by default, or that name no target."""
+    tables = map(workspace.config.job_table, workspace.config.job_names)
+    return [
+        {**table, **table.get("per_target", {}).get(place.target, {})}
+        for table in tables
+        if not table.get("on") or {place.target, place.host} & set(str(table["on"]).split(","))
+    ]
+
+
+def _check_cloud(provider: Provider) -> Json:
+    try:
+        checks = [finding("cloud", "ok", line) for line in provider.check()]
+        checks += [finding("cloud", "warning", warning.fact, warning.hint) for warning in provider.warnings()]
+    except OffsiteError as error:
+        checks = [fault_from("cloud", error)]
+    return _entry(provider.target.name, None, checks)
+
+
+def _entry(target: str, host: str | None, checks: list[Json]) -> Json:
+    return {"target": target, "host": host, "ok": all(each["status"] != "fault" for each in checks), "checks": checks}

@@ -1,0 +1,1 @@
+"""Brings a run's files to this machine, or to another host."""

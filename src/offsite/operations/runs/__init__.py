@@ -1,0 +1,1 @@
+"""Finds, follows, stops and removes a project's runs."""

@@ -1,0 +1,112 @@
+"""Stops runs, removes them, and collects leftovers."""
+
+import contextlib
+from collections.abc import Sequence
+
+from offsite.channel.connection import open_channel
+from offsite.channel.endpoint import Place
+from offsite.channel.parallel import all_of, in_parallel
+from offsite.channel.reporter import Reporter
+from offsite.shared.errors import OffsiteError, UnreachableError, UsageError
+from offsite.shared.wire import Json
+
+from .find import Found, accept, by_place, last_seen_at, runs_named
+from .workspace import Workspace
+
+
+def stop(runs: Sequence[Found], reporter: Reporter, settle: bool = True, force: bool = False) -> list[Found]:
+    """Returns once they are gone. With `force`, one that cannot be checked is recorded as lost."""
+
+    def stop_at(group: list[Found]) -> list[Found]:
+        first = group[0]
+        refs = [found.ref for found in group]
+        if force and not any(found.view["reachable"] for found in group):
+            return accept(first.workspace, first.place, first.channel.call("control.write_off", refs=refs))
+        if first.view["host"] != first.place.host and not first.view["reachable"]:
+            fact = f"{first.name} is on {first.view['host']}, which does not answer."
+            raise UnreachableError(
+                fact, "", "Try again when it is back. If it is gone for good, add --force.", "unreachable"
+            )
+        return accept(first.workspace, first.place, first.channel.call("control.stop", refs=refs))
+
+    live = [found.require_readable() for found in runs if not found.view["ended"]]
+    stopped = [found for group in all_of(stop_at, by_place(live)) for found in group]
+    # Rank 0 has told the others. This reaches any that it could not.
+    in_parallel(lambda rank: open_channel(rank[0]).call("control.stop", refs=[rank[1]]), _ranks_of(live))
+    for group in by_place(stopped) if settle else []:
+        group[0].workspace.provider_of(group[0].place).settle(group, False, reporter)
+    now = {found.view["id"]: found for found in stopped}
+    return [now.get(found.view["id"], found) for found in runs]
+
+
+def remove(runs: Sequence[Found], reporter: Reporter, tell_provider: bool = True) -> None:
+    for found in runs:
+        if found.view["ended"] is False:
+            hint = f"Stop it first with `offsite stop {found.name}`, or pass --force."
+            raise UsageError(f"{found.name} is still {found.view['state']}.", "", hint, "live")
+    ranks = _ranks_of(runs)
+    outcomes = in_parallel(lambda rank: open_channel(rank[0]).call("control.remove", refs=[rank[1]]), ranks)
+    for (place, ref), outcome in zip(ranks, outcomes, strict=True):
+        if isinstance(outcome, OffsiteError) and outcome.code != "no_run":
+            reporter.note(f"The files of node {ref['rank']} stay on {place.host}: {outcome.fact}")
+    for group in by_place(runs):
+        workspace, place = group[0].workspace, group[0].place
+        group[0].channel.call("control.remove", refs=[found.ref for found in group])
+        workspace.index.note(place, [], gone=[found.view["id"] for found in group])
+        if tell_provider:
+            workspace.provider_of(place).forget(group, reporter)
+    _remove_sources_of_moves(runs)
+
+
+def remove_by_force(runs: Sequence[Found], reporter: Reporter) -> None:
+    """Stops them first. Those on a host that does not answer are only forgotten by this client."""
+    for group in by_place(runs):
+        workspace, place = group[0].workspace, group[0].place
+        try:
+            remove(stop(group, reporter, settle=False, force=True), reporter)
+        except UnreachableError as error:
+            if any(found.view["reachable"] for found in group) or workspace.provider_of(place).makes_machines:
+                raise
+            workspace.index.forget(place, [found.view["id"] for found in group])
+            reporter.note(f"{error.fact} Whatever is there stays, and is listed again if `ps` ever reaches it.")
+
+
+def clean(workspace: Workspace, on: str | None, dry_run: bool, reporter: Reporter) -> list[Json]:
+    """For each host and provider: `host`, `removed` (lines) and `error`."""
+
+    def clean_at(place: Place) -> list[str]:
+        request = {"project": workspace.project.name, "scratch": place.scratch, "dry_run": dry_run}
+        return list(open_channel(place).call("control.clean", **request))
+
+    places = [place for place in workspace.places(on) if not workspace.provider_of(place).makes_machines]
+    providers = [provider for provider in workspace.providers(on) if provider.makes_machines]
+    hosts = [*(place.host for place in places), *(provider.target.name for provider in providers)]
+    outcomes = in_parallel(clean_at, places) + in_parallel(lambda each: each.clean(dry_run, reporter), providers)
+    return [
+        {"host": host, "removed": [], "error": str(outcome)}
+        if isinstance(outcome, OffsiteError)
+        else {"host": host, "removed": outcome, "error": None}
+        for host, outcome in zip(hosts, outcomes, strict=True)
+    ]
+
+
+def _remove_sources_of_moves(removed: Sequence[Found]) -> None:
+    """What a run left behind where it has moved from would otherwise be listed in its place."""
+    ids = {found.view["id"] for found in removed if (found.view["attempt"] or 1) > 1}
+    for name in {found.name.partition("/")[0] for found in removed if found.view["id"] in ids}:
+        workspace = removed[0].workspace
+        for place in last_seen_at(workspace, name):
+            sources = [
+                f for f in runs_named(workspace, name, [place]).runs if f.view["id"] in ids and f.view.get("_moved")
+            ]
+            with contextlib.suppress(OffsiteError):
+                open_channel(place).call("control.remove", refs=[found.ref for found in sources])
+                workspace.index.note(place, [], gone=[found.view["id"] for found in sources])
+
+
+def _ranks_of(runs: Sequence[Found]) -> list[tuple[Place, Json]]:
+    ranks = []
+    for found in runs:
+        with contextlib.suppress(OffsiteError):  # their machines may be gone
+            ranks += found.ranks()
+    return ranks

@@ -1,0 +1,91 @@
+"""Where this client has launched a project's runs, and how it last saw them. Only a cache: hosts hold the truth."""
+
+import contextlib
+import hashlib
+import os
+import threading
+import time
+from collections.abc import Sequence
+
+from offsite.channel.endpoint import Place
+from offsite.config.folders import user_folder
+from offsite.shared import files
+from offsite.shared.wire import Json
+
+FORMAT = 1
+ENDED_RUNS_KEPT = 200
+LAUNCH_SECONDS = 24 * 3600
+_changing = threading.Lock()
+
+
+class Index:
+    def __init__(self, project: str) -> None:
+        self._folder = os.path.join(user_folder("state"), "index", project)
+
+    def places(self) -> list[Place]:
+        places = []
+        for record in self._records(".place.json"):
+            with contextlib.suppress(KeyError, TypeError):
+                places.append(Place.from_json(record["place"]))
+        return places
+
+    def machine_targets(self) -> list[Json]:
+        """The keys of targets whose machines come and go, as of their last launch."""
+        return [record["target"] for record in self._records(".target.json") if "target" in record]
+
+    def remember_place(self, place: Place) -> None:
+        """Before a launch, so that its run is found even if this client is killed."""
+        self._write(self._path(place.key, ".place.json"), {"place": place.to_json()})
+
+    def remember_target(self, target: Json) -> None:
+        self._write(self._path((target["name"], target["gcp_project"]), ".target.json"), {"target": target})
+
+    def views(self, place: Place) -> list[Json]:
+        return list(self._read(self._path(place.key, ".runs.json")).get("runs", []))
+
+    def all_views(self) -> list[Json]:
+        return [view for record in self._records(".runs.json") for view in record.get("runs", [])]
+
+    def note(self, place: Place, views: Sequence[Json], gone: Sequence[str] = (), whole: bool = False) -> None:
+        """`whole` means that every live run of the place is among `views`."""
+        with _changing:
+            before = self.views(place)
+            known = {view["id"]: view for view in before if view["id"] not in gone and (view["ended"] or not whole)}
+            known.update((view["id"], view) for view in views)
+            if whole and not views:
+                known = {}
+                self._expire(place)
+            newest = sorted(known.values(), key=lambda view: view["created_at"] or 0, reverse=True)
+            kept = [view for rank, view in enumerate(newest) if rank < ENDED_RUNS_KEPT or not view["ended"]]
+            if kept != before:
+                self._write(self._path(place.key, ".runs.json"), {"runs": kept})
+
+    def forget(self, place: Place, ids: Sequence[str]) -> None:
+        """Also the place, if these were its last runs."""
+        self.note(place, [], gone=ids)
+        if not self.views(place):
+            files.remove(self._path(place.key, ".place.json"))
+
+    def _expire(self, place: Place) -> None:
+        """A place with no runs is not asked again, unless a launch may be under way there."""
+        path = self._path(place.key, ".place.json")
+        with contextlib.suppress(OSError):
+            if time.time() - os.stat(path).st_mtime > LAUNCH_SECONDS:
+                os.unlink(path)
+
+    def _path(self, key: object, suffix: str) -> str:
+        return os.path.join(self._folder, hashlib.sha256(repr(key).encode()).hexdigest()[:16] + suffix)
+
+    def _records(self, suffix: str) -> list[Json]:
+        names = sorted(name for name in files.list_folder(self._folder) if name.endswith(suffix))
+        return [self._read(os.path.join(self._folder, name)) for name in names]
+
+    def _read(self, path: str) -> Json:
+        record = files.read_cache(path) or {}
+        return record if record.get("format") == FORMAT else {}
+
+    def _write(self, path: str, record: Json) -> None:
+        with contextlib.suppress(OSError):
+            if (files.read_cache(path) or {}).get("format", FORMAT) == FORMAT:
+                files.make_private_folder(self._folder)
+                files.replace_json(path, {"format": FORMAT, **record}, sync=False)

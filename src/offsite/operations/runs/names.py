@@ -1,0 +1,64 @@
+"""Names for runs and for their commands."""
+
+import os
+import re
+import shlex
+
+from offsite.shared.errors import UsageError
+
+ADJECTIVES = """
+amber bold brave bright brisk calm clear clever cool cosy crisp deft eager early fair fancy fast fine firm fond free
+fresh gentle glad golden grand green happy hardy jolly keen kind light lively lucky merry mild neat nimble noble plain
+proud quick quiet rapid rosy royal sharp shiny silver sleek smart smooth snowy solid steady sunny swift tidy vivid
+warm wild wise witty
+"""
+ANIMALS = """
+badger bear beaver bison camel cobra crab crane crow deer dingo dove duck eagle falcon ferret finch fox frog gecko
+goat goose hare hawk heron horse ibis koala lark lemur lion llama lynx magpie marten mole moose moth mouse newt otter
+owl panda parrot puffin puma rabbit raven robin salmon seal shark sloth swan tapir tiger toad trout turtle walrus
+whale wolf yak zebra
+"""
+PYTHON = re.compile(r"python[\d.]*|torchrun|deepspeed|accelerate")
+
+
+def new_id() -> str:
+    return os.urandom(8).hex()
+
+
+def new_name() -> str:
+    first, second, number = os.urandom(3)
+    adjectives, animals = ADJECTIVES.split(), ANIMALS.split()
+    return f"{adjectives[first % len(adjectives)]}-{animals[second % len(animals)]}-{number % 90 + 10}"
+
+
+def check_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]{0,63}", name, re.ASCII):
+        hint = "Use up to 64 letters, digits, dots, dashes and underscores, beginning with a letter or a digit."
+        raise UsageError(f"{name[:80]!r} cannot be a run's name.", "", hint, "bad_name")
+    return name
+
+
+def split_command(command: str | list[str]) -> list[str]:
+    if not isinstance(command, str):
+        return command
+    try:
+        return shlex.split(command)
+    except ValueError:
+        return command.split()
+
+
+def command_name(command: str | list[str]) -> str:
+    """What a person would call it: `src.train.bc` for `python -m src.train.bc`, `train` for `python train.py`."""
+    words = [word for word in split_command(command) if not re.match(r"\w+=", word)] or ["command"]
+    start = next((at for at, word in enumerate(words) if PYTHON.fullmatch(os.path.basename(word))), None)
+    if start is None:
+        is_script = words[0] in ("bash", "sh") and len(words) > 1 and not words[1].startswith("-")
+        return os.path.basename(words[is_script])[:80]
+    for previous, word in zip(words[start:], words[start + 1 :], strict=False):
+        if previous in ("-m", "--module") and not word.startswith(("torch.distributed.", "-")):
+            return word[:80]
+        if word.endswith(".py"):
+            return os.path.basename(word).removesuffix(".py")[:80]
+        if word == "-c":
+            break
+    return os.path.basename(words[start])

@@ -1,0 +1,1 @@
+"""Reads and fills a job's command."""

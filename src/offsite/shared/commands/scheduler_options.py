@@ -1,0 +1,108 @@
+"""A scheduler's options as data, whether they come from a script's directives, from keys or from `scheduler_args`."""
+
+import math
+import re
+import shlex
+from typing import List, NamedTuple, Optional, Sequence
+
+from offsite.shared.errors import UsageError
+from offsite.shared.wire import Json
+
+
+class Option(NamedTuple):
+    name: str  # with its dashes
+    value: Optional[str] = None
+
+    @property
+    def words(self) -> List[str]:
+        if self.value is None:
+            return [self.name]
+        return [self.name + "=" + self.value] if self.name.startswith("--") else [self.name, self.value]
+
+    @property
+    def text(self) -> str:
+        if self.value is None:
+            return self.name
+        if "\n" in self.value or "\r" in self.value:
+            raise UsageError("The value for {} has a line break.".format(self.name), repr(self.value), "Remove it.")
+        return self.name + ("=" if self.name.startswith("--") else " ") + shlex.quote(self.value)
+
+
+class Request(NamedTuple):
+    """What every job of a launch asks for."""
+
+    name: str
+    options: List[Option]
+    notices: List[str]
+
+
+def parse_options(words: Sequence[str]) -> List[Option]:
+    """Takes --name=value, --name value, -x value and -xvalue."""
+    options: List[Option] = []
+    for word in words:
+        if word.startswith("--"):
+            name, equals, value = word.partition("=")
+            options.append(Option(name, value if equals else None))
+        elif re.match(r"-[A-Za-z]", word):
+            options.append(Option(word[:2], word[2:] or None))
+        elif options and options[-1].value is None:
+            options[-1] = Option(options[-1].name, word)
+        else:
+            hint = "Give each value its option. Heterogeneous jobs are not supported."
+            raise UsageError("A scheduler option cannot be read.", word, hint, "bad_directive")
+    return options
+
+
+def directives_of(spec: Json, marker: str) -> List[Option]:
+    return directives_in(spec.get("script_text") or "", marker)
+
+
+def directives_in(script: str, marker: str) -> List[Option]:
+    """The options up to the first command. Line by line, or one without a value would take the next line's word."""
+    head = re.split(r"(?m)^[ \t]*[^#\s]", script, maxsplit=1)[0]
+    lines = re.findall(r"(?m)^{}[ \t]+(.*)".format(re.escape(marker)), head)
+    return [option for line in lines for option in parse_options(shlex.split(line, comments=True))]
+
+
+def asked_keys(spec: Json, directives: Sequence[Option]) -> Json:
+    """The job's keys and GPUs, less the values that only repeat the script's directives."""
+    repeated = (spec.get("from_script") or ()) if directives else ()
+    return {key: None if key in repeated else value for key, value in dict(spec["job"], gpus=spec["gpus"]).items()}
+
+
+def last_value(options: Sequence[Option], name: str) -> Optional[str]:
+    return next((option.value for option in reversed(options) if option.name == name), None)
+
+
+def split(options: Sequence[Option], name: str) -> List[Option]:
+    """One option for each item of a list with commas."""
+    lists = [[Option(name, v) for v in o.value.split(",")] if o.name == name and o.value else [o] for o in options]
+    return [option for items in lists for option in items]
+
+
+def joined(options: Sequence[Option], name: str) -> List[Option]:
+    """Some commands heed only the last of a repeated option, so lists are given as one."""
+    values = [option.value or "" for option in options if option.name == name]
+    return [option for option in options if option.name != name] + ([Option(name, ",".join(values))] if values else [])
+
+
+def left_out(options: Sequence[Option]) -> List[str]:
+    text = "Left out, because offsite keeps the log and queues the jobs itself: "
+    return [text + ", ".join(option.text for option in options)] if options else []
+
+
+def clock(seconds: float) -> str:
+    """Always the full form, rounded up: each scheduler reads shorter ones in its own way."""
+    whole = math.ceil(seconds)
+    return "{:02}:{:02}:{:02}".format(whole // 3600, whole // 60 % 60, whole % 60)
+
+
+def seconds_in(text: str) -> Optional[float]:
+    """Of [D-][[H:]M:]S. None for words such as UNLIMITED."""
+    match = re.fullmatch(r"(?:(\d+)-)?(?:(?:(\d+):)?(\d+):)?(\d+)", text.strip())
+    return float(sum(int(n or 0) * unit for n, unit in zip(match.groups(), (86400, 3600, 60, 1)))) if match else None
+
+
+def in_units(size: int, megabytes: str, gigabytes: str) -> str:
+    count = math.ceil(size / 2**20)
+    return "{}{}".format(count, megabytes) if count % 1024 else "{}{}".format(count // 1024, gigabytes)

@@ -1,0 +1,177 @@
+"""What a project asks of pip. pip reads the files itself: this finds the code that they name, and lists their lines."""
+
+import posixpath
+import re
+import shlex
+from typing import Dict, List, Optional, Sequence, Set, Tuple
+
+from offsite.shared.errors import OffsiteError
+from offsite.shared.wire import Json
+
+from .manifests import DEPENDENCY_FILE as DEPENDENCY_FILE
+from .manifests import (
+    dig,
+    document,
+    fingerprint,
+    folder_of,
+    join,
+    local_paths,
+    name_of,
+    spells_out_dependencies,
+    unreadable,
+    upwards,
+)
+from .project import Project
+
+LONG_OPTIONS = {
+    "-r": "--requirement",
+    "-c": "--constraint",
+    "-e": "--editable",
+    "-i": "--index-url",
+    "-f": "--find-links",
+}
+LOCAL_PATH = re.compile(r"(?:[\w.-]+\s*@\s*)?(?:file:)?([^\s\[:;=<>~#]+)(?:#egg=[\w.-]+)?(?:\[(.*)\])?\s*(?:;.*)?")
+WHOLE_FILE_OPTION = re.compile(r"\s(?:-[if]|--index-url|--extra-index-url|--find-links|--pre)(?:[\s=].*|$)")
+
+
+class Requirements:
+    """`start` is the folder in which the command starts."""
+
+    def __init__(self, project: Project, path: str, start: str = ".") -> None:
+        self._project, self._path = project, join(path)
+        self._seen: Set[Tuple[str, ...]] = set()
+        # Where one would run pip by hand, and so where paths in the lines count from.
+        self.folder = folder_of(path) if folder_of(path) in upwards(start) else "."
+        self.arguments: List[str] = []  # for pip
+        self.files: List[str] = []  # every requirements file that it will read
+        self.lines: List[str] = []
+        self.constraints: List[str] = []
+        self.options: List[str] = []
+        self.ignored: List[str] = []  # lines with an option that pip heeds only on a line of its own
+        self.paths: Dict[str, bool] = {}  # local code, and whether it is the project's own
+        self.unlisted: List[str] = []  # own code that only a build can tell the dependencies of
+
+    @property
+    def own(self) -> List[str]:
+        return [path for path, is_own in self.paths.items() if is_own]
+
+    def inputs(self) -> List[object]:
+        lists = [self.arguments, self.lines, self.constraints, self.options]
+        return [self.folder, *lists, fingerprint(self._project, self.paths)]
+
+    def read(self, extras: Sequence[str]) -> "Requirements":
+        folder, name = folder_of(self._path), posixpath.basename(self._path)
+        self._project.text(self._path, "`requirements`")
+        try:
+            if name not in ("pyproject.toml", "setup.py", "setup.cfg"):
+                self._add_listing(self._path, self.lines)
+                self.arguments += ["--requirement", posixpath.relpath(self._path, self.folder)]
+                if not extras:
+                    return self
+            listed = len(self.lines)
+            self._add_own(folder, extras)
+            if folder in self.unlisted:
+                self.arguments += ["--editable", self._argument(folder, extras)]
+            else:
+                self.arguments += self.lines[listed:]
+        except (ValueError, TypeError, AttributeError, KeyError) as error:  # a value of the wrong shape
+            raise unreadable(self._path, error) from None
+        return self
+
+    def _argument(self, path: str, extras: Sequence[str]) -> str:
+        return "./" + posixpath.relpath(path, self.folder) + ("[{}]".format(",".join(extras)) if extras else "")
+
+    def add_lines(self, lines: Sequence[str], folder: str, into: List[str]) -> None:
+        """`folder` is where the files that they include are looked for."""
+        for line in filter(None, (re.sub(r"(^|\s)#.*", "", line).strip() for line in lines)):
+            option = re.fullmatch(r"(--[\w-]+|-\w)[\s=]*(.*)", line)
+            flag, value = (
+                (LONG_OPTIONS.get(option.group(1), option.group(1)), option.group(2)) if option else ("", line)
+            )
+            if flag in ("--requirement", "--constraint") and "://" not in value:
+                self._add_listing(join(folder, value), self.constraints if flag == "--constraint" else into)
+            elif flag not in ("", "--editable"):
+                self.options += [flag, *shlex.split(value)]
+                if flag == "--find-links":
+                    self._add_wheel_folder(folder, self.options[-1])
+            elif not self._add_local(value, editable=bool(flag)):
+                self.ignored += [line] if WHOLE_FILE_OPTION.search(value) else []
+                into.append(WHOLE_FILE_OPTION.sub("", value).strip())
+
+    def _add_wheel_folder(self, folder: str, written: str) -> None:
+        """pip looks beside the file first."""
+        places = (join(each, written) for each in (folder, self.folder) if not re.search(r"^[/~]|[:$]", written))
+        path = next((each for each in places if self._project.versions(each, deep=False)), None)
+        if path and path != ".":
+            self.paths.setdefault(path, False)
+
+    def _add_listing(self, path: str, into: List[str]) -> None:
+        if self._is_new(path, str(into is self.lines)):
+            self.files.append(path)
+            text = self._project.text(path, "`requirements`").replace("\\\n", " ")
+            self.add_lines(text.splitlines(), folder_of(path), into)
+
+    def _is_new(self, *key: str) -> bool:
+        new = key not in self._seen
+        self._seen.add(key)
+        return new
+
+    def _add_local(self, text: str, editable: bool) -> bool:
+        found = LOCAL_PATH.fullmatch(text)
+        if not found or found.group(1).startswith(("/", "$")):
+            return False
+        written, extras = found.group(1), re.findall(r"[\w.-]+", found.group(2) or "")
+        if not (editable or "/" in written or written.startswith(".") or written.endswith(".whl")):
+            return False
+        path = self._project.plain(join(self.folder, written))
+        if editable or path in (".", self.folder):
+            self._add_own(path, extras)
+        else:
+            self.paths.setdefault(path, False)
+        return True
+
+    def _add_own(self, folder: str, extras: Sequence[str]) -> None:
+        if not self._is_new("own", folder, *extras):
+            return
+        path, whole = join(folder, "pyproject.toml"), document(self._project, folder)
+        if not self._project.has(join(folder, "setup.py")):
+            self._project.text(path, "`requirements`")
+        self.paths[folder] = True
+        if self._has_sources(folder):
+            self.paths = dict(local_paths(self._project, folder), **self.paths)
+        groups = whole.get("dependency-groups") or {}
+        if not spells_out_dependencies(whole) and (not groups or whole.get("project")):
+            self.unlisted.append(folder)
+            return
+        wanted = list(dig(whole, "project", "dependencies") or [])
+        for extra in extras:
+            wanted += _extra(whole, extra, path)
+        names = {name_of(dig(document(self._project, own), "project", "name") or ""): own for own in self.own}
+        for line in wanted:
+            if name_of(line) in names:  # as in `all = ["mine[plot]"]`
+                inner = re.match(r"[^[;]*\[([^]]*)", line)
+                self._add_own(names[name_of(line)], re.findall(r"[\w.-]+", inner.group(1) if inner else ""))
+            else:
+                self._add_local(line, editable=False)  # as in `lib @ file:../lib`
+                self.lines.append(line)
+
+    def _has_sources(self, folder: str) -> bool:
+        return bool(dig(document(self._project, folder), "tool", "uv", "sources"))
+
+    def folder_with_sources(self) -> Optional[str]:
+        """Own code whose dependencies only uv can find. pip would look for a workspace's members on an index."""
+        return next(filter(self._has_sources, self.own), None)
+
+
+def _extra(whole: Json, name: str, path: str, depth: int = 0) -> List[str]:
+    choices = {**(whole.get("dependency-groups") or {}), **(dig(whole, "project", "optional-dependencies") or {})}
+    listed = {name_of(key): value for key, value in choices.items()}.get(name_of(name))
+    if listed is None or depth > len(choices):
+        evidence = "it has: " + (", ".join(sorted(choices)) or "none")
+        raise OffsiteError(
+            "{} has no extra `{}`.".format(path, name), evidence, "Correct `extras`.", "bad_requirements"
+        )
+    nested = (
+        [item] if isinstance(item, str) else _extra(whole, item["include-group"], path, depth + 1) for item in listed
+    )
+    return [line for lines in nested for line in lines]

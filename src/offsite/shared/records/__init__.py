@@ -1,0 +1,1 @@
+"""A run's records: their types, and the folder that holds them."""

@@ -1,0 +1,237 @@
+"""A run's folder, which is the truth about it. docs/records.md describes the files.
+
+Records need no locks. Each decision is one file that only its first writer can create: the folder `attempts/N` (who
+launches or moves the run next), `started.json` (whether attempt N runs) and `end.json` (how it ended).
+"""
+
+import errno
+import os
+import time
+from typing import Dict, List, Optional
+
+from offsite.shared import agent_log, files, paths
+from offsite.shared.errors import OffsiteError, UsageError
+from offsite.shared.wire import Json
+
+FORMAT = 1
+
+
+def make_end(state: str, reason: str, message: str = "", exit_code: Optional[int] = None) -> Json:
+    return {"state": state, "reason": reason, "message": message or None, "exit_code": exit_code}
+
+
+class Attempt:
+    def __init__(self, run: "RunFolder", number: int, spec: Optional[Json] = None) -> None:
+        self.run = run
+        self.number = number
+        self.path = os.path.join(run.path, "attempts", str(number))
+        self.log = self.file("log")
+        self.notes = self.file("notes")
+        self._spec = spec
+
+    def file(self, name: str) -> str:
+        return self.path + os.sep + name
+
+    def _current(self, name: str) -> Optional[Json]:
+        """A record that another host may just have written. A damaged one counts as absent."""
+        path = self.file(name)
+        return files.read_cache(path) or (files.read_cache(path) if files.exists_now(path) else None)
+
+    @property
+    def spec(self) -> Json:
+        if self._spec is None:
+            self._spec = self.run.read(self.file("spec.json"))
+        if self._spec is None:
+            raise self.run.damaged(self.file("spec.json") + " is missing")
+        return self._spec
+
+    @property
+    def first(self) -> "Attempt":
+        """The first attempt of the same launch, which holds what the launch's attempts share."""
+        return Attempt(self.run, self.spec["first_attempt"])
+
+    def submission(self) -> Optional[Json]:
+        """The scheduler's handle on the launch; absent until it has accepted it."""
+        return self.first._current("submission.json")
+
+    def record_submission(self, handle: Json, sync: bool = True) -> None:
+        files.replace_json(self.first.file("submission.json"), handle, sync)
+
+    def started(self) -> Optional[Json]:
+        return self._current("started.json")
+
+    def claim_start(self, owner: Json) -> bool:
+        return files.create_json(self.file("started.json"), dict(owner, at=time.time()))
+
+    def withdraw(self) -> bool:
+        """True if the attempt has not started, and now never will."""
+        return self.claim_start({"withdrawn": True}) or bool((self.started() or {}).get("withdrawn"))
+
+    def status(self) -> Json:
+        return self._current("status.json") or {}
+
+    def update_status(self, **fields: object) -> None:
+        files.replace_json(self.file("status.json"), dict(self.status(), **fields), sync=False)
+
+    def end(self) -> Optional[Json]:
+        try:
+            path = self.file("end.json")
+            return files.read_json(path) or (files.read_json(path) if files.exists_now(path) else None)
+        except ValueError:
+            damaged = make_end("lost", "damaged_record", "The record of the attempt's end cannot be read.")
+            return dict(files.read_cache(self.file("outcome.json")) or damaged, next=False, at=None)
+
+    def moved(self) -> Optional[Json]:
+        """A move takes an attempt's slot with `moved.json`, which holds the new `place`, in place of a spec."""
+        return self.run.read(self.file("moved.json"))
+
+    def request_stop(self, end: Optional[Json] = None) -> None:
+        """`end` is the `make_end` to record, if it is not the user who asks."""
+        if end:
+            files.create_json(self.first.file("stop"), end)
+        else:
+            open(self.first.file("stop"), "ab").close()  # empty, so that a full disk has room for it
+
+    def stop_requested(self) -> Optional[Json]:
+        path = self.first.file("stop")
+        if not files.exists_now(path):
+            return None
+        return files.read_cache(path) or make_end("stopped", "stopped", "Stopped on request.")
+
+    def note(self, text: str) -> None:
+        """Tells the user something, apart from the job's own output."""
+        try:
+            with open(self.notes, "ab") as notes:
+                notes.write(text.encode("utf-8", "replace") + b"\n")
+        except OSError:
+            pass  # a full disk must not stop the clean-up
+
+    def follow_on(self) -> "Attempt":
+        """The next attempt of the same launch. Anyone who sees an end with `next` may create it."""
+        self.run.take_slot(self.number + 1, "spec.json", self.spec)
+        return Attempt(self.run, self.number + 1)
+
+
+class RunFolder:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        # A listing makes thousands of these, and os.path is slow.
+        self.name = path[max(path.rfind("/"), path.rfind(os.sep)) + 1 :].replace("+", "/")
+        self.summary = path + os.sep + "summary.json"
+
+    def identity(self) -> Optional[Json]:
+        """`format`, `id`, `project` and `created`; None if there is no such run."""
+        return self.read(os.path.join(self.path, "run.json"))
+
+    def read(self, path: str) -> Optional[Json]:
+        try:
+            record = files.read_json(path)
+        except ValueError as error:
+            raise self.damaged("{}: {}".format(path, error)) from None
+        if record and record.get("format", FORMAT) > FORMAT:
+            evidence = "{} has format {}; this offsite reads up to {}".format(path, record["format"], FORMAT)
+            fact = "Run {} was written by a newer offsite.".format(self.name)
+            raise OffsiteError(fact, evidence, "Upgrade offsite. The run is left untouched.", "newer_format")
+        return record
+
+    def damaged(self, evidence: str) -> OffsiteError:
+        hint = "Its files are left as they are. `--name NAME --fresh` sets it aside."
+        return OffsiteError("A record of run {} is damaged.".format(self.name), evidence, hint, "damaged_record")
+
+    def numbers(self) -> List[int]:
+        return sorted(int(name) for name in files.list_folder(os.path.join(self.path, "attempts")) if name.isdigit())
+
+    def top(self) -> Attempt:
+        """The highest slot, which may hold a move."""
+        numbers = self.numbers()
+        if not numbers:
+            raise self.damaged(self.path + " holds no attempt")
+        top = Attempt(self, numbers[-1])
+        if not os.path.isdir(top.path):
+            files.look_up_again(top.path)
+        return top
+
+    def latest(self) -> Attempt:
+        """The attempt that is live, or else the last that was."""
+        attempt = self.top()
+        while attempt.moved():
+            attempt = Attempt(self, attempt.number - 1)
+        while (attempt.end() or {}).get("next"):
+            attempt = attempt.follow_on()
+        return attempt
+
+    def take_slot(self, number: int, name: str, record: Json) -> bool:
+        """Creates `attempts/NUMBER` with one record in it. False if someone else did."""
+        draft = os.path.join(self.path, "attempts", ".new-" + files.unique_word())
+        try:
+            os.mkdir(draft, 0o700)
+            files.write_new(os.path.join(draft, name), files.json_bytes(record))
+            return rename_if_free(draft, Attempt(self, number).path)
+        finally:
+            files.remove_tree(draft)
+
+    def secrets_file(self, launch: str) -> str:
+        return os.path.join(self.path, "secrets-" + launch)
+
+
+def read_secrets(attempt: Attempt) -> Dict[str, str]:
+    owner = RunFolder(attempt.spec.get("leader_folder") or attempt.run.path)
+    secrets = files.read_json(owner.secrets_file(attempt.spec["launch"])) or {}
+    agent_log.hide(secrets.values())
+    return secrets
+
+
+def rename_if_free(draft: str, final: str, sync: bool = True) -> bool:
+    """Renames a folder, unless one with content is in the way."""
+    try:
+        os.rename(draft, final)
+    except OSError as error:
+        if error.errno in (errno.EEXIST, errno.ENOTEMPTY):
+            return False
+        raise
+    if sync:
+        files.sync_folder(os.path.dirname(final))
+    return True
+
+
+def discard(path: str) -> None:
+    """Removes a run's or an attempt's folder so that nobody sees half of it."""
+    hidden = os.path.join(os.path.dirname(path), ".old-" + files.unique_word())
+    os.rename(path, hidden)
+    files.remove_tree(hidden)
+
+
+def runs_folder(root: str, project: str) -> str:
+    return os.path.join(paths.project_folder(root, project), "runs")
+
+
+def run_named(root: str, project: str, name: str) -> RunFolder:
+    return RunFolder(os.path.join(runs_folder(root, project), name.replace("/", "+")))
+
+
+def ranks_folder(root: str, project: str) -> str:
+    """On plain hosts each further rank keeps records of its own, which are not listed as runs."""
+    return os.path.join(paths.project_folder(root, project), "ranks")
+
+
+def rank_of(root: str, project: str, run_id: str, rank: int) -> RunFolder:
+    return RunFolder(os.path.join(ranks_folder(root, project), "{}.{}".format(run_id, rank)))
+
+
+def folders_in(parent: str) -> List[RunFolder]:
+    return [RunFolder(parent + os.sep + name) for name in files.list_folder(parent) if not name.startswith(".")]
+
+
+def locate(root: str, ref: Json) -> RunFolder:
+    """`ref` has the run's `project`, `name`, `id` and `rank`."""
+    if ref.get("rank"):
+        run = rank_of(root, ref["project"], ref["id"], ref["rank"])
+    else:
+        run = run_named(root, ref["project"], ref["name"])
+    if ref["id"] is None and os.path.isdir(run.path) and not files.read_cache(os.path.join(run.path, "run.json")):
+        return run  # too damaged to have an id, but it can still be set aside or removed
+    if (run.identity() or {}).get("id") != ref["id"]:
+        raise UsageError(
+            "Run {} is no longer on the host.".format(ref["name"]), run.path, "See `offsite ps`.", "no_run"
+        )
+    return run

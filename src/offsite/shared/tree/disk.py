@@ -1,0 +1,282 @@
+"""Writing below one folder: never through a link, whole files only, and safe beside another writer."""
+
+import contextlib
+import errno
+import os
+import stat
+import sys
+import time
+from typing import IO, Dict, List, Optional, Union
+
+from offsite.shared.errors import OffsiteError
+from offsite.shared.files import free_bytes, list_folder, remove, sync_disk, sync_folder, unique_word
+
+from .entries import STAGING, chunks, hash_text, status_of
+from .names import system_name
+
+STALLED_AFTER = 10
+ABANDONED_AFTER = 600
+FORGOTTEN_AFTER = 7 * 86400
+_TIMES_BY_DESCRIPTOR = os.utime in os.supports_fd
+_CREATE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | getattr(os, "O_BINARY", 0)
+
+
+class InTheWay(OSError):
+    def __init__(self, path: str) -> None:
+        super().__init__(errno.EEXIST, "{} is in the way".format(path))
+        self.path = path
+
+
+class Folder:
+    """Files are written in a staging folder and renamed into place. An interrupted large one waits there.
+
+    Each writer's files there end in its token, and it holds a lock on `writer.TOKEN` until it calls `tidy`.
+    """
+
+    def __init__(self, location: str) -> None:
+        self.location = location
+        self._top = os.path.join(location, "")
+        self._staging = os.path.join(self._top + STAGING, "")
+        self._token = unique_word()
+        self._small = self._staging + "small." + self._token
+        self._real: Dict[str, bool] = {"": True}
+        self._partials: Optional[List[str]] = None
+        self._presence: Optional[IO[bytes]] = None
+
+    def at(self, path: str) -> str:
+        return self._top + system_name(path)
+
+    def status(self, path: str) -> Optional[os.stat_result]:
+        return status_of(self.at(path)) if self._is_real(path.rpartition("/")[0]) else None
+
+    def _is_real(self, path: str) -> bool:
+        if path not in self._real:
+            status = self.status(path)
+            # A Windows junction passes for a folder, but has the tag of a mount point.
+            junction = getattr(status, "st_reparse_tag", 0) == 0xA0000003
+            self._real[path] = bool(status and stat.S_ISDIR(status.st_mode) and not junction)
+        return self._real[path]
+
+    def make(self, path: str) -> None:
+        if self._real.get(path):
+            return
+        self.make(path.rpartition("/")[0])
+        try:
+            os.mkdir(self.at(path))
+        except FileExistsError:
+            self._real.pop(path, None)
+            if not self._is_real(path):
+                raise InTheWay(path) from None
+        self._real[path] = True
+
+    def date(self, path: str, mtime: int) -> None:
+        """Gives a folder a time, if it is there."""
+        if self._is_real(path):
+            set_time(self.at(path), mtime)
+
+    def forget(self) -> None:
+        """For after folders were moved or removed."""
+        self._real = {"": True}
+
+    def create(self, mode: int, name: str = "small") -> "Staged":
+        while not self._presence:
+            self._announce()
+        location = self._staging + name + "." + self._token
+        return Staged(location, os.open(location, _CREATE, mode))
+
+    def stage(self, data: bytes, mode: int, mtime: int) -> str:
+        """A small file, ready for `put`. It runs 100,000 times in a row, so it makes no `Staged`."""
+        while not self._presence:
+            self._announce()
+        descriptor = os.open(self._small, _CREATE, mode)
+        try:
+            _write_all(descriptor, data)
+            if _TIMES_BY_DESCRIPTOR:
+                set_time(descriptor, mtime)
+        finally:
+            os.close(descriptor)
+        if not _TIMES_BY_DESCRIPTOR:
+            set_time(self._small, mtime)
+        return self._small
+
+    def _announce(self) -> None:
+        os.makedirs(self.location, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(self._staging)
+        if os.path.islink(self._staging[:-1]):
+            raise InTheWay(STAGING)
+        location = self._staging + "writer." + self._token
+        with contextlib.suppress(FileNotFoundError):  # another writer has just tidied the folder away
+            presence = open(location, "wb")  # noqa: SIM115
+            if _try_lock(presence.fileno()) is not False and os.path.exists(location):
+                self._presence = presence
+            else:
+                presence.close()
+
+    def _has_left(self, staged: str) -> bool:
+        """Whether the writer of a staged file is gone. If so, its lock's file goes too."""
+        presence = self._staging + "writer." + staged.rpartition(".")[2]
+        try:
+            with open(presence, "r+b") as file:
+                free = _try_lock(file.fileno())
+                if not (_age(staged) > ABANDONED_AFTER if free is None else free):
+                    return False
+                if sys.platform != "win32":
+                    os.unlink(presence)
+            os.unlink(presence)  # which Windows refuses while its writer has it open
+        except OSError as error:
+            return isinstance(error, FileNotFoundError)
+        return True
+
+    def put(self, staged: str, path: str) -> None:
+        self.make(path.rpartition("/")[0])
+        try:
+            os.replace(staged, self.at(path))
+        except IsADirectoryError:
+            raise InTheWay("the folder " + path) from None
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            import shutil
+
+            beside = "{}.{}".format(self.at(path), self._token)
+            shutil.copy2(staged, beside, follow_symlinks=False)
+            os.replace(beside, self.at(path))
+            os.unlink(staged)
+
+    def link(self, target: str, path: str) -> None:
+        staged = self.create(0o600, "link." + unique_word())
+        staged.discard()
+        os.symlink(system_name(target), staged.location)
+        self.put(staged.location, path)
+
+    def partial(self, path: str) -> Optional[str]:
+        """The longest interrupted copy of a file."""
+        if self._partials is None:
+            self._partials = list_folder(self._staging)
+        key = _key(path)
+        found = ((self._staging + name, status_of(self._staging + name)) for name in self._partials if key in name)
+        return max(((status.st_size, location) for location, status in found if status), default=(0, None))[1]
+
+    def resume(self, path: str, mode: int, keep: int) -> "Staged":
+        """A staged file that begins with up to `keep` bytes of an interrupted copy."""
+        earlier = self.partial(path) if keep else None
+        staged = self.create(mode, _key(path))
+        if earlier and self._has_left(earlier):
+            staged.close()
+            with contextlib.suppress(OSError):
+                os.replace(earlier, staged.location)
+            staged = Staged(staged.location, os.open(staged.location, _CREATE & ~os.O_TRUNC, mode))
+            os.ftruncate(staged.descriptor, keep)
+            os.lseek(staged.descriptor, keep, os.SEEK_SET)
+        elif earlier:  # its writer may be alive, if only behind a dead connection
+            with contextlib.suppress(FileNotFoundError), open(earlier, "rb") as file:
+                for data in chunks(file, keep):
+                    staged.write(data)
+        return staged
+
+    def tidy(self, finished: List[str]) -> None:
+        """Ends this writer's work, and removes the staged files that are of no more use."""
+        if self._presence:
+            self._presence.close()
+            self._presence = None
+        keys = {_key(path) for path in finished}
+        for name in list_folder(self._staging) if not os.path.islink(self._staging[:-1]) else ():
+            location, key, token = self._staging + name, name.partition(".")[0], name.rpartition(".")[2]
+            with contextlib.suppress(OSError):
+                resumable = key not in ("writer", "small", "link", *keys) and _age(location) < FORGOTTEN_AFTER
+                # An agent whose connection was cut can wait for hours before it learns of it.
+                stalled = key in keys and name in (self._partials or ()) and _age(location) > STALLED_AFTER
+                if not resumable and (token == self._token or stalled or self._has_left(location)):
+                    remove(location)
+                if stalled:
+                    remove(self._staging + "writer." + token)
+        with contextlib.suppress(OSError):
+            os.rmdir(self._staging)
+
+    def check_space(self, needed: int) -> None:
+        existing = os.path.abspath(self.location)
+        while not os.path.exists(existing) and existing != os.path.dirname(existing):
+            existing = os.path.dirname(existing)
+        free = free_bytes(existing)
+        if free is not None and free < needed:
+            evidence = "{:,} bytes are needed, and {:,} are free.".format(needed, free)
+            hint = "Free some space or choose another folder, then repeat the command."
+            raise OffsiteError("There is not enough room in {}.".format(self.location), evidence, hint, "disk_full")
+
+    def flush(self, paths: List[str]) -> None:
+        """Makes files and their names outlast a power cut."""
+        if len(paths) > 32 and sys.platform != "win32":
+            sync_disk(self.location)
+            return
+        for path in paths:
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                descriptor = os.open(self.at(path), os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
+                try:
+                    os.fsync(descriptor)
+                finally:
+                    os.close(descriptor)
+        for folder in {os.path.dirname(self.at(path)) for path in paths}:
+            sync_folder(folder)
+
+
+class Staged:
+    def __init__(self, location: str, descriptor: int) -> None:
+        self.location = location
+        self.descriptor = descriptor
+
+    def write(self, data: bytes) -> None:
+        _write_all(self.descriptor, data)
+
+    def start_writeback(self) -> None:
+        """Keeps the disk busy meanwhile, so that the final flush is short."""
+        if sys.platform == "linux":
+            length = os.lseek(self.descriptor, 0, os.SEEK_CUR)
+            os.posix_fadvise(self.descriptor, max(0, length - 2**24), 0, os.POSIX_FADV_DONTNEED)
+
+    def reader(self) -> IO[bytes]:
+        return open(self.location, "rb", buffering=0)
+
+    def close(self) -> None:
+        descriptor, self.descriptor = self.descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
+    def discard(self) -> None:
+        self.close()
+        with contextlib.suppress(OSError):
+            os.unlink(self.location)
+
+
+def set_time(file: Union[int, str], mtime: int) -> None:
+    try:  # noqa: SIM105 - suppress() costs too much for each of 100,000 files
+        os.utime(file, ns=(mtime, mtime))
+    except OSError:  # some network disks refuse; the file is then compared by content next time
+        pass
+
+
+def _write_all(descriptor: int, data: bytes) -> None:
+    written = os.write(descriptor, data)
+    while written < len(data):
+        written += os.write(descriptor, data[written:])
+
+
+def _key(path: str) -> str:
+    return hash_text(ascii(path), 20)
+
+
+def _try_lock(descriptor: int) -> Optional[bool]:
+    """None where there are no locks."""
+    if sys.platform == "win32":
+        return True
+    import fcntl
+
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return False if isinstance(error, BlockingIOError) else None
+    return True
+
+
+def _age(location: str) -> float:
+    return time.time() - os.lstat(location).st_mtime

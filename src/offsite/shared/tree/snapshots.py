@@ -1,0 +1,253 @@
+"""A project's code snapshots on a host.
+
+packs/NAME      the contents that one launch added, end to end: one file, so one fsync
+snapshots/ID    two lines of JSON: the packs that it needs with their sizes; its entries and where each content lies
+
+Beside the code, a snapshot's entries are its empty folders and the files of its `.git` folders. If any lie outside the
+project, the link NEST says where the project is below the top of the copy, and their paths have ABOVE for each `../`.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import time
+from typing import IO, Callable, Dict, Iterable, Iterator, List, Match, NamedTuple, Optional, Tuple
+
+from offsite.shared.errors import OffsiteError
+from offsite.shared.files import list_folder, make_private_folder, replace_bytes
+
+from .disk import Folder
+from .entries import FILES, FOLDER, Entry, Tree, chunks, status_of, tree_id
+
+OFFERED = 3
+LAUNCH_SECONDS = 3600
+ABOVE, NEST = ".offsite-above/", ".offsite-nest"
+
+
+class Stored(NamedTuple):
+    entries: Tree
+    places: Dict[str, Tuple[str, int]]
+
+
+def stored_name(path: str) -> str:
+    return ABOVE + stored_name(path[3:]) if path.startswith("../") else path
+
+
+def plain_name(path: str) -> str:
+    return "../" + plain_name(path[len(ABOVE) :]) if path.startswith(ABOVE) else path
+
+
+def _in_repository(path: str) -> Optional[Match[str]]:
+    return re.match(r"(?s)(|.*?/)\.git/(.*)", path) if ".git/" in path else None
+
+
+def code_of(stored: Tree) -> Tree:
+    """A snapshot's entries less its empty folders and repositories, by their paths from the project's top."""
+    return {
+        plain_name(name): entry
+        for name, entry in stored.items()
+        if name != NEST and entry.kind != FOLDER and not _in_repository(name)
+    }
+
+
+def _pack(store: str, name: str) -> str:
+    return os.path.join(store, "packs", name)
+
+
+def _manifest(store: str, snapshot_id: str) -> str:
+    return os.path.join(store, "snapshots", snapshot_id)
+
+
+def _newest_first(folder: str) -> List[Tuple[float, str]]:
+    found = ((status_of(os.path.join(folder, name)), name) for name in list_folder(folder))
+    return sorted(((status.st_mtime, name) for status, name in found if status), reverse=True)
+
+
+def _packs_of(store: str, snapshot_id: str) -> Optional[Dict[str, int]]:
+    try:
+        with open(_manifest(store, snapshot_id), encoding="ascii") as file:
+            return dict(json.loads(file.readline()))
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
+
+
+def has_snapshot(store: str, snapshot_id: str) -> bool:
+    """False also when a purge has taken a part of it."""
+    packs = _packs_of(store, snapshot_id)
+    return packs is not None and all(
+        getattr(status_of(_pack(store, name)), "st_size", None) == size for name, size in packs.items()
+    )
+
+
+def files_of(store: str, snapshot_id: str) -> List[str]:
+    """The files that hold a snapshot, relative to the store; none if it is gone."""
+    packs = _packs_of(store, snapshot_id)
+    return [] if packs is None else [*("packs/" + name for name in packs), "snapshots/" + snapshot_id]
+
+
+def known_snapshots(store: str) -> List[str]:
+    """The newest few, against which a client may send a difference."""
+    newest = [name for _, name in _newest_first(os.path.join(store, "snapshots")) if name.isalnum()]
+    return [name for name in newest[:OFFERED] if has_snapshot(store, name)]
+
+
+def _gone(store: str, evidence: str) -> OffsiteError:
+    hint = "Send the code again: launch anew, or `offsite resume RUN --sync`."
+    return OffsiteError("The code in {} is missing or damaged.".format(store), evidence, hint, "snapshot_missing")
+
+
+def load(store: str, snapshot_id: str) -> Stored:
+    try:
+        with open(_manifest(store, snapshot_id), encoding="ascii") as file:
+            file.readline()
+            rows, places = json.loads(file.readline())
+    except (FileNotFoundError, ValueError) as error:
+        with contextlib.suppress(OSError):
+            os.unlink(_manifest(store, snapshot_id))
+        raise _gone(store, str(error)) from None
+    return Stored({row[0]: Entry(*row[1:]) for row in rows}, places)
+
+
+def lacking(entries: Tree, base: Tree) -> List[str]:
+    """One path for each content that the base has not, in the order in which they travel."""
+    seen = {entry.content for entry in base.values() if entry.kind in FILES}
+    paths = []
+    for path in sorted(entries):
+        if entries[path].kind in FILES and entries[path].content not in seen:
+            seen.add(entries[path].content)
+            paths.append(path)
+    return paths
+
+
+def add(
+    store: str, snapshot_id: str, base_id: Optional[str], changes: Tree, gone: List[str], data: Iterator[bytes]
+) -> None:
+    """`data` is the lacking contents, end to end."""
+    if base_id == snapshot_id and has_snapshot(store, snapshot_id):
+        os.utime(_manifest(store, snapshot_id))
+        return
+    base = load(store, base_id) if base_id else Stored({}, {})
+    entries = dict(base.entries)
+    for path in gone:
+        entries.pop(path, None)
+    entries.update(changes)
+    if tree_id(entries) != snapshot_id:
+        raise _gone(store, "The list of files does not match its checksum.")
+    for part in ("packs", "snapshots"):
+        make_private_folder(os.path.join(store, part))
+    known = dict(base.places)
+    known.update(_write_pack(store, [entries[path] for path in lacking(entries, base.entries)], data))
+    places = {entry.content: known[entry.content] for entry in entries.values() if entry.kind in FILES}
+    packs = {name: os.path.getsize(_pack(store, name)) for name in {name for name, _ in places.values()}}
+    lines = [packs, [[(path, *entry) for path, entry in entries.items()], places]]
+    replace_bytes(_manifest(store, snapshot_id), "".join(json.dumps(line) + "\n" for line in lines).encode())
+
+
+def _write_pack(store: str, entries: List[Entry], data: Iterator[bytes]) -> Dict[str, Tuple[str, int]]:
+    name = os.urandom(8).hex()
+    places: Dict[str, Tuple[str, int]] = {}
+    if not entries:
+        return places
+    try:
+        with open(_pack(store, name), "xb") as pack:
+            rest = memoryview(b"")
+            for entry in entries:
+                places[entry.content] = name, pack.tell()
+                digest, left = hashlib.sha256(), entry.size
+                while left:
+                    rest = rest or memoryview(next(data, b""))
+                    if not rest:
+                        break
+                    part, rest = rest[:left], rest[left:]
+                    digest.update(part)
+                    left -= pack.write(part)
+                if digest.hexdigest() != entry.content:
+                    raise _gone(store, "A file did not arrive as it was hashed.")
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(_pack(store, name))
+        raise
+    Folder(os.path.join(store, "packs")).flush([name])
+    return places
+
+
+class Contents:
+    """Reads a snapshot's files and checks them. Paths count from the project's top, and may begin with `../`."""
+
+    def __init__(self, store: str, snapshot_id: str) -> None:
+        self._stored, self._places = load(store, snapshot_id)
+        self.nest = self._stored.pop(NEST, Entry("")).content
+        self.entries = code_of(self._stored)
+        self.folders: List[str] = []
+        self.repositories: Dict[str, List[str]] = {}  # for each PREFIX.git, its files
+        for name, entry in self._stored.items():
+            path = plain_name(name)
+            in_git = _in_repository(path)
+            if in_git:
+                self.repositories.setdefault(in_git.group(1), []).append(in_git.group(2))
+            elif entry.kind == FOLDER:
+                self.folders.append(path)
+        self._store = store
+        self._open: Dict[str, IO[bytes]] = {}
+
+    def read(self, path: str) -> Iterator[bytes]:
+        entry = self._stored[stored_name(path)]
+        name, offset = self._places[entry.content]
+        if name not in self._open:
+            if len(self._open) > 32:
+                self.close()
+            try:
+                self._open[name] = open(_pack(self._store, name), "rb", buffering=0)  # noqa: SIM115
+            except FileNotFoundError as error:
+                raise _gone(self._store, str(error)) from None
+        self._open[name].seek(offset)
+        digest = hashlib.sha256()
+        for data in chunks(self._open[name], entry.size):
+            digest.update(data)
+            yield data
+        if digest.hexdigest() != entry.content:
+            os.unlink(_pack(self._store, name))  # or no launch would ever send it again
+            raise _gone(self._store, "The stored copy of {} does not match its checksum.".format(path))
+
+    def keep_inside(self) -> None:
+        """Forgets what lies outside the project."""
+        self.entries = {path: entry for path, entry in self.entries.items() if not path.startswith("../")}
+        self.folders = [path for path in self.folders if not path.startswith("../")]
+        self.repositories = {path: names for path, names in self.repositories.items() if not path.startswith("../")}
+
+    def close(self) -> None:
+        while self._open:
+            self._open.popitem()[1].close()
+
+
+def collect(store: str, keep_ids: Iterable[str], dry_run: bool = False) -> int:
+    """Deletes what no run needs and no launch in progress can refer to. Returns its size."""
+    recent = time.time() - LAUNCH_SECONDS
+    manifests = _newest_first(os.path.join(store, "snapshots"))
+    keep = {*keep_ids, *known_snapshots(store), *(name for changed, name in manifests if changed > recent)}
+    needed = {name for snapshot_id in keep for name in _packs_of(store, snapshot_id) or ()}
+    unused = [_manifest(store, name) for _, name in manifests if name not in keep]
+    packs = _newest_first(os.path.join(store, "packs"))
+    unused += [_pack(store, name) for changed, name in packs if name not in needed and changed <= recent]
+    freed = 0
+    for location in unused:
+        with contextlib.suppress(FileNotFoundError):
+            size = os.path.getsize(location)
+            if not dry_run:
+                os.unlink(location)
+            freed += size
+    return freed
+
+
+def lay_out(store: str, snapshot_id: str, work: str, state_folder: str, notice: Callable[[str], None]) -> None:
+    """Makes `work` the run's own copy of a snapshot. See layout.py."""
+    from .layout import Layout
+
+    with contextlib.closing(Contents(store, snapshot_id)) as contents:
+        if contents.nest and not work.endswith("/" + contents.nest):
+            contents.keep_inside()
+            text = "This run's folder was made without room for what lies above the project, such as its git repository"
+            notice(text + " or a path dependency, so the job lacks that. A run started with --fresh has it.")
+        Layout(work, state_folder, notice).apply(snapshot_id, contents)

@@ -11,7 +11,7 @@ from typing import Any
 from offsite._turns import alone_with, turn
 from offsite.channel.reporter import Reporter
 from offsite.config.flags import plain
-from offsite.operations.launching.launch import Launch, Manner
+from offsite.operations.launching.launch import Launch, LaunchOptions
 from offsite.operations.launching.resume import plan_resume
 from offsite.operations.planning.resolved_job import new_request
 from offsite.operations.reports.gpus import survey
@@ -29,18 +29,18 @@ POLL_SECONDS, SCHEDULER_POLL_SECONDS = 2.0, 15.0
 class Run:
     """A run, wherever it is. `state`, `ended` and `exit_code` ask its host; `info()` has every field of `--json`."""
 
-    def __init__(self, found: find.Found) -> None:
+    def __init__(self, found: find.LocatedRun) -> None:
         self._found = found
 
     def __repr__(self) -> str:
         """With the state that was last seen: a debugger or a notebook must not wait for a host."""
-        view = self._found.view
-        code = f", exit code {view['exit_code']}" if view["state"] == "failed" and view["exit_code"] else ""
-        return f"<Run {self.name} on {self.host}: {view['state']}{code}>"
+        status = self._found.status
+        code = f", exit code {status['exit_code']}" if status["state"] == "failed" and status["exit_code"] else ""
+        return f"<Run {self.name} on {self.host}: {status['state']}{code}>"
 
     @property
     def id(self) -> str:
-        return str(self._found.view["id"])
+        return str(self._found.status["id"])
 
     @property
     def name(self) -> str:
@@ -48,7 +48,7 @@ class Run:
 
     @property
     def host(self) -> str:
-        return str(self._found.view["host"])
+        return str(self._found.status["host"])
 
     @property
     def state(self) -> str:
@@ -71,18 +71,18 @@ class Run:
         """Returns this run once its last attempt has ended. Raises BusyError after `timeout` seconds."""
         deadline = None if timeout is None else time.monotonic() + timeout
         pause = 0.25
-        while not (view := self.info())["ended"]:
+        while not (status := self.info())["ended"]:
             left = _left_until(deadline)
             if left == 0:
-                raise BusyError(f"{self.name} is still {view['state']} after {timeout} s.", code="timeout")
-            pause = min(2 * pause, SCHEDULER_POLL_SECONDS if view["job_id"] else POLL_SECONDS)
+                raise BusyError(f"{self.name} is still {status['state']} after {timeout} s.", code="timeout")
+            pause = min(2 * pause, SCHEDULER_POLL_SECONDS if status["job_id"] else POLL_SECONDS)
             with turn("wait", patience=min(pause, left or pause)) as has_turn:
                 if has_turn:
                     (found,) = follow.wait([self._found], Reporter(), _left_until(deadline))
                     self._found = found
-                    if found.view["ended"]:
+                    if found.status["ended"]:
                         break
-                    raise BusyError(f"{self.name} is still {found.view['state']} after {timeout} s.", code="timeout")
+                    raise BusyError(f"{self.name} is still {found.status['state']} after {timeout} s.", code="timeout")
         return self
 
     def logs(self, attempt: int | None = None) -> str:
@@ -97,7 +97,7 @@ class Run:
         with alone_with("folder", os.path.realpath(to) if to else self._group), turn("transfer"):
             found = self._now()
             (pulled,) = pull_runs([found], Reporter(), Path(to) if to else None, latest)
-        require_all(pulled.failures(is_live=not found.view["ended"]), "the results")
+        require_all(pulled.failures(is_live=not found.status["ended"]), "the results")
         return Path(pulled.path or pulled.folder)
 
     def stop(self) -> "Run":
@@ -108,7 +108,7 @@ class Run:
     def resume(self, *arguments: Word, sync: bool = False, **keys: Any) -> "Run":
         """Starts the next attempt, with any keys changed, and returns once it has started or is queued."""
         with alone_with("name", self.name), turn("transfer", launches=True):
-            launch = plan_resume([self._now()], _flags(keys), _words(arguments), sync, Manner(), Reporter())
+            launch = plan_resume([self._now()], _flags(keys), _words(arguments), sync, LaunchOptions(), Reporter())
             (self._found,) = launch.start()
         _warn_of(launch)
         return self
@@ -117,7 +117,7 @@ class Run:
     def _group(self) -> str:
         return self.name.partition("/")[0]
 
-    def _now(self) -> find.Found:
+    def _now(self) -> find.LocatedRun:
         self._found = found = find.refresh(self._found).require_readable()
         return found
 
@@ -140,7 +140,7 @@ def run(
     request = new_request(workspace, job, _flags({**keys, "command": words}), [])
     name = request.flags.get("name") or request.table.get("name")
     with alone_with("name", str(name) if name else object()), turn("transfer", launches=True):
-        launch = Launch(workspace, request, Manner(fresh, replace, queue), Reporter()).plan()
+        launch = Launch(workspace, request, LaunchOptions(fresh, replace, queue), Reporter()).plan()
         first, *others = launch.start()
     _warn_of(launch)
     if others:
@@ -189,7 +189,7 @@ def _left_until(deadline: float | None) -> float | None:
 
 
 def _warn_of(launch: Launch) -> None:
-    for notice in dict.fromkeys([*launch.draft.notices, *launch.submission.notices]):
+    for notice in dict.fromkeys([*launch.resolved.notices, *launch.submission.notices]):
         warnings.warn(notice, stacklevel=3)
 
 

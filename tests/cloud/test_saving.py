@@ -180,7 +180,7 @@ def test_a_pod_ends_itself_when_only_one_caretaker_is_left(client, cloud, target
 
 
 def test_polling_guest_attributes_keeps_within_googles_limit(clock):
-    polling, times = rate_limit.Pace(), []
+    polling, times = rate_limit.RateLimit(), []
     for clock.now in range(300):
         if polling.is_due():
             polling.count()

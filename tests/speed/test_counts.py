@@ -20,7 +20,7 @@ COUNTING = """
     stream, write = Channel.stream, FrameWriter.write
 
     def counted_stream(channel, op, *items, **args):
-        waits.setdefault(channel.place.host, []).append(op)
+        waits.setdefault(channel.endpoint.host, []).append(op)
         return stream(channel, op, *items, **args)
 
     def counted_write(writer, message, blob=b""):

@@ -2,7 +2,7 @@ import pytest
 from tree.helpers import Run
 
 from offsite.channel.connection import open_channel
-from offsite.channel.endpoint import Place
+from offsite.channel.endpoint import Endpoint
 
 
 @pytest.fixture(autouse=True)
@@ -15,7 +15,7 @@ def own_client_folders(tmp_path_factory, monkeypatch):
 @pytest.fixture(scope="session")
 def place(tmp_path_factory):
     """A real agent behind a pipe."""
-    return Place("local", "local", "local", str(tmp_path_factory.mktemp("root")), None, (), 30.0)
+    return Endpoint("local", "local", "local", str(tmp_path_factory.mktemp("root")), None, (), 30.0)
 
 
 @pytest.fixture

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from offsite.channel.endpoint import Place
+from offsite.channel.endpoint import Endpoint
 from offsite.config.keys import Job, Target
 from offsite.shared.errors import OffsiteError, UsageError
 from offsite.shared.wire import Json
 
 if TYPE_CHECKING:
     from offsite.channel.reporter import Reporter
-    from offsite.operations.runs.find import Found
+    from offsite.operations.runs.find import LocatedRun
 
 
 class Provider:
@@ -25,13 +25,13 @@ class Provider:
         self.target = target
         self.project = project
 
-    def places(self) -> list[Place]:
+    def endpoints(self) -> list[Endpoint]:
         """Where the project's runs may be, in order of preference. Must start nothing."""
         target = self.target
         common = {"root": target.root, "scratch": target.scratch, "timeout": target.timeout}
         if not target.hosts:
-            return [Place(target.name, target.kind, target.name, ssh=(), **common)]  # type: ignore[arg-type]
-        return [Place(target.name, target.kind, host, ssh=("--", host), **common) for host in target.hosts]  # type: ignore[arg-type]
+            return [Endpoint(target.name, target.kind, target.name, ssh=(), **common)]  # type: ignore[arg-type]
+        return [Endpoint(target.name, target.kind, host, ssh=("--", host), **common) for host in target.hosts]  # type: ignore[arg-type]
 
     def adapt(self, job: Job) -> Job:
         """Refuses bad usage and fills in what the machines imply, such as `nodes`. Needs no login or network."""
@@ -53,31 +53,31 @@ class Provider:
         """Lines for the plan and the summary, such as the price. Needs no login or network."""
         return []
 
-    def acquire(self, job: Job, launch: str, names: Sequence[str], reporter: "Reporter") -> list[Place]:
+    def acquire(self, job: Job, launch: str, names: Sequence[str], reporter: "Reporter") -> list[Endpoint]:
         """The hosts for a launch of the named runs: candidates, or for machines one for each node, in rank order."""
-        return self.places()
+        return self.endpoints()
 
-    def launched(self, launch: str, runs: Sequence["Found"], reporter: "Reporter") -> None:
+    def launched(self, launch: str, runs: Sequence["LocatedRun"], reporter: "Reporter") -> None:
         """The launch has been accepted."""
 
     def abandon(self, launch: str, reporter: "Reporter") -> None:
         """The launch failed or was interrupted, at any point after `acquire` began."""
 
-    def refine(self, place: Place, view: Json) -> Json:
+    def add_cloud_status(self, endpoint: Endpoint, status: Json) -> Json:
         """Adds what only the provider knows to a run's view, such as a preemption or the cost so far."""
-        return view
+        return status
 
-    def reach(self, found: "Found", reporter: "Reporter") -> "Found":
+    def make_readable(self, found: "LocatedRun", reporter: "Reporter") -> "LocatedRun":
         """Makes a run's files readable, for `pull`, `resume` and `rm`. May start a stopped machine."""
         return found
 
-    def settle(self, runs: Sequence["Found"], results_home: bool, reporter: "Reporter") -> None:
+    def release_machines(self, runs: Sequence["LocatedRun"], results_home: bool, reporter: "Reporter") -> None:
         """These runs have ended, and were followed, pulled, stopped or moved away. Their machines may now go."""
 
-    def forget(self, runs: Sequence["Found"], reporter: "Reporter") -> None:
+    def forget(self, runs: Sequence["LocatedRun"], reporter: "Reporter") -> None:
         """The user has removed these runs."""
 
-    def carries_on(self, found: "Found") -> bool:
+    def carries_on(self, found: "LocatedRun") -> bool:
         """Whether a following client should resume this ended run on a new machine."""
         return False
 

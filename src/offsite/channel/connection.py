@@ -16,7 +16,7 @@ from offsite.shared.host import START_PYTHON
 from offsite.shared.wire import Frame, FrameWriter, Json, read_frame
 
 from . import bundle
-from .endpoint import Place
+from .endpoint import Endpoint
 from .pool import current_lease
 from .transports import ssh
 
@@ -33,11 +33,11 @@ class Channel:
     cache_agent = True
     may_prompt = True
 
-    def __init__(self, place: Place) -> None:
-        if not place.ssh and sys.platform == "win32":
+    def __init__(self, endpoint: Endpoint) -> None:
+        if not endpoint.ssh and sys.platform == "win32":
             hint = "Choose a host with --on, or run offsite inside WSL."
             raise UsageError("Jobs cannot run on Windows itself.", "the target is this machine", hint, "no_local")
-        self.place = place
+        self.endpoint = endpoint
         self.result: Any = None
         self.closed = False
         self._unanswered: deque[tuple[str, float]] = deque()  # each request's name, and when it was sent
@@ -45,7 +45,7 @@ class Channel:
         self._opening: Json | None = None  # the first request, sent again if the login has to be
         self._logins = 0
         self._turn = threading.RLock()
-        self._link = _Link(place, prompt=False, dry_run=self._dry_run)
+        self._link = _Link(endpoint, prompt=False, dry_run=self._dry_run)
 
     def call(self, op: str, /, **args: Any) -> Any:
         with self._turn:
@@ -73,7 +73,7 @@ class Channel:
                     self._trace(*self._unanswered.popleft(), "failed" if "error" in message else "answered")
                     self.result = message.get("ok")
                     if "error" in message:
-                        failure = failure or error_from(self.place, message["error"])
+                        failure = failure or error_from(self.endpoint, message["error"])
         finally:
             for request in self._unanswered:
                 self._trace(*request, "left unanswered")
@@ -98,7 +98,7 @@ class Channel:
 
     def _request(self, op: str, items: Items | None, args: Json) -> None:
         if self.closed:
-            raise ssh.explain(self.place, self._link.last_words())
+            raise ssh.explain(self.endpoint, self._link.last_words())
         request = {"op": op, "args": args}
         if items is not None and not self._link.greeted.is_set():
             self.call("status.hello")  # a stream can be neither repeated nor held back by the loader
@@ -120,7 +120,7 @@ class Channel:
     def _trace(self, op: str, sent: float, outcome: str) -> None:
         """For --debug. A request's arguments are left out, since they can hold secrets."""
         if os.environ.get("OFFSITE_DEBUG"):
-            sys.stderr.write(f"debug: {self.place.host} {op} {outcome} after {time.monotonic() - sent:.3f} s\n")
+            sys.stderr.write(f"debug: {self.endpoint.host} {op} {outcome} after {time.monotonic() - sent:.3f} s\n")
 
     def _receive(self) -> Frame:
         while True:
@@ -129,7 +129,7 @@ class Channel:
             except EOFError:
                 stderr = self._link.last_words()
                 if self._link.greeted.is_set() or not self._log_in_again(stderr):
-                    raise ssh.explain(self.place, stderr) from None
+                    raise ssh.explain(self.endpoint, stderr) from None
 
     def _log_in_again(self, stderr: str) -> bool:
         self._logins += 1
@@ -140,7 +140,7 @@ class Channel:
             time.sleep(0.1 * self._logins * (1 + os.urandom(1)[0] / 128))
         with _one_prompt if prompt else contextlib.nullcontext():
             self._link.close()
-            self._link = _Link(self.place, prompt, self._dry_run)
+            self._link = _Link(self.endpoint, prompt, self._dry_run)
             with contextlib.suppress(OSError):
                 self._link.writer.write(self._opening or {})
             if prompt:
@@ -151,16 +151,16 @@ class Channel:
 class _Link:
     """One ssh process. Threads read it, because Windows cannot wait on a pipe with a time limit."""
 
-    def __init__(self, place: Place, prompt: bool, dry_run: bool) -> None:
-        self.place = place
+    def __init__(self, endpoint: Endpoint, prompt: bool, dry_run: bool) -> None:
+        self.endpoint = endpoint
         self.greeted = threading.Event()
         self.settled = threading.Event()  # greeted, or failed
         self._frames: queue.Queue[Frame | Exception] = queue.Queue(maxsize=8)
         self._stderr = b""
         self._marker = f"offsite-{os.urandom(6).hex()}"
-        if place.ssh:
+        if endpoint.ssh:
             remote = f"exec sh -c '{START_PYTHON}' python3 -c '{bundle.LOADER_CODE}'"
-            words = [*ssh.ssh_command(place, "-T", prompt=prompt), remote]
+            words = [*ssh.ssh_command(endpoint, "-T", prompt=prompt), remote]
         else:
             words = ["sh", "-c", START_PYTHON, sys.executable, "-c", bundle.LOADER_CODE]
         pipe = subprocess.PIPE
@@ -175,7 +175,7 @@ class _Link:
         hello = {"marker": self._marker, "agent": bundle.agent_hash(), "cache": not dry_run}
         with contextlib.suppress(OSError):
             self._stdin.write(bundle.loader_line())
-            self.writer.write({**hello, "root": place.root, "host": place.host, "timeout": place.timeout})
+            self.writer.write({**hello, "root": endpoint.root, "host": endpoint.host, "timeout": endpoint.timeout})
         self._listener = threading.Thread(target=self._collect_stderr, args=[self._process.stderr], daemon=True)
         self._listener.start()
         threading.Thread(target=self._read, args=[self._process.stdout], daemon=True).start()
@@ -183,9 +183,9 @@ class _Link:
     def receive(self) -> Frame:
         try:
             # ssh's own time limit comes first, and has the better words.
-            frame = self._frames.get(timeout=self.place.timeout + (0 if self.greeted.is_set() else 0.5))
+            frame = self._frames.get(timeout=self.endpoint.timeout + (0 if self.greeted.is_set() else 0.5))
         except queue.Empty:
-            fact = f"{self.place.host} did not answer within {self.place.timeout:g} s."
+            fact = f"{self.endpoint.host} did not answer within {self.endpoint.timeout:g} s."
             hint = "Check the host and the network, or raise the target's `timeout`."
             raise UnreachableError(fact, self._stderr.decode(errors="replace")[-400:], hint, "no_answer") from None
         if isinstance(frame, Exception):
@@ -202,7 +202,7 @@ class _Link:
         return self._stderr.decode(errors="replace")
 
     def close(self) -> None:
-        if self.place.ssh:
+        if self.endpoint.ssh:
             self._process.terminate()
         with contextlib.suppress(OSError, ValueError):
             self._stdin.close()
@@ -218,7 +218,7 @@ class _Link:
         try:
             self._skip_to_greeting(source)
             if ssh.CHANGED_KEY.encode() in self._stderr:
-                raise ssh.explain(self.place, self._stderr.decode(errors="replace"))  # even if ssh is told to go on
+                raise ssh.explain(self.endpoint, self._stderr.decode(errors="replace"))  # even if ssh is told to go on
             self.greeted.set()
             self.settled.set()
             self._frames.put(({"alive": True}, b""))
@@ -243,33 +243,33 @@ class _Link:
         if line:
             hint = "Make its shell's start-up files quiet when there is no terminal."
             raise UnreachableError(
-                f"A login on {self.place.host} prints without end.", repr(line[:80]), hint, "protocol"
+                f"A login on {self.endpoint.host} prints without end.", repr(line[:80]), hint, "protocol"
             )
         raise EOFError
 
 
-def error_from(place: Place, data: Json) -> OffsiteError:
+def error_from(endpoint: Endpoint, data: Json) -> OffsiteError:
     """An agent's error. It does not know what the user calls its host."""
     error = decode_error(data)
-    if place.ssh and place.host not in error.fact:
-        error.fact = f"{place.host}: {error.fact}"
+    if endpoint.ssh and endpoint.host not in error.fact:
+        error.fact = f"{endpoint.host}: {error.fact}"
     return error
 
 
-def open_channel(place: Place) -> Channel:
+def open_channel(endpoint: Endpoint) -> Channel:
     """The current lease's channel to a place. Opening does not wait for the host."""
-    return current_lease().channel(place, Channel)
+    return current_lease().channel(endpoint, Channel)
 
 
 @contextlib.contextmanager
-def borrowed_channel(place: Place) -> Iterator[Channel]:
+def borrowed_channel(endpoint: Endpoint) -> Iterator[Channel]:
     """For a long request. Meanwhile the lease's other threads get a new channel, and do not wait for this one."""
-    channel = open_channel(place)
-    current_lease().detach(place)
+    channel = open_channel(endpoint)
+    current_lease().detach(endpoint)
     try:
         yield channel
     finally:
-        current_lease().attach(place, channel)
+        current_lease().attach(endpoint, channel)
 
 
 def close_channels() -> None:

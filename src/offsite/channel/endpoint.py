@@ -5,7 +5,7 @@ from typing import NamedTuple
 from offsite.shared.wire import Json
 
 
-class Place(NamedTuple):
+class Endpoint(NamedTuple):
     target: str
     kind: str
     host: str  # the name that the user gave
@@ -23,7 +23,7 @@ class Place(NamedTuple):
         return {**self._asdict(), "ssh": list(self.ssh)}
 
     @classmethod
-    def from_json(cls, data: Json) -> "Place":
+    def from_json(cls, data: Json) -> "Endpoint":
         """Only for what this client stored itself: ssh's options can run commands, so a host must not supply them."""
         return cls(**{**{field: data[field] for field in cls._fields}, "ssh": tuple(data["ssh"])})
 

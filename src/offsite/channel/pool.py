@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from offsite.shared.errors import UnreachableError
 
-from .endpoint import Place
+from .endpoint import Endpoint
 
 if TYPE_CHECKING:
     from .connection import Channel
@@ -26,35 +26,35 @@ class Lease:
     def __init__(self, new_local_agent: bool = False) -> None:
         self.dry_run = False
         self._new_local_agent = new_local_agent
-        self._channels: dict[Place, Channel] = {}
-        self._users: dict[Place, set[threading.Thread]] = {}
+        self._channels: dict[Endpoint, Channel] = {}
+        self._users: dict[Endpoint, set[threading.Thread]] = {}
         self._has_ended = False
 
-    def channel(self, place: Place, connect: Callable[[Place], "Channel"]) -> "Channel":
+    def channel(self, endpoint: Endpoint, connect: Callable[[Endpoint], "Channel"]) -> "Channel":
         with _pool.lock:
             if self._has_ended:
-                raise UnreachableError(f"The answer of {place.host} is no longer awaited.")
+                raise UnreachableError(f"The answer of {endpoint.host} is no longer awaited.")
             if self is not _pool.own:
-                self._users.setdefault(place, set()).add(threading.current_thread())
-            if place in self._channels and self._channels[place].is_usable:
-                return self._channels[place]
-            channel = _pool.take(place, may_reuse=bool(place.ssh) or not self._new_local_agent)
-        channel = channel or connect(place)  # outside the lock, so that hosts are asked at once
-        return self.attach(place, channel)
+                self._users.setdefault(endpoint, set()).add(threading.current_thread())
+            if endpoint in self._channels and self._channels[endpoint].is_usable:
+                return self._channels[endpoint]
+            channel = _pool.take(endpoint, may_reuse=bool(endpoint.ssh) or not self._new_local_agent)
+        channel = channel or connect(endpoint)  # outside the lock, so that hosts are asked at once
+        return self.attach(endpoint, channel)
 
-    def attach(self, place: Place, channel: "Channel") -> "Channel":
+    def attach(self, endpoint: Endpoint, channel: "Channel") -> "Channel":
         """Returns the place's channel, which is another if another thread was quicker."""
         with _pool.lock:
-            present = self._channels.get(place)
+            present = self._channels.get(endpoint)
             if self._has_ended or (present and present.is_usable):
                 channel.close()
                 return present or channel
-            self._channels[place] = channel
+            self._channels[endpoint] = channel
             return channel
 
-    def detach(self, place: Place) -> None:
+    def detach(self, endpoint: Endpoint) -> None:
         with _pool.lock:
-            self._channels.pop(place, None)
+            self._channels.pop(endpoint, None)
 
     def close(self) -> None:
         with _pool.lock:
@@ -64,11 +64,11 @@ class Lease:
     def end(self) -> None:
         with _pool.lock:
             self._has_ended = True
-            for place, channel in list(self._channels.items()):
+            for endpoint, channel in list(self._channels.items()):
                 # A launch does not wait for a slow host that it has no need of, so that host's thread may live on.
-                users = self._users[place] - {threading.current_thread()}
+                users = self._users[endpoint] - {threading.current_thread()}
                 if channel.is_idle and not any(user.is_alive() for user in users):
-                    _pool.idle.append(self._channels.pop(place))
+                    _pool.idle.append(self._channels.pop(endpoint))
             self.close()
 
 
@@ -78,10 +78,12 @@ class _Pool:
         self.own = Lease()
         self.idle: list[Channel] = []
 
-    def take(self, place: Place, may_reuse: bool) -> "Channel | None":
+    def take(self, endpoint: Endpoint, may_reuse: bool) -> "Channel | None":
         """Without one to reuse, an idle one makes room: sshd allows only ten sessions in a login."""
-        same_login = [channel for channel in reversed(self.idle) if channel.place.ssh == place.ssh]
-        fitting = next((each for each in same_login if may_reuse and each.place == place and each.is_usable), None)
+        same_login = [channel for channel in reversed(self.idle) if channel.endpoint.ssh == endpoint.ssh]
+        fitting = next(
+            (each for each in same_login if may_reuse and each.endpoint == endpoint and each.is_usable), None
+        )
         for channel in [fitting] if fitting else same_login[-1:]:
             self.idle.remove(channel)
             if not fitting:

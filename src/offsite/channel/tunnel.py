@@ -12,7 +12,7 @@ from offsite.shared.relay import FIRST_CONNECTION, Relay, in_background
 from offsite.shared.wire import Json
 
 from .connection import Channel
-from .endpoint import Place
+from .endpoint import Endpoint
 
 LOOPBACK = "127.0.0.1"
 
@@ -20,12 +20,12 @@ LOOPBACK = "127.0.0.1"
 class Tunnel(Channel):
     """agent/inside.py describes the orders and the messages."""
 
-    def __init__(self, place: Place, ref: Json | None, node: int, orders: Json) -> None:
-        super().__init__(place)
+    def __init__(self, endpoint: Endpoint, ref: Json | None, node: int, orders: Json) -> None:
+        super().__init__(endpoint)
         self.relay = Relay(self.tell)
         self.ready = threading.Event()
         self._over = threading.Event()
-        self._request_args = {"ref": ref, "node": node, "orders": {**orders, "patience": 3 * place.timeout}}
+        self._request_args = {"ref": ref, "node": node, "orders": {**orders, "patience": 3 * endpoint.timeout}}
         self._streams = itertools.count(FIRST_CONNECTION)
 
     def tell(self, message: Json, blob: bytes = b"") -> None:
@@ -54,7 +54,7 @@ class Tunnel(Channel):
         """From another thread. Returns once the node has cleaned up, or has had its time."""
         if self.ready.is_set():
             in_background(lambda: self.tell({"leave": True}))
-            self._over.wait(self.place.timeout)
+            self._over.wait(self.endpoint.timeout)
         self.close()
 
     def forward(self, listener: socket.socket, port: int) -> None:
@@ -73,7 +73,7 @@ class Tunnel(Channel):
         in_background(accept)
 
     def _show_life(self) -> None:
-        while not self._over.wait(self.place.timeout / 4):
+        while not self._over.wait(self.endpoint.timeout / 4):
             self.tell({"alive": True})
 
 

@@ -34,26 +34,26 @@ def styled(text: object, colour: str | None = None, bold: bool = False) -> str:
     return click.style(plain(text), fg=colour, bold=bold or None)
 
 
-def state_cell(view: Json) -> Cell:
-    state = view["state"] or "unknown"
-    return state + ("" if view["reachable"] else "?"), STATE_COLOURS.get(state, "red")
+def state_cell(status: Json) -> Cell:
+    state = status["state"] or "unknown"
+    return state + ("" if status["reachable"] else "?"), STATE_COLOURS.get(state, "red")
 
 
-def gpus_cell(view: Json) -> str:
+def gpus_cell(status: Json) -> str:
     """The count comes first, because a bare 0 reads as "no GPU"."""
-    ids = view["gpu_ids"]
+    ids = status["gpu_ids"]
     return f"{len(ids)}(#{','.join(map(str, ids))})" if ids else "-"
 
 
-def gpus_held(view: Json) -> str:
-    ids = view["gpu_ids"] or []
-    where = f" on {view['hosts'][0]}" if len(view["hosts"] or []) > 1 else ""
+def gpus_held(status: Json) -> str:
+    ids = status["gpu_ids"] or []
+    where = f" on {status['hosts'][0]}" if len(status["hosts"] or []) > 1 else ""
     return f"{len(ids)} ({', '.join(f'#{each}' for each in ids)}){where}" if ids else ""
 
 
-def note_cell(view: Json) -> str:
+def note_cell(status: Json) -> str:
     """A table is cut at the right, so the cause must come early."""
-    message = "" if view["state"] == "stopped" else view["message"] or ""
+    message = "" if status["state"] == "stopped" else status["message"] or ""
     parts = re.fullmatch(r"The command (exited with status [^.]*\.) (?:Its last words: )?(.+?)\.?", message, re.DOTALL)
     return f"{parts[2]}. It {parts[1]}" if parts else message
 

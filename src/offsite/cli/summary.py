@@ -15,18 +15,18 @@ from .console import STATE_COLOURS, Console, gpus_held, plain, print_fields, pri
 
 if TYPE_CHECKING:
     from offsite.operations.launching.launch import Launch
-    from offsite.operations.runs.find import Found
+    from offsite.operations.runs.find import LocatedRun
 
 SKIPPED_SHOWN, FILES_SHOWN, TRIALS_SHOWN = 6, 100, 5
 LONGEST_COMMAND = 4000
 
 
-def as_value(runs: Sequence["Found"], name: str | None = None) -> Json | list[Json]:
+def as_value(runs: Sequence["LocatedRun"], name: str | None = None) -> Json | list[Json]:
     """For --json: a run is an object, and a sweep a list of them."""
     return [found.public() for found in runs] if is_sweep(runs, name) else runs[0].public()
 
 
-def is_sweep(runs: Sequence["Found"], name: str | None) -> bool:
+def is_sweep(runs: Sequence["LocatedRun"], name: str | None) -> bool:
     """`name` is what was asked for, which tells a sweep of one trial from that trial."""
     return len(runs) > 1 or ("/" in runs[0].name and name == runs[0].name.partition("/")[0])
 
@@ -34,17 +34,17 @@ def is_sweep(runs: Sequence["Found"], name: str | None) -> bool:
 def print_launched(launch: "Launch") -> None:
     from offsite.config.units import format_size
 
-    view, name, submission = launch.runs[0].view, launch.name, launch.submission
-    hosts = ", ".join(dict.fromkeys(host for found in launch.runs for host in found.view["hosts"]))
-    what = f"{len(launch.runs)} trials" if len(launch.runs) > 1 else f"attempt {view['attempt']}"
-    verb = "is queued on" if view["state"] == "queued" and len(launch.runs) == 1 else "on"
-    job = f", job {view['job_id']}" if view["job_id"] else ""
+    status, name, submission = launch.runs[0].status, launch.name, launch.submission
+    hosts = ", ".join(dict.fromkeys(host for found in launch.runs for host in found.status["hosts"]))
+    what = f"{len(launch.runs)} trials" if len(launch.runs) > 1 else f"attempt {status['attempt']}"
+    verb = "is queued on" if status["state"] == "queued" and len(launch.runs) == 1 else "on"
+    job = f", job {status['job_id']}" if status["job_id"] else ""
     say(styled(name, bold=True) + plain(f" {verb} {hosts} ({what}{job})"))
-    gpus = gpus_held(view) if len(launch.runs) == 1 else ""
+    gpus = gpus_held(status) if len(launch.runs) == 1 else ""
     sent = f"; sent {submission.sent_files} ({format_size(submission.sent_bytes)})"
-    fields = [("GPUs", gpus or _describe_gpus(submission.gpus)), *_fields(launch, sent), ("tmux", view["tmux_name"])]
+    fields = [("GPUs", gpus or _describe_gpus(submission.gpus)), *_fields(launch, sent), ("tmux", status["tmux_name"])]
     # One command a row, each behind its label, so that nothing stops the run by being pasted with the rest.
-    fields += [("next", f"offsite {'attach' if view['tmux_name'] else 'logs -f'} {name}")]
+    fields += [("next", f"offsite {'attach' if status['tmux_name'] else 'logs -f'} {name}")]
     fields += [("to pull", f"offsite pull {name}"), ("to stop", f"offsite stop {name}")]
     print_fields(fields, to_stderr=True)
     _print_notices(launch)
@@ -52,48 +52,51 @@ def print_launched(launch: "Launch") -> None:
 
 def print_plan(launch: "Launch", as_json: bool) -> None:
     preview = launch.preview()
-    draft = launch.draft
-    snapshot = launch.submission.snapshot(draft)
+    resolved = launch.resolved
+    snapshot = launch.submission.snapshot(resolved)
     files, skipped = (snapshot.paths, snapshot.skipped) if snapshot else ([], [])
     _print_notices(launch)
     if as_json:
-        plan = {"name": launch.name, "target": draft.target.name, "command": draft.command, **preview}
+        plan = {"name": launch.name, "target": resolved.target.name, "command": resolved.command, **preview}
         trials = [entry["settings"] for entry in launch.entries if "settings" in entry]
-        details = draft.provider.describe(draft.job, len(launch.entries))
+        details = resolved.provider.describe(resolved.job, len(launch.entries))
         print_json({**plan, "trials": trials, "files": files, "skipped": skipped, "details": details})
         return
     when = "" if preview["starts_now"] else ", after a wait in its queue"
-    click.echo(f"{styled(launch.name, bold=True)} would run on {plain(preview['host'] or draft.target.name)}{when}")
+    click.echo(f"{styled(launch.name, bold=True)} would run on {plain(preview['host'] or resolved.target.name)}{when}")
     variables = [
-        *(f"{name}={value}" for name, value in draft.job.env.items()),
-        *(f"{s}=(secret)" for s in draft.job.secrets),
+        *(f"{name}={value}" for name, value in resolved.job.env.items()),
+        *(f"{s}=(secret)" for s in resolved.job.secrets),
     ]
     fields = [*_commands(launch, preview["gpus"]), ("GPUs", _describe_gpus(preview["gpus"]))]
-    fields += [("variables", "\n".join(variables)), ("fills", "\n".join(f"{k}={v}" for k, v in draft.job.vars.items()))]
+    fields += [
+        ("variables", "\n".join(variables)),
+        ("fills", "\n".join(f"{k}={v}" for k, v in resolved.job.vars.items())),
+    ]
     listed = [("files", _listed(files)), ("skipped", _listed(skipped))]
     print_fields([*fields, *(field for field in _fields(launch, "") if field[0] != "skipped"), *listed])
     if preview["script"]:
         click.echo("\n" + plain(preview["script"]))
 
 
-def print_ends(runs: Sequence["Found"], with_tail: bool = False) -> None:
+def print_ends(runs: Sequence["LocatedRun"], with_tail: bool = False) -> None:
     if len(runs) > 1:
-        counts = Counter(found.view["state"] for found in runs)
+        counts = Counter(found.status["state"] for found in runs)
         say(f"{len(runs)} trials: " + ", ".join(f"{count} {plain(state)}" for state, count in counts.items()))
         if counts.keys() == {"succeeded", "stopped"}:
             say("No trial failed. The exit status is 125 because a stopped trial has not succeeded.")
         return
     (found,) = runs
-    view = found.view
-    if with_tail and view["started_at"]:
+    status = found.status
+    if with_tail and status["started_at"]:
         from offsite.operations.runs.follow import Follower
 
         with contextlib.suppress(OffsiteError):
-            offset = found.channel.call("status.tail", ref=found.ref, attempt=view["attempt"], lines=15)
+            offset = found.channel.call("status.tail", ref=found.ref, attempt=status["attempt"], lines=15)
             Follower(found, Console(stdout_is_taken=True), offset=offset).read()
-    state = styled(view["state"], STATE_COLOURS.get(view["state"], "red"), bold=True)
-    say(f"{found.name} {state}" + (f": {plain(view['message'])}" if view["message"] else "."))
-    if view["state"] not in ("succeeded", "stopped") and view["ended"]:
+    state = styled(status["state"], STATE_COLOURS.get(status["state"], "red"), bold=True)
+    say(f"{found.name} {state}" + (f": {plain(status['message'])}" if status["message"] else "."))
+    if status["state"] not in ("succeeded", "stopped") and status["ended"]:
         from .commands.show import print_cause
 
         with contextlib.suppress(OffsiteError):
@@ -105,12 +108,12 @@ def _commands(launch: "Launch", gpus: Json | None) -> list[tuple[str, object]]:
     from offsite.operations.reports.details import command_text
     from offsite.shared.commands.placeholders import fill_text
 
-    job, lines = launch.draft.job, []
+    job, lines = launch.resolved.job, []
     known = {"gpus": str(gpus["count"])} if gpus and isinstance(gpus["count"], int) else {}
     for entry in launch.entries[:TRIALS_SHOWN]:
         own = {"name": entry["name"], "attempt": str(entry["after"] + 1)}
         values = {key: fill_text(value, own) for key, value in entry.get("vars", job.vars).items()} | own | known
-        text = _clipped(command_text(launch.draft.command, values, entry.get("words") or {}))
+        text = _clipped(command_text(launch.resolved.command, values, entry.get("words") or {}))
         if "/" not in entry["name"]:
             return [("command", text)]
         variables = {name: fill_text(value, values) for name, value in job.env.items()}
@@ -134,8 +137,8 @@ def _listed(paths: list[str]) -> str:
 def _fields(launch: "Launch", sent: str) -> list[tuple[str, object]]:
     from offsite.config.units import format_duration, format_size
 
-    draft = launch.draft
-    job, snapshot = draft.job, launch.submission.snapshot(draft)
+    resolved = launch.resolved
+    job, snapshot = resolved.job, launch.submission.snapshot(resolved)
     code, skipped = f"in place, in {job.in_place}" if job.in_place else "the run's own (--sync sends today's)", ""
     if snapshot:
         commit = f", commit {snapshot.commit[:8]}" if snapshot.commit else ""
@@ -154,15 +157,15 @@ def _fields(launch: "Launch", sent: str) -> list[tuple[str, object]]:
         ("LF ends", ", ".join(snapshot.mended[:SKIPPED_SHOWN]) if snapshot else ""),
         ("env", launch.submission.environment),
         ("time", limit),
-        ("machine", "\n".join(draft.provider.describe(job, len(launch.entries)))),
+        ("machine", "\n".join(resolved.provider.describe(job, len(launch.entries)))),
     ]
 
 
 def _print_notices(launch: "Launch") -> None:
     from offsite.operations.launching.placement import describe_skip
 
-    job = launch.draft.job
-    notices = [*launch.draft.notices, *launch.submission.notices]
+    job = launch.resolved.job
+    notices = [*launch.resolved.notices, *launch.submission.notices]
     notices += [f"Skipped {describe_skip(*each)}" for pool in launch.pools for each in pool.problems().items()]
     if job.attempts > 1 and not job.checkpoint:
         notices.append("There is no --checkpoint, so each attempt trusts the command to resume by itself.")

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from offsite.config.units import format_duration
 from offsite.operations.planning.trials import varying_keys
 from offsite.operations.reports.ranking import Ranking, Standing, rank_trials
-from offsite.operations.runs.find import Found, last_seen_at, runs_named
+from offsite.operations.runs.find import LocatedRun, last_seen_at, runs_named
 
 from .console import Cell, plain, print_json, print_table, say, state_cell, styled
 
 
-def print_ranking(found: Sequence[Found], as_json: bool, as_csv: bool, metric: str | None = None) -> None:
+def print_ranking(found: Sequence[LocatedRun], as_json: bool, as_csv: bool, metric: str | None = None) -> None:
     ranking = rank_trials(found, metric)
     for error in ranking.errors:
         say(styled(f"{error.fact} Its trials are not ranked.", "yellow"))
@@ -22,16 +22,18 @@ def print_ranking(found: Sequence[Found], as_json: bool, as_csv: bool, metric: s
         _print_csv(ranking)
     else:
         _print_table(ranking)
-    succeeded = [each for each in ranking.standings if each.found.view["state"] == "succeeded"]
+    succeeded = [each for each in ranking.standings if each.found.status["state"] == "succeeded"]
     if ranking.metric and succeeded and not ranking.errors and not any(map(_reading, succeeded)):
         say(styled(f"No trial's log has a number after `{ranking.metric}`, as in {ranking.metric}=0.25.", "yellow"))
 
 
-def with_earlier_trials(runs: Sequence[Found]) -> list[Found]:
+def with_earlier_trials(runs: Sequence[LocatedRun]) -> list[LocatedRun]:
     """A launch may run only some of a sweep's trials. The others are taken into its ranking."""
     workspace, name = runs[0].workspace, runs[0].name.partition("/")[0]
     own = {found.name for found in runs}
-    seen = (view["name"] for place in last_seen_at(workspace, name) for view in workspace.index.views(place))
+    seen = (
+        status["name"] for endpoint in last_seen_at(workspace, name) for status in workspace.index.statuses(endpoint)
+    )
     if not any(each.startswith(name + "/") and each not in own for each in seen):
         return list(runs)
     others = runs_named(workspace, name, last_seen_at(workspace, name)).runs
@@ -47,7 +49,7 @@ def _reading(each: Standing) -> str:
 
 
 def _settings(each: Standing) -> dict[str, str]:
-    return each.found.view.get("settings") or {}
+    return each.found.status.get("settings") or {}
 
 
 def _print_table(ranking: Ranking) -> None:
@@ -59,8 +61,8 @@ def _print_table(ranking: Ranking) -> None:
         [
             str(each.rank or ""),
             each.found.name,
-            each.found.view.get("label") or "",
-            state_cell(each.found.view),
+            each.found.status.get("label") or "",
+            state_cell(each.found.status),
             _reading(each),
             format_duration(each.seconds) if each.seconds else "",
             *(_settings(each).get(key, "") for key in keys),
@@ -77,10 +79,10 @@ def _print_csv(ranking: Ranking) -> None:
     keys = list(dict.fromkeys(key for each in ranking.standings for key in _settings(each)))
     rows: list[list[object]] = [["rank", "trial", "label", "state", ranking.metric or "metric", "seconds", *keys]]
     for each in ranking.standings:
-        view, seconds = each.found.view, each.seconds and round(each.seconds, 1)
+        status, seconds = each.found.status, each.seconds and round(each.seconds, 1)
         settings = [_settings(each).get(key) for key in keys]
         value = each.not_finite or each.value
-        rows.append([each.rank, view["name"], view.get("label"), view["state"], value, seconds, *settings])
+        rows.append([each.rank, status["name"], status.get("label"), status["state"], value, seconds, *settings])
     csv.writer(sys.stdout, lineterminator="\n").writerows([_inert(cell) for cell in row] for row in rows)
 
 

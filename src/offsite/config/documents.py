@@ -48,8 +48,8 @@ def parse_toml(text: str, source: str) -> Table:
         except RecursionError:
             raise too_deep(source) from None
         except ValueError as error:
-            place = re.search(r"at line (\d+), column (\d+)", str(error))
-            row, column = (int(place[1]) - 1, int(place[2]) - 1) if place else (len(lines) - 1, len(lines[-1]))
+            endpoint = re.search(r"at line (\d+), column (\d+)", str(error))
+            row, column = (int(endpoint[1]) - 1, int(endpoint[2]) - 1) if endpoint else (len(lines) - 1, len(lines[-1]))
             repaired = _quote_value_at(lines[row], column)
             if repaired is None or repairs == MAX_REPAIRS or repairs * len(text) > MAX_REPARSED:
                 hint = "Put text in quotes (single ones if it holds a backslash), and give each key once."

@@ -64,7 +64,7 @@ def keep(attempt: Attempt, allocation: Allocation, on_record: Optional[Callable[
 def _keep(attempt: Attempt, allocation: Allocation, on_record: Optional[Callable[[], None]]) -> int:
     scheduler = scheduler_of(attempt.spec)
     processes.adopt_orphans()
-    meeting = rank_group.Meeting(attempt.spec, allocation)
+    meeting = rank_group.Rendezvous(attempt.spec, allocation)
     while True:
         owner = {"keeper": processes.identify(), "hosts": allocation.hosts, "job_id": allocation.job_id}
         ours = attempt.claim_start(
@@ -123,7 +123,7 @@ def _disappearance(attempt: Attempt) -> Optional[Json]:
         return None
 
 
-def _supervised(attempt: Attempt, allocation: Allocation, meeting: rank_group.Meeting) -> Json:
+def _supervised(attempt: Attempt, allocation: Allocation, meeting: rank_group.Rendezvous) -> Json:
     """Returns the end to record if the supervisor has written none."""
     stop = attempt.stop_requested()
     if stop:

@@ -16,7 +16,7 @@ from offsite.shared.records.run_folder import FORMAT, Attempt, RunFolder
 from offsite.shared.wire import Json
 
 
-class Gang:
+class RankGroup:
     """The supervisor's view of the other ranks. Here there are none."""
 
     alone = True
@@ -69,7 +69,7 @@ class Gang:
         return end
 
 
-class Meeting:
+class Rendezvous:
     """Rank 0's listening socket. The keeper holds it, so that it stays the same from one attempt to the next."""
 
     def __init__(self, spec: Json, allocation: Allocation) -> None:
@@ -107,9 +107,9 @@ class Meeting:
                 started.append(subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=notes, stderr=notes))
         return started
 
-    def join(self, attempt: Attempt, log: int) -> Gang:
+    def join(self, attempt: Attempt, log: int) -> RankGroup:
         if self.size == 1:
-            return Gang()
+            return RankGroup()
         from . import rendezvous
 
         return (

@@ -20,7 +20,7 @@ from offsite.shared import files, host
 from offsite.shared.records.run_folder import Attempt, RunFolder, make_end
 from offsite.shared.wire import Json
 
-from .rank_group import Gang, free_port
+from .rank_group import RankGroup, free_port
 
 BEAT_SECONDS = 1.0
 LONGEST_LINE = 2**20
@@ -80,7 +80,7 @@ class Peer:
         return messages
 
 
-class _Rank(Gang):
+class _Rank(RankGroup):
     alone = False
 
     def __init__(self, attempt: Attempt) -> None:

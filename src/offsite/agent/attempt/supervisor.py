@@ -35,7 +35,7 @@ RAISED = "The scheduler allows the job more time than was asked for, so its limi
 
 
 def supervise(
-    attempt: Attempt, allocation: Allocation, meeting: rank_group.Meeting, keeper_alive: int, to_keeper: int
+    attempt: Attempt, allocation: Allocation, meeting: rank_group.Rendezvous, keeper_alive: int, to_keeper: int
 ) -> None:
     processes.adopt_orphans()
     try:
@@ -54,7 +54,12 @@ def supervise(
 
 class _Watch:
     def __init__(
-        self, attempt: Attempt, allocation: Allocation, meeting: rank_group.Meeting, keeper_alive: int, to_keeper: int
+        self,
+        attempt: Attempt,
+        allocation: Allocation,
+        meeting: rank_group.Rendezvous,
+        keeper_alive: int,
+        to_keeper: int,
     ) -> None:
         self.attempt, self.allocation = attempt, allocation
         self.job: Json = attempt.spec["job"]

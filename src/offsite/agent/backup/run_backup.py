@@ -19,7 +19,7 @@ RECORDS, CODE, RESULTS = "records/", "code/", "results/"
 LEFT_OUT = ("secrets-", layout.RECORD, "summary.json", "reserve", ".")
 
 
-class Parcel(NamedTuple):
+class RunBackup(NamedTuple):
     manifest: Json
     source: Source
 
@@ -33,7 +33,7 @@ def all_runs(root: str) -> List[run_folder.RunFolder]:
     return [run for parent in parents for run in run_folder.folders_in(parent) if run.numbers()]
 
 
-def pack(run: run_folder.RunFolder, machine: Json, with_results: bool = True) -> Parcel:
+def pack(run: run_folder.RunFolder, machine: Json, with_results: bool = True) -> RunBackup:
     # Read first: if these records show an end, the files below are final.
     attempt = run.latest()
     ended, spec = attempt.end() is not None, attempt.spec
@@ -73,4 +73,4 @@ def pack(run: run_folder.RunFolder, machine: Json, with_results: bool = True) ->
     if not spec["rank"]:
         manifest["name"] = run.name  # it may have been set aside
     manifest.update(format=run_folder.FORMAT, machine=machine, attempt=attempt.number, ended=ended, records=texts)
-    return Parcel(manifest, Source(entries, locations.__getitem__, problems))
+    return RunBackup(manifest, Source(entries, locations.__getitem__, problems))

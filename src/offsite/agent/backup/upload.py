@@ -26,7 +26,7 @@ from offsite.shared.tree.source import LEADS_OUT, Source
 from offsite.shared.wire import Json
 
 from .rotation import cut_off, former_links, half_written, outstanding
-from .run_backup import RESULTS, Parcel, pack
+from .run_backup import RESULTS, RunBackup, pack
 
 NOTICE_BOARD = "offsite/runs"  # a guest attribute
 NOTICE_BOARD_BYTES = 2**18
@@ -80,7 +80,7 @@ class Uploader:
                     self._finished.append((run.path, top, run.identity()))
         require_all(problems, "the results")
 
-    def _save(self, run: run_folder.RunFolder, parcel: Parcel) -> Dict[str, str]:
+    def _save(self, run: run_folder.RunFolder, parcel: RunBackup) -> Dict[str, str]:
         manifest, source = dict(parcel.manifest), parcel.source
         stored = stored_manifest(self._bucket, manifest)
         if stored.get("attempt", 0) > manifest["attempt"]:
@@ -165,7 +165,7 @@ def read_notices(text: str) -> List[Json]:
     return list(json.loads(zlib.decompressobj().decompress(base64.b64decode(text), 2**26).decode()))
 
 
-def _with_logs(parcel: Parcel, tail: int) -> Json:
+def _with_logs(parcel: RunBackup, tail: int) -> Json:
     texts = dict(parcel.manifest["records"])
     for path, entry in parcel.source.entries.items():
         with open(parcel.source.locate(path), "rb") as log:

@@ -14,7 +14,7 @@ from offsite.shared.tools import find_tool
 from offsite.shared.wire import Json
 
 from . import USES_CONDA, USES_MODULES
-from .builder import Unavailable, Workshop, write_program
+from .builder import EnvironmentBuilder, Unavailable, write_program
 from .cache import digest
 
 CONDA_HOMES = [
@@ -80,11 +80,11 @@ class Step(NamedTuple):
     error: Type[OffsiteError] = OffsiteError
 
 
-def module_steps(shop: Workshop) -> List[Step]:
-    names = list(shop.keys["modules"])
-    if shop.keys["modules_file"]:
-        names += re.sub("#.*", "", shop.project.text(shop.keys["modules_file"], "`modules_file`")).split()
-    steps = [Step(LOG_IN)] if names or shop.keys["activate"] or re.search(USES_MODULES, _shell_text(shop)) else []
+def module_steps(builder: EnvironmentBuilder) -> List[Step]:
+    names = list(builder.keys["modules"])
+    if builder.keys["modules_file"]:
+        names += re.sub("#.*", "", builder.project.text(builder.keys["modules_file"], "`modules_file`")).split()
+    steps = [Step(LOG_IN)] if names or builder.keys["activate"] or re.search(USES_MODULES, _shell_text(builder)) else []
     if names:
         hint = "Unset `modules` for this target, or define `module` in your login profile."
         steps.append(Step(FIND_MODULES, "This host has no `module` command.", hint, "no_modules", Unavailable))
@@ -96,22 +96,22 @@ def module_steps(shop: Workshop) -> List[Step]:
     return steps
 
 
-def _shell_text(shop: Workshop) -> str:
-    command = shop.spec["command"]
-    return "\n".join([*shop.keys["activate"], command if isinstance(command, str) else ""])
+def _shell_text(builder: EnvironmentBuilder) -> str:
+    command = builder.spec["command"]
+    return "\n".join([*builder.keys["activate"], command if isinstance(command, str) else ""])
 
 
-def _located(shop: Workshop, path: str) -> str:
+def _located(builder: EnvironmentBuilder, path: str) -> str:
     """A relative path is looked for in the work folder, then in the home folder."""
-    in_work = os.path.normpath(os.path.join(shop.spec["work"], path))
+    in_work = os.path.normpath(os.path.join(builder.spec["work"], path))
     return in_work if path[0] not in "~$" and os.path.lexists(in_work) else paths.expand(path)
 
 
-def conda_steps(shop: Workshop, name: str) -> List[Step]:
+def conda_steps(builder: EnvironmentBuilder, name: str) -> List[Step]:
     fact = "There is no conda environment {} on this host.".format(name)
     hint = 'See `conda env list` there, or build one with requirements = "environment.yml".'
     if "/" in name:
-        return [Step(ENTER_PREFIX.format(quote(_located(shop, name))), fact, hint, "no_conda_env", Unavailable)]
+        return [Step(ENTER_PREFIX.format(quote(_located(builder, name))), fact, hint, "no_conda_env", Unavailable)]
     # A login profile is where a conda in an unusual place is set up, and the list of environments knows other condas'.
     find = "{{ {0}\n}} || {{ {1}\n{2}\n{0}\n}}".format(FIND_CONDA, LOG_IN, LEAVE_OTHERS)
     listed = "grep -m1 -x {} ~/.conda/environments.txt".format(quote(".*/" + name))
@@ -123,8 +123,8 @@ def conda_steps(shop: Workshop, name: str) -> List[Step]:
     ]
 
 
-def own_steps(shop: Workshop) -> List[Step]:
-    keys, text = shop.keys, _shell_text(shop)
+def own_steps(builder: EnvironmentBuilder) -> List[Step]:
+    keys, text = builder.keys, _shell_text(builder)
     steps = [Step(LEAVE_OTHERS)] if keys["conda"] or keys["venv"] or re.search(r"activate\b", text) else []
     if re.search(USES_CONDA, text):
         steps.append(Step(FIND_CONDA))
@@ -132,15 +132,15 @@ def own_steps(shop: Workshop) -> List[Step]:
         script = 'cd "$OFFSITE_PROJECT_DIR" && eval ' + quote(line)
         steps.append(Step(script, "An `activate` line failed: " + line, "Try it in a login shell on the host."))
     if keys["conda"]:
-        steps += conda_steps(shop, keys["conda"])
+        steps += conda_steps(builder, keys["conda"])
     if keys["venv"]:
-        venv = _located(shop, keys["venv"])
+        venv = _located(builder, keys["venv"])
         script = '[ -x {0}/bin/python ] && export VIRTUAL_ENV={0} PATH={0}/bin:"$PATH"'.format(quote(venv))
         hint = "Give its path on the host, or have one built with `requirements`."
         steps.append(Step(script, "There is no virtual environment at {}.".format(venv), hint, "no_venv", Unavailable))
     if keys["python"]:
         name = re.sub(r"^(?=\d)", "python", keys["python"])
-        name = _located(shop, name) if "/" in name else name
+        name = _located(builder, name) if "/" in name else name
         script = (
             'offsite_python=$(command -v {0} || PATH=$PATH:~/.local/bin uv python find {0}) && [ -x "$offsite_python" ]'
         )
@@ -150,7 +150,7 @@ def own_steps(shop: Workshop) -> List[Step]:
     return steps
 
 
-def activate(shop: Workshop, steps: List[Step]) -> Dict[str, str]:
+def activate(builder: EnvironmentBuilder, steps: List[Step]) -> Dict[str, str]:
     """Takes the steps, and returns what the shell found: `python`, and the `first` that was there before."""
     find_python = "$(command -v python3 || command -v python)"
     lines = ["exec 3>&1 1>&2", "offsite_python= offsite_first=" + find_python]
@@ -162,67 +162,67 @@ def activate(shop: Workshop, steps: List[Step]) -> Dict[str, str]:
         "printf '\\0' >&3; env -0 >&3",
     ]
     either_shell = 'command -v bash >/dev/null && exec bash -c "$0"; eval "$0"'
-    top = shop.top() if shop.keys["activate"] else "/"
-    reply = shop.run(["/bin/sh", "-c", either_shell, "\n".join(lines)], capture=True, OFFSITE_PROJECT_DIR=top)
+    top = builder.top() if builder.keys["activate"] else "/"
+    reply = builder.run(["/bin/sh", "-c", either_shell, "\n".join(lines)], capture=True, OFFSITE_PROJECT_DIR=top)
     taken, finished, listing = reply.stdout.partition("\0")
     if not finished:
         failed = steps[min(len(taken), len(steps)) - 1] if taken and steps else Step("")
-        if shop.container and not failed.fact:
-            raise shop.container.start_failure(reply)
+        if builder.container and not failed.fact:
+            raise builder.container.start_failure(reply)
         raise failed.error(failed.fact or "The login profile ended the shell.", reply.stderr, failed.hint, failed.code)
     after = {name: value for name, _, value in (item.partition("=") for item in listing.split("\0")) if name}
-    shop.env = {name: value for name, value in after.items() if not NOT_THE_JOBS.fullmatch(name)}
-    for name, value in shop.order.variables.items():
+    builder.env = {name: value for name, value in after.items() if not NOT_THE_JOBS.fullmatch(name)}
+    for name, value in builder.order.variables.items():
         # The job's own variables stand, unless a step has only added folders to one.
-        if ":{}:".format(value) not in ":{}:".format(shop.env.get(name)):
-            shop.env[name] = value
+        if ":{}:".format(value) not in ":{}:".format(builder.env.get(name)):
+            builder.env[name] = value
     # A profile or a module that sets the mask would put the job on GPUs that it was not given.
-    given = {} if shop.container else dict(shop.order.inherited, **shop.order.variables)
-    shop.env.update({name: given[name] for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER") if name in given})
+    given = {} if builder.container else dict(builder.order.inherited, **builder.order.variables)
+    builder.env.update({name: given[name] for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER") if name in given})
     return {"python": after.get("offsite_python", ""), "first": after.get("offsite_first", "")}
 
 
-def enter_existing(shop: Workshop) -> None:
-    keys, packages_before = shop.keys, shop.env.get("PYTHONPATH")
-    steps = ([] if shop.container else module_steps(shop)) + own_steps(shop)
+def enter_existing(builder: EnvironmentBuilder) -> None:
+    keys, packages_before = builder.keys, builder.env.get("PYTHONPATH")
+    steps = ([] if builder.container else module_steps(builder)) + own_steps(builder)
     found: Dict[str, str] = {}
 
     def first_time(_: str) -> Json:
-        found.update(activate(shop, steps))
+        found.update(activate(builder, steps))
         return {}
 
     if keys["activate"]:
         # Tools such as vsc-venv install at their first call, which runs that start together must not all make.
-        entry = shop.entry("activate", keys["activate"], shop.project.mentioned(keys["activate"]))
-        if shop.order.may_build:
-            shop.obtain(entry, "what `activate` sets up", first_time)
-    if not steps and not shop.container:  # a shell would have nothing to do
-        path = shop.env.get("PATH", os.defpath)
+        entry = builder.entry("activate", keys["activate"], builder.project.mentioned(keys["activate"]))
+        if builder.order.may_build:
+            builder.obtain(entry, "what `activate` sets up", first_time)
+    if not steps and not builder.container:  # a shell would have nothing to do
+        path = builder.env.get("PATH", os.defpath)
         found = dict.fromkeys(("python", "first"), find_tool("python3", path) or find_tool("python", path) or "")
-    found = found or activate(shop, steps)
-    shop.python = found["python"] or None
+    found = found or activate(builder, steps)
+    builder.python = found["python"] or None
     moved = found["python"] != found["first"] and not keys["python"]
-    given = keys["conda"] or keys["venv"] or shop.container
-    shop.layered = bool(given or moved or shop.env.get("PYTHONPATH") != packages_before)
-    real = os.path.realpath(shop.python) if shop.python and not shop.container else None
-    shop.inputs.append(
+    given = keys["conda"] or keys["venv"] or builder.container
+    builder.layered = bool(given or moved or builder.env.get("PYTHONPATH") != packages_before)
+    real = os.path.realpath(builder.python) if builder.python and not builder.container else None
+    builder.inputs.append(
         [
-            shop.python,
+            builder.python,
             real,
-            shop.layered,
-            shop.env.get("LOADEDMODULES") if keys["modules"] or keys["modules_file"] else None,
+            builder.layered,
+            builder.env.get("LOADEDMODULES") if keys["modules"] or keys["modules_file"] else None,
         ]
     )
-    if keys["python"] and shop.python:
-        _stand_in_front(shop, shop.python)
+    if keys["python"] and builder.python:
+        _stand_in_front(builder, builder.python)
 
 
-def _stand_in_front(shop: Workshop, python: str) -> None:
+def _stand_in_front(builder: EnvironmentBuilder, python: str) -> None:
     """Makes `python` and `python3` mean this interpreter. A link to it would lose its venv."""
     if os.path.dirname(python) not in ("/usr/bin", "/bin"):
-        shop.put_first("PATH", os.path.dirname(python))
-    folder = shop.shelf("python-" + digest(python))
+        builder.put_first("PATH", os.path.dirname(python))
+    folder = builder.shelf("python-" + digest(python))
     for program in (os.path.join(folder, name) for name in ("python", "python3")):
         if not os.access(program, os.X_OK):
             write_program(program, '#!/bin/sh\nexec {} "$@"\n'.format(quote(python)))
-    shop.put_first("PATH", folder)
+    builder.put_first("PATH", folder)

@@ -12,7 +12,7 @@ from offsite.shared.wire import Json
 
 from . import KEYS, Context, hardware, import_roots, needs_uv
 from .activation import activate, enter_existing, module_steps
-from .builder import Order, Unavailable, Workshop
+from .builder import EnvironmentBuilder, Order, Unavailable
 from .cache import cache_folder
 from .installers.venvs import LATE_PATH
 
@@ -42,47 +42,47 @@ def choices(spec: Json) -> List[Tuple[str, Json]]:
     ]
 
 
-def assemble(order: Order, keys: Json) -> Workshop:
-    shop = Workshop(order, keys)
+def assemble(order: Order, keys: Json) -> EnvironmentBuilder:
+    builder = EnvironmentBuilder(order, keys)
     if keys["image"] or keys["dockerfile"]:
         from .containers.container import Container
 
         if keys["modules"] or keys["modules_file"]:
-            activate(shop, module_steps(shop))
-        shop.container = Container(shop)
-        shop.env = shop.container.variables()
-    enter_existing(shop)
+            activate(builder, module_steps(builder))
+        builder.container = Container(builder)
+        builder.env = builder.container.variables()
+    enter_existing(builder)
     if needs_uv(order.spec):
         from .installers.uv import offer_to_command
 
-        offer_to_command(shop)
+        offer_to_command(builder)
     own: List[str] = []
     if keys["requirements"] or keys["setup"]:
         from .building import Build
 
-        own = Build(shop).apply()
-    _put_on_import_path(shop, import_roots(order.spec, [".", *own]))
-    shop.facts.update(python=shop.python)
-    return shop
+        own = Build(builder).apply()
+    _put_on_import_path(builder, import_roots(order.spec, [".", *own]))
+    builder.facts.update(python=builder.python)
+    return builder
 
 
-def _put_on_import_path(shop: Workshop, roots: List[str]) -> None:
+def _put_on_import_path(builder: EnvironmentBuilder, roots: List[str]) -> None:
     """A folder goes last if it would hide a package that was asked for, as src/evaluate.py would."""
     import pkgutil
 
     # Such lines may have installed an older copy of the project, which must not win.
-    taken = [] if shop.keys["setup"] or shop.keys["prepare"] else shop.taken_names
+    taken = [] if builder.keys["setup"] or builder.keys["prepare"] else builder.taken_names
     late = [root for root in roots if taken and any(each.name in taken for each in pkgutil.iter_modules([root]))]
-    shop.put_first("PYTHONPATH", *(root for root in roots if root not in late))
-    shop.env.update({LATE_PATH: ":".join(late)} if late else {})
+    builder.put_first("PYTHONPATH", *(root for root in roots if root not in late))
+    builder.env.update({LATE_PATH: ":".join(late)} if late else {})
 
 
-def first_that_works(order: Order, among: List[Tuple[str, Json]]) -> Workshop:
+def first_that_works(order: Order, among: List[Tuple[str, Json]]) -> EnvironmentBuilder:
     passed_over = []
     for name, keys in among:
         try:
             with _pinned(order, keys):
-                shop = assemble(order, keys)
+                builder = assemble(order, keys)
         except Unavailable as error:
             if not name:
                 raise
@@ -91,8 +91,8 @@ def first_that_works(order: Order, among: List[Tuple[str, Json]]) -> Workshop:
             )
             order.say("Not using environment " + passed_over[-1])
         else:
-            shop.facts.update(name=name or None)
-            return shop
+            builder.facts.update(name=name or None)
+            return builder
     hint = "Install one of the missing tools on the host, or add an environment that needs none."
     raise Unavailable(
         "None of the job's `environments` works on this host.", "\n".join(passed_over), hint, "no_environment"
@@ -122,21 +122,21 @@ def order_for(context: Context, variables: Dict[str, str], may_build: bool) -> O
     )
 
 
-def prepare(context: Context, variables: Dict[str, str]) -> Workshop:
-    shop = first_that_works(order_for(context, variables, may_build=True), choices(context.attempt.spec))
+def prepare(context: Context, variables: Dict[str, str]) -> EnvironmentBuilder:
+    builder = first_that_works(order_for(context, variables, may_build=True), choices(context.attempt.spec))
     spec = context.attempt.spec
-    if shop.keys["prepare"] and not (spec.get("leader_folder") or spec["gang"].get("shares_work")):  # rank 0 has
+    if builder.keys["prepare"] and not (spec.get("leader_folder") or spec["gang"].get("shares_work")):  # rank 0 has
         from .preparing import prepare_code
 
-        prepare_code(shop, context.attempt)
-    facts = shop.facts
-    parts = [facts["name"], "{image} under {tool}".format(**facts) if shop.container else None, facts["python"]]
+        prepare_code(builder, context.attempt)
+    facts = builder.facts
+    parts = [facts["name"], "{image} under {tool}".format(**facts) if builder.container else None, facts["python"]]
     context.attempt.note("Environment: " + (", ".join(filter(None, parts)) or "no Python"))
     context.attempt.update_status(environment=facts)
-    return shop
+    return builder
 
 
-def revisit(context: Context, variables: Dict[str, str]) -> Workshop:
+def revisit(context: Context, variables: Dict[str, str]) -> EnvironmentBuilder:
     """The choice that the attempt made, if it got that far."""
     facts = context.attempt.status().get("environment")
     among = [choice for choice in choices(context.attempt.spec) if (facts or {}).get("name") in (None, choice[0])]

@@ -69,7 +69,7 @@ class Order(NamedTuple):
     running: Optional[Json] = None  # for one who joins a job: the facts of its environment
 
 
-class Workshop(Environment):
+class EnvironmentBuilder(Environment):
     def __init__(self, order: Order, keys: Json) -> None:
         self.order, self.keys = order, keys
         self.spec, self.project = order.spec, order.project

@@ -9,7 +9,7 @@ from offsite.shared.records.run_folder import Attempt
 from offsite.shared.wire import Json
 
 from . import KEYS, tool_in
-from .builder import NotBuilt, NoTool, Workshop, require
+from .builder import EnvironmentBuilder, NotBuilt, NoTool, require
 from .cache import Entry
 from .installers import own_code, venvs
 from .installers.base import Installer, installer_for
@@ -18,85 +18,85 @@ from .installers.pip import Pip
 LIST_MODULES = "import pkgutil; print(*(name for _, name, _ in pkgutil.iter_modules()))"
 
 
-def run_lines(shop: Workshop, key: str, folder: str) -> None:
+def run_lines(builder: EnvironmentBuilder, key: str, folder: str) -> None:
     """The lines share one shell, which stops at the first failure."""
-    script = "\n".join("{ " + line + "\n} || exit" if "\n" not in line else line for line in shop.keys[key])
+    script = "\n".join("{ " + line + "\n} || exit" if "\n" not in line else line for line in builder.keys[key])
     either_shell = 'command -v bash >/dev/null && exec bash -ec "$0"; set -e; eval "$0"'
     hint = "Correct `{}`. The lines run in a shell at the project's top.".format(key)
-    require(shop.run(["/bin/sh", "-c", either_shell, script], folder), "A `{}` line failed.".format(key), hint)
+    require(builder.run(["/bin/sh", "-c", either_shell, script], folder), "A `{}` line failed.".format(key), hint)
 
 
 class Build:
-    def __init__(self, shop: Workshop) -> None:
-        self.shop, self.path = shop, shop.keys["requirements"]
+    def __init__(self, builder: EnvironmentBuilder) -> None:
+        self.builder, self.path = builder, builder.keys["requirements"]
         self.installer: Optional[Installer] = None
 
     def apply(self) -> List[str]:
         """Returns the folders of the project that hold its own packages."""
-        shop = self.shop
+        builder = self.builder
         try:
-            self.installer = installer_for(shop, self.path) if self.path else None
+            self.installer = installer_for(builder, self.path) if self.path else None
         except (ValueError, TypeError, AttributeError, KeyError) as error:  # a value of the wrong shape
             raise manifests.unreadable(self.path, error) from None
-        if shop.order.running is not None:
-            return self._join(shop.order.running)
-        python = shop.python
+        if builder.order.running is not None:
+            return self._join(builder.order.running)
+        python = builder.python
         if self.installer:
             self.installer.choose_python()
-        inputs = list(shop.inputs)
+        inputs = list(builder.inputs)
         try:
             return self._apply()
         except NoTool as error:
-            shop.inputs = inputs
+            builder.inputs = inputs
             self._pass_over(error)
-            shop.python = shop.python if self.installer else python
-            return self._apply() if self.installer or shop.keys["setup"] else []
+            builder.python = builder.python if self.installer else python
+            return self._apply() if self.installer or builder.keys["setup"] else []
 
     def _pass_over(self, error: NoTool) -> None:
         assert self.installer
-        called = tool_in(self.shop.spec["command"])
-        if called and not self.shop.container and not self.shop.find(called):
+        called = tool_in(self.builder.spec["command"])
+        if called and not self.builder.container and not self.builder.find(called):
             raise error  # the command itself could not start
-        if not self.shop.spec.get("guessed_requirements") and not self.installer.second_best():
+        if not self.builder.spec.get("guessed_requirements") and not self.installer.second_best():
             raise error
         self.installer = self.installer.second_best()
         self.path = self.installer.path if self.installer else None
         instead = "pip installs the dependencies under [project]" if self.installer else "the host is used as it is"
         notice = "{} Its files are passed over, and {}. {}".format(error.fact, instead, error.hint)
-        (self.shop.order.announce or self.shop.say)(notice)
-        self.shop.facts.update(passed_over=error.fact)
+        (self.builder.order.announce or self.builder.say)(notice)
+        self.builder.facts.update(passed_over=error.fact)
 
     def _apply(self) -> List[str]:
-        shop, setup, installer = self.shop, self.shop.keys["setup"], self.installer
+        builder, setup, installer = self.builder, self.builder.keys["setup"], self.installer
         inputs = [type(installer).__name__, installer.inputs()] if installer else None
-        entry = shop.entry("env", inputs, shop.keys["pip_args"], setup, shop.project.mentioned(setup))
+        entry = builder.entry("env", inputs, builder.keys["pip_args"], setup, builder.project.mentioned(setup))
         try:
             what = "the environment from " + (self.path or "`setup`")
-            built = self._from_first_release(entry) or shop.obtain_or_borrow(entry, what, self._make)
+            built = self._from_first_release(entry) or builder.obtain_or_borrow(entry, what, self._make)
         except NotBuilt:
             if installer:
                 installer.check()
             raise
         self._enter(built)
-        shop.facts.update(built=built["folder"])
-        shop.unaided = bool(installer and not (built.get("wheels") or built.get("offline")))
+        builder.facts.update(built=built["folder"])
+        builder.unaided = bool(installer and not (built.get("wheels") or built.get("offline")))
         if installer and built.get("editable"):
             own_code.provide(installer, built)
         return list(built.get("own", []))
 
     def _from_first_release(self, entry: Entry) -> Optional[Json]:
         """Release 0.1.0 named its builds otherwise. A run that has one keeps it, or its versions would change."""
-        shop, context = self.shop, self.shop.order.context
+        builder, context = self.builder, self.builder.order.context
         if not context or context.attempt.number == 1 or not isinstance(self.installer, Pip):
             return None
         last = Attempt(context.attempt.run, context.attempt.number - 1)
         folder = (last.status().get("environment") or {}).get("built")
-        if not folder or any(last.spec[field] != shop.spec[field] for field in ("snapshot", "place", "vars")):
+        if not folder or any(last.spec[field] != builder.spec[field] for field in ("snapshot", "place", "vars")):
             return None
         name = os.path.basename(os.path.dirname(folder))
-        is_same_job = all(last.spec["job"][key] == shop.spec["job"][key] for key in (*KEYS, "environments"))
+        is_same_job = all(last.spec["job"][key] == builder.spec["job"][key] for key in (*KEYS, "environments"))
         is_same_cpu = name.rpartition("-")[2] == entry.name.rpartition("-")[2]
-        built = shop.cached(Entry(shop.spec["scratch"], name)) if is_same_job and is_same_cpu else None
+        built = builder.cached(Entry(builder.spec["scratch"], name)) if is_same_job and is_same_cpu else None
         return dict(built, own=self.installer.own) if built and "own" not in built and built.get("packages") else None
 
     def _join(self, facts: Json) -> List[str]:
@@ -111,59 +111,59 @@ class Build:
             self.installer = self.installer.second_best()
         self._enter(dict(record, folder=folder))
         if facts.get("own_packages"):
-            own_code.enter(self.shop, facts["own_packages"])
+            own_code.enter(self.builder, facts["own_packages"])
         return list(record.get("own", self.installer.own if self.installer else []))
 
     def _make(self, folder: str) -> Json:
-        shop = self.shop
-        before = dict(shop.env), shop.python, shop.layered
+        builder = self.builder
+        before = dict(builder.env), builder.python, builder.layered
         built: Json = {"folder": folder}
         try:
-            code = shop.checkout(folder)
+            code = builder.checkout(folder)
             if self.installer:
                 built.update(self.installer.install(folder, code))
             if built.get("venv"):
                 venv = built["venv"]
-                for facts in filter(None, (manifests.package_facts(shop.project, own) for own in built["own"])):
+                for facts in filter(None, (manifests.package_facts(builder.project, own) for own in built["own"])):
                     venvs.register(venv, facts)
                 packages = os.path.relpath(venvs.site_packages(venv) or "", folder)
-                built.update(venv=os.path.relpath(venv, folder), packages=packages, layered=shop.layered)
+                built.update(venv=os.path.relpath(venv, folder), packages=packages, layered=builder.layered)
             if self.installer and not before[2]:  # a layer below may have a stale copy of the project
                 built["modules"] = self._modules(built.get("venv") or "conda", folder)
-            if shop.keys["setup"]:
+            if builder.keys["setup"]:
                 self._enter(built)
-                shop.env.update(indexes.host_settings(shop.env))
+                builder.env.update(indexes.host_settings(builder.env))
                 os.mkdir(os.path.join(folder, "bin"))
-                run_lines(shop, "setup", code)  # what they leave there may be in use: `pip install -e` of a clone
+                run_lines(builder, "setup", code)  # what they leave there may be in use: `pip install -e` of a clone
             elif not built.get("keeps_code"):
                 files.remove_tree(os.path.join(folder, "code"))
         finally:
-            shop.env, shop.python, shop.layered = before
+            builder.env, builder.python, builder.layered = before
         return built
 
     def _modules(self, prefix: str, folder: str) -> List[str]:
         prefix = os.path.join(folder, prefix)
         if not venvs.site_packages(prefix):
             return []
-        return self.shop.run([venvs.python_of(prefix), "-I", "-c", LIST_MODULES], capture=True).stdout.split()
+        return self.builder.run([venvs.python_of(prefix), "-I", "-c", LIST_MODULES], capture=True).stdout.split()
 
     def _enter(self, built: Json) -> None:
-        shop, folder = self.shop, built["folder"]
-        shop.taken_names = built.get("modules", [])
+        builder, folder = self.builder, built["folder"]
+        builder.taken_names = built.get("modules", [])
         if built.get("conda"):
             from .installers import conda
 
-            conda.enter(shop, folder)
+            conda.enter(builder, folder)
         if built.get("packages") and not built.get("keeps_code"):
             venv = os.path.join(folder, built.get("venv", "venv"))
-            shop.env.pop("PYTHONHOME", None)
-            shop.env["VIRTUAL_ENV"], shop.python = venv, venvs.python_of(venv)
-            shop.put_first("PATH", venv + "/bin")
+            builder.env.pop("PYTHONHOME", None)
+            builder.env["VIRTUAL_ENV"], builder.python = venv, venvs.python_of(venv)
+            builder.put_first("PATH", venv + "/bin")
             if built["layered"]:
                 # Programs of the layer below, such as an image's torchrun, start that layer's interpreter.
-                shop.put_first("PYTHONPATH", os.path.join(folder, built["packages"]))
+                builder.put_first("PYTHONPATH", os.path.join(folder, built["packages"]))
         if self.installer:
             self.installer.enter(built)
-        if shop.keys["setup"]:
-            shop.env["OFFSITE_ENV_DIR"] = folder
-            shop.put_first("PATH", folder + "/bin")
+        if builder.keys["setup"]:
+            builder.env["OFFSITE_ENV_DIR"] = folder
+            builder.put_first("PATH", folder + "/bin")

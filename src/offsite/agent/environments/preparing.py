@@ -13,7 +13,7 @@ from offsite.shared.tree.layout import PREPARED, Work, laid_out
 from offsite.shared.tree.receiver import matches
 from offsite.shared.wire import Json
 
-from .builder import Workshop
+from .builder import EnvironmentBuilder
 from .building import run_lines
 from .cache import digest
 
@@ -21,22 +21,22 @@ LINKED_FROM_BYTES = 8 * 2**20
 KEPT_DAYS = 3  # each edit of the code makes another
 
 
-def prepare_code(shop: Workshop, attempt: Attempt) -> None:
-    spec, work = shop.spec, shop.spec["work"]
-    inputs = (shop.keys["prepare"], spec["snapshot"], sorted((spec.get("data") or {}).values()))
-    entry = shop.entry("prepared", *inputs, spec["launch"] if spec["in_place"] else None)
+def prepare_code(builder: EnvironmentBuilder, attempt: Attempt) -> None:
+    spec, work = builder.spec, builder.spec["work"]
+    inputs = (builder.keys["prepare"], spec["snapshot"], sorted((spec.get("data") or {}).values()))
+    entry = builder.entry("prepared", *inputs, spec["launch"] if spec["in_place"] else None)
     what = "this code with `prepare`"
     if spec["in_place"]:
 
         def in_place(folder: str) -> Json:
-            run_lines(shop, "prepare", work)
+            run_lines(builder, "prepare", work)
             return {"days": KEPT_DAYS}
 
-        shop.obtain(entry, what, in_place)
+        builder.obtain(entry, what, in_place)
         return
     stamp = os.path.join(attempt.run.path, "prepared.json")
     has_it = (files.read_cache(stamp) or {}).get("as") == [entry.name, work]
-    products = _Products(shop, attempt)
+    products = _Products(builder, attempt)
     made_here: List[str] = []
 
     def make(folder: str) -> Json:
@@ -45,7 +45,7 @@ def prepare_code(shop: Workshop, attempt: Attempt) -> None:
         return {"days": KEPT_DAYS}
 
     # What an earlier build left here would be missing from the list of what this one made, so it is not kept.
-    built = shop.cached(entry) if attempt.number > 1 else shop.obtain(entry, what, make)
+    built = builder.cached(entry) if attempt.number > 1 else builder.obtain(entry, what, make)
     if built and not made_here:
         products.take(built["folder"], has_it)
     elif not built and not (has_it and products.are_there()):
@@ -60,11 +60,11 @@ class _Products:
     Where both want a path, the job's file stays as long as the code is the same. New code sets it aside.
     """
 
-    def __init__(self, shop: Workshop, attempt: Attempt) -> None:
-        self._shop, self._attempt = shop, attempt
-        self._work = Work(shop.spec["work"], attempt.note)
+    def __init__(self, builder: EnvironmentBuilder, attempt: Attempt) -> None:
+        self._shop, self._attempt = builder, attempt
+        self._work = Work(builder.spec["work"], attempt.note)
         self._record = os.path.join(attempt.run.path, PREPARED)
-        self._code = digest(shop.keys["prepare"], shop.spec["snapshot"])
+        self._code = digest(builder.keys["prepare"], builder.spec["snapshot"])
         self._laid = laid_out(attempt.run.path)
         earlier = files.read_cache(self._record) or {"code": None, "files": {}}
         self._same_code = earlier["code"] == self._code

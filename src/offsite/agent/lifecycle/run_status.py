@@ -5,7 +5,7 @@ import os
 from typing import Dict, List, Optional, Sequence, Tuple
 
 from offsite.agent.schedulers import scheduler_of
-from offsite.agent.schedulers.base import Sighting
+from offsite.agent.schedulers.base import JobObservation
 from offsite.shared import files, processes
 from offsite.shared.errors import OffsiteError, as_error
 from offsite.shared.records.run_folder import FORMAT, Attempt, RunFolder, make_end
@@ -23,27 +23,27 @@ def observe(runs: Sequence[RunFolder]) -> List[Json]:
             if attempt is None or attempt.end():
                 views[run.path] = summary or summarise(run)
             elif attempt.submission() is None and processes.is_alive(attempt.spec["launcher"]):
-                views[run.path] = view_of(attempt, Sighting(True, "Being submitted.", reason="submitting"))
+                views[run.path] = status_of(attempt, JobObservation(True, "Being submitted.", reason="submitting"))
             else:
                 live.setdefault((attempt.spec["scheduler"], attempt.spec["place"]["target"]), []).append(attempt)
         except (OffsiteError, KeyError, TypeError) as error:
             views[run.path] = _unreadable(run, error)
     for attempts in live.values():
         try:
-            sightings = scheduler_of(attempts[0].spec).observe(attempts)
+            observations = scheduler_of(attempts[0].spec).observe(attempts)
         except OffsiteError as error:
-            sightings = [Sighting(None, " ".join([error.fact, error.evidence]).strip())] * len(attempts)
-        for attempt, sighting in zip(attempts, sightings):
-            views[attempt.run.path] = _settled(attempt, sighting)
+            observations = [JobObservation(None, " ".join([error.fact, error.evidence]).strip())] * len(attempts)
+        for attempt, observation in zip(attempts, observations):
+            views[attempt.run.path] = _settled(attempt, observation)
     return [views[run.path] for run in runs]
 
 
-def view_of(attempt: Attempt, sighting: Optional[Sighting] = None) -> Json:
+def status_of(attempt: Attempt, observation: Optional[JobObservation] = None) -> Json:
     spec, run = attempt.spec, attempt.run
     started, status, end = attempt.started() or {}, attempt.status(), attempt.end()
     if end and end["next"]:
-        return view_of(run.latest())
-    sighting = sighting or Sighting(True)
+        return status_of(run.latest())
+    observation = observation or JobObservation(True)
     ran = "keeper" in started
     hosts = [place["host"] for place in spec["gang"].get("places", [spec["place"]])]
     view = {
@@ -52,25 +52,25 @@ def view_of(attempt: Attempt, sighting: Optional[Sighting] = None) -> Json:
         "project": spec["project"],
         "state": status.get("state", "preparing") if ran else "queued",
         "ended": end is not None,
-        "reason": None if ran else sighting.reason,
-        "message": sighting.message if not ran or sighting.alive is None else None,
+        "reason": None if ran else observation.reason,
+        "message": observation.message if not ran or observation.alive is None else None,
         "target": spec["place"]["target"],
         "host": spec["place"]["host"],
         "hosts": started.get("hosts") or hosts,
         "attempt": attempt.number,
         "exit_code": None,
         "gpu_ids": started.get("gpu_ids") if started.get("gpu_ids") is not None or not ran or spec["gpus"] else [],
-        "job_id": started.get("job_id") or sighting.job_id or status.get("job_id"),
+        "job_id": started.get("job_id") or observation.job_id or status.get("job_id"),
         "command_name": spec["command_name"],
         "tmux_name": None,
         "wandb_run_name": status.get("wandb_run_name") or _earlier_wandb_name(attempt),
-        "reachable": sighting.alive is not None or end is not None,
+        "reachable": observation.alive is not None or end is not None,
         "created_at": spec["run_created"],
         "launched_at": spec["created"],
         "started_at": status.get("running_at"),
         "ended_at": end and end["at"],
         "deadline": None if end else status.get("deadline"),
-        "estimated_start": None if ran or end else sighting.estimated_start,
+        "estimated_start": None if ran or end else observation.estimated_start,
         "last_attempt": spec["last_attempt"],
         "work_folder": spec["work"],
         "label": spec.get("label"),
@@ -91,25 +91,25 @@ def view_of(attempt: Attempt, sighting: Optional[Sighting] = None) -> Json:
     return view
 
 
-def _settled(attempt: Attempt, sighting: Sighting) -> Json:
+def _settled(attempt: Attempt, observation: JobObservation) -> Json:
     try:
-        if sighting.alive is False:
+        if observation.alive is False:
             from . import crashes
             from .ending import conclude_vanished
 
-            if sighting.job_id and not attempt.end():
-                attempt.update_status(job_id=sighting.job_id)
-            conclude_vanished(attempt, crashes.explain(attempt) or sighting.end)
-            return view_of(attempt.run.latest())
+            if observation.job_id and not attempt.end():
+                attempt.update_status(job_id=observation.job_id)
+            conclude_vanished(attempt, crashes.explain(attempt) or observation.end)
+            return status_of(attempt.run.latest())
     except OSError as error:
-        end = files.read_cache(attempt.file("outcome.json")) or sighting.end or make_end("lost", "lost")
+        end = files.read_cache(attempt.file("outcome.json")) or observation.end or make_end("lost", "lost")
         message = "{} Its end could not be recorded: {}".format(end["message"] or "", error).strip()
-        return dict(view_of(attempt), state=end["state"], reason=end["reason"], message=message, ended=True)
+        return dict(status_of(attempt), state=end["state"], reason=end["reason"], message=message, ended=True)
     except OffsiteError:
         raise
     except Exception as error:  # one run must not hide the host's others
-        return dict(view_of(attempt), state="failed", reason="internal", message=str(as_error(error)), ended=True)
-    return view_of(attempt, sighting)
+        return dict(status_of(attempt), state="failed", reason="internal", message=str(as_error(error)), ended=True)
+    return status_of(attempt, observation)
 
 
 def _summary(run: RunFolder) -> Optional[Json]:
@@ -124,7 +124,7 @@ def summarise(run: RunFolder) -> Json:
     """The view of an ended run, which is also cached so that listing thousands reads one file for each."""
     run.identity()  # refuses a newer format before anything is written
     top = run.top().number
-    view = view_of(run.latest())
+    view = status_of(run.latest())
     if view["ended"] and not view["_moved"]:
         with contextlib.suppress(OSError):
             files.replace_json(run.summary, {"format": FORMAT, "top": top, "view": view}, sync=False)

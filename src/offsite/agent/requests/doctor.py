@@ -103,7 +103,7 @@ def _gpus(name: str, target: Json) -> Iterator[Json]:
 
 
 def _containers(spec: Json, needed: bool, is_cluster: bool) -> Iterator[Json]:
-    from offsite.agent.environments.builder import Order, Workshop
+    from offsite.agent.environments.builder import EnvironmentBuilder, Order
     from offsite.agent.environments.containers.engines import choose_engine
 
     keys = dict(spec["job"], image="any")
@@ -116,7 +116,7 @@ def _containers(spec: Json, needed: bool, is_cluster: bool) -> Iterator[Json]:
             return
     order = Order(spec, None, dict(os.environ), {}, [], lambda _: None, "", False)  # type: ignore[arg-type]
     try:
-        yield finding("containers", "ok", choose_engine(Workshop(order, keys)).name)
+        yield finding("containers", "ok", choose_engine(EnvironmentBuilder(order, keys)).name)
     except OffsiteError as error:
         if not needed:
             cure = "No job needs it now. To use it, start its service and join the docker group, or use Podman."

@@ -38,8 +38,8 @@ def look_ahead(session: Session, draft: Json, secrets: Dict[str, str], wheels_se
         notices: List[str] = []
         order = order._replace(announce=session.send if builds else notices.append)
         try:
-            shop = assembly.first_that_works(order, assembly.choices(spec))
-            return {"self_sufficient": shop.unaided and not builds and not notices, "notices": notices}
+            builder = assembly.first_that_works(order, assembly.choices(spec))
+            return {"self_sufficient": builder.unaided and not builds and not notices, "notices": notices}
         except NoIndex as error:
             return {"wheels": error.wanted, "builds": builds} if error.wanted else {"error": encode_error(error)}
         except (NotBuilt, Unavailable):

@@ -90,7 +90,7 @@ def start(
     if not scheduler.queues_attempts:
         _await_start(made[0])
     return {
-        "views": [run_status.view_of(attempt) for attempt in made],
+        "views": [run_status.status_of(attempt) for attempt in made],
         "notices": notices,
         "leader": (made[0].started() or {}).get("leader"),
         "folder": made[0].run.path,

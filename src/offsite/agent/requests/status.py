@@ -138,7 +138,7 @@ class _Watcher:
         else:
             changed = [run for run in self.live if self.stamps[run.path] != _stamp(run)]
             self.stamps.update((run.path, _stamp(run)) for run in changed)
-            found = [(run, run_status.view_of(run.latest())) for run in changed]
+            found = [(run, run_status.status_of(run.latest())) for run in changed]
         fresh = [view for run, view in found if view != self.sent.get(run.path)]
         self.sent.update((run.path, view) for run, view in found)
         if fresh:

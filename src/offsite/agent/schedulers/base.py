@@ -18,7 +18,7 @@ class Offer(NamedTuple):
     waiting: int = 0  # runs ahead in its queue
 
 
-class Sighting(NamedTuple):
+class JobObservation(NamedTuple):
     """What the scheduler knows of an attempt that has no recorded end."""
 
     alive: Optional[bool]  # False only on proof that it is gone; None if the scheduler did not answer
@@ -110,7 +110,7 @@ class Scheduler(abc.ABC):
         """
 
     @abc.abstractmethod
-    def observe(self, attempts: Sequence[Attempt]) -> List[Sighting]:
+    def observe(self, attempts: Sequence[Attempt]) -> List[JobObservation]:
         """One query for all. An attempt with no submission has a launcher that died, perhaps after submitting."""
 
     @abc.abstractmethod

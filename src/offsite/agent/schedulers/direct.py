@@ -12,7 +12,7 @@ from offsite.shared.errors import BusyError, OffsiteError
 from offsite.shared.records.run_folder import Attempt, make_end
 from offsite.shared.wire import Json
 
-from .base import Allocation, Offer, Scheduler, Sighting
+from .base import Allocation, JobObservation, Offer, Scheduler
 
 if TYPE_CHECKING:
     import socket
@@ -113,7 +113,7 @@ class Direct(Scheduler):
                 return ["This looks like a login node of {}, so keep the job small.".format(cluster.name)]
         return []
 
-    def observe(self, attempts: Sequence[Attempt]) -> List[Sighting]:
+    def observe(self, attempts: Sequence[Attempt]) -> List[JobObservation]:
         return [self._sight(attempt) for attempt in attempts]
 
     def interrupt(self, attempts: Sequence[Attempt]) -> None:
@@ -199,7 +199,7 @@ class Direct(Scheduler):
         claims.release(sockets)
         return None
 
-    def _sight(self, attempt: Attempt) -> Sighting:
+    def _sight(self, attempt: Attempt) -> JobObservation:
         started, status = attempt.started(), attempt.status()
         if started:
             owners = [started.get("keeper"), status.get("supervisor")]
@@ -210,17 +210,17 @@ class Direct(Scheduler):
         known = [owner for owner in owners if owner] or [attempt.spec["launcher"]]
         alive = [processes.is_alive(owner) for owner in known]
         if None in alive:
-            return Sighting(None, "It was started on another machine, {}.".format(known[0]["machine"].split()[0]))
+            return JobObservation(None, "It was started on another machine, {}.".format(known[0]["machine"].split()[0]))
         if any(alive) and any(owners):
             if started:
-                return Sighting(True)
-            return Sighting(True, status.get("message") or "Waiting for its turn.", reason="waiting_for_gpus")
+                return JobObservation(True)
+            return JobObservation(True, status.get("message") or "Waiting for its turn.", reason="waiting_for_gpus")
         if attempt.started() != started:
-            return Sighting(True)  # it changed hands while we looked
+            return JobObservation(True)  # it changed hands while we looked
         if known[0]["boot"] != host.boot():
-            return Sighting(False, end=make_end("lost", "rebooted", "The host restarted while the run was live."))
+            return JobObservation(False, end=make_end("lost", "rebooted", "The host restarted while the run was live."))
         message = "offsite's processes on the host were killed, as a logout does where KillUserProcesses is set."
-        return Sighting(False, end=make_end("lost", "supervisor_killed", message))
+        return JobObservation(False, end=make_end("lost", "supervisor_killed", message))
 
 
 def _offer(cards: List[Json], job: Json, request: Json) -> Offer:

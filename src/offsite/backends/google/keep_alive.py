@@ -4,18 +4,18 @@ import contextlib
 import threading
 
 from offsite.channel.connection import Channel
-from offsite.channel.endpoint import Place
+from offsite.channel.endpoint import Endpoint
 from offsite.shared.errors import OffsiteError
 
 from .agent.machine_monitor import HOLD_SECONDS
 
 
-class Hold:
+class KeepAlive:
     """Has a channel of its own, since the usual one may be busy for hours. It ends with the process, or on release."""
 
-    def __init__(self, place: Place) -> None:
-        self.place = place
-        self.channel = Channel(place)
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self.channel = Channel(endpoint)
         self._released = threading.Event()
 
     def keep_up(self) -> None:
@@ -30,5 +30,5 @@ class Hold:
         while not self._released.wait(HOLD_SECONDS / 4):
             with contextlib.suppress(OffsiteError):
                 if self.channel.closed:
-                    self.channel = Channel(self.place)
+                    self.channel = Channel(self.endpoint)
                 self.channel.call("cloud.hold")

@@ -49,10 +49,10 @@ class Owned(NamedTuple):
     def start(self, reporter: Reporter) -> "Owned":
         provider = self.provider
         was_opaque = provider.saved.is_opaque(self.machine)
-        machine, _ = provider.machines.attend(self.machine, reporter)
+        machine, _ = provider.machines.follow_launch(self.machine, reporter)
         if was_opaque:  # no later command could find its runs
-            views = provider.machines.ask(machine, "cloud.runs")[0]
-            own = [view for view in views if view.get("ended") and view["project"] == provider.project]
+            statuses = provider.machines.ask(machine, "cloud.runs")[0]
+            own = [status for status in statuses if status.get("ended") and status["project"] == provider.project]
             provider.saved.copy_all(machine, own, reporter)
         if not machine.terms.keep:
             reporter.note(f"{machine.name} is not a kept machine, so it stops again unless `offsite pull` needs it.")
@@ -139,7 +139,7 @@ def create(workspace: "Workspace", provider: GoogleProvider, order: Order, repor
         raise UsageError(f"There already is a machine called {order.name}.", "", "Choose another name.", "name_taken")
     workspace.remember(provider)
     try:
-        machine, _ = provider.machines.attend(provider.create(order, reporter), reporter)
+        machine, _ = provider.machines.follow_launch(provider.create(order, reporter), reporter)
     except BaseException:
         provider.withdraw(order, reporter)
         raise

@@ -10,7 +10,7 @@ from msgspec import Struct
 from offsite.config.folders import user_folder
 from offsite.shared import files, processes
 
-from .machine import Terms, Worker
+from .machine import MachineSettings, Worker
 
 
 class Entry(Struct, kw_only=True):
@@ -18,7 +18,7 @@ class Entry(Struct, kw_only=True):
     kind: str
     project: str
     zone: str
-    terms: Terms
+    terms: MachineSettings
     written: float
     seen: str | None = None  # its last state; once Google has shown it, its absence means that it is gone
     login: str = ""  # empty until keys have been exchanged

@@ -26,7 +26,7 @@ LOGIN = "offsite"
 HOURS_A_MONTH = 730
 
 
-class Terms(Struct, frozen=True, kw_only=True):
+class MachineSettings(Struct, frozen=True, kw_only=True):
     """What a machine was made for. It carries them in its metadata, so any laptop can read them."""
 
     id: str = ""
@@ -65,7 +65,7 @@ class Machine(Struct, kw_only=True):
     zone: str
     state: State
     status: str  # Google's own word
-    terms: Terms
+    terms: MachineSettings
     owner: str
     started: float
     stopped: float | None = None
@@ -155,11 +155,11 @@ def closed_zone(zone: str, error: ApiError) -> ZoneRefused:
     return ZoneRefused(fact, error.message, "Check `zones` and `gcp_project`.", "not_offered")
 
 
-def read_terms(text: str | None, labels: dict[str, str]) -> Terms:
+def read_terms(text: str | None, labels: dict[str, str]) -> MachineSettings:
     try:
-        return msgspec.json.decode(text or "", type=Terms)
+        return msgspec.json.decode(text or "", type=MachineSettings)
     except msgspec.DecodeError:
-        return Terms(id=labels.get(ID_LABEL, ""), keep=True)  # unknown terms never lead to a deletion
+        return MachineSettings(id=labels.get(ID_LABEL, ""), keep=True)  # unknown terms never lead to a deletion
 
 
 def timestamp(text: str | None) -> float | None:

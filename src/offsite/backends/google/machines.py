@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from offsite.channel.connection import open_channel
-from offsite.channel.endpoint import Place
+from offsite.channel.endpoint import Endpoint
 from offsite.channel.parallel import all_of, in_parallel
 from offsite.channel.reporter import Reporter
 from offsite.config.keys import Target
@@ -20,9 +20,9 @@ from .agent.bucket import Bucket
 from .agent.pod import reports_folder
 from .agent.rest import ApiError, Rest
 from .compute.machine_request import Order, owner, project_of, zones_of, zones_to_try
-from .keep_alive import Hold
+from .keep_alive import KeepAlive
 from .ledger import Entry
-from .machine import Fleet, Machine, Terms, ZoneRefused, polls, region
+from .machine import Fleet, Machine, MachineSettings, ZoneRefused, polls, region
 
 BOOT_SECONDS = 20 * 60
 PUBLISH_SECONDS = 5  # for a machine to publish a host key that it has begun to use
@@ -31,7 +31,7 @@ IN_FLIGHT_SECONDS = 3600  # for how long a create request that got no answer may
 Result = TypeVar("Result")
 
 # By machine id. They belong to the process, because providers come and go within one command.
-_holds: dict[str, list[Hold]] = {}
+_holds: dict[str, list[KeepAlive]] = {}
 
 
 @functools.cache
@@ -169,25 +169,25 @@ class Machines:
             elif not entry.seen:
                 reporter.note(f"{entry.name} was asked for, and may still appear. `offsite clean` would delete it.")
 
-    def places(self, machine: Machine) -> list[Place]:
+    def endpoints(self, machine: Machine) -> list[Endpoint]:
         """One for each worker; none unless it runs and has published its host keys."""
         entry = self.entry(machine)
         if machine.state != "running" or not ssh_access.introduce(
             self.rest, self.fleet_in(machine.project), machine, entry
         ):
             return []
-        return self.last_places(entry)
+        return self.last_endpoints(entry)
 
-    def checked_places(self, machine: Machine) -> list[Place]:
+    def checked_endpoints(self, machine: Machine) -> list[Endpoint]:
         """As `places`, for a caller that connects by itself: a changed host key has been looked up."""
         self.ask(machine, "status.hello")
-        return self.places(machine)
+        return self.endpoints(machine)
 
-    def last_places(self, entry: Entry) -> list[Place]:
+    def last_endpoints(self, entry: Entry) -> list[Endpoint]:
         """Without asking Google."""
         target = self.target
         return [
-            Place(
+            Endpoint(
                 target=target.name,
                 kind=target.kind,
                 host=worker_name(entry.name, worker),
@@ -199,15 +199,15 @@ class Machines:
             for worker in range(len(entry.workers) if entry.login and entry.seen in ("starting", "running") else 0)
         ]
 
-    def hold(self, machine: Machine, anew: bool = False) -> list[Place]:
+    def hold(self, machine: Machine, anew: bool = False) -> list[Endpoint]:
         """Gives each worker a caretaker, and keeps them up while this process lives. Raises if it cannot yet."""
-        places = self.places(machine)
-        if not places:
+        endpoints = self.endpoints(machine)
+        if not endpoints:
             raise UnreachableError(f"{machine.name} has not published its host keys.", f"It is {machine.status}.")
         if machine.terms.id in _holds and not anew:
-            return places
-        self.with_current_keys(machine, lambda: self._tend(machine, places))
-        return places
+            return endpoints
+        self.with_current_keys(machine, lambda: self._tend(machine, endpoints))
+        return endpoints
 
     def with_current_keys(self, machine: Machine, connect: Callable[[], Result]) -> Result:
         """Where ssh meets another host key, Google is asked again. It stays the only source of trust."""
@@ -225,8 +225,8 @@ class Machines:
                     raise
                 ssh_access.renew_host_keys(self.fleet_in(machine.project), machine, self.entry(machine))
 
-    def _tend(self, machine: Machine, places: list[Place]) -> None:
-        holds = [Hold(place) for place in places]
+    def _tend(self, machine: Machine, endpoints: list[Endpoint]) -> None:
+        holds = [KeepAlive(endpoint) for endpoint in endpoints]
 
         def tend(worker: int) -> None:
             channel = holds[worker].channel
@@ -234,7 +234,7 @@ class Machines:
                 raise UnreachableError(f"{machine.name} is shutting down.", code="closing")
 
         try:
-            all_of(tend, range(len(places)))
+            all_of(tend, range(len(endpoints)))
         except BaseException:
             for hold in holds:
                 hold.release()
@@ -243,7 +243,9 @@ class Machines:
         for hold in _holds.setdefault(machine.terms.id, holds):
             hold.keep_up()
 
-    def attend(self, machine: Machine, reporter: Reporter, for_job: bool = True) -> tuple[Machine, list[Place]]:
+    def follow_launch(
+        self, machine: Machine, reporter: Reporter, for_job: bool = True
+    ) -> tuple[Machine, list[Endpoint]]:
         """`hold`, through a boot and its restarts. A stopped machine is started."""
         entry, said, started = self.entry(machine), "", False
         for waited in polls():
@@ -259,12 +261,12 @@ class Machines:
                 raise _gone(machine.name, machine.status)
             else:
                 try:
-                    places = self.hold(machine, anew=True)  # after a restart it needs a new caretaker
-                    for place in places if started else ():
-                        open_channel(place).close()  # it may date from before the stop
+                    endpoints = self.hold(machine, anew=True)  # after a restart it needs a new caretaker
+                    for endpoint in endpoints if started else ():
+                        open_channel(endpoint).close()  # it may date from before the stop
                     reasons = self.ask(machine, "cloud.waiting_for", gpus=machine.terms.gpus) if for_job else []
                     if not any(reasons):
-                        return machine, places
+                        return machine, endpoints
                     raise UnreachableError(f"{machine.name} is waiting for {next(filter(None, reasons))}")
                 except UnreachableError as error:
                     if error.code in (*ssh_access.WRONG_HOST_KEY, "no_python") or waited > BOOT_SECONDS:
@@ -294,13 +296,13 @@ class Machines:
 
     def ask(self, machine: Machine, op: str, **args: object) -> list[Any]:
         """Each worker's answer. The first error is raised, with the worker's name."""
-        return self.with_current_keys(machine, lambda: self._ask(self.places(machine), op, args))
+        return self.with_current_keys(machine, lambda: self._ask(self.endpoints(machine), op, args))
 
-    def _ask(self, places: list[Place], op: str, args: Json) -> list[Any]:
-        answers = in_parallel(lambda place: open_channel(place).call(op, **args), places)
-        for place, answer in zip(places, answers, strict=True):
+    def _ask(self, endpoints: list[Endpoint], op: str, args: Json) -> list[Any]:
+        answers = in_parallel(lambda endpoint: open_channel(endpoint).call(op, **args), endpoints)
+        for endpoint, answer in zip(endpoints, answers, strict=True):
             if isinstance(answer, OffsiteError):
-                answer.fact = answer.fact if place.host in answer.fact else f"{place.host}: {answer.fact}"
+                answer.fact = answer.fact if endpoint.host in answer.fact else f"{endpoint.host}: {answer.fact}"
                 raise answer
         return answers
 
@@ -369,7 +371,7 @@ class Machines:
             "storage": gcloud.endpoint("storage"),
         }
 
-    def _intent(self, name: str, project: str, zone: str, terms: Terms) -> Entry:
+    def _intent(self, name: str, project: str, zone: str, terms: MachineSettings) -> Entry:
         return Entry(name=name, kind=self.target.kind, project=project, zone=zone, terms=terms, written=time.time())
 
     def own(self, entry: Entry) -> Machine | None:

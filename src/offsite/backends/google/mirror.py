@@ -16,7 +16,7 @@ from pathlib import Path
 from offsite.agent.backup.run_backup import RECORDS
 from offsite.agent.backup.upload import files_folder, manifests_folder, object_name, stored_manifest
 from offsite.channel.connection import Channel
-from offsite.channel.endpoint import Place
+from offsite.channel.endpoint import Endpoint
 from offsite.channel.reporter import Reporter
 from offsite.channel.transfer import RemoteSource, transfer
 from offsite.shared import files
@@ -38,19 +38,19 @@ ONE_FOLDER = re.compile(r"[^/\\\0.][^/\\\0]*")
 class Mirror:
     """A manifest with a `generation` is the bucket's. Any other came straight from the machine."""
 
-    def __init__(self, place: Place, project: str, rest: Rest) -> None:
-        self.place = place
+    def __init__(self, endpoint: Endpoint, project: str, rest: Rest) -> None:
+        self.endpoint = endpoint
         self._rest = rest
         self._project = project
-        self._files = Path(place.root, "files")
-        self._archives = Path(place.root, "archives.json")
+        self._files = Path(endpoint.root, "files")
+        self._archives = Path(endpoint.root, "archives.json")
 
     def archives(self) -> list[str]:
         """Each bucket that a launch from here has used, since `archive` can change."""
         return list((files.read_cache(str(self._archives)) or {}).get("urls", []))
 
     def remember(self, archive: str | None) -> None:
-        files.make_private_folder(self.place.root)
+        files.make_private_folder(self.endpoint.root)
         if archive and archive not in self.archives():
             files.replace_json(str(self._archives), {"urls": [*self.archives(), archive]})
 
@@ -82,7 +82,7 @@ class Mirror:
         bucket, folder = bucket_at(archive, self._rest), manifests_folder(self._project)
         known = {self.folder(m).name + ".json": m for m in self.manifests() if m.get("bucket") == archive}
         blobs = bucket.list(folder)
-        files.make_private_folder(self.place.root)
+        files.make_private_folder(self.endpoint.root)
 
         def take(name: str) -> Json | None:
             generation = blobs[name].generation
@@ -90,7 +90,7 @@ class Mirror:
             try:
                 manifest: Json = {**json.loads(text or b""), "generation": generation, "bucket": archive}
                 machine = manifest["machine"]
-                if machine["id"] in running or machine["target"] != self.place.target or not self.is_news(manifest):
+                if machine["id"] in running or machine["target"] != self.endpoint.target or not self.is_news(manifest):
                     return None
                 if not manifest["ended"]:
                     if not is_off(machine):
@@ -113,7 +113,7 @@ class Mirror:
         source = RemoteSource(channel, "cloud.list_parcel", run=ref, machine=machine)
         manifest = {**source.facts["manifest"], "machine": machine, "complete": True}
         home = str(self.folder(manifest))
-        files.make_private_folder(self.place.root)
+        files.make_private_folder(self.endpoint.root)
         _prune(home, source.entries, "")
         require_all(transfer(source, Receiver(home), reporter, ref["name"]).problems, "the results")
         self.adopt(manifest)
@@ -200,8 +200,8 @@ class Mirror:
 
     def _usual_folder(self, manifest: Json) -> run_folder.RunFolder:
         if manifest["rank"]:
-            return run_folder.rank_of(self.place.root, self._project, manifest["id"], manifest["rank"])
-        return run_folder.run_named(self.place.root, self._project, manifest["name"])
+            return run_folder.rank_of(self.endpoint.root, self._project, manifest["id"], manifest["rank"])
+        return run_folder.run_named(self.endpoint.root, self._project, manifest["name"])
 
     def _run(self, manifest: Json) -> run_folder.RunFolder | None:
         """Under its name, or set aside."""
@@ -218,7 +218,9 @@ class Mirror:
         if theirs and theirs["id"] != ours["id"]:
             earlier, identity = (other, theirs) if theirs["created"] < ours["created"] else (draft, ours)
             name, slash, trial = other.name.partition("/")
-            aside = run_folder.run_named(self.place.root, self._project, f"{name}~{identity['id'][:6]}{slash}{trial}")
+            aside = run_folder.run_named(
+                self.endpoint.root, self._project, f"{name}~{identity['id'][:6]}{slash}{trial}"
+            )
             run_folder.rename_if_free(earlier.path, aside.path, sync=False)
         if os.path.isdir(draft.path):
             run_folder.rename_if_free(draft.path, path, sync=False)
@@ -239,10 +241,15 @@ class Mirror:
 
         spec.update(output=within(spec["output"], "outputs"), cwd=within(spec["cwd"], ""), store=str(home / "code"))
         spec.update(
-            work=work, root=self.place.root, scratch=self.place.root, archive=None, in_place=False, fixed_output=False
+            work=work,
+            root=self.endpoint.root,
+            scratch=self.endpoint.root,
+            archive=None,
+            in_place=False,
+            fixed_output=False,
         )
         if (spec.get("gang") or {}).get("places"):
-            spec["gang"]["places"] = [self.place.describe() for _ in spec["gang"]["places"]]
+            spec["gang"]["places"] = [self.endpoint.describe() for _ in spec["gang"]["places"]]
         return json.dumps(spec)
 
     def _download(self, manifest: Json, prefix: str, reporter: Reporter) -> None:

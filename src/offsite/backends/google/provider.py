@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 import msgspec
 
 from offsite.backends.provider import Provider
-from offsite.channel.endpoint import Place
+from offsite.channel.endpoint import Endpoint
 from offsite.channel.reporter import Reporter
 from offsite.config.keys import Job, Target
-from offsite.operations.runs.find import Found, runs_named
+from offsite.operations.runs.find import LocatedRun, runs_named
 from offsite.shared.errors import OffsiteError, UsageError, as_error
 from offsite.shared.wire import Json
 
@@ -20,7 +20,7 @@ from . import ledger
 from .agent.machine_monitor import upload_margin
 from .agent.rest import Rest
 from .compute.machine_request import Order, bucket_url, check_name, machine_name, zones_to_try
-from .machine import Fleet, Machine, Terms
+from .machine import Fleet, Machine, MachineSettings
 from .machines import Machines, bucket_at, session, worker_name
 from .retention import retention_warnings
 from .saved_runs import SavedRuns
@@ -82,7 +82,7 @@ class GoogleProvider(Provider, abc.ABC):
             return (self._order or self.order(self._asked, runs)).lines
         return [f"{job.vm} ({terms.shape}), kept" + (f", ${terms.hourly:.2f} an hour" if terms.hourly else "")]
 
-    def acquire(self, job: Job, launch: str, names: Sequence[str], reporter: Reporter) -> list[Place]:
+    def acquire(self, job: Job, launch: str, names: Sequence[str], reporter: Reporter) -> list[Endpoint]:
         machine = self.machines.named(job.vm) if job.vm else None
         if machine and not (machine.terms.keep and machine.terms.target == self.target.name):
             hint = f"Use --on {machine.terms.target}." if machine.terms.keep else "Make one with `offsite vm create`."
@@ -98,10 +98,10 @@ class GoogleProvider(Provider, abc.ABC):
             machine = self.create(self._order, reporter)
         self._machine = machine
         self.saved.mirror.remember(machine.terms.archive)
-        self._machine, places = self.machines.attend(machine, reporter)
+        self._machine, endpoints = self.machines.follow_launch(machine, reporter)
         self.equip(job, self._machine, reporter)
         self.machines.entry(machine).hand_over()
-        return places
+        return endpoints
 
     def create(self, order: Order, reporter: Reporter) -> Machine:
         """A dead TPU keeps its quota, so those go first."""
@@ -111,7 +111,7 @@ class GoogleProvider(Provider, abc.ABC):
                 self.machines.delete(machine, reporter)
         return self.machines.make(order, reporter)
 
-    def launched(self, launch: str, runs: Sequence[Found], reporter: Reporter) -> None:
+    def launched(self, launch: str, runs: Sequence[LocatedRun], reporter: Reporter) -> None:
         assert self._machine
         with contextlib.suppress(OffsiteError):
             runs[0].channel.call("cloud.visit")
@@ -140,91 +140,91 @@ class GoogleProvider(Provider, abc.ABC):
 
     # Reading.
 
-    def places(self) -> list[Place]:
+    def endpoints(self) -> list[Endpoint]:
         try:
-            places = SavedRuns(self._impatient, self.project).places()
+            endpoints = SavedRuns(self._impatient, self.project).endpoints()
             self.trouble = None
-            return places
+            return endpoints
         except (OffsiteError, OSError) as error:
             self.trouble = as_error(error)
             self.trouble.fact += f" {self.trouble.hint}"  # a listing prints no hints
-            return self.saved.last_places()
+            return self.saved.last_endpoints()
 
-    def refine(self, place: Place, view: Json) -> Json:
-        if place.ssh:
-            entry = self.machines.entry_named(view["host"])
+    def add_cloud_status(self, endpoint: Endpoint, status: Json) -> Json:
+        if endpoint.ssh:
+            entry = self.machines.entry_named(status["host"])
             facts = entry and self.machines.facts(entry)
         else:
-            facts = (self.saved.mirror.manifest(str(view["id"])) or {}).get("machine")
-            view["hosts"] = [worker_name(view["host"], worker) for worker in range(len(view["hosts"] or []))]
+            facts = (self.saved.mirror.manifest(str(status["id"])) or {}).get("machine")
+            status["hosts"] = [worker_name(status["host"], worker) for worker in range(len(status["hosts"] or []))]
             if facts and facts["archive"]:
-                view["upload_complete"] = self.saved.mirror.is_whole(str(view["id"]))
+                status["upload_complete"] = self.saved.mirror.is_whole(str(status["id"]))
         if not facts:
-            return view
+            return status
         # A kept machine's other hours are not this run's.
-        since = (view["started_at"] or view["created_at"]) if facts["keep"] else facts["started"]
-        terms = Terms(hourly=facts["hourly"], disk_monthly=facts["disk_monthly"])
-        cost = terms.cost((view["ended_at"] or time.time()) - (since or facts["started"]))
+        since = (status["started_at"] or status["created_at"]) if facts["keep"] else facts["started"]
+        terms = MachineSettings(hourly=facts["hourly"], disk_monthly=facts["disk_monthly"])
+        cost = terms.cost((status["ended_at"] or time.time()) - (since or facts["started"]))
         return {
-            **view,
+            **status,
             "zone": facts["zone"],
             "machine_type": facts["shape"],
             "price_per_hour": facts["hourly"],
             "cost": cost,
         }
 
-    def reach(self, found: Found, reporter: Reporter) -> Found:
-        if found.place.ssh and not found.view["ended"]:
+    def make_readable(self, found: LocatedRun, reporter: Reporter) -> LocatedRun:
+        if found.endpoint.ssh and not found.status["ended"]:
             return found  # nobody would settle it, so it must not be held
-        run_id, machine = found.view["id"], self._machine_of(found)
-        was_there = bool(machine or found.place.ssh)
+        run_id, machine = found.status["id"], self._machine_of(found)
+        was_there = bool(machine or found.endpoint.ssh)
         machine = machine and self.saved.hold_or_outlast(machine)
         if was_there and not (machine and machine.state == "running"):
-            self.saved.places()  # takes in what it saved last
-        if machine and machine.state == "stopped" and not self.saved.has_whole(run_id, found.view["attempt"]):
-            machine, _ = self.machines.attend(machine, reporter, for_job=False)
+            self.saved.endpoints()  # takes in what it saved last
+        if machine and machine.state == "stopped" and not self.saved.has_whole(run_id, found.status["attempt"]):
+            machine, _ = self.machines.follow_launch(machine, reporter, for_job=False)
         if machine and machine.state == "running":
-            views = self.machines.ask(machine, "cloud.runs")[0]
-            if machine.terms.keep or machine.terms.archive or not all(view.get("ended") for view in views):
-                return self._at(self.machines.places(machine)[0], found)
+            statuses = self.machines.ask(machine, "cloud.runs")[0]
+            if machine.terms.keep or machine.terms.archive or not all(status.get("ended") for status in statuses):
+                return self._at(self.machines.endpoints(machine)[0], found)
             try:
-                self.saved.copy_all(machine, views, reporter)  # it is about to go, so fetch once, for good
+                self.saved.copy_all(machine, statuses, reporter)  # it is about to go, so fetch once, for good
             except OffsiteError as error:
                 if error.code != "incomplete":
                     raise
-                return self._at(self.machines.places(machine)[0], found)  # for what can be had
+                return self._at(self.machines.endpoints(machine)[0], found)  # for what can be had
         self.saved.mirror.fetch(run_id, reporter)
-        return self._at(self.saved.mirror.place, found)
+        return self._at(self.saved.mirror.endpoint, found)
 
     # The end.
 
-    def settle(self, runs: Sequence[Found], results_home: bool, reporter: Reporter) -> None:
+    def release_machines(self, runs: Sequence[LocatedRun], results_home: bool, reporter: Reporter) -> None:
         for found in runs:
-            self.saved.mirror.publish_move(found.view["id"])
-        for found in {found.view["host"]: found for found in runs}.values():
-            entry = self.machines.entry_named(found.view["host"])
-            with self._naming_leftovers(found.view["host"], entry.terms if entry else None, reporter):
+            self.saved.mirror.publish_move(found.status["id"])
+        for found in {found.status["host"]: found for found in runs}.values():
+            entry = self.machines.entry_named(found.status["host"])
+            with self._naming_leftovers(found.status["host"], entry.terms if entry else None, reporter):
                 if machine := entry and self._machine_of(found):
                     self._let_go(machine, results_home, reporter)
 
-    def carries_on(self, found: Found) -> bool:
+    def carries_on(self, found: LocatedRun) -> bool:
         """After host maintenance, say. Not after its lifetime, which is the limit on the cost."""
-        view = found.view
-        if view["reason"] != "machine_gone" or view["attempt"] >= view["last_attempt"]:
+        status = found.status
+        if status["reason"] != "machine_gone" or status["attempt"] >= status["last_attempt"]:
             return False
-        facts = (self.saved.mirror.manifest(view["id"]) or {}).get("machine")
+        facts = (self.saved.mirror.manifest(status["id"]) or {}).get("machine")
         if not facts or time.time() > facts["deadline"] - upload_margin(facts):
             return False
         return bool((facts["archive"] and not facts["keep"]) or self._machine_of(found))
 
-    def forget(self, runs: Sequence[Found], reporter: Reporter) -> None:
-        machines = {found.view["host"]: self._machine_of(found) for found in runs}
+    def forget(self, runs: Sequence[LocatedRun], reporter: Reporter) -> None:
+        machines = {found.status["host"]: self._machine_of(found) for found in runs}
         for found in runs:
-            machine = machines[found.view["host"]]
-            self.saved.mirror.remove(found.view["id"], machine.terms.archive if machine else None)
+            machine = machines[found.status["host"]]
+            self.saved.mirror.remove(found.status["id"], machine.terms.archive if machine else None)
             if machine:
                 entry = self.machines.entry(machine)
-                entry.removed = [*entry.removed, found.view["id"]]
+                entry.removed = [*entry.removed, found.status["id"]]
                 entry.save()
         for machine in filter(None, machines.values()):
             with self._naming_leftovers(machine.name, machine.terms, reporter):
@@ -232,7 +232,7 @@ class GoogleProvider(Provider, abc.ABC):
 
     def clean(self, dry_run: bool, reporter: Reporter) -> list[str]:
         lines = []
-        self.saved.places()
+        self.saved.endpoints()
         for machine in self.machines.all():
             if self._is_leftover(machine):
                 lines.append(f"deleted {machine.name} ({machine.status}; {machine.bill()})")
@@ -272,9 +272,9 @@ class GoogleProvider(Provider, abc.ABC):
             held = (*self.saved.notices(machine), *copied)
             runs = [m for m in held if m["project"] == self.project and m["name"] in names]
             if not all(self.saved.has_whole(manifest["id"], manifest["attempt"]) for manifest in runs):
-                machine, _ = self.machines.attend(machine, reporter, for_job=False)
+                machine, _ = self.machines.follow_launch(machine, reporter, for_job=False)
                 self._let_go(machine, True, reporter)
-                self.saved.places()  # takes in what it has just uploaded
+                self.saved.endpoints()  # takes in what it has just uploaded
 
     def _let_go(self, machine: Machine, results_home: bool, reporter: Reporter) -> None:
         """Deletes it if nothing would be lost. Otherwise its caretaker stops it."""
@@ -288,8 +288,8 @@ class GoogleProvider(Provider, abc.ABC):
             self.machines.release(machine)
 
     def _make_safe(self, machine: Machine, results_home: bool, reporter: Reporter) -> bool:
-        views = [view for worker in self.machines.ask(machine, "cloud.runs") for view in worker]
-        if any(view.get("ended") is False for view in views):
+        statuses = [status for worker in self.machines.ask(machine, "cloud.runs") for status in worker]
+        if any(status.get("ended") is False for status in statuses):
             return False
         if machine.terms.archive:
             try:
@@ -299,8 +299,8 @@ class GoogleProvider(Provider, abc.ABC):
                 reporter.note(f"The upload to {machine.terms.archive} is not complete. {error.fact} {error.evidence}")
                 if not (results_home and machine.terms.can_stop):
                     reporter.note(f"{machine.name} stays for that reason, and is billed. See `offsite vm list`.")
-        if (results_home or not views) and machine.terms.can_stop:
-            self.saved.copy_all(machine, views, reporter)
+        if (results_home or not statuses) and machine.terms.can_stop:
+            self.saved.copy_all(machine, statuses, reporter)
             return True
         return False
 
@@ -321,7 +321,7 @@ class GoogleProvider(Provider, abc.ABC):
             return True
         return machine.terms.target == self.target.name and self._is_spent(machine)
 
-    def _kept_terms(self, job: Job) -> Terms | None:
+    def _kept_terms(self, job: Job) -> MachineSettings | None:
         """Of the machine that `vm` names. Google is asked only if this laptop has never seen it."""
         if not job.vm:
             return None
@@ -332,27 +332,27 @@ class GoogleProvider(Provider, abc.ABC):
             raise _no_machine(job.vm)
         return known.terms if known else None
 
-    def _machine_of(self, found: Found) -> Machine | None:
+    def _machine_of(self, found: LocatedRun) -> Machine | None:
         """A later machine of the same name is not the run's."""
-        entry = self.machines.entry_named(found.view["host"])
-        manifest = None if found.place.ssh else self.saved.mirror.manifest(found.view["id"])
+        entry = self.machines.entry_named(found.status["host"])
+        manifest = None if found.endpoint.ssh else self.saved.mirror.manifest(found.status["id"])
         if not entry or (manifest and manifest["machine"]["id"] != entry.terms.id):
             return None
         return self.machines.own(entry)
 
-    def _at(self, place: Place, found: Found) -> Found:
-        if place == found.place:
+    def _at(self, endpoint: Endpoint, found: LocatedRun) -> LocatedRun:
+        if endpoint == found.endpoint:
             return found
-        found.workspace.adopt(self, [place])
-        listing = runs_named(found.workspace, found.name, [place])
-        same = next((each for each in listing.runs if each.view["id"] == found.view["id"]), None)
+        found.workspace.adopt(self, [endpoint])
+        listing = runs_named(found.workspace, found.name, [endpoint])
+        same = next((each for each in listing.runs if each.status["id"] == found.status["id"]), None)
         if not same:
-            fact = f"{found.view['host']} went away before it had saved {found.name}."
-            raise listing.silent.get(place) or OffsiteError(fact, "", "Launch it again.", "machine_gone")
+            fact = f"{found.status['host']} went away before it had saved {found.name}."
+            raise listing.silent.get(endpoint) or OffsiteError(fact, "", "Launch it again.", "machine_gone")
         return same
 
     @contextlib.contextmanager
-    def _naming_leftovers(self, name: str, terms: Terms | None, reporter: Reporter) -> Iterator[None]:
+    def _naming_leftovers(self, name: str, terms: MachineSettings | None, reporter: Reporter) -> Iterator[None]:
         """A failed clean-up must not hide the run's own outcome, nor pass in silence."""
         try:
             yield
@@ -369,7 +369,7 @@ def how_to_reach(machine: Machine) -> str:
     )
 
 
-def _like(job: Job, terms: Terms) -> Job:
+def _like(job: Job, terms: MachineSettings) -> Job:
     """For a kept TPU that was preempted, and is made again."""
     return msgspec.structs.replace(job, tpu=terms.shape, spot=terms.spot, time=terms.lifetime, keep=True)
 

@@ -7,7 +7,7 @@ import zlib
 
 from offsite.agent.backup.upload import read_notices, stored_manifest
 from offsite.channel.connection import open_channel
-from offsite.channel.endpoint import Place
+from offsite.channel.endpoint import Endpoint
 from offsite.channel.parallel import all_of
 from offsite.channel.reporter import Reporter
 from offsite.shared import files
@@ -30,15 +30,15 @@ class SavedRuns:
         self._machines, self._project = machines, project
         target = self._target = machines.target
         root = str(ledger.state_folder() / "mirrors" / project / target.name)
-        place = Place(target.name, target.kind, f"{target.name} (saved runs)", root, None, (), target.timeout)
-        self.mirror = Mirror(place, project, machines.rest)
+        endpoint = Endpoint(target.name, target.kind, f"{target.name} (saved runs)", root, None, (), target.timeout)
+        self.mirror = Mirror(endpoint, project, machines.rest)
 
-    def places(self) -> list[Place]:
+    def endpoints(self) -> list[Endpoint]:
         """The machines are looked at first: one that is gone by then has finished writing to the bucket."""
         survey = self._machines.survey()
         machines = [machine for machine in survey.machines if machine.terms.target == self._target.name]
         visited = all_of(self._visit, machines)
-        running = {machine.terms.id for machine, places in zip(machines, visited, strict=True) if places}
+        running = {machine.terms.id for machine, endpoints in zip(machines, visited, strict=True) if endpoints}
         preempted = {machine.terms.id for machine in machines if machine.state == "preempted"}
         archives = {bucket_url(self._target), *self.mirror.archives(), *(m.terms.archive for m in machines)}
         listed = {machine.terms.id: machine for machine in machines}
@@ -66,13 +66,16 @@ class SavedRuns:
                 self._adopt_notices(machine)
         for entry, _ in survey.denied:
             if time.time() < entry.started + entry.terms.lifetime:  # ssh may still reach it
-                visited.append(self._machines.last_places(entry))
-        saved = [self.mirror.place] if os.path.isdir(self.mirror.place.root + "/projects") else []
-        return [place for places in visited for place in places] + saved
+                visited.append(self._machines.last_endpoints(entry))
+        saved = [self.mirror.endpoint] if os.path.isdir(self.mirror.endpoint.root + "/projects") else []
+        return [endpoint for endpoints in visited for endpoint in endpoints] + saved
 
-    def last_places(self) -> list[Place]:
+    def last_endpoints(self) -> list[Endpoint]:
         """When Google cannot be asked. A failed query is no proof that a machine is gone."""
-        return [*(p for entry in self._machines.noted() for p in self._machines.last_places(entry)), self.mirror.place]
+        return [
+            *(p for entry in self._machines.noted() for p in self._machines.last_endpoints(entry)),
+            self.mirror.endpoint,
+        ]
 
     def notices(self, machine: Machine) -> list[Json]:
         """The manifests that a machine has left with Google. None if they cannot be read."""
@@ -119,7 +122,7 @@ class SavedRuns:
         Raises ApiError if Google will not say what the disk holds.
         """
         assert machine.terms.archive
-        self.places()
+        self.endpoints()
         bucket = bucket_at(machine.terms.archive, self._machines.rest)
         removed = self._machines.entry(machine).removed
         copied = [each for each in self.mirror.manifests() if each["machine"]["id"] == machine.terms.id]
@@ -147,27 +150,27 @@ class SavedRuns:
                     raise
         return now
 
-    def copy_all(self, machine: Machine, views: list[Json], reporter: Reporter) -> None:
+    def copy_all(self, machine: Machine, statuses: list[Json], reporter: Reporter) -> None:
         """Afterwards nothing on a one-worker machine is needed any more."""
-        channel = open_channel(self._machines.places(machine)[0])
+        channel = open_channel(self._machines.endpoints(machine)[0])
         facts = self._machines.facts(self._machines.entry(machine))
-        for view in views:
-            if not self.has_whole(view["id"], view["attempt"]):
-                ref = {"project": view["project"], "name": view["name"], "id": view["id"], "rank": 0}
+        for status in statuses:
+            if not self.has_whole(status["id"], status["attempt"]):
+                ref = {"project": status["project"], "name": status["name"], "id": status["id"], "rank": 0}
                 self.mirror.copy(channel, ref, facts, reporter)
 
     def has_whole(self, run_id: str, attempt: int) -> bool:
         manifest = self.mirror.manifest(run_id)
         return bool(manifest and manifest["complete"] and manifest["attempt"] >= attempt)
 
-    def _visit(self, machine: Machine) -> list[Place]:
+    def _visit(self, machine: Machine) -> list[Endpoint]:
         """None of a machine that is about to go."""
-        places = self._machines.places(machine)
-        if not places:
+        endpoints = self._machines.endpoints(machine)
+        if not endpoints:
             # One that Google is repairing or restarting is silent, not gone.
-            return self._machines.last_places(self._machines.entry(machine)) if machine.state == "starting" else []
+            return self._machines.last_endpoints(self._machines.entry(machine)) if machine.state == "starting" else []
         with contextlib.suppress(OffsiteError):
-            stays = self._machines.with_current_keys(machine, lambda: open_channel(places[0]).call("cloud.visit"))
-            return places if stays else []
+            stays = self._machines.with_current_keys(machine, lambda: open_channel(endpoints[0]).call("cloud.visit"))
+            return endpoints if stays else []
         now = self._machines.again(machine)
-        return places if now and now.state == "running" else []
+        return endpoints if now and now.state == "running" else []

@@ -14,7 +14,7 @@ from offsite.shared import files
 from offsite.shared.errors import OffsiteError, UsageError
 
 from . import gcloud
-from .agent.rate_limit import Pace
+from .agent.rate_limit import RateLimit
 from .agent.rest import ApiError, Rest
 from .ledger import Entry
 from .machine import LOGIN, Fleet, Identity, Machine, region
@@ -24,7 +24,7 @@ WRONG_HOST_KEY = ("host_key_changed", "host_key_unknown")  # the codes of ssh's 
 TUNNEL_SECONDS = 15  # added to `timeout` behind IAP, where each login starts gcloud
 LOGIN_KEY_SECONDS = 3600  # an OS Login key outlasts its machine by this much
 
-_paces: defaultdict[str, Pace] = defaultdict(Pace)  # by machine id
+_paces: defaultdict[str, RateLimit] = defaultdict(RateLimit)  # by machine id
 
 
 def key_line(entry: Entry) -> str:

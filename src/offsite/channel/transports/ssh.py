@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from offsite.channel.endpoint import Place
+from offsite.channel.endpoint import Endpoint
 from offsite.config import ssh_hosts
 from offsite.shared.errors import OffsiteError, UnreachableError
 from offsite.shared.host import NO_PYTHON
@@ -20,19 +20,19 @@ LONGEST_SOCKET_FOLDER = 37
 CHANGED_KEY = "REMOTE HOST IDENTIFICATION HAS CHANGED"
 
 
-def ssh_command(place: Place, *options: str, prompt: bool = False) -> list[str]:
+def ssh_command(endpoint: Endpoint, *options: str, prompt: bool = False) -> list[str]:
     """Words up to and including the destination. Without `prompt`, ssh fails where it would ask."""
     settings = ["ServerAliveInterval=5", "ServerAliveCountMax=3"]
     if sys.platform != "win32":  # before 8.5, its OpenSSH waits out the whole limit even when the host answers
-        settings.append(f"ConnectTimeout={max(1, round(place.timeout))}")
+        settings.append(f"ConnectTimeout={max(1, round(endpoint.timeout))}")
     # A host's entry may be written for interactive logins.
     settings += ["RemoteCommand=none", "PermitLocalCommand=no", "ForwardX11=no"]
     if not {"-L", "-R", "-O"}.intersection(options):
         settings.append("ClearAllForwardings=yes")
     if not prompt:
         settings.append("BatchMode=yes")
-    settings += _sharing(place)
-    return ["ssh", *_config_words(), *options, *(f"-o{setting}" for setting in settings), *place.ssh]
+    settings += _sharing(endpoint)
+    return ["ssh", *_config_words(), *options, *(f"-o{setting}" for setting in settings), *endpoint.ssh]
 
 
 def needs_person(stderr: str) -> bool:
@@ -49,8 +49,8 @@ def is_crowded(stderr: str) -> bool:
     )
 
 
-def explain(place: Place, stderr: str) -> OffsiteError:
-    host = place.host
+def explain(endpoint: Endpoint, stderr: str) -> OffsiteError:
+    host = endpoint.host
     evidence = "\n".join([line for line in stderr.splitlines() if line.strip(" @\r")][-4:])
     if NO_PYTHON in stderr:
         hint = "offsite needs Python 3.6 or later there, as python3 on the PATH of `ssh HOST COMMAND`."
@@ -91,7 +91,7 @@ def explain(place: Place, stderr: str) -> OffsiteError:
     ):
         if sign in stderr:
             return UnreachableError(fact, evidence, hint, code)
-    hint = f"Check that `ssh {host}` works." if place.ssh else "Check `root` and the disk that it is on."
+    hint = f"Check that `ssh {host}` works." if endpoint.ssh else "Check `root` and the disk that it is on."
     return UnreachableError(f"There is no connection to {host}.", evidence, hint, "unreachable")
 
 
@@ -110,16 +110,16 @@ def _config_words() -> tuple[str, ...]:
     return ("-F", str(path)) if path != usual and path.is_file() else ()
 
 
-def _sharing(place: Place) -> list[str]:
+def _sharing(endpoint: Endpoint) -> list[str]:
     if sys.platform == "win32":
         return []  # its OpenSSH cannot multiplex
-    if _has_own_socket(place.ssh):
+    if _has_own_socket(endpoint.ssh):
         return ["ControlMaster=auto", f"ControlPersist={KEEP_LOGIN_SECONDS}"]
     folder = _socket_folder()
     if folder is None:
         return []
     # %C covers the address and the user, but two aliases can differ in their proxy or key alone.
-    alias = hashlib.sha256(repr((str(Path.home()), place.ssh)).encode()).hexdigest()[:8]
+    alias = hashlib.sha256(repr((str(Path.home()), endpoint.ssh)).encode()).hexdigest()[:8]
     return ["ControlMaster=auto", f"ControlPath={folder}/{alias}%C", f"ControlPersist={KEEP_LOGIN_SECONDS}"]
 
 

@@ -54,8 +54,8 @@ def _names(kind: str) -> list[str]:
 
     config = load()
     if kind == "runs":
-        views = sorted(Index(config.project.name).all_views(), key=lambda view: -(view["created_at"] or 0))
-        return [name for view in views for name in (view["name"].partition("/")[0], view["name"])]
+        statuses = sorted(Index(config.project.name).all_statuses(), key=lambda status: -(status["created_at"] or 0))
+        return [name for status in statuses for name in (status["name"].partition("/")[0], status["name"])]
     if kind == "targets":
         hosts = [host for target in config.targets.values() for host in target.hosts]
         return [*config.targets, "local", *hosts, *known_aliases()]

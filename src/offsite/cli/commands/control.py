@@ -21,24 +21,26 @@ def stop(names: tuple[str, ...], everything: bool, force: bool, on: str | None, 
     if bool(names) == everything:
         raise click.UsageError("Name a run, or pass --all.")
     listing = find.list_runs(workspace(), on) if everything else find.Listing([], {})
-    runs = [found for found in listing.runs if found.view["ended"] is False and found.place not in listing.silent]
+    runs = [found for found in listing.runs if found.status["ended"] is False and found.endpoint not in listing.silent]
     runs += [found for name in names for found in find.select(workspace(), name, on, exact=True)]
-    had_ended = {found.name for found in runs if found.view["ended"]}
+    had_ended = {found.name for found in runs if found.status["ended"]}
     runs = control.stop(runs, Console(), force=force)
-    for place, error in listing.silent.items():
-        say(styled(f"Nothing could be stopped on {describe_skip(place, error)}", "yellow"))
+    for endpoint, error in listing.silent.items():
+        say(styled(f"Nothing could be stopped on {describe_skip(endpoint, error)}", "yellow"))
     if as_json:
         print_json(summary.as_value(runs, names[0]) if len(names) == 1 else [found.public() for found in runs])
     ended = [found for found in runs if found.name not in had_ended]
     for found in ended[:20]:
-        say(f"{found.name} {plain(found.view['state'])}")
+        say(f"{found.name} {plain(found.status['state'])}")
     if not runs or len(ended) > 20:
         say(f"{len(ended)} runs have ended." if runs else "No run is live.")
     if len(runs) == 1 and had_ended:
-        say(f"{runs[0].name} {plain(runs[0].view['state'])} earlier.")
+        say(f"{runs[0].name} {plain(runs[0].status['state'])} earlier.")
     elif had_ended:
         say(f"{len(had_ended)} had ended earlier.")
-    return 125 if any(found.view["ended"] is False and found.place in listing.silent for found in listing.runs) else 0
+    return (
+        125 if any(found.status["ended"] is False and found.endpoint in listing.silent for found in listing.runs) else 0
+    )
 
 
 @command("rm")

@@ -24,8 +24,8 @@ def build(job: str | None, fresh: bool, as_json: bool, **options: Any) -> int:
     JOB defaults to the first in offsite.toml.
     """
     from offsite.cli.console import print_error
-    from offsite.operations.launching.follow_launch import attend
-    from offsite.operations.launching.launch import Launch, Manner
+    from offsite.operations.launching.follow_launch import follow_launch
+    from offsite.operations.launching.launch import Launch, LaunchOptions
     from offsite.operations.launching.prebuild import build_requests, job_or_first
     from offsite.operations.runs.control import remove
     from offsite.operations.runs.follow import exit_status
@@ -34,17 +34,17 @@ def build(job: str | None, fresh: bool, as_json: bool, **options: Any) -> int:
     console, status, started, ended = Console(stdout_is_taken=True), 0, [], []
     for request in build_requests(workspace(), job_or_first(workspace(), job), flags_from(options), fresh):
         try:
-            launch = Launch(workspace(), request, Manner(), console).plan()
-            say(f"Preparing on {launch.start()[0].view['host']}, as run {launch.name}.")
+            launch = Launch(workspace(), request, LaunchOptions(), console).plan()
+            say(f"Preparing on {launch.start()[0].status['host']}, as run {launch.name}.")
             started.append(launch)
         except OffsiteError as error:
             status = print_error(error)
     for launch in started:
-        (found,) = attend(launch, console)
+        (found,) = follow_launch(launch, console)
         ended.append(found)
-        if found.view["state"] == "succeeded":
+        if found.status["state"] == "succeeded":
             remove([found], console)
-            say(f"{found.view['host']} is ready.")
+            say(f"{found.status['host']} is ready.")
         else:
             summary.print_ends([found])
     if as_json:

@@ -76,7 +76,7 @@ def _is_live(name: str) -> bool:
     from offsite.operations.runs.find import last_seen_at, runs_named
 
     runs = runs_named(workspace(), name, last_seen_at(workspace(), name)).runs
-    return any(found.view["ended"] is False for found in runs)
+    return any(found.status["ended"] is False for found in runs)
 
 
 class RunThenCommand(click.Command):

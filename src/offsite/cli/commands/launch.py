@@ -12,7 +12,7 @@ from offsite.cli.options import flags_from, job_options
 
 if TYPE_CHECKING:
     from offsite.operations.launching.launch import Launch
-    from offsite.operations.runs.find import Found
+    from offsite.operations.runs.find import LocatedRun
 
 
 class JobOrCommand(click.Command):
@@ -59,7 +59,7 @@ def run(ctx: click.Context, /, words: tuple[str, ...], fresh: bool, replace: boo
 
     After the command's first word, every word is the command's. Ctrl-C stops a local run, and detaches from any other.
     """
-    from offsite.operations.launching.launch import Launch, Manner
+    from offsite.operations.launching.launch import Launch, LaunchOptions
     from offsite.operations.planning.resolved_job import new_request
 
     conduct = _Conduct(options)
@@ -70,7 +70,7 @@ def run(ctx: click.Context, /, words: tuple[str, ...], fresh: bool, replace: boo
         if any(word == "--on" or word.startswith("--on=") for word in words[1:]):
             say("warning: --on comes after the command's first word, so it goes to the command and not to offsite.")
         request = new_request(workspace(), None, {**flags, "command": list(words) or None} if words else flags, [])
-    manner = Manner(fresh, replace, conduct.may_queue, conduct.dry_run)
+    manner = LaunchOptions(fresh, replace, conduct.may_queue, conduct.dry_run)
     return conduct.carry_out(Launch(workspace(), request, manner, conduct.console).plan())
 
 
@@ -97,13 +97,13 @@ def resume(name: str, arguments: tuple[str, ...], sync: bool, **options: Any) ->
 
     For a sweep, only the trials that did not succeed run again.
     """
-    from offsite.operations.launching.launch import Manner
+    from offsite.operations.launching.launch import LaunchOptions
     from offsite.operations.launching.resume import plan_resume
     from offsite.operations.launching.resume_notices import resume_notices
     from offsite.operations.runs.find import select
 
     conduct = _Conduct(options)
-    manner = Manner(queue=conduct.may_queue, dry_run=conduct.dry_run)
+    manner = LaunchOptions(queue=conduct.may_queue, dry_run=conduct.dry_run)
     runs = select(workspace(), name, exact=True)
     launch = plan_resume(runs, flags_from(options), list(arguments), sync, manner, conduct.console)
     for notice in resume_notices(launch, is_sweep=len(runs) > 1):  # before anything is queued
@@ -145,8 +145,8 @@ class _Conduct:
         from offsite.channel.reporter import Reporter
         from offsite.operations.runs.follow import Follower, exit_status, wait
 
-        def has_name(found: "Found") -> bool:
-            return bool(found.view["wandb_run_name"] and found.view["state"] == "running")
+        def has_name(found: "LocatedRun") -> bool:
+            return bool(found.status["wandb_run_name"] and found.status["state"] == "running")
 
         if self.confirm and len(launch.runs) == 1:
             launch.runs[0] = Follower(launch.runs[0], Reporter()).follow(seconds=self.confirm, until=has_name)
@@ -156,26 +156,26 @@ class _Conduct:
         failed = [
             found
             for found in launch.runs
-            if found.view["ended"]
-            and found.view["state"] != "succeeded"
-            and (self.confirm or not found.view["started_at"])
+            if found.status["ended"]
+            and found.status["state"] != "succeeded"
+            and (self.confirm or not found.status["started_at"])
         ]
         if failed:
             summary.print_ends(failed, with_tail=True)
         return exit_status(failed)
 
     def _attend(self, launch: "Launch") -> int:
-        from offsite.operations.launching.follow_launch import attend, bring_home
+        from offsite.operations.launching.follow_launch import bring_home, follow_launch
         from offsite.operations.runs.follow import exit_status
 
         self.console.has_one_run = len(launch.runs) == 1
-        runs = attend(launch, self.console)
+        runs = follow_launch(launch, self.console)
         summary.print_ends(runs)
         if summary.is_sweep(runs, launch.name) and not self.as_json:
             from offsite.cli.sweeps import print_ranking, with_earlier_trials
 
             print_ranking(with_earlier_trials(runs), False, False)
-        bring_home(runs, self.console, launch.draft.job.pull and not launch.draft.job.in_place)
+        bring_home(runs, self.console, launch.resolved.job.pull and not launch.resolved.job.in_place)
         return exit_status(runs)
 
     def _interrupted(self, launch: "Launch") -> int:
@@ -185,10 +185,10 @@ class _Conduct:
 
         close_channels()
         name = launch.name
-        is_local = launch.draft.target.kind == "local" and not self.detach
+        is_local = launch.resolved.target.kind == "local" and not self.detach
         if is_local and not launch.runs:
-            named = runs_named(launch.workspace, name, launch.draft.provider.places()).runs
-            launch.runs = [found for found in named if found.view.get("_launch") == launch.submission.launch]
+            named = runs_named(launch.workspace, name, launch.resolved.provider.endpoints()).runs
+            launch.runs = [found for found in named if found.status.get("_launch") == launch.submission.launch]
         if not launch.runs:
             say(f"\nInterrupted. If {name} had already started, `offsite ps` lists it.")
         elif is_local:

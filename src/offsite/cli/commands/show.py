@@ -11,7 +11,7 @@ from offsite.cli.console import gpus_held, print_fields, print_json, state_cell,
 from offsite.shared.wire import Json
 
 if TYPE_CHECKING:
-    from offsite.operations.runs.find import Found
+    from offsite.operations.runs.find import LocatedRun
 
 Fields = list[tuple[str, object]]
 NAMES_SHOWN, NOTES_SHOWN = 8, 4
@@ -44,7 +44,7 @@ def show(name: str | None, on: str | None, metric: str | None, as_csv: bool, as_
         _print_report(describe(runs[0]))
 
 
-def print_cause(found: "Found") -> None:
+def print_cause(found: "LocatedRun") -> None:
     """After a run has failed and its message has been printed: what there is to add, on stderr."""
     from offsite.operations.reports.details import describe
 

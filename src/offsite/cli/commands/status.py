@@ -22,7 +22,7 @@ from offsite.cli.console import (
 from offsite.shared.errors import UsageError
 
 if TYPE_CHECKING:
-    from offsite.operations.runs.find import Found
+    from offsite.operations.runs.find import LocatedRun
 
 TRIALS_LISTED = 12
 
@@ -37,17 +37,17 @@ def ps(name: str | None, on: str | None, everything: bool, as_json: bool) -> Non
     from offsite.operations.runs.find import Listing, list_runs, select
 
     listing = Listing(select(workspace(), name, on), {}) if name else list_runs(workspace(), on, everything)
-    for place, error in listing.silent.items():
+    for endpoint, error in listing.silent.items():
         from offsite.operations.launching.placement import describe_skip
 
-        say(styled(describe_skip(place, error), "yellow"))
+        say(styled(describe_skip(endpoint, error), "yellow"))
     if as_json:
         print_json([found.public() for found in listing.runs])
         return
     if not listing.runs:
         say(f"Project {workspace().project.name} has no runs. Start one with `offsite run COMMAND`.")
         return
-    groups: dict[str, list[Found]] = {}
+    groups: dict[str, list[LocatedRun]] = {}
     for found in listing.runs:
         groups.setdefault(found.name.partition("/")[0], []).append(found)
     rows = []
@@ -70,15 +70,17 @@ def logs(name: str | None, follow: bool, attempt: int | None, tail: int | None, 
 
     runs = select(workspace(), name, on)
     for found in runs:
-        view = found.require_readable().view
-        if attempt and attempt > view["attempt"]:
+        status = found.require_readable().status
+        if attempt and attempt > status["attempt"]:
             raise UsageError(
-                f"{found.name} has no attempt {attempt}.", f"its latest is {view['attempt']}", "Ask for an earlier one."
+                f"{found.name} has no attempt {attempt}.",
+                f"its latest is {status['attempt']}",
+                "Ask for an earlier one.",
             )
         if len(runs) > 1:
             click.echo(styled(f"==> {found.name} <==", bold=True))
         # Between attempts, the one that has just ended has the last words.
-        shown = attempt or view["attempt"] - (view["state"] == "queued" and view["attempt"] > 1 and not follow)
+        shown = attempt or status["attempt"] - (status["state"] == "queued" and status["attempt"] > 1 and not follow)
         offset = 0 if tail is None else found.channel.call("status.tail", ref=found.ref, attempt=shown, lines=tail)
         follower = Follower(found, Console(), shown, offset)
         if follow:
@@ -102,48 +104,48 @@ def wait(name: str | None, timeout: float | None, on: str | None, as_json: bool)
     console = Console()
     console.has_one_run = len(runs) == 1
     runs = follow.wait(runs, console, timeout)
-    if all(found.view["ended"] for found in runs):
+    if all(found.status["ended"] for found in runs):
         summary.print_ends(runs)
     else:
-        live = next(found for found in runs if not found.view["ended"])
-        say(f"The time is up, and {live.name} is still {plain(live.view['state'])}.")
+        live = next(found for found in runs if not found.status["ended"])
+        say(f"The time is up, and {live.name} is still {plain(live.status['state'])}.")
     if as_json:
         print_json(summary.as_value(runs, name))
     return follow.exit_status(runs)
 
 
-def _rows(runs: list["Found"]) -> list[list[Cell]]:
+def _rows(runs: list["LocatedRun"]) -> list[list[Cell]]:
     """One run, or the trials of one sweep."""
     if len(runs) == 1:
-        return [_row(runs[0], set(runs[0].view.get("settings") or ()))]
+        return [_row(runs[0], set(runs[0].status.get("settings") or ()))]
     from offsite.operations.planning.trials import varying_keys
 
-    varying = set(varying_keys([found.view.get("settings") or {} for found in runs]))
+    varying = set(varying_keys([found.status.get("settings") or {} for found in runs]))
     return [_row(found, varying) for found in runs]
 
 
-def _row(found: "Found", varying: set[str]) -> list[Cell]:
+def _row(found: "LocatedRun", varying: set[str]) -> list[Cell]:
     from offsite.config.units import format_duration
 
-    view = found.view
-    since = view["started_at"] or (None if view["ended"] else view["created_at"])
-    settings = " ".join(f"{key}={value}" for key, value in (view.get("settings") or {}).items() if key in varying)
+    status = found.status
+    since = status["started_at"] or (None if status["ended"] else status["created_at"])
+    settings = " ".join(f"{key}={value}" for key, value in (status.get("settings") or {}).items() if key in varying)
     return [
         found.name,
-        state_cell(view),
-        ",".join(view["hosts"] or [found.place.host]),
-        gpus_cell(view),
-        str(view["attempt"] or "-"),
-        format_duration((view["ended_at"] or time.time()) - since) if since else "-",
-        view["command_name"] or "-",
-        note_cell(view) or view["wandb_run_name"] or view.get("label") or settings[:200],
+        state_cell(status),
+        ",".join(status["hosts"] or [found.endpoint.host]),
+        gpus_cell(status),
+        str(status["attempt"] or "-"),
+        format_duration((status["ended_at"] or time.time()) - since) if since else "-",
+        status["command_name"] or "-",
+        note_cell(status) or status["wandb_run_name"] or status.get("label") or settings[:200],
     ]
 
 
-def _sweep_row(name: str, trials: list["Found"]) -> list[Cell]:
-    counts = Counter(found.view["state"] for found in trials)
-    shown = next((found for found in trials if not found.view["ended"]), None)
-    shown = shown or next((found for found in trials if found.view["state"] != "succeeded"), trials[0])
-    hosts = ",".join(dict.fromkeys(found.place.host for found in trials))
+def _sweep_row(name: str, trials: list["LocatedRun"]) -> list[Cell]:
+    counts = Counter(found.status["state"] for found in trials)
+    shown = next((found for found in trials if not found.status["ended"]), None)
+    shown = shown or next((found for found in trials if found.status["state"] != "succeeded"), trials[0])
+    hosts = ",".join(dict.fromkeys(found.endpoint.host for found in trials))
     note = ", ".join(f"{count} {state}" for state, count in counts.items())
-    return [f"{name}/*", state_cell(shown.view), hosts, "-", "-", "-", shown.view["command_name"] or "-", note]
+    return [f"{name}/*", state_cell(shown.status), hosts, "-", "-", "-", shown.status["command_name"] or "-", note]

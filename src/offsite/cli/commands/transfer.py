@@ -14,7 +14,7 @@ from offsite.config.units import format_size, parse_size
 from offsite.shared.errors import OffsiteError, UsageError
 
 if TYPE_CHECKING:
-    from offsite.channel.endpoint import Place
+    from offsite.channel.endpoint import Endpoint
     from offsite.operations.results.pull import Pulled
 
 
@@ -35,11 +35,11 @@ def _prepare(dry_run: bool) -> None:
     current_lease().dry_run = dry_run
 
 
-def _places(on: str) -> list["Place"]:
-    places = [place for provider in workspace().providers(on) for place in provider.places()]
-    if not places:
+def _endpoints(on: str) -> list["Endpoint"]:
+    endpoints = [endpoint for provider in workspace().providers(on) for endpoint in provider.endpoints()]
+    if not endpoints:
         raise UsageError(f"{on} has no machine now.", "", "Use the `data` key, or keep one with `offsite vm create`.")
-    return places
+    return endpoints
 
 
 def _print_path(path: str | Path) -> None:
@@ -81,13 +81,13 @@ def pull(
     host, colon, path = (name or "").partition(":")
     # A W&B name may hold a time, as in lr3_12:00:00.
     if colon and host and not re.search(r"\d:\d\d(?:[:_ -]\D|:\d\d|$)", name or ""):
-        place, *others = _places(host)
+        endpoint, *others = _endpoints(host)
         if others:
-            raise UsageError(f"{host} has several hosts.", "", f"Name one, such as {place.host}:{path}", "ambiguous")
-        names, live, pulled = [name], [False], [results.pull_path(place, path or "~", *options)]
+            raise UsageError(f"{host} has several hosts.", "", f"Name one, such as {endpoint.host}:{path}", "ambiguous")
+        names, live, pulled = [name], [False], [results.pull_path(endpoint, path or "~", *options)]
     else:
         runs = [find.select_one(workspace(), name, on)] if latest else find.select(workspace(), name, on)
-        names, live = [found.name for found in runs], [not found.view["ended"] for found in runs]
+        names, live = [found.name for found in runs], [not found.status["ended"] for found in runs]
         pulled = results.pull_runs(runs, *options)
     if as_json:
         values = [{"name": each, **_as_value(one, dry_run)} for each, one in zip(names, pulled, strict=True)]
@@ -137,22 +137,22 @@ def push(path: Path, on: str | None, to: str | None, bwlimit: int | None, dry_ru
     if on is None and to is None:
         raise click.UsageError("Say where: --on TARGET, or --to a mounted folder.")
     _prepare(dry_run)
-    places: Sequence[Place | None] = _places(on) if on else [None]
+    endpoints: Sequence[Endpoint | None] = _endpoints(on) if on else [None]
     values: list[dict[str, object]] = []
     status = 0
-    for place in places:
-        host = place and place.host
+    for endpoint in endpoints:
+        host = endpoint and endpoint.host
         try:
-            copy, done = data.push(path.expanduser(), place, to, Console(), bwlimit, dry_run)
+            copy, done = data.push(path.expanduser(), endpoint, to, Console(), bwlimit, dry_run)
         except OffsiteError as error:
-            if len(places) == 1 or isinstance(error, UsageError):
+            if len(endpoints) == 1 or isinstance(error, UsageError):
                 raise
             status = print_error(error)
             values.append({"host": host, "error": str(error)})
             continue
         detail = {"paths": done.paths} if dry_run else {"sent": done.sent}
         values.append({"host": host, "error": None, "to": copy, "files": done.files, "bytes": done.bytes, **detail})
-        where, amount = f"{host}:{copy}" if place and place.ssh else copy, _amount(done.files, done.bytes)
+        where, amount = f"{host}:{copy}" if endpoint and endpoint.ssh else copy, _amount(done.files, done.bytes)
         if dry_run:
             say(f"{amount} would be copied to {plain(where)}.")
         else:

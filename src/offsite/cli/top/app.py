@@ -17,7 +17,7 @@ from textual.widgets import DataTable, Footer, Static
 
 from offsite.channel.reporter import Reporter
 from offsite.cli.console import plain
-from offsite.operations.runs.find import Found
+from offsite.operations.runs.find import LocatedRun
 from offsite.shared.errors import as_error
 
 from . import panels
@@ -86,7 +86,7 @@ class Top(App[None]):
         self.pane = VerticalScroll(self.output, id="log")
         self.use, self.curve = Plot(), Plot()
         self.plots = Horizontal(self.use, self.curve, id="plots")
-        self._runs: list[Found] = []
+        self._runs: list[LocatedRun] = []
         self._drawn: object = None
 
     def compose(self) -> ComposeResult:
@@ -110,8 +110,8 @@ class Top(App[None]):
     def action_stop(self) -> None:
         from offsite.operations.runs.control import stop
 
-        def end(run: Found) -> str:
-            return f"{run.name} {stop([run], Reporter())[0].view['state']}."
+        def end(run: LocatedRun) -> str:
+            return f"{run.name} {stop([run], Reporter())[0].status['state']}."
 
         if found := self._live_run():
             self.push_screen(
@@ -121,7 +121,7 @@ class Top(App[None]):
     def action_pull(self) -> None:
         from offsite.operations.results.pull import pull_runs
 
-        def pull(run: Found) -> str:
+        def pull(run: LocatedRun) -> str:
             (pulled,) = pull_runs([run], Reporter())
             problems = f" {len(pulled.problems)} could not be fetched: see `offsite pull`." if pulled.problems else ""
             return f"Pulled {pulled.files} files into {pulled.folder}.{problems}"
@@ -145,14 +145,14 @@ class Top(App[None]):
         (self.pane if self.screen.has_class("enlarged") else self.table).focus()
         self._draw_closeup()
 
-    def _live_run(self) -> Found | None:
+    def _live_run(self) -> LocatedRun | None:
         found = self.feed.chosen
-        if found and found.view["ended"]:
+        if found and found.status["ended"]:
             self.notify(f"{found.name} has ended.", markup=False)
             return None
         return found
 
-    def _act(self, doing: str, found: Found, work: Callable[[Found], str]) -> None:
+    def _act(self, doing: str, found: LocatedRun, work: Callable[[LocatedRun], str]) -> None:
         """In a daemon thread, unlike Textual's own workers, so that quitting never waits for a host."""
 
         def run() -> None:
@@ -160,7 +160,7 @@ class Top(App[None]):
                 self.notify(plain(work(found)), markup=False)
             except Exception as error:
                 self.notify(plain(as_error(error)), severity="error", timeout=20, markup=False)
-            self.feed.refresh(found.place)
+            self.feed.refresh(found.endpoint)
 
         self.notify(f"{doing} {found.name}...", markup=False)
         threading.Thread(target=run, daemon=True).start()
@@ -175,7 +175,7 @@ class Top(App[None]):
         self._choose()
         self._draw_closeup()
 
-    def _draw_runs(self, runs: list[Found]) -> None:
+    def _draw_runs(self, runs: list[LocatedRun]) -> None:
         """The cursor stays on its run when the order changes."""
         before, row = [_key(found) for found in self._runs], self.table.cursor_row
         keys, self._runs = [_key(found) for found in runs], runs
@@ -203,7 +203,7 @@ class Top(App[None]):
         self.verdict.display = bool(verdict)
         self.plots.display = bool(closeup) and self.size.height >= LOW and not self.screen.has_class("enlarged")
         if not closeup:
-            waiting = f"Waiting for {found.place.host}..." if found else "No runs yet. Start one with `offsite run`."
+            waiting = f"Waiting for {found.endpoint.host}..." if found else "No runs yet. Start one with `offsite run`."
             self.output.update(panels.safe(waiting, "dim"))
             return
         lines = closeup.details.lines or closeup.details.facts["notes"].splitlines()
@@ -221,5 +221,5 @@ class Top(App[None]):
         self.curve.show(f"{closeup.metric}: {latest}{span}", values, low, high)
 
 
-def _key(found: Found) -> str:
-    return str(found.view["id"] or (found.name, found.place))
+def _key(found: LocatedRun) -> str:
+    return str(found.status["id"] or (found.name, found.endpoint))

@@ -5,11 +5,11 @@ import time
 from typing import NamedTuple
 
 from offsite.channel.connection import open_channel
-from offsite.channel.endpoint import Place
+from offsite.channel.endpoint import Endpoint
 from offsite.operations.reports import details
 from offsite.operations.reports.diagnosis import Cause, diagnose
-from offsite.operations.reports.gpus import gpu_places, survey_host
-from offsite.operations.runs.find import RECENT_RUNS, Found, accept, distinct
+from offsite.operations.reports.gpus import gpu_endpoints, survey_host
+from offsite.operations.runs.find import RECENT_RUNS, LocatedRun, accept, distinct
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import OffsiteError, as_error
 from offsite.shared.logs.lines import CAUSE_BYTES
@@ -40,12 +40,12 @@ class Feed:
         self.workspace, self.on = workspace, on
         self.version = 0
         self.problem: str | None = None
-        self.chosen: Found | None = None
+        self.chosen: LocatedRun | None = None
         self.closed = threading.Event()
-        self._hosts: dict[Place, _Host] = {}
+        self._hosts: dict[Endpoint, _Host] = {}
 
     def start(self) -> None:
-        threading.Thread(target=self._find_places, daemon=True).start()
+        threading.Thread(target=self._find_endpoints, daemon=True).start()
 
     def close(self) -> None:
         self.closed.set()
@@ -56,38 +56,45 @@ class Feed:
         """As `offsite gpus --json`, with `reachable` None for a host that has yet to answer."""
         return [host.survey for host in self._hosts.values() if host.has_gpus]
 
-    def runs(self) -> list[Found]:
+    def runs(self) -> list[LocatedRun]:
         """Live ones first, and then the newest."""
         newest = distinct([found for host in self._hosts.values() for found in host.runs])[::-1]
-        return sorted(newest, key=lambda found: bool(found.view["ended"]))
+        return sorted(newest, key=lambda found: bool(found.status["ended"]))
 
     def closeup(self) -> Closeup | None:
         chosen = self.chosen
-        host = self._hosts.get(chosen.place) if chosen else None
+        host = self._hosts.get(chosen.endpoint) if chosen else None
         closeup = host.closeup if host else None
-        return closeup if chosen and closeup and closeup.run_id == chosen.view["id"] else None
+        return closeup if chosen and closeup and closeup.run_id == chosen.status["id"] else None
 
-    def choose(self, found: Found | None) -> None:
+    def choose(self, found: LocatedRun | None) -> None:
         before, self.chosen = self.chosen, found
-        if found and found.place in self._hosts and (not before or before.view["id"] != found.view["id"]):
-            self._hosts[found.place].wake.set()
+        if found and found.endpoint in self._hosts and (not before or before.status["id"] != found.status["id"]):
+            self._hosts[found.endpoint].wake.set()
 
-    def refresh(self, place: Place) -> None:
-        if host := self._hosts.get(place):
+    def refresh(self, endpoint: Endpoint) -> None:
+        if host := self._hosts.get(endpoint):
             host.due = 0.0
             host.wake.set()
 
     def is_watching(self, host: "_Host") -> bool:
-        return not self.closed.is_set() and self._hosts.get(host.place) is host
+        return not self.closed.is_set() and self._hosts.get(host.endpoint) is host
 
-    def _find_places(self) -> None:
+    def _find_endpoints(self) -> None:
         """Cloud machines come and go, and another terminal may launch on a new host."""
         while not self.closed.is_set():
             try:
-                surveyed = gpu_places(self.workspace, self.on)
-                places = dict.fromkeys([*surveyed, *self.workspace.places(self.on)])
-                new = {place: _Host(self, place, place in surveyed) for place in places if place not in self._hosts}
-                self._hosts, self.problem = {place: new.get(place) or self._hosts[place] for place in places}, None
+                surveyed = gpu_endpoints(self.workspace, self.on)
+                endpoints = dict.fromkeys([*surveyed, *self.workspace.endpoints(self.on)])
+                new = {
+                    endpoint: _Host(self, endpoint, endpoint in surveyed)
+                    for endpoint in endpoints
+                    if endpoint not in self._hosts
+                }
+                self._hosts, self.problem = (
+                    {endpoint: new.get(endpoint) or self._hosts[endpoint] for endpoint in endpoints},
+                    None,
+                )
                 for host in new.values():
                     threading.Thread(target=host.watch, daemon=True).start()
             except Exception as error:
@@ -97,9 +104,9 @@ class Feed:
 
 
 class _Host:
-    def __init__(self, feed: Feed, place: Place, has_gpus: bool) -> None:
-        self.feed, self.place, self.has_gpus = feed, place, has_gpus
-        self.survey: Json = {"host": place.host, "reachable": None, "error": None, "gpus": []}
+    def __init__(self, feed: Feed, endpoint: Endpoint, has_gpus: bool) -> None:
+        self.feed, self.endpoint, self.has_gpus = feed, endpoint, has_gpus
+        self.survey: Json = {"host": endpoint.host, "reachable": None, "error": None, "gpus": []}
         self.runs = self._last_seen()
         self._seen: Json = {}  # the view that the closeup belongs to
         self.closeup: Closeup | None = None
@@ -113,7 +120,7 @@ class _Host:
                 if time.monotonic() >= self.due:
                     self._ask()
                 chosen = self.feed.chosen
-                if chosen and chosen.place == self.place and self.survey["reachable"]:
+                if chosen and chosen.endpoint == self.endpoint and self.survey["reachable"]:
                     self._look_closer(chosen)
             except Exception as error:
                 problem = as_error(error)
@@ -127,22 +134,24 @@ class _Host:
             self.feed.version += 1
             self.wake.wait(LOG_SECONDS)
 
-    def _last_seen(self) -> list[Found]:
+    def _last_seen(self) -> list[LocatedRun]:
         workspace = self.feed.workspace
-        views = workspace.index.views(self.place)
-        return [Found(workspace, self.place, {**view, "reachable": False}) for view in views]
+        statuses = workspace.index.statuses(self.endpoint)
+        return [LocatedRun(workspace, self.endpoint, {**status, "reachable": False}) for status in statuses]
 
     def _ask(self) -> None:
         workspace = self.feed.workspace
-        items = open_channel(self.place).stream("status.listing", project=workspace.project.name, recent=RECENT_RUNS)
-        self.runs = accept(workspace, self.place, [view for item, _ in items for view in item["views"]], whole=True)
+        items = open_channel(self.endpoint).stream("status.listing", project=workspace.project.name, recent=RECENT_RUNS)
+        self.runs = accept(
+            workspace, self.endpoint, [status for item, _ in items for status in item["views"]], whole=True
+        )
         self.feed.version += 1
-        self.survey = survey_host(workspace, self.place) if self.has_gpus else {**self.survey, "reachable": True}
+        self.survey = survey_host(workspace, self.endpoint) if self.has_gpus else {**self.survey, "reachable": True}
         self.due = time.monotonic() + (CLUSTER_SECONDS if "partitions" in self.survey else HOST_SECONDS)
 
-    def _look_closer(self, found: Found) -> None:
-        has_failed = details.has_gone_wrong(found.view)
-        if has_failed and self.closeup and self._seen == found.view:
+    def _look_closer(self, found: LocatedRun) -> None:
+        has_failed = details.has_gone_wrong(found.status)
+        if has_failed and self.closeup and self._seen == found.status:
             return  # a long log is not searched again
         try:
             fetched = details.fetch(found, CAUSE_BYTES if has_failed else LOG_BYTES)
@@ -150,11 +159,11 @@ class _Host:
             if error.code not in ("no_run", "damaged_record", "newer_format"):
                 raise
             return
-        run_id, metric = found.view["id"], fetched.facts["spec"]["job"]["metric"] or USUAL_METRIC
+        run_id, metric = found.status["id"], fetched.facts["spec"]["job"]["metric"] or USUAL_METRIC
         if not self.closeup or self.closeup.run_id != run_id:
             self.closeup, self._metric_due = Closeup(run_id, fetched, metric, []), 0.0
-        cause = diagnose(found.view, fetched) if has_failed else None
-        self.closeup, self._seen = self.closeup._replace(details=fetched, cause=cause), found.view
+        cause = diagnose(found.status, fetched) if has_failed else None
+        self.closeup, self._seen = self.closeup._replace(details=fetched, cause=cause), found.status
         self.feed.version += 1
         began = time.monotonic()
         if began >= self._metric_due or has_failed:

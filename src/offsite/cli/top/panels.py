@@ -8,7 +8,7 @@ from rich.text import Text
 from offsite.cli.console import gpus_cell, note_cell, plain, state_cell
 from offsite.config.units import format_duration
 from offsite.operations.reports import details
-from offsite.operations.runs.find import Found
+from offsite.operations.runs.find import LocatedRun
 from offsite.shared.wire import Json
 
 from .feed import Closeup
@@ -41,27 +41,27 @@ def gpu_lines(surveys: list[Json], compact: bool) -> list[Text]:
     return lines
 
 
-def run_cells(found: Found) -> list[Text]:
-    view, now = found.view, time.time()
-    since = view["started_at"] or (None if view["ended"] else view["created_at"])
-    note = note_cell(view)
+def run_cells(found: LocatedRun) -> list[Text]:
+    status, now = found.status, time.time()
+    since = status["started_at"] or (None if status["ended"] else status["created_at"])
+    note = note_cell(status)
     return [
         safe(found.name),
-        safe(*state_cell(view)),
-        safe(",".join(view["hosts"] or [found.place.host])),
-        safe(gpus_cell(view)),
-        safe(format_duration((view["ended_at"] or now) - since) if since else "-"),
-        safe(format_duration(view["deadline"] - now) if view["deadline"] else "-"),
-        safe((note or view["wandb_run_name"] or view.get("label") or view["command_name"] or "")[:200]),
+        safe(*state_cell(status)),
+        safe(",".join(status["hosts"] or [found.endpoint.host])),
+        safe(gpus_cell(status)),
+        safe(format_duration((status["ended_at"] or now) - since) if since else "-"),
+        safe(format_duration(status["deadline"] - now) if status["deadline"] else "-"),
+        safe((note or status["wandb_run_name"] or status.get("label") or status["command_name"] or "")[:200]),
     ]
 
 
-def verdict(found: Found, closeup: Closeup) -> Text:
+def verdict(found: LocatedRun, closeup: Closeup) -> Text:
     """The cause and the cure of a failure, or a warning. Empty if all is well."""
     if cause := closeup.cause:
         return Text.assemble((plain(cause.summary), "bold red"), " ", plain(cause.cure))
     use = details.gpu_use(closeup.details.facts["samples"])
-    return safe(details.idle_warning(found.view, use) or "", "bold yellow")
+    return safe(details.idle_warning(found.status, use) or "", "bold yellow")
 
 
 def bars(values: Sequence[float], low: float, high: float, width: int, height: int) -> Text:

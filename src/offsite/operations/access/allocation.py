@@ -7,11 +7,11 @@ from offsite.agent.access.live_job import HOLD_VARIABLE
 from offsite.channel.reporter import Reporter
 from offsite.config.flags import merge
 from offsite.operations.launching.follow_launch import bring_home
-from offsite.operations.launching.launch import Launch, Manner
+from offsite.operations.launching.launch import Launch, LaunchOptions
 from offsite.operations.planning.resolved_job import Request, new_request
 from offsite.operations.runs import names
 from offsite.operations.runs.control import stop
-from offsite.operations.runs.find import Found, runs_named
+from offsite.operations.runs.find import LocatedRun, runs_named
 from offsite.operations.runs.follow import Follower
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import OffsiteError, UsageError
@@ -49,17 +49,19 @@ def allocation(
     on_launch: Callable[[Launch], None],
 ) -> Iterator[Door]:
     """Afterwards it is released, and what was made in it is brought home like any run's results."""
-    launch = Launch(workspace, _request(workspace, job_name, flags, purpose), Manner(queue=may_queue), reporter).plan()
-    _check_hold_time(launch.draft.job.env[HOLD_VARIABLE])
+    launch = Launch(
+        workspace, _request(workspace, job_name, flags, purpose), LaunchOptions(queue=may_queue), reporter
+    ).plan()
+    _check_hold_time(launch.resolved.job.env[HOLD_VARIABLE])
     try:
         (found,) = launch.start()
         on_launch(launch)
-        found = Follower(found, reporter).follow(until=lambda now: now.view["state"] == "running")
-        if found.view["ended"]:
+        found = Follower(found, reporter).follow(until=lambda now: now.status["state"] == "running")
+        if found.status["ended"]:
             fact, hint = f"{found.name} ended before it was ready.", f"See `offsite show {found.name}`."
-            raise OffsiteError(fact, found.view["message"] or "", hint, found.view["reason"])
+            raise OffsiteError(fact, found.status["message"] or "", hint, found.status["reason"])
         # Following has closed the channel. A machine waits for the pull only if it has been asked over an open one.
-        launch.draft.provider.places()
+        launch.resolved.provider.endpoints()
         yield doors_of_run(found)[0]._replace(holds=True)
     finally:
         _release(launch, reporter)
@@ -87,7 +89,7 @@ def _check_hold_time(text: str) -> None:
 
 
 def _release(launch: Launch, reporter: Reporter) -> None:
-    job = launch.draft.job
+    job = launch.resolved.job
     try:
         runs = stop(launch.runs or _started_unseen(launch), reporter, settle=False)
     except OffsiteError as error:
@@ -98,7 +100,9 @@ def _release(launch: Launch, reporter: Reporter) -> None:
         bring_home(runs, reporter, job.pull and not job.in_place)
 
 
-def _started_unseen(launch: Launch) -> list[Found]:
+def _started_unseen(launch: Launch) -> list[LocatedRun]:
     """A launch that was interrupted may have got through."""
-    listing = runs_named(launch.workspace, launch.name, [place for pool in launch.pools for place in pool.places])
-    return [found for found in listing.runs if found.view.get("_launch") == launch.submission.launch]
+    listing = runs_named(
+        launch.workspace, launch.name, [endpoint for pool in launch.pools for endpoint in pool.endpoints]
+    )
+    return [found for found in listing.runs if found.status.get("_launch") == launch.submission.launch]

@@ -8,10 +8,10 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from offsite.channel.endpoint import Place
+from offsite.channel.endpoint import Endpoint
 from offsite.channel.reporter import Reporter
 from offsite.channel.tunnel import Tunnel
-from offsite.operations.runs.find import Found
+from offsite.operations.runs.find import LocatedRun
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import BusyError, OffsiteError, UnreachableError, UsageError
 from offsite.shared.relay import PIECE, STDERR, STDIN, STDOUT, in_background
@@ -38,35 +38,35 @@ class Door(NamedTuple):
     """One worker of a run, or of a bare machine, which has no `ref`."""
 
     name: str
-    place: Place
+    endpoint: Endpoint
     ref: Json | None = None
     node: int = 0  # in a scheduler's allocation
     holds: bool = False  # whether the run ends with the visit
 
     def open(self, words: Sequence[str], variables: dict[str, str], size: list[int] | None = None) -> Tunnel:
         orders = {"words": list(words), "variables": variables, "size": size, "holds": self.holds}
-        return Tunnel(self.place, self.ref, self.node, orders)
+        return Tunnel(self.endpoint, self.ref, self.node, orders)
 
 
-def doors_of_run(found: Found) -> list[Door]:
-    name, view = found.name, found.view
-    if view["ended"]:
+def doors_of_run(found: LocatedRun) -> list[Door]:
+    name, status = found.name, found.status
+    if status["ended"]:
         hint = f"`offsite pull {name}` fetches its files, and `offsite shell --on TARGET JOB` opens a new allocation."
-        raise UsageError(f"{name} has ended ({view['state']}).", "", hint, "not_running")
-    if view["state"] != "running" and view["reachable"]:
+        raise UsageError(f"{name} has ended ({status['state']}).", "", hint, "not_running")
+    if status["state"] != "running" and status["reachable"]:
         hint = f"Try again once it runs; `offsite logs -f {name}` follows it."
-        raise BusyError(f"{name} is still {view['state']}.", view["message"] or "", hint, "not_ready")
+        raise BusyError(f"{name} is still {status['state']}.", status["message"] or "", hint, "not_ready")
     if ranks := found.ranks():
-        return [Door(name, place, ref) for place, ref in [(found.place, found.ref), *ranks]]
-    return [Door(name, found.place, found.ref, node) for node in range(len(view["hosts"]))]
+        return [Door(name, endpoint, ref) for endpoint, ref in [(found.endpoint, found.ref), *ranks]]
+    return [Door(name, found.endpoint, found.ref, node) for node in range(len(status["hosts"]))]
 
 
 def doors_of_machine(workspace: Workspace, name: str, on: str | None) -> list[Door]:
     from offsite.backends.google.kept_machines import find_named
 
     provider, machine = find_named(workspace, name, on)
-    if places := provider.machines.checked_places(machine):
-        return [Door(name, place) for place in places]
+    if endpoints := provider.machines.checked_endpoints(machine):
+        return [Door(name, endpoint) for endpoint in endpoints]
     raise UsageError(f"{name} is {machine.state}.", "", f"Try `offsite vm start {name}`.", "not_running")
 
 
@@ -96,7 +96,7 @@ def execute(doors: Sequence[Door], words: Sequence[str], reporter: Reporter) -> 
     ends: queue.SimpleQueue[tuple[int, int | Exception]] = queue.SimpleQueue()
     one_line = threading.Lock()
 
-    def attend(worker: int) -> None:
+    def follow_launch(worker: int) -> None:
         prefix = f"[{worker}] ".encode() if len(doors) > 1 else b""
         try:
             ends.put((worker, _pass_streams(tunnels[worker], prefix, one_line, bool(size))))
@@ -104,7 +104,7 @@ def execute(doors: Sequence[Door], words: Sequence[str], reporter: Reporter) -> 
             ends.put((worker, error))
 
     for worker in range(len(doors)):
-        threading.Thread(target=attend, args=[worker], daemon=True).start()
+        threading.Thread(target=follow_launch, args=[worker], daemon=True).start()
     try:
         outcomes = _await_ends(tunnels, ends, size)
     finally:

@@ -112,9 +112,9 @@ def jupyter(door: Door, listener: socket.socket, reporter: Reporter, show: Calla
 def install_kernel(door: Door, reporter: Reporter) -> int:
     from offsite.channel.connection import open_channel
 
-    spec = open_channel(door.place).call("status.spec", ref=door.ref)
+    spec = open_channel(door.endpoint).call("status.spec", ref=door.ref)
     job, project = spec["job"], spec["project"].rpartition("/")[2]
-    facts = [project, job["cluster"] or "", door.place.target, "" if spec["in_place"] else spec["work"]]
+    facts = [project, job["cluster"] or "", door.endpoint.target, "" if spec["in_place"] else spec["work"]]
     own = [name for name in job["env"] if not name.startswith("OFFSITE_") and name not in job["secrets"]]
     return execute([door], [*_ANY_PYTHON, _INSTALL_KERNEL, *facts, *own], reporter)
 
@@ -123,13 +123,13 @@ def _serve(tunnel: Tunnel, run: Callable[[], int | None], reporter: Reporter) ->
     """Ctrl-C and the run's end are both good ends for a service."""
     ends: queue.SimpleQueue[int | Exception | None] = queue.SimpleQueue()
 
-    def attend() -> None:
+    def follow_launch() -> None:
         try:
             ends.put(run())
         except Exception as error:
             ends.put(error)
 
-    in_background(attend)
+    in_background(follow_launch)
     try:
         while True:
             with contextlib.suppress(queue.Empty):  # on Windows, Ctrl-C does not end a wait

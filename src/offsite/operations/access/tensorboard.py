@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import IO
 
 from offsite.channel.connection import open_channel
-from offsite.channel.endpoint import Place
+from offsite.channel.endpoint import Endpoint
 from offsite.channel.parallel import all_of
 from offsite.channel.reporter import Reporter
 from offsite.channel.tunnel import LOOPBACK, listen
 from offsite.config.folders import user_folder
 from offsite.operations.results.results_folder import local_name
-from offsite.operations.runs.find import Found, refresh
+from offsite.operations.runs.find import LocatedRun, refresh
 from offsite.shared.errors import OffsiteError
 from offsite.shared.relay import in_background
 from offsite.shared.tree.entries import FILE, checked, refusal
@@ -45,7 +45,7 @@ run_main()
 class Mirror:
     """One run's event files. They are appended to, because TensorBoard would not notice a file being replaced."""
 
-    def __init__(self, found: Found, folder: Path, reporter: Reporter) -> None:
+    def __init__(self, found: LocatedRun, folder: Path, reporter: Reporter) -> None:
         self.found, self._folder, self._reporter = found, folder, reporter
         self._have: dict[int, dict[str, int]] = {}  # for each rank, the size of each file
         self._is_late = False
@@ -56,12 +56,12 @@ class Mirror:
 
     def begin(self) -> None:
         self._update()
-        provider = self.found.workspace.provider_of(self.found.place)
+        provider = self.found.workspace.provider_of(self.found.endpoint)
         # The files may be only in a bucket. Without one, `reach` would start a stopped machine.
-        if self.is_empty and self.found.view["ended"] and provider.makes_machines and provider.target.archive:
-            self.found = provider.reach(self.found, self._reporter)
+        if self.is_empty and self.found.status["ended"] and provider.makes_machines and provider.target.archive:
+            self.found = provider.make_readable(self.found, self._reporter)
             self._update()
-            provider.settle([self.found], False, self._reporter)
+            provider.release_machines([self.found], False, self._reporter)
 
     def follow(self) -> None:
         """Also across a resume or a move. A large work folder is looked through less often."""
@@ -78,20 +78,20 @@ class Mirror:
                 self._is_late = True
                 with contextlib.suppress(OffsiteError):
                     self.found = refresh(self.found)
-            pause = max(LOOK_SECONDS * (10 if self.found.view["ended"] else 1), 10 * (time.monotonic() - began))
+            pause = max(LOOK_SECONDS * (10 if self.found.status["ended"] else 1), 10 * (time.monotonic() - began))
             pause = min(pause, 120)
 
     def _update(self) -> None:
-        self._copy(self.found.place, self.found.ref)
+        self._copy(self.found.endpoint, self.found.ref)
         with contextlib.suppress(OffsiteError):  # as a rule only rank 0 writes any
-            for place, ref in self.found.ranks():
-                self._copy(place, ref)
+            for endpoint, ref in self.found.ranks():
+                self._copy(endpoint, ref)
 
-    def _copy(self, place: Place, ref: Json) -> None:
+    def _copy(self, endpoint: Endpoint, ref: Json) -> None:
         rank = ref["rank"]
         have = self._have.setdefault(rank, {})
         top = self._folder / "nodes" / str(rank) if rank else self._folder
-        for (path, offset), data in open_channel(place).stream("inside.events", ref=ref, have=have):
+        for (path, offset), data in open_channel(endpoint).stream("inside.events", ref=ref, have=have):
             checked([path, FILE, offset, 0, ""])
             if offset != have.get(path, 0):
                 raise refusal([path, offset])
@@ -106,7 +106,7 @@ class Mirror:
             have[path] = offset + len(data)
 
 
-def serve(runs: Sequence[Found], port: int | None, reporter: Reporter, show: Callable[[str], None]) -> None:
+def serve(runs: Sequence[LocatedRun], port: int | None, reporter: Reporter, show: Callable[[str], None]) -> None:
     """Until Ctrl-C."""
     with (
         listen(port, USUAL_PORT) as listener,
@@ -126,9 +126,9 @@ def serve(runs: Sequence[Found], port: int | None, reporter: Reporter, show: Cal
 def _check_for_events(mirrors: list[Mirror], reporter: Reporter) -> None:
     empty = [mirror.found for mirror in mirrors if mirror.is_empty]
     fact = f"There are no TensorBoard event files in {', '.join(found.name for found in empty[:8])}"
-    if len(empty) == len(mirrors) and all(found.view["ended"] for found in empty):
+    if len(empty) == len(mirrors) and all(found.status["ended"] for found in empty):
         hint = "The job must write them in its work folder, or under $OFFSITE_OUTPUT_DIR."
-        if any(found.workspace.provider_of(found.place).makes_machines for found in empty):
+        if any(found.workspace.provider_of(found.endpoint).makes_machines for found in empty):
             hint += " If they are on a stopped machine, `offsite pull` fetches them."
         raise OffsiteError(f"{fact}.", "", hint, "no_events")
     if empty:

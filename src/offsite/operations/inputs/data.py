@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from offsite.channel.connection import Channel, open_channel
-from offsite.channel.endpoint import Place
+from offsite.channel.endpoint import Endpoint
 from offsite.channel.reporter import Reporter
 from offsite.channel.transfer import RemoteReceiver, Sender, Transferred, transfer
 from offsite.shared.errors import UsageError
@@ -49,13 +49,13 @@ def send_data(channel: Channel, job: "Job", project: "Project", store: str, repo
     if not sources:
         return {}
     versions = {path: _version_of(source.entries) for path, source in sources.items()}
-    places = {}
+    endpoints = {}
     for path, (folder, ready) in channel.call("tree.find_data", store=store, versions=versions).items():
         require_all(sources[path].problems, path)
         if not ready:
             send_version(channel, sources[path], path, folder, reporter, job.bwlimit)
-        places[path] = folder if here[path].is_dir() else f"{folder}/{posixpath.basename(path)}"
-    return places
+        endpoints[path] = folder if here[path].is_dir() else f"{folder}/{posixpath.basename(path)}"
+    return endpoints
 
 
 def _version_of(entries: Tree) -> str:
@@ -79,7 +79,7 @@ class Pushed(NamedTuple):
 
 def push(
     path: Path,
-    place: Place | None,
+    endpoint: Endpoint | None,
     to: str | None,
     reporter: Reporter,
     bwlimit: int | None = None,
@@ -90,19 +90,19 @@ def push(
     A single file goes inside `to` if that is a folder or ends in a slash. Nothing is deleted.
     """
     location = os.path.abspath(path)
-    default_folder = place.scratch + "/pushed/" if place and place.scratch else "~/"
+    default_folder = endpoint.scratch + "/pushed/" if endpoint and endpoint.scratch else "~/"
     to = to or default_folder + os.path.basename(location)
-    if not (place and place.ssh):
-        place, to = None, os.path.expandvars(os.path.expanduser(to))
+    if not (endpoint and endpoint.ssh):
+        endpoint, to = None, os.path.expandvars(os.path.expanduser(to))
     folder, name = to, ""
     if not os.path.isdir(location):
         name = os.path.basename(location)
-        is_folder = open_channel(place).call("tree.is_folder", path=to) if place else os.path.isdir(to)
+        is_folder = open_channel(endpoint).call("tree.is_folder", path=to) if endpoint else os.path.isdir(to)
         if not is_folder and not to.endswith(("/", os.sep)):
-            folder, name = posixpath.split(to) if place else os.path.split(to)
+            folder, name = posixpath.split(to) if endpoint else os.path.split(to)
     source = source_of(location, name) if name else Walk(location, follow=True)
-    if place:
-        remote = RemoteReceiver(open_channel(place), "tree.plan_push", folder=folder)
+    if endpoint:
+        remote = RemoteReceiver(open_channel(endpoint), "tree.plan_push", folder=folder)
         transferred, folder = transfer(source, remote, reporter, path.name, bwlimit, dry_run), remote.folder
     else:
         folder = os.path.abspath(folder)

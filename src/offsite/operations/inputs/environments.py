@@ -161,7 +161,7 @@ def _stamp_of(spec: Json) -> Path:
 
 
 def _was_cut_off(spec: Json) -> bool:
-    return any(view.get("reason") == "no_index" for view in Index(spec["project"]).all_views())
+    return any(status.get("reason") == "no_index" for status in Index(spec["project"]).all_statuses())
 
 
 def before_launch(channel: Channel, spec: Json, reporter: Reporter, secrets: dict[str, str]) -> None:

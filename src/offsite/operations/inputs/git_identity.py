@@ -254,11 +254,11 @@ def without_credentials(address: str) -> str | None:
     scheme, mark, rest = address.partition("://")
     if not mark:
         return re.sub(r"^([^/@:]+):[^/]*@(?=[^/]*:)", r"\1@", address)
-    login, _, place = rest.rpartition("@") if scheme != "file" else ("", "", rest)
+    login, _, endpoint = rest.rpartition("@") if scheme != "file" else ("", "", rest)
     if re.search(r"/.*[?#]", login):  # the @ may be in a password, or in a token after the path
         return None
     user = login.partition(":")[0] + "@" if login and "ssh" in scheme else ""
-    return f"{scheme}://{user}{re.split('[?#;]', place)[0]}"
+    return f"{scheme}://{user}{re.split('[?#;]', endpoint)[0]}"
 
 
 def _quoted(text: str) -> str:

@@ -116,8 +116,8 @@ def take_snapshot(
     snapshot.commit, snapshot.changed = listing.commit, listing.changed
     snapshot.skipped = [path for path in listing.skipped if path not in extra]
     outside = [Path(os.path.normpath(root / path)) for path in beside(source)]
-    for place in outside:
-        _add_outside(snapshot, listing, root, place, ref, kept_home)
+    for endpoint in outside:
+        _add_outside(snapshot, listing, root, endpoint, ref, kept_home)
     for path, file in extra.items():
         if not file.is_file():
             raise UsageError(f"There is no file {file}.", hint="Check the path.")
@@ -148,26 +148,28 @@ def _list(snapshot: Snapshot, folder: Path, ref: str | None, leave_out: Sequence
     return export_commit(folder, ref, Path(checkout.name), leave_out), Path(checkout.name, "tree")
 
 
-def _relative(place: Path, start: Path) -> str:
+def _relative(endpoint: Path, start: Path) -> str:
     """As a prefix: empty, or with a slash at its end."""
-    return "".join(step + "/" for step in Path(os.path.relpath(place, start)).parts)
+    return "".join(step + "/" for step in Path(os.path.relpath(endpoint, start)).parts)
 
 
 def _add_outside(
-    snapshot: Snapshot, listing: Listing, root: Path, place: Path, ref: str | None, leave_out: Sequence[Path]
+    snapshot: Snapshot, listing: Listing, root: Path, endpoint: Path, ref: str | None, leave_out: Sequence[Path]
 ) -> None:
-    if place.is_file():
-        theirs, source, place = Listing({place.name: ""}), place.parent, place.parent
-    elif place.is_dir():
-        inner = [_relative(path, place).rstrip("/") for path in leave_out if path.is_relative_to(place)]
-        theirs, source = _list(snapshot, place, ref if repository_top(place) == repository_top(root) else None, inner)
+    if endpoint.is_file():
+        theirs, source, endpoint = Listing({endpoint.name: ""}), endpoint.parent, endpoint.parent
+    elif endpoint.is_dir():
+        inner = [_relative(path, endpoint).rstrip("/") for path in leave_out if path.is_relative_to(endpoint)]
+        theirs, source = _list(
+            snapshot, endpoint, ref if repository_top(endpoint) == repository_top(root) else None, inner
+        )
     else:
-        raise UsageError(f"There is no file or folder {place}.", hint="Check the path.")
+        raise UsageError(f"There is no file or folder {endpoint}.", hint="Check the path.")
     for path, mode in theirs.modes.items():
-        name = _relative(place / path, root).rstrip("/")
+        name = _relative(endpoint / path, root).rstrip("/")
         listing.modes[name], snapshot.elsewhere[listed_name(name)] = mode, str(source / path)
-    snapshot.skipped += [_relative(place, root) + path for path in theirs.skipped]
-    listing.deleted += [_relative(place / path, root).rstrip("/") for path in theirs.deleted]
+    snapshot.skipped += [_relative(endpoint, root) + path for path in theirs.skipped]
+    listing.deleted += [_relative(endpoint / path, root).rstrip("/") for path in theirs.deleted]
     listing.repositories = theirs.repositories | listing.repositories
 
 

@@ -138,7 +138,7 @@ def download_locked(wanted: Json, folder: Path) -> None:
 
 
 def send_wheels(channel: Channel, wanted: Json, reporter: Reporter) -> None:
-    reporter.note(f"{channel.place.host}: {wanted['why']} Fetching its wheels here.")
+    reporter.note(f"{channel.endpoint.host}: {wanted['why']} Fetching its wheels here.")
     request = {key: value for key, value in wanted.items() if key not in ("folder", "why")}
     folder = user_folder("cache") / "wheels" / digest(request)
     if wanted.get("locked"):
@@ -178,7 +178,7 @@ def fetch_uv(wanted: Json) -> Path:
 
 
 def send_uv(channel: Channel, wanted: Json, reporter: Reporter) -> None:
-    reporter.note(f"{channel.place.host}: {wanted['why']} Sending it from here.")
+    reporter.note(f"{channel.endpoint.host}: {wanted['why']} Sending it from here.")
     try:
         folder = fetch_uv(wanted)
     except UsageError as error:

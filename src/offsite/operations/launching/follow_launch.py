@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from offsite.channel.reporter import Reporter
-from offsite.operations.runs.find import Found, by_place
+from offsite.operations.runs.find import LocatedRun, by_endpoint
 from offsite.operations.runs.follow import Follower, wait
 from offsite.shared.errors import OffsiteError
 
-from .launch import Launch, Manner
+from .launch import Launch, LaunchOptions
 from .relocation import may_relocate, relocate
 
 LOOK_ELSEWHERE_SECONDS = 3.0
@@ -15,7 +15,7 @@ LOOK_ELSEWHERE_SECONDS = 3.0
 INTERRUPTIONS = ("preempted", "rebooted", "terminated", "node_lost")
 
 
-def attend(launch: Launch, reporter: Reporter) -> list[Found]:
+def follow_launch(launch: Launch, reporter: Reporter) -> list[LocatedRun]:
     """Returns when every run has ended for good. `launch.runs` stays current, for a caller that is interrupted."""
     first_attempt = launch.entries[0]["after"] + 1
     while True:
@@ -28,21 +28,23 @@ def attend(launch: Launch, reporter: Reporter) -> list[Found]:
             return launch.runs
         from .resume import plan_resume
 
-        view = interrupted[0].view
-        reporter.note(f"{interrupted[0].name} was {view['state']}, and has attempts left. Carrying on.")
-        flags = {"attempts": max(1, view["last_attempt"] - view["attempt"])}
-        again = {found.name: found for found in plan_resume(interrupted, flags, [], False, Manner(), reporter).start()}
+        status = interrupted[0].status
+        reporter.note(f"{interrupted[0].name} was {status['state']}, and has attempts left. Carrying on.")
+        flags = {"attempts": max(1, status["last_attempt"] - status["attempt"])}
+        again = {
+            found.name: found for found in plan_resume(interrupted, flags, [], False, LaunchOptions(), reporter).start()
+        }
         launch.runs = [again.get(found.name, found) for found in launch.runs]
-        first_attempt = launch.runs[0].view["attempt"]
+        first_attempt = launch.runs[0].status["attempt"]
 
 
-def bring_home(runs: Sequence[Found], reporter: Reporter, pull_results: bool) -> None:
+def bring_home(runs: Sequence[LocatedRun], reporter: Reporter, pull_results: bool) -> None:
     """Pulls the results of ended runs, and lets their machines go."""
     from offsite.operations.results.pull import pull_runs
 
     if not pull_results:
-        for group in by_place(runs):
-            group[0].workspace.provider_of(group[0].place).settle(group, False, reporter)
+        for group in by_endpoint(runs):
+            group[0].workspace.provider_of(group[0].endpoint).release_machines(group, False, reporter)
         return
     name = runs[0].name if len(runs) == 1 else runs[0].name.partition("/")[0]
     again = f"They are safe where they are, and `offsite pull {name}` tries again."
@@ -55,20 +57,20 @@ def bring_home(runs: Sequence[Found], reporter: Reporter, pull_results: bool) ->
     if any(pulled.files for pulled in pulls):
         reporter.note(f"Results: {pulls[0].folder if len(runs) == 1 else pulls[0].folder.parent}")
     # A failed job's own status says more.
-    if any(pulled.problems for pulled in pulls) and all(found.view["state"] == "succeeded" for found in runs):
+    if any(pulled.problems for pulled in pulls) and all(found.status["state"] == "succeeded" for found in runs):
         raise OffsiteError("The job succeeded, but some results did not come home.", "", again, "incomplete")
 
 
 def _follow(launch: Launch, reporter: Reporter, first_attempt: int) -> None:
     follower = Follower(launch.runs[0], reporter, first_attempt)
-    while may_relocate(launch) and (follower.found.view["state"], follower.found.view["attempt"]) == ("queued", 1):
+    while may_relocate(launch) and (follower.found.status["state"], follower.found.status["attempt"]) == ("queued", 1):
         found = follower.follow(seconds=LOOK_ELSEWHERE_SECONDS)
-        if found.view["state"] == "queued" and found.view["reachable"]:
+        if found.status["state"] == "queued" and found.status["reachable"]:
             follower.found = launch.runs[0] = relocate(launch, found)
     launch.runs[0] = follower.follow()
 
 
-def _is_interrupted(found: Found) -> bool:
-    view = found.view
-    has_more = view["reason"] in INTERRUPTIONS and view["attempt"] < view["last_attempt"]
-    return bool(has_more or found.workspace.provider_of(found.place).carries_on(found))
+def _is_interrupted(found: LocatedRun) -> bool:
+    status = found.status
+    has_more = status["reason"] in INTERRUPTIONS and status["attempt"] < status["last_attempt"]
+    return bool(has_more or found.workspace.provider_of(found.endpoint).carries_on(found))

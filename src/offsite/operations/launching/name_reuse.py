@@ -8,18 +8,18 @@ from pathlib import Path
 from offsite.channel.reporter import Reporter
 from offsite.operations.results.pull import RESULTS
 from offsite.operations.results.results_folder import local_name, spare_name
-from offsite.operations.runs.find import Found
+from offsite.operations.runs.find import LocatedRun
 
 SMALLEST_LINKED = 2**20
 
 
-def warn_of_reuse(name: str, earlier: Sequence[Found], reporter: Reporter) -> None:
+def warn_of_reuse(name: str, earlier: Sequence[LocatedRun], reporter: Reporter) -> None:
     """`earlier` are the ended runs that the launch carries on."""
     done = _succeeded(earlier)
     if not done:
         return
     first, pulled = done[0], _pulled_copy(name, done)
-    there = f"{first.place.host}:{first.view['work_folder']}"
+    there = f"{first.endpoint.host}:{first.status['work_folder']}"
     if first.name == name:
         fact = f"{name} has already succeeded. Running it again may overwrite its results in {there}."
     else:
@@ -29,7 +29,7 @@ def warn_of_reuse(name: str, earlier: Sequence[Found], reporter: Reporter) -> No
     reporter.note(f"warning: {fact} {copy} To start anew and keep them, give `offsite run` --fresh or another --name.")
 
 
-def keep_pulled_copy(name: str, earlier: Sequence[Found], reporter: Reporter) -> None:
+def keep_pulled_copy(name: str, earlier: Sequence[LocatedRun], reporter: Reporter) -> None:
     """The folder itself stays, so the next pull fetches only what has changed, and still knows of local edits."""
     folder = _pulled_copy(name, _succeeded(earlier))
     if not folder:
@@ -47,11 +47,11 @@ def keep_pulled_copy(name: str, earlier: Sequence[Found], reporter: Reporter) ->
     reporter.note(f"The results that were pulled before are kept in {aside}.")
 
 
-def _succeeded(earlier: Sequence[Found]) -> list[Found]:
-    return [found for found in earlier if found.view["state"] == "succeeded"]
+def _succeeded(earlier: Sequence[LocatedRun]) -> list[LocatedRun]:
+    return [found for found in earlier if found.status["state"] == "succeeded"]
 
 
-def _pulled_copy(name: str, done: Sequence[Found]) -> Path | None:
+def _pulled_copy(name: str, done: Sequence[LocatedRun]) -> Path | None:
     folder = done[0].workspace.project.root / RESULTS / local_name(name) if done else None
     return folder if folder and folder.is_dir() else None
 

@@ -5,19 +5,19 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from offsite.channel.connection import error_from, open_channel
-from offsite.channel.endpoint import Place
+from offsite.channel.endpoint import Endpoint
 from offsite.channel.parallel import Pending
 from offsite.config.units import format_size
 from offsite.operations.planning import support
-from offsite.operations.planning.resolved_job import Draft
+from offsite.operations.planning.resolved_job import ResolvedJob
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import BusyError, OffsiteError, UnreachableError, UsageError, encode_error
 from offsite.shared.wire import Json
 
 
 class Candidate(NamedTuple):
-    draft: Draft
-    place: Place
+    resolved: ResolvedJob
+    endpoint: Endpoint
     probe: Json  # see agent/ops/launch.py
 
     @property
@@ -27,53 +27,55 @@ class Candidate(NamedTuple):
 
     @property
     def hosts_needed(self) -> int:
-        return 1 if self.probe["spreads"] else self.draft.job.nodes
+        return 1 if self.probe["spreads"] else self.resolved.job.nodes
 
 
 class Pool:
     """One target's hosts, all asked at once. An answer is waited for only when the choice depends on it."""
 
-    def __init__(self, workspace: Workspace, draft: Draft, places: Sequence[Place], name: str, compare: bool) -> None:
-        self.workspace, self.draft, self.places = workspace, draft, list(places)
-        request = {"project": workspace.project.name, "name": name, "gpus": draft.gpus, "compare": compare}
-        request.update(draft.keys())
-        self._pending = [Pending(lambda p: self._probe(p, request), place) for place in places]
-        self.skipped: dict[Place, OffsiteError] = {}
+    def __init__(
+        self, workspace: Workspace, resolved: ResolvedJob, endpoints: Sequence[Endpoint], name: str, compare: bool
+    ) -> None:
+        self.workspace, self.resolved, self.endpoints = workspace, resolved, list(endpoints)
+        request = {"project": workspace.project.name, "name": name, "gpus": resolved.gpus, "compare": compare}
+        request.update(resolved.keys())
+        self._pending = [Pending(lambda p: self._probe(p, request), endpoint) for endpoint in endpoints]
+        self.skipped: dict[Endpoint, OffsiteError] = {}
 
-    def _probe(self, place: Place, request: Json) -> Json:
-        answer: Json = open_channel(place).call("launch.probe", **request)
+    def _probe(self, endpoint: Endpoint, request: Json) -> Json:
+        answer: Json = open_channel(endpoint).call("launch.probe", **request)
         try:
-            support.check(self.draft, answer)
+            support.check(self.resolved, answer)
         except UsageError as error:
             answer.pop("offer", None)
             answer["error"] = encode_error(error)
         return answer
 
-    def probe_of(self, place: Place) -> Json | None:
-        alone = self.narrowed(place)
+    def probe_of(self, endpoint: Endpoint) -> Json | None:
+        alone = self.narrowed(endpoint)
         return next((answer for _, answer in alone.answers()), None) if alone else None
 
-    def answers(self) -> Iterator[tuple[Place, Json]]:
-        for place, pending in zip(self.places, self._pending, strict=True):
+    def answers(self) -> Iterator[tuple[Endpoint, Json]]:
+        for endpoint, pending in zip(self.endpoints, self._pending, strict=True):
             answer = pending.outcome()
             if isinstance(answer, OffsiteError):
-                self.skipped[place] = self._with_suggestion(answer, place)
+                self.skipped[endpoint] = self._with_suggestion(answer, endpoint)
                 continue
             if "error" in answer:
-                self.skipped[place] = error_from(place, answer["error"])
-            yield place, answer
+                self.skipped[endpoint] = error_from(endpoint, answer["error"])
+            yield endpoint, answer
 
     def fitting(self) -> Iterator[Candidate]:
         """In order of preference. Where the default is a GPU, a host that has none is a last resort."""
         without_gpus = []
         any_gpus = False
-        for place, answer in self.answers():
+        for endpoint, answer in self.answers():
             if "offer" in answer and answer["offer"]["capacity"]:
                 if answer["offer"]["gpus"] is None:
-                    without_gpus.append(Candidate(self.draft, place, answer))
+                    without_gpus.append(Candidate(self.resolved, endpoint, answer))
                 else:
                     any_gpus = True
-                    yield Candidate(self.draft, place, answer)
+                    yield Candidate(self.resolved, endpoint, answer)
         if not any_gpus:
             yield from without_gpus
 
@@ -87,29 +89,29 @@ class Pool:
                 second_best.append(candidate)
         yield from second_best
 
-    def narrowed(self, place: Place) -> "Pool | None":
+    def narrowed(self, endpoint: Endpoint) -> "Pool | None":
         """The same answers, from that one host, if it is in the pool."""
-        for own, pending in zip(self.places, self._pending, strict=True):
-            if own.key == place.key:
+        for own, pending in zip(self.endpoints, self._pending, strict=True):
+            if own.key == endpoint.key:
                 alone = copy.copy(self)
-                alone.places, alone._pending, alone.skipped = [own], [pending], {}
+                alone.endpoints, alone._pending, alone.skipped = [own], [pending], {}
                 return alone
         return None
 
-    def problems(self) -> dict[Place, OffsiteError]:
+    def problems(self) -> dict[Endpoint, OffsiteError]:
         """The hosts that are known by now to be of no use."""
-        for place, pending in zip(self.places, self._pending, strict=True):
+        for endpoint, pending in zip(self.endpoints, self._pending, strict=True):
             answer = pending.outcome() if pending.is_done else {}
             if isinstance(answer, OffsiteError) or "error" in answer:
                 self.skipped.setdefault(
-                    place, answer if isinstance(answer, OffsiteError) else error_from(place, answer["error"])
+                    endpoint, answer if isinstance(answer, OffsiteError) else error_from(endpoint, answer["error"])
                 )
         return self.skipped
 
-    def _with_suggestion(self, error: OffsiteError, place: Place) -> OffsiteError:
-        if error.code != "unknown_host" or self.draft.target.configured:
+    def _with_suggestion(self, error: OffsiteError, endpoint: Endpoint) -> OffsiteError:
+        if error.code != "unknown_host" or self.resolved.target.configured:
             return error
-        near = self.workspace.config.near_target(place.host)
+        near = self.workspace.config.near_target(endpoint.host)
         return UsageError(error.fact, error.evidence, f"Did you mean {near}?" if near else error.hint, error.code)
 
 
@@ -139,27 +141,27 @@ def share_out(
 
 
 def why_nowhere(pools: Sequence[Pool]) -> OffsiteError:
-    answers = [(place, answer) for pool in pools for place, answer in pool.answers() if "offer" in answer]
-    skipped = {place: error for pool in pools for place, error in pool.skipped.items()}
+    answers = [(endpoint, answer) for pool in pools for endpoint, answer in pool.answers() if "offer" in answer]
+    skipped = {endpoint: error for pool in pools for endpoint, error in pool.skipped.items()}
     if not answers and (len(skipped) == 1 or {error.code for error in skipped.values()} == {"unsupported"}):
         return next(iter(skipped.values()))
-    lines = [f"{place.host}: {answer['offer']['why'] or 'could take it'}" for place, answer in answers]
-    evidence = "\n".join([*lines, *(describe_skip(place, error) for place, error in skipped.items())])
+    lines = [f"{endpoint.host}: {answer['offer']['why'] or 'could take it'}" for endpoint, answer in answers]
+    evidence = "\n".join([*lines, *(describe_skip(endpoint, error) for endpoint, error in skipped.items())])
     if not answers:
         return UnreachableError("No host can be used.", evidence, "`offsite doctor` checks each one.", "no_host")
     fits = sum(1 for _, answer in answers if answer["offer"]["capacity"])
-    if fits >= (1 if answers[0][1]["spreads"] else pools[0].draft.job.nodes):
+    if fits >= (1 if answers[0][1]["spreads"] else pools[0].resolved.job.nodes):
         hint = "`offsite gpus` shows who has them. Without --no-queue, a run on one node waits its turn."
         return BusyError("It cannot start now.", evidence, hint, "no_free_gpus")
     hint = "Ask for less, or choose another target. `offsite gpus` shows what there is."
-    request = _describe_request(pools[0].draft)
+    request = _describe_request(pools[0].resolved)
     if skipped:
         return OffsiteError(f"{request} fits none of the hosts that answered.", evidence, hint, "never_fits")
     return UsageError(f"{request} can never fit.", evidence, hint, "never_fits")
 
 
-def _describe_request(draft: Draft) -> str:
-    job, gpus = draft.job, draft.gpus or {"count": 1, "type": None}
+def _describe_request(resolved: ResolvedJob) -> str:
+    job, gpus = resolved.job, resolved.gpus or {"count": 1, "type": None}
     parts = [f"{gpus['count']} x {gpus['type'] or 'GPU'}"]
     parts += [f"with {format_size(job.gpu_memory)}"] if job.gpu_memory else []
     parts += [f"with the ids {','.join(map(str, job.gpu_ids))}"] if job.gpu_ids and job.force else []
@@ -167,5 +169,7 @@ def _describe_request(draft: Draft) -> str:
     return f"The request for {' '.join(parts)}"
 
 
-def describe_skip(place: Place, error: OffsiteError) -> str:
-    return f"{place.host}: " + " ".join([error.fact.removeprefix(f"{place.host}: "), *error.evidence.splitlines()[-2:]])
+def describe_skip(endpoint: Endpoint, error: OffsiteError) -> str:
+    return f"{endpoint.host}: " + " ".join(
+        [error.fact.removeprefix(f"{endpoint.host}: "), *error.evidence.splitlines()[-2:]]
+    )

@@ -1,7 +1,7 @@
 """Builds a job's environment ahead of time, as a run that does nothing. It is then built where jobs run."""
 
 from offsite.config.flags import merge
-from offsite.operations.planning.resolved_job import Request, make_draft, new_request
+from offsite.operations.planning.resolved_job import Request, new_request, resolve_job
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import UsageError
 from offsite.shared.wire import Json
@@ -27,19 +27,19 @@ def build_requests(workspace: Workspace, job_name: str | None, flags: Json, fres
     request = request._replace(table={**trimmed(request.table), "per_target": variants})
     requests = []
     for target in workspace.config.find_targets(merge(request.table, flags).get("on")):
-        draft = make_draft(workspace, request, target)
-        if draft.provider.makes_machines and not draft.job.vm:
+        resolved = resolve_job(workspace, request, target)
+        if resolved.provider.makes_machines and not resolved.job.vm:
             hint = "Name a kept machine with --vm."
             raise UsageError(f"{target.name} makes new machines for each launch, so a build would be lost.", "", hint)
         own: Json = {"output": ""}
-        if (draft.job.time or 0) > BUILD_SECONDS and "time" not in flags:
+        if (resolved.job.time or 0) > BUILD_SECONDS and "time" not in flags:
             own["time"] = "1h"  # a short job waits less
         # A cluster's GPU nodes may have other CPUs, and often admit only jobs that ask for a GPU.
-        if target.kind in ("local", "ssh") and not draft.job.partition:
+        if target.kind in ("local", "ssh") and not resolved.job.partition:
             own |= {"gpus": "0", "gpu_ids": [], "gpu_memory": "", "nodes": 1}
-        places: list[Json] = [
+        endpoints: list[Json] = [
             {"on": target.name, "hosts": [host]} if target.configured else {"on": host} for host in target.hosts
         ]
-        for place in places or [{"on": target.name}]:
-            requests.append(request._replace(flags=merge(request.flags, {**own, **place})))
+        for endpoint in endpoints or [{"on": target.name}]:
+            requests.append(request._replace(flags=merge(request.flags, {**own, **endpoint})))
     return requests

@@ -19,7 +19,7 @@ def resume_notices(launch: Launch, is_sweep: bool) -> Iterator[str]:
             f"warning: {_some(edited)} {'has' if len(edited) == 1 else 'have'} changed since {launch.name} was sent. "
             "It resumes with its own, earlier code; add --sync to send today's."
         )
-    if is_sweep and (stopped := [found.name for found in launch.earlier if found.view["state"] == "stopped"]):
+    if is_sweep and (stopped := [found.name for found in launch.earlier if found.status["state"] == "stopped"]):
         yield f"The trials that were stopped run again too: {_some(stopped)}. To avoid that, resume others by name."
 
 
@@ -30,11 +30,11 @@ def _some(names: list[str]) -> str:
 
 def _edited_since(launch: Launch) -> list[str]:
     """For a `resume` that keeps the run's code: the changed files, then the new and the deleted. Empty if unknown."""
-    spec, draft = launch.submission.earlier, launch.draft
-    if not spec or not spec["snapshot"] or draft.job.ref:
+    spec, resolved = launch.submission.earlier, launch.resolved
+    if not spec or not spec["snapshot"] or resolved.job.ref:
         return []
     with contextlib.suppress(OffsiteError):  # neither today's files nor this answer are needed to resume
-        today = snapshot_for(draft.job, launch.workspace.project, draft.request.script)
+        today = snapshot_for(resolved.job, launch.workspace.project, resolved.request.script)
         if today and today.id != spec["snapshot"]:
             items = launch.earlier[0].channel.stream(
                 "tree.snapshot_entries", store=spec["store"], snapshot=spec["snapshot"]

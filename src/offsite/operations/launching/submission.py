@@ -6,16 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from offsite.channel.connection import open_channel
-from offsite.channel.endpoint import Place
+from offsite.channel.endpoint import Endpoint
 from offsite.channel.parallel import all_of
 from offsite.channel.reporter import Reporter
 from offsite.operations.inputs.data import send_data
 from offsite.operations.inputs.dependency_files import dependency_files
 from offsite.operations.inputs.environments import before_launch, choose_environment, default_index
 from offsite.operations.inputs.snapshot import Snapshot, send_snapshot
-from offsite.operations.planning import resolved_job as drafts
 from offsite.operations.runs import names
-from offsite.operations.runs.find import Found, accept, runs_named
+from offsite.operations.runs.find import LocatedRun, accept, runs_named
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import OffsiteError, UnreachableError
 from offsite.shared.wire import Json
@@ -35,31 +34,36 @@ class Submission:
         self.gpus: Json | None = None
         self.notices: list[str] = []
         self._snapshots: dict[str, Snapshot | None] = {}
-        self._delivered: dict[Place, Json] = {}
+        self._delivered: dict[Endpoint, Json] = {}
 
-    def snapshot(self, draft: drafts.Draft) -> Snapshot | None:
-        job = draft.job
+    def snapshot(self, resolved: resolved_job.ResolvedJob) -> Snapshot | None:
+        job = resolved.job
         key = repr((job.ref, job.in_place, job.data, job.env_file, job.config, job.requirements, job.cwd, job.command))
         if key not in self._snapshots:
             project = self.workspace.project
-            self._snapshots[key] = None if self.earlier else drafts.snapshot_for(job, project, draft.request.script)
+            self._snapshots[key] = (
+                None if self.earlier else resolved_job.snapshot_for(job, project, resolved.request.script)
+            )
         return self._snapshots[key]
 
-    def note_move(self, arrived: Found) -> None:
+    def note_move(self, arrived: LocatedRun) -> None:
         """A move brings the run's own versions of its data, which the next attempt then uses."""
         if self.earlier and self.earlier["data"]:
             spec = arrived.spec()
             self.earlier = {**self.earlier, "place": spec["place"], "data": spec["data"]}
 
-    def common(self, draft: drafts.Draft, place: Place, scheduler: str, gpus: Json | None) -> Json:
+    def common(self, resolved: resolved_job.ResolvedJob, endpoint: Endpoint, scheduler: str, gpus: Json | None) -> Json:
         """The fields that the launch's runs share on one host."""
-        project, snapshot = self.workspace.project, self.snapshot(draft)
+        project, snapshot = self.workspace.project, self.snapshot(resolved)
         if self.earlier:
             code = {field: self.earlier[field] for field in ("snapshot", "git", "skipped", "subfolder", "config")}
             code["dependency_files"] = self.earlier["dependency_files"]
             code["nest"] = self.earlier.get("nest", "")
         else:
-            code, sent = drafts.code_fields(draft.job, project, snapshot), snapshot.entries if snapshot else {}
+            code, sent = (
+                resolved_job.code_fields(resolved.job, project, snapshot),
+                snapshot.entries if snapshot else {},
+            )
             code["subfolder"] = self.subfolder
             if snapshot:
                 code.update(git=code["git"] | snapshot.git, nest=snapshot.nest)
@@ -67,41 +71,47 @@ class Submission:
             code["dependency_files"] = dependency_files(sent)
         checkout = Path(snapshot.top) if snapshot else None
         job, self.environment = choose_environment(
-            draft.job, draft.target, code["dependency_files"], project.root, code["subfolder"], self.earlier, checkout
+            resolved.job,
+            resolved.target,
+            code["dependency_files"],
+            project.root,
+            code["subfolder"],
+            self.earlier,
+            checkout,
         )
         self.gpus = gpus
-        fields = drafts.common_fields(draft._replace(job=job), project)
+        fields = resolved_job.common_fields(resolved._replace(job=job), project)
         return {
             **fields,
             **code,
             "default_index": default_index() if self.environment else None,
-            "guessed_requirements": job.requirements != draft.job.requirements,
+            "guessed_requirements": job.requirements != resolved.job.requirements,
             "launch": self.launch,
-            "place": place.describe(),
+            "place": endpoint.describe(),
             "scheduler": scheduler,
             "gpus": gpus,
         }
 
     def start(
         self, candidate: Candidate, runs: Sequence[Json], may_queue: bool, parallel: int | None = None
-    ) -> list[Found]:
+    ) -> list[LocatedRun]:
         common = self.deliver(candidate, runs[0])
         if parallel:
             common = {**common, "job": {**common["job"], "parallel": parallel}}
-        if candidate.draft.job.nodes > 1:
+        if candidate.resolved.job.nodes > 1:
             common = {**common, "gang": {"token": os.urandom(16).hex()}}
-        return accept(self.workspace, candidate.place, self._request(candidate, common, runs, may_queue)["views"])
+        return accept(self.workspace, candidate.endpoint, self._request(candidate, common, runs, may_queue)["views"])
 
-    def start_ranks(self, candidates: Sequence[Candidate], run: Json) -> list[Found]:
+    def start_ranks(self, candidates: Sequence[Candidate], run: Json) -> list[LocatedRun]:
         """One run on several plain hosts: all of them, or none."""
         commons = all_of(lambda each: self.deliver(each, run), candidates)
-        gang = {"token": os.urandom(16).hex(), "places": [each.place.describe() for each in candidates]}
+        gang = {"token": os.urandom(16).hex(), "places": [each.endpoint.describe() for each in candidates]}
         reply = self._request(candidates[0], {**commons[0], "gang": gang}, [run], may_queue=False)
-        (found,) = accept(self.workspace, candidates[0].place, reply["views"])
-        if found.view["ended"]:
+        (found,) = accept(self.workspace, candidates[0].endpoint, reply["views"])
+        if found.status["ended"]:
             return [found]
         gang.update(leader=reply["leader"], folder=reply["folder"], work=reply["work"])
-        follower = {**run, "after": found.view["attempt"] - 1}
+        follower = {**run, "after": found.status["attempt"] - 1}
 
         def start_rank(rank: int) -> None:
             self._request(candidates[rank], {**commons[rank], "gang": gang, "rank": rank}, [follower], may_queue=False)
@@ -120,32 +130,34 @@ class Submission:
 
     def deliver(self, candidate: Candidate, run: Json) -> Json:
         """Everything but the request to start. Returns the shared fields of the spec."""
-        draft, place, probe = candidate
-        if place in self._delivered:
-            return self._delivered[place]
-        channel, snapshot = open_channel(place), self.snapshot(draft)
-        common = self.common(draft, place, probe["scheduler"], candidate.offer["gpus"])
-        self.workspace.remember(draft.provider, place)
+        resolved, endpoint, probe = candidate
+        if endpoint in self._delivered:
+            return self._delivered[endpoint]
+        channel, snapshot = open_channel(endpoint), self.snapshot(resolved)
+        common = self.common(resolved, endpoint, probe["scheduler"], candidate.offer["gpus"])
+        self.workspace.remember(resolved.provider, endpoint)
         common["data"] = self._data(candidate)
         if snapshot:
             sent = send_snapshot(channel, snapshot, probe["store"], probe["known"], self.reporter)
             self.sent_files += sent.files
             self.sent_bytes += sent.bytes
         first = {**common, **run}
-        before_launch(channel, first, self.reporter, drafts.read_secrets(draft.job, self.workspace.project))
+        before_launch(channel, first, self.reporter, resolved_job.read_secrets(resolved.job, self.workspace.project))
         common.update({field: first[field] for field in first if field not in run})
-        self._delivered[place] = common
+        self._delivered[endpoint] = common
         return common
 
     def _data(self, candidate: Candidate) -> Json:
-        draft, place, probe = candidate
+        resolved, endpoint, probe = candidate
         earlier = self.earlier
-        if earlier and earlier["job"]["data"] == draft.job.data and earlier["place"] == place.describe():
+        if earlier and earlier["job"]["data"] == resolved.job.data and earlier["place"] == endpoint.describe():
             return dict(earlier["data"])
-        return send_data(open_channel(place), draft.job, self.workspace.project, probe["data_store"], self.reporter)
+        return send_data(
+            open_channel(endpoint), resolved.job, self.workspace.project, probe["data_store"], self.reporter
+        )
 
     def _request(self, candidate: Candidate, common: Json, runs: Sequence[Json], may_queue: bool) -> Json:
-        secrets = drafts.read_secrets(candidate.draft.job, self.workspace.project)
+        secrets = resolved_job.read_secrets(candidate.resolved.job, self.workspace.project)
         request = {
             "common": common,
             "runs": list(runs),
@@ -154,17 +166,17 @@ class Submission:
             "fresh": self.fresh,
         }
         try:
-            reply: Json = open_channel(candidate.place).call("launch.start", **request)
+            reply: Json = open_channel(candidate.endpoint).call("launch.start", **request)
         except UnreachableError as error:
-            reply = self._look_again(candidate.place, runs, error)
+            reply = self._look_again(candidate.endpoint, runs, error)
         self.notices += reply["notices"]
         return reply
 
-    def _look_again(self, place: Place, runs: Sequence[Json], error: OffsiteError) -> Json:
+    def _look_again(self, endpoint: Endpoint, runs: Sequence[Json], error: OffsiteError) -> Json:
         """The reply was lost, so the launch may have happened. It is never sent a second time."""
         name = runs[0]["name"].partition("/")[0]
-        listing = runs_named(self.workspace, name, [place])
-        ours = [found.view for found in listing.runs if found.view.get("_launch") == self.launch]
+        listing = runs_named(self.workspace, name, [endpoint])
+        ours = [found.status for found in listing.runs if found.status.get("_launch") == self.launch]
         if ours and not ours[0].get("_ranks"):
             return {"views": ours, "notices": []}
         hint = f"It may or may not have started. `offsite show {name}` will tell, once the host answers."

@@ -14,7 +14,7 @@ from offsite.config.pipelines import read_pipeline
 from offsite.config.text import suggestion
 from offsite.operations.results.pull import RESULTS
 from offsite.operations.runs import names
-from offsite.operations.runs.find import Found, select
+from offsite.operations.runs.find import LocatedRun, select
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared import files
 from offsite.shared.commands.placeholders import PLACEHOLDER, fill_text
@@ -142,14 +142,14 @@ class PipelineRun:
     def _perform(self, task: Task, record: Json, earlier: Json, reporter: Reporter) -> int:
         words = record["words"]
         runs = [] if earlier["done"] else self._runs_of(earlier)
-        is_live = any(not found.view["ended"] for found in runs)
+        is_live = any(not found.status["ended"] for found in runs)
         is_same = earlier["words"] == words
         if is_live and not is_same:
             name = runs[0].name.partition("/")[0]
             fact = f"Step {task.name} would start anew, but its earlier run {name} is still live."
             raise BusyError(fact, hint=f"Wait for it, or `offsite stop {name}`.")
         self._save()
-        if runs and is_same and (is_live or all(found.view["state"] == "succeeded" for found in runs)):
+        if runs and is_same and (is_live or all(found.status["state"] == "succeeded" for found in runs)):
             return _rejoin(runs, reporter)
         if len(runs) > 1 and is_same:
             words = ["resume", "--sync", record["made"][".run"]]
@@ -159,7 +159,7 @@ class PipelineRun:
             record["made"] = {"": os.fsdecode(printed).splitlines()[-1]}
         return status
 
-    def _runs_of(self, record: Json) -> list[Found]:
+    def _runs_of(self, record: Json) -> list[LocatedRun]:
         with contextlib.suppress(UsageError):  # it never started
             if ".run" in record["made"]:
                 return select(self._workspace, record["made"][".run"], exact=True)
@@ -189,12 +189,12 @@ def _expire(records: dict[str, Json], tasks: Iterable[Task]) -> None:
         records[name] = {**records[name], "words": None}
 
 
-def _rejoin(runs: list[Found], reporter: Reporter) -> int:
+def _rejoin(runs: list[LocatedRun], reporter: Reporter) -> int:
     from offsite.operations.launching.follow_launch import bring_home
     from offsite.operations.runs.follow import Follower, exit_status, wait
 
     reporter.note(f"Rejoining {runs[0].name.partition('/')[0]}.")
-    runs = wait(runs, reporter) if len(runs) > 1 else [Follower(runs[0], reporter, runs[0].view["attempt"]).follow()]
+    runs = wait(runs, reporter) if len(runs) > 1 else [Follower(runs[0], reporter, runs[0].status["attempt"]).follow()]
     job = runs[0].spec()["job"]
     bring_home(runs, reporter, job["pull"] and not job["in_place"])
     return exit_status(runs)

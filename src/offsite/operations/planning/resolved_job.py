@@ -36,7 +36,7 @@ class Request(NamedTuple):
     excerpts: dict[str, str] = {}  # noqa: RUF012
 
 
-class Draft(NamedTuple):
+class ResolvedJob(NamedTuple):
     """A request as it applies to one target."""
 
     request: Request
@@ -75,7 +75,7 @@ def with_scripts(request: Request, project: Project) -> Request:
     return request._replace(script=script, excerpts=read_excerpts(project, text, words[0] if script else None))
 
 
-def make_draft(workspace: Workspace, request: Request, target: Target, held: Json | None = None) -> Draft:
+def resolve_job(workspace: Workspace, request: Request, target: Target, held: Json | None = None) -> ResolvedJob:
     """`held` is the GPUs of the run's last attempt, which it keeps unless something else is asked for."""
     script = request.script
     job, target = workspace.config.build(target, merge(script["keys"] if script else {}, request.table), request.flags)
@@ -100,7 +100,7 @@ def make_draft(workspace: Workspace, request: Request, target: Target, held: Jso
         gpus = msgspec.to_builtins(job.gpus)
     else:
         job = provider.adapt(job)
-    return Draft(request, job, target, provider, command, gpus, notices)
+    return ResolvedJob(request, job, target, provider, command, gpus, notices)
 
 
 def read_secrets(job: Job, project: Project) -> dict[str, str]:
@@ -169,24 +169,24 @@ def code_fields(job: Job, project: Project, snapshot: Snapshot | None) -> Json:
     }
 
 
-def common_fields(draft: Draft, project: Project) -> Json:
-    request, script = draft.request, draft.request.script
+def common_fields(resolved: ResolvedJob, project: Project) -> Json:
+    request, script = resolved.request, resolved.request.script
     overridden = merge(
-        merge(request.table, request.table.get("per_target", {}).get(draft.target.name, {})), request.flags
+        merge(request.table, request.table.get("per_target", {}).get(resolved.target.name, {})), request.flags
     )
     stored = request._replace(table=_less_grid(request.table), flags=_less_grid(request.flags))._asdict()
     return {
-        **draft.keys(),
+        **resolved.keys(),
         "project": project.name,
         "request": stored,
         "excerpts": stored.pop("excerpts"),
-        "calls_srun": draft.calls_srun,
-        "command": draft.command,
-        "command_name": os.path.basename(script["path"]) if script else names.command_name(draft.command),
+        "calls_srun": resolved.calls_srun,
+        "command": resolved.command,
+        "command_name": os.path.basename(script["path"]) if script else names.command_name(resolved.command),
         "script": script and script["path"],
         "script_text": script and script["text"],
         "from_script": [key for key in script["keys"] if key not in overridden] if script else [],
-        "vars": draft.job.vars,
+        "vars": resolved.job.vars,
         "words": {},
         "config_text": None,
         "data": {},

@@ -14,17 +14,19 @@ from offsite.shared.tree.entries import parents
 if TYPE_CHECKING:
     from offsite.operations.inputs.snapshot import Snapshot
 
-    from .resolved_job import Draft
+    from .resolved_job import ResolvedJob
 
 _PREFIX = re.compile(r"\w+=.*|env|exec|time|nohup|srun|uv|poetry|run", re.DOTALL)
 _LAUNCHERS = ("torchrun", "deepspeed", "accelerate")
 _PLAIN_PATH = re.compile(r"[\w.][\w./+@, -]*")
 
 
-def check_script(draft: "Draft", snapshot: "Snapshot | None", root: Path, subfolder: str, continues: bool) -> list[str]:
+def check_script(
+    resolved: "ResolvedJob", snapshot: "Snapshot | None", root: Path, subfolder: str, continues: bool
+) -> list[str]:
     """Refuses what is plainly a slip, and returns a warning for the rest. An earlier attempt may have left the file."""
-    job = draft.job
-    script, is_module = script_of(draft.command)
+    job = resolved.job
+    script, is_module = script_of(resolved.command)
     start = job.cwd or subfolder
     if not snapshot or not script or not all(map(_PLAIN_PATH.fullmatch, [script, start or "."])):
         return []

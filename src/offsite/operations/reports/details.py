@@ -13,7 +13,7 @@ import msgspec
 
 from offsite.config.keys import Job
 from offsite.config.project import Project
-from offsite.operations.runs.find import Found
+from offsite.operations.runs.find import LocatedRun
 from offsite.shared.commands.placeholders import Words, fill_shell, fill_text, fill_words
 from offsite.shared.errors import OffsiteError
 from offsite.shared.logs.lines import CAUSE_BYTES, log_lines
@@ -37,9 +37,9 @@ class Details(NamedTuple):
     dependency_files: Mapping[str, bytes] = {}  # for a run that has gone wrong
 
 
-def fetch(found: Found, log_bytes: int) -> Details:
+def fetch(found: LocatedRun, log_bytes: int) -> Details:
     ((facts, log),) = found.channel.stream("details.read", ref=found.ref, log_bytes=log_bytes)
-    files = _dependency_files(found.workspace.project, facts["spec"]) if has_gone_wrong(found.view) else {}
+    files = _dependency_files(found.workspace.project, facts["spec"]) if has_gone_wrong(found.status) else {}
     return Details(facts, log_lines(log), files)
 
 
@@ -62,30 +62,30 @@ def command_text(command: str | list[str], values: Mapping[str, str], words: Wor
     return shlex.join(fill_words(command, values, words))
 
 
-def has_gone_wrong(view: Json) -> bool:
-    return bool(view["ended"]) and view["state"] not in ("succeeded", "stopped")
+def has_gone_wrong(status: Json) -> bool:
+    return bool(status["ended"]) and status["state"] not in ("succeeded", "stopped")
 
 
-def describe(found: Found) -> Json:
+def describe(found: LocatedRun) -> Json:
     """The run's public view with FIELDS added. Those that need a host that does not answer are None."""
-    view = found.view
+    status = found.status
     details, report = Details({}, []), {**dict.fromkeys(FIELDS), **found.public()}
-    if view.get("_cached"):
+    if status.get("_cached"):
         # The view is from the index. A host that has just failed to answer is not waited for twice.
-        report["details_error"] = f"{found.place.host} does not answer."
-    elif not view.get("_unreadable"):
+        report["details_error"] = f"{found.endpoint.host} does not answer."
+    elif not status.get("_unreadable"):
         try:
-            details = fetch(found, CAUSE_BYTES if has_gone_wrong(view) else 0)
+            details = fetch(found, CAUSE_BYTES if has_gone_wrong(status) else 0)
             report.update(_from_host(details.facts))
         except OffsiteError as error:
             report["details_error"] = error.fact
-    if view["deadline"] and not view["ended"]:
-        report["time_left"] = max(0, round(view["deadline"] - time.time()))
-    if has_gone_wrong(view):
+    if status["deadline"] and not status["ended"]:
+        report["time_left"] = max(0, round(status["deadline"] - time.time()))
+    if has_gone_wrong(status):
         from .diagnosis import diagnose, match_hints
 
-        report["cause"] = diagnose(view, details)._asdict()
-        report["hints"] = [hint._asdict() for hint in match_hints(_hints(found, details), view, details)]
+        report["cause"] = diagnose(status, details)._asdict()
+        report["hints"] = [hint._asdict() for hint in match_hints(_hints(found, details), status, details)]
     return report
 
 
@@ -103,10 +103,10 @@ def gpu_use(samples: list[list[int]]) -> Json | None:
     return {"percent": percent, "mean_percent": mean, "memory_mib": memory, "idle_seconds": at - idle_since}
 
 
-def idle_warning(view: Json, use: Json | None) -> str | None:
+def idle_warning(status: Json, use: Json | None) -> str | None:
     from offsite.config.units import format_duration
 
-    if view["state"] != "running" or not use or use["idle_seconds"] < IDLE_SECONDS:
+    if status["state"] != "running" or not use or use["idle_seconds"] < IDLE_SECONDS:
         return None
     return f"Its GPUs have been idle for {format_duration(use['idle_seconds'])}."
 
@@ -134,7 +134,7 @@ def _from_host(facts: Json) -> Json:
     }
 
 
-def _hints(found: Found, details: Details) -> dict[str, str]:
+def _hints(found: LocatedRun, details: Details) -> dict[str, str]:
     """Those of the launch, and those that its job has been given since."""
     if not details.facts:
         return {}

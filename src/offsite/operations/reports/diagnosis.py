@@ -21,12 +21,12 @@ class Cause(NamedTuple):
     cure: str
 
 
-def diagnose(view: Json, details: Details) -> Cause:
+def diagnose(status: Json, details: Details) -> Cause:
     """For a run that ended badly. Without details, from its view alone."""
-    summary, *said = (view["message"] or f"The run is {view['state']}.").splitlines()
-    reason, name = view["reason"], view["name"]
+    summary, *said = (status["message"] or f"The run is {status['state']}.").splitlines()
+    reason, name = status["reason"], status["name"]
     if reason == "exited":
-        return _from_log(view, details, re.split(r"(?<=\.) ", summary)[0])
+        return _from_log(status, details, re.split(r"(?<=\.) ", summary)[0])
     hint = _hint_of(details.facts.get("end") or {}, reason, said)
     evidence = [line for line in said if line not in hint.splitlines()]
     if reason in CURES:
@@ -41,8 +41,8 @@ def diagnose(view: Json, details: Details) -> Cause:
     return _sharpened(_named(sign, name) if sign else own, details)
 
 
-def match_hints(hints: dict[str, str], view: Json, details: Details) -> list[Cause]:
-    lines = [*details.facts.get("notes", "").splitlines(), *details.lines, *(view["message"] or "").splitlines()]
+def match_hints(hints: dict[str, str], status: Json, details: Details) -> list[Cause]:
+    lines = [*details.facts.get("notes", "").splitlines(), *details.lines, *(status["message"] or "").splitlines()]
     causes = []
     for pattern, cure in hints.items():
         matches = list(filter(re.compile(pattern).search, lines))
@@ -61,12 +61,12 @@ def _named(cause: failures.Cause, name: str) -> Cause:
     return Cause(cause.code, cause.summary, cause.evidence, cause.cure.format(name=name))
 
 
-def _from_log(view: Json, details: Details, exited: str) -> Cause:
+def _from_log(status: Json, details: Details, exited: str) -> Cause:
     # If the log is out of reach, the message still quotes it.
-    quoted = re.findall(r"(?:Its last words|The log says): (.*)", view["message"] or "")
-    found = failures.cause_in_log(details.lines or quoted, view["exit_code"])
+    quoted = re.findall(r"(?:Its last words|The log says): (.*)", status["message"] or "")
+    found = failures.cause_in_log(details.lines or quoted, status["exit_code"])
     evidence = [exited, *found.evidence] if found.summary and not found.proof else found.evidence
-    cause = _named(found._replace(summary=found.summary or exited, evidence=evidence), view["name"])
+    cause = _named(found._replace(summary=found.summary or exited, evidence=evidence), status["name"])
     free = details.facts.get("free_bytes")
     if cause.code in ("exited", "exception") and free is not None and free < FULL_BYTES:
         # On a full disk the job cannot even log its complaint.

@@ -7,7 +7,7 @@ import msgspec
 from offsite.agent.requests.doctor import fault_from, finding
 from offsite.backends.provider import Provider
 from offsite.channel.connection import open_channel
-from offsite.channel.endpoint import Place
+from offsite.channel.endpoint import Endpoint
 from offsite.channel.parallel import Pending
 from offsite.config.keys import Job
 from offsite.operations.runs.workspace import Workspace
@@ -31,8 +31,10 @@ def check_targets(workspace: Workspace, on: str | None) -> Iterator[Json]:
             if provider.makes_machines:
                 pending.append(Pending(_check_cloud, provider))
             else:
-                places = workspace.adopt(provider, provider.places())
-                pending += [Pending(lambda place: _check_host(workspace, place), place) for place in places]
+                endpoints = workspace.adopt(provider, provider.endpoints())
+                pending += [
+                    Pending(lambda endpoint: _check_host(workspace, endpoint), endpoint) for endpoint in endpoints
+                ]
     for each in pending:
         outcome = each.outcome()
         if isinstance(outcome, OffsiteError):
@@ -40,9 +42,9 @@ def check_targets(workspace: Workspace, on: str | None) -> Iterator[Json]:
         yield outcome
 
 
-def _check_host(workspace: Workspace, place: Place) -> Json:
-    target = workspace.target_of(place)
-    tables = [{**target.defaults, **table} for table in _jobs_for(workspace, place)] or [target.defaults]
+def _check_host(workspace: Workspace, endpoint: Endpoint) -> Json:
+    target = workspace.target_of(endpoint)
+    tables = [{**target.defaults, **table} for table in _jobs_for(workspace, endpoint)] or [target.defaults]
     in_containers = [table for table in tables if table.get("image") or table.get("dockerfile")]
     request = {
         "target": {**msgspec.to_builtins(target), "defaults": {}},
@@ -51,23 +53,23 @@ def _check_host(workspace: Workspace, place: Place) -> Json:
     }
     checks: list[Json] = []
     try:
-        channel = open_channel(place)
+        channel = open_channel(endpoint)
         channel.call("status.hello")
-        checks.append(finding("login", "ok", f"ssh {place.host}" if place.ssh else "this machine"))
+        checks.append(finding("login", "ok", f"ssh {endpoint.host}" if endpoint.ssh else "this machine"))
         for item, _ in channel.stream("doctor.examine", None, **request):
             checks.append(item)
     except OffsiteError as error:
         checks.append(fault_from("python" if error.code == "no_python" else "host" if checks else "login", error))
-    return _entry(place.target, place.host, checks)
+    return _entry(endpoint.target, endpoint.host, checks)
 
 
-def _jobs_for(workspace: Workspace, place: Place) -> list[Json]:
+def _jobs_for(workspace: Workspace, endpoint: Endpoint) -> list[Json]:
     """The tables of the jobs that go there by default, or that name no target."""
     tables = map(workspace.config.job_table, workspace.config.job_names)
     return [
-        {**table, **table.get("per_target", {}).get(place.target, {})}
+        {**table, **table.get("per_target", {}).get(endpoint.target, {})}
         for table in tables
-        if not table.get("on") or {place.target, place.host} & set(str(table["on"]).split(","))
+        if not table.get("on") or {endpoint.target, endpoint.host} & set(str(table["on"]).split(","))
     ]
 
 

@@ -12,12 +12,12 @@ from collections.abc import Iterator, Sequence
 import msgspec
 
 from offsite.channel.connection import Channel, open_channel
-from offsite.channel.endpoint import Place
+from offsite.channel.endpoint import Endpoint
 from offsite.channel.reporter import Reporter
 from offsite.channel.transfer import RemoteReceiver, RemoteSource, Sender, transfer
 from offsite.operations.inputs.data import send_version
 from offsite.operations.inputs.snapshot import send_code
-from offsite.operations.runs.find import Found, accept
+from offsite.operations.runs.find import LocatedRun, accept
 from offsite.shared.errors import OffsiteError, UsageError
 from offsite.shared.tree.data import split_location
 from offsite.shared.tree.entries import in_batches, read_tree
@@ -29,24 +29,24 @@ from offsite.shared.wire import Json
 from .pull import Below
 
 
-def carry(found: Found, destination: Place, reporter: Reporter) -> Found:
+def carry(found: LocatedRun, destination: Endpoint, reporter: Reporter) -> LocatedRun:
     """The run at the destination, where an ordinary next attempt can start. The source keeps its files."""
     found = finish_move(found, reporter)
-    if found.place == destination:
+    if found.endpoint == destination:
         return found
     move = _Move(found, destination, reporter)
-    reporter.note(f"Moving {found.name} from {found.place.host} to {destination.host}.")
+    reporter.note(f"Moving {found.name} from {found.endpoint.host} to {destination.host}.")
     if not move.copy():
-        return found._replace(place=destination)
+        return found._replace(endpoint=destination)
     found.channel.call("move.depart", run=found.ref, attempt=move.attempt, place=destination.describe())
     return finish_move(move.finish(), reporter)
 
 
-def finish_move(found: Found, reporter: Reporter) -> Found:
+def finish_move(found: LocatedRun, reporter: Reporter) -> LocatedRun:
     """The run at the place that it has moved to, also if a move was cut short."""
     seen = set()
-    while found.view.get("_moved"):
-        move = _Move(found, found.workspace.place_of(found.view["_moved"]["place"]), reporter)
+    while found.status.get("_moved"):
+        move = _Move(found, found.workspace.endpoint_of(found.status["_moved"]["place"]), reporter)
         if move.number in seen:
             raise _removed(found)
         seen.add(move.number)
@@ -55,15 +55,17 @@ def finish_move(found: Found, reporter: Reporter) -> Found:
 
 
 @contextlib.contextmanager
-def ranks_equipped(found: Found, places: Sequence[Place], same_code: bool, reporter: Reporter) -> Iterator[None]:
+def ranks_equipped(
+    found: LocatedRun, endpoints: Sequence[Endpoint], same_code: bool, reporter: Reporter
+) -> Iterator[None]:
     """Wraps the start of a further attempt on several plain hosts, of which `places` are ranks 1 and up.
 
     Each gets the run's code, and the files that a move has brought along from the rank that it succeeds.
     """
     spec, handed = found.spec(), []
-    for rank, place in enumerate(places, 1) if not spec["in_place"] else ():
-        there, left = open_channel(place), {"spec": spec, "attempt": found.view["attempt"], "rank": rank}
-        own = there.call("move.rank_folders", spec={**_placed(found, spec, place), "rank": rank})
+    for rank, endpoint in enumerate(endpoints, 1) if not spec["in_place"] else ():
+        there, left = open_channel(endpoint), {"spec": spec, "attempt": found.status["attempt"], "rank": rank}
+        own = there.call("move.rank_folders", spec={**_placed(found, spec, endpoint), "rank": rank})
         if same_code and spec["snapshot"] not in own["known"]:
             copy_code(found.channel, there, spec, own["store"], own["known"], reporter)
         for part, folder in enumerate([own["work"], own["output"]] if spec.get("ran_at") else []):
@@ -77,13 +79,13 @@ def ranks_equipped(found: Found, places: Sequence[Place], same_code: bool, repor
         # Rank 0 keeps its copy unless the files now belong to a rank that is on record.
         with contextlib.suppress(OffsiteError):
             now = there.call("status.spec", ref={**found.ref, "rank": left["rank"]})
-            if now["first_attempt"] > found.view["attempt"] and not now["gang"].get("shares_work"):
+            if now["first_attempt"] > found.status["attempt"] and not now["gang"].get("shares_work"):
                 found.channel.call("move.drop_left_by", **left)
 
 
-def _placed(found: Found, spec: Json, place: Place) -> Json:
-    target = {**msgspec.to_builtins(found.workspace.target_of(place)), "defaults": {}}
-    return {**spec, "place": place.describe(), "target": target, "gang": {}}
+def _placed(found: LocatedRun, spec: Json, endpoint: Endpoint) -> Json:
+    target = {**msgspec.to_builtins(found.workspace.target_of(endpoint)), "defaults": {}}
+    return {**spec, "place": endpoint.describe(), "target": target, "gang": {}}
 
 
 def copy_code(source: Channel, there: Channel, spec: Json, store: str, known: list[str], reporter: Reporter) -> None:
@@ -97,14 +99,14 @@ def copy_code(source: Channel, there: Channel, spec: Json, store: str, known: li
     send_code(there, entries, read, store, known, reporter, spec["snapshot"])
 
 
-def _removed(found: Found) -> UsageError:
-    fact = f"{found.name} has moved away from {found.place.host}, and has since been removed."
+def _removed(found: LocatedRun) -> UsageError:
+    fact = f"{found.name} has moved away from {found.endpoint.host}, and has since been removed."
     hint = f"`offsite pull {found.name}` fetches the results that it had before the move. Launch it anew with --fresh."
     return UsageError(fact, "", hint, "no_run")
 
 
 class _Move:
-    def __init__(self, found: Found, destination: Place, reporter: Reporter) -> None:
+    def __init__(self, found: LocatedRun, destination: Endpoint, reporter: Reporter) -> None:
         self.found, self.destination, self.reporter = found, destination, reporter
         self.source, self.there = found.channel, open_channel(destination)
         self.run: Json = self.source.call("move.describe", run=found.ref)
@@ -136,7 +138,7 @@ class _Move:
         self.there.call("move.seal", draft=draft, spec=spec, attempt=self.attempt, move=self.number)
         return True
 
-    def finish(self) -> Found:
+    def finish(self) -> LocatedRun:
         step = {"run": self.found.ref, "attempt": self.attempt}
         arrived = self.there.call("move.arrive", move=self.number, **step)
         if not arrived and not self.run["arrived"] and self.copy():  # what was copied has gone since
@@ -144,32 +146,32 @@ class _Move:
         if not arrived:
             raise _removed(self.found)
         self.source.call("move.confirm", **step)
-        self._note(self.found.place)
+        self._note(self.found.endpoint)
         return self._note(self.destination)
 
-    def _note(self, place: Place) -> Found:
+    def _note(self, endpoint: Endpoint) -> LocatedRun:
         """Asks, and so also corrects the index."""
         workspace = self.found.workspace
-        items = open_channel(place).stream("status.named", project=workspace.project.name, name=self.found.name)
-        views = [view for item, _ in items for view in item["views"]]
-        for found in accept(workspace, place, views):
-            if found.view["id"] == self.found.view["id"]:
+        items = open_channel(endpoint).stream("status.named", project=workspace.project.name, name=self.found.name)
+        statuses = [status for item, _ in items for status in item["views"]]
+        for found in accept(workspace, endpoint, statuses):
+            if found.status["id"] == self.found.status["id"]:
                 return found
         raise _removed(self.found)
 
     def _copy_data(self, store: str) -> dict[str, str]:
         """The versions that the run had, whatever has become of the client's own copy."""
-        places = {}
+        endpoints = {}
         for path, location in self.run["spec"]["data"].items():
             if not (parts := split_location(location)):
                 continue
             theirs, versions = parts[0], {path: posixpath.basename(parts[0])}
             [(folder, ready)] = self.there.call("tree.find_data", store=store, versions=versions).values()
-            places[path] = folder + parts[1]
+            endpoints[path] = folder + parts[1]
             if not ready and self.source.call("tree.has_data", folder=theirs):
                 source = RemoteSource(self.source, "tree.list_data", folder=theirs)
                 send_version(self.there, source, path, folder, self.reporter, self.bwlimit)
-        return places
+        return endpoints
 
     def _results(self, part: int) -> RemoteSource:
         return RemoteSource(self.source, "move.list_results", run=self.found.ref, part=part)
@@ -179,9 +181,9 @@ class _Move:
 
     def _copy_results(self, spec: Json, draft: str) -> None:
         self._copy(self._results(0), "results", self._into(spec["work"], draft))
-        for place, ref in self.found.ranks():
+        for endpoint, ref in self.found.ranks():
             # A channel of its own, since the rank's host may be the destination.
-            with contextlib.closing(Channel(place)) as channel:
+            with contextlib.closing(Channel(endpoint)) as channel:
                 try:
                     theirs = RemoteSource(channel, "tree.list_results", run=ref, everything=True)
                 except OffsiteError as error:

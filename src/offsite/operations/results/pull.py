@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from offsite.channel.connection import open_channel
-from offsite.channel.endpoint import Place
+from offsite.channel.endpoint import Endpoint
 from offsite.channel.reporter import Reporter
 from offsite.channel.transfer import RemoteSource, Sender, transfer
-from offsite.operations.runs.find import Found, by_place
+from offsite.operations.runs.find import LocatedRun, by_endpoint
 from offsite.shared.errors import OffsiteError
 from offsite.shared.tree.entries import Listing, Packet, refusal
 from offsite.shared.tree.names import system_name
@@ -46,11 +46,11 @@ class Pulled(NamedTuple):
         return {path: why for path, why in self.problems.items() if not (is_live and why in (CHANGED, GONE))}
 
 
-def results_folder(found: Found, reporter: Reporter, dry_run: bool = False) -> Path:
-    top, run_id = found.workspace.project.root / RESULTS, str(found.view["id"])
+def results_folder(found: LocatedRun, reporter: Reporter, dry_run: bool = False) -> Path:
+    top, run_id = found.workspace.project.root / RESULTS, str(found.status["id"])
     sweep, slash, _ = found.name.partition("/")
     # A sweep's folder may be an earlier single run's. The times of its files say nothing: trials can be added.
-    claims = [(sweep, None)] * bool(slash) + [(found.name, found.view.get("created_at"))]
+    claims = [(sweep, None)] * bool(slash) + [(found.name, found.status.get("created_at"))]
     for name, created in [] if dry_run else claims:
         if aside := set_aside_another(top / local_name(name), run_id, created):
             reporter.note(f"The results of an earlier run called {name} are now in {aside}.")
@@ -66,7 +66,7 @@ def _ignore_in_git(top: Path) -> None:
 
 
 def pull_runs(
-    runs: Sequence[Found],
+    runs: Sequence[LocatedRun],
     reporter: Reporter,
     to: Path | None = None,
     latest: str | None = None,
@@ -75,22 +75,24 @@ def pull_runs(
 ) -> list[Pulled]:
     """One answer for each run, in order. Afterwards the machines of ended runs may go, if all is at home."""
     pulled: dict[str, Pulled] = {}
-    for group in by_place(runs):
-        provider = group[0].workspace.provider_of(group[0].place)
+    for group in by_endpoint(runs):
+        provider = group[0].workspace.provider_of(group[0].endpoint)
         try:
             for found in group:
                 folder = to / found.name.partition("/")[2] if to and len(runs) > 1 else to
-                reached = found if dry_run else provider.reach(found, reporter)
+                reached = found if dry_run else provider.make_readable(found, reporter)
                 pulled[found.name] = pull(reached, reporter, folder, latest, bwlimit, dry_run, len(runs) == 1)
         finally:
-            ended = [found for found in group if found.view["ended"]]
+            ended = [found for found in group if found.status["ended"]]
             if ended and not dry_run:
-                provider.settle(ended, all(f.name in pulled and pulled[f.name].complete for f in ended), reporter)
+                provider.release_machines(
+                    ended, all(f.name in pulled and pulled[f.name].complete for f in ended), reporter
+                )
     return [pulled[found.name] for found in runs]
 
 
 def pull(
-    found: Found,
+    found: LocatedRun,
     reporter: Reporter,
     to: Path | None = None,
     latest: str | None = None,
@@ -99,7 +101,7 @@ def pull(
     alone: bool = True,
 ) -> Pulled:
     """A run that has lost all its results is an error if it is pulled `alone`, and otherwise one of the problems."""
-    run_id = str(found.require_readable().view["id"])
+    run_id = str(found.require_readable().status["id"])
     folder = to or results_folder(found, reporter, dry_run)
 
     def listing() -> RemoteSource:
@@ -115,18 +117,18 @@ def pull(
     if gone and alone and not source.entries and not found.ranks():
         hint = "If scratch is purged there, set `archive` on the target. `offsite resume` starts the run over."
         raise OffsiteError(
-            f"The results of {found.name} are no longer on {found.place.host}.", listed(gone), hint, "results_gone"
+            f"The results of {found.name} are no longer on {found.endpoint.host}.", listed(gone), hint, "results_gone"
         )
     own = fetch(source)
-    is_final = source.facts["ended"] is True and found.view.get("upload_complete") is not False
+    is_final = source.facts["ended"] is True and found.status.get("upload_complete") is not False
     parts = [own._replace(complete=own.complete and is_final)]
-    for place, ref in found.ranks():
+    for endpoint, ref in found.ranks():
         prefix = f"nodes/{ref['rank']}/"
         try:
-            parts.append(fetch(Below(prefix, RemoteSource(open_channel(place), "tree.list_results", run=ref))))
+            parts.append(fetch(Below(prefix, RemoteSource(open_channel(endpoint), "tree.list_results", run=ref))))
         except OffsiteError as error:
             if error.code != "no_run":  # a rank that was never launched has made nothing
-                reporter.note(f"The results on {place.host} were left there. {error.fact}")
+                reporter.note(f"The results on {endpoint.host} were left there. {error.fact}")
                 parts.append(Pulled(own.folder, 0, 0, None, False, {prefix: error.fact}, [], {}))
     return Pulled(
         own.folder,
@@ -141,7 +143,7 @@ def pull(
 
 
 def pull_path(
-    place: Place,
+    endpoint: Endpoint,
     path: str,
     reporter: Reporter,
     to: Path | None = None,
@@ -152,18 +154,18 @@ def pull_path(
     """A folder's content goes into `to`, by default a folder of its name here. A file goes into `to`, or here."""
 
     def listing() -> RemoteSource:
-        return RemoteSource(open_channel(place), "tree.list_path", path=path, latest=latest)
+        return RemoteSource(open_channel(endpoint), "tree.list_path", path=path, latest=latest)
 
     def fetch(source: RemoteSource, one: str = "") -> Pulled:
         is_folder = source.facts["is_folder"]
         name = posixpath.basename(posixpath.normpath(path))
-        folder = to or Path((local_name(name) if name.strip(".~") else place.host) if is_folder else ".")
+        folder = to or Path((local_name(name) if name.strip(".~") else endpoint.host) if is_folder else ".")
         if not is_folder:  # the host does not get to choose what appears in the current folder
             source.entries = {own: entry for own, entry in source.entries.items() if own == name}
-        origin = f"{place.host}:{source.facts['location']}"
+        origin = f"{endpoint.host}:{source.facts['location']}"
         return bring_home(source, folder, origin, reporter, bwlimit, dry_run, one if is_folder else name)
 
-    return _pull_latest(listing, latest, f"{place.host}:{path}", fetch, reporter) if latest else fetch(listing())
+    return _pull_latest(listing, latest, f"{endpoint.host}:{path}", fetch, reporter) if latest else fetch(listing())
 
 
 def _pull_latest(

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from offsite.channel.connection import Channel, open_channel
-from offsite.channel.endpoint import Place
+from offsite.channel.endpoint import Endpoint
 from offsite.channel.parallel import in_parallel
 from offsite.channel.pool import current_lease
 from offsite.shared.errors import OffsiteError, UnreachableError, UsageError
@@ -23,107 +23,115 @@ FIELDS = (
 )
 
 
-class Found(NamedTuple):
+class LocatedRun(NamedTuple):
     """A run, and a place where its records can be read. The view's keys that begin with _ are not for users."""
 
     workspace: Workspace
-    place: Place
-    view: Json
+    endpoint: Endpoint
+    status: Json
 
     @property
     def name(self) -> str:
-        return str(self.view["name"])
+        return str(self.status["name"])
 
     @property
     def ref(self) -> Json:
         """How a request names the run."""
-        return {"project": self.workspace.project.name, "name": self.name, "id": self.view["id"], "rank": 0}
+        return {"project": self.workspace.project.name, "name": self.name, "id": self.status["id"], "rank": 0}
 
     @property
     def channel(self) -> Channel:
-        return open_channel(self.place)
+        return open_channel(self.endpoint)
 
-    def ranks(self) -> list[tuple[Place, Json]]:
+    def ranks(self) -> list[tuple[Endpoint, Json]]:
         """The place and the ref of each further rank that keeps records on a host of its own."""
-        described = self.view.get("_ranks") or []
-        return [(self.workspace.place_of(each), {**self.ref, "rank": rank}) for rank, each in enumerate(described, 1)]
+        described = self.status.get("_ranks") or []
+        return [
+            (self.workspace.endpoint_of(each), {**self.ref, "rank": rank}) for rank, each in enumerate(described, 1)
+        ]
 
     def spec(self) -> Json:
         """The latest attempt's settings; see agent/spec.py."""
         return dict(self.channel.call("status.spec", ref=self.ref))
 
     def public(self) -> Json:
-        return {key: value for key, value in self.view.items() if not key.startswith("_")}
+        return {key: value for key, value in self.status.items() if not key.startswith("_")}
 
-    def unreached(self, error: OffsiteError) -> "Found":
+    def unreached(self, error: OffsiteError) -> "LocatedRun":
         """Its last state stands."""
         cause = " ".join([error.fact, *error.evidence.splitlines()[-1:]])
-        message = self.view["message"] if self.view["ended"] else cause
-        return self._replace(view={**self.view, "reachable": False, "message": message, "_cached": True})
+        message = self.status["message"] if self.status["ended"] else cause
+        return self._replace(status={**self.status, "reachable": False, "message": message, "_cached": True})
 
-    def require_readable(self) -> "Found":
-        if self.view.get("_unreadable"):
-            raise OffsiteError(str(self.view["message"]), code=self.view["reason"])
+    def require_readable(self) -> "LocatedRun":
+        if self.status.get("_unreadable"):
+            raise OffsiteError(str(self.status["message"]), code=self.status["reason"])
         return self
 
 
 class Listing(NamedTuple):
-    runs: list[Found]  # oldest first
-    silent: dict[Place, OffsiteError]
+    runs: list[LocatedRun]  # oldest first
+    silent: dict[Endpoint, OffsiteError]
 
 
-def accept(workspace: Workspace, place: Place, views: Sequence[Json], whole: bool = False) -> list[Found]:
+def accept(workspace: Workspace, endpoint: Endpoint, statuses: Sequence[Json], whole: bool = False) -> list[LocatedRun]:
     """Takes in a host's views. A name becomes a folder here, so one that offsite would not make is dropped."""
-    provider = workspace.provider_of(place)
-    sound = [view for view in views if isinstance(view, dict) and STORED_NAME.fullmatch(str(view.get("name")))]
-    complete = [provider.refine(place, {**dict.fromkeys(FIELDS), **view}) for view in sound]
+    provider = workspace.provider_of(endpoint)
+    sound = [
+        status for status in statuses if isinstance(status, dict) and STORED_NAME.fullmatch(str(status.get("name")))
+    ]
+    complete = [provider.add_cloud_status(endpoint, {**dict.fromkeys(FIELDS), **status}) for status in sound]
     if Channel.cache_agent and not current_lease().dry_run:
-        workspace.index.note(place, complete, whole=whole)
-    return [Found(workspace, place, view) for view in complete]
+        workspace.index.note(endpoint, complete, whole=whole)
+    return [LocatedRun(workspace, endpoint, status) for status in complete]
 
 
 def list_runs(workspace: Workspace, on: str | None = None, everything: bool = False) -> Listing:
-    listing = _ask(workspace, workspace.places(on), "status.listing", recent=None if everything else RECENT_RUNS)
+    listing = _ask(workspace, workspace.endpoints(on), "status.listing", recent=None if everything else RECENT_RUNS)
     if everything:
         return listing
-    by_end = sorted(listing.runs, key=lambda found: found.view["ended_at"] or 0, reverse=True)
-    recent = list(dict.fromkeys(_group(found) for found in by_end if found.view["ended"]))[:RECENT_RUNS]
-    shown = {*recent, *(_group(found) for found in listing.runs if not found.view["ended"])}
+    by_end = sorted(listing.runs, key=lambda found: found.status["ended_at"] or 0, reverse=True)
+    recent = list(dict.fromkeys(_group(found) for found in by_end if found.status["ended"]))[:RECENT_RUNS]
+    shown = {*recent, *(_group(found) for found in listing.runs if not found.status["ended"])}
     return listing._replace(runs=[found for found in listing.runs if _group(found) in shown])
 
 
-def runs_named(workspace: Workspace, name: str, places: Sequence[Place]) -> Listing:
+def runs_named(workspace: Workspace, name: str, endpoints: Sequence[Endpoint]) -> Listing:
     """The run with exactly this name, or the trials of this sweep."""
-    listing = _ask(workspace, places, "status.named", name=name)
-    return listing._replace(runs=[found for found in listing.runs if _is_called(found.view, name)])
+    listing = _ask(workspace, endpoints, "status.named", name=name)
+    return listing._replace(runs=[found for found in listing.runs if _is_called(found.status, name)])
 
 
-def last_seen_at(workspace: Workspace, name: str) -> list[Place]:
-    places = workspace.standing_places()
-    return [place for place in places if any(_is_called(view, name) for view in workspace.index.views(place))]
+def last_seen_at(workspace: Workspace, name: str) -> list[Endpoint]:
+    endpoints = workspace.fixed_endpoints()
+    return [
+        endpoint
+        for endpoint in endpoints
+        if any(_is_called(status, name) for status in workspace.index.statuses(endpoint))
+    ]
 
 
-def select(workspace: Workspace, wanted: str | None, on: str | None = None, exact: bool = False) -> list[Found]:
+def select(workspace: Workspace, wanted: str | None, on: str | None = None, exact: bool = False) -> list[LocatedRun]:
     """One run, or a sweep's trials. Unless `exact`, also by a prefix or a W&B name, and by default the latest."""
     if wanted is not None and STORED_NAME.fullmatch(wanted):
         hinted = [] if on else last_seen_at(workspace, wanted)
         runs = runs_named(workspace, wanted, hinted).runs
         # One run that answers for itself is the whole answer. A sweep may have more trials elsewhere.
         if not (
-            len(runs) == 1 and runs[0].name == wanted and not runs[0].view.get("_moved") and _is_firsthand(runs[0])
+            len(runs) == 1 and runs[0].name == wanted and not runs[0].status.get("_moved") and _is_firsthand(runs[0])
         ):
-            runs = runs_named(workspace, wanted, workspace.places(on)).runs
+            runs = runs_named(workspace, wanted, workspace.endpoints(on)).runs
         if runs:
             return _one_of(arrived(runs), wanted)
     listing = list_runs(workspace, on, everything=wanted is not None)
     if wanted is None and listing.runs:
-        latest = max(listing.runs, key=lambda found: found.view["launched_at"] or 0)
+        latest = max(listing.runs, key=lambda found: found.status["launched_at"] or 0)
         return arrived([found for found in listing.runs if _group(found) == _group(latest)])
-    matches = [found for found in listing.runs if found.view["id"] == wanted]
+    matches = [found for found in listing.runs if found.status["id"] == wanted]
     if wanted and not exact:
-        matches = matches or [found for found in listing.runs if found.view["wandb_run_name"] == wanted]
+        matches = matches or [found for found in listing.runs if found.status["wandb_run_name"] == wanted]
         matches = matches or [
-            f for f in listing.runs if f.name.startswith(wanted) or str(f.view["id"]).startswith(wanted)
+            f for f in listing.runs if f.name.startswith(wanted) or str(f.status["id"]).startswith(wanted)
         ]
     if len({_group(found) for found in matches}) > 1:
         raise UsageError(f"Several runs match {wanted}.", _names(matches), "Give the whole name.", "ambiguous")
@@ -132,85 +140,88 @@ def select(workspace: Workspace, wanted: str | None, on: str | None = None, exac
     raise _no_such_run(workspace, wanted, listing)
 
 
-def select_one(workspace: Workspace, wanted: str | None, on: str | None = None, exact: bool = False) -> Found:
+def select_one(workspace: Workspace, wanted: str | None, on: str | None = None, exact: bool = False) -> LocatedRun:
     runs = select(workspace, wanted, on, exact)
     if len(runs) > 1:
         raise UsageError(f"{_group(runs[0])} is a sweep.", _names(runs), "Name one of its trials.", "ambiguous")
     return runs[0].require_readable()
 
 
-def refresh(found: Found) -> Found:
+def refresh(found: LocatedRun) -> LocatedRun:
     """The same run as it is now, wherever it is now."""
     workspace = found.workspace
     for everywhere in (False, True):
-        places = workspace.places() if everywhere else [found.place]
-        same = [f for f in runs_named(workspace, found.name, places).runs if f.view["id"] == found.view["id"]]
-        if same and (same[0].view["reachable"] or not workspace.provider_of(found.place).makes_machines):
+        endpoints = workspace.endpoints() if everywhere else [found.endpoint]
+        same = [f for f in runs_named(workspace, found.name, endpoints).runs if f.status["id"] == found.status["id"]]
+        if same and (same[0].status["reachable"] or not workspace.provider_of(found.endpoint).makes_machines):
             return arrived(same)[0]
-    return same[0] if same else select(workspace, found.view["id"], exact=True)[0]
+    return same[0] if same else select(workspace, found.status["id"], exact=True)[0]
 
 
-def after_relocation(found: Found) -> Found:
+def after_relocation(found: LocatedRun) -> LocatedRun:
     """A waiting run that its launching client is taking to another host is in neither place for a moment."""
-    deadline = time.monotonic() + found.place.timeout
+    deadline = time.monotonic() + found.endpoint.timeout
     while time.monotonic() < deadline:
-        for each in runs_named(found.workspace, found.name, found.workspace.places()).runs:
-            if each.view["id"] == found.view["id"] and each.view["reason"] != "relocated":
+        for each in runs_named(found.workspace, found.name, found.workspace.endpoints()).runs:
+            if each.status["id"] == found.status["id"] and each.status["reason"] != "relocated":
                 return each
         time.sleep(0.2)
-    raise OffsiteError(f"{found.name} has left the queue of {found.place.host}.", "", "See `offsite ps`.", "no_run")
+    raise OffsiteError(f"{found.name} has left the queue of {found.endpoint.host}.", "", "See `offsite ps`.", "no_run")
 
 
-def by_place(runs: Sequence[Found]) -> list[list[Found]]:
-    groups: dict[Place, list[Found]] = {}
+def by_endpoint(runs: Sequence[LocatedRun]) -> list[list[LocatedRun]]:
+    groups: dict[Endpoint, list[LocatedRun]] = {}
     for found in runs:
-        groups.setdefault(found.place, []).append(found)
+        groups.setdefault(found.endpoint, []).append(found)
     return list(groups.values())
 
 
-def distinct(runs: Sequence[Found]) -> list[Found]:
+def distinct(runs: Sequence[LocatedRun]) -> list[LocatedRun]:
     """Hosts that share a disk all report a run, and so do the two ends of a move."""
 
-    def trust(found: Found) -> tuple[object, ...]:
-        view = found.view
-        current = not view.get("_moved") and view["reason"] != "relocated"
-        return current, view["attempt"] or 0, bool(view["reachable"]), _is_firsthand(found)
+    def trust(found: LocatedRun) -> tuple[object, ...]:
+        status = found.status
+        current = not status.get("_moved") and status["reason"] != "relocated"
+        return current, status["attempt"] or 0, bool(status["reachable"]), _is_firsthand(found)
 
-    best = {found.view["id"] or (found.name, found.place): found for found in sorted(runs, key=trust)}
-    return sorted(best.values(), key=lambda found: (found.view["created_at"] or 0, found.name))
+    best = {found.status["id"] or (found.name, found.endpoint): found for found in sorted(runs, key=trust)}
+    return sorted(best.values(), key=lambda found: (found.status["created_at"] or 0, found.name))
 
 
-def _ask(workspace: Workspace, places: Sequence[Place], op: str, **args: Any) -> Listing:
-    def views_at(place: Place) -> list[Json]:
-        items = open_channel(place).stream(op, project=workspace.project.name, **args)
-        return [view for item, _ in items for view in item["views"]]
+def _ask(workspace: Workspace, endpoints: Sequence[Endpoint], op: str, **args: Any) -> Listing:
+    def statuses_at(endpoint: Endpoint) -> list[Json]:
+        items = open_channel(endpoint).stream(op, project=workspace.project.name, **args)
+        return [status for item, _ in items for status in item["views"]]
 
-    runs: list[Found] = []
+    runs: list[LocatedRun] = []
     silent = {}
-    for place, answer in zip(places, in_parallel(views_at, places), strict=True):
+    for endpoint, answer in zip(endpoints, in_parallel(statuses_at, endpoints), strict=True):
         if isinstance(answer, OffsiteError):
-            silent[place] = answer
-            runs += [Found(workspace, place, view).unreached(answer) for view in workspace.index.views(place)]
+            silent[endpoint] = answer
+            runs += [
+                LocatedRun(workspace, endpoint, status).unreached(answer)
+                for status in workspace.index.statuses(endpoint)
+            ]
         else:
-            runs += accept(workspace, place, answer, whole=op == "status.listing")
-        if not place.ssh and (trouble := workspace.provider_of(place).trouble):
-            silent[place] = trouble
+            runs += accept(workspace, endpoint, answer, whole=op == "status.listing")
+        if not endpoint.ssh and (trouble := workspace.provider_of(endpoint).trouble):
+            silent[endpoint] = trouble
     return Listing(distinct(runs), silent)
 
 
-def arrived(runs: list[Found]) -> list[Found]:
+def arrived(runs: list[LocatedRun]) -> list[LocatedRun]:
     """Follows moves. A move that was cut short is still reported from its source."""
     arrived = []
     for found in runs:
-        visited = {found.place}
-        while found.view.get("_moved"):
+        visited = {found.endpoint}
+        while found.status.get("_moved"):
             try:
-                place = found.workspace.place_of(found.view["_moved"]["place"])
+                endpoint = found.workspace.endpoint_of(found.status["_moved"]["place"])
             except OffsiteError:
                 break
-            there = [] if place in visited else runs_named(found.workspace, found.name, [place]).runs
-            visited.add(place)
-            same = [each for each in there if each.view["id"] == found.view["id"]]
+            there = [] if endpoint in visited else runs_named(found.workspace, found.name, [endpoint]).runs
+            visited.add(endpoint)
+            same = [each for each in there if each.status["id"] == found.status["id"]]
             if not same:
                 break
             found = same[0]
@@ -218,11 +229,11 @@ def arrived(runs: list[Found]) -> list[Found]:
     return arrived
 
 
-def _one_of(runs: list[Found], wanted: str) -> list[Found]:
+def _one_of(runs: list[LocatedRun], wanted: str) -> list[LocatedRun]:
     """Two clients that could not see each other may have used one name on different hosts."""
-    live = [found for found in runs if found.name == wanted and found.view["ended"] is False]
+    live = [found for found in runs if found.name == wanted and found.status["ended"] is False]
     if len(live) > 1:
-        ids = ", ".join(f"{found.view['id']} on {found.view['host']}" for found in live)
+        ids = ", ".join(f"{found.status['id']} on {found.status['host']}" for found in live)
         raise UsageError(
             f"Several live runs are called {wanted}.", ids, "Give the id in place of the name.", "ambiguous"
         )
@@ -244,17 +255,17 @@ def _no_such_run(workspace: Workspace, wanted: str | None, listing: Listing) -> 
     return UsageError(f"{fact}.", "", hint if wanted else "Start one with `offsite run COMMAND`.", "no_run")
 
 
-def _is_firsthand(found: Found) -> bool:
-    return bool(found.view["host"] == found.place.host)
+def _is_firsthand(found: LocatedRun) -> bool:
+    return bool(found.status["host"] == found.endpoint.host)
 
 
-def _is_called(view: Json, name: str) -> bool:
-    return bool(view["name"] == name or view["name"].startswith(name + "/"))
+def _is_called(status: Json, name: str) -> bool:
+    return bool(status["name"] == name or status["name"].startswith(name + "/"))
 
 
-def _group(found: Found) -> str:
+def _group(found: LocatedRun) -> str:
     return found.name.partition("/")[0]
 
 
-def _names(runs: Sequence[Found]) -> str:
+def _names(runs: Sequence[LocatedRun]) -> str:
     return ", ".join(found.name for found in runs[:8]) + (", ..." if len(runs) > 8 else "")

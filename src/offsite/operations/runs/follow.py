@@ -9,7 +9,7 @@ from offsite.channel.reporter import Reporter
 from offsite.shared.errors import OffsiteError, UnreachableError
 from offsite.shared.wire import Json
 
-from .find import Found, accept, after_relocation, by_place, refresh
+from .find import LocatedRun, accept, after_relocation, by_endpoint, refresh
 
 LONGEST_RETRY_SECONDS = 15.0
 
@@ -17,9 +17,9 @@ LONGEST_RETRY_SECONDS = 15.0
 class Follower:
     """Remembers how far the output has been read, so that it can go on without a gap or a repeat."""
 
-    def __init__(self, found: Found, reporter: Reporter, attempt: int | None = None, offset: int = 0) -> None:
+    def __init__(self, found: LocatedRun, reporter: Reporter, attempt: int | None = None, offset: int = 0) -> None:
         self.found, self.reporter = found, reporter
-        self.position: Json = {"attempt": attempt or found.view["attempt"], "notes": 0, "log": offset}
+        self.position: Json = {"attempt": attempt or found.status["attempt"], "notes": 0, "log": offset}
 
     def read(self, last: int | None = None) -> None:
         """What is there now, up to attempt `last`."""
@@ -27,8 +27,8 @@ class Follower:
             pass
 
     def follow(
-        self, last: int | None = None, seconds: float | None = None, until: Callable[[Found], bool] | None = None
-    ) -> Found:
+        self, last: int | None = None, seconds: float | None = None, until: Callable[[LocatedRun], bool] | None = None
+    ) -> LocatedRun:
         """Until the run or attempt `last` ends, `seconds` have passed, or `until` holds."""
         link = _Link(self.reporter, seconds)
         while True:
@@ -48,8 +48,8 @@ class Follower:
         request = {"ref": found.ref, "position": self.position, "last": last, "live": live, "patience": patience}
         for item, data in found.channel.stream("status.follow", None, **request):
             if "views" in item:
-                (news,) = accept(found.workspace, found.place, item["views"])
-                self.reporter.changed(self.found.view, _require_news(news).view)
+                (news,) = accept(found.workspace, found.endpoint, item["views"])
+                self.reporter.changed(self.found.status, _require_news(news).status)
                 self.found = news
             else:
                 (self.reporter.output if item["stream"] == "log" else self.reporter.notes)(data)
@@ -57,55 +57,55 @@ class Follower:
             yield
 
 
-def wait(runs: Sequence[Found], reporter: Reporter, seconds: float | None = None) -> list[Found]:
+def wait(runs: Sequence[LocatedRun], reporter: Reporter, seconds: float | None = None) -> list[LocatedRun]:
     """The runs once all have ended, or as they are when `seconds` have passed."""
 
-    def wait_at(group: list[Found]) -> list[Found]:
+    def wait_at(group: list[LocatedRun]) -> list[LocatedRun]:
         link = _Link(reporter, seconds)
-        known = {found.view["id"]: found for found in group}
-        while live := [found for found in known.values() if found.view["ended"] is False]:
+        known = {found.status["id"]: found for found in group}
+        while live := [found for found in known.values() if found.status["ended"] is False]:
             first = live[0]
             try:
-                refs = [found.ref for found in live if found.place == first.place]
-                with borrowed_channel(first.place) as channel:
+                refs = [found.ref for found in live if found.endpoint == first.endpoint]
+                with borrowed_channel(first.endpoint) as channel:
                     for item, _ in channel.stream("status.watch", refs=refs, patience=link.patience):
                         link.is_up()
-                        for found in accept(first.workspace, first.place, item["views"]):
+                        for found in accept(first.workspace, first.endpoint, item["views"]):
                             _require_news(found)
-                            reporter.changed(known[found.view["id"]].view, found.view)
-                            known[found.view["id"]] = found
+                            reporter.changed(known[found.status["id"]].status, found.status)
+                            known[found.status["id"]] = found
             except OffsiteError as error:
-                known.update((found.view["id"], found) for found in link.recover(live, error))
+                known.update((found.status["id"], found) for found in link.recover(live, error))
             if link.patience == 0:
                 break
         return list(known.values())
 
-    groups = by_place(runs)
+    groups = by_endpoint(runs)
     # In this thread where that will do, so that Ctrl-C ends the waiting too.
     waited = [wait_at(groups[0])] if len(groups) == 1 else all_of(wait_at, groups)
-    now = {found.view["id"]: found for group in waited for found in group}
-    return [now[found.view["id"]] for found in runs]
+    now = {found.status["id"]: found for group in waited for found in group}
+    return [now[found.status["id"]] for found in runs]
 
 
-def exit_status(runs: Sequence[Found]) -> int:
+def exit_status(runs: Sequence[LocatedRun]) -> int:
     """The job's own where it ended by itself. For a sweep, that of the first trial that did not succeed."""
-    if any(found.view["ended"] is False for found in runs):
+    if any(found.status["ended"] is False for found in runs):
         return 75
-    view = next((found.view for found in runs if found.view["state"] != "succeeded"), None)
-    if view is None:
+    status = next((found.status for found in runs if found.status["state"] != "succeeded"), None)
+    if status is None:
         return 0
     if (
-        view["state"] == "failed"
-        and view["exit_code"]
-        and view["reason"] in ("exited", "cut_checkpoint", "command_not_found", "not_executable")
+        status["state"] == "failed"
+        and status["exit_code"]
+        and status["reason"] in ("exited", "cut_checkpoint", "command_not_found", "not_executable")
     ):
-        return int(view["exit_code"])
-    return 124 if view["state"] == "timed_out" else 125
+        return int(status["exit_code"])
+    return 124 if status["state"] == "timed_out" else 125
 
 
-def _require_news(found: Found) -> Found:
+def _require_news(found: LocatedRun) -> LocatedRun:
     """Neither a record that is being removed nor a relocation is the run's end."""
-    if found.require_readable().view["reason"] == "relocated":
+    if found.require_readable().status["reason"] == "relocated":
         raise OffsiteError(f"{found.name} is moving to another host.", code="no_run")
     return found
 
@@ -127,8 +127,8 @@ class _Link:
             self._reporter.note("Connected again.")
         self._failures = 0
 
-    def recover(self, runs: list[Found], error: OffsiteError) -> list[Found]:
-        if error.code in ("no_run", "damaged_record") and len(runs) == 1 and runs[0].view["state"] == "queued":
+    def recover(self, runs: list[LocatedRun], error: OffsiteError) -> list[LocatedRun]:
+        if error.code in ("no_run", "damaged_record") and len(runs) == 1 and runs[0].status["state"] == "queued":
             return [after_relocation(runs[0]).require_readable()]
         if not isinstance(error, UnreachableError) or error.code in ("host_key_changed", "login_needed", "protocol"):
             raise error
@@ -137,6 +137,6 @@ class _Link:
         pause = min(0.2 * 2 ** min(self._failures, 10), LONGEST_RETRY_SECONDS)
         time.sleep(pause if self.patience is None else min(pause, self.patience))
         self._failures += 1
-        if runs[0].workspace.provider_of(runs[0].place).makes_machines:
+        if runs[0].workspace.provider_of(runs[0].endpoint).makes_machines:
             return [refresh(found) for found in runs]  # the machine may have gone, leaving its records elsewhere
         return [found.unreached(error) for found in runs]

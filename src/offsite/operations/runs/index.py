@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Sequence
 
-from offsite.channel.endpoint import Place
+from offsite.channel.endpoint import Endpoint
 from offsite.config.folders import user_folder
 from offsite.shared import files
 from offsite.shared.wire import Json
@@ -22,53 +22,55 @@ class Index:
     def __init__(self, project: str) -> None:
         self._folder = os.path.join(user_folder("state"), "index", project)
 
-    def places(self) -> list[Place]:
-        places = []
+    def endpoints(self) -> list[Endpoint]:
+        endpoints = []
         for record in self._records(".place.json"):
             with contextlib.suppress(KeyError, TypeError):
-                places.append(Place.from_json(record["place"]))
-        return places
+                endpoints.append(Endpoint.from_json(record["place"]))
+        return endpoints
 
     def machine_targets(self) -> list[Json]:
         """The keys of targets whose machines come and go, as of their last launch."""
         return [record["target"] for record in self._records(".target.json") if "target" in record]
 
-    def remember_place(self, place: Place) -> None:
+    def remember_endpoint(self, endpoint: Endpoint) -> None:
         """Before a launch, so that its run is found even if this client is killed."""
-        self._write(self._path(place.key, ".place.json"), {"place": place.to_json()})
+        self._write(self._path(endpoint.key, ".place.json"), {"place": endpoint.to_json()})
 
     def remember_target(self, target: Json) -> None:
         self._write(self._path((target["name"], target["gcp_project"]), ".target.json"), {"target": target})
 
-    def views(self, place: Place) -> list[Json]:
-        return list(self._read(self._path(place.key, ".runs.json")).get("runs", []))
+    def statuses(self, endpoint: Endpoint) -> list[Json]:
+        return list(self._read(self._path(endpoint.key, ".runs.json")).get("runs", []))
 
-    def all_views(self) -> list[Json]:
-        return [view for record in self._records(".runs.json") for view in record.get("runs", [])]
+    def all_statuses(self) -> list[Json]:
+        return [status for record in self._records(".runs.json") for status in record.get("runs", [])]
 
-    def note(self, place: Place, views: Sequence[Json], gone: Sequence[str] = (), whole: bool = False) -> None:
+    def note(self, endpoint: Endpoint, statuses: Sequence[Json], gone: Sequence[str] = (), whole: bool = False) -> None:
         """`whole` means that every live run of the place is among `views`."""
         with _changing:
-            before = self.views(place)
-            known = {view["id"]: view for view in before if view["id"] not in gone and (view["ended"] or not whole)}
-            known.update((view["id"], view) for view in views)
-            if whole and not views:
+            before = self.statuses(endpoint)
+            known = {
+                status["id"]: status for status in before if status["id"] not in gone and (status["ended"] or not whole)
+            }
+            known.update((status["id"], status) for status in statuses)
+            if whole and not statuses:
                 known = {}
-                self._expire(place)
-            newest = sorted(known.values(), key=lambda view: view["created_at"] or 0, reverse=True)
-            kept = [view for rank, view in enumerate(newest) if rank < ENDED_RUNS_KEPT or not view["ended"]]
+                self._expire(endpoint)
+            newest = sorted(known.values(), key=lambda status: status["created_at"] or 0, reverse=True)
+            kept = [status for rank, status in enumerate(newest) if rank < ENDED_RUNS_KEPT or not status["ended"]]
             if kept != before:
-                self._write(self._path(place.key, ".runs.json"), {"runs": kept})
+                self._write(self._path(endpoint.key, ".runs.json"), {"runs": kept})
 
-    def forget(self, place: Place, ids: Sequence[str]) -> None:
+    def forget(self, endpoint: Endpoint, ids: Sequence[str]) -> None:
         """Also the place, if these were its last runs."""
-        self.note(place, [], gone=ids)
-        if not self.views(place):
-            files.remove(self._path(place.key, ".place.json"))
+        self.note(endpoint, [], gone=ids)
+        if not self.statuses(endpoint):
+            files.remove(self._path(endpoint.key, ".place.json"))
 
-    def _expire(self, place: Place) -> None:
+    def _expire(self, endpoint: Endpoint) -> None:
         """A place with no runs is not asked again, unless a launch may be under way there."""
-        path = self._path(place.key, ".place.json")
+        path = self._path(endpoint.key, ".place.json")
         with contextlib.suppress(OSError):
             if time.time() - os.stat(path).st_mtime > LAUNCH_SECONDS:
                 os.unlink(path)

@@ -8,7 +8,7 @@ import msgspec
 
 from offsite.backends import provider_for
 from offsite.backends.provider import Provider
-from offsite.channel.endpoint import Place
+from offsite.channel.endpoint import Endpoint
 from offsite.config.keys import Target
 from offsite.config.load import load
 from offsite.shared import paths
@@ -23,48 +23,48 @@ class Workspace:
         self.config = load(cwd)
         self.project = self.config.project
         self.index = Index(self.project.name)
-        self._providers: dict[Place, Provider] = {}
+        self._providers: dict[Endpoint, Provider] = {}
 
     def provider(self, target: Target) -> Provider:
         return provider_for(target, self.project.name)
 
-    def provider_of(self, place: Place) -> Provider:
-        if place not in self._providers:
-            self._providers[place] = self.provider(self.target_of(place))
-        return self._providers[place]
+    def provider_of(self, endpoint: Endpoint) -> Provider:
+        if endpoint not in self._providers:
+            self._providers[endpoint] = self.provider(self.target_of(endpoint))
+        return self._providers[endpoint]
 
-    def adopt(self, provider: Provider, places: list[Place]) -> list[Place]:
+    def adopt(self, provider: Provider, endpoints: list[Endpoint]) -> list[Endpoint]:
         """Notes which provider these places came from."""
-        self._providers.update(dict.fromkeys(places, provider))
-        return places
+        self._providers.update(dict.fromkeys(endpoints, provider))
+        return endpoints
 
-    def remember(self, provider: Provider, place: Place | None = None) -> None:
+    def remember(self, provider: Provider, endpoint: Endpoint | None = None) -> None:
         """Before anything is started there, so that it is found even if this client is killed."""
         if provider.makes_machines:
             self.index.remember_target(msgspec.to_builtins(provider.target))
-        elif place:
-            self.index.remember_place(place)
+        elif endpoint:
+            self.index.remember_endpoint(endpoint)
 
-    def target_of(self, place: Place) -> Target:
+    def target_of(self, endpoint: Endpoint) -> Target:
         """Today's keys for the place's target, narrowed to its host."""
-        if place in self._providers and self._providers[place].makes_machines:
-            return self._providers[place].target
-        target = self.config.targets.get(place.target)
-        if target is None or target.kind != place.kind:
-            kind = {"name": place.target, "kind": place.kind, "configured": place.kind != "ssh"}
+        if endpoint in self._providers and self._providers[endpoint].makes_machines:
+            return self._providers[endpoint].target
+        target = self.config.targets.get(endpoint.target)
+        if target is None or target.kind != endpoint.kind:
+            kind = {"name": endpoint.target, "kind": endpoint.kind, "configured": endpoint.kind != "ssh"}
             target = msgspec.convert(kind, Target)
-            target = msgspec.structs.replace(target, scratch=place.scratch, timeout=place.timeout)
-        return msgspec.structs.replace(target, hosts=[place.host] if place.ssh else [], root=place.root)
+            target = msgspec.structs.replace(target, scratch=endpoint.scratch, timeout=endpoint.timeout)
+        return msgspec.structs.replace(target, hosts=[endpoint.host] if endpoint.ssh else [], root=endpoint.root)
 
-    def home_target(self, place: Place, recorded: Json) -> Target:
+    def home_target(self, endpoint: Endpoint, recorded: Json) -> Target:
         """As `target_of`, for the target that a run was launched on: several can share one login and root."""
         name = recorded["target"]
-        if name != place.target and not self.provider_of(place).makes_machines:
+        if name != endpoint.target and not self.provider_of(endpoint).makes_machines:
             with contextlib.suppress(UsageError):
                 provider = self.provider(self.config.find_targets(name)[0])
-                own = [] if provider.makes_machines else provider.places()
-                place = next((each for each in own if (each.target, each.key) == (name, place.key)), place)
-        return self.target_of(place)
+                own = [] if provider.makes_machines else provider.endpoints()
+                endpoint = next((each for each in own if (each.target, each.key) == (name, endpoint.key)), endpoint)
+        return self.target_of(endpoint)
 
     def providers(self, on: str | None = None) -> list[Provider]:
         """Those that `on` names, else all that are configured or have made machines for this project."""
@@ -77,40 +77,42 @@ class Workspace:
                 targets.append(used)
         return [self.provider(target) for target in targets]
 
-    def places(self, on: str | None = None) -> list[Place]:
+    def endpoints(self, on: str | None = None) -> list[Endpoint]:
         """Each login and root once."""
-        places = [place for provider in self.providers(on) for place in self.adopt(provider, provider.places())]
-        hosts = {place.ssh for place in places}
-        places += [place for place in self.index.places() if not on or place.ssh in hosts]
-        return _each_once(places if on else places + self._local_if_used())
+        endpoints = [
+            endpoint for provider in self.providers(on) for endpoint in self.adopt(provider, provider.endpoints())
+        ]
+        hosts = {endpoint.ssh for endpoint in endpoints}
+        endpoints += [endpoint for endpoint in self.index.endpoints() if not on or endpoint.ssh in hosts]
+        return _each_once(endpoints if on else endpoints + self._local_if_used())
 
-    def standing_places(self) -> list[Place]:
+    def fixed_endpoints(self) -> list[Endpoint]:
         """As `places`, less cloud machines, which it would take a request to list."""
-        configured = [place for each in self.providers() if not each.makes_machines for place in each.places()]
-        return _each_once([*configured, *self.index.places(), *self._local_if_used()])
+        configured = [endpoint for each in self.providers() if not each.makes_machines for endpoint in each.endpoints()]
+        return _each_once([*configured, *self.index.endpoints(), *self._local_if_used()])
 
-    def place_of(self, description: Json) -> Place:
+    def endpoint_of(self, description: Json) -> Endpoint:
         """The place that a record names. How to reach it is never taken from the record."""
-        for candidates in (self._adopted, self.index.places, self.places):
-            for place in candidates():
-                if (place.host, place.root) == (description["host"], description["root"]):
-                    return place
+        for candidates in (self._adopted, self.index.endpoints, self.endpoints):
+            for endpoint in candidates():
+                if (endpoint.host, endpoint.root) == (description["host"], description["root"]):
+                    return endpoint
         target = self.config.find_targets(str(description["host"]))[0]
-        places = self.provider(target).places()
-        if not places:
+        endpoints = self.provider(target).endpoints()
+        if not endpoints:
             raise UsageError(f"{description['host']} is no longer there.", code="no_host")
-        return places[0]
+        return endpoints[0]
 
-    def _adopted(self) -> list[Place]:
+    def _adopted(self) -> list[Endpoint]:
         return list(self._providers)
 
-    def _local_if_used(self) -> list[Place]:
-        (local,) = self.provider(self.config.find_targets("local")[0]).places()
+    def _local_if_used(self) -> list[Endpoint]:
+        (local,) = self.provider(self.config.find_targets("local")[0]).endpoints()
         return [local] if os.path.isdir(paths.project_folder(os.path.expanduser(local.root), self.project.name)) else []
 
 
-def _each_once(places: list[Place]) -> list[Place]:
-    first: dict[object, Place] = {}
-    for place in places:
-        first.setdefault(place.key, place)
+def _each_once(endpoints: list[Endpoint]) -> list[Endpoint]:
+    first: dict[object, Endpoint] = {}
+    for endpoint in endpoints:
+        first.setdefault(endpoint.key, endpoint)
     return list(first.values())

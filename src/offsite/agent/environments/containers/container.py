@@ -11,7 +11,7 @@ from shlex import quote
 from typing import Dict, List, Optional, Sequence
 
 from offsite.agent.environments import Command, container_record
-from offsite.agent.environments.builder import Workshop
+from offsite.agent.environments.builder import EnvironmentBuilder
 from offsite.agent.environments.cache import cache_folder
 from offsite.shared import files, host, paths, processes
 from offsite.shared.errors import OffsiteError
@@ -37,37 +37,44 @@ _shells: Dict[str, Optional[int]] = {}
 
 
 class Container:
-    def __init__(self, shop: Workshop) -> None:
-        context, spec = shop.order.context, shop.spec
-        self._shop = shop
-        self.engine = choose_engine(shop)
+    def __init__(self, builder: EnvironmentBuilder) -> None:
+        context, spec = builder.order.context, builder.spec
+        self._shop = builder
+        self.engine = choose_engine(builder)
         # The job's variables are not for the tool: its HOME or PATH would mislead it.
-        self._host_env = {name: value for name, value in shop.env.items() if name not in shop.order.variables}
+        self._host_env = {name: value for name, value in builder.env.items() if name not in builder.order.variables}
         self._host_env.update(
-            {name: value for name, value in shop.order.inherited.items() if name not in self._host_env}
+            {name: value for name, value in builder.order.inherited.items() if name not in self._host_env}
         )
-        self._host_env.update(self.engine.tool_variables(shop))
-        self.image, identity = self.engine.obtain_image(shop)
-        shop.inputs = [os.uname().machine, identity]
-        shop.facts.update(image=self.image, tool=self.engine.name)
+        self._host_env.update(self.engine.tool_variables(builder))
+        self.image, identity = self.engine.obtain_image(builder)
+        builder.inputs = [os.uname().machine, identity]
+        builder.facts.update(image=self.image, tool=self.engine.name)
         self._label = label_of(context.attempt) if context else "offsite-" + files.unique_word()
         self._folder = (
-            container_record(context.attempt)[: -len(".json")] if context else shop.order.temporary + "/start"
+            container_record(context.attempt)[: -len(".json")] if context else builder.order.temporary + "/start"
         )
         self._home = paths.container_home(spec["scratch"], spec["project"])
         self._mounts = self._find_mounts()
-        if context and shop.order.may_build:
+        if context and builder.order.may_build:
             files.replace_json(
                 container_record(context.attempt), {"engine": self.engine.name, "tool": self.engine.tool}
             )
 
     def variables(self) -> Dict[str, str]:
         """What is added to the image's own."""
-        shop, user = self._shop, host.user_name(os.getuid())
-        kept = {name: value for name, value in shop.env.items() if FROM_THE_HOST.fullmatch(name)}
-        given = {name: value for name, value in shop.order.variables.items() if name != "CUDA_VISIBLE_DEVICES"}
+        builder, user = self._shop, host.user_name(os.getuid())
+        kept = {name: value for name, value in builder.env.items() if FROM_THE_HOST.fullmatch(name)}
+        given = {name: value for name, value in builder.order.variables.items() if name != "CUDA_VISIBLE_DEVICES"}
         # The image has no account for the user, and libraries then look at these.
-        return {"HOME": self._home, "USER": user, "LOGNAME": user, **kept, **given, **self.engine.gpu_variables(shop)}
+        return {
+            "HOME": self._home,
+            "USER": user,
+            "LOGNAME": user,
+            **kept,
+            **given,
+            **self.engine.gpu_variables(builder),
+        }
 
     def _find_mounts(self) -> List[Mount]:
         spec, context = self._shop.spec, self._shop.order.context

@@ -8,7 +8,7 @@ import tempfile
 from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple, Type
 
 from offsite.agent.environments import Command
-from offsite.agent.environments.builder import NotBuilt, Unavailable, Workshop, require
+from offsite.agent.environments.builder import EnvironmentBuilder, NotBuilt, Unavailable, require
 from offsite.agent.environments.cache import Entry, digest
 from offsite.agent.schedulers import scheduler_of
 from offsite.agent.schedulers.batch.allocation import one_task_on
@@ -39,9 +39,9 @@ class Launch(NamedTuple):
     terminal: bool
 
 
-def gpus_of(shop: Workshop) -> List[str]:
+def gpus_of(builder: EnvironmentBuilder) -> List[str]:
     """The job's GPUs by UUID, since a job's index 0 need not be the host's; or "all"."""
-    context, mask = shop.order.context, shop.order.inherited.get("CUDA_VISIBLE_DEVICES")
+    context, mask = builder.order.context, builder.order.inherited.get("CUDA_VISIBLE_DEVICES")
     if not context:
         return []
     if context.gpu_uuids is not None:
@@ -49,7 +49,7 @@ def gpus_of(shop: Workshop) -> List[str]:
     if mask is not None:
         return [name for name in mask.split(",") if re.match(r"\d|GPU-|MIG-", name)]
     # A batch job without a mask was given no GPUs.
-    return ["all"] if os.path.exists("/dev/nvidiactl") and not scheduler_of(shop.spec).queues_attempts else []
+    return ["all"] if os.path.exists("/dev/nvidiactl") and not scheduler_of(builder.spec).queues_attempts else []
 
 
 def _has_option(words: Sequence[str], *names: str) -> bool:
@@ -65,23 +65,25 @@ class Engine(abc.ABC):
         self.tool = tool
 
     @abc.abstractmethod
-    def obstacle(self, shop: Workshop) -> Optional[str]:
+    def obstacle(self, builder: EnvironmentBuilder) -> Optional[str]:
         """Why the installed tool cannot run this job's image."""
 
     @abc.abstractmethod
-    def obtain_image(self, shop: Workshop) -> Tuple[str, object]:
+    def obtain_image(self, builder: EnvironmentBuilder) -> Tuple[str, object]:
         """What to run, and what tells this image from another of the same name."""
 
     @abc.abstractmethod
-    def run_words(self, shop: Workshop, launch: Launch) -> List[str]: ...
+    def run_words(self, builder: EnvironmentBuilder, launch: Launch) -> List[str]: ...
 
-    def gpu_variables(self, shop: Workshop) -> Dict[str, str]:
+    def gpu_variables(self, builder: EnvironmentBuilder) -> Dict[str, str]:
         """By default the container sees what the job sees, and keeps its mask."""
         return {
-            name: value for name, value in shop.order.inherited.items() if name.startswith("CUDA_") and "DEVICE" in name
+            name: value
+            for name, value in builder.order.inherited.items()
+            if name.startswith("CUDA_") and "DEVICE" in name
         }
 
-    def tool_variables(self, shop: Workshop) -> Dict[str, str]:
+    def tool_variables(self, builder: EnvironmentBuilder) -> Dict[str, str]:
         """What the tool itself is started with, over the host's variables."""
         return {}
 
@@ -114,8 +116,8 @@ class Docker(Engine):
     splits_on_commas = False
     _rootless = False
 
-    def obstacle(self, shop: Workshop) -> Optional[str]:
-        if _is_file(shop.keys["image"] or ""):
+    def obstacle(self, builder: EnvironmentBuilder) -> Optional[str]:
+        if _is_file(builder.keys["image"] or ""):
             return "it cannot run an image that is a file"
         reply = self._ask("images", "--quiet", "--filter=label=offsite")
         reply = reply if reply.status else self._ask_security()
@@ -130,56 +132,56 @@ class Docker(Engine):
         reply = self._ask("image", "inspect", "--format", "{{.Id}}", "--", image)
         return None if reply.status else reply.stdout.strip()
 
-    def obtain_image(self, shop: Workshop) -> Tuple[str, object]:
-        image = re.sub("^docker://", "", shop.keys["image"] or "") or self._build(shop)
+    def obtain_image(self, builder: EnvironmentBuilder) -> Tuple[str, object]:
+        image = re.sub("^docker://", "", builder.keys["image"] or "") or self._build(builder)
         identity = self._identity(image)
-        if identity is None or shop.fresh:
-            self._require_node(shop, image)
-            registries.log_in(shop, self.tool)
+        if identity is None or builder.fresh:
+            self._require_node(builder, image)
+            registries.log_in(builder, self.tool)
             pulled = (
                 None
                 if image.startswith("localhost/")
-                else shop.execute(Command([*self.tool, "pull", "--", image], shop.env))
+                else builder.execute(Command([*self.tool, "pull", "--", image], builder.env))
             )
             identity = self._identity(image)
             if identity is None:
-                raise no_image(image, pulled.stderr if pulled else "", registries.hint(shop))
+                raise no_image(image, pulled.stderr if pulled else "", registries.hint(builder))
         return image, identity
 
     @staticmethod
-    def _require_node(shop: Workshop, what: str) -> None:
+    def _require_node(builder: EnvironmentBuilder, what: str) -> None:
         """An engine's images stay on its own host, so there is no use in making them before the launch."""
-        if not (shop.order.context and shop.order.may_build):
+        if not (builder.order.context and builder.order.may_build):
             raise NotBuilt("This host does not have {}.".format(what), "", "`offsite env build` gets it.", "not_built")
 
-    def _build(self, shop: Workshop) -> str:
+    def _build(self, builder: EnvironmentBuilder) -> str:
         from .dockerfile import image_inputs
 
-        path, arguments = shop.keys["dockerfile"], shop.keys["build_args"]
-        key = digest(image_inputs(shop.project, path), arguments)
+        path, arguments = builder.keys["dockerfile"], builder.keys["build_args"]
+        key = digest(image_inputs(builder.project, path), arguments)
         tag = "localhost/offsite:" + key
 
         def make(folder: str) -> Json:
-            self._require_node(shop, "an image of " + path)
-            registries.log_in(shop, self.tool)
-            code = shop.project.checkout(folder)
+            self._require_node(builder, "an image of " + path)
+            registries.log_in(builder, self.tool)
+            code = builder.project.checkout(folder)
             # Before version 23, `docker build` is the old builder even beside buildx. A user's own host has its way.
-            by_buildx = registries.is_cloud_machine(shop) and not self._ask("buildx", "version").status
+            by_buildx = registries.is_cloud_machine(builder) and not self._ask("buildx", "version").status
             words = [*self.tool, *(["buildx"] if by_buildx else []), "build", "--network=host", "--force-rm"]
             words += ["--tag", tag, "--file", os.path.join(code, path)]
-            words += ["--no-cache"] if shop.fresh else []
+            words += ["--no-cache"] if builder.fresh else []
             words += ["--build-arg={}={}".format(*item) for item in arguments.items()]
-            reply = shop.execute(Command([*words, code], shop.env))
+            reply = builder.execute(Command([*words, code], builder.env))
             require(reply, "The image of {} did not build.".format(path), "Correct the step that the lines above name.")
             files.remove_tree(os.path.join(folder, "code"))
             return {"machine": host.machine(), "removal": [*self.tool, "rmi", tag]}
 
-        entry = Entry(shop.spec["scratch"], "image-{}-{}".format(key, digest(host.machine(), self.name)[:6]))
-        shop.obtain(entry, "an image of " + path, make, lambda _: self._identity(tag) is not None)
+        entry = Entry(builder.spec["scratch"], "image-{}-{}".format(key, digest(host.machine(), self.name)[:6]))
+        builder.obtain(entry, "an image of " + path, make, lambda _: self._identity(tag) is not None)
         return tag
 
-    def run_words(self, shop: Workshop, launch: Launch) -> List[str]:
-        own = shop.keys["container_args"]
+    def run_words(self, builder: EnvironmentBuilder, launch: Launch) -> List[str]:
+        own = builder.keys["container_args"]
         words = [*self.tool, "run", "--rm", "--interactive", "--pull=never", "--entrypoint=" + launch.words[0]]
         words += ["--name=" + launch.name, "--label=offsite=" + launch.label, *(["--tty"] if launch.terminal else [])]
         words += [] if _has_option(own, "--network", "--net", "-p", "--publish") else ["--network=host"]
@@ -187,7 +189,7 @@ class Docker(Engine):
         half_of_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
         words += [] if _has_option(own, "--ipc", "--shm-size") else ["--shm-size={}".format(half_of_memory)]
         words += [] if _has_option(own, "--user", "-u", "--userns") else self._user_options()
-        words += [] if _has_option(own, "--gpus") else self._gpu_options(gpus_of(shop))
+        words += [] if _has_option(own, "--gpus") else self._gpu_options(gpus_of(builder))
         words += [] if _has_option(own, "--cpuset-cpus") else self._cpu_options()
         return [
             *words,
@@ -216,12 +218,12 @@ class Docker(Engine):
         cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") and not self._rootless else None
         return ["--cpuset-cpus=" + ",".join(map(str, sorted(cpus)))] if cpus and len(cpus) != os.cpu_count() else []
 
-    def gpu_variables(self, shop: Workshop) -> Dict[str, str]:
+    def gpu_variables(self, builder: EnvironmentBuilder) -> Dict[str, str]:
         """The container has only the job's GPUs, numbered from 0, so the host's mask would hide them."""
-        gpus = gpus_of(shop)
-        if gpus == ["all"] or _has_option(shop.keys["container_args"], "--gpus"):
+        gpus = gpus_of(builder)
+        if gpus == ["all"] or _has_option(builder.keys["container_args"], "--gpus"):
             return {}
-        if gpus and _has_option(shop.keys["container_args"], "--privileged"):
+        if gpus and _has_option(builder.keys["container_args"], "--privileged"):
             return {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}  # it sees every device
         return {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(gpus))))}
 
@@ -248,9 +250,9 @@ class Podman(Docker):
     name = "podman"
     programs = ("podman",)
 
-    def obstacle(self, shop: Workshop) -> Optional[str]:
-        gpus = [] if _has_option(shop.keys["container_args"], "--gpus") else gpus_of(shop)
-        return super().obstacle(shop) or (self._gpu_obstacle(gpus) if gpus else None)
+    def obstacle(self, builder: EnvironmentBuilder) -> Optional[str]:
+        gpus = [] if _has_option(builder.keys["container_args"], "--gpus") else gpus_of(builder)
+        return super().obstacle(builder) or (self._gpu_obstacle(gpus) if gpus else None)
 
     def _gpu_obstacle(self, gpus: List[str]) -> Optional[str]:
         version = re.search(r"(\d+)\.(\d+)[\d.]*", self._ask("--version").stdout)
@@ -263,8 +265,8 @@ class Podman(Docker):
         complaint = next((line for line in said.splitlines()[::-1] if "nvidia.com/gpu" in line), None)
         return complaint and "it cannot give a container GPUs (see `nvidia-ctk cdi list`): " + complaint
 
-    def run_words(self, shop: Workshop, launch: Launch) -> List[str]:
-        words, at = super().run_words(shop, launch), len(self.tool) + 1
+    def run_words(self, builder: EnvironmentBuilder, launch: Launch) -> List[str]:
+        words, at = super().run_words(builder, launch), len(self.tool) + 1
         return [*words[:at], "--stop-timeout=0", *words[at:]]  # or `rm --force` waits 10 s; its --time is new in 4.0
 
     def _ask_security(self) -> Reply:
@@ -286,73 +288,73 @@ class Apptainer(Engine):
     name = "apptainer"
     programs = ("apptainer", "singularity")
 
-    def obstacle(self, shop: Workshop) -> Optional[str]:
-        return None if shop.keys["image"] else "it cannot build a Dockerfile"
+    def obstacle(self, builder: EnvironmentBuilder) -> Optional[str]:
+        return None if builder.keys["image"] else "it cannot build a Dockerfile"
 
-    def obtain_image(self, shop: Workshop) -> Tuple[str, object]:
-        image = shop.keys["image"]
+    def obtain_image(self, builder: EnvironmentBuilder) -> Tuple[str, object]:
+        image = builder.keys["image"]
         if _is_file(image):
-            return _image_file(shop, image)
+            return _image_file(builder, image)
         if image.startswith("localhost/"):
             raise no_image(image, "only Docker or Podman can have it")
 
         def make(folder: str) -> Json:
             source = image if re.match(r"[\w-]+://|(docker|oci)-archive:", image) else "docker://" + image
-            env = dict({"APPTAINER_TMPDIR": folder, "SINGULARITY_TMPDIR": folder}, **shop.env)  # /tmp is often small
-            reply = shop.execute(Command([*self.tool, "pull", os.path.join(folder, "image.sif"), source], env))
+            env = dict({"APPTAINER_TMPDIR": folder, "SINGULARITY_TMPDIR": folder}, **builder.env)  # /tmp is often small
+            reply = builder.execute(Command([*self.tool, "pull", os.path.join(folder, "image.sif"), source], env))
             if reply.status:
                 raise no_image(image, reply.stderr)
             return {}
 
-        entry = Entry(shop.spec["scratch"], "image-" + digest(image, os.uname().machine))
-        path = os.path.join(shop.obtain(entry, "a copy of " + image, make)["folder"], "image.sif")
+        entry = Entry(builder.spec["scratch"], "image-" + digest(image, os.uname().machine))
+        path = os.path.join(builder.obtain(entry, "a copy of " + image, make)["folder"], "image.sif")
         return path, path
 
-    def run_words(self, shop: Workshop, launch: Launch) -> List[str]:
+    def run_words(self, builder: EnvironmentBuilder, launch: Launch) -> List[str]:
         # Packages in the home folder's .local would shadow the image's.
-        words = [*self.tool, "exec", "--cleanenv", "--no-home", "--pwd=/", *(["--nv"] if gpus_of(shop) else [])]
+        words = [*self.tool, "exec", "--cleanenv", "--no-home", "--pwd=/", *(["--nv"] if gpus_of(builder) else [])]
         words += ["--bind={}".format(mount) for mount in launch.mounts]
-        return [*words, *shop.keys["container_args"], launch.image, *launch.words]
+        return [*words, *builder.keys["container_args"], launch.image, *launch.words]
 
 
 class Pyxis(Engine):
     name = "pyxis"
     programs = ("srun",)
 
-    def obstacle(self, shop: Workshop) -> Optional[str]:
+    def obstacle(self, builder: EnvironmentBuilder) -> Optional[str]:
         if "--container-image" not in self._ask("--help").stdout:
             return "srun has no --container-image"
-        if not shop.keys["image"] or shop.keys["image"].endswith(".sif"):
+        if not builder.keys["image"] or builder.keys["image"].endswith(".sif"):
             return "it takes an image from a registry, or a squashfs file"
-        return None if "SLURM_JOB_ID" in shop.env or not shop.order.context else "the run is not a Slurm job"
+        return None if "SLURM_JOB_ID" in builder.env or not builder.order.context else "the run is not a Slurm job"
 
-    def obtain_image(self, shop: Workshop) -> Tuple[str, object]:
-        if not shop.order.context:
+    def obtain_image(self, builder: EnvironmentBuilder) -> Tuple[str, object]:
+        if not builder.order.context:
             raise NotBuilt("pyxis starts containers only in a job.")
-        if _is_file(shop.keys["image"]):
-            return _image_file(shop, shop.keys["image"])
+        if _is_file(builder.keys["image"]):
+            return _image_file(builder, builder.keys["image"])
         # Older enroot reaches Docker Hub only if no registry is named.
-        image = re.sub(r"^(docker://)?((index\.)?docker\.io[/#])?", "", shop.keys["image"])
+        image = re.sub(r"^(docker://)?((index\.)?docker\.io[/#])?", "", builder.keys["image"])
         image = re.sub(r"^([^/#]*[.:][^/#]*)/", r"\1#", image)
         return image, image
 
-    def run_words(self, shop: Workshop, launch: Launch) -> List[str]:
-        given = shop.order.inherited
-        step = one_task_on(given.get("SLURMD_NODENAME", host.hostname()), shop.spec)[1:]
+    def run_words(self, builder: EnvironmentBuilder, launch: Launch) -> List[str]:
+        given = builder.order.inherited
+        step = one_task_on(given.get("SLURMD_NODENAME", host.hostname()), builder.spec)[1:]
         words = [*self.tool, *step, "--unbuffered", *(["--pty"] if launch.terminal else [])]
         words += ["--cpus-per-task=" + given["SLURM_CPUS_ON_NODE"]] if "SLURM_CPUS_ON_NODE" in given else []
         # With a name, the image is imported once for all the steps of the job.
         words += ["--container-image=" + launch.image, "--container-name=" + launch.label, "--no-container-mount-home"]
         words += ["--container-mounts=" + ",".join(map(str, launch.mounts))]
-        return [*words, *shop.keys["container_args"], *launch.words]
+        return [*words, *builder.keys["container_args"], *launch.words]
 
-    def tool_variables(self, shop: Workshop) -> Dict[str, str]:
+    def tool_variables(self, builder: EnvironmentBuilder) -> Dict[str, str]:
         """enroot adds the driver only if these ask for it, and only NVIDIA's own images set them."""
         wanted = {
-            "NVIDIA_VISIBLE_DEVICES": "all" if gpus_of(shop) else "void",  # the job's mask narrows them
+            "NVIDIA_VISIBLE_DEVICES": "all" if gpus_of(builder) else "void",  # the job's mask narrows them
             "NVIDIA_DRIVER_CAPABILITIES": "compute,utility,video,graphics",
         }
-        return {name: shop.order.variables.get(name, value) for name, value in wanted.items()}
+        return {name: builder.order.variables.get(name, value) for name, value in wanted.items()}
 
     def own_variables(self) -> Sequence[str]:
         """With them Lightning takes itself for one of srun's tasks. A hook of enroot's adds the last three."""
@@ -377,11 +379,11 @@ def _is_file(image: str) -> bool:
     return image.startswith(("/", "~", "$", ".")) or image.endswith((".sif", ".simg", ".sqsh"))
 
 
-def _image_file(shop: Workshop, image: str) -> Tuple[str, object]:
+def _image_file(builder: EnvironmentBuilder, image: str) -> Tuple[str, object]:
     path = (
         paths.expand(image)
         if image.startswith(("~", "$"))
-        else os.path.normpath(os.path.join(shop.spec["work"], image))
+        else os.path.normpath(os.path.join(builder.spec["work"], image))
     )
     if not os.path.exists(path):
         raise no_image(image, "there is no " + path)
@@ -410,12 +412,12 @@ def _candidates(asked: Optional[str]) -> List[Tuple[Type[Engine], List[str]]]:
     raise OffsiteError("`container_tool` names no tool that offsite knows.", asked, hint, "no_container_tool")
 
 
-def choose_engine(shop: Workshop) -> Engine:
+def choose_engine(builder: EnvironmentBuilder) -> Engine:
     reasons = []
-    for kind, words in _candidates(shop.keys["container_tool"]):
-        program = shop.find(paths.expand(words[0]) if "/" in words[0] else words[0])
+    for kind, words in _candidates(builder.keys["container_tool"]):
+        program = builder.find(paths.expand(words[0]) if "/" in words[0] else words[0])
         engine = kind([program or "", *words[1:]])
-        obstacle = engine.obstacle(shop) if program else "not installed"
+        obstacle = engine.obstacle(builder) if program else "not installed"
         if not obstacle:
             return engine
         reasons.append("{}: {}".format(" ".join(words), obstacle))

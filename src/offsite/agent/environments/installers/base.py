@@ -8,7 +8,7 @@ import sys
 from typing import Dict, List, Optional, Sequence
 
 from offsite.agent.environments import tool_in
-from offsite.agent.environments.builder import NoIndex, Unavailable, Workshop, require
+from offsite.agent.environments.builder import EnvironmentBuilder, NoIndex, Unavailable, require
 from offsite.agent.environments.cache import cache_folder, digest
 from offsite.shared.dependencies import indexes, manifests
 from offsite.shared.tools import Reply
@@ -21,8 +21,8 @@ CUT_OFF = "This host cannot reach a package index."
 class Installer:
     """Making one only reads the project's files."""
 
-    def __init__(self, shop: Workshop, path: str) -> None:
-        self.shop, self.project, self.path = shop, shop.project, manifests.join(path)
+    def __init__(self, builder: EnvironmentBuilder, path: str) -> None:
+        self.builder, self.project, self.path = builder, builder.project, manifests.join(path)
         self.folder = manifests.folder_of(path)  # where the tool is run
         self.paths: Dict[str, bool] = {}  # local code, and whether it is the project's own
         self._facts: Dict[str, Json] = {}
@@ -33,31 +33,31 @@ class Installer:
 
     def inputs(self) -> List[object]:
         """What the build depends on."""
-        return [self.path, self.shop.keys["extras"], manifests.fingerprint(self.project, self.paths)]
+        return [self.path, self.builder.keys["extras"], manifests.fingerprint(self.project, self.paths)]
 
     def choose_python(self) -> None:
         """For a tool that does not do so itself."""
 
     def take_pinned_python(self) -> bool:
         """Follows .python-version, as pyenv does at home, unless the job's keys have settled the matter."""
-        shop = self.shop
+        builder = self.builder
         places = (manifests.join(folder, ".python-version") for folder in manifests.upwards(self.folder))
         path = next(filter(self.project.has, places), None)
         pin = re.match(r"\s*(3\.\d+)", self.project.text(path, "")) if path else None
-        if not pin or shop.keys["python"] or shop.layered:
+        if not pin or builder.keys["python"] or builder.layered:
             return False
         present = self.describe()["platform"]["markers"]["python_version"]
         if present == pin.group(1):
             return False
         # pyenv's own programs come first, since its shims work only for the version that is selected.
         found = sorted(glob.glob(os.path.expanduser("~/.pyenv/versions/{}.*/bin/python".format(pin.group(1)))))
-        python = found[-1] if found else shop.find("python" + pin.group(1))
-        if not python or shop.run([python, "-V"], capture=True).status:
+        python = found[-1] if found else builder.find("python" + pin.group(1))
+        if not python or builder.run([python, "-V"], capture=True).status:
             notice = "{} asks for Python {}, which this host lacks, so it is passed over. `python` names one."
-            shop.say(notice.format(path, pin.group(1)))
+            builder.say(notice.format(path, pin.group(1)))
             return False
-        shop.python = python
-        shop.inputs.append([python, os.path.realpath(python)])
+        builder.python = python
+        builder.inputs.append([python, os.path.realpath(python)])
         return True
 
     def check(self) -> None:
@@ -84,8 +84,8 @@ class Installer:
 
     def offer(self, tool: Optional[str]) -> None:
         """Puts the tool last on the job's PATH, for a command such as `uv run`."""
-        if tool and os.path.isabs(tool) and os.path.dirname(tool) not in self.shop.env.get("PATH", "").split(":"):
-            self.shop.env["PATH"] = self.shop.env.get("PATH", os.defpath) + ":" + os.path.dirname(tool)
+        if tool and os.path.isabs(tool) and os.path.dirname(tool) not in self.builder.env.get("PATH", "").split(":"):
+            self.builder.env["PATH"] = self.builder.env.get("PATH", os.defpath) + ":" + os.path.dirname(tool)
 
     @staticmethod
     def require_install(reply: Reply) -> Reply:
@@ -93,13 +93,13 @@ class Installer:
 
     def describe(self, python: Optional[str] = None) -> Json:
         """See interpreter.py."""
-        python = python or self.shop.python or (None if self.shop.container else sys.executable)
+        python = python or self.builder.python or (None if self.builder.container else sys.executable)
         if not python:
             hint = "Set `python`, or use an image with one."
             raise Unavailable("There is no Python to install into.", "", hint, "no_python")
         if python not in self._facts:
             with open(os.path.join(os.path.dirname(__file__), "interpreter.py"), encoding="utf-8") as source:
-                reply = self.shop.run([python, "-c", source.read()], capture=True)
+                reply = self.builder.run([python, "-c", source.read()], capture=True)
             require(
                 reply, "{} does not run.".format(python), "Choose a Python 3.6 or newer with `python` or `modules`."
             )
@@ -107,8 +107,8 @@ class Installer:
         return dict(self._facts[python], python=python)
 
     def why_offline(self, options: Sequence[str]) -> Optional[str]:
-        env = dict(self.shop.env, **indexes.host_settings(self.shop.env))
-        return indexes.why_unreachable(options, env, self.shop.spec.get("default_index") or "")
+        env = dict(self.builder.env, **indexes.host_settings(self.builder.env))
+        return indexes.why_unreachable(options, env, self.builder.spec.get("default_index") or "")
 
     def build_requirements(self, folders: Sequence[str]) -> List[str]:
         archives = (".whl", ".tar.gz", ".zip")
@@ -117,9 +117,9 @@ class Installer:
     def sent_wheels(self, wanted: Json, fact: str, evidence: str) -> str:
         """The folder of the wheels that the client has fetched in this host's place."""
         name = "wheels-" + digest(wanted)
-        folder = os.path.join(cache_folder(self.shop.spec["scratch"]), name)
-        if os.path.isdir(folder) and not self.shop.order.may_ask_for_wheels:
-            return self.shop.shelf(name)
+        folder = os.path.join(cache_folder(self.builder.spec["scratch"]), name)
+        if os.path.isdir(folder) and not self.builder.order.may_ask_for_wheels:
+            return self.builder.shelf(name)
         hint = "Launch again from a machine that can fetch the wheels, or name a mirror in `pip_args`."
         error = NoIndex(fact, evidence, hint, "no_index")
         error.wanted = dict(wanted, folder=folder, why=fact)
@@ -128,32 +128,32 @@ class Installer:
     def index_options(self, built: Json, options: Sequence[str]) -> List[str]:
         """For a later install into a build. Raises NoIndex at once, where an installer would keep trying."""
         if built.get("offline") and built.get("wheels"):
-            return ["--no-index", "--find-links", self.shop.shelf(os.path.basename(built["wheels"]))]
+            return ["--no-index", "--find-links", self.builder.shelf(os.path.basename(built["wheels"]))]
         why = self.why_offline(options)
         if why:
             raise NoIndex(CUT_OFF, why, "Launch again, or name a mirror in `pip_args`.", "no_index")
         return list(options)
 
 
-def installer_for(shop: Workshop, path: str) -> Installer:
-    shop.project.text(path, "`requirements`")
-    tool = manifests.tool_for(shop.project, manifests.join(path), tool_in(shop.spec["command"]))
+def installer_for(builder: EnvironmentBuilder, path: str) -> Installer:
+    builder.project.text(path, "`requirements`")
+    tool = manifests.tool_for(builder.project, manifests.join(path), tool_in(builder.spec["command"]))
     if tool == "uv":
         from .uv_projects import UvProject
 
-        return UvProject(shop, path)
+        return UvProject(builder, path)
     if tool == "poetry":
         from .poetry import Poetry
 
-        return Poetry(shop, path)
+        return Poetry(builder, path)
     if tool == "pixi":
         from .pixi import Pixi
 
-        return Pixi(shop, path)
+        return Pixi(builder, path)
     if tool == "conda":
         from .conda import Conda
 
-        return Conda(shop, path)
+        return Conda(builder, path)
     from .pip import Pip
 
-    return Pip(shop, path)
+    return Pip(builder, path)

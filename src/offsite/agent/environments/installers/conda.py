@@ -5,7 +5,7 @@ import re
 from typing import List, Optional, Tuple
 
 from offsite.agent.environments.activation import CONDA_HOMES, LEAVE_OTHERS, Step, activate, conda_steps
-from offsite.agent.environments.builder import NoIndex, Unavailable, Workshop, require
+from offsite.agent.environments.builder import EnvironmentBuilder, NoIndex, Unavailable, require
 from offsite.shared import files
 from offsite.shared.dependencies.manifests import folder_of, join
 from offsite.shared.dependencies.requirements import Requirements
@@ -38,39 +38,39 @@ def split_pip(text: str) -> Tuple[str, List[str]]:
     return "\n".join(kept) + "\n", [re.sub(r"^([\"'])(.*)\1$", r"\2", line) for line in pip if line]
 
 
-def find_conda(shop: Workshop) -> Optional[str]:
-    folders = [os.path.dirname(shop.env[name]) for name in ("MAMBA_EXE", "CONDA_EXE") if shop.env.get(name)]
+def find_conda(builder: EnvironmentBuilder) -> Optional[str]:
+    folders = [os.path.dirname(builder.env[name]) for name in ("MAMBA_EXE", "CONDA_EXE") if builder.env.get(name)]
     folders += [home + "/bin" for home in CONDA_HOMES]
     for name in ("micromamba", "mamba", "conda"):
-        if shop.container:
-            found = shop.run(["sh", "-c", "command -v " + name], capture=True).stdout.strip()
+        if builder.container:
+            found = builder.run(["sh", "-c", "command -v " + name], capture=True).stdout.strip()
         else:
-            found = shop.find(name, *folders) or ""
+            found = builder.find(name, *folders) or ""
         if found:
             return found
     return None
 
 
-def create(shop: Workshop, text: str, prefix: str, what: str) -> None:
-    tool = find_conda(shop)
+def create(builder: EnvironmentBuilder, text: str, prefix: str, what: str) -> None:
+    tool = find_conda(builder)
     if not tool:
         hint = "Put micromamba in ~/.local/bin there, name a conda module in `modules`, or use a requirements file."
         raise Unavailable("This host has no conda, mamba or micromamba.", "needed for " + what, hint, "no_conda")
     listing = prefix + ".yml"
     files.write_new(listing, text.encode("utf-8"), sync=False)
-    reply = shop.run(
+    reply = builder.run(
         [tool, "env", "create", "--prefix", prefix, "--file", listing], CONDA_ALWAYS_YES="true", MAMBA_ALWAYS_YES="true"
     )
     hint = "Correct the package or the channel that the lines above name."
     try:
         require(reply, "The conda environment of {} was not made.".format(what), hint)
     except OffsiteError as error:
-        cut_off = re.search(NETWORK_FAILURE, error.evidence) and shop.order.context
+        cut_off = re.search(NETWORK_FAILURE, error.evidence) and builder.order.context
         raise NoIndex(error.fact, error.evidence, error.hint, error.code) if cut_off else error from None
 
 
-def enter(shop: Workshop, folder: str) -> None:
-    shop.python = activate(shop, [Step(LEAVE_OTHERS), *conda_steps(shop, folder + "/conda")])["python"]
+def enter(builder: EnvironmentBuilder, folder: str) -> None:
+    builder.python = activate(builder, [Step(LEAVE_OTHERS), *conda_steps(builder, folder + "/conda")])["python"]
 
 
 class Conda(Pip):
@@ -92,13 +92,13 @@ class Conda(Pip):
 
     def install(self, folder: str, code: str) -> Json:
         prefix = os.path.join(folder, "conda")
-        create(self.shop, self._text, prefix, self.path)
+        create(self.builder, self._text, prefix, self.path)
         if venvs.site_packages(prefix):
             venvs.connect(prefix, [])
         if not self._pip_lines:
             return {"conda": True}
-        enter(self.shop, folder)
-        self.shop.layered = True
+        enter(self.builder, folder)
+        self.builder.layered = True
         # As conda does it: the files that the lines include count from there.
         listing = join(code, folder_of(self.path), "offsite-{}.txt".format(files.unique_word()))
         files.write_new(listing, "\n".join(self._pip_lines).encode("utf-8"), sync=False)

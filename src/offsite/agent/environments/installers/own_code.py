@@ -10,7 +10,7 @@ import shutil
 from shlex import quote
 from typing import List
 
-from offsite.agent.environments.builder import NotBuilt, Workshop, require
+from offsite.agent.environments.builder import EnvironmentBuilder, NotBuilt, require
 from offsite.agent.environments.cache import digest
 from offsite.shared import files
 from offsite.shared.dependencies import manifests
@@ -33,32 +33,34 @@ KEPT_DAYS = 7
 
 
 def provide(installer: Installer, built: Json) -> None:
-    shop, folders = installer.shop, sorted(built["editable"])
-    work = shop.spec["work"] if shop.spec["in_place"] else None
-    entry = shop.entry("own", built["folder"], work, *(_inputs(shop, folder) for folder in folders))
+    builder, folders = installer.builder, sorted(built["editable"])
+    work = builder.spec["work"] if builder.spec["in_place"] else None
+    entry = builder.entry("own", built["folder"], work, *(_inputs(builder, folder) for folder in folders))
     try:
-        made = shop.obtain_or_borrow(entry, "the project's own package", lambda folder: _make(installer, built, folder))
+        made = builder.obtain_or_borrow(
+            entry, "the project's own package", lambda folder: _make(installer, built, folder)
+        )
     except NotBuilt:
-        if shop.order.context:
+        if builder.order.context:
             raise
         return
     except OffsiteError as error:
-        if any(_needs_its_build(shop.project, folder) for folder in folders):
+        if any(_needs_its_build(builder.project, folder) for folder in folders):
             raise
-        shop.say(error.fact + " The project's code is put on the import path without a build.")
+        builder.say(error.fact + " The project's code is put on the import path without a build.")
         return
-    if shop.order.context:
-        prefix = os.path.join(made["folder"], "prefix") if work else _bring(made, shop.spec["work"])
-        enter(shop, prefix)
-        shop.facts.update(own_packages=prefix)
+    if builder.order.context:
+        prefix = os.path.join(made["folder"], "prefix") if work else _bring(made, builder.spec["work"])
+        enter(builder, prefix)
+        builder.facts.update(own_packages=prefix)
 
 
-def enter(shop: Workshop, prefix: str) -> None:
+def enter(builder: EnvironmentBuilder, prefix: str) -> None:
     packages = venvs.site_packages(prefix)
     if packages:  # a marker may have ruled out every one
-        shop.env[venvs.OWN_PACKAGES] = packages
-        shop.put_first("PYTHONPATH", packages)
-        shop.put_first("PATH", os.path.join(prefix, "bin"))
+        builder.env[venvs.OWN_PACKAGES] = packages
+        builder.put_first("PYTHONPATH", packages)
+        builder.put_first("PATH", os.path.join(prefix, "bin"))
 
 
 def _is_computed(project: Project, folder: str) -> bool:
@@ -76,9 +78,9 @@ def _may_hold_version(project: Project, path: str) -> bool:
     return "version" in name or (name.endswith("__.py") and b"version" in (project.read(path) or b"").lower())
 
 
-def _inputs(shop: Workshop, folder: str) -> List[object]:
+def _inputs(builder: EnvironmentBuilder, folder: str) -> List[object]:
     """As at home, an edit of Python code needs no new build."""
-    project, computed = shop.project, _is_computed(shop.project, folder)
+    project, computed = builder.project, _is_computed(builder.project, folder)
     versions = project.versions(folder, deep=project.is_small)
     counted = {
         path: version
@@ -88,12 +90,12 @@ def _inputs(shop: Workshop, folder: str) -> List[object]:
     whole = manifests.document(project, folder)
     tools = {name: table for name, table in (whole.get("tool") or {}).items() if name not in ("ruff", "mypy", "pytest")}
     packages = sorted({os.path.dirname(path) for path in versions if path.endswith(".py")})
-    return [folder, counted, tools, packages, (shop.spec["git"] or {}).get("state") if computed else None]
+    return [folder, counted, tools, packages, (builder.spec["git"] or {}).get("state") if computed else None]
 
 
 def _make(installer: Installer, built: Json, folder: str) -> Json:
-    shop, tree = installer.shop, os.path.join(folder, "code")
-    code, prefix = shop.checkout(folder), os.path.join(folder, "prefix")
+    builder, tree = installer.builder, os.path.join(folder, "code")
+    code, prefix = builder.checkout(folder), os.path.join(folder, "prefix")
     before = _listing(tree)
     listing = os.path.join(folder, "editable.txt")
     lines = [

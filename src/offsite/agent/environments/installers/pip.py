@@ -6,7 +6,7 @@ import shutil
 from typing import Dict, List, Optional, Sequence
 from urllib.parse import quote
 
-from offsite.agent.environments.builder import Workshop, require
+from offsite.agent.environments.builder import EnvironmentBuilder, require
 from offsite.shared.dependencies import indexes, manifests
 from offsite.shared.dependencies.requirements import Requirements
 from offsite.shared.tools import Reply
@@ -27,16 +27,18 @@ QUIET_PIP = {"PIP_DISABLE_PIP_VERSION_CHECK": "1", "PIP_USER": "0", "PIP_NO_INPU
 class Pip(UvUser):
     """uv takes pip's place only where the job asks for something that pip does not know."""
 
-    def __init__(self, shop: Workshop, path: str) -> None:
-        super().__init__(shop, path)
-        self.needs = self._read(Requirements(shop.project, path, os.path.relpath(shop.spec["cwd"], shop.spec["work"])))
+    def __init__(self, builder: EnvironmentBuilder, path: str) -> None:
+        super().__init__(builder, path)
+        self.needs = self._read(
+            Requirements(builder.project, path, os.path.relpath(builder.spec["cwd"], builder.spec["work"]))
+        )
         self.folder, self.paths = self.needs.folder, self.needs.paths
-        self._options: List[str] = self.needs.options + shop.keys["pip_args"]
-        asks_for_uv = any(word.partition("=")[0] in UV_OPTIONS for word in shop.keys["pip_args"])
+        self._options: List[str] = self.needs.options + builder.keys["pip_args"]
+        asks_for_uv = any(word.partition("=")[0] in UV_OPTIONS for word in builder.keys["pip_args"])
         self._with_uv = asks_for_uv or bool(self.needs.folder_with_sources())
 
     def _read(self, needs: Requirements) -> Requirements:
-        return needs.read(self.shop.keys["extras"])
+        return needs.read(self.builder.keys["extras"])
 
     def inputs(self) -> List[object]:
         return self.needs.inputs()
@@ -59,7 +61,7 @@ class Pip(UvUser):
         return self.sent_wheels(wanted, CUT_OFF if offline else "This host has no pip.", offline or "")
 
     def _run(self, python: str, words: Sequence[str], code: str, venv: Optional[str] = None) -> Reply:
-        cwd, settings = os.path.join(code, self.folder), indexes.host_settings(self.shop.env)
+        cwd, settings = os.path.join(code, self.folder), indexes.host_settings(self.builder.env)
         if not self._with_uv:
             variables: Dict[str, str] = dict(settings, **QUIET_PIP)
             if "--no-index" in words:  # `setup_requires` starts another pip, which sees only variables
@@ -67,30 +69,30 @@ class Pip(UvUser):
                 links = ["file://" + quote(link) if os.path.isabs(link) else link for link in links]
                 links.append(settings.get("PIP_FIND_LINKS", ""))
                 variables.update(PIP_NO_INDEX="1", PIP_FIND_LINKS=" ".join(links).strip())
-            return self.shop.run([python, "-m", "pip", "install", *words], cwd, False, **variables)
+            return self.builder.run([python, "-m", "pip", "install", *words], cwd, False, **variables)
         words = ["pip", "install", "--python", python, *words]
-        variables = {"UV_INDEX_STRATEGY": self.shop.env.get("UV_INDEX_STRATEGY", "unsafe-best-match")}  # as pip does
+        variables = {"UV_INDEX_STRATEGY": self.builder.env.get("UV_INDEX_STRATEGY", "unsafe-best-match")}  # as pip does
         return self.fill_with_uv(venv, words, cwd, **variables) if venv else self.run_uv(words, cwd, False, **variables)
 
     def install(self, folder: str, code: str) -> Json:
-        shop, facts, venv = self.shop, self.describe(), os.path.join(folder, "venv")
+        builder, facts, venv = self.builder, self.describe(), os.path.join(folder, "venv")
         offline = self.why_offline(self._options)
         wheels, python = self._find_wheels(offline), venvs.python_of(venv)
         source = ", from wheels that were sent" * bool(offline and wheels)
-        shop.say("Installing with {}{}.".format("uv" if self._with_uv else "pip", source))
+        builder.say("Installing with {}{}.".format("uv" if self._with_uv else "pip", source))
         for line in self.needs.ignored:
-            shop.say("pip ignores an index or --pre after a package. Give it a line of its own: " + line)
+            builder.say("pip ignores an index or --pre after a package. Give it a line of its own: " + line)
         for path in self.needs.unlisted if offline else ():
             notice = "Only a build can tell what the package in {} needs, so none of that was sent. List it in {}."
-            shop.say(notice.format("the project's top" if path == "." else path, "requirements.txt"))
-        created = shop.run([facts["python"], "-m", "venv", "--without-pip", venv])
+            builder.say(notice.format("the project's top" if path == "." else path, "requirements.txt"))
+        created = builder.run([facts["python"], "-m", "venv", "--without-pip", venv])
         require(
             created, "{} cannot make a virtual environment.".format(facts["python"]), "Choose another with `python`."
         )
         sent = glob.glob(glob.escape(wheels) + "/pip-*.whl") if wheels else []
         pip = facts["pip"] or next(iter(sent), None)
-        venvs.connect(venv, facts["packages"] if shop.layered else [], pip, self.uv() if self._with_uv else None)
-        if facts["setuptools"] and not shop.layered:
+        venvs.connect(venv, facts["packages"] if builder.layered else [], pip, self.uv() if self._with_uv else None)
+        if facts["setuptools"] and not builder.layered:
             # Older packages import it unasked, because every venv has it before Python 3.12.
             shutil.unpack_archive(facts["setuptools"], venvs.site_packages(venv), "zip")
         if self.needs.arguments:
@@ -116,11 +118,11 @@ class Pip(UvUser):
         found = venvs.installed_from(venv, code, self.own)
         if found:
             words = [venvs.python_of(venv), "-m", "pip", "uninstall", "--quiet", "--yes", *found]
-            self.require_install(self.shop.run(words, "/", False, **QUIET_PIP))
+            self.require_install(self.builder.run(words, "/", False, **QUIET_PIP))
         return sorted(set(found.values()))
 
     def install_editable(self, built: Json, code: str, words: Sequence[str]) -> Reply:
-        assert self.shop.python
+        assert self.builder.python
         named = [
             flag + "=" + value
             for flag in ("--index-url", "--extra-index-url")
@@ -130,4 +132,4 @@ class Pip(UvUser):
         options = self.index_options(built, named + self.mirror_options())
         # pip would otherwise remove the package's metadata from the environment that runs share.
         apart = [] if self._with_uv else ["--ignore-installed", "--no-warn-script-location"]
-        return self._run(self.shop.python, [*options, *apart, *words], code)
+        return self._run(self.builder.python, [*options, *apart, *words], code)

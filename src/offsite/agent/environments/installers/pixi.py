@@ -7,7 +7,7 @@ from typing import List, Optional
 
 from offsite.agent.environments import text_of
 from offsite.agent.environments.activation import LEAVE_OTHERS, Step, activate
-from offsite.agent.environments.builder import NoIndex, NoTool, Workshop, require
+from offsite.agent.environments.builder import EnvironmentBuilder, NoIndex, NoTool, require
 from offsite.agent.environments.cache import Entry, digest
 from offsite.shared import files
 from offsite.shared.dependencies import manifests
@@ -27,40 +27,40 @@ PIXI_RUN = re.compile(r"\s*pixi +run +(?:--frozen +)?(?:(?:-e|--environment)[ =]
 
 
 class Pixi(UvUser):
-    def __init__(self, shop: Workshop, path: str) -> None:
-        super().__init__(shop, path)
+    def __init__(self, builder: EnvironmentBuilder, path: str) -> None:
+        super().__init__(builder, path)
         self.paths = manifests.local_paths(self.project, self.folder)
-        self._entry = Entry(shop.spec["scratch"], "pixi-" + digest(shop.inputs))
-        if len(shop.keys["extras"]) > 1:
+        self._entry = Entry(builder.spec["scratch"], "pixi-" + digest(builder.inputs))
+        if len(builder.keys["extras"]) > 1:
             hint = "Name one of its [environments], which may combine several features."
             raise OffsiteError("`extras` has several names, and pixi takes one.", self.path, hint, "bad_requirements")
-        self._run = PIXI_RUN.match(text_of(shop.spec["command"]))
-        self._names: List[str] = [self._run.group(1)] if self._run and self._run.group(1) else shop.keys["extras"]
+        self._run = PIXI_RUN.match(text_of(builder.spec["command"]))
+        self._names: List[str] = [self._run.group(1)] if self._run and self._run.group(1) else builder.keys["extras"]
 
     def second_best(self) -> Optional[Installer]:
         is_plain = self.path.endswith("pyproject.toml") and len(self.paths) == 1
         listed = dig(manifests.document(self.project, self.folder), "project", "dependencies")
-        return Pip(self.shop, self.path) if is_plain and listed else None
+        return Pip(self.builder, self.path) if is_plain and listed else None
 
     def inputs(self) -> List[object]:
         return [self.folder, self._names, *super().inputs()[2:]]
 
     def _hosts_pixi(self) -> Optional[str]:
-        return None if self.shop.container else self.shop.find("pixi", "~/.pixi/bin")
+        return None if self.builder.container else self.builder.find("pixi", "~/.pixi/bin")
 
     def _missing(self, evidence: str) -> NoTool:
         fact = "pixi, which {} needs, is not on this host and could not be fetched.".format(self.path)
         return NoTool(fact, evidence, HINT, "no_pixi")
 
     def check(self) -> None:
-        if not (self._hosts_pixi() or self._entry.ready() or conda.find_conda(self.shop)):
+        if not (self._hosts_pixi() or self._entry.ready() or conda.find_conda(self.builder)):
             raise self._missing("It comes from conda-forge, and there is no conda, mamba or micromamba.")
         if len(self.paths) > 1 or manifests.has_build_system(self.project, self.folder):
             self.uv()  # for the project's own packages
 
     def _fetch(self, folder: str) -> Json:
         try:
-            conda.create(self.shop, PIXI_ITSELF, os.path.join(folder, "conda"), "pixi")
+            conda.create(self.builder, PIXI_ITSELF, os.path.join(folder, "conda"), "pixi")
         except OffsiteError as error:
             raise self._missing(error.evidence) from None
         # Only the program is on the job's PATH, and not the tools that it came with.
@@ -69,49 +69,49 @@ class Pixi(UvUser):
         return {}
 
     def install(self, folder: str, code: str) -> Json:
-        shop, cwd = self.shop, join(code, self.folder)
+        builder, cwd = self.builder, join(code, self.folder)
         self.check()
         manifests.require_paths(self.project, self.paths, self.path)
-        pixi = self._hosts_pixi() or shop.obtain(self._entry, "pixi", self._fetch)["folder"] + "/bin/pixi"
-        shop.say("Installing with pixi.")
+        pixi = self._hosts_pixi() or builder.obtain(self._entry, "pixi", self._fetch)["folder"] + "/bin/pixi"
+        builder.say("Installing with pixi.")
         choice = ["--environment=" + name for name in self._names]
         lock = join(self.folder, "pixi.lock")
-        reply = shop.run([pixi, "install", *choice], cwd, PIXI_NO_PROGRESS="true")
-        if reply.status and shop.order.context and re.search(conda.NETWORK_FAILURE + "|error sending", reply.stderr):
+        reply = builder.run([pixi, "install", *choice], cwd, PIXI_NO_PROGRESS="true")
+        if reply.status and builder.order.context and re.search(conda.NETWORK_FAILURE + "|error sending", reply.stderr):
             hint = "Give this host a proxy or a mirror in pixi's settings. Nothing can be sent for pixi."
             raise NoIndex("pixi cannot reach an address that it needs.", reply.stderr, hint, "no_index")
         require(reply, "`pixi install` failed.", "Correct the package or the channel that the lines above name.")
         if self.project.has(lock) and self.project.read(lock) != Project(code).read(lock):
-            shop.say("{} is out of date, so pixi has updated a copy of it. Run `pixi lock`.".format(lock))
+            builder.say("{} is out of date, so pixi has updated a copy of it. Run `pixi lock`.".format(lock))
         words = [pixi, "shell-hook", "--frozen", "--shell=bash", "--change-ps1=false", *choice]
         hook = require(
-            shop.run(words, cwd, capture=True), "`pixi shell-hook` failed.", "Try it on your machine."
+            builder.run(words, cwd, capture=True), "`pixi shell-hook` failed.", "Try it on your machine."
         ).stdout
-        built = {"hook": hook.replace(shop.env.get("PATH", os.defpath), "$PATH"), "code": code, "pixi": pixi}
+        built = {"hook": hook.replace(builder.env.get("PATH", os.defpath), "$PATH"), "code": code, "pixi": pixi}
         prefix = re.findall(r"""(?m)^export CONDA_PREFIX=['"]?(.*?)['"]?$""", hook)[0]
-        if shop.spec["in_place"] or not venvs.site_packages(prefix):
+        if builder.spec["in_place"] or not venvs.site_packages(prefix):
             return dict(built, keeps_code=True)
         editable = self.take_out_own(prefix, code)
         venvs.connect(prefix, [])
         return dict(built, keeps_code=True, venv=prefix, own=editable, editable=dict.fromkeys(editable))
 
     def enter(self, built: Json) -> None:
-        shop = self.shop
+        builder = self.builder
         if "hook" not in built:
             return
         # The packages stay in the build's copy of the project. Whatever else is named there is the run's own.
         in_build = re.compile(re.escape(os.path.realpath(built["code"])) + r"""(?![^\s:'"]*/\.pixi/)""")
-        hook = in_build.sub(lambda _: shop.spec["work"], built["hook"]) if shop.order.context else built["hook"]
+        hook = in_build.sub(lambda _: builder.spec["work"], built["hook"]) if builder.order.context else built["hook"]
         steps = [Step(LEAVE_OTHERS), Step(hook, "pixi's environment was not activated.", "Try `pixi shell`.")]
-        shop.python = activate(shop, steps)["python"] or None
+        builder.python = activate(builder, steps)["python"] or None
         self.offer(built["pixi"])
-        if shop.order.context and not shop.spec["in_place"]:
+        if builder.order.context and not builder.spec["in_place"]:
             self._lend(join(built["code"], self.folder, ".pixi/envs"))
 
     def _lend(self, envs: str) -> None:
         """`pixi run` would otherwise install again in the work folder, and on a node with no network."""
-        link = join(self.shop.spec["work"], self.folder, ".pixi/envs")
-        if self.shop.order.may_build and os.path.islink(link) and not self._stays_in_one_environment():
+        link = join(self.builder.spec["work"], self.folder, ".pixi/envs")
+        if self.builder.order.may_build and os.path.islink(link) and not self._stays_in_one_environment():
             files.remove(link)  # from an earlier attempt, and pixi must not install through it
         if os.path.islink(envs) or not self._stays_in_one_environment():
             return
@@ -120,11 +120,11 @@ class Pixi(UvUser):
             os.makedirs(os.path.dirname(link), exist_ok=True)
             os.symlink(envs, draft)
             os.replace(draft, link)
-            self.shop.env.update(PIXI_FROZEN="true", PIXI_NO_INSTALL="true")
+            self.builder.env.update(PIXI_FROZEN="true", PIXI_NO_INSTALL="true")
 
     def _stays_in_one_environment(self) -> bool:
         """A feature's task, or a step that names an environment, makes pixi choose one that was not built."""
-        text = text_of(self.shop.spec["command"])
+        text = text_of(self.builder.spec["command"])
         whole = manifests.document(self.project, self.folder, "pixi.toml")
         whole = whole or dig(manifests.document(self.project, self.folder), "tool", "pixi") or {}
         features = (whole.get("feature") or {}).values()

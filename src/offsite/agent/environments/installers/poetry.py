@@ -4,7 +4,7 @@ import os
 import re
 from typing import Dict, List, Optional, Set, Tuple
 
-from offsite.agent.environments.builder import NoTool, Workshop, require
+from offsite.agent.environments.builder import EnvironmentBuilder, NoTool, require
 from offsite.agent.environments.cache import Entry, digest
 from offsite.shared.dependencies import indexes, manifests
 from offsite.shared.dependencies.manifests import dig, join, name_of
@@ -20,13 +20,13 @@ HINT = "Install Poetry there, or export a requirements file and name it as `requ
 
 
 class Poetry(UvUser):
-    def __init__(self, shop: Workshop, path: str) -> None:
-        super().__init__(shop, path)
+    def __init__(self, builder: EnvironmentBuilder, path: str) -> None:
+        super().__init__(builder, path)
         self.project.text(join(self.folder, "pyproject.toml"), self.path)
         self.paths = manifests.local_paths(self.project, self.folder)
         self._whole = manifests.document(self.project, self.folder)
         self._sources: List[Json] = dig(self._whole, "tool", "poetry", "source") or []
-        self._entry = Entry(shop.spec["scratch"], "poetry-" + digest(shop.inputs))
+        self._entry = Entry(builder.spec["scratch"], "poetry-" + digest(builder.inputs))
         self._is_pinned = False
 
     def choose_python(self) -> None:
@@ -34,10 +34,10 @@ class Poetry(UvUser):
 
     def second_best(self) -> Optional[Installer]:
         is_plain = dig(self._whole, "project", "dependencies") and len(self.paths) == 1 and not self._sources
-        return Pip(self.shop, join(self.folder, "pyproject.toml")) if is_plain else None
+        return Pip(self.builder, join(self.folder, "pyproject.toml")) if is_plain else None
 
     def _hosts_poetry(self) -> Optional[str]:
-        return None if self.shop.container else self.shop.find("poetry")
+        return None if self.builder.container else self.builder.find("poetry")
 
     def _primary(self) -> List[str]:
         """The indexes that the project has in PyPI's place."""
@@ -46,7 +46,7 @@ class Poetry(UvUser):
 
     def check(self) -> None:
         why_offline = self.why_offline(self.mirror_options())
-        has_own_index = any(not indexes.probe(address, self.shop.env) for address in self._primary())
+        has_own_index = any(not indexes.probe(address, self.builder.env) for address in self._primary())
         if why_offline and not (has_own_index and self._hosts_poetry()):
             hint = "Export a requirements file and name it as `requirements`, and its wheels will be sent."
             fact = "Poetry cannot install {} on this host, which reaches no package index.".format(self.path)
@@ -57,51 +57,51 @@ class Poetry(UvUser):
         """Only the program is on the job's PATH, and not the Python that runs it."""
         places = {"UV_TOOL_DIR": folder + "/tools", "UV_TOOL_BIN_DIR": folder + "/bin"}
         words = ["tool", "install", "--quiet", *self.mirror_options(), "poetry"]
-        reply = self.shop.run([self.uv(), *words], "/", False, **indexes.host_settings(self.shop.env), **places)
+        reply = self.builder.run([self.uv(), *words], "/", False, **indexes.host_settings(self.builder.env), **places)
         if reply.status:
             fact = "Poetry, which {} needs, is not on this host and could not be fetched.".format(self.path)
             raise NoTool(fact, reply.stderr, HINT, "no_poetry")
         return {}
 
     def install(self, folder: str, code: str) -> Json:
-        shop, cwd = self.shop, os.path.join(code, self.folder)
+        builder, cwd = self.builder, os.path.join(code, self.folder)
         self.check()
         manifests.require_paths(self.project, self.paths, self.path)
-        poetry = self._hosts_poetry() or shop.obtain(self._entry, "Poetry", self._fetch)["folder"] + "/bin/poetry"
-        shop.say("Installing with Poetry.")
+        poetry = self._hosts_poetry() or builder.obtain(self._entry, "Poetry", self._fetch)["folder"] + "/bin/poetry"
+        builder.say("Installing with Poetry.")
         variables = self._variables(folder)
 
         def run(*words: str) -> str:
             # With either variable, Poetry would install into the environment that it names.
             command = ["env", "-u", "VIRTUAL_ENV", "-u", "CONDA_PREFIX", poetry, "--no-interaction", *words]
             hint = "Correct what the lines above name. If the lock is out of date, run `poetry lock`."
-            reply = shop.run(command, cwd, words[:2] == ("env", "info"), **variables)
+            reply = builder.run(command, cwd, words[:2] == ("env", "info"), **variables)
             return require(reply, "`poetry {}` failed.".format(words[0]), hint).stdout.strip()
 
-        if shop.python and (shop.keys["python"] or shop.layered or self._is_pinned):
-            run("env", "use", shop.python)
+        if builder.python and (builder.keys["python"] or builder.layered or self._is_pinned):
+            run("env", "use", builder.python)
         mirror = self._mirror()
-        if mirror and not shop.spec["in_place"]:
+        if mirror and not builder.spec["in_place"]:
             locked = _locked(self.project, self.folder)
             run("source", "add", "--priority=primary", "mirror", mirror)
             run("lock", *(["--no-update"] if re.search(r"\bversion 1\.", self._version(poetry)) else []))
             changed = ", ".join(sorted({name for name, _ in locked ^ _locked(Project(code), self.folder)}))
             if locked and changed:
-                shop.say("poetry.lock is out of date, or this host's mirror differs. These changed: " + changed)
+                builder.say("poetry.lock is out of date, or this host's mirror differs. These changed: " + changed)
         run("install", "--no-root", *self._choice())
         venv = run("env", "info", "--path").splitlines()[-1]
         editable = self.take_out_own(venv, code)
-        venvs.connect(venv, self.describe()["packages"] if shop.layered else [], None, self.uv())
+        venvs.connect(venv, self.describe()["packages"] if builder.layered else [], None, self.uv())
         editable += [self.folder] if manifests.has_build_system(self.project, self.folder) else []
         own = sorted({self.folder, *editable})
         return {"venv": venv, "own": own, "editable": dict.fromkeys(editable), "poetry": poetry}
 
     def _version(self, poetry: str) -> str:
-        return self.shop.run([poetry, "--version"], capture=True).stdout
+        return self.builder.run([poetry, "--version"], capture=True).stdout
 
     def _variables(self, folder: str) -> Dict[str, str]:
         return dict(
-            indexes.host_settings(self.shop.env),
+            indexes.host_settings(self.builder.env),
             POETRY_VIRTUALENVS_CREATE="true",
             POETRY_VIRTUALENVS_IN_PROJECT="false",
             POETRY_VIRTUALENVS_PATH=os.path.join(folder, "poetry"),
@@ -110,15 +110,15 @@ class Poetry(UvUser):
 
     def _mirror(self) -> Optional[str]:
         """Poetry reads none of pip's settings."""
-        if self._primary() or not indexes.probe(self.shop.spec.get("default_index") or "", self.shop.env):
+        if self._primary() or not indexes.probe(self.builder.spec.get("default_index") or "", self.builder.env):
             return None
-        named = indexes.split_options(self.shop.keys["pip_args"], indexes.INDEX_OPTIONS)[0]
-        return named[-1] if named else indexes.host_settings(self.shop.env).get("PIP_INDEX_URL")
+        named = indexes.split_options(self.builder.keys["pip_args"], indexes.INDEX_OPTIONS)[0]
+        return named[-1] if named else indexes.host_settings(self.builder.env).get("PIP_INDEX_URL")
 
     def _choice(self) -> List[str]:
         tables = (dig(self._whole, "tool", "poetry", "group"), self._whole.get("dependency-groups"))
         groups = {name_of(name) for table in tables for name in table or ()}
-        return [("--with=" if name_of(name) in groups else "--extras=") + name for name in self.shop.keys["extras"]]
+        return [("--with=" if name_of(name) in groups else "--extras=") + name for name in self.builder.keys["extras"]]
 
     def enter(self, built: Json) -> None:
         self.offer(built.get("poetry"))

@@ -7,7 +7,7 @@ from typing import Callable, Dict, List, NamedTuple, Optional, Set, Tuple
 from urllib.parse import unquote
 
 from offsite.agent.environments import text_of
-from offsite.agent.environments.builder import NoIndex, Unavailable, Workshop, require
+from offsite.agent.environments.builder import EnvironmentBuilder, NoIndex, Unavailable, require
 from offsite.shared import files
 from offsite.shared.dependencies import indexes, manifests
 from offsite.shared.dependencies.manifests import dig, join, name_of
@@ -45,14 +45,16 @@ class Plan(NamedTuple):
 
 
 class UvProject(UvUser):
-    def __init__(self, shop: Workshop, path: str) -> None:
-        super().__init__(shop, path)
+    def __init__(self, builder: EnvironmentBuilder, path: str) -> None:
+        super().__init__(builder, path)
         self.project.text(join(self.folder, "pyproject.toml"), self.path)
         self.paths = manifests.local_paths(self.project, self.folder)
         self._top = manifests.workspace_top(self.project, self.folder)
         self._lock = join(self._top, "uv.lock")
-        self._run_options = _options_of_uv_run(shop.spec["command"])
-        self._python = ["--python", shop.python] if shop.python and (shop.keys["python"] or shop.layered) else []
+        self._run_options = _options_of_uv_run(builder.spec["command"])
+        self._python = (
+            ["--python", builder.python] if builder.python and (builder.keys["python"] or builder.layered) else []
+        )
 
     def inputs(self) -> List[object]:
         return [self.folder, sorted(self._run_options or []), *super().inputs()[1:]]
@@ -62,22 +64,24 @@ class UvProject(UvUser):
         documents = [manifests.document(self.project, folder) for folder in (self.folder, self._top)]
         groups = {name_of(name) for each in documents for name in each.get("dependency-groups") or ()}
         groups |= {"dev" for each in documents if dig(each, "tool", "uv", "dev-dependencies")}
-        chosen = [("--group=" if name_of(name) in groups else "--extra=") + name for name in self.shop.keys["extras"]]
+        chosen = [
+            ("--group=" if name_of(name) in groups else "--extra=") + name for name in self.builder.keys["extras"]
+        ]
         return chosen + [word for word in self._run_options or [] if word not in LOCK_OPTIONS]
 
     def check(self) -> None:
         self.uv()
         lock = self.project.text(self._lock, self.path) if self.project.has(self._lock) else None
         if self._unreachable(_registries(lock)) if lock is not None else self._why_no_default():
-            self._plan(self.shop.top())
+            self._plan(self.builder.top())
 
     def _unreachable(self, addresses: List[str]) -> Dict[str, str]:
-        failures = {address: indexes.probe(address, self.shop.env) for address in set(addresses)}
+        failures = {address: indexes.probe(address, self.builder.env) for address in set(addresses)}
         return {address: failure for address, failure in failures.items() if failure}
 
     def _why_no_default(self) -> Optional[str]:
         own = [index["url"] for index in self.declared_indexes() if index.get("default")]
-        return indexes.probe(own[0], self.shop.env) if own else self.why_offline(self.mirror_options())
+        return indexes.probe(own[0], self.builder.env) if own else self.why_offline(self.mirror_options())
 
     def _undeclared(self, lock: str) -> List[str]:
         """The lock's indexes that came from the settings of the machine that made it, the most used first."""
@@ -127,7 +131,7 @@ class UvProject(UvUser):
             notice = (
                 "{} is out of date, so uv has updated a copy of it, changing {}. Run `uv lock` to keep the versions."
             )
-            self.shop.say(notice.format(self._lock, ", ".join(changed)))
+            self.builder.say(notice.format(self._lock, ", ".join(changed)))
         return after
 
     def _export(self, code: str, *options: str) -> str:
@@ -141,7 +145,7 @@ class UvProject(UvUser):
         packages = _exported(self._export(code, "--no-hashes", "--no-annotate"), lock, self._from_top)
         # What is editable outside the project's files is the host's own.
         own = [each for each in packages if each.kind != "registry" and each.source in self.own]
-        there = self.describe()["installed"] if self.shop.layered else {}
+        there = self.describe()["installed"] if self.builder.layered else {}
         left_out = sorted({each.name for each in packages if each in own or _is_among(each, there)})
         plan = Plan({each.source: each.marker for each in own}, left_out)
         needed = [each for each in packages if each.name not in left_out]
@@ -179,19 +183,19 @@ class UvProject(UvUser):
         return reply.stdout.strip()
 
     def install(self, folder: str, code: str) -> Json:
-        shop, venv, cwd = self.shop, os.path.join(folder, "venv"), os.path.join(code, self.folder)
+        builder, venv, cwd = self.builder, os.path.join(folder, "venv"), os.path.join(code, self.folder)
         plan, lock = self._plan(code)
         source = ", from wheels that were sent" if plan.wheels else ", from this host's mirror" if plan.options else ""
-        shop.say("Installing with uv{}.".format(source))
+        builder.say("Installing with uv{}.".format(source))
         variables = {"UV_PROJECT_ENVIRONMENT": venv, "VIRTUAL_ENV": venv}
         hint = "Name a Python that suits `requires-python` and .python-version, with `python` or `modules`."
         made = self.run_uv(["venv", "--quiet", *self._python, venv], cwd, False, **variables)
         require(made, "uv cannot make a virtual environment.", hint)
-        below = self.describe()["packages"] if shop.layered else []
+        below = self.describe()["packages"] if builder.layered else []
         venvs.connect(venv, below, self.describe(venvs.python_of(venv))["pip"] or self._hosts_pip(venv), self.uv())
         default = self._as_locked(lock).get("UV_DEFAULT_INDEX") if plan.options is None else None
         if plan.options is None:
-            words = ["sync", "--frozen", *self._python, *self._choice(), *shop.keys["pip_args"]]
+            words = ["sync", "--frozen", *self._python, *self._choice(), *builder.keys["pip_args"]]
             words += ["--no-install-package=" + name for name in plan.left_out]
             variables.update({"UV_DEFAULT_INDEX": default} if default else {})
         else:
@@ -219,11 +223,11 @@ class UvProject(UvUser):
         return facts["pip"] if is_same else None
 
     def enter(self, built: Json) -> None:
-        shop = self.shop
+        builder = self.builder
         self.offer(built.get("uv"))
         if self._run_options is not None and "uv" in built:
             # uv would make another environment in the work folder, for each run, and on a node with no network.
-            shop.env.update(UV_PROJECT_ENVIRONMENT=shop.env["VIRTUAL_ENV"], UV_NO_SYNC="1")
+            builder.env.update(UV_PROJECT_ENVIRONMENT=builder.env["VIRTUAL_ENV"], UV_NO_SYNC="1")
 
 
 def _options_of_uv_run(command: object) -> Optional[List[str]]:

@@ -7,7 +7,7 @@ import time
 from typing import Dict, List, Optional, Sequence, Tuple
 
 from offsite.agent.runs.disk_cache import NETWORK_DELAY
-from offsite.agent.schedulers.base import Allocation, Offer, Scheduler, Sighting
+from offsite.agent.schedulers.base import Allocation, JobObservation, Offer, Scheduler
 from offsite.shared import files, processes
 from offsite.shared.commands.placeholders import fill_shell
 from offsite.shared.commands.scheduler_options import Option, Request, clock
@@ -195,14 +195,16 @@ class BatchScheduler(Scheduler):
 
     # Watching and stopping.
 
-    def observe(self, attempts: Sequence[Attempt]) -> List[Sighting]:
-        seen: Dict[str, Sighting] = {}
+    def observe(self, attempts: Sequence[Attempt]) -> List[JobObservation]:
+        seen: Dict[str, JobObservation] = {}
         for scheduler, group in self._by_site(attempts):
             ids = [scheduler._id_of(attempt, handle) for attempt, handle in group]
             try:
                 listing = _Listing(scheduler.list_jobs(ids, history=True))
             except OffsiteError as error:
-                seen.update((a.path, Sighting(None, summary_of(error), job_id=n)) for (a, _), n in zip(group, ids))
+                seen.update(
+                    (a.path, JobObservation(None, summary_of(error), job_id=n)) for (a, _), n in zip(group, ids)
+                )
                 continue
             for (attempt, handle), job_id in zip(group, ids):
                 seen[attempt.path] = scheduler._sighting(attempt, handle, job_id, listing.find(attempt, handle, job_id))
@@ -250,24 +252,28 @@ class BatchScheduler(Scheduler):
     def _id_of(self, attempt: Attempt, handle: Json) -> str:
         return self.element(handle["jobs"][job_evidence.link_of(attempt)], handle["index"])
 
-    def _sighting(self, attempt: Attempt, handle: Json, job_id: str, job: Optional[Listed]) -> Sighting:
+    def _sighting(self, attempt: Attempt, handle: Json, job_id: str, job: Optional[Listed]) -> JobObservation:
         if job and job.phase != ENDED:
             if job.phase != WAITING:
                 status = attempt.status()  # of a job that has to wait for cards on its node
                 reason = "waiting_for_gpus" if status.get("waits") else None
-                return Sighting(True, status.get("message"), job_id=job.id, reason=reason)
+                return JobObservation(True, status.get("message"), job_id=job.id, reason=reason)
             files.remove(attempt.file("missed"))
-            return Sighting(True, job.message, None, job.id, job.start, job.reason)
+            return JobObservation(True, job.message, None, job.id, job.start, job.reason)
         if not job_evidence.has_settled(attempt, job):
-            return Sighting(True, "The job has left the queue; looking for its record.", None, job_id, None, "settling")
+            return JobObservation(
+                True, "The job has left the queue; looking for its record.", None, job_id, None, "settling"
+            )
         log = job_evidence.job_log(attempt, handle)
-        return Sighting(False, None, job_evidence.post_mortem(attempt, job, log, self.cause_in_log(log or "")), job_id)
+        return JobObservation(
+            False, None, job_evidence.post_mortem(attempt, job, log, self.cause_in_log(log or "")), job_id
+        )
 
-    def _unconfirmed(self, attempt: Attempt) -> Sighting:
+    def _unconfirmed(self, attempt: Attempt) -> JobObservation:
         if self._is_launching(attempt) or attempt.submission():
-            return Sighting(True, "Being submitted.", reason="pending")
+            return JobObservation(True, "Being submitted.", reason="pending")
         message = "The launch was cut off before the scheduler confirmed it. The command did not run."
-        return Sighting(False, end=make_end("lost", "never_started", message))
+        return JobObservation(False, end=make_end("lost", "never_started", message))
 
     def _is_launching(self, attempt: Attempt) -> bool:
         alive = processes.is_alive(attempt.spec["launcher"])
@@ -312,14 +318,14 @@ class BatchScheduler(Scheduler):
     def explain_disappearance(self, attempt: Attempt) -> Optional[Json]:
         """Waits while the job lives, as it may if someone has lifted the dependency."""
         while not attempt.end():
-            sighting = self.observe([attempt])[0]
-            if sighting.alive is None and job_evidence.has_settled(attempt, None):
+            observation = self.observe([attempt])[0]
+            if observation.alive is None and job_evidence.has_settled(attempt, None):
                 # This node cannot ask, but the scheduler would not have started us beside that job.
                 log = job_evidence.job_log(attempt, attempt.submission() or {})
                 return job_evidence.post_mortem(attempt, None, log, self.cause_in_log(log or ""))
-            if sighting.alive is False:
-                return sighting.end
-            time.sleep(5 if sighting.reason == "settling" else 30)
+            if observation.alive is False:
+                return observation.end
+            time.sleep(5 if observation.reason == "settling" else 30)
         return attempt.end()
 
     def _await_release(self, attempt: Attempt) -> Optional[Json]:

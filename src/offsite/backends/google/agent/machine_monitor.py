@@ -21,9 +21,9 @@ from offsite.shared.wire import Json
 
 from . import deadline
 from .bucket import Bucket
-from .monitor_files import Desk
+from .monitor_files import MonitorFiles
 from .pod import BEAT_SECONDS, Pod
-from .rate_limit import Pace
+from .rate_limit import RateLimit
 from .rest import Rest
 from .shutdown import Shutdown
 
@@ -54,13 +54,13 @@ def stop_time(machine: Json, job: Json) -> float:
 
 
 def main(arguments: List[str]) -> int:
-    _Caretaker(arguments[0]).run()
+    _MachineMonitor(arguments[0]).run()
     return 0
 
 
-class _Caretaker:
+class _MachineMonitor:
     def __init__(self, root: str) -> None:
-        self.root, self.desk = root, Desk(root)
+        self.root, self.desk = root, MonitorFiles(root)
         self.orders = files.read_json(self.desk.orders) or {}
         self.machine: Json = self.orders["machine"]
         self.rest = Rest(deadline.token)
@@ -71,7 +71,7 @@ class _Caretaker:
         self.last_call: float = self.machine["deadline"] - upload_margin(self.machine)
         self.shutdown = Shutdown(self.machine)
         self.last_end: Optional[Json] = None  # of every live run, once the machine is going
-        self.notices = Pace()
+        self.notices = RateLimit()
         self.listened_at = 0.0
         self.needed_at = time.time()
 

@@ -6,7 +6,7 @@ import time
 from offsite.shared import files, host, processes
 
 
-class Desk:
+class MonitorFiles:
     def __init__(self, root: str) -> None:
         self.folder = os.path.join(root, "cloud", host.boot())
         self.orders, self.caretaker, self.checked = self._at("orders"), self._at("caretaker"), self._at("checked")

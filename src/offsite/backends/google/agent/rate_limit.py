@@ -6,7 +6,7 @@ from typing import List
 PAUSES = (1.0, 4.0, 12.0)  # after the first query of a minute, the second, and each further one
 
 
-class Pace:
+class RateLimit:
     def __init__(self) -> None:
         self._times: List[float] = []
 

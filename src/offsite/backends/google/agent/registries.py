@@ -5,20 +5,20 @@ import re
 import subprocess
 from typing import Dict, List
 
-from offsite.agent.environments.builder import Workshop
+from offsite.agent.environments.builder import EnvironmentBuilder
 from offsite.shared import agent_log
 
 from . import deadline
-from .monitor_files import Desk
+from .monitor_files import MonitorFiles
 
 # The token goes to these hosts only.
 REGISTRY = re.compile(r"(?<![\w.@-])([a-z0-9-]+-docker\.pkg\.dev|(?:[a-z]+\.)?gcr\.io)/")
 LOGIN_SECONDS = 60
 
 
-def log_in(shop: Workshop, tool: List[str]) -> None:
+def log_in(builder: EnvironmentBuilder, tool: List[str]) -> None:
     """Just before a pull or a build, since a token lasts an hour at most. A public image comes even if this fails."""
-    for registry in _registries(shop) if is_cloud_machine(shop) else ():
+    for registry in _registries(builder) if is_cloud_machine(builder) else ():
         words = [*tool, "login", "--username=oauth2accesstoken", "--password-stdin", "https://" + registry]
         try:
             token = deadline.token()
@@ -28,21 +28,21 @@ def log_in(shop: Workshop, tool: List[str]) -> None:
                 input=token.encode(),
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                env=shop.env,
+                env=builder.env,
                 timeout=LOGIN_SECONDS,
             )
             failure = done.stdout.decode("utf-8", "replace").strip() or "it failed" if done.returncode else ""
         except (OSError, subprocess.TimeoutExpired) as error:
             failure = str(error)
         if failure:
-            shop.say("The machine could not log in to {}: {}".format(registry, failure))
+            builder.say("The machine could not log in to {}: {}".format(registry, failure))
 
 
-def hint(shop: Workshop) -> str:
+def hint(builder: EnvironmentBuilder) -> str:
     """What to do about an image that a cloud machine could not fetch. Empty on any other host."""
-    if not is_cloud_machine(shop):
+    if not is_cloud_machine(builder):
         return ""
-    if _registries(shop):
+    if _registries(builder):
         return "Check its name, and give the machine's service account roles/artifactregistry.reader on its repository."
     return (
         "Check its name. If it is private, copy it to Artifact Registry, "
@@ -65,12 +65,12 @@ def registries_in(dockerfile: str, build_args: Dict[str, str]) -> List[str]:
     return sorted(set(REGISTRY.findall(filled(text))))
 
 
-def _registries(shop: Workshop) -> List[str]:
-    if shop.keys["image"]:
-        found = REGISTRY.match(re.sub("^docker://", "", shop.keys["image"]))
+def _registries(builder: EnvironmentBuilder) -> List[str]:
+    if builder.keys["image"]:
+        found = REGISTRY.match(re.sub("^docker://", "", builder.keys["image"]))
         return [found.group(1)] if found else []
-    return registries_in(shop.project.text(shop.keys["dockerfile"], "`dockerfile`"), shop.keys["build_args"])
+    return registries_in(builder.project.text(builder.keys["dockerfile"], "`dockerfile`"), builder.keys["build_args"])
 
 
-def is_cloud_machine(shop: Workshop) -> bool:
-    return os.path.exists(Desk(shop.spec["root"]).orders)
+def is_cloud_machine(builder: EnvironmentBuilder) -> bool:
+    return os.path.exists(MonitorFiles(builder.spec["root"]).orders)

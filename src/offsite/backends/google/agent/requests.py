@@ -17,19 +17,19 @@ from offsite.shared.records import run_folder
 from offsite.shared.wire import Json
 
 from . import packages, readiness
-from .monitor_files import Desk
+from .monitor_files import MonitorFiles
 
 
 def hold(session: Session) -> bool:
     """Keeps the machine up while this session lives and repeats the request. False if it is already going."""
-    desk = Desk(session.root)
+    desk = MonitorFiles(session.root)
     desk.sign(desk.holds)
     return not os.path.exists(desk.closing)
 
 
 def visit(session: Session) -> bool:
     """After its last run, the machine waits a little for this session. False if only its saved copies will answer."""
-    desk = Desk(session.root)
+    desk = MonitorFiles(session.root)
     with contextlib.suppress(OSError):
         desk.sign(desk.visits)
     return not os.path.exists(desk.closed)
@@ -38,7 +38,7 @@ def visit(session: Session) -> bool:
 def tend(session: Session, orders: Json) -> bool:
     """Holds the machine, and makes sure that it has a caretaker."""
     session.require_installed()
-    desk = Desk(session.root)
+    desk = MonitorFiles(session.root)
     if not hold(session):
         return False
     if not desk.is_tended():
@@ -54,7 +54,7 @@ def tend(session: Session, orders: Json) -> bool:
 
 def waiting_for(session: Session, gpus: int) -> Optional[str]:
     """What keeps a job from starting, for now. Raises if the machine could not save it, or end itself afterwards."""
-    desk = Desk(session.root)
+    desk = MonitorFiles(session.root)
     if not desk.is_tended():
         return "a restart"
     if not os.path.exists(desk.checked):
@@ -93,7 +93,7 @@ def stop_all(session: Session, end: Json) -> None:
 def save(session: Session, patience: Optional[float] = None) -> None:
     """Returns once the caretaker has saved what there is now, or after `patience` seconds."""
     began = time.monotonic()
-    desk, asked = Desk(session.root), {"word": files.unique_word()}
+    desk, asked = MonitorFiles(session.root), {"word": files.unique_word()}
     files.replace_json(desk.asked, asked, sync=False)
     while desk.is_tended() and not os.path.exists(desk.closing):
         saved = files.read_cache(desk.saved) or {}

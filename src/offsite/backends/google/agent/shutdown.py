@@ -14,7 +14,7 @@ from offsite.shared.records.run_folder import Attempt, make_end
 from offsite.shared.wire import Json
 
 from . import deadline
-from .monitor_files import Desk
+from .monitor_files import MonitorFiles
 
 # About half of the time that is left goes to the job, and the rest to the last upload.
 GRACE_AFTER_NOTICE = 60.0
@@ -62,7 +62,7 @@ class Shutdown:
 
 def explanation(attempt: Attempt) -> Optional[Json]:
     """For a supervisor that got SIGTERM. If that was a cloud machine's shutdown, its caretaker is about to say so."""
-    desk, give_up = Desk(attempt.spec["root"]), time.monotonic() + EXPLANATION_SECONDS
+    desk, give_up = MonitorFiles(attempt.spec["root"]), time.monotonic() + EXPLANATION_SECONDS
     while desk.is_tended() and not attempt.stop_requested() and time.monotonic() < give_up:
         time.sleep(0.05)
     return attempt.stop_requested()

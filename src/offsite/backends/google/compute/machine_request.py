@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from offsite.backends.google import gcloud
-from offsite.backends.google.machine import ID_LABEL, OWNER_LABEL, TERMS_KEY, Terms
+from offsite.backends.google.machine import ID_LABEL, OWNER_LABEL, TERMS_KEY, MachineSettings
 from offsite.config.keys import Job, Target
 from offsite.shared.errors import UsageError
 
@@ -27,7 +27,7 @@ NAME = re.compile(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?")
 class Order(Struct, kw_only=True):
     name: str
     target: Target
-    terms: Terms
+    terms: MachineSettings
     lines: list[str]  # the machine, in words
     vm: catalog.VmShape | None = None
     tpu: catalog.TpuShape | None = None
@@ -75,7 +75,7 @@ def vm_order(job: Job, target: Target, runs: int) -> Order:
         raise UsageError("A boot disk has at least 10 GB.", "", 'Set `disk`, as in disk = "200GB".')
     prices = catalog.PRICES | target.prices
     disk_type = target.disk_type or shape.disk_type
-    terms = Terms(
+    terms = MachineSettings(
         shape=shape.machine_type,
         gpus=shape.gpus,
         lifetime=lifetime,
@@ -115,7 +115,7 @@ def tpu_order(job: Job, target: Target, runs: int) -> Order:
     prices = catalog.PRICES | target.prices
     chip = prices.get(shape.generation)
     hourly = prices.get(shape.type, None if chip is None else chip * shape.chips)
-    terms = Terms(shape=shape.type, lifetime=lifetime, hourly=hourly, can_stop=can_stop)
+    terms = MachineSettings(shape=shape.type, lifetime=lifetime, hourly=hourly, can_stop=can_stop)
     options = ", spot" * job.spot + ", queued" * target.queued
     lines = [f"TPU {shape.type}, {shape.workers} worker(s), runtime {target.runtime or shape.runtime}{options}"]
     lines.append(f"disk: {TPU_DISK_GIB} GiB on each worker")
@@ -187,7 +187,7 @@ def check_name(name: str) -> None:
         raise UsageError(f"{name!r} cannot name a cloud machine.", "", hint)
 
 
-def _order(job: Job, target: Target, terms: Terms, lines: list[str], price_key: str) -> Order:
+def _order(job: Job, target: Target, terms: MachineSettings, lines: list[str], price_key: str) -> Order:
     identity = secrets.token_hex(4)
     _check_labels(target.labels)
     check_network(target)
@@ -216,7 +216,7 @@ def _order(job: Job, target: Target, terms: Terms, lines: list[str], price_key: 
     )
 
 
-def _price_line(terms: Terms, target: Target, price_key: str) -> str:
+def _price_line(terms: MachineSettings, target: Target, price_key: str) -> str:
     most = terms.cost(terms.lifetime)
     cure = f'prices = {{ "{price_key}" = DOLLARS_AN_HOUR }}'
     if most is None:

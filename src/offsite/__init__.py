@@ -6,7 +6,7 @@ The names in `__all__` are the public API. Every submodule is private.
 # The package is imported on every command, so the API is loaded only when it is used.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from offsite._api import Run, get, gpus, run, runs
+    from offsite.api import Run, get, gpus, run, runs
     from offsite.shared.errors import BusyError, OffsiteError, UnreachableError, UsageError
 
 __all__ = ["BusyError", "OffsiteError", "Run", "UnreachableError", "UsageError", "get", "gpus", "run", "runs"]
@@ -17,9 +17,9 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"module 'offsite' has no attribute {name!r}")
     from offsite.shared import errors
 
-    from . import _api
+    from . import api
 
-    return getattr(errors if name.endswith("Error") else _api, name)
+    return getattr(errors if name.endswith("Error") else api, name)
 
 
 def __dir__() -> list[str]:

@@ -1,10 +1,6 @@
 """What a target cannot do is refused or named."""
 
-import msgspec
 import pytest
-
-from offsite.config.keys import Target
-from offsite.operations.planning import support
 
 
 @pytest.mark.parametrize("archive", ["s3://b/x", "gs://b/x"])
@@ -28,12 +24,6 @@ def test_a_cluster_refuses_tmux_and_names_the_choice_of_cards(client, slurm):
     assert slurm.calls("sbatch") == []
     said = client.run("run", "--on", "hpc", "--dry-run", "--gpu-ids", "1", "--partition", "gpu", "true").check().stderr
     assert "`gpu_ids` has no effect on hpc" in said and "`partition`" not in said
-
-
-def test_every_key_of_a_target_is_for_all_kinds_or_is_checked():
-    everywhere = {"name", "kind", "hosts", "configured", "root", "scratch", "archive", "timeout", "defaults"}
-    checked = {*support.FOR_CLUSTERS, *support.FOR_CLOUDS, *support.FOR_CLAIMS}
-    assert {field.name for field in msgspec.structs.fields(Target)} <= everywhere | checked
 
 
 def test_a_reference_to_a_variable_is_named_and_no_secret_is_shown(client):

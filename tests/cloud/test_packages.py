@@ -6,7 +6,7 @@ The machines have no systemd, package index or registry, so scripts stand in for
 import pytest
 from lab import BOARD
 
-from offsite.backends.google.agent.registries import registries_in
+from offsite.backends.google.agent.guest import registries_in
 
 SUDO = '#!/bin/sh\nshift; AS_ROOT=1 exec "$@"\n'
 SYSTEMCTL = f"""#!/bin/sh

@@ -83,17 +83,17 @@ def test_transfers_outlast_every_passing_fault(client, cloud):
 PATIENCES = f"""
 import threading
 from offsite.agent.errors import UnreachableError
-from offsite.providers.google.machines import bucket_at, session
+from offsite.providers.google.machines import Login, bucket_at
 
 def hurried():
     try:
-        bucket_at("{ARCHIVE}", session().within(0.1)).list("")
+        bucket_at("{ARCHIVE}", Login().rest.within(0.1)).list("")
     except UnreachableError:
         print("gave up")
 
 thread = threading.Thread(target=hurried)
 thread.start()
-print(bucket_at("{ARCHIVE}", session()).read("missing"))
+print(bucket_at("{ARCHIVE}", Login().rest).read("missing"))
 thread.join()
 """
 

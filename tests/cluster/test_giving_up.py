@@ -11,7 +11,8 @@ from offsite.agent.runs.saving_lock import turn_to_save
 from offsite.agent.schedulers.batch import job_evidence
 from offsite.agent.schedulers.batch.listing import ENDED, Listed
 from offsite.shared import files, processes
-from offsite.shared.records.run_folder import Attempt, RunFolder, make_end
+from offsite.shared.records.endings import make_end
+from offsite.shared.records.run_folder import Attempt, RunFolder
 
 
 @pytest.fixture
@@ -62,7 +63,7 @@ def test_a_job_is_killed_once_its_end_is_on_record_and_no_end_is_written_during_
     def job_processes():
         return [each.pid for each in host.processes() if "entry.py" in each.command or each.name == "sleep"]
 
-    end = make_end("lost", "node_lost") | {"next": False, "at": 0}
+    end = make_end("node_lost") | {"next": False, "at": 0}
     (start("given-up") / "end.json").write_bytes(files.json_bytes(end))
     wait_until(lambda: not job_processes(), host.processes)
 

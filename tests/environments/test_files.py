@@ -7,13 +7,13 @@ from lab import REPO
 
 from offsite.agent.environments import KEYS
 from offsite.agent.environments.containers.dockerfile import image_inputs
-from offsite.agent.environments.installers.conda import split_pip
 from offsite.config.keys import EnvironmentKeys, Job, Target
 from offsite.config.project import Project as Folder
 from offsite.operations.inputs.dependency_files import dependency_files
 from offsite.operations.inputs.environments import choose_environment, paths_beside
 from offsite.operations.inputs.requirements import Export, requirements_text
 from offsite.shared.dependencies import manifests, toml
+from offsite.shared.dependencies.conda import split_pip
 from offsite.shared.dependencies.project import Project
 from offsite.shared.dependencies.requirements import Requirements
 from offsite.shared.errors import OffsiteError

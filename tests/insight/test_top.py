@@ -11,11 +11,12 @@ async def drive():
     """Runs on the client's machine, from its source text."""
     import asyncio
 
+    from offsite.channel.client import Client
     from offsite.cli.top.app import Top
     from offsite.cli.top.feed import Feed
     from offsite.operations.runs.workspace import Workspace
 
-    app = Top(Feed(Workspace(), None))
+    app = Top(Feed(Workspace(Client()), None))
 
     async def see(*texts):
         for _ in range(900):

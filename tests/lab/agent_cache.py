@@ -5,7 +5,7 @@ import shutil
 import subprocess
 
 from offsite.agent import boot
-from offsite.channel import bundle
+from offsite.channel.bundle import Bundle
 
 from .needs import IS_ROOT, SYSTEM_PATH
 
@@ -13,8 +13,9 @@ from .needs import IS_ROOT, SYSTEM_PATH
 class AgentCache:
     def __init__(self, root, uid):
         self._root, self._uid = root, uid
-        folder = root / "agent" / bundle.agent_hash()
-        boot.install(str(folder), {name: source.decode() for name, source in bundle._sources().items()})
+        bundle = Bundle()
+        folder = root / "agent" / bundle.hash
+        boot.install(str(folder), {name: source.decode() for name, source in bundle.sources.items()})
         python = shutil.which("python3", path=SYSTEM_PATH)
         subprocess.run([python, "-ISm", "compileall", "-q", folder], check=True, umask=0o077)
         if IS_ROOT:

@@ -19,9 +19,9 @@ COUNTING = """
     waits, sizes = {}, []
     stream, write = Channel.stream, FrameWriter.write
 
-    def counted_stream(channel, op, *items, **args):
-        waits.setdefault(channel.endpoint.host, []).append(op)
-        return stream(channel, op, *items, **args)
+    def counted_stream(channel, request, *items):
+        waits.setdefault(channel.endpoint.host, []).append(request.name)
+        return stream(channel, request, *items)
 
     def counted_write(writer, message, blob=b""):
         sizes.append(len(encode_frame(message)) + len(blob))

@@ -1,8 +1,11 @@
+import contextlib
+
 import pytest
 from tree.helpers import Run
 
-from offsite.channel.connection import open_channel
+from offsite.channel.client import Client
 from offsite.channel.endpoint import Endpoint
+from offsite.channel.transports.local import Local
 
 
 @pytest.fixture(autouse=True)
@@ -15,12 +18,18 @@ def own_client_folders(tmp_path_factory, monkeypatch):
 @pytest.fixture(scope="session")
 def place(tmp_path_factory):
     """A real agent behind a pipe."""
-    return Endpoint("local", "local", "local", str(tmp_path_factory.mktemp("root")), None, (), 30.0)
+    return Endpoint("local", "local", "local", str(tmp_path_factory.mktemp("root")), None, Local(), 30.0)
+
+
+@pytest.fixture(scope="session")
+def own_client():
+    with contextlib.closing(Client()) as client:
+        yield client
 
 
 @pytest.fixture
-def channel(place):
-    return open_channel(place)
+def channel(own_client, place):
+    return own_client.channel(place)
 
 
 @pytest.fixture

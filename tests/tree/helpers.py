@@ -6,6 +6,7 @@ import msgspec
 
 from offsite.agent.results import listing
 from offsite.agent.runs.spec import with_paths
+from offsite.channel import requests
 from offsite.channel.reporter import Reporter
 from offsite.config.keys import Job, Target
 from offsite.operations.inputs.snapshot import send_snapshot, take_snapshot
@@ -45,7 +46,7 @@ class Run:
             write(self.source, files)
             snapshot = take_snapshot(self.source, ref=None, limit=2**30, leave_out=[], extra={})
             send_snapshot(self.channel, snapshot, self.spec["store"], [], Reporter())
-            self.channel.call("status.hello")
+            self.channel.call(requests.status.hello())
             self.spec["snapshot"] = snapshot.id
         code.lay_out(self.spec["store"], self.spec["snapshot"], self.spec["work"], self.state, self.notices.append)
         listing.restore(self.spec, self.state, self.notices.append)

@@ -35,14 +35,14 @@ DYING = """
     from offsite.channel.connection import Channel
     from offsite.cli import main
 
-    request = Channel._request
+    request = Channel._send
 
-    def dying(self, op, *rest):
-        if op == {op!r}:
+    def dying(self, asked, *rest):
+        if asked.name == {op!r}:
             os.kill(os.getpid(), 9)
-        request(self, op, *rest)
+        request(self, asked, *rest)
 
-    Channel._request = dying
+    Channel._send = dying
     sys.argv = ["offsite", "resume", "r", "--on", {on!r}]
     main()
 """

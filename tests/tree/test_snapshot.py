@@ -4,6 +4,7 @@ import subprocess
 import pytest
 from tree.helpers import contents, write
 
+from offsite.channel import requests
 from offsite.channel.reporter import Reporter
 from offsite.operations.inputs.snapshot import send_snapshot, take_snapshot
 from offsite.shared.errors import OffsiteError, UsageError
@@ -102,7 +103,7 @@ def test_the_limit_names_the_largest_files(tmp_path):
 
 def send(channel, snapshot, store):
     sent = send_snapshot(channel, snapshot, str(store), code.known_snapshots(str(store)), Reporter())
-    channel.call("status.hello")
+    channel.call(requests.status.hello())
     return sent
 
 
@@ -116,7 +117,7 @@ def test_only_an_edit_travels_and_costs_no_round_trip(tmp_path, channel, monkeyp
     with monkeypatch.context() as patch:
         patch.setattr(channel, "stream", None)
         assert send_snapshot(channel, snapshot, str(store), code.known_snapshots(str(store)), Reporter()) == (1, 6)
-    channel.call("status.hello")
+    channel.call(requests.status.hello())
     code.lay_out(str(store), snapshot.id, str(tmp_path / "work"), str(tmp_path), print)
     assert contents(tmp_path / "work") == contents(root)
 

@@ -2,9 +2,11 @@
 
 import functools
 import hashlib
+import importlib.util
 import json
 import os
 import zlib
+from collections.abc import Iterator
 
 from offsite.shared import host
 
@@ -13,37 +15,36 @@ LOADER_CODE = "import sys;exec(eval(sys.stdin.buffer.readline()))"
 _VERSION_CHECK = f"import sys\nif sys.version_info < (3, 6): sys.exit({host.NO_PYTHON!r})\n"
 
 
-@functools.cache
-def _sources() -> dict[str, bytes]:
-    top = host.agent_folder()
-    backends = [f"backends/{name}/agent" for name in os.listdir(f"{top}/backends")]
-    found: dict[str, bytes] = {}
-    for part in ("shared", "agent", *backends):
-        for folder, subfolders, names in os.walk(f"{top}/{part}"):
-            subfolders[:] = [name for name in subfolders if name != "__pycache__"]
-            prefix = "offsite/" + folder[len(top) + 1 :].replace(os.sep, "/")
-            for name in names:
-                if name.endswith(".py"):
-                    with open(os.path.join(folder, name), "rb", buffering=0) as file:
-                        found[f"{prefix}/{name}"] = file.read().replace(b"\r\n", b"\n")
-            while prefix := prefix.rpartition("/")[0]:
-                found.setdefault(f"{prefix}/__init__.py", b"")  # the real one belongs to the client
-    return dict(sorted(found.items()))
+class Bundle:
+    """shared/, agent/ and each back end's agent/. Another package's becomes offsite/backends/KIND/agent/."""
+
+    def __init__(self, kind: str = "", package: str | None = None) -> None:
+        top = host.agent_folder()
+        parts = ["shared", "agent", *(f"backends/{name}/agent" for name in os.listdir(f"{top}/backends"))]
+        folders = {f"offsite/{part}": f"{top}/{part}" for part in parts}
+        if package and (found := importlib.util.find_spec(package)) and found.origin:
+            folders[f"offsite/backends/{kind}/agent"] = os.path.dirname(found.origin)
+        self.sources = dict(sorted(file for name, folder in folders.items() for file in _sources(name, folder)))
+        digest = hashlib.sha256()
+        for name, source in self.sources.items():
+            digest.update(f"{name} {len(source)}\n".encode())
+            digest.update(source)
+        self.hash = digest.hexdigest()[:16]
+        loader = self.sources["offsite/agent/boot.py"].decode()
+        self.loader_line = ascii(f"{_VERSION_CHECK}exec({loader!a})").encode() + b"\n"
+
+    @functools.cached_property
+    def packed(self) -> bytes:
+        return zlib.compress(json.dumps({name: source.decode() for name, source in self.sources.items()}).encode())
 
 
-@functools.cache
-def agent_hash() -> str:
-    digest = hashlib.sha256()
-    for name, source in _sources().items():
-        digest.update(f"{name} {len(source)}\n".encode())
-        digest.update(source)
-    return digest.hexdigest()[:16]
-
-
-@functools.cache
-def packed_agent() -> bytes:
-    return zlib.compress(json.dumps({name: source.decode() for name, source in _sources().items()}).encode())
-
-
-def loader_line() -> bytes:
-    return ascii(f"{_VERSION_CHECK}exec({_sources()['offsite/agent/boot.py'].decode()!a})").encode() + b"\n"
+def _sources(package: str, top: str) -> Iterator[tuple[str, bytes]]:
+    for folder, subfolders, names in os.walk(top):
+        subfolders[:] = [name for name in subfolders if name != "__pycache__"]
+        prefix = package + folder[len(top) :].replace(os.sep, "/")
+        for name in names:
+            if name.endswith(".py"):
+                with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                    yield f"{prefix}/{name}", file.read().replace(b"\r\n", b"\n")
+    while os.path.isdir(top) and (package := package.rpartition("/")[0]):
+        yield f"{package}/__init__.py", b""  # the real one is the client's

@@ -1,92 +1,88 @@
-"""A conversation with the agent on one host, through ssh or a pipe."""
+"""A conversation with the agent on one host."""
 
 import contextlib
 import os
-import queue
-import subprocess
 import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
-from typing import IO, Any
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any, Generic
 
-from offsite.shared.errors import OffsiteError, UnreachableError, UsageError, decode_error
-from offsite.shared.host import START_PYTHON
-from offsite.shared.wire import Frame, FrameWriter, Json, read_frame
+from offsite.shared.errors import OffsiteError, decode_error
+from offsite.shared.wire import Frame, Item, Json, Reply, Request
 
-from . import bundle
+from . import requests
+from .agent_process import AgentProcess
+from .bundle import Bundle
 from .endpoint import Endpoint
-from .pool import current_lease
-from .transports import ssh
+from .transports.base import Failure
 
 Items = Iterable[tuple[Any, bytes]]
 
-MAX_BANNER = 2**20
-CROWDED_RETRIES = 8
-_one_prompt = threading.Lock()
+RETRIES = 8
+
+
+class Options:
+    """How a client's channels behave."""
+
+    def __init__(self) -> None:
+        self.dry_run = False  # nothing is left on a host or in the index
+        self.may_prompt = True  # for a password or a host key, on a terminal
+        self.debug = bool(os.environ.get("OFFSITE_DEBUG"))
+        self.one_prompt = threading.Lock()
+
+
+class Stream(Generic[Reply, Item]):
+    """Yields what the agent streams, and then has its `reply`. Leaving early closes the channel."""
+
+    reply: Reply
+
+    def __init__(self, exchange: Generator[tuple[Item, bytes], None, Reply]) -> None:
+        self._exchange = exchange
+
+    def __iter__(self) -> Iterator[tuple[Item, bytes]]:
+        self.reply = yield from self._exchange
 
 
 class Channel:
-    """Requests are answered in order, and threads take turns. lease.py keeps a channel to one task."""
+    """Requests are answered in order, and threads take turns. pool.py keeps a channel to one task."""
 
-    cache_agent = True
-    may_prompt = True
-
-    def __init__(self, endpoint: Endpoint) -> None:
-        if not endpoint.ssh and sys.platform == "win32":
-            hint = "Choose a host with --on, or run offsite inside WSL."
-            raise UsageError("Jobs cannot run on Windows itself.", "the target is this machine", hint, "no_local")
+    def __init__(self, endpoint: Endpoint, bundle: Bundle, options: Options) -> None:
         self.endpoint = endpoint
-        self.result: Any = None
+        self.may_prompt = options.may_prompt
         self.closed = False
+        self._bundle, self._options = bundle, options
         self._unanswered: deque[tuple[str, float]] = deque()  # each request's name, and when it was sent
-        self._dry_run = current_lease().dry_run or not self.cache_agent
         self._opening: Json | None = None  # the first request, sent again if the login has to be
         self._logins = 0
         self._turn = threading.RLock()
-        self._link = _Link(endpoint, prompt=False, dry_run=self._dry_run)
+        self._process = AgentProcess(endpoint, bundle, prompt=False, dry_run=options.dry_run)
 
-    def call(self, op: str, /, **args: Any) -> Any:
-        with self._turn:
-            for _ in self.stream(op, None, **args):
-                pass
-            return self.result
+    def call(self, request: Request[Reply, object], items: Items | None = None) -> Reply:
+        """`items` are streamed after the request."""
+        stream = self.stream(request, items)
+        for _ in stream:
+            pass
+        return stream.reply
 
-    def post(self, op: str, /, items: Items = (), **args: Any) -> None:
+    def post(self, request: Request[object, object], items: Items) -> None:
         """Sends a request without waiting. If it fails, the next call raises its error."""
         with self._turn:
-            self._request(op, items, args)
+            self._send(request, items)
 
-    def stream(self, op: str, /, items: Items | None = None, **args: Any) -> Iterator[tuple[Any, bytes]]:
-        """Yields what the agent streams, and leaves its reply in `result`. Leaving early closes the channel."""
-        failure: OffsiteError | None = None
-        self._turn.acquire()
-        try:
-            self._request(op, items, args)
-            while self._unanswered:
-                message, blob = self._receive()
-                if "item" in message:
-                    if len(self._unanswered) == 1 and failure is None:
-                        yield message["item"], blob
-                elif "alive" not in message:
-                    self._trace(*self._unanswered.popleft(), "failed" if "error" in message else "answered")
-                    self.result = message.get("ok")
-                    if "error" in message:
-                        failure = failure or error_from(self.endpoint, message["error"])
-        finally:
-            for request in self._unanswered:
-                self._trace(*request, "left unanswered")
-            if self._unanswered:
-                self.close()
-            self._turn.release()
-        if failure:
-            raise failure
+    def stream(self, request: Request[Reply, Item], items: Items | None = None) -> Stream[Reply, Item]:
+        return Stream(self._exchange(request, items))
+
+    def tell(self, item: object, blob: bytes = b"") -> None:
+        """From any thread, to a request that is under way and reads items."""
+        with contextlib.suppress(OSError, ValueError):
+            self._process.writer.write({"item": item}, blob)
 
     @property
     def is_usable(self) -> bool:
         """False also if its connection has dropped while it was idle."""
-        return not self.closed and (bool(self._unanswered) or not self._link.has_ended)
+        return not self.closed and (bool(self._unanswered) or not self._process.has_ended)
 
     @property
     def is_idle(self) -> bool:
@@ -94,183 +90,89 @@ class Channel:
 
     def close(self) -> None:
         self.closed = True
-        self._link.close()
+        self._process.close()
 
-    def _request(self, op: str, items: Items | None, args: Json) -> None:
+    def _exchange(
+        self, request: Request[Reply, Item], items: Items | None
+    ) -> Generator[tuple[Item, bytes], None, Reply]:
+        failure: OffsiteError | None = None
+        with self._turn:
+            try:
+                self._send(request, items)
+                while self._unanswered:
+                    message, blob = self._receive()
+                    if "item" in message:
+                        if len(self._unanswered) == 1 and failure is None:
+                            yield message["item"], blob
+                    elif "alive" not in message:
+                        self._trace(*self._unanswered.popleft(), "failed" if "error" in message else "answered")
+                        if "error" in message:
+                            failure = failure or error_from(self.endpoint, message["error"])
+            finally:
+                for unanswered in self._unanswered:
+                    self._trace(*unanswered, "left unanswered")
+                if self._unanswered:
+                    self.close()
+        if failure:
+            raise failure
+        reply: Reply = message.get("ok")
+        return reply
+
+    def _send(self, request: Request[object, object], items: Items | None) -> None:
         if self.closed:
-            raise ssh.explain(self.endpoint, self._link.last_words())
-        request = {"op": op, "args": args}
-        if items is not None and not self._link.greeted.is_set():
-            self.call("status.hello")  # a stream can be neither repeated nor held back by the loader
-        if not self._link.greeted.is_set():
-            self._opening = request
-        self._unanswered.append((op, time.monotonic()))
+            raise self._process.failure().error
+        message = {"op": request.name, "args": request.arguments}
+        if items is not None and not self._process.greeted.is_set():
+            self.call(requests.status.hello())  # a stream can be neither repeated nor held back by the loader
+        if not self._process.greeted.is_set():
+            self._opening = message
+        self._unanswered.append((request.name, time.monotonic()))
         try:
-            self._link.writer.write(request)
+            self._process.writer.write(message)
             if items is not None:
                 for item, blob in items:
-                    self._link.writer.write({"item": item}, blob)
-                self._link.writer.write({"end": True})
+                    self._process.writer.write({"item": item}, blob)
+                self._process.writer.write({"end": True})
         except (BrokenPipeError, ConnectionError):
             pass  # the reader has the reason
         except BaseException:
             self.close()
             raise
 
-    def _trace(self, op: str, sent: float, outcome: str) -> None:
+    def _trace(self, name: str, sent: float, outcome: str) -> None:
         """For --debug. A request's arguments are left out, since they can hold secrets."""
-        if os.environ.get("OFFSITE_DEBUG"):
-            sys.stderr.write(f"debug: {self.endpoint.host} {op} {outcome} after {time.monotonic() - sent:.3f} s\n")
+        if self._options.debug:
+            sys.stderr.write(f"debug: {self.endpoint.host} {name} {outcome} after {time.monotonic() - sent:.3f} s\n")
 
     def _receive(self) -> Frame:
         while True:
             try:
-                return self._link.receive()
+                return self._process.receive()
             except EOFError:
-                stderr = self._link.last_words()
-                if self._link.greeted.is_set() or not self._log_in_again(stderr):
-                    raise ssh.explain(self.endpoint, stderr) from None
+                failure = self._process.failure()
+                if self._process.greeted.is_set() or not self._log_in_again(failure):
+                    raise failure.error from None
 
-    def _log_in_again(self, stderr: str) -> bool:
+    def _log_in_again(self, failure: Failure) -> bool:
         self._logins += 1
-        prompt = self._logins == 1 and self.may_prompt and ssh.needs_person(stderr) and os.isatty(0)
-        if not prompt and not (ssh.is_crowded(stderr) and self._logins <= CROWDED_RETRIES):
+        prompt = failure.next_step == "prompt" and self._logins == 1 and self.may_prompt and os.isatty(0)
+        if not prompt and not (failure.next_step == "retry" and self._logins <= RETRIES):
             return False
         if not prompt:
             time.sleep(0.1 * self._logins * (1 + os.urandom(1)[0] / 128))
-        with _one_prompt if prompt else contextlib.nullcontext():
-            self._link.close()
-            self._link = _Link(self.endpoint, prompt, self._dry_run)
+        with self._options.one_prompt if prompt else contextlib.nullcontext():
+            self._process.close()
+            self._process = AgentProcess(self.endpoint, self._bundle, prompt, self._options.dry_run)
             with contextlib.suppress(OSError):
-                self._link.writer.write(self._opening or {})
+                self._process.writer.write(self._opening or {})
             if prompt:
-                self._link.settled.wait()
+                self._process.settled.wait()
         return True
-
-
-class _Link:
-    """One ssh process. Threads read it, because Windows cannot wait on a pipe with a time limit."""
-
-    def __init__(self, endpoint: Endpoint, prompt: bool, dry_run: bool) -> None:
-        self.endpoint = endpoint
-        self.greeted = threading.Event()
-        self.settled = threading.Event()  # greeted, or failed
-        self._frames: queue.Queue[Frame | Exception] = queue.Queue(maxsize=8)
-        self._stderr = b""
-        self._marker = f"offsite-{os.urandom(6).hex()}"
-        if endpoint.ssh:
-            remote = f"exec sh -c '{START_PYTHON}' python3 -c '{bundle.LOADER_CODE}'"
-            words = [*ssh.ssh_command(endpoint, "-T", prompt=prompt), remote]
-        else:
-            words = ["sh", "-c", START_PYTHON, sys.executable, "-c", bundle.LOADER_CODE]
-        pipe = subprocess.PIPE
-        try:
-            # In a session of its own Ctrl-C does not reach it, but neither can it prompt.
-            self._process = subprocess.Popen(words, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=not prompt)
-        except FileNotFoundError:
-            raise UsageError(f"{words[0]} is not installed.", "", "Install the OpenSSH client.", "no_ssh") from None
-        assert self._process.stdin and self._process.stdout and self._process.stderr
-        self._stdin = self._process.stdin
-        self.writer = FrameWriter(self._stdin)
-        hello = {"marker": self._marker, "agent": bundle.agent_hash(), "cache": not dry_run}
-        with contextlib.suppress(OSError):
-            self._stdin.write(bundle.loader_line())
-            self.writer.write({**hello, "root": endpoint.root, "host": endpoint.host, "timeout": endpoint.timeout})
-        self._listener = threading.Thread(target=self._collect_stderr, args=[self._process.stderr], daemon=True)
-        self._listener.start()
-        threading.Thread(target=self._read, args=[self._process.stdout], daemon=True).start()
-
-    def receive(self) -> Frame:
-        try:
-            # ssh's own time limit comes first, and has the better words.
-            frame = self._frames.get(timeout=self.endpoint.timeout + (0 if self.greeted.is_set() else 0.5))
-        except queue.Empty:
-            fact = f"{self.endpoint.host} did not answer within {self.endpoint.timeout:g} s."
-            hint = "Check the host and the network, or raise the target's `timeout`."
-            raise UnreachableError(fact, self._stderr.decode(errors="replace")[-400:], hint, "no_answer") from None
-        if isinstance(frame, Exception):
-            raise frame
-        return frame
-
-    @property
-    def has_ended(self) -> bool:
-        return self.greeted.is_set() and self._process.poll() is not None
-
-    def last_words(self) -> str:
-        # A shared login that stays in the background can keep the pipe open.
-        self._listener.join(0.5)
-        return self._stderr.decode(errors="replace")
-
-    def close(self) -> None:
-        if self.endpoint.ssh:
-            self._process.terminate()
-        with contextlib.suppress(OSError, ValueError):
-            self._stdin.close()
-        with contextlib.suppress(queue.Empty):
-            while True:
-                self._frames.get_nowait()
-
-    def _collect_stderr(self, source: IO[bytes]) -> None:
-        while chunk := os.read(source.fileno(), 4096):
-            self._stderr = (self._stderr + chunk)[-8192:]
-
-    def _read(self, source: IO[bytes]) -> None:
-        try:
-            self._skip_to_greeting(source)
-            if ssh.CHANGED_KEY.encode() in self._stderr:
-                raise ssh.explain(self.endpoint, self._stderr.decode(errors="replace"))  # even if ssh is told to go on
-            self.greeted.set()
-            self.settled.set()
-            self._frames.put(({"alive": True}, b""))
-            while True:
-                frame = read_frame(source)
-                if "alive" not in frame[0] or self._frames.empty():  # nobody reads them during a long upload
-                    self._frames.put(frame)
-        except (EOFError, OSError, ValueError, OffsiteError) as error:
-            self.settled.set()
-            self._frames.put(error if isinstance(error, OffsiteError) else EOFError())
-            source.close()
-            self._process.wait()
-
-    def _skip_to_greeting(self, source: IO[bytes]) -> None:
-        skipped = 0
-        while (line := source.readline(4096)) and (skipped := skipped + len(line)) < MAX_BANNER:
-            if line == f"{self._marker} ready\n".encode():
-                return
-            if line == f"{self._marker} send\n".encode():
-                self._frames.put(({"alive": True}, b""))
-                self.writer.write({"agent": True}, bundle.packed_agent())
-        if line:
-            hint = "Make its shell's start-up files quiet when there is no terminal."
-            raise UnreachableError(
-                f"A login on {self.endpoint.host} prints without end.", repr(line[:80]), hint, "protocol"
-            )
-        raise EOFError
 
 
 def error_from(endpoint: Endpoint, data: Json) -> OffsiteError:
     """An agent's error. It does not know what the user calls its host."""
     error = decode_error(data)
-    if endpoint.ssh and endpoint.host not in error.fact:
+    if not endpoint.is_local and endpoint.host not in error.fact:
         error.fact = f"{endpoint.host}: {error.fact}"
     return error
-
-
-def open_channel(endpoint: Endpoint) -> Channel:
-    """The current lease's channel to a place. Opening does not wait for the host."""
-    return current_lease().channel(endpoint, Channel)
-
-
-@contextlib.contextmanager
-def borrowed_channel(endpoint: Endpoint) -> Iterator[Channel]:
-    """For a long request. Meanwhile the lease's other threads get a new channel, and do not wait for this one."""
-    channel = open_channel(endpoint)
-    current_lease().detach(endpoint)
-    try:
-        yield channel
-    finally:
-        current_lease().attach(endpoint, channel)
-
-
-def close_channels() -> None:
-    current_lease().close()

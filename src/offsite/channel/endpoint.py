@@ -1,8 +1,28 @@
 """One host of one target, and how to reach it."""
 
-from typing import NamedTuple
+import pkgutil
+from typing import NamedTuple, NotRequired, TypedDict
 
-from offsite.shared.wire import Json
+from offsite.shared.schema import Location
+
+from .transports.base import Transport
+from .transports.local import Local
+from .transports.ssh import Ssh
+
+
+class StoredEndpoint(TypedDict):
+    """Release 0.1 needs `ssh`, and so passes over an endpoint that has another transport."""
+
+    target: str
+    kind: str
+    host: str
+    root: str
+    scratch: str | None
+    timeout: float
+    ssh: NotRequired[list[str]]  # empty for this machine
+    transport: NotRequired[str]  # MODULE:CLASS
+    address: NotRequired[list[str]]
+    agent_package: NotRequired[str | None]
 
 
 class Endpoint(NamedTuple):
@@ -11,22 +31,44 @@ class Endpoint(NamedTuple):
     host: str  # the name that the user gave
     root: str
     scratch: str | None
-    ssh: tuple[str, ...]  # ssh's options, "--" and the destination; empty for this machine
+    transport: Transport
     timeout: float
+    agent_package: str | None = None  # of a back end from another package
+
+    @property
+    def is_local(self) -> bool:
+        return self.transport.is_local
 
     @property
     def key(self) -> tuple[tuple[str, ...], str]:
-        """Equal for places that are the same folder behind the same login."""
-        return self.ssh, self.root
+        """Equal for the same folder behind the same login. It names the index's files, so its form must not change."""
+        return self.transport.address, self.root
 
-    def to_json(self) -> Json:
-        return {**self._asdict(), "ssh": list(self.ssh)}
+    def location(self) -> Location:
+        """What goes into records. `Workspace.endpoint_of` turns it back into an Endpoint."""
+        return {"target": self.target, "host": self.host, "root": self.root}
+
+    def to_json(self) -> StoredEndpoint:
+        stored = StoredEndpoint(
+            target=self.target,
+            kind=self.kind,
+            host=self.host,
+            root=self.root,
+            scratch=self.scratch,
+            timeout=self.timeout,
+            agent_package=self.agent_package,
+        )
+        kind, address = type(self.transport), list(self.transport.address)
+        if kind in (Local, Ssh):
+            return {**stored, "ssh": address}
+        return {**stored, "transport": f"{kind.__module__}:{kind.__name__}", "address": address}
 
     @classmethod
-    def from_json(cls, data: Json) -> "Endpoint":
-        """Only for what this client stored itself: ssh's options can run commands, so a host must not supply them."""
-        return cls(**{**{field: data[field] for field in cls._fields}, "ssh": tuple(data["ssh"])})
-
-    def describe(self) -> Json:
-        """What goes into records. `Workspace.place_of` turns it back into a Place."""
-        return {"target": self.target, "host": self.host, "root": self.root}
+    def from_json(cls, data: StoredEndpoint) -> "Endpoint":
+        """Only for what this client stored itself: a transport runs commands, so a host must not supply one."""
+        if "ssh" in data:
+            transport = Ssh(data["ssh"]) if data["ssh"] else Local()
+        else:
+            transport = pkgutil.resolve_name(data["transport"])(data["address"])
+        where = data["target"], data["kind"], data["host"], data["root"], data["scratch"]
+        return cls(*where, transport, data["timeout"], data.get("agent_package"))

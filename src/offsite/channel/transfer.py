@@ -2,16 +2,16 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from offsite.shared.tree.entries import Listing, Packet, Tree, listing_packets, read_tree, refusal
 from offsite.shared.tree.receiver import Outcome
 from offsite.shared.tree.source import Want, covered, read_wants, want_packets
+from offsite.shared.wire import Json, Request
 
+from . import requests
 from .connection import Channel
-
-if TYPE_CHECKING:
-    from .reporter import Reporter
+from .reporter import Reporter
 
 
 class Sender(Protocol):
@@ -32,37 +32,37 @@ class Recipient(Protocol):
 
 
 class RemoteSource:
-    """What a `list_` operation offers. `facts` is its reply."""
+    """What a `list_` request offers. `facts` is its reply."""
 
-    def __init__(self, channel: Channel, op: str, **args: Any) -> None:
+    def __init__(self, channel: Channel, request: Request[Json, Any]) -> None:
         self._channel = channel
-        self.entries = read_tree(channel.stream(op, **args))
-        self.facts: dict[str, Any] = channel.result
+        stream = channel.stream(request)
+        self.entries = read_tree(stream)
+        self.facts = stream.reply
         self.problems = {str(path): str(why) for path, why in self.facts["problems"].items()}
 
     def listing(self) -> Listing:
         return self.entries.items()
 
     def read(self, wants: list[Want]) -> Iterator[Packet]:
-        return self._channel.stream("tree.read", want_packets(wants)) if wants else iter(())
+        return iter(self._channel.stream(requests.tree.read(), want_packets(wants)) if wants else ())
 
 
 class RemoteReceiver:
-    """The receiver that a `plan_` operation makes. `folder` is where, once planned."""
+    """The receiver that a `plan_` request makes. `folder` is where, once planned."""
 
-    def __init__(self, channel: Channel, op: str, **args: Any) -> None:
-        self._channel, self._op, self._args = channel, op, args
+    def __init__(self, channel: Channel, request: Request[str, Any]) -> None:
+        self._channel, self._request = channel, request
         self.folder = ""
 
     def plan(self, listing: Listing) -> list[Want]:
-        wants = list(read_wants(self._channel.stream(self._op, listing_packets(listing), **self._args)))
-        self.folder = str(self._channel.result)
+        stream = self._channel.stream(self._request, listing_packets(listing))
+        wants = list(read_wants(stream))
+        self.folder = str(stream.reply)
         return wants
 
     def receive(self, packets: Iterable[Packet]) -> Outcome:
-        for _ in self._channel.stream("tree.receive", packets):
-            pass
-        return Outcome(*self._channel.result)
+        return Outcome(*self._channel.call(requests.tree.receive(), packets))
 
 
 class Transferred(NamedTuple):
@@ -78,7 +78,7 @@ class Transferred(NamedTuple):
 def transfer(
     source: Sender,
     receiver: Recipient,
-    reporter: "Reporter",
+    reporter: Reporter,
     label: str,
     bwlimit: int | None = None,
     dry_run: bool = False,

@@ -1,6 +1,5 @@
 """The client's end of a visit to a node: a command's streams and forwarded connections, over a channel of its own."""
 
-import contextlib
 import itertools
 import socket
 import sys
@@ -9,34 +8,37 @@ from collections.abc import Callable
 
 from offsite.shared.errors import UsageError
 from offsite.shared.relay import FIRST_CONNECTION, Relay, in_background
+from offsite.shared.schema import RunRef
 from offsite.shared.wire import Json
 
+from . import requests
 from .connection import Channel
-from .endpoint import Endpoint
 
 LOOPBACK = "127.0.0.1"
 
 
-class Tunnel(Channel):
-    """agent/inside.py describes the orders and the messages."""
+class Tunnel:
+    """agent/access/exec_server.py describes the orders and the messages."""
 
-    def __init__(self, endpoint: Endpoint, ref: Json | None, node: int, orders: Json) -> None:
-        super().__init__(endpoint)
+    def __init__(self, channel: Channel, ref: RunRef | None, node: int, orders: Json) -> None:
+        self._channel = channel
+        self.endpoint = channel.endpoint
+        self.tell, self.close = channel.tell, channel.close  # `tell` only once it is ready
         self.relay = Relay(self.tell)
         self.ready = threading.Event()
         self._over = threading.Event()
-        self._request_args = {"ref": ref, "node": node, "orders": {**orders, "patience": 3 * endpoint.timeout}}
+        orders = {**orders, "patience": 3 * self.endpoint.timeout}
+        self._visit = channel.stream(requests.inside.visit(ref=ref, node=node, orders=orders))
         self._streams = itertools.count(FIRST_CONNECTION)
 
-    def tell(self, message: Json, blob: bytes = b"") -> None:
-        """Only once it is ready."""
-        with contextlib.suppress(OSError, ValueError):
-            self._link.writer.write({"item": message}, blob)
+    @property
+    def closed(self) -> bool:
+        return self._channel.closed
 
     def run(self, on_ready: Callable[[], None], on_refusal: Callable[[], None] = lambda: None) -> int | None:
         """Returns the command's exit status, or None if the visit was ended before the command."""
         try:
-            for message, blob in self.stream("inside.visit", None, **self._request_args):
+            for message, blob in self._visit:
                 if "ready" in message and not self.ready.is_set():
                     self.ready.set()
                     in_background(self._show_life)
@@ -45,7 +47,7 @@ class Tunnel(Channel):
                     on_refusal()
                 else:
                     self.relay.hear(message, blob)
-            return self.result if isinstance(self.result, int) else None
+            return self._visit.reply if isinstance(self._visit.reply, int) else None
         finally:
             self._over.set()
             self.close()

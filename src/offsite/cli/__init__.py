@@ -7,6 +7,8 @@ import sys
 
 import click
 
+from .invocation import Invocation, set_debug
+
 # name: (module, one line for --help). The command is the module's attribute of the same name.
 COMMANDS = {
     "Run": {
@@ -105,11 +107,6 @@ class _Commands(click.Group):
                 formatter.write_dl([(name.ljust(11), line) for name, (_, line) in group.items()])
 
 
-def set_debug(ctx: click.Context, _: click.Parameter, value: bool) -> None:
-    if value:
-        os.environ["OFFSITE_DEBUG"] = "1"
-
-
 @click.group(
     "offsite", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
 )
@@ -140,8 +137,9 @@ def main() -> None:
     _switch_to_utf8()
     # Imports make no garbage, yet looking for it among them, now and at exit, is a tenth of a short command's time.
     gc.set_threshold(50_000)
+    invocation = Invocation()
     try:
-        status = offsite.main(prog_name="offsite", standalone_mode=False, windows_expand_args=False)
+        status = offsite.main(obj=invocation, prog_name="offsite", standalone_mode=False, windows_expand_args=False)
     except click.ClickException as error:
         error.show()
         status = error.exit_code
@@ -151,7 +149,6 @@ def main() -> None:
         from .console import print_error
 
         status = print_error(error)
-    if "offsite.cli.common" in sys.modules:
-        sys.modules["offsite.cli.common"].remind()
+    invocation.finish()
     gc.freeze()
     sys.exit(status or 0)

@@ -1,7 +1,5 @@
 """What most commands share: the workspace, and a few options."""
 
-import contextlib
-import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -9,29 +7,26 @@ import click
 
 from offsite.shared.errors import OffsiteError
 
-from . import set_debug
-from .console import say, styled
+from .invocation import Invocation, set_debug
 
 if TYPE_CHECKING:
+    from offsite.channel.client import Client
     from offsite.operations.runs.workspace import Workspace
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-@functools.cache
 def workspace() -> "Workspace":
-    from offsite.operations.runs.workspace import Workspace
+    """The running command's."""
+    return _invocation().workspace
 
-    return Workspace()
+
+def client() -> "Client":
+    return _invocation().client
 
 
-def remind() -> None:
-    """Every command mentions what costs money unattended."""
-    if workspace.cache_info().currsize:
-        with contextlib.suppress(OffsiteError):
-            providers = [provider for provider in workspace().providers() if provider.makes_machines]
-            for line in dict.fromkeys(line for provider in providers for line in provider.reminders()):
-                say(styled(line, "yellow"))
+def _invocation() -> Invocation:
+    return click.get_current_context().find_root().ensure_object(Invocation)
 
 
 def completer(kind: str) -> Callable[[click.Context, click.Parameter, str], list[str]]:

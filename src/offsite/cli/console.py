@@ -14,6 +14,7 @@ import click
 
 from offsite.channel.reporter import Reporter
 from offsite.shared.errors import as_error
+from offsite.shared.schema import RunStatus
 from offsite.shared.wire import Json
 
 CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -34,24 +35,24 @@ def styled(text: object, colour: str | None = None, bold: bool = False) -> str:
     return click.style(plain(text), fg=colour, bold=bold or None)
 
 
-def state_cell(status: Json) -> Cell:
+def state_cell(status: RunStatus) -> Cell:
     state = status["state"] or "unknown"
     return state + ("" if status["reachable"] else "?"), STATE_COLOURS.get(state, "red")
 
 
-def gpus_cell(status: Json) -> str:
+def gpus_cell(status: RunStatus) -> str:
     """The count comes first, because a bare 0 reads as "no GPU"."""
     ids = status["gpu_ids"]
     return f"{len(ids)}(#{','.join(map(str, ids))})" if ids else "-"
 
 
-def gpus_held(status: Json) -> str:
+def gpus_held(status: RunStatus) -> str:
     ids = status["gpu_ids"] or []
     where = f" on {status['hosts'][0]}" if len(status["hosts"] or []) > 1 else ""
     return f"{len(ids)} ({', '.join(f'#{each}' for each in ids)}){where}" if ids else ""
 
 
-def note_cell(status: Json) -> str:
+def note_cell(status: RunStatus) -> str:
     """A table is cut at the right, so the cause must come early."""
     message = "" if status["state"] == "stopped" else status["message"] or ""
     parts = re.fullmatch(r"The command (exited with status [^.]*\.) (?:Its last words: )?(.+?)\.?", message, re.DOTALL)

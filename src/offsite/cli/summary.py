@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING
 
 import click
 
+from offsite.channel import requests
 from offsite.shared.errors import OffsiteError
+from offsite.shared.schema import Gpus
 from offsite.shared.wire import Json
 
 from .console import STATE_COLOURS, Console, gpus_held, plain, print_fields, print_json, say, styled
@@ -92,7 +94,7 @@ def print_ends(runs: Sequence["LocatedRun"], with_tail: bool = False) -> None:
         from offsite.operations.runs.follow import Follower
 
         with contextlib.suppress(OffsiteError):
-            offset = found.channel.call("status.tail", ref=found.ref, attempt=status["attempt"], lines=15)
+            offset = found.channel.call(requests.status.tail(ref=found.ref, attempt=status["attempt"], lines=15))
             Follower(found, Console(stdout_is_taken=True), offset=offset).read()
     state = styled(status["state"], STATE_COLOURS.get(status["state"], "red"), bold=True)
     say(f"{found.name} {state}" + (f": {plain(status['message'])}" if status["message"] else "."))
@@ -103,7 +105,7 @@ def print_ends(runs: Sequence["LocatedRun"], with_tail: bool = False) -> None:
             print_cause(found)
 
 
-def _commands(launch: "Launch", gpus: Json | None) -> list[tuple[str, object]]:
+def _commands(launch: "Launch", gpus: Gpus | None) -> list[tuple[str, object]]:
     """As they would run. What only the host knows, such as {{output}}, stays as it is written."""
     from offsite.operations.reports.details import command_text
     from offsite.shared.commands.placeholders import fill_text
@@ -173,7 +175,7 @@ def _print_notices(launch: "Launch") -> None:
         say(styled(notice, "yellow"))
 
 
-def _describe_gpus(gpus: Json | None) -> str:
+def _describe_gpus(gpus: Gpus | None) -> str:
     if gpus is None:
         return "none asked for"
     return f"{gpus['count']} {gpus['type'] or 'of any type'} for each node" if gpus["count"] else "none"

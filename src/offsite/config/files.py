@@ -1,6 +1,6 @@
 """One configuration file, read and checked."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -8,16 +8,16 @@ from msgspec import Struct
 
 from offsite.shared.errors import UsageError
 
+from .backends import Backend, backend_of, built_in, installed
 from .documents import Table, parse_toml
 from .flags import plain
 from .keys import EnvironmentKeys, Job, Names, Target
 from .text import read_text
-from .values import as_table, canonical, canonical_key, key_types, read_table
+from .values import as_table, canonical, canonical_key, key_types, read_table, read_value
 
 # Where a target's runs are found. Every command needs these, so no job can have its own.
 ADDRESS_KEYS = ("kind", "hosts", "root")
-# Where a target points and whose rights it uses. A project cannot change these in one of the user's own targets.
-PINNED_KEYS = (*ADDRESS_KEYS, "cluster_command", "gcp_project", "service_account", "scopes")
+UNWRITTEN = ("name", "configured", "backend_keys", "defaults")
 SECTIONS = ("jobs", "targets", "environments", "pipelines")
 
 
@@ -32,19 +32,28 @@ class ConfigFile(Struct):
     pipelines: dict[str, Table] = {}
 
 
-def target_keys() -> dict[str, Any]:
-    return {key: kind for key, kind in key_types(Target).items() if key not in ("name", "configured", "defaults")}
+def backends_for(*tables: object) -> list[Backend]:
+    """The built-in back ends, and those of other packages too if these tables have a key that is unknown otherwise."""
+    known = {*key_types(Job), *key_types(Target), "extends", "per_target"}
+    known.update(key for backend in built_in().values() for key in backend.keys)
+    given = {canonical_key(key) for table in tables if isinstance(table, dict) for key in table}
+    return list((built_in() if given <= known else installed()).values())
 
 
-def written_keys() -> dict[str, Any]:
+def target_keys(backends: Iterable[Backend]) -> dict[str, Any]:
+    own = {key: kind for key, kind in key_types(Target).items() if key not in UNWRITTEN}
+    return own | {key: kind for backend in backends for key, kind in backend.keys.items()}
+
+
+def written_keys(backends: Iterable[Backend]) -> dict[str, Any]:
     """The keys of a job and of a target, as a file holds them."""
-    return {**key_types(Job), **target_keys(), "environments": Names}
+    return {**key_types(Job), **target_keys(backends), "environments": Names}
 
 
 def read_config_file(path: Path) -> ConfigFile:
     document = as_table(plain(parse_toml(read_text(path), str(path))), str(path))
     for key in document:
-        if canonical_key(key) in written_keys() and canonical_key(key) not in SECTIONS:
+        if canonical_key(key) not in SECTIONS and canonical_key(key) in written_keys(built_in().values()):
             raise UsageError(
                 f"{path}: `{key}` is outside any table.", hint="Put it under [jobs.NAME] or [targets.NAME]."
             )
@@ -65,7 +74,7 @@ def _checked(table: object, known: dict[str, Any], where: str) -> Table:
 
 
 def _job(table: object, where: str) -> Table:
-    job = canonical(table, {**written_keys(), "extends": str, "per_target": dict}, where)
+    job = canonical(table, {**written_keys(backends_for(table)), "extends": str, "per_target": dict}, where)
     variants = as_table(job.pop("per_target", {}), f"{where}, `per_target`")
     job_layer({key: value for key, value in job.items() if key != "extends"}, where)
     if variants:
@@ -75,8 +84,22 @@ def _job(table: object, where: str) -> Table:
     return job
 
 
+def _target(table: object, where: str) -> Table:
+    target = _checked(table, written_keys(backends_for(table)), where)
+    if "kind" in target:
+        target["kind"] = read_kind(target["kind"], where)
+    return target
+
+
+def read_kind(value: object, where: str) -> str:
+    try:
+        return backend_of(read_value(value, str).strip().lower()).kind
+    except UsageError as error:
+        raise UsageError(f"{where}, `kind`: {error.fact}", error.evidence, error.hint) from None
+
+
 def job_layer(table: object, where: str) -> Table:
-    layer = _checked(table, written_keys(), where)
+    layer = _checked(table, written_keys(backends_for(table)), where)
     if key := next((key for key in ADDRESS_KEYS if key in layer), None):
         hint = "Set it under [targets.NAME], and choose that target with `on`."
         raise UsageError(f"{where}: `{key}` belongs to a target, not to a job.", hint=hint)
@@ -85,7 +108,7 @@ def job_layer(table: object, where: str) -> Table:
 
 _CHECKS: dict[str, Callable[[object, str], Table]] = {
     "jobs": _job,
-    "targets": lambda table, where: _checked(table, written_keys(), where),
+    "targets": _target,
     "environments": lambda table, where: _checked(table, key_types(EnvironmentKeys), where),
     "pipelines": as_table,
 }

@@ -1,4 +1,4 @@
-"""Every configuration key. Durations are seconds and sizes are bytes; None and empty mean "not asked for"."""
+"""The keys of a job, and those of every target. Durations are seconds and sizes are bytes; None is "not asked for"."""
 
 from typing import Annotated, Literal
 
@@ -107,7 +107,7 @@ class Job(EnvironmentKeys, kw_only=True):
 
 class Target(Struct, kw_only=True):
     name: str
-    kind: Literal["local", "ssh", "slurm", "pbs", "gce", "tpu"]
+    kind: str
     hosts: Annotated[list[Host], "commas"] = []  # patterns expanded, in order of preference; empty is this machine
     configured: bool = True  # False where no kind was given, and a scheduler is detected
     root: str = "~/.offsite"
@@ -116,26 +116,5 @@ class Target(Struct, kw_only=True):
     timeout: TimeLimit = 10.0
     gpu_busy_percent: Percent = 10.0
 
-    cluster_command: str | None = None
-    gpu_flag: str | None = None
-    pbs_form: str | None = None
-
-    gcp_project: str | None = None
-    zones: Names = []
-    machine_type: str | None = None
-    boot_image: str | None = None
-    disk: Size | None = None
-    disk_type: str | None = None
-    labels: dict[str, str] = {}
-    service_account: str | None = None
-    scopes: Names = []
-    network: str | None = None
-    subnetwork: str | None = None
-    iap: bool = False
-    runtime: str | None = None
-    queued: bool = False
-    lifetime: TimeLimit | None = None
-    max_cost: float | None = None
-    prices: dict[str, float] = {}
-
+    backend_keys: dict[str, object] = {}  # those that were given, of any back end
     defaults: dict[str, object] = {}  # job keys, as written

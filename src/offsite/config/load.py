@@ -5,18 +5,16 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from offsite.shared.errors import UsageError
 
 from .documents import MAX_NESTING, Table
-from .files import PINNED_KEYS, ConfigFile, read_config_file, target_keys, written_keys
+from .files import ADDRESS_KEYS, ConfigFile, backends_for, read_config_file, read_kind, target_keys, written_keys
 from .flags import merge
 from .folders import user_folder
 from .keys import Job, Names, Target
 from .project import Project, describe_project, project_file
 from .ssh_hosts import is_pattern, known_aliases
-from .targets import find_host, make_target, with_hosts
+from .targets import find_host, keys_of, make_target, with_hosts, with_keys
 from .text import nearest, suggestion
 from .values import canonical, key_types, read_table, read_value
 
@@ -96,16 +94,17 @@ class Config:
         for name in dict.fromkeys([target.name, *(target.hosts if len(target.hosts) == 1 else [])]):
             table = merge(table, variants.get(name, {}))
         self._check_pinned(target, table, "The job")
-        own_keys = target_keys()
+        own_keys = target_keys(backends_for(target.backend_keys, table, flags))
         known = {**key_types(Job), **own_keys}
-        typed: Table = {key: getattr(target, key) for key in own_keys}
+        typed = {key: value for key, value in keys_of(target).items() if key in own_keys}
         defaults = (self.where("targets", target.name), target.defaults)
         for where, layer in (defaults, ("The job", table), ("Options", merge({}, flags))):
             values = read_table(self._spell_out(canonical(layer, known, where), where), known, where)
             typed = merge(typed, values) | {key: None for key, value in values.items() if value is None}
         job = Job(**{key: value for key, value in typed.items() if key not in own_keys})
         own = {key: value for key, value in typed.items() if key in own_keys}
-        return job, self._expanded(replace(target, configured=target.configured or "kind" in merge({}, flags), **own))
+        own.update(kind=read_kind(own["kind"], "Options"), configured=target.configured or "kind" in merge({}, flags))
+        return job, self._expanded(with_keys(target, own))
 
     def where(self, section: str, name: str) -> str:
         """The file and the table, for a message."""
@@ -137,14 +136,17 @@ class Config:
     def _is_users(self, name: str) -> bool:
         """A table in the user's file that does not say where the target is only adds to the project's."""
         own = self._user.targets.get(name, {})
-        return name == "local" or "kind" in own or "hosts" in own or "gcp_project" in own
+        locating = ["kind", "hosts", *(backend.account_key for backend in backends_for(own))]
+        return name == "local" or any(key in own for key in locating)
 
     def _check_pinned(self, target: Target, table: Table, where: str) -> None:
         if not self._is_users(target.name):
             return
-        pinned = read_table({key: table[key] for key in PINNED_KEYS if key in table}, written_keys(), where)
+        backends = backends_for(table)
+        keys = [*ADDRESS_KEYS, *(key for backend in backends for key in backend.pinned)]
+        pinned = read_table({key: table[key] for key in keys if key in table}, written_keys(backends), where)
         for key, value in pinned.items():
-            if value != getattr(target, key):
+            if value != keys_of(target).get(key):
                 fact = f"{where} sets `{key}` for {target.name}, which is one of your own targets."
                 hint = f"A project cannot redirect it. Rename one of the two, or set `{key}` in {self._user.path}."
                 raise UsageError(fact, hint=hint)

@@ -8,7 +8,7 @@ from msgspec import Struct
 from offsite.shared.errors import UsageError
 
 from .documents import Table
-from .files import job_layer, written_keys
+from .files import backends_for, job_layer, written_keys
 from .keys import Words
 from .text import suggestion
 from .values import as_table, canonical, key_types, read_table, read_value
@@ -62,7 +62,8 @@ def _step(written: object, lists: dict[str, list[Item]], where: str) -> Step:
     if isinstance(each, str) and each not in lists:
         raise UsageError(f"{where}, `each`: There is no lists.{each}.", hint=suggestion(each, lists))
     items = [] if each is None else lists[each] if isinstance(each, str) else _items(each, f"{where}, `each`")
-    options = canonical(table.pop("options", {}), written_keys(), f"{where}, `options`")
+    given = table.pop("options", {})
+    options = canonical(given, written_keys(backends_for(given)), f"{where}, `options`")
     job_layer({key: value for key, value in options.items() if "{{" not in str(value)}, f"{where}, `options`")
     step = Step(each=items, options=options, **read_table(table, key_types(Step), where))
     step.name = step.name or step.job or actions[0]

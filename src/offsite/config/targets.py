@@ -1,33 +1,56 @@
 """From what follows --on to targets."""
 
 import re
-from typing import get_args
+from collections.abc import Mapping
 
-from msgspec.structs import replace
+from msgspec import to_builtins
+from msgspec.structs import asdict, replace
 
 from offsite.shared.errors import UsageError
+from offsite.shared.schema import TargetKeys
 
+from .backends import backend_of, built_in
 from .documents import Table
-from .files import target_keys
+from .files import backends_for, target_keys
 from .keys import Target
 from .ssh_hosts import expand, is_pattern, ssh_config_path
 from .text import suggestion
 from .values import host_name, read_table
 
-KINDS = get_args(target_keys()["kind"])
-
 
 def make_target(name: str, table: Table, where: str) -> Target:
     """A configured target, its host patterns not yet expanded."""
-    keys = target_keys()
+    keys = target_keys(backends_for(table))
     own = read_table({key: value for key, value in table.items() if key in keys}, keys, where)
-    own["configured"] = "kind" in own or name in KINDS
-    kind = own.setdefault("kind", name if name in KINDS else "ssh")
+    configured = "kind" in own or name in built_in()
+    kind = own.setdefault("kind", name if name in built_in() else "ssh")
     if kind == "ssh" and not own.get("hosts"):
         own["hosts"] = [host_name(name)]
-    if own.get("hosts") and kind in ("local", "gce", "tpu"):
+    if own.get("hosts") and not backend_of(kind).takes_hosts:
         raise UsageError(f"{where}: a target of kind {kind} takes no `hosts`.", hint='Remove it, or set kind = "ssh".')
-    return Target(name=name, defaults={key: value for key, value in table.items() if key not in keys}, **own)
+    defaults = {key: value for key, value in table.items() if key not in keys}
+    return with_keys(Target(name=name, kind=kind, configured=configured, defaults=defaults), own)
+
+
+def with_keys(target: Target, keys: Mapping[str, object]) -> Target:
+    common = {key: value for key, value in keys.items() if key in Target.__struct_fields__}
+    others = {key: value for key, value in keys.items() if key not in common}
+    return replace(target, **common | {"backend_keys": target.backend_keys | others})
+
+
+def keys_of(target: Target) -> Table:
+    """Every key in one table, with the defaults of the built-in back ends and of its own."""
+    backends = [*built_in().values(), backend_of(target.kind)]
+    defaults = {key: value for each in backends for key, value in asdict(each.target(name="", kind="")).items()}
+    keys = defaults | asdict(target)
+    return keys | keys.pop("backend_keys")
+
+
+def target_record(target: Target) -> TargetKeys:
+    """What a host is told. The job's keys are complete without the target's defaults for them."""
+    record: TargetKeys = to_builtins(keys_of(target) | {"defaults": {}})
+    record["machine_class"] = backend_of(target.kind).machine_class
+    return record
 
 
 def with_hosts(target: Target, aliases: list[str]) -> Target:
@@ -42,7 +65,7 @@ def with_hosts(target: Target, aliases: list[str]) -> Target:
 def find_host(name: str, targets: dict[str, Target], aliases: list[str]) -> Target:
     """The target for a name that no configured target has."""
     known = list(dict.fromkeys([*aliases, *(host for target in targets.values() for host in target.hosts)]))
-    if name in KINDS and name != "ssh" and name not in known:
+    if name in built_in() and name != "ssh" and name not in known:
         return make_target(name, {}, name)
     if is_pattern(host_name(name)):
         bare = with_hosts(Target(name=name, kind="ssh", hosts=[name], configured=False), known)

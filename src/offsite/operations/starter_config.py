@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
+from offsite.config.backends import backend_of
 from offsite.config.directives import read_script
 from offsite.config.documents import Table
 from offsite.config.load import Config
@@ -37,7 +38,9 @@ def draft_config(config: Config, files: Iterable[str], skipped: Iterable[str]) -
     if command or not scripts:
         lines = [_line("command", command or "python3 train.py") + ("" if command else "  # put your command here")]
         tables.append(_table("jobs.train", [*lines, *_suggestions(root, paths, skipped)]))
-    cluster = next((target.name for target in config.targets.values() if target.kind in ("slurm", "pbs")), None)
+    cluster = next(
+        (target.name for target in config.targets.values() if "scheduler" in backend_of(target.kind).supports), None
+    )
     new_cluster = _unused("hpc", {*config.targets})
     names = {"train"} if command else set()
     for path in scripts:  # a script's own directives are read at each launch, so its job repeats none

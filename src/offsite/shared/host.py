@@ -20,7 +20,7 @@ START_PYTHON = (
 
 def restore_variables() -> None:
     if sys.version_info < (3, 7) and sys.getfilesystemencoding() != "utf-8":
-        from .tree.names import switch_to_utf8
+        from .file_names import switch_to_utf8
 
         with contextlib.suppress(ImportError):  # built without ctypes, it still serves ASCII names
             switch_to_utf8()

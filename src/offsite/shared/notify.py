@@ -10,7 +10,7 @@ from typing import Dict, List, Mapping, Optional, Tuple
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from .errors import OffsiteError, UsageError
-from .wire import Json
+from .schema import RunStatus
 
 PATIENCE_SECONDS = 10.0
 TRIES = 3
@@ -42,7 +42,7 @@ def read_address(setting: str, variables: Mapping[str, str]) -> Tuple[str, Split
     raise UsageError("`notify` is not the address of a webhook.", "", hint, "bad_webhook")
 
 
-def announce(url: str, view: Json, variables: Mapping[str, str]) -> None:
+def announce(url: str, view: RunStatus, variables: Mapping[str, str]) -> None:
     """Returns or raises within PATIENCE_SECONDS, even if a name server or the webhook stalls."""
     shape, address = read_address(url, variables)
     body, headers = compose(shape, view)
@@ -65,7 +65,7 @@ def announce(url: str, view: Json, variables: Mapping[str, str]) -> None:
         raise OffsiteError(fact, "", "Check `notify`, and that this host can reach it.", "webhook_failed")
 
 
-def compose(shape: str, view: Json) -> Tuple[bytes, Dict[str, str]]:
+def compose(shape: str, view: RunStatus) -> Tuple[bytes, Dict[str, str]]:
     text = "{project}/{name} {state} on {host}".format(**view).replace(" timed_out ", " timed out ")
     if view["started_at"] and view["ended_at"]:
         minutes, seconds = divmod(max(0, round(view["ended_at"] - view["started_at"])), 60)

@@ -5,7 +5,7 @@ import re
 import stat
 
 from .errors import OffsiteError, UsageError
-from .wire import Json
+from .schema import TargetKeys
 
 
 def expand(path: str) -> str:
@@ -23,7 +23,7 @@ def expand(path: str) -> str:
     return os.path.normpath(os.path.join(os.path.expanduser("~"), filled))
 
 
-def scratch_folder(target: Json, root: str) -> str:
+def scratch_folder(target: TargetKeys, root: str) -> str:
     """Code is run from under it, so nobody else may be able to put any there."""
     if not target["scratch"]:
         return root

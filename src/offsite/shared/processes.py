@@ -7,7 +7,7 @@ import time
 from typing import Dict, Iterable, List, Mapping, NamedTuple, Optional, Sequence, Set
 
 from . import host
-from .wire import Json
+from .schema import ProcessId
 
 SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh"}
 FILTERS = {"tee", "cat", "grep", "sed", "awk", "gawk", "mawk", "tr", "ts", "cut"}
@@ -22,8 +22,7 @@ class Process(NamedTuple):
     born: str
 
 
-def identify(pid: Optional[int] = None) -> Json:
-    """Names a process in a way that survives a reused pid, a reboot and a shared disk."""
+def identify(pid: Optional[int] = None) -> ProcessId:
     pid = pid or os.getpid()
     process = look_up(pid)
     return {
@@ -35,7 +34,7 @@ def identify(pid: Optional[int] = None) -> Json:
     }
 
 
-def is_alive(identity: Json) -> Optional[bool]:
+def is_alive(identity: ProcessId) -> Optional[bool]:
     """None if the process is on another machine."""
     # A machine can change its name while it is up.
     is_same_boot = host.boot() and (identity.get("boot"), identity.get("space")) == (host.boot(), host.pid_space())
@@ -45,7 +44,7 @@ def is_alive(identity: Json) -> Optional[bool]:
     return process is not None and process.born == identity["born"]
 
 
-def signal_if_alive(identity: Json, number: int) -> None:
+def signal_if_alive(identity: ProcessId, number: int) -> None:
     if is_alive(identity):
         send([identity["pid"]], number)
 

@@ -5,17 +5,29 @@ import json
 import struct
 import sys
 import threading
-from typing import IO, Any, Dict, Tuple
+from typing import IO, Any, Dict, Generic, Tuple, TypeVar
 
 from .errors import OffsiteError
 
-Json = Dict[str, Any]
+Json = Any
 Frame = Tuple[Json, bytes]
 
 HEADER = struct.Struct("!II")
 MAX_PART = 32 * 2**20
 BULK = 2**18
 F_SETPIPE_SZ = 1031
+
+
+Reply = TypeVar("Reply", covariant=True)
+Item = TypeVar("Item", covariant=True)
+
+
+class Request(Generic[Reply, Item]):
+    """A call of one of the agent's functions, which streams any number of `Item`s and then returns a `Reply`."""
+
+    def __init__(self, name: str, arguments: Dict[str, object]) -> None:
+        self.name = name
+        self.arguments = arguments
 
 
 def encode_frame(message: Json, blob_length: int = 0) -> bytes:

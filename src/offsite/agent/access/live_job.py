@@ -9,9 +9,9 @@ from offsite.agent import environments
 from offsite.agent.attempt import command
 from offsite.shared import files, host, processes
 from offsite.shared.errors import BusyError, OffsiteError
-from offsite.shared.records.run_folder import Attempt, RunFolder, make_end
-
-HOLD_VARIABLE = "OFFSITE_HOLD_SECONDS"
+from offsite.shared.records.endings import make_end
+from offsite.shared.records.run_folder import Attempt, RunFolder
+from offsite.shared.schema import HOLD_VARIABLE
 
 
 def is_ending(attempt: Attempt) -> bool:
@@ -34,7 +34,7 @@ class LiveJob:
         if node and not borrows:
             attempt = Attempt(RunFolder(attempt.file(os.path.join("ranks", str(node)))), number)
         self.attempt = attempt
-        self._keeper = (attempt.started() or {}).get("keeper") or {}
+        self._keeper = attempt.started().get("keeper") or {}
         self._given = files.read_cache(attempt.file("given.json")) or {}
         self._renew_at = time.monotonic() + 1
         if self.is_over():
@@ -51,7 +51,7 @@ class LiveJob:
         os.environ["PWD"] = attempt.spec["cwd"]
         command.rescale(attempt, int(values["gpus"]))
         variables = dict(command.variables_for(attempt, values, self._given["meeting"]), **more)
-        image = (attempt.status().get("environment") or {}).get("image")
+        image = (attempt.progress().get("environment") or {}).get("image")
         if image:
             variables["OFFSITE_IMAGE"] = image
         return environments.enter(attempt, words, variables, terminal)
@@ -63,10 +63,10 @@ class LiveJob:
         """For a run that only holds an allocation. The supervisor passes the signal on, also into a container."""
         if time.monotonic() >= self._renew_at:
             self._renew_at = time.monotonic() + float(self.attempt.spec["job"]["env"][HOLD_VARIABLE]) / 10
-            processes.signal_if_alive(self.attempt.status()["supervisor"], signal.SIGUSR1)
+            processes.signal_if_alive(self.attempt.progress()["supervisor"], signal.SIGUSR1)
 
     def release(self) -> None:
-        self.attempt.request_stop(make_end("stopped", "released", "The session was closed."))
+        self.attempt.request_stop(make_end("released", "The session was closed."))
         processes.signal_if_alive(self._keeper, signal.SIGUSR2)
 
     def _inherit(self) -> None:

@@ -2,24 +2,19 @@
 
 import os
 import re
-from typing import Dict, List, Mapping, Optional
+from typing import Dict, Mapping, Optional
 
-from offsite.agent.schedulers import PLAIN
 from offsite.shared import host
+from offsite.shared.commands.batch_scripts import marker_of_script
 from offsite.shared.commands.scheduler_options import directives_in
 from offsite.shared.records.run_folder import Attempt
-from offsite.shared.wire import Json
+from offsite.shared.schema import NO_SCHEDULER, Spec
 
 from .local_srun import is_under_slurm, shared_folder
 
 FOLDER_VARIABLES = {"#SBATCH": "SLURM_SUBMIT_DIR", "#PBS": "PBS_O_WORKDIR"}
 OTHER_FOLDER_VARIABLES = ("SGE_O_WORKDIR", "LS_SUBCWD")  # Grid Engine's and LSF's
 _SLURM_LETTERS = {"-n": "--ntasks", "-J": "--job-name", "-c": "--cpus-per-task", "-G": "--gpus"}
-
-
-def marker_of_script(text: str) -> str:
-    """The scheduler that a batch script was written for."""
-    return "#SBATCH" if directives_in(text, "#SBATCH") else "#PBS"
 
 
 def variables(attempt: Attempt, gpu_count: int) -> Dict[str, str]:
@@ -33,7 +28,7 @@ def variables(attempt: Attempt, gpu_count: int) -> Dict[str, str]:
         return {name: value for name, value in folders.items() if name in text}
     marker = marker_of_script(spec["script_text"])
     made = (_slurm if marker == "#SBATCH" else _pbs)(spec, attempt.number, gpu_count)
-    real = {name: os.environ[name] for name in made if name in os.environ and spec["scheduler"] != PLAIN}
+    real = {name: os.environ[name] for name in made if name in os.environ and spec["scheduler"] != NO_SCHEDULER}
     found = real if marker == "#SBATCH" and spec["scheduler"] == "slurm" else dict(made, **real)
     if "SLURM_ARRAY_TASK_ID" in spec["job"]["env"]:
         found["SLURM_ARRAY_JOB_ID"] = real.get("SLURM_ARRAY_JOB_ID") or _number(spec["launch"], 0)
@@ -41,14 +36,7 @@ def variables(attempt: Attempt, gpu_count: int) -> Dict[str, str]:
     return dict(found, **dict(used, **{FOLDER_VARIABLES[marker]: folders[FOLDER_VARIABLES[marker]]}))
 
 
-def unset_in_script(spec: Json, env: Mapping[str, str]) -> List[str]:
-    """The scheduler's variables that the script reads, with no default of its own, and that have no value here."""
-    text = re.sub(r"(?m)^\s*#.*|'[^'\n]*'|\\\$", "", spec["script_text"] or "")  # quoted ones are for srun's tasks
-    read = set(re.findall(r"\$\{?((?:SLURM|PBS)_\w+|TMPDIR)\b(?!:?[-=+?])", text))
-    return sorted(name for name in read if name not in env and name + "=" not in text)
-
-
-def _slurm(spec: Json, number: int, gpu_count: int) -> Dict[str, str]:
+def _slurm(spec: Spec, number: int, gpu_count: int) -> Dict[str, str]:
     """As sbatch sets them. Lightning takes SLURM_NTASKS for a sign that srun starts its workers."""
     job, node = spec["job"], host.hostname()
     asked = {_SLURM_LETTERS.get(name, name): value for name, value in directives_in(spec["script_text"], "#SBATCH")}
@@ -80,7 +68,7 @@ def _slurm(spec: Json, number: int, gpu_count: int) -> Dict[str, str]:
     return dict(_spread("SLURM_", found), SLURMD_NODENAME=node)
 
 
-def _pbs(spec: Json, number: int, gpu_count: int) -> Dict[str, str]:
+def _pbs(spec: Spec, number: int, gpu_count: int) -> Dict[str, str]:
     job, text = spec["job"], spec["script_text"]
     name: Optional[str] = dict(directives_in(text, "#PBS")).get("-N")
     cpus = job["cpus"] or 1
@@ -113,5 +101,5 @@ def _number(word: str, offset: int) -> str:
     return str(10**8 + int(word[:7], 16) + offset)
 
 
-def _node_file(spec: Json, slots: int) -> str:
+def _node_file(spec: Spec, slots: int) -> str:
     return os.path.join(shared_folder(spec, {"nodes": (host.hostname() + "\n") * slots}), "nodes")

@@ -8,11 +8,13 @@ from typing import Dict, List, Optional
 
 from offsite.agent.runs.spec import DEFAULT_GRACE, grace_of, marker_of, starts_own_tasks
 from offsite.shared.commands import launchers
+from offsite.shared.commands.batch_scripts import unset_in_script
 from offsite.shared.commands.placeholders import fill_shell, fill_text, fill_words
 from offsite.shared.commands.torchrun import shell_under_torchrun, words_under_torchrun
 from offsite.shared.errors import OffsiteError
 from offsite.shared.records.run_folder import Attempt, read_secrets
 from offsite.shared.records.work_folder import git_variables
+from offsite.shared.schema import Spec
 from offsite.shared.wire import Json
 
 MASK = launchers.MASK
@@ -21,14 +23,14 @@ RESUME_ARGS = "{{resume_args}}"
 SHUTDOWN_TIMEOUT = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 
 
-def values_for(spec: Json, number: int, gpu_count: int, checkpoint: Optional[str]) -> Dict[str, str]:
+def values_for(spec: Spec, number: int, gpu_count: int, checkpoint: Optional[str]) -> Dict[str, str]:
     values = dict(names_for(spec, number), gpus=str(gpu_count), checkpoint=checkpoint or "")
     if config_path(spec):
         values["config"] = config_path(spec)
     return values
 
 
-def config_path(spec: Json) -> str:
+def config_path(spec: Spec) -> str:
     if spec["config_text"] is not None:
         return os.path.join(spec["output"], "offsite-trial.json")
     return os.path.join(spec["work"], spec["config"]) if spec["config"] else ""
@@ -57,7 +59,7 @@ def variables_for(attempt: Attempt, values: Dict[str, str], meeting: Optional[Js
 
         variables.update(batch_variables.variables(attempt, int(values["gpus"])))
         # Only the first call, before the ranks have met, so that it is said once.
-        unset = [] if meeting else batch_variables.unset_in_script(spec, {**os.environ, **variables, **job["env"]})
+        unset = [] if meeting else unset_in_script(spec, {**os.environ, **variables, **job["env"]})
         if unset:
             attempt.note("The script reads {}, which this target does not set.".format(", ".join(unset)))
     own = dict({name: fill_text(value, values) for name, value in job["env"].items()}, **read_secrets(attempt))
@@ -74,7 +76,7 @@ def variables_for(attempt: Attempt, values: Dict[str, str], meeting: Optional[Js
 def _meeting_variables(attempt: Attempt, gpu_count: int, meeting: Json) -> Dict[str, str]:
     """Where the job's processes find each other. torchrun takes its defaults from PET_*, and ignores MASTER_PORT."""
     spec, nodes = attempt.spec, attempt.spec["job"]["nodes"]
-    hosts = (attempt.started() or {}).get("hosts") or []
+    hosts = attempt.started().get("hosts") or []
     runs_once = starts_own_tasks(spec) and len(hosts) > 1
     address, port = hosts[0] if runs_once else meeting["address"], str(meeting["port"])
     variables = {"MASTER_ADDR": address, "MASTER_PORT": port}
@@ -99,7 +101,7 @@ def rescale(attempt: Attempt, gpu_count: int) -> List[str]:
     """Multiplies `scale_with_gpus` by how many times more GPUs there are than at first. Edits the spec in memory."""
     spec, job = attempt.spec, attempt.spec["job"]
     total = max(1, gpu_count) * job["nodes"]
-    earlier = (Attempt(attempt.run, number).status().get("gpu_total") for number in attempt.run.numbers())
+    earlier = (Attempt(attempt.run, number).progress().get("gpu_total") for number in attempt.run.numbers())
     original = next(filter(None, earlier), total)
     notices = []
     for name in job["scale_with_gpus"] if total != original else ():
@@ -109,7 +111,7 @@ def rescale(attempt: Attempt, gpu_count: int) -> List[str]:
     return notices
 
 
-def words_for(spec: Json, values: Dict[str, str], meeting: Optional[Json] = None) -> List[str]:
+def words_for(spec: Spec, values: Dict[str, str], meeting: Optional[Json] = None) -> List[str]:
     words = _filled_command(spec, values, meeting)
     script_lines = "\n".join((spec.get("excerpts") or {}).values()) if spec["script"] else ""
     if spec.get("calls_srun") or re.search(r"\b(srun|scontrol)\b", script_lines):
@@ -119,7 +121,7 @@ def words_for(spec: Json, values: Dict[str, str], meeting: Optional[Json] = None
     return words
 
 
-def _filled_command(spec: Json, values: Dict[str, str], meeting: Optional[Json]) -> List[str]:
+def _filled_command(spec: Spec, values: Dict[str, str], meeting: Optional[Json]) -> List[str]:
     job = spec["job"]
     allocated = None if spec["gpus"] is None else int(values["gpus"])
     command = launchers.fitted(spec["command"], allocated, meeting["port"] if meeting else None)
@@ -155,6 +157,6 @@ def _multiply(name: str, text: str, factor: float) -> str:
         raise OffsiteError("{} cannot be scaled.".format(name), "its value is " + text, hint, "bad_scale") from None
 
 
-def names_for(spec: Json, number: int) -> Dict[str, str]:
+def names_for(spec: Spec, number: int) -> Dict[str, str]:
     own = {"name": spec["name"], "id": spec["id"], "attempt": str(number), "output": spec["output"]}
     return dict({name: fill_text(value, own) for name, value in spec["vars"].items()}, **own)

@@ -11,9 +11,10 @@ from typing import Callable, List, Optional, Set
 from offsite.agent.lifecycle import crashes, ending
 from offsite.agent.schedulers import scheduler_of
 from offsite.agent.schedulers.base import Allocation
-from offsite.shared import agent_log, files, host, processes
+from offsite.shared import agent_log, files, processes
 from offsite.shared.errors import OffsiteError, as_error, internal_error
-from offsite.shared.records.run_folder import Attempt, RunFolder, make_end
+from offsite.shared.records.endings import end_by_error, make_end
+from offsite.shared.records.run_folder import Attempt, RunFolder
 from offsite.shared.wire import Json
 
 from . import rank_group, supervisor, watchdog
@@ -21,11 +22,6 @@ from . import rank_group, supervisor, watchdog
 SAMPLE_SECONDS = 30.0
 PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
 FAULTS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
-
-
-def keeper_command(run_path: str, number: str, launch: str) -> List[str]:
-    """What a job script execs. The last three words are these arguments, so a script may compute them."""
-    return host.agent_command("offsite.agent.attempt.keeper", run_path, number, launch)
 
 
 def main(arguments: List[str]) -> int:
@@ -131,7 +127,7 @@ def _supervised(attempt: Attempt, allocation: Allocation, meeting: rank_group.Re
     try:
         ranks = meeting.start_ranks(attempt)
     except Exception as error:
-        return ending.failure(as_error(error))
+        return end_by_error(as_error(error))
     # Each sees the other's death as the end of a pipe.
     keeper_alive, keeper_holds = os.pipe()
     supervisor_alive, supervisor_holds = os.pipe()
@@ -143,7 +139,7 @@ def _supervised(attempt: Attempt, allocation: Allocation, meeting: rank_group.Re
             os.close(supervisor_alive)
             supervisor.supervise(attempt, allocation, meeting, keeper_alive, supervisor_holds)
         except Exception as error:
-            os.write(supervisor_holds, files.json_bytes(ending.failure(as_error(error))))
+            os.write(supervisor_holds, files.json_bytes(end_by_error(as_error(error))))
         finally:
             os._exit(0)
     os.close(keeper_alive)
@@ -166,5 +162,5 @@ def _supervised(attempt: Attempt, allocation: Allocation, meeting: rank_group.Re
         return dict(json.loads(last_words.decode()))
     if os.WIFSIGNALED(status) and os.WTERMSIG(status) in FAULTS:
         evidence = "The run's supervisor died of {}.".format(signal.Signals(os.WTERMSIG(status)).name)
-        return ending.failure(internal_error(evidence, agent_log.current()))
-    return make_end("lost", "supervisor_killed", "The run's supervisor was killed, so its processes were ended.")
+        return end_by_error(internal_error(evidence, agent_log.current()))
+    return make_end("supervisor_killed", "The run's supervisor was killed, so its processes were ended.")

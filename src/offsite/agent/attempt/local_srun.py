@@ -4,9 +4,8 @@ import hashlib
 import os
 from typing import Dict, List
 
-from offsite.agent.schedulers import PLAIN
 from offsite.shared import files, paths
-from offsite.shared.wire import Json
+from offsite.shared.schema import NO_SCHEDULER, Spec
 
 _SRUN = r"""#!/bin/sh
 # offsite's srun, for a machine without Slurm: it starts the step's tasks here.
@@ -81,11 +80,11 @@ exit 2
 """
 
 
-def is_under_slurm(spec: Json) -> bool:
-    return bool(spec["scheduler"] != PLAIN and "SLURM_JOB_ID" in os.environ)
+def is_under_slurm(spec: Spec) -> bool:
+    return bool(spec["scheduler"] != NO_SCHEDULER and "SLURM_JOB_ID" in os.environ)
 
 
-def with_srun(spec: Json, words: List[str]) -> List[str]:
+def with_srun(spec: Spec, words: List[str]) -> List[str]:
     """Only a batch script is kept from a real srun, which would queue a job of its own."""
     if is_under_slurm(spec):
         return words
@@ -94,7 +93,7 @@ def with_srun(spec: Json, words: List[str]) -> List[str]:
     return ["bash", "-c", 'OFFSITE_SCRIPT_PID=$$ PATH={} exec "$@"'.format(path), folder, *words]
 
 
-def shared_folder(spec: Json, texts: Dict[str, str]) -> str:
+def shared_folder(spec: Spec, texts: Dict[str, str]) -> str:
     """Has these files, also for a container. It is named by their content, so that the project's runs share it."""
     version = hashlib.sha256(files.json_bytes(sorted(texts.items()))).hexdigest()[:12]
     folder = os.path.join(paths.container_home(spec["scratch"], spec["project"]), ".batch", version)

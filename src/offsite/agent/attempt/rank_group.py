@@ -13,6 +13,7 @@ from offsite.agent.runs.spec import starts_own_tasks
 from offsite.agent.schedulers.base import Allocation
 from offsite.shared import files, host
 from offsite.shared.records.run_folder import FORMAT, Attempt, RunFolder
+from offsite.shared.schema import End, Spec
 from offsite.shared.wire import Json
 
 
@@ -25,7 +26,7 @@ class RankGroup:
     tick = 1.0  # the longest that the supervisor may sleep
 
     def __init__(self) -> None:
-        self.verdict: Optional[Json] = None  # an end that another rank imposes
+        self.verdict: Optional[End] = None  # an end that another rank imposes
         self.time_left: Optional[float] = None  # the grace, once rank 0 has said that the time is up
         self.has_started = False
         self.ready = False
@@ -58,13 +59,13 @@ class RankGroup:
     def time_is_up(self, grace: float) -> None:
         """Each rank whose command still runs is to end as timed out."""
 
-    def ends(self, end: Json) -> None:
+    def ends(self, end: End) -> None:
         """This rank's job has ended or is being ended."""
 
-    def may_part(self, end: Json) -> bool:
+    def may_part(self, end: End) -> bool:
         return True
 
-    def part(self, end: Json) -> Json:
+    def part(self, end: End) -> Json:
         """The end to record, now that this rank's processes are gone."""
         return end
 
@@ -72,7 +73,7 @@ class RankGroup:
 class Rendezvous:
     """Rank 0's listening socket. The keeper holds it, so that it stays the same from one attempt to the next."""
 
-    def __init__(self, spec: Json, allocation: Allocation) -> None:
+    def __init__(self, spec: Spec, allocation: Allocation) -> None:
         self.allocation = allocation
         self.size = 1 if starts_own_tasks(spec) and allocation.starts_ranks else spec["job"]["nodes"]
         self.listener: Optional[socket.socket] = None

@@ -17,7 +17,9 @@ import time
 from typing import Dict, List, Optional, Sequence
 
 from offsite.shared import files, host
-from offsite.shared.records.run_folder import Attempt, RunFolder, make_end
+from offsite.shared.records.endings import make_end
+from offsite.shared.records.run_folder import Attempt, RunFolder
+from offsite.shared.schema import End
 from offsite.shared.wire import Json
 
 from .rank_group import RankGroup, free_port
@@ -99,7 +101,7 @@ class _Rank(RankGroup):
         )
 
     def lose(self, message: str) -> None:
-        self.verdict = self.verdict or make_end("lost", "node_lost", message)
+        self.verdict = self.verdict or make_end("node_lost", message)
 
 
 class Leader(_Rank):
@@ -129,7 +131,7 @@ class Leader(_Rank):
         if missing and time.monotonic() > self.gather_by:
             problem = "Nodes {} never reached node 0 at {}. A firewall between the hosts is the usual cause."
             address = "{}:{}".format(host.hostname(), self.listener.getsockname()[1])
-            self.verdict = self.verdict or make_end("failed", "node_unreachable", problem.format(missing, address))
+            self.verdict = self.verdict or make_end("node_unreachable", problem.format(missing, address))
 
     def is_ready(self, checkpoint: Optional[str]) -> None:
         super().is_ready(checkpoint)
@@ -149,15 +151,15 @@ class Leader(_Rank):
     def time_is_up(self, grace: float) -> None:
         self._tell(time_left=grace)
 
-    def ends(self, end: Json) -> None:
+    def ends(self, end: End) -> None:
         if end["state"] != "succeeded":
             self.ending = end
             self._tell(end=end)
 
-    def may_part(self, end: Json) -> bool:
+    def may_part(self, end: End) -> bool:
         return all(peer.state == "gone" for peer in self.peers.values())
 
-    def part(self, end: Json) -> Json:
+    def part(self, end: End) -> Json:
         # A rank that has not come yet is waited for briefly, so that it need not time out to learn of the end.
         deadline = time.monotonic() + self.timeout
         while time.monotonic() < deadline and not (self.may_part(end) and len(self.peers) == self.size - 1):
@@ -168,7 +170,7 @@ class Leader(_Rank):
     def _waits_for_gpus(self, rank: int) -> bool:
         """Under a scheduler, whose ranks keep their records inside rank 0's."""
         records = RunFolder(self.attempt.file(os.path.join("ranks", str(rank))))
-        status = Attempt(records, self.attempt.number).status()
+        status = Attempt(records, self.attempt.number).progress()
         return bool(status.get("waits") and not status.get("state"))
 
     def _admit(self, readable: Sequence[int]) -> None:
@@ -247,11 +249,11 @@ class Follower(_Rank):
         self.has_started = True
         return dict(self.told["go"])
 
-    def ends(self, end: Json) -> None:
+    def ends(self, end: End) -> None:
         self._send_output(whole=False)
         self._say(end=end)
 
-    def part(self, end: Json) -> Json:
+    def part(self, end: End) -> Json:
         while self._send_output(whole=True):
             pass
         self._say(state="gone")

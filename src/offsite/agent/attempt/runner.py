@@ -13,13 +13,13 @@ import sys
 from typing import Dict, List, NoReturn, Optional
 
 from offsite.agent import environments
-from offsite.agent.lifecycle.ending import failure
 from offsite.agent.results.checkpoints import checkpoint_to_resume
 from offsite.agent.runs.spec import marker_of
 from offsite.agent.schedulers.base import Allocation
 from offsite.shared import files, processes
 from offsite.shared.commands.placeholders import fill_text
 from offsite.shared.errors import OffsiteError, as_error
+from offsite.shared.records.endings import end_by_error
 from offsite.shared.records.run_folder import Attempt, read_secrets
 
 from . import command
@@ -34,7 +34,7 @@ def become_job(
     try:
         _run(attempt, allocation, line, output, shares_work)
     except BaseException as error:
-        end = failure(as_error(error))
+        end = end_by_error(as_error(error))
         end["exit_code"] = {"command_not_found": 127, "not_executable": 126}.get(end["reason"])
         line.sendall(files.json_bytes({"failed": end}))
     finally:

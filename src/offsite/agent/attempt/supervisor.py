@@ -18,7 +18,9 @@ from offsite.agent.schedulers.batch.listing import end_by
 from offsite.shared import files, processes
 from offsite.shared.errors import as_error
 from offsite.shared.logs.lines import NameFinder, why_it_failed
-from offsite.shared.records.run_folder import Attempt, make_end, read_secrets
+from offsite.shared.records.endings import end_by_error, make_end
+from offsite.shared.records.run_folder import Attempt, read_secrets
+from offsite.shared.schema import End, JobKeys
 from offsite.shared.wire import Json
 
 from . import rank_group, runner
@@ -41,7 +43,7 @@ def supervise(
     try:
         end = _Watch(attempt, allocation, meeting, keeper_alive, to_keeper).run()
     except Exception as error:
-        end = ending.failure(as_error(error))
+        end = end_by_error(as_error(error))
     with contextlib.suppress(OSError):  # on a full disk the keeper still hears it
         files.replace_json(attempt.file("outcome.json"), end, sync=False)
     try:
@@ -62,14 +64,14 @@ class _Watch:
         to_keeper: int,
     ) -> None:
         self.attempt, self.allocation = attempt, allocation
-        self.job: Json = attempt.spec["job"]
+        self.job: JobKeys = attempt.spec["job"]
         self.keeper_alive: Optional[int] = keeper_alive
         self.to_keeper = to_keeper
         self.signals = _signal_pipe()
         self.log = os.open(attempt.log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
         files.write_new(attempt.file("reserve"), bytes(16384), sync=False)
         total = max(1, allocation.gpu_count) * self.job["nodes"]
-        attempt.update_status(state="preparing", supervisor=processes.identify(), gpu_total=total, message=None)
+        attempt.update_progress(state="preparing", supervisor=processes.identify(), gpu_total=total, message=None)
         self.gang = meeting.join(attempt, self.log)
         self.terminal: Optional[Terminal] = None
         if self.job["tmux"]:
@@ -83,7 +85,7 @@ class _Watch:
         self.heard = b""
         self.running = False
         self.exit_code: Optional[int] = None
-        self.end: Optional[Json] = None  # set once it is clear that the attempt ends, and why
+        self.end: Optional[End] = None  # set once it is clear that the attempt ends, and why
         self.asked: Set[int] = set()
         self.warned = False
         self.warned_by_scheduler = False
@@ -142,7 +144,7 @@ class _Watch:
             self._hear_runner()
         if self.keeper_alive in ready:
             self.keeper_alive = None
-            self._end_by(make_end("lost", "supervisor_killed", "The run's keeper was killed, so the job was ended."), 0)
+            self._end_by(make_end("supervisor_killed", "The run's keeper was killed, so the job was ended."), 0)
         if preemption in ready:
             self._hear_scheduler()
         self.gang.listen(ready)
@@ -176,7 +178,7 @@ class _Watch:
         self._follow_scheduler(was_continued=signal.SIGCONT in received)
         if files.exists_now(self.attempt.file("end.json")):
             # The attempt has been given up for lost, so the next may already be running.
-            self._end_by(make_end("lost", "given_up", "The attempt's end had already been recorded."), 0)
+            self._end_by(make_end("given_up", "The attempt's end had already been recorded."), 0)
             self.kill_at = time.monotonic()
         stop = self.attempt.stop_requested()
         if stop:
@@ -187,7 +189,7 @@ class _Watch:
         if received & {signal.SIGTERM, signal.SIGINT} and not self.end:
             self._end_by(scheduler_of(self.attempt.spec).explain_termination(self.attempt), grace_of(self.job))
         if self.terminal and self.terminal.abandoned:
-            self._end_by(make_end("stopped", "tmux_closed", "Its tmux session was closed."), grace_of(self.job))
+            self._end_by(make_end("tmux_closed", "Its tmux session was closed."), grace_of(self.job))
         if code is not None and not self.end:
             self._hear_scheduler()  # which may be why it exited, whatever its status
         if self.gang.time_left is not None and not self.time_is_up and self.limit_at == NEVER:
@@ -216,7 +218,7 @@ class _Watch:
         if self.end and self.end["state"] == "succeeded" and not self.gang.alone:
             self.kill_at = NEVER  # each of the other ranks judges its own command, and says if it was too late
         else:
-            self._end_by(make_end("timed_out", "time_limit", "The attempt reached its time limit."), left)
+            self._end_by(make_end("time_limit", "The attempt reached its time limit."), left)
 
     def _hear_scheduler(self) -> None:
         left = self.allocation.preemption()
@@ -265,7 +267,7 @@ class _Watch:
         self.ask_at, self.limit_at, self.kill_at = (at + seconds for at in (self.ask_at, self.limit_at, self.kill_at))
         self.news.update(deadline=self._deadline())
 
-    def _end_by(self, end: Json, grace: float) -> None:
+    def _end_by(self, end: End, grace: float) -> None:
         """The first cause stands, except that a success lasts only if the other ranks succeed too."""
         if self.end and (self.end["state"] != "succeeded" or end["state"] == "succeeded" or self.gang.alone):
             return
@@ -357,7 +359,7 @@ class _Watch:
             if name:
                 self.news["wandb_run_name"] = name
             if self.news:
-                self.attempt.update_status(**self.news)
+                self.attempt.update_progress(**self.news)
                 self.news = {}
 
 
@@ -379,10 +381,10 @@ def _is_srun(process: processes.Process) -> bool:
 
 def _own_end(attempt: Attempt, code: int, command_ran: bool) -> Json:
     if not command_ran:
-        return make_end("failed", "preparation_killed", "The job was killed while it was being prepared.")
+        return make_end("preparation_killed", "The job was killed while it was being prepared.")
     if code == 0:
-        return make_end("succeeded", "exited", "", 0)
+        return make_end("exited", "", 0)
     name = next((number.name for number in signal.Signals if number == code - 128), None)
     message = "The command exited with status {}{}.".format(code, " ({})".format(name) if name else "")
     cause = why_it_failed(attempt.log, code, read_secrets(attempt).values())
-    return make_end("failed", "exited", "{} {}".format(message, cause).strip(), code)
+    return make_end("exited", "{} {}".format(message, cause).strip(), code)

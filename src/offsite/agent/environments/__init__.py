@@ -6,7 +6,9 @@ import re
 from typing import Dict, List, NamedTuple, Optional, Sequence
 
 from offsite.shared import host, processes
+from offsite.shared.dependencies.tools import needs_uv
 from offsite.shared.records.run_folder import Attempt
+from offsite.shared.schema import Spec
 from offsite.shared.wire import Json
 
 KEYS = (
@@ -51,7 +53,7 @@ def put_first(env: Dict[str, str], name: str, *folders: str) -> None:
         env[name] = ":".join([*folders, *rest])
 
 
-def import_roots(spec: Json, own: List[str]) -> List[str]:
+def import_roots(spec: Spec, own: List[str]) -> List[str]:
     """Where the run's packages are. They go first, or an editable install would supply another copy of the code."""
     roots: List[str] = []
     named = [os.path.normpath(os.path.join(spec["work"], folder)) for folder in own]
@@ -71,23 +73,7 @@ def _is_installable(folder: str) -> bool:
     return os.path.exists(os.path.join(folder, "setup.py"))
 
 
-def text_of(command: object) -> str:
-    return " ".join(command) if isinstance(command, list) else str(command)
-
-
-def tool_in(command: object) -> str:
-    """The tool that a command such as `uv run` begins with, if it has projects of its own."""
-    found = re.match(r"\s*(uv|poetry|pixi) ", text_of(command))
-    return found.group(1) if found else ""
-
-
-def needs_uv(spec: Json) -> bool:
-    """For the command itself, whether or not anything is built."""
-    is_open = spec["target"]["kind"] != "local" and spec["job"]["requirements"] is not False
-    return is_open and tool_in(spec["command"]) == "uv"
-
-
-def _is_as_found(spec: Json) -> bool:
+def _is_as_found(spec: Spec) -> bool:
     job, command = spec["job"], spec["command"]
     if job["environments"] or job["numa_node"] is not None or any(job[key] for key in KEYS) or needs_uv(spec):
         return False
@@ -105,7 +91,7 @@ def prepare(context: Context, variables: Dict[str, str]) -> Environment:
 
 def enter(attempt: Attempt, words: Sequence[str], variables: Dict[str, str], terminal: bool) -> Command:
     """What to exec on the attempt's node to get into its environment, or its running container. Builds nothing."""
-    started = attempt.started() or {}
+    started = attempt.started()
     context = Context(attempt, dict(os.environ), started.get("gpu_ids"), started.get("gpu_uuids"))
     if _is_as_found(attempt.spec):
         return Environment(context).wrap(words, variables, terminal)

@@ -9,13 +9,13 @@ from shlex import quote
 from typing import Dict, List, NamedTuple, Type
 
 from offsite.shared import paths
+from offsite.shared.dependencies.digest import digest
 from offsite.shared.errors import OffsiteError
 from offsite.shared.tools import find_tool
 from offsite.shared.wire import Json
 
 from . import USES_CONDA, USES_MODULES
 from .builder import EnvironmentBuilder, Unavailable, write_program
-from .cache import digest
 
 CONDA_HOMES = [
     *("~/" + name for name in ("miniforge3", "mambaforge", "miniconda3", "anaconda3", "miniconda", "anaconda")),

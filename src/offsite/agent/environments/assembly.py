@@ -7,10 +7,12 @@ from typing import Dict, Iterator, List, Tuple
 from offsite.shared import files
 from offsite.shared.commands.placeholders import fill_shell, fill_text
 from offsite.shared.dependencies.project import project_of
+from offsite.shared.dependencies.tools import needs_uv
 from offsite.shared.records import run_folder
+from offsite.shared.schema import Spec
 from offsite.shared.wire import Json
 
-from . import KEYS, Context, hardware, import_roots, needs_uv
+from . import KEYS, Context, hardware, import_roots
 from .activation import activate, enter_existing, module_steps
 from .builder import EnvironmentBuilder, Order, Unavailable
 from .cache import cache_folder
@@ -19,7 +21,7 @@ from .installers.venvs import LATE_PATH
 SHELL_KEYS = ("activate", "setup", "prepare")
 
 
-def choices(spec: Json) -> List[Tuple[str, Json]]:
+def choices(spec: Spec) -> List[Tuple[str, Json]]:
     """Each of `environments`, laid over the job's own keys. A job that names an image has chosen already."""
     job, values = spec["job"], spec["vars"]
     tables = {} if job["image"] or job["dockerfile"] else job["environments"]
@@ -132,13 +134,13 @@ def prepare(context: Context, variables: Dict[str, str]) -> EnvironmentBuilder:
     facts = builder.facts
     parts = [facts["name"], "{image} under {tool}".format(**facts) if builder.container else None, facts["python"]]
     context.attempt.note("Environment: " + (", ".join(filter(None, parts)) or "no Python"))
-    context.attempt.update_status(environment=facts)
+    context.attempt.update_progress(environment=facts)
     return builder
 
 
 def revisit(context: Context, variables: Dict[str, str]) -> EnvironmentBuilder:
     """The choice that the attempt made, if it got that far."""
-    facts = context.attempt.status().get("environment")
+    facts = context.attempt.progress().get("environment")
     among = [choice for choice in choices(context.attempt.spec) if (facts or {}).get("name") in (None, choice[0])]
     return first_that_works(order_for(context, variables, may_build=False)._replace(running=facts), among)
 

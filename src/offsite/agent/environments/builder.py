@@ -10,13 +10,15 @@ import subprocess
 from typing import TYPE_CHECKING, Callable, Deque, Dict, List, NamedTuple, Optional, Sequence
 
 from offsite.shared import files
+from offsite.shared.dependencies.digest import digest
 from offsite.shared.dependencies.project import Project
 from offsite.shared.errors import OffsiteError
+from offsite.shared.schema import Spec
 from offsite.shared.tools import Reply, find_tool
 from offsite.shared.wire import Json
 
 from . import Command, Context, Environment, hardware, put_first
-from .cache import Entry, cache_folder, digest
+from .cache import Entry, cache_folder
 
 if TYPE_CHECKING:
     from .containers.container import Container
@@ -55,7 +57,7 @@ class NoIndex(OffsiteError):
 class Order(NamedTuple):
     """What is asked for. Before a launch there is no `context`."""
 
-    spec: Json
+    spec: Spec
     project: Project
     inherited: Dict[str, str]
     variables: Dict[str, str]

@@ -5,10 +5,11 @@ from typing import List, Optional
 
 from offsite.shared import files
 from offsite.shared.dependencies import indexes, manifests
+from offsite.shared.dependencies.tools import tool_in
 from offsite.shared.records.run_folder import Attempt
 from offsite.shared.wire import Json
 
-from . import KEYS, tool_in
+from . import KEYS
 from .builder import EnvironmentBuilder, NotBuilt, NoTool, require
 from .cache import Entry
 from .installers import own_code, venvs
@@ -90,7 +91,7 @@ class Build:
         if not context or context.attempt.number == 1 or not isinstance(self.installer, Pip):
             return None
         last = Attempt(context.attempt.run, context.attempt.number - 1)
-        folder = (last.status().get("environment") or {}).get("built")
+        folder = (last.progress().get("environment") or {}).get("built")
         if not folder or any(last.spec[field] != builder.spec[field] for field in ("snapshot", "place", "vars")):
             return None
         name = os.path.basename(os.path.dirname(folder))

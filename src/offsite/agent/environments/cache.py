@@ -7,24 +7,19 @@ KIND-KEY/users/       links to the attempts that used it
 """
 
 import contextlib
-import json
 import os
 import re
 import time
 from typing import Callable, Dict, Iterator, List, Optional, Tuple
 
 from offsite.shared import files, host, processes
+from offsite.shared.dependencies.digest import digest
 from offsite.shared.tools import run_tool
-from offsite.shared.tree.entries import hash_text
 from offsite.shared.wire import Json
 
 HEARTBEAT_SECONDS = 5
 STALE_SECONDS = 120  # NFS may hide a heartbeat for a minute
 UNUSED_DAYS = 30
-
-
-def digest(*inputs: object) -> str:
-    return hash_text(json.dumps(inputs, sort_keys=True), 12)
 
 
 def cache_folder(scratch: str) -> str:

@@ -6,6 +6,7 @@ import shutil
 from typing import Dict, List
 
 from offsite.shared import files
+from offsite.shared.dependencies.digest import digest
 from offsite.shared.records.run_folder import Attempt
 from offsite.shared.tree.disk import Folder
 from offsite.shared.tree.entries import FILES, FOLDER, LINK, Entry, Tree, hash_file, holds, scan, status_of
@@ -15,7 +16,6 @@ from offsite.shared.wire import Json
 
 from .builder import EnvironmentBuilder
 from .building import run_lines
-from .cache import digest
 
 LINKED_FROM_BYTES = 8 * 2**20
 KEPT_DAYS = 3  # each edit of the code makes another

@@ -6,6 +6,7 @@ from typing import Dict, List, Optional
 
 from offsite.shared import host
 from offsite.shared.errors import OffsiteError
+from offsite.shared.schema import Gpus, JobKeys
 from offsite.shared.tools import abandon_tool, await_tool, run_tool, start_tool
 from offsite.shared.wire import Json
 
@@ -95,7 +96,7 @@ def judge(gpu: Json, busy_percent: float) -> None:
     gpu["free"] = gpu["why"] is None
 
 
-def suitable(gpus: List[Json], kind: Optional[str], job: Json) -> List[Json]:
+def suitable(gpus: List[Gpus], kind: Optional[str], job: JobKeys) -> List[Json]:
     """Those that could ever serve the request, best first."""
     mask = os.environ.get("CUDA_VISIBLE_DEVICES")
     # A card sold as 24 GB reports a little less.

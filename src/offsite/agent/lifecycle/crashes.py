@@ -6,6 +6,7 @@ from typing import Optional, Sequence
 
 from offsite.shared import agent_log, processes
 from offsite.shared.errors import OffsiteError, as_error, internal_error
+from offsite.shared.records.endings import end_by_error
 from offsite.shared.records.run_folder import Attempt, RunFolder, read_secrets
 from offsite.shared.wire import Json
 
@@ -17,9 +18,7 @@ def record(error: BaseException, arguments: Sequence[str] = ()) -> None:
 
 def explain(attempt: Attempt) -> Optional[Json]:
     """The end of an attempt that is gone, if the log has a crash of a process that was in charge of it."""
-    from .ending import failure
-
-    owner = (attempt.started() or {}).get("keeper") or (attempt.submission() or {}).get("owner")
+    owner = attempt.started().get("keeper") or (attempt.submission() or {}).get("owner")
     signs = [" {}\n".format(_arguments(attempt))]
     signs += [" " + _name(owner)] if owner else []
     log = agent_log.location(attempt.spec["root"])
@@ -30,7 +29,7 @@ def explain(attempt: Attempt) -> Optional[Json]:
         return None
     for head, lines in re.findall(r"^== .*: crash of( .*\n)((?:(?!== ).*\n)*)", text, re.MULTILINE):
         if any(sign in head for sign in signs):
-            return failure(internal_error(lines[max(0, lines.rfind('  File "')) :][:2000], log))
+            return end_by_error(internal_error(lines[max(0, lines.rfind('  File "')) :][:2000], log))
     return None
 
 
@@ -46,11 +45,11 @@ def end_attempt(attempt: Attempt, error: Exception) -> None:
     else:
         # Not under this process's name: a dispatcher lives on, and has other runs.
         agent_log.record(error, "crash of " + _arguments(attempt))
-    end = dict(ending.failure(as_error(error)), next=False)
+    end = dict(end_by_error(as_error(error)), next=False)
     with agent_log.logged("ending an attempt after an error"):
-        while (attempt.end() or {}).get("next") and not scheduler_of(attempt.spec).queues_attempts:
+        while attempt.is_followed() and not scheduler_of(attempt.spec).queues_attempts:
             attempt = attempt.follow_on()
-        is_ours = (attempt.started() or {}).get("keeper") == processes.identify()
+        is_ours = attempt.started().get("keeper") == processes.identify()
         if not is_ours and not attempt.withdraw():
             return  # another keeper runs it
         if attempt.spec.get("leader_folder"):  # rank 0 would take it for a lost node

@@ -11,31 +11,28 @@ from offsite.agent.runs.spec import marker_of
 from offsite.agent.schedulers import scheduler_of
 from offsite.shared import files, processes
 from offsite.shared.errors import OffsiteError, as_error
-from offsite.shared.records.run_folder import Attempt, make_end, read_secrets
+from offsite.shared.records.endings import ending_of, make_end
+from offsite.shared.records.run_folder import Attempt, read_secrets
+from offsite.shared.schema import End
 from offsite.shared.wire import Json
 
 from . import run_status
 
-# Ends that are neither the job's doing nor the user's, after which a scheduler's next job carries on.
-INTERRUPTIONS = ("preempted", "node_lost", "node_failure")
 REMOVAL_SECONDS = 5.0  # well within the time that a client waits for an answer
 
 
-def failure(error: OffsiteError) -> Json:
-    return dict(make_end("failed", error.code, str(error)), evidence=error.evidence, hint=error.hint)
-
-
-def with_verdict(attempt: Attempt, end: Json) -> Json:
+def with_verdict(attempt: Attempt, end: End) -> Json:
     """Adds `next`: whether another attempt follows."""
     spec = attempt.spec
     if "next" in end:
         return end
-    interrupted = end["reason"] in INTERRUPTIONS and scheduler_of(spec).queues_attempts
+    retried_by = ending_of(end["reason"]).retried_by
+    is_retried = "host" in retried_by or ("scheduler" in retried_by and scheduler_of(spec).queues_attempts)
     has_more = attempt.number < spec["last_attempt"]
     blamed = blame_checkpoint(attempt, end)
     if blamed:
         return blamed
-    if not has_more or not (interrupted or end["state"] == "timed_out"):
+    if not has_more or not is_retried:
         return dict(end, next=False)
     why = end["state"] == "timed_out" and why_not_resumable(attempt)
     if why:
@@ -43,10 +40,10 @@ def with_verdict(attempt: Attempt, end: Json) -> Json:
     return dict(end, next=True)
 
 
-def outcome(attempt: Attempt, fallback: Json) -> Json:
+def outcome(attempt: Attempt, fallback: End) -> Json:
     """What the supervisor saw, if it lived to write it down."""
     stop = attempt.stop_requested()
-    written = files.read_cache(attempt.file("outcome.json"))
+    written = attempt.outcome()
     end = with_verdict(attempt, written or (fallback if "next" in fallback else stop or fallback))
     return dict(stop, exit_code=end["exit_code"], next=False) if stop and end["next"] else end
 
@@ -69,13 +66,13 @@ def _remove_containers(attempt: Attempt) -> None:
         attempt.note("A container may be left: {}".format(as_error(error)))
 
 
-def conclude_vanished(attempt: Attempt, explanation: Optional[Json]) -> Optional[Json]:
+def conclude_vanished(attempt: Attempt, explanation: Optional[End]) -> Optional[Json]:
     """For an attempt that is proven gone and has no end. None while someone else is copying its results."""
     if not attempt.withdraw():
-        keeper = (attempt.started() or {}).get("keeper") or {}
+        keeper = attempt.started().get("keeper") or {}
         if processes.is_alive(keeper) is not None:
             clear_node(attempt, own_descendants=False)
-    fallback = explanation or make_end("lost", "node_lost", "The job ended without leaving a record.")
+    fallback = explanation or make_end("node_lost", "The job ended without leaving a record.")
     files.remove(attempt.file("reserve"))
     if not _has_results_to_save(attempt) and not _has_code_to_remove(attempt):
         return conclude(attempt, fallback)
@@ -86,7 +83,7 @@ def conclude_vanished(attempt: Attempt, explanation: Optional[Json]) -> Optional
         return conclude(attempt, fallback) if is_ours else attempt.end()
 
 
-def conclude(attempt: Attempt, fallback: Json, cancel_rest: bool = True) -> Json:
+def conclude(attempt: Attempt, fallback: End, cancel_rest: bool = True) -> Json:
     """Safe to call twice, and from two hosts: the first end to be written stands."""
     end = attempt.end()
     if end:
@@ -112,11 +109,11 @@ def conclude(attempt: Attempt, fallback: Json, cancel_rest: bool = True) -> Json
 def _has_results_to_save(attempt: Attempt) -> bool:
     spec = attempt.spec
     is_wanted = spec["rank"] == 0 and bool(spec["fixed_output"] or spec["archive"])
-    return is_wanted and not (attempt.started() or {}).get("withdrawn")
+    return is_wanted and not attempt.started().get("withdrawn")
 
 
 def _has_code_to_remove(attempt: Attempt) -> bool:
-    return bool(attempt.spec["snapshot"]) and "keeper" in (attempt.started() or {})
+    return bool(attempt.spec["snapshot"]) and "keeper" in attempt.started()
 
 
 def _remove_code(attempt: Attempt) -> None:
@@ -130,7 +127,7 @@ def _remove_code(attempt: Attempt) -> None:
         attempt.note("A copy of the code is left in {}: {}".format(attempt.spec["work"], as_error(error)))
 
 
-def _save_results(attempt: Attempt, end: Json) -> Json:
+def _save_results(attempt: Attempt, end: End) -> Json:
     spec = attempt.spec
     try:
         if spec["fixed_output"]:

@@ -8,7 +8,8 @@ from offsite.agent.schedulers import scheduler_of
 from offsite.agent.schedulers.base import JobObservation
 from offsite.shared import files, processes
 from offsite.shared.errors import OffsiteError, as_error
-from offsite.shared.records.run_folder import FORMAT, Attempt, RunFolder, make_end
+from offsite.shared.records.endings import make_end
+from offsite.shared.records.run_folder import FORMAT, Attempt, RunFolder
 from offsite.shared.wire import Json
 
 
@@ -40,7 +41,7 @@ def observe(runs: Sequence[RunFolder]) -> List[Json]:
 
 def status_of(attempt: Attempt, observation: Optional[JobObservation] = None) -> Json:
     spec, run = attempt.spec, attempt.run
-    started, status, end = attempt.started() or {}, attempt.status(), attempt.end()
+    started, status, end = attempt.started(), attempt.progress(), attempt.end()
     if end and end["next"]:
         return status_of(run.latest())
     observation = observation or JobObservation(True)
@@ -98,11 +99,11 @@ def _settled(attempt: Attempt, observation: JobObservation) -> Json:
             from .ending import conclude_vanished
 
             if observation.job_id and not attempt.end():
-                attempt.update_status(job_id=observation.job_id)
+                attempt.update_progress(job_id=observation.job_id)
             conclude_vanished(attempt, crashes.explain(attempt) or observation.end)
             return status_of(attempt.run.latest())
     except OSError as error:
-        end = files.read_cache(attempt.file("outcome.json")) or observation.end or make_end("lost", "lost")
+        end = attempt.outcome() or observation.end or make_end("lost")
         message = "{} Its end could not be recorded: {}".format(end["message"] or "", error).strip()
         return dict(status_of(attempt), state=end["state"], reason=end["reason"], message=message, ended=True)
     except OffsiteError:
@@ -155,5 +156,5 @@ def _state_before(attempt: Attempt) -> Optional[str]:
 
 
 def _earlier_wandb_name(attempt: Attempt) -> Optional[str]:
-    earlier = (Attempt(attempt.run, number).status() for number in range(attempt.number - 1, 0, -1))
+    earlier = (Attempt(attempt.run, number).progress() for number in range(attempt.number - 1, 0, -1))
     return next(filter(None, (status.get("wandb_run_name") for status in earlier)), None)

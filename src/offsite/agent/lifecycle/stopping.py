@@ -10,6 +10,7 @@ from offsite.agent.schedulers import scheduler_of
 from offsite.shared import processes
 from offsite.shared.errors import OffsiteError, UnreachableError
 from offsite.shared.records.run_folder import Attempt, RunFolder
+from offsite.shared.schema import End
 from offsite.shared.wire import Json
 
 from . import ending, run_status
@@ -18,7 +19,7 @@ from . import ending, run_status
 MARGIN_SECONDS = 20.0
 
 
-def stop_runs(runs: Sequence[RunFolder], end: Optional[Json] = None) -> List[Json]:
+def stop_runs(runs: Sequence[RunFolder], end: Optional[End] = None) -> List[Json]:
     """Returns their views. `end` is the `make_end` to record, if it is not the user who asks."""
     live = [attempt for attempt in (run.latest() for run in runs) if not attempt.end()]
     for attempt in live:
@@ -75,7 +76,7 @@ def _await_keepers(attempts: List[Attempt]) -> None:
     """A keeper outlives the end that it records by a moment, and a waiting one holds a place in the queue."""
     deadline = time.monotonic() + 2
     for attempt in attempts:
-        owner = (attempt.started() or {}).get("keeper")
+        owner = attempt.started().get("keeper")
         if not owner and "/" not in attempt.run.name:
             owner = (attempt.submission() or {}).get("owner")
         while isinstance(owner, dict) and processes.is_alive(owner) and time.monotonic() < deadline:

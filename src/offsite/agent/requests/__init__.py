@@ -1,1 +1,1 @@
-"""What a client may ask of the agent: the request `module.function` calls `function(session, **args)`."""
+"""What a client may ask of the agent: each function that is marked with `@request`."""

@@ -2,7 +2,7 @@
 
 import os
 import time
-from typing import List, Set
+from typing import Any, List, Set
 
 from offsite.agent import environments
 from offsite.agent.lifecycle import ending, run_status
@@ -10,39 +10,45 @@ from offsite.agent.lifecycle.stopping import stop_runs
 from offsite.shared import files, host, paths
 from offsite.shared.errors import UsageError
 from offsite.shared.records import run_folder
-from offsite.shared.records.run_folder import Attempt, RunFolder, make_end
+from offsite.shared.records.endings import make_end
+from offsite.shared.records.run_folder import Attempt, RunFolder
+from offsite.shared.schema import RunRef
 from offsite.shared.sizes import format_size
 from offsite.shared.wire import Json
 
-from .server import Session
+from .server import Session, request
 
 # Anything younger may belong to a launch that is still under way.
 LEFTOVER_SECONDS = 3600
 
 
-def stop(session: Session, refs: List[Json]) -> List[Json]:
+@request
+def stop(session: Session[Any], *, refs: List[RunRef]) -> List[Json]:
     return stop_runs([run_folder.locate(session.root, ref) for ref in refs])
 
 
-def write_off(session: Session, refs: List[Json]) -> List[Json]:
+@request
+def write_off(session: Session[Any], *, refs: List[RunRef]) -> List[Json]:
     """On the user's word, for runs whose processes cannot be checked. Any that does live will see the stop request."""
     runs = [run_folder.locate(session.root, ref) for ref in refs]
     for attempt in (run.latest() for run in runs):
         attempt.request_stop()
-        ending.conclude_vanished(attempt, dict(make_end("lost", "written_off", "Given up on request."), next=False))
+        ending.conclude_vanished(attempt, dict(make_end("written_off", "Given up on request."), next=False))
     return run_status.observe(runs)
 
 
-def withdraw(session: Session, ref: Json) -> bool:
+@request
+def withdraw(session: Session[Any], *, ref: RunRef) -> bool:
     """Ends a run that has never started, so that it may start elsewhere. False if it is too late."""
     attempt = run_folder.locate(session.root, ref).latest()
     if attempt.number != 1 or attempt.end() or not attempt.withdraw():
         return False
-    ending.conclude(attempt, make_end("stopped", "relocated", "Taken out of this queue to start on another host."))
+    ending.conclude(attempt, make_end("relocated", "Taken out of this queue to start on another host."))
     return True
 
 
-def remove(session: Session, refs: List[Json], only_relocated: bool = False) -> None:
+@request
+def remove(session: Session[Any], *, refs: List[RunRef], only_relocated: bool = False) -> None:
     """Deletes records and work folders. An in-place folder, a fixed output and an archive are the user's own."""
     for ref in refs:
         run = run_folder.locate(session.root, ref)
@@ -60,7 +66,8 @@ def remove(session: Session, refs: List[Json], only_relocated: bool = False) -> 
         run_folder.discard(run.path)
 
 
-def clean(session: Session, project: str, scratch: str, dry_run: bool) -> List[str]:
+@request
+def clean(session: Session[Any], *, project: str, scratch: str, dry_run: bool) -> List[str]:
     """Collects what no run needs, and returns a line for each thing. Results are never among them."""
     from offsite.shared.tree import data, snapshots
 
@@ -123,11 +130,7 @@ def _unused_agents(root: str) -> List[str]:
     for project in files.list_folder(os.path.join(root, "projects")):
         for parent in (run_folder.runs_folder(root, project), run_folder.ranks_folder(root, project)):
             for run in run_folder.folders_in(parent):
-                if (
-                    not run.numbers()
-                    or not os.path.exists(run.top().file("end.json"))
-                    or (run.top().end() or {})["next"]
-                ):
+                if not run.numbers() or not os.path.exists(run.top().file("end.json")) or run.top().is_followed():
                     used.update(os.path.dirname(spec.get("agent", "")) for spec in _specs(run)[-1:])
     cached = (os.path.join(root, "agent", name) for name in files.list_folder(os.path.join(root, "agent")))
     return [path for path in cached if path not in used and _is_old(path)]

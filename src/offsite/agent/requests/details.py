@@ -1,21 +1,22 @@
 """What `show` and `top` read of a run, beyond its view. Only the ends of files are read."""
 
-from typing import List, Optional
+from typing import Any, List, Optional
 
 from offsite.shared import files
 from offsite.shared.logs.lines import read_end
 from offsite.shared.records import run_folder
 from offsite.shared.records.run_folder import Attempt
+from offsite.shared.schema import RunRef
 from offsite.shared.tools import find_tool
-from offsite.shared.wire import Json
 
-from .server import Session
+from .server import Session, request
 
 NOTES_BYTES = 2**13
 SAMPLES_BYTES = 2**16  # about a day of readings
 
 
-def read(session: Session, ref: Json, log_bytes: int) -> None:
+@request
+def read(session: Session[Any], *, ref: RunRef, log_bytes: int) -> None:
     """Streams one item, whose blob is the last `log_bytes` of the log."""
     run = run_folder.locate(session.root, ref)
     attempt = run.latest()
@@ -27,7 +28,7 @@ def read(session: Session, ref: Json, log_bytes: int) -> None:
         "spec": attempt.spec,
         "end": attempt.end(),
         "notes": read_end(attempt.notes, NOTES_BYTES).decode("utf-8", "replace"),
-        "environment": attempt.status().get("environment"),
+        "environment": attempt.progress().get("environment"),
         "samples": _samples(attempt),
         "earlier": [dict(each.end() or {}, attempt=each.number) for each in earlier[-10:] if each.end()],
         "log_file": spoke.log,

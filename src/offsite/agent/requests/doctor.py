@@ -7,17 +7,19 @@ import platform
 import re
 import sys
 from collections import Counter
-from typing import Callable, Dict, Iterator, List, Optional, Tuple
+from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple
 
 from offsite.agent.schedulers import choose_scheduler, scheduler_named
 from offsite.agent.schedulers.detection import cluster_here, is_in_a_job, refusal
 from offsite.shared import files, host, paths
 from offsite.shared.errors import OffsiteError, as_error
+from offsite.shared.findings import fault_from, finding
+from offsite.shared.schema import JobKeys, Spec, TargetKeys
 from offsite.shared.sizes import format_size
 from offsite.shared.tools import find_tool, run_tool
 from offsite.shared.wire import Json
 
-from .server import Session
+from .server import Session, request
 
 MIB, GIB = 2**20, 2**30
 LEAST_BYTES, LITTLE_BYTES = 100 * MIB, 2 * GIB
@@ -27,15 +29,8 @@ _QUOTA_ROW = re.compile(r"^\s*(/\S*)\s+(\d+)\*?\s+(\d+)\s+(\d+)\s+\S+\s+(\d+)\*?
 _LOGIND_FOLDERS = ("/usr/lib/systemd", "/usr/local/lib/systemd", "/run/systemd", "/etc/systemd")
 
 
-def finding(check: str, status: str, detail: str, cure: Optional[str] = None) -> Json:
-    return {"check": check, "status": status, "detail": detail, "cure": None if status == "ok" else cure}
-
-
-def fault_from(check: str, error: OffsiteError) -> Json:
-    return finding(check, "fault", "\n".join(filter(None, [error.fact, error.evidence])), error.hint)
-
-
-def examine(session: Session, target: Json, job: Json, needs_container: bool) -> None:
+@request
+def examine(session: Session[Any], *, target: TargetKeys, job: JobKeys, needs_container: bool) -> None:
     """Streams findings. A check that fails does not keep the others from running."""
     name = choose_scheduler(target)
     is_cluster = scheduler_named(name, target).queues_attempts
@@ -67,7 +62,7 @@ def _python() -> Iterator[Json]:
         yield finding("bash", "fault", "bash is not on the PATH.", "Install it: string commands and set-up need it.")
 
 
-def _cluster(name: str, target: Json) -> Iterator[Json]:
+def _cluster(name: str, target: TargetKeys) -> Iterator[Json]:
     survey = scheduler_named(name, target).survey()
     partitions = survey.get("partitions") or []
     if survey["error"]:
@@ -80,7 +75,7 @@ def _cluster(name: str, target: Json) -> Iterator[Json]:
     yield finding("gpus", "ok" if counts else "warning", ", ".join(counts) or "The scheduler lists no GPUs.", cure)
 
 
-def _gpus(name: str, target: Json) -> Iterator[Json]:
+def _gpus(name: str, target: TargetKeys) -> Iterator[Json]:
     cluster = None if target["configured"] or is_in_a_job() else cluster_here(target["timeout"])
     if cluster and not cluster.kind:
         yield fault_from("scheduler", refusal(cluster, target["kind"] == "local"))
@@ -102,7 +97,7 @@ def _gpus(name: str, target: Json) -> Iterator[Json]:
         yield finding("gpus", status, "GPU {index} is skipped: {fault}".format(**gpu), cure)
 
 
-def _containers(spec: Json, needed: bool, is_cluster: bool) -> Iterator[Json]:
+def _containers(spec: Spec, needed: bool, is_cluster: bool) -> Iterator[Json]:
     from offsite.agent.environments.builder import EnvironmentBuilder, Order
     from offsite.agent.environments.containers.engines import choose_engine
 

@@ -1,21 +1,23 @@
 """What is done for an environment before the launch, while a network and the client are within reach."""
 
 import os
-from typing import Dict, List, Optional
+from typing import Any, Dict, List, Optional
 
-from offsite.agent.environments import assembly, needs_uv
+from offsite.agent.environments import assembly
 from offsite.agent.environments.builder import NoIndex, NotBuilt, Order, Unavailable
 from offsite.agent.runs.spec import with_paths
 from offsite.agent.schedulers import scheduler_of
 from offsite.shared.commands.placeholders import fill_text
 from offsite.shared.dependencies.project import project_of
+from offsite.shared.dependencies.tools import needs_uv
 from offsite.shared.errors import OffsiteError, encode_error
 from offsite.shared.wire import Json
 
-from .server import Session
+from .server import Session, request
 
 
-def look_ahead(session: Session, draft: Json, secrets: Dict[str, str], wheels_sent: bool) -> Optional[Json]:
+@request
+def look_ahead(session: Session[Any], *, draft: Json, secrets: Dict[str, str], wheels_sent: bool) -> Optional[Json]:
     """Builds on a login node, since compute nodes may have no network. A plain host builds in the run.
 
     Streams notes. Returns the `wheels` that the client should send, and whether it then `builds`; the `error` that the

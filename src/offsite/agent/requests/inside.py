@@ -6,7 +6,7 @@ import os
 import re
 import stat
 import subprocess
-from typing import Deque, Dict, Optional
+from typing import Any, Deque, Dict, Optional
 
 from offsite.agent.access.exec_server import GREETING, LEAVE_SECONDS
 from offsite.agent.access.live_job import has_ended, is_ending
@@ -15,16 +15,18 @@ from offsite.shared import host
 from offsite.shared.errors import OffsiteError, decode_error
 from offsite.shared.records import run_folder
 from offsite.shared.relay import in_background
+from offsite.shared.schema import RunRef
 from offsite.shared.wire import FrameWriter, Json, read_frame
 
-from .server import ClientGone, Session
+from .server import ClientGone, Session, request
 
 CHUNK = 2**20
 # srun would take these for its options, or for facts about the job that it joins.
 _STEERS_SRUN = re.compile(r"SRUN_|SLURM_(?!CONF|CLUSTERS$|JWT$)")
 
 
-def visit(session: Session, ref: Optional[Json], node: int, orders: Json) -> Optional[int]:
+@request
+def visit(session: Session[Any], *, ref: Optional[RunRef], node: int, orders: Json) -> Optional[int]:
     """Starts a visit (see agent/inside.py) on the run's node, and passes frames both ways. Takes the whole channel."""
     session.require_installed()
     words, job = host.agent_command("offsite.agent.access.exec_server"), None
@@ -64,7 +66,7 @@ def visit(session: Session, ref: Optional[Json], node: int, orders: Json) -> Opt
         _dismiss(process)
 
 
-def _pass_on(session: Session, process: "subprocess.Popen[bytes]", orders: Json) -> None:
+def _pass_on(session: Session[Any], process: "subprocess.Popen[bytes]", orders: Json) -> None:
     assert process.stdin
     writer = FrameWriter(process.stdin)
     with contextlib.suppress(ClientGone, OSError), process.stdin:
@@ -82,7 +84,8 @@ def _dismiss(process: "subprocess.Popen[bytes]") -> None:
         process.terminate()
 
 
-def events(session: Session, ref: Json, have: Dict[str, int]) -> None:
+@request
+def events(session: Session[Any], *, ref: RunRef, have: Dict[str, int]) -> None:
     """Streams what the run's TensorBoard files hold beyond the sizes in `have`: [path, offset] and the bytes."""
     from offsite.agent.results.listing import results_or_archive
 

@@ -3,7 +3,7 @@
 import errno
 import os
 import time
-from typing import Dict, List, Optional, Tuple
+from typing import Any, Dict, List, Optional, Tuple
 
 from offsite.agent.lifecycle import run_status
 from offsite.agent.runs.spec import with_paths
@@ -11,20 +11,30 @@ from offsite.agent.schedulers import choose_scheduler, scheduler_named, schedule
 from offsite.shared import files, host, paths, processes
 from offsite.shared.errors import OffsiteError, UsageError, as_error, encode_error
 from offsite.shared.records import run_folder
-from offsite.shared.records.run_folder import FORMAT, Attempt, RunFolder
+from offsite.shared.records.defaults import load_spec
+from offsite.shared.records.run_folder import FORMAT, Attempt, RunFolder, spec_format
 from offsite.shared.records.work_folder import copy_top
+from offsite.shared.schema import Gpus, JobKeys, LaunchFields, RunRef, Spec, TargetKeys
 from offsite.shared.tree.snapshots import has_snapshot, known_snapshots
 from offsite.shared.wire import Json
 
-from .server import Session
+from .server import Session, request
 from .status import runs_called
 
 START_PATIENCE = 3.0
 SYNC_EACH_UP_TO = 4
 
 
+@request
 def probe(
-    session: Session, project: str, name: str, job: Json, target: Json, gpus: Optional[Json], compare: bool
+    session: Session[Any],
+    *,
+    project: str,
+    name: str,
+    job: JobKeys,
+    target: TargetKeys,
+    gpus: Optional[Gpus],
+    compare: bool,
 ) -> Json:
     """All that a launch needs to know of a host, in one round trip."""
     session.answer_soon()
@@ -50,14 +60,22 @@ def probe(
         return dict(answer, error=encode_error(as_error(error)))
 
 
-def render(session: Session, common: Json, runs: List[Json]) -> Json:
+@request
+def render(session: Session[Any], *, common: LaunchFields, runs: List[Json]) -> Json:
     """What `start` would do."""
     specs = [_complete(session, dict(common, **run), None, run.get("after", 0) + 1) for run in runs]
     return {"script": scheduler_of(common).render(specs), "work": specs[0]["work"]}
 
 
+@request
 def start(
-    session: Session, common: Json, runs: List[Json], secrets: Dict[str, str], may_queue: bool, fresh: bool
+    session: Session[Any],
+    *,
+    common: LaunchFields,
+    runs: List[Json],
+    secrets: Dict[str, str],
+    may_queue: bool,
+    fresh: bool,
 ) -> Json:
     """Records and submits a launch, or leaves nothing of it.
 
@@ -92,13 +110,14 @@ def start(
     return {
         "views": [run_status.status_of(attempt) for attempt in made],
         "notices": notices,
-        "leader": (made[0].started() or {}).get("leader"),
+        "leader": (made[0].started()).get("leader"),
         "folder": made[0].run.path,
         "work": made[0].spec["work"],
     }
 
 
-def set_aside(session: Session, refs: List[Json], suffix: str) -> None:
+@request
+def set_aside(session: Session[Any], *, refs: List[RunRef], suffix: str) -> None:
     """Frees the names of ended runs, which live on as NAME~SUFFIX."""
     for ref in refs:
         run = run_folder.locate(session.root, ref)
@@ -107,12 +126,12 @@ def set_aside(session: Session, refs: List[Json], suffix: str) -> None:
         _rename_aside(session, ref["project"], run, suffix)
 
 
-def _rename_aside(session: Session, project: str, run: RunFolder, suffix: str) -> None:
+def _rename_aside(session: Session[Any], project: str, run: RunFolder, suffix: str) -> None:
     name, slash, trial = run.name.partition("/")
     os.rename(run.path, run_folder.run_named(session.root, project, name + "~" + suffix + slash + trial).path)
 
 
-def _plan(session: Session, draft: Json, fresh: bool) -> Tuple[RunFolder, Json]:
+def _plan(session: Session[Any], draft: Json, fresh: bool) -> Tuple[RunFolder, Json]:
     after, supersedes = draft.pop("after"), draft.pop("supersedes", False)
     if draft["rank"]:
         run = run_folder.rank_of(session.root, draft["project"], draft["id"], draft["rank"])
@@ -142,11 +161,11 @@ def _plan(session: Session, draft: Json, fresh: bool) -> Tuple[RunFolder, Json]:
     return run, _complete(session, draft, latest.spec, run.top().number + 1)
 
 
-def _complete(session: Session, draft: Json, earlier: Optional[Json], number: int) -> Json:
+def _complete(session: Session[Any], draft: Json, earlier: Optional[Spec], number: int) -> Json:
     now = time.time()
-    return dict(
+    spec = dict(
         with_paths(draft, session.root, earlier),
-        format=FORMAT,
+        format=spec_format(draft["scheduler"]),
         created=now,
         run_created=earlier["run_created"] if earlier else now,
         first_attempt=number,
@@ -154,9 +173,10 @@ def _complete(session: Session, draft: Json, earlier: Optional[Json], number: in
         launcher=processes.identify(),
         agent=host.agent_folder(),
     )
+    return load_spec(spec)
 
 
-def _sharing_work(spec: Json, work: str) -> Json:
+def _sharing_work(spec: Spec, work: str) -> Json:
     """A rank that sees rank 0's records works in rank 0's folder, if it sees that too."""
     if not os.path.isdir(work):
         return spec
@@ -168,7 +188,7 @@ def _sharing_work(spec: Json, work: str) -> Json:
     return dict(spec, gang=dict(spec["gang"], shares_work=True), **moved)
 
 
-def _check_host(spec: Json) -> None:
+def _check_host(spec: Spec) -> None:
     # This request does not wait for the upload before it, which may have failed.
     if spec["snapshot"] and not has_snapshot(spec["store"], spec["snapshot"]):
         hint = "Launch again, or resume with --sync to send today's code."
@@ -183,7 +203,7 @@ def _check_host(spec: Json) -> None:
         files.make_private_folder(spec["work"])  # by which the other ranks tell whether they share the disk
 
 
-def _record(run: RunFolder, spec: Json, secrets: Dict[str, str], sync: bool) -> Attempt:
+def _record(run: RunFolder, spec: Spec, secrets: Dict[str, str], sync: bool) -> Attempt:
     number = spec["first_attempt"]
     if os.path.isdir(run.path) and (number > 1 or spec["rank"]):
         if not run.take_slot(number, "spec.json", spec):
@@ -247,7 +267,7 @@ def _await_start(attempt: Attempt) -> None:
     deadline = time.monotonic() + START_PATIENCE
     alone = attempt.spec["job"]["nodes"] == 1
     while not attempt.end():
-        status = attempt.status()
+        status = attempt.progress()
         if status.get("state") == "running" or (status.get("state") and not alone):
             return
         if (status.get("waits") and not status.get("state")) or time.monotonic() > deadline + (0 if alone else 30):

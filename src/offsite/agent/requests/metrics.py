@@ -4,21 +4,22 @@ import math
 import os
 import re
 import time
-from typing import Iterator, List, Optional
+from typing import Any, Iterator, List, Optional
 
 from offsite.shared.errors import OffsiteError
 from offsite.shared.logs.lines import COLOUR
 from offsite.shared.records import run_folder
-from offsite.shared.wire import Json
+from offsite.shared.schema import RunRef
 
-from .server import Session
+from .server import Session, request
 
 SCAN_BYTES = 64 * 2**20  # of a longer log, only the end is read
 _PIECE_BYTES = 2**20
 _NUMBER = rb"([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|[-+]?(?i:nan|inf(?:inity)?)\b)"
 
 
-def series(session: Session, refs: List[Json], metric: Optional[str] = None, points: int = 100) -> None:
+@request
+def series(session: Session[Any], *, refs: List[RunRef], metric: Optional[str] = None, points: int = 100) -> None:
     """Streams one item for each run that is still there. `metric` defaults to the run's own.
 
     `values` holds at most `points` evenly spaced readings over all attempts, and ends with the latest. A reading
@@ -93,7 +94,7 @@ def _whole_lines(path: str) -> Iterator[bytes]:
 
 
 def _seconds(attempt: run_folder.Attempt) -> float:
-    started, end = attempt.status().get("running_at"), attempt.end()
+    started, end = attempt.progress().get("running_at"), attempt.end()
     if not started:
         return 0.0
     return max(0.0, float(((end["at"] or started) if end else time.time()) - started))

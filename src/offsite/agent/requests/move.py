@@ -7,7 +7,7 @@ A run's moves are numbered. The destination gathers the history in a draft that 
 import contextlib
 import itertools
 import os
-from typing import List, Optional
+from typing import Any, List, Optional
 
 from offsite.agent.lifecycle import fixed_output
 from offsite.agent.results.listing import output_is_apart, results_or_archive, split_by_home
@@ -16,6 +16,7 @@ from offsite.shared import files, paths
 from offsite.shared.errors import BusyError, UsageError
 from offsite.shared.records import run_folder
 from offsite.shared.records.run_folder import Attempt, RunFolder
+from offsite.shared.schema import Spec
 from offsite.shared.tree import layout
 from offsite.shared.tree import snapshots as code
 from offsite.shared.tree.entries import Entry, holds, scan, status_of
@@ -23,7 +24,7 @@ from offsite.shared.tree.receiver import Receiver
 from offsite.shared.tree.source import Source, source_of
 from offsite.shared.wire import Json
 
-from .server import Session
+from .server import Session, request
 from .tree import await_files, offer
 
 ARRIVAL = "arrival.json"
@@ -50,7 +51,8 @@ def _mark_of(folder: str) -> Optional[List[int]]:
 # At the source.
 
 
-def describe(session: Session, run: Json) -> Json:
+@request
+def describe(session: Session[Any], *, run: Json) -> Json:
     folder = run_folder.locate(session.root, run)
     attempt = _last_attempt(folder)
     spec = attempt.spec
@@ -69,7 +71,8 @@ def describe(session: Session, run: Json) -> Json:
     }
 
 
-def read_code(session: Session, store: str, snapshot: str) -> None:
+@request
+def read_code(session: Session[Any], *, store: str, snapshot: str) -> None:
     """Streamed to it: paths. Answers with their contents, end to end."""
     wanted = [path for batch, _ in session.items() for path in batch]
     with contextlib.closing(code.Contents(store, snapshot)) as contents:
@@ -77,14 +80,16 @@ def read_code(session: Session, store: str, snapshot: str) -> None:
             session.send(None, data)
 
 
-def list_results(session: Session, run: Json, part: int) -> Json:
+@request
+def list_results(session: Session[Any], *, run: Json, part: int) -> Json:
     """Part 0 belongs in the work folder, and part 1 in the output folder."""
     folder = run_folder.locate(session.root, run)
     source = results_or_archive(_last_attempt(folder).spec, folder.path, everything=True)
     return offer(session, split_by_home(source, _last_attempt(folder).spec)[part])
 
 
-def list_history(session: Session, run: Json, attempt: int, with_layout: bool) -> Json:
+@request
+def list_history(session: Session[Any], *, run: Json, attempt: int, with_layout: bool) -> Json:
     folder = run_folder.locate(session.root, run)
 
     def leave_out(path: str, location: str, entry: Entry) -> bool:
@@ -99,7 +104,8 @@ def list_history(session: Session, run: Json, attempt: int, with_layout: bool) -
     return offer(session, Source(entries, lambda path: os.path.join(folder.path, path), problems))
 
 
-def depart(session: Session, run: Json, attempt: int, place: Json) -> None:
+@request
+def depart(session: Session[Any], *, run: Json, attempt: int, place: Json) -> None:
     """The point of no return: from here on only the destination can continue."""
     folder = run_folder.locate(session.root, run)
     record = {"format": run_folder.FORMAT, "place": place}
@@ -109,7 +115,8 @@ def depart(session: Session, run: Json, attempt: int, place: Json) -> None:
     files.remove(folder.summary)
 
 
-def confirm(session: Session, run: Json, attempt: int) -> None:
+@request
+def confirm(session: Session[Any], *, run: Json, attempt: int) -> None:
     """Keeps a run that is later removed at its destination from being sent there again."""
     slot = Attempt(run_folder.locate(session.root, run), attempt + 1)
     if slot.moved():
@@ -119,11 +126,11 @@ def confirm(session: Session, run: Json, attempt: int) -> None:
 # At the destination.
 
 
-def _draft(session: Session, run: Json, move: int) -> str:
+def _draft(session: Session[Any], run: Json, move: int) -> str:
     return os.path.join(run_folder.runs_folder(session.root, run["project"]), ".arriving-{}-{}".format(run["id"], move))
 
 
-def _own_folder(session: Session, run: Json) -> RunFolder:
+def _own_folder(session: Session[Any], run: Json) -> RunFolder:
     folder = run_folder.run_named(session.root, run["project"], run["name"])
     if (folder.identity() or run)["id"] != run["id"]:
         fact = "Another run named {} is on {}.".format(run["name"], session.host)
@@ -131,7 +138,8 @@ def _own_folder(session: Session, run: Json) -> RunFolder:
     return folder
 
 
-def prepare(session: Session, run: Json, spec: Json, move: int, work_mark: Optional[List[int]]) -> Json:
+@request
+def prepare(session: Session[Any], *, run: Json, spec: Spec, move: int, work_mark: Optional[List[int]]) -> Json:
     """`spec` is the last attempt's, with this place and target. Answers with it as it would be here."""
     folder = _own_folder(session, run)
     shared = bool(folder.identity()) and not folder.top().moved() and _arrivals(folder) < move
@@ -155,7 +163,8 @@ def prepare(session: Session, run: Json, spec: Json, move: int, work_mark: Optio
     }
 
 
-def lay_out(session: Session, run: Json, spec: Json, draft: str, shared_records: bool) -> List[str]:
+@request
+def lay_out(session: Session[Any], *, run: Json, spec: Spec, draft: str, shared_records: bool) -> List[str]:
     """Answers with its notices."""
     if not shared_records and not layout.laid_out(draft).code:
         layout.record(draft, layout.laid_out(_own_folder(session, run).path))
@@ -184,53 +193,62 @@ class _Arriving(Receiver):
         return super().place(path, entry, staged)
 
 
-def plan_files(session: Session, folder: str, draft: str) -> str:
+@request
+def plan_files(session: Session[Any], *, folder: str, draft: str) -> str:
     return await_files(session, _Arriving(folder, draft, None))
 
 
-def plan_outputs(session: Session, spec: Json, draft: str, left_at: float) -> str:
+@request
+def plan_outputs(session: Session[Any], *, spec: Spec, draft: str, left_at: float) -> str:
     is_shared = spec["fixed_output"] or output_is_apart(spec)
     return await_files(session, _Arriving(os.path.realpath(spec["output"]), draft, left_at if is_shared else None))
 
 
-def rank_folders(session: Session, spec: Json) -> Json:
+@request
+def rank_folders(session: Session[Any], *, spec: Spec) -> Json:
     """`spec` is rank 0's, with this host's place and rank."""
     spec = with_paths(spec, session.root, None)
     files.make_private_folder(os.path.dirname(spec["work"]))
     return dict(spec, known=code.known_snapshots(spec["store"]))
 
 
-def _left_by(spec: Json, attempt: int, rank: int) -> str:
+def _left_by(spec: Spec, attempt: int, rank: int) -> str:
     return os.path.join(spec["work"], layout.EARLIER_NODES.format(attempt), str(rank))
 
 
-def list_left_by(session: Session, spec: Json, attempt: int, rank: int, part: int) -> Json:
+@request
+def list_left_by(session: Session[Any], *, spec: Spec, attempt: int, rank: int, part: int) -> Json:
     """What a move has brought along from a further rank, in the parts of `list_results`."""
     folder = _left_by(spec, attempt, rank)
     return offer(session, split_by_home(source_of(folder) if os.path.isdir(folder) else Source({}, str), spec)[part])
 
 
-def drop_left_by(session: Session, spec: Json, attempt: int, rank: int) -> None:
+@request
+def drop_left_by(session: Session[Any], *, spec: Spec, attempt: int, rank: int) -> None:
     files.remove_tree(_left_by(spec, attempt, rank))
     with contextlib.suppress(OSError):
         os.rmdir(os.path.dirname(_left_by(spec, attempt, rank)))
 
 
-def plan_rank_files(session: Session, folder: str) -> str:
+@request
+def plan_rank_files(session: Session[Any], *, folder: str) -> str:
     return await_files(session, Receiver(folder))
 
 
-def seal(session: Session, draft: str, spec: Json, attempt: int, move: int) -> None:
+@request
+def seal(session: Session[Any], *, draft: str, spec: Spec, attempt: int, move: int) -> None:
     """The last attempt gets this host's paths, so that the run can be read and resumed here."""
     files.replace_json(Attempt(RunFolder(draft), attempt).file("spec.json"), spec)
     files.replace_json(os.path.join(draft, ARRIVAL), {"move": move, "attempt": attempt})
 
 
-def abandon(session: Session, draft: str) -> None:
+@request
+def abandon(session: Session[Any], *, draft: str) -> None:
     files.remove_tree(draft)
 
 
-def arrive(session: Session, run: Json, attempt: int, move: int) -> bool:
+@request
+def arrive(session: Session[Any], *, run: Json, attempt: int, move: int) -> bool:
     """False if nothing is ready. Can be repeated, also by two clients at once."""
     folder, draft = _own_folder(session, run), _draft(session, run, move)
     been_here = folder.identity()

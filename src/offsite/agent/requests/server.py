@@ -10,11 +10,21 @@ import signal
 import sys
 import threading
 import time
-from typing import IO, Any, Iterator, List, Tuple
+from typing import IO, TYPE_CHECKING, Any, Callable, Generic, Iterator, List, Tuple, TypeVar, cast
 
 from offsite.shared import agent_log
 from offsite.shared.errors import OffsiteError, as_error, encode_error
-from offsite.shared.wire import Frame, FrameWriter, Json, read_frame
+from offsite.shared.wire import Frame, FrameWriter, Json, Reply, Request, read_frame
+
+if TYPE_CHECKING:
+    from typing import Concatenate, ParamSpec
+
+    import typing_extensions
+
+    Arguments = ParamSpec("Arguments")
+    Item = typing_extensions.TypeVar("Item", default=None)
+else:
+    Item = TypeVar("Item")
 
 HEARTBEAT_SECONDS = 1.0
 
@@ -23,8 +33,11 @@ class ClientGone(Exception):
     pass
 
 
-class Session:
-    """`root` holds the records, expanded. `host` is the name by which the client knows this machine."""
+class Session(Generic[Item]):
+    """`root` holds the records, expanded. `host` is the name by which the client knows this machine.
+
+    A request that streams items ahead of its reply declares their type, as in `Session[RunStatus]`.
+    """
 
     def __init__(self, source: IO[bytes], sink: IO[bytes], early: List[Frame], hello: Json) -> None:
         self.root: str = hello["root"]
@@ -45,7 +58,7 @@ class Session:
         if self._cache_error:
             raise OSError(*self._cache_error)
 
-    def send(self, item: Any, blob: bytes = b"") -> None:
+    def send(self, item: Item, blob: bytes = b"") -> None:
         """Streams one item ahead of the reply."""
         self._write({"item": item}, blob)
 
@@ -75,7 +88,7 @@ class Session:
             self._beat_until = float("inf")
             try:
                 agent_log.hide((message["args"].get("secrets") or {}).values())
-                reply = {"ok": _operation(message["op"])(self, **message["args"])}
+                reply = {"ok": _handler(message["op"])(self, **message["args"])}
             except ClientGone:
                 raise
             except Exception as error:
@@ -110,10 +123,17 @@ class Session:
             raise ClientGone from None
 
 
-def _operation(name: str) -> Any:
-    module, function = name.split(".")
-    module = "offsite.backends.google.agent.requests" if module == "cloud" else "." + module
-    return getattr(importlib.import_module(module, __package__), function)
+def request(
+    handler: "Callable[Concatenate[Session[Item], Arguments], Reply]",
+) -> "Callable[Arguments, Request[Reply, Item]]":
+    """Gives a handler the type that it has for the client, so that mypy checks each request against its handler."""
+    return cast(Any, handler)  # type: ignore[no-any-return]
+
+
+def _handler(name: str) -> Any:
+    """A module's name is its whole name, or that of one beside this."""
+    module, _, function = name.rpartition(".")
+    return getattr(importlib.import_module(module if "." in module else "." + module, __package__), function)
 
 
 def main(source: IO[bytes], early: List[Frame], hello: Json) -> None:

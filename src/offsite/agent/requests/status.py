@@ -2,16 +2,17 @@
 
 import os
 import time
-from typing import List, Optional
+from typing import Any, List, Optional
 
 from offsite.agent.lifecycle import run_status
 from offsite.agent.schedulers import choose_scheduler, scheduler_named, scheduler_of
 from offsite.shared import files
 from offsite.shared.records import run_folder
 from offsite.shared.records.run_folder import Attempt, RunFolder
+from offsite.shared.schema import RunRef, TargetKeys
 from offsite.shared.wire import Json
 
-from .server import Session
+from .server import Session, request
 
 CHUNK = 2**20
 LOOK_SECONDS = 0.03
@@ -19,16 +20,19 @@ LOOK_SECONDS = 0.03
 OBSERVE_SECONDS = {False: 1.0, True: 15.0}
 
 
-def hello(session: Session) -> None:
+@request
+def hello(session: Session[Any]) -> None:
     return None
 
 
-def survey(session: Session, target: Json) -> Json:
+@request
+def survey(session: Session[Any], *, target: TargetKeys) -> Json:
     session.answer_soon()
     return scheduler_named(choose_scheduler(target), target).survey()
 
 
-def listing(session: Session, project: str, recent: Optional[int]) -> None:
+@request
+def listing(session: Session[Any], *, project: str, recent: Optional[int]) -> None:
     """Streams every live run, and the `recent` last to end, or all. A sweep counts once."""
     session.answer_soon()
     runs = run_folder.folders_in(run_folder.runs_folder(session.root, project))
@@ -40,7 +44,8 @@ def listing(session: Session, project: str, recent: Optional[int]) -> None:
     _send_views(session, runs)
 
 
-def named(session: Session, project: str, name: str) -> None:
+@request
+def named(session: Session[Any], *, project: str, name: str) -> None:
     """Streams the run of that name, or the trials of that sweep."""
     session.answer_soon()
     _send_views(session, runs_called(session.root, project, name))
@@ -54,26 +59,36 @@ def runs_called(root: str, project: str, name: str) -> List[RunFolder]:
     return [RunFolder(os.path.join(parent, n)) for n in sorted(files.list_folder(parent)) if n.startswith(prefix)]
 
 
-def spec(session: Session, ref: Json) -> Json:
+@request
+def spec(session: Session[Any], *, ref: RunRef) -> Json:
     return run_folder.locate(session.root, ref).latest().spec
 
 
-def trial_fields(session: Session, refs: List[Json]) -> None:
+@request
+def trial_fields(session: Session[Any], *, refs: List[RunRef]) -> None:
     """Streams what sets each trial apart from the others."""
     for ref in refs:
-        own = spec(session, ref)
+        own = run_folder.locate(session.root, ref).latest().spec
         session.send({field: own.get(field) for field in ("label", "settings", "words", "config_text")})
 
 
-def watch(session: Session, refs: List[Json], patience: Optional[float] = None) -> None:
+@request
+def watch(session: Session[Any], *, refs: List[RunRef], patience: Optional[float] = None) -> None:
     """Streams the view of each run when it changes, until all have ended or `patience` seconds have passed."""
     watcher = _Watcher(session, [run_folder.locate(session.root, ref) for ref in refs], patience)
     while watcher.report():
         session.pause(0.1 + len(watcher.live) / 1000)
 
 
+@request
 def follow(
-    session: Session, ref: Json, position: Json, last: Optional[int], live: bool, patience: Optional[float] = None
+    session: Session[Any],
+    *,
+    ref: RunRef,
+    position: Json,
+    last: Optional[int],
+    live: bool,
+    patience: Optional[float] = None,
 ) -> None:
     """Streams output from `position` (`attempt`, and an offset for `notes` and `log`) to the end of attempt `last`.
 
@@ -99,7 +114,8 @@ def follow(
             return
 
 
-def tail(session: Session, ref: Json, attempt: int, lines: int) -> int:
+@request
+def tail(session: Session[Any], *, ref: RunRef, attempt: int, lines: int) -> int:
     """The offset at which the last lines of a log begin, found without reading the rest."""
     try:
         with open(Attempt(run_folder.locate(session.root, ref), attempt).log, "rb") as log:
@@ -115,7 +131,7 @@ def tail(session: Session, ref: Json, attempt: int, lines: int) -> int:
 
 
 class _Watcher:
-    def __init__(self, session: Session, runs: List[RunFolder], patience: Optional[float]) -> None:
+    def __init__(self, session: Session[Any], runs: List[RunFolder], patience: Optional[float]) -> None:
         self.session = session
         self.live = runs
         self.deadline = None if patience is None else time.monotonic() + patience
@@ -150,11 +166,11 @@ class _Watcher:
 def _stamp(run: RunFolder) -> List[object]:
     """Changes when the records have news that a scheduler need not be asked about."""
     attempt = run.top()
-    status = attempt.status()
+    status = attempt.progress()
     return [attempt.number, bool(attempt.started()), status.get("state"), status.get("wandb_run_name"), attempt.end()]
 
 
-def _send_output(session: Session, attempt: Attempt, position: Json) -> bool:
+def _send_output(session: Session[Any], attempt: Attempt, position: Json) -> bool:
     sent = False
     for stream in ("notes", "log"):
         if not files.exists_now(attempt.file(stream)):  # also for its size
@@ -172,7 +188,7 @@ def _send_output(session: Session, attempt: Attempt, position: Json) -> bool:
     return sent
 
 
-def _send_views(session: Session, runs: List[RunFolder]) -> None:
+def _send_views(session: Session[Any], runs: List[RunFolder]) -> None:
     found = run_status.observe(runs)
     for start in range(0, len(found), 2000):
         session.send({"views": found[start : start + 2000]})

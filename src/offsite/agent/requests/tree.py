@@ -14,18 +14,19 @@ from offsite.shared.tree.receiver import Receiver
 from offsite.shared.tree.source import Source, Walk, read_wants, source_of, want_packets
 from offsite.shared.wire import Json
 
-from .server import Session
+from .server import Session, request
 
 LIVE_QUIET_SECONDS = 1.0
 _pending: Dict[str, Any] = {}
 
 
-def _send(session: Session, packets: Iterable[Packet]) -> None:
+def _send(session: Session[Any], packets: Iterable[Packet]) -> None:
     for item, blob in packets:
         session.send(item, blob)
 
 
-def add_snapshot(session: Session, store: str, snapshot: str, base: Optional[str], gone: List[str]) -> None:
+@request
+def add_snapshot(session: Session[Any], *, store: str, snapshot: str, base: Optional[str], gone: List[str]) -> None:
     """Streamed to it: the entries that differ from the base, then the contents that the base lacks."""
     items = session.items()
     changes: entries.Tree = {}
@@ -38,18 +39,19 @@ def add_snapshot(session: Session, store: str, snapshot: str, base: Optional[str
         changes.update(entries.read_tree([(rows, first)]))
 
 
-def snapshot_entries(session: Session, store: str, snapshot: str) -> None:
+@request
+def snapshot_entries(session: Session[Any], *, store: str, snapshot: str) -> None:
     _send(session, entries.listing_packets(code.load(store, snapshot).entries.items()))
 
 
-def offer(session: Session, source: Source, **facts: Any) -> Json:
+def offer(session: Session[Any], source: Source, **facts: Any) -> Json:
     _pending["source"] = source
     _send(session, entries.listing_packets(source.listing()))
     return dict(facts, problems=dict(itertools.islice(source.problems.items(), 1000)))
 
 
 def _offer_latest(
-    session: Session, source: Source, pattern: str, live: bool, attempt: Optional[run_folder.Attempt], **facts: Any
+    session: Session[Any], source: Source, pattern: str, live: bool, attempt: Optional[run_folder.Attempt], **facts: Any
 ) -> Json:
     from offsite.agent.results.latest import latest_match
 
@@ -58,7 +60,8 @@ def _offer_latest(
     return offer(session, source, **facts, **found)
 
 
-def list_results(session: Session, run: Json, latest: Optional[str] = None, everything: bool = False) -> Json:
+@request
+def list_results(session: Session[Any], *, run: Json, latest: Optional[str] = None, everything: bool = False) -> Json:
     from offsite.agent.results.listing import results_or_archive
 
     folder = run_folder.locate(session.root, run)
@@ -75,7 +78,8 @@ def list_results(session: Session, run: Json, latest: Optional[str] = None, ever
     return offer(session, source, ended=ended)
 
 
-def list_path(session: Session, path: str, latest: Optional[str] = None) -> Json:
+@request
+def list_path(session: Session[Any], *, path: str, latest: Optional[str] = None) -> Json:
     location = paths.expand(path)
     if os.path.isdir(location) and not latest:
         return offer(session, Walk(location, follow=True), location=location, is_folder=True)
@@ -85,27 +89,31 @@ def list_path(session: Session, path: str, latest: Optional[str] = None) -> Json
     return offer(session, source, location=location, is_folder=os.path.isdir(location))
 
 
-def read(session: Session) -> None:
+@request
+def read(session: Session[Any]) -> None:
     """Streamed to it: what is wanted of the last listing."""
     _send(session, _pending.pop("source").read(list(read_wants(session.items()))))
 
 
-def await_files(session: Session, receiver: Receiver) -> str:
+def await_files(session: Session[Any], receiver: Receiver) -> str:
     """Streamed to it: a listing. Answers with what it wants of that."""
     _pending["receiver"] = receiver
     _send(session, want_packets(receiver.plan(entries.read_listing(session.items()))))
     return receiver.folder.location
 
 
-def plan_push(session: Session, folder: str) -> str:
+@request
+def plan_push(session: Session[Any], *, folder: str) -> str:
     return await_files(session, Receiver(paths.expand(folder), durable=False))
 
 
-def is_folder(session: Session, path: str) -> bool:
+@request
+def is_folder(session: Session[Any], *, path: str) -> bool:
     return os.path.isdir(paths.expand(path))
 
 
-def find_data(session: Session, store: str, versions: Dict[str, str]) -> Json:
+@request
+def find_data(session: Session[Any], *, store: str, versions: Dict[str, str]) -> Json:
     """For each path, the folder of that version and whether it is ready."""
     from offsite.shared.tree.data import is_ready, version_folder
 
@@ -113,25 +121,29 @@ def find_data(session: Session, store: str, versions: Dict[str, str]) -> Json:
     return {path: [folder, is_ready(folder)] for path, folder in folders.items()}
 
 
-def has_data(session: Session, folder: str) -> bool:
+@request
+def has_data(session: Session[Any], *, folder: str) -> bool:
     from offsite.shared.tree.data import is_ready
 
     return is_ready(folder)
 
 
-def list_data(session: Session, folder: str) -> Json:
+@request
+def list_data(session: Session[Any], *, folder: str) -> Json:
     from offsite.shared.tree.data import as_sent
 
     return offer(session, as_sent(folder))
 
 
-def plan_data(session: Session, folder: str) -> str:
+@request
+def plan_data(session: Session[Any], *, folder: str) -> str:
     from offsite.shared.tree.data import VersionReceiver
 
     return await_files(session, VersionReceiver(folder))
 
 
-def receive(session: Session) -> List[Any]:
+@request
+def receive(session: Session[Any]) -> List[Any]:
     """Streamed to it: the files that the last plan wanted."""
     outcome = _pending.pop("receiver").receive(session.items())
     return [outcome.files, outcome.bytes, dict(itertools.islice(outcome.problems.items(), 1000))]

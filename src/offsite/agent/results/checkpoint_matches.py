@@ -6,13 +6,13 @@ import re
 import string
 from typing import Dict, List, NamedTuple
 
-from offsite.agent.attempt.command import names_for
+from offsite.agent.runs.spec import names_for
 from offsite.shared.commands.placeholders import fill_text
 from offsite.shared.paths import is_inside
+from offsite.shared.schema import Spec
 from offsite.shared.tree.entries import Tree
 from offsite.shared.tree.layout import EARLIER_NODES, SET_ASIDE, laid_out
 from offsite.shared.tree.newest import Saved, innermost, newest_first, saved_at
-from offsite.shared.wire import Json
 
 # What is set aside, what other nodes have left, and a trial's settings.
 _OFFSITES_OWN = r"(?:^|/)(?:{}|{}|offsite-trial\.json)(?:/|$)".format(SET_ASIDE, EARLIER_NODES.format(r"\d+"))
@@ -25,7 +25,7 @@ class Matches(NamedTuple):
     sent_match: bool  # whether code or data matches too
 
 
-def own_matches(spec: Json, number: int, state_folder: str) -> Matches:
+def own_matches(spec: Spec, number: int, state_folder: str) -> Matches:
     pattern = _pattern(spec, number)
     locations = glob.glob(os.path.join(glob.escape(spec["cwd"]), pattern), recursive=True)
     if not locations:
@@ -43,7 +43,7 @@ def own_matches(spec: Json, number: int, state_folder: str) -> Matches:
     return Matches(newest_first(own), sent_match)
 
 
-def _pattern(spec: Json, number: int) -> str:
+def _pattern(spec: Spec, number: int) -> str:
     names = {name: glob.escape(value) for name, value in names_for(spec, number).items()}
     variables = dict(os.environ, OFFSITE_OUTPUT_DIR=names["output"], OFFSITE_RUN=names["name"])
     variables.update((name, fill_text(value, names)) for name, value in spec["job"]["env"].items())
@@ -53,7 +53,7 @@ def _pattern(spec: Json, number: int) -> str:
 class _Sent:
     """The files that travelled as code or as data, and are still as they came."""
 
-    def __init__(self, spec: Json, state_folder: str) -> None:
+    def __init__(self, spec: Spec, state_folder: str) -> None:
         self._work = os.path.realpath(spec["work"])
         self._laid = None if spec["in_place"] else laid_out(state_folder)
         self._versions: Dict[str, Tree] = {}

@@ -16,6 +16,7 @@ from offsite.shared.logs.lines import last_error_line
 from offsite.shared.paths import is_inside
 from offsite.shared.records import run_folder
 from offsite.shared.records.run_folder import Attempt
+from offsite.shared.schema import End, Spec
 from offsite.shared.tree.layout import Work
 from offsite.shared.tree.newest import Saved, first_whole
 from offsite.shared.tree.truncation import is_truncated
@@ -81,7 +82,7 @@ def why_not_resumable(attempt: Attempt) -> Optional[str]:
     return fact + ", so another attempt would start over and overwrite the work."
 
 
-def blame_checkpoint(attempt: Attempt, end: Json) -> Optional[Json]:
+def blame_checkpoint(attempt: Attempt, end: End) -> Optional[Json]:
     """The end, with `next`, of a job that failed because its checkpoint was cut off. None for the job's own failure."""
     spec, record = attempt.spec, files.read_cache(attempt.file(RECORD)) or {}
     if (end["state"], end["reason"]) != ("failed", "exited") or not record.get("untried"):
@@ -125,7 +126,7 @@ def _is_to_blame(given: Saved, earlier: Optional[Saved], error: str) -> bool:
     return is_named and is_unreadable
 
 
-def newest_checkpoint(spec: Json, number: int) -> Optional[str]:
+def newest_checkpoint(spec: Spec, number: int) -> Optional[str]:
     """Whole or not: it may be the one that a live job is writing."""
     state_folder = run_folder.run_named(spec["root"], spec["project"], spec["name"]).path
     ordered = own_matches(spec, number, state_folder).ordered if spec["job"]["checkpoint"] else []
@@ -164,7 +165,7 @@ def choose(attempt: Attempt) -> Choice:
 
 def _last_that_ran(attempt: Attempt, latest: int) -> Optional[Attempt]:
     history = (Attempt(attempt.run, number) for number in range(latest, 0, -1))
-    return next((each for each in history if each.status().get("running_at")), None)
+    return next((each for each in history if each.progress().get("running_at")), None)
 
 
 def _stamp(saved: Saved) -> List[int]:
@@ -177,7 +178,7 @@ def _still_cut(record: Json, ordered: List[Saved]) -> Dict[str, str]:
     return {each.path: cut[each.path][1] for each in ordered if each.path in cut and cut[each.path][0] == _stamp(each)}
 
 
-def _is_told_the_path(spec: Json) -> bool:
+def _is_told_the_path(spec: Spec) -> bool:
     job = spec["job"]
     texts = [spec["command"], job["resume_args"], job["env"]]
     return "checkpoint" in PLACEHOLDER.findall(json.dumps(texts))

@@ -13,13 +13,13 @@ from offsite.shared.files import remove_tree
 from offsite.shared.paths import is_inside
 from offsite.shared.records.run_folder import Attempt
 from offsite.shared.records.work_folder import copy_top
+from offsite.shared.schema import Spec
 from offsite.shared.tree.by_products import OWN_PACKAGES, is_by_product
 from offsite.shared.tree.disk import Folder
 from offsite.shared.tree.entries import FILES, FOLDER, LINK, PROGRAM, Entry, holds, parents, scan
 from offsite.shared.tree.layout import Laid, is_data_link, laid_out, record
 from offsite.shared.tree.repository import remove_repository
 from offsite.shared.tree.snapshots import has_snapshot
-from offsite.shared.wire import Json
 
 from .listing import has_vanished, output_is_apart
 
@@ -34,7 +34,7 @@ def remove_code(attempt: Attempt, dry_run: bool = False) -> int:
         return 0
     work = Folder(spec["work"])
     # Without an outcome the node may have lost power, and with it files that were not yet on its disk.
-    was_cut = "keeper" in (attempt.started() or {}) and not os.path.exists(attempt.file("outcome.json"))
+    was_cut = "keeper" in attempt.started() and not os.path.exists(attempt.file("outcome.json"))
     times = _unchanged(laid, work, was_cut)
     others = _other_files(spec, laid, times)
     links = [location for location, entry in others.items() if entry.kind == LINK]
@@ -72,7 +72,7 @@ def _unchanged(laid: Laid, work: Folder, or_empty: bool) -> Dict[str, int]:
     return times
 
 
-def _other_files(spec: Json, laid: Laid, unchanged: Dict[str, int]) -> Dict[str, Entry]:
+def _other_files(spec: Spec, laid: Laid, unchanged: Dict[str, int]) -> Dict[str, Entry]:
     """The links that the job has made, by location, and one file if it has made or changed any."""
 
     def leave_out(path: str, location: str, entry: Entry) -> bool:
@@ -103,7 +103,7 @@ def _not_linked_to(times: Dict[str, int], work: Folder, links: List[str]) -> Dic
     return {path: mtime for path, mtime in times.items() if not (targets and is_reached(path))}
 
 
-def _remove_folders(spec: Json, work: Folder, paths: Iterable[str]) -> None:
+def _remove_folders(spec: Spec, work: Folder, paths: Iterable[str]) -> None:
     """Those above the paths that are empty now, but for bytecode. Patterns such as `../*.pt` count from `cwd`."""
     kept = (spec["work"], spec["output"], spec["cwd"])
     folders: Set[str] = {"", *(folder for path in paths for folder in parents(path))}

@@ -8,11 +8,11 @@ from typing import Callable, Dict, List
 
 from offsite.shared.paths import is_inside
 from offsite.shared.records.work_folder import copy_top
+from offsite.shared.schema import Spec
 from offsite.shared.tree.by_products import is_by_product
 from offsite.shared.tree.entries import FILES, FOLDER, Entry, scan
 from offsite.shared.tree.layout import DATA_FOLDER, Laid
 from offsite.shared.tree.source import LEADS_OUT
-from offsite.shared.wire import Json
 
 MOST_LOOKS = 5000  # a link may lead to a data set of millions of files
 MOST_NAMED = 20
@@ -51,7 +51,7 @@ def leading_to_results(
     return found
 
 
-def written_above(spec: Json, laid: Laid) -> Dict[str, str]:
+def written_above(spec: Spec, laid: Laid) -> Dict[str, str]:
     """Of a copy that begins above the project, as its repository does. Builds write beside a path dependency's code."""
     top, work = copy_top(spec), spec["work"]
     if top == work or not laid.snapshot:

@@ -10,6 +10,7 @@ from offsite.shared.errors import OffsiteError
 from offsite.shared.files import create_json, list_folder, read_cache, replace_json
 from offsite.shared.paths import is_inside
 from offsite.shared.records.work_folder import copy_top
+from offsite.shared.schema import Spec
 from offsite.shared.tree.by_products import is_by_product
 from offsite.shared.tree.disk import Folder
 from offsite.shared.tree.entries import (
@@ -35,7 +36,7 @@ from .links import changed_since, leading_to_results, written_above
 OWNER, CONTENTS = ".offsite-run.json", ".offsite-contents.json"
 
 
-def _matcher(spec: Json, patterns: List[str]) -> Callable[[str], Any]:
+def _matcher(spec: Spec, patterns: List[str]) -> Callable[[str], Any]:
     """Patterns count from the work folder, and from where the command starts."""
     names = dict(spec["vars"], name=spec["name"], id=spec["id"], output=spec["output"])
     found = []
@@ -47,17 +48,17 @@ def _matcher(spec: Json, patterns: List[str]) -> Callable[[str], Any]:
     return glob_matcher(found)
 
 
-def _output_name(spec: Json) -> str:
+def _output_name(spec: Spec) -> str:
     return os.path.relpath(str(spec["output"]), spec["work"]) if is_inside(spec["output"], spec["work"]) else "outputs"
 
 
-def output_is_apart(spec: Json) -> bool:
+def output_is_apart(spec: Spec) -> bool:
     """Also if a link in the work folder leads there."""
     output, work = spec["output"], spec["work"]
     return not (is_inside(output, work) and is_inside(os.path.realpath(output), os.path.realpath(work)))
 
 
-def list_results(spec: Json, state_folder: str, resumable: bool = False, everything: bool = False) -> Source:
+def list_results(spec: Spec, state_folder: str, resumable: bool = False, everything: bool = False) -> Source:
     """Newest first. `resumable` adds the checkpoints; `everything` also what only `results` leaves out."""
     job, work, output = spec["job"], spec["work"], spec["output"]
     laid = laid_out(state_folder)
@@ -126,7 +127,7 @@ def newest_first(entries: Tree) -> Tree:
     return {path: entries[path] for path in sorted(entries, key=lambda path: -entries[path].mtime)}
 
 
-def _is_new(work: str, path: str, spec: Json) -> bool:
+def _is_new(work: str, path: str, spec: Spec) -> bool:
     try:
         return changed_since(os.lstat(work + "/" + path), spec["run_created"])
     except FileNotFoundError:
@@ -142,7 +143,7 @@ def _portable(path: str, entry: Entry, top: str) -> Entry:
     return entry
 
 
-def _archive_names(spec: Json, run_id: str = "") -> Tuple[str, str]:
+def _archive_names(spec: Spec, run_id: str = "") -> Tuple[str, str]:
     """RUN, and where a run's archive is while another has that."""
     usual, name = spec["archive"], spec["name"]
     return usual, "{}{}.{}".format(usual[: -len(name)], name.replace("/", "+"), run_id or spec["id"])
@@ -152,26 +153,26 @@ def _owner(top: str) -> Json:
     return read_cache(os.path.join(top, OWNER)) or {}
 
 
-def _own_archive(spec: Json) -> Optional[str]:
+def _own_archive(spec: Spec) -> Optional[str]:
     tops = _archive_names(spec) if spec["archive"] else ()
     return next((top for top in tops if _owner(top).get("id") == spec["id"]), None)
 
 
-def _mark(spec: Json) -> Json:
+def _mark(spec: Spec) -> Json:
     return {field: spec[field] for field in ("id", "project", "root")}
 
 
-def _has_succeeded(spec: Json, owner: Json) -> bool:
+def _has_succeeded(spec: Spec, owner: Json) -> bool:
     """A name has one run at a time in one project's records, so that run has ended. Any other may be writing."""
     return bool(owner.get("id")) and dict(owner, id=spec["id"]) == _mark(spec)
 
 
-def _is_free(spec: Json) -> bool:
+def _is_free(spec: Spec) -> bool:
     is_in_anothers = "/" in spec["name"] and _owner(os.path.dirname(spec["archive"]))
     return not is_in_anothers and all(name.endswith(".tmp") for name in list_folder(spec["archive"]))
 
 
-def _claim_archive(spec: Json) -> str:
+def _claim_archive(spec: Spec) -> str:
     usual, other = _archive_names(spec)
     owner = _owner(usual)
     if _has_succeeded(spec, owner) and owner["id"] != spec["id"]:
@@ -197,7 +198,7 @@ class _Archive(Receiver):
     checks_space = False  # the newest files may still fit
 
 
-def archive(spec: Json, state_folder: str) -> Optional[Outcome]:
+def archive(spec: Spec, state_folder: str) -> Optional[Outcome]:
     """Copies what is new to the archive, if there is one. Raises if a result could not be copied."""
     source = list_results(spec, state_folder, resumable=True) if spec["archive"] else None
     if not source or not (source.entries or source.problems):
@@ -221,7 +222,7 @@ def archive(spec: Json, state_folder: str) -> Optional[Outcome]:
     return outcome
 
 
-def _purged(spec: Json, state_folder: str, present: Tree) -> Source:
+def _purged(spec: Spec, state_folder: str, present: Tree) -> Source:
     """The results that only the archive still has."""
     top = _own_archive(spec)
     if not top:
@@ -237,7 +238,7 @@ def _purged(spec: Json, state_folder: str, present: Tree) -> Source:
     return Source(entries, folder.at)
 
 
-def has_vanished(spec: Json, state_folder: str) -> bool:
+def has_vanished(spec: Spec, state_folder: str) -> bool:
     """Whether the work folder was there, and is no more. A purge may leave its empty folders."""
     work, laid = spec["work"], laid_out(state_folder)
     if laid.removed and not laid.left_files:
@@ -249,7 +250,7 @@ def has_vanished(spec: Json, state_folder: str) -> bool:
     return bool(is_the_original) and not os.path.isdir(work)
 
 
-def results_or_archive(spec: Json, state_folder: str, everything: bool = False) -> Source:
+def results_or_archive(spec: Spec, state_folder: str, everything: bool = False) -> Source:
     source = list_results(spec, state_folder, everything=everything)
     is_all = everything or not spec["job"]["results"] or not spec["archive"]
     present = source if is_all else list_results(spec, state_folder, resumable=True)
@@ -266,7 +267,7 @@ def results_or_archive(spec: Json, state_folder: str, everything: bool = False) 
     )
 
 
-def restore(spec: Json, state_folder: str, notice: Callable[[str], None]) -> None:
+def restore(spec: Spec, state_folder: str, notice: Callable[[str], None]) -> None:
     """Brings back what a purge took from the work folder. Call it after lay_out."""
     top = _own_archive(spec)
     if not top:
@@ -284,7 +285,7 @@ def restore(spec: Json, state_folder: str, notice: Callable[[str], None]) -> Non
         replace_json(os.path.join(top, CONTENTS), dict(_contents(top), restored=True), sync=False)
 
 
-def split_by_home(source: Source, spec: Json) -> Tuple[Source, Source]:
+def split_by_home(source: Source, spec: Spec) -> Tuple[Source, Source]:
     """The results that belong in the work folder, and those that belong in the output folder."""
     prefix = _output_name(spec) + "/"
     inner = {path[len(prefix) :]: entry for path, entry in source.entries.items() if path.startswith(prefix)}

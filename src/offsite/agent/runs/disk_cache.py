@@ -26,7 +26,7 @@ def disk_delay(path: str) -> float:
 
 def refresh_results(attempt: Attempt) -> None:
     """Before they are listed. Otherwise they can seem gone, or a file's last change can be missed."""
-    spec, keeper = attempt.spec, (attempt.started() or {}).get("keeper")
+    spec, keeper = attempt.spec, attempt.started().get("keeper")
     if not keeper or keeper["machine"] == host.machine():
         return
     has_just_ended = time.time() - ((attempt.end() or {}).get("at") or 0) < 2 * NETWORK_DELAY

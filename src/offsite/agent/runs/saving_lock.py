@@ -6,11 +6,11 @@ import threading
 import time
 from typing import Iterator, Optional
 
-from offsite.agent.schedulers.batch.job_evidence import age_of, start_pulse
 from offsite.shared import files, processes
 from offsite.shared.records.run_folder import Attempt
 
 from .disk_cache import NETWORK_DELAY
+from .heartbeat import age_of, start_heartbeat
 
 
 @contextlib.contextmanager
@@ -23,7 +23,7 @@ def turn_to_save(attempt: Attempt, patience: float = 0.0) -> Iterator[bool]:
         claim = _claim(attempt)
     try:
         if claim:
-            start_pulse(claim, done)
+            start_heartbeat(claim, done)
         yield claim is not None
     finally:
         done.set()

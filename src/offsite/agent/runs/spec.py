@@ -1,31 +1,4 @@
-"""An attempt's settings: plain data that the client drafts and the agent completes with this host's paths.
-
-From the client:
-  id, name, project   the run; a trial's name is SWEEP/NN, and it has `label` and `settings`
-  launch              a random id, shared by the runs and attempts of one launch
-  place               where the run is, as the client knows it; `place["host"]` is the name that the user gave
-  scheduler           direct, or the name of a batch scheduler
-  job, target         every configuration key; durations in seconds, sizes in bytes
-  request             the job's table and flags as written, which `resume` builds on
-  command             a string for bash or a list of words, placeholders not yet filled
-  command_name        a short name for it
-  script              the path of the user's own batch script under the work folder, or None; and `script_text`
-  from_script         the job keys whose values are that script's own
-  calls_srun          whether the command, or a shell script that it names, does
-  excerpts            for `resume`: the lines of the command's scripts that name GPUs, launchers or a scheduler
-  vars, words         placeholders that stand for one value, and for several words
-  config, config_text for {{config}}: a path under the work folder, or a trial's content
-  gpus                {"count": N or "all", "type": T or None} for each node, or None if not asked for
-  snapshot, git, skipped, subfolder, data    the code, its commit, what was left out, where to start, the data
-  nest                where the project lies in a copy that begins above it
-  dependency_files, default_index            what the environment is built from, and pip's index if no other is set
-  guessed_requirements                       whether offsite chose the dependency file, and so may pass it over
-  rank, gang          for several nodes: this one's rank; `token`, and on plain hosts `places` and rank 0's `leader`
-From the agent:
-  format, created, run_created, first_attempt, last_attempt, agent, launcher (the process that launched)
-  root, scratch, store, work, cwd, output, archive    absolute paths; archive may be None
-  in_place, fixed_output                              whether work and output are the user's own folders
-"""
+"""Completes the spec that the client has drafted with this host's paths, and answers questions about it."""
 
 import os
 from typing import Dict, Optional
@@ -33,12 +6,13 @@ from typing import Dict, Optional
 from offsite.shared import host, paths
 from offsite.shared.commands.placeholders import fill_text
 from offsite.shared.errors import UsageError
+from offsite.shared.schema import JobKeys, Spec
 from offsite.shared.wire import Json
 
 DEFAULT_GRACE = 30.0
 
 
-def with_paths(draft: Json, root: str, earlier: Optional[Json]) -> Json:
+def with_paths(draft: Json, root: str, earlier: Optional[Spec]) -> Json:
     """`earlier` is the spec of the run's last attempt on this host, whose work folder is kept."""
     job, target = draft["job"], draft["target"]
     scratch = paths.scratch_folder(target, root)
@@ -69,24 +43,24 @@ def with_paths(draft: Json, root: str, earlier: Optional[Json]) -> Json:
     )
 
 
-def grace_of(job: Json, limit: Optional[float] = None) -> float:
+def grace_of(job: JobKeys, limit: Optional[float] = None) -> float:
     """How long a job has between SIGTERM and SIGKILL. By default a short time limit is not spent on it."""
     if job["grace"] is not None:
         return float(job["grace"] if limit is None or job["grace"] < limit else limit / 2)
     return DEFAULT_GRACE if limit is None else min(DEFAULT_GRACE, limit / 5)
 
 
-def starts_own_tasks(spec: Json) -> bool:
+def starts_own_tasks(spec: Spec) -> bool:
     """A batch script, or a command that calls srun. Under a scheduler it runs once, and reaches other nodes itself."""
     return bool(spec["script"] or spec.get("calls_srun"))
 
 
-def marker_of(spec: Json, number: int) -> Dict[str, str]:
+def marker_of(spec: Spec, number: int) -> Dict[str, str]:
     """A variable that every process of an attempt inherits, by which they are found if nothing else is left."""
     return {"OFFSITE_ATTEMPT_ID": "{}.{}.{}".format(spec["id"], number, spec["rank"])}
 
 
-def _is_from_here(earlier: Json, draft: Json) -> bool:
+def _is_from_here(earlier: Spec, draft: Json) -> bool:
     """A host that only shares the records may have another scratch disk, to which a move has brought the files."""
     return bool(earlier["place"]["host"] == draft["place"]["host"] or earlier["launcher"]["machine"] == host.machine())
 

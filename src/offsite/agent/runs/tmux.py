@@ -14,11 +14,11 @@ from typing import List, Sequence
 from offsite.shared import files
 from offsite.shared.errors import OffsiteError, UsageError
 from offsite.shared.records.run_folder import Attempt
+from offsite.shared.schema import Spec
 from offsite.shared.tools import Reply, run_tool
-from offsite.shared.wire import Json
 
 
-def session_name(spec: Json) -> str:
+def session_name(spec: Spec) -> str:
     name = "offsite-{}-{}".format(spec["name"], spec["id"][:4]) + ("-{}".format(spec["rank"]) if spec["rank"] else "")
     return name.replace(".", "_").replace("/", "-")
 

@@ -1,36 +1,44 @@
-"""When and on which devices an attempt may start. A new scheduler is a module, a line here and one in detection.py."""
+"""When and on which devices an attempt may start. A back end's scheduler is the SCHEDULER of its agent/scheduler.py."""
 
 import importlib
+from typing import Optional, Type
 
-from offsite.shared.wire import Json
+from offsite.shared.errors import OffsiteError
+from offsite.shared.schema import NO_SCHEDULER, DraftSpec, TargetKeys
 
 from .base import Scheduler
 
-PLAIN = "direct"
-REGISTRY = {
-    "slurm": ("offsite.backends.slurm.agent.scheduler", "Slurm"),
-    "pbs": ("offsite.backends.pbs.agent.scheduler", "Pbs"),
-    PLAIN: (".direct", "Direct"),
-}
+
+def scheduler_named(name: str, target: TargetKeys) -> Scheduler:
+    kind = _class_of(name)
+    if kind is None:
+        fact = "Its scheduler, {}, belongs to a back end that was not sent with this request.".format(name)
+        raise OffsiteError(fact, "", "Install that back end, and name its target with --on.", "unknown_scheduler")
+    return kind(target)
 
 
-def scheduler_named(name: str, target: Json) -> Scheduler:
-    module, kind = REGISTRY[name]
-    scheduler: Scheduler = getattr(importlib.import_module(module, __package__), kind)(target)
-    return scheduler
-
-
-def scheduler_of(spec: Json) -> Scheduler:
+def scheduler_of(spec: DraftSpec) -> Scheduler:
     return scheduler_named(spec["scheduler"], spec["target"])
 
 
-def choose_scheduler(target: Json) -> str:
+def choose_scheduler(target: TargetKeys) -> str:
     """A bare host that has a scheduler's commands is a login node, where nothing must be trained."""
-    if target["kind"] in REGISTRY:
-        return str(target["kind"])
+    if _class_of(target["kind"]):
+        return target["kind"]
     if target["configured"] or target["kind"] == "local":
-        return PLAIN
+        return NO_SCHEDULER
     from .detection import cluster_here
 
     cluster = cluster_here(target["timeout"])
-    return cluster.kind if cluster and cluster.kind else PLAIN  # which refuses the login nodes of other schedulers
+    return cluster.kind if cluster and cluster.kind else NO_SCHEDULER  # which refuses other schedulers' login nodes
+
+
+def _class_of(name: str) -> Optional[Type[Scheduler]]:
+    module = __name__ + ".direct" if name == NO_SCHEDULER else "offsite.backends.{}.agent.scheduler".format(name)
+    try:
+        kind: Type[Scheduler] = importlib.import_module(module).SCHEDULER
+    except ModuleNotFoundError as error:
+        if not module.startswith(error.name or " "):
+            raise
+        return None
+    return kind

@@ -3,8 +3,15 @@
 import abc
 from typing import Callable, Dict, List, NamedTuple, Optional, Sequence
 
+from offsite.shared import host
 from offsite.shared.records.run_folder import Attempt
+from offsite.shared.schema import End, Gpus, JobKeys, Spec, TargetKeys
 from offsite.shared.wire import Json
+
+
+def keeper_command(run_path: str, number: str, launch: str) -> List[str]:
+    """What a job script execs. The last three words are these arguments, so a script may compute them."""
+    return host.agent_command("offsite.agent.attempt.keeper", run_path, number, launch)
 
 
 class Offer(NamedTuple):
@@ -13,7 +20,7 @@ class Offer(NamedTuple):
     capacity: int  # how many such runs it could hold at once; 0 if it can never fit
     room: int  # how many could start now
     why: str = ""  # what it has, if it never fits or has no room
-    gpus: Optional[Json] = None  # the request, with this host's default filled in
+    gpus: Optional[Gpus] = None  # the request, with this host's default filled in
     preferred: bool = True  # whether it has the very GPUs that were asked for
     waiting: int = 0  # runs ahead in its queue
 
@@ -23,7 +30,7 @@ class JobObservation(NamedTuple):
 
     alive: Optional[bool]  # False only on proof that it is gone; None if the scheduler did not answer
     message: Optional[str] = None  # why it waits, or why there was no answer
-    end: Optional[Json] = None  # if it is gone: `make_end` of what the scheduler says happened
+    end: Optional[End] = None  # if it is gone: `make_end` of what the scheduler says happened
     job_id: Optional[str] = None
     estimated_start: Optional[float] = None
     reason: Optional[str] = None  # a stable code for why it waits
@@ -77,7 +84,7 @@ class Scheduler(abc.ABC):
     # keeper starts them.
     queues_attempts = True
 
-    def __init__(self, target: Json) -> None:
+    def __init__(self, target: TargetKeys) -> None:
         self.target = target
         self.timeout: float = target["timeout"]
 
@@ -88,24 +95,24 @@ class Scheduler(abc.ABC):
         """For `offsite gpus`: `gpus` (a list), `error`, and for a cluster `partitions`."""
 
     @abc.abstractmethod
-    def offer(self, job: Json, gpus: Optional[Json], compare: bool) -> Offer:
+    def offer(self, job: JobKeys, gpus: Optional[Gpus], compare: bool) -> Offer:
         """On every launch's hot path. `room` need only be exact if `compare` is set."""
 
     def expect_launch(self) -> None:  # noqa: B027
         """There is room, so a launch may follow in a round trip. Whatever this starts must end with the agent."""
 
-    def render(self, specs: Sequence[Json]) -> Optional[str]:
+    def render(self, specs: Sequence[Spec]) -> Optional[str]:
         """The exact script that `submit` would hand over, for a dry run."""
         return None
 
-    def reserve(self, spec: Json, may_queue: bool) -> None:  # noqa: B027
+    def reserve(self, spec: Spec, may_queue: bool) -> None:  # noqa: B027
         """Before any record is written. Raises BusyError if it cannot start now and may not queue."""
 
     @abc.abstractmethod
     def submit(self, attempts: Sequence[Attempt]) -> List[str]:
         """Takes the first attempts of one launch's runs, records the submission of each, and returns notices.
 
-        Each attempt up to `last_attempt` must reach `keeper.keep`, as by `keeper.keeper_command`. If this raises,
+        Each attempt up to `last_attempt` must reach `keeper.keep`, as by `keeper_command`. If this raises,
         the launch is undone, and a job that starts after all finds no record of its launch and exits.
         """
 

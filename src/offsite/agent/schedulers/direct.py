@@ -7,9 +7,12 @@ import time
 from typing import TYPE_CHECKING, Dict, List, Optional, Sequence
 
 from offsite.agent.gpus import claims, nvidia
+from offsite.agent.runs.cloud_machine import cloud_machine
 from offsite.shared import host, processes
 from offsite.shared.errors import BusyError, OffsiteError
-from offsite.shared.records.run_folder import Attempt, make_end
+from offsite.shared.records.endings import make_end
+from offsite.shared.records.run_folder import Attempt
+from offsite.shared.schema import Gpus, JobKeys, Spec
 from offsite.shared.wire import Json
 
 from .base import Allocation, JobObservation, Offer, Scheduler
@@ -54,7 +57,7 @@ class Direct(Scheduler):
         except OffsiteError as error:
             return {"gpus": [], "error": " ".join([error.fact, *error.evidence.splitlines()[:2]])}
 
-    def offer(self, job: Json, gpus: Optional[Json], compare: bool) -> Offer:
+    def offer(self, job: JobKeys, gpus: Optional[Gpus], compare: bool) -> Offer:
         cluster = None if self.target["configured"] else self._login_node()
         if cluster and not cluster.kind:
             from .detection import refusal
@@ -75,7 +78,7 @@ class Direct(Scheduler):
 
         standby.prepare()
 
-    def reserve(self, spec: Json, may_queue: bool) -> None:
+    def reserve(self, spec: Spec, may_queue: bool) -> None:
         self._reserved = self._try_to_claim(spec, None)
         if self._reserved is None and not may_queue:
             why = _offer(self._read(), spec["job"], spec["gpus"]).why
@@ -106,7 +109,7 @@ class Direct(Scheduler):
             if reserved:
                 reserved.release()
         if reserved is None:
-            attempts[0].update_status(waits=True)
+            attempts[0].update_progress(waits=True)
         with contextlib.suppress(OffsiteError):  # the run has been handed over
             cluster = self._login_node() if self.target["kind"] == "local" else None
             if cluster:
@@ -118,13 +121,13 @@ class Direct(Scheduler):
 
     def interrupt(self, attempts: Sequence[Attempt]) -> None:
         for attempt in attempts:
-            supervisor = attempt.status().get("supervisor")
+            supervisor = attempt.progress().get("supervisor")
             if supervisor:
                 processes.signal_if_alive(supervisor, signal.SIGUSR2)
 
     def cancel(self, attempts: Sequence[Attempt], running_too: bool) -> None:
         for attempt in attempts if running_too else ():
-            for owner in (attempt.status().get("supervisor"), (attempt.started() or {}).get("keeper")):
+            for owner in (attempt.progress().get("supervisor"), attempt.started().get("keeper")):
                 if owner:
                     processes.signal_if_alive(owner, signal.SIGKILL)
 
@@ -151,7 +154,7 @@ class Direct(Scheduler):
                         why = "Waiting for the driver: {} {}".format(error.fact, error.evidence)
                     if why != said:
                         with contextlib.suppress(OSError):  # a full disk must not end the wait
-                            attempt.update_status(waits=True, message=why)
+                            attempt.update_progress(waits=True, message=why)
                         said = why
                 time.sleep(LOOK_SECONDS)
             return None
@@ -160,10 +163,9 @@ class Direct(Scheduler):
                 ticket.close()
 
     def explain_termination(self, attempt: Attempt) -> Json:
-        from offsite.backends.google.agent import shutdown
-
+        machine = cloud_machine(self.target)
         message = "Something on the host ended offsite's supervisor: a shutdown, a logout or a kill."
-        return shutdown.explanation(attempt) or make_end("lost", "terminated", message)
+        return (machine and machine.explain_termination(attempt)) or make_end("terminated", message)
 
     def _login_node(self) -> "Optional[Cluster]":
         from .detection import cluster_here, is_in_a_job
@@ -174,7 +176,7 @@ class Direct(Scheduler):
         # Short of the client's own limit, so that it is nvidia-smi that gets the blame.
         return nvidia.read_gpus(self.timeout * 0.9, self.target["gpu_busy_percent"])
 
-    def _try_to_claim(self, spec: Json, ticket: Optional[claims.Ticket]) -> Optional[Claimed]:
+    def _try_to_claim(self, spec: Spec, ticket: Optional[claims.Ticket]) -> Optional[Claimed]:
         request, force = spec["gpus"], spec["job"]["force"]
         if request is None or request["count"] == 0:
             return Claimed(None if request is None else [], [])
@@ -200,11 +202,11 @@ class Direct(Scheduler):
         return None
 
     def _sight(self, attempt: Attempt) -> JobObservation:
-        started, status = attempt.started(), attempt.status()
+        started, status = attempt.started(), attempt.progress()
         if started:
             owners = [started.get("keeper"), status.get("supervisor")]
         elif attempt.number > attempt.first.number:
-            owners = [(Attempt(attempt.run, attempt.number - 1).started() or {}).get("keeper")]
+            owners = [(Attempt(attempt.run, attempt.number - 1).started()).get("keeper")]
         else:
             owners = [(attempt.submission() or {}).get("owner")]
         known = [owner for owner in owners if owner] or [attempt.spec["launcher"]]
@@ -218,12 +220,12 @@ class Direct(Scheduler):
         if attempt.started() != started:
             return JobObservation(True)  # it changed hands while we looked
         if known[0]["boot"] != host.boot():
-            return JobObservation(False, end=make_end("lost", "rebooted", "The host restarted while the run was live."))
+            return JobObservation(False, end=make_end("rebooted", "The host restarted while the run was live."))
         message = "offsite's processes on the host were killed, as a logout does where KillUserProcesses is set."
-        return JobObservation(False, end=make_end("lost", "supervisor_killed", message))
+        return JobObservation(False, end=make_end("supervisor_killed", message))
 
 
-def _offer(cards: List[Json], job: Json, request: Json) -> Offer:
+def _offer(cards: List[Json], job: JobKeys, request: Json) -> Offer:
     fitting = nvidia.suitable(cards, request["type"], job)
     wanted = max(1, len(fitting)) if request["count"] == "all" else request["count"]
     indices = [card["index"] for card in fitting]
@@ -248,3 +250,6 @@ def _inventory(cards: List[Json]) -> str:
     text = ", ".join("{} x {}".format(kinds.count(kind), kind) for kind in sorted(set(kinds))) or "no GPUs"
     mask = os.environ.get("CUDA_VISIBLE_DEVICES")
     return text if mask is None or not cards else "{}, narrowed by CUDA_VISIBLE_DEVICES={}".format(text, mask)
+
+
+SCHEDULER = Direct

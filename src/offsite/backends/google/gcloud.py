@@ -1,7 +1,6 @@
 """What offsite takes from gcloud: its settings, which are only read, and a token."""
 
 import configparser
-import functools
 import os
 import shutil
 import subprocess
@@ -53,7 +52,6 @@ def token() -> str:
     raise OffsiteError("You are not logged in to Google Cloud.", evidence, "Run `gcloud auth login`.", "logged_out")
 
 
-@functools.cache
 def _configuration() -> configparser.ConfigParser:
     base = Path(os.environ.get("APPDATA", "")) if sys.platform == "win32" else Path.home() / ".config"
     folder = Path(os.environ.get("CLOUDSDK_CONFIG") or base / "gcloud")

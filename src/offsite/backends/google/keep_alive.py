@@ -3,19 +3,21 @@
 import contextlib
 import threading
 
-from offsite.channel.connection import Channel
+from offsite.channel.client import Client
 from offsite.channel.endpoint import Endpoint
 from offsite.shared.errors import OffsiteError
 
 from .agent.machine_monitor import HOLD_SECONDS
+from .requests import cloud
 
 
 class KeepAlive:
     """Has a channel of its own, since the usual one may be busy for hours. It ends with the process, or on release."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, client: Client, endpoint: Endpoint) -> None:
+        self._client = client
         self.endpoint = endpoint
-        self.channel = Channel(endpoint)
+        self.channel = client.connect(endpoint)
         self._released = threading.Event()
 
     def keep_up(self) -> None:
@@ -30,5 +32,5 @@ class KeepAlive:
         while not self._released.wait(HOLD_SECONDS / 4):
             with contextlib.suppress(OffsiteError):
                 if self.channel.closed:
-                    self.channel = Channel(self.endpoint)
-                self.channel.call("cloud.hold")
+                    self.channel = self._client.connect(self.endpoint)
+                self.channel.call(cloud.hold())

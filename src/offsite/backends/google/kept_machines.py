@@ -4,16 +4,17 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
-from offsite.backends import REGISTRY
 from offsite.channel.parallel import in_parallel
 from offsite.channel.reporter import Reporter
 from offsite.shared.errors import OffsiteError, UsageError
 from offsite.shared.wire import Json
 
+from . import GCE, TPU
 from .agent.rest import ApiError
 from .compute.machine_request import Order, check_name
 from .machine import Machine
 from .provider import GoogleProvider, how_to_reach
+from .requests import cloud
 
 if TYPE_CHECKING:
     from offsite.operations.runs.workspace import Workspace
@@ -49,9 +50,9 @@ class Owned(NamedTuple):
     def start(self, reporter: Reporter) -> "Owned":
         provider = self.provider
         was_opaque = provider.saved.is_opaque(self.machine)
-        machine, _ = provider.machines.follow_launch(self.machine, reporter)
+        machine, _ = provider.machines.await_ready(self.machine, reporter)
         if was_opaque:  # no later command could find its runs
-            statuses = provider.machines.ask(machine, "cloud.runs")[0]
+            statuses = provider.machines.ask(machine, cloud.runs())[0]
             own = [status for status in statuses if status.get("ended") and status["project"] == provider.project]
             provider.saved.copy_all(machine, own, reporter)
         if not machine.terms.keep:
@@ -139,7 +140,7 @@ def create(workspace: "Workspace", provider: GoogleProvider, order: Order, repor
         raise UsageError(f"There already is a machine called {order.name}.", "", "Choose another name.", "name_taken")
     workspace.remember(provider)
     try:
-        machine, _ = provider.machines.follow_launch(provider.create(order, reporter), reporter)
+        machine, _ = provider.machines.await_ready(provider.create(order, reporter), reporter)
     except BaseException:
         provider.withdraw(order, reporter)
         raise
@@ -151,7 +152,7 @@ def _providers(workspace: "Workspace", on: str | None) -> list[GoogleProvider]:
     if on:
         return [_google(provider) for provider in workspace.providers(on)]
     known = [provider for provider in workspace.providers() if isinstance(provider, GoogleProvider)]
-    return known or _providers(workspace, ",".join(REGISTRY))
+    return known or _providers(workspace, ",".join((GCE.kind, TPU.kind)))
 
 
 def _google(provider: object) -> GoogleProvider:

@@ -6,23 +6,26 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
-from offsite.channel.connection import open_channel
+from offsite.channel import requests
+from offsite.channel.client import Client
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.parallel import all_of, in_parallel
 from offsite.channel.reporter import Reporter
-from offsite.config.keys import Target
+from offsite.channel.transports.ssh import Ssh
 from offsite.shared.errors import BusyError, OffsiteError, UnreachableError
-from offsite.shared.records.run_folder import make_end
-from offsite.shared.wire import Json
+from offsite.shared.records.endings import make_end
+from offsite.shared.wire import Json, Reply, Request
 
-from . import gcloud, ledger, ssh_access
+from . import GoogleTarget, gcloud, ledger, ssh_access
 from .agent.bucket import Bucket
 from .agent.pod import reports_folder
+from .agent.rate_limit import RateLimit
 from .agent.rest import ApiError, Rest
 from .compute.machine_request import Order, owner, project_of, zones_of, zones_to_try
 from .keep_alive import KeepAlive
 from .ledger import Entry
 from .machine import Fleet, Machine, MachineSettings, ZoneRefused, polls, region
+from .requests import cloud
 
 BOOT_SECONDS = 20 * 60
 PUBLISH_SECONDS = 5  # for a machine to publish a host key that it has begun to use
@@ -30,14 +33,13 @@ IN_FLIGHT_SECONDS = 3600  # for how long a create request that got no answer may
 
 Result = TypeVar("Result")
 
-# By machine id. They belong to the process, because providers come and go within one command.
-_holds: dict[str, list[KeepAlive]] = {}
 
+class Login:
+    """What a client's providers share, since they come and go within one command."""
 
-@functools.cache
-def session() -> Rest:
-    """One token for the whole command."""
-    return Rest(gcloud.token)
+    def __init__(self) -> None:
+        self.rest = Rest(gcloud.token)
+        self.keep_alives: dict[str, list[KeepAlive]] = {}  # by machine id
 
 
 def bucket_at(url: str, rest: Rest) -> Bucket:
@@ -50,8 +52,10 @@ class Survey(NamedTuple):
 
 
 class Machines:
-    def __init__(self, target: Target, api: Callable[[Rest, str], Fleet], rest: Rest) -> None:
+    def __init__(self, target: GoogleTarget, api: Callable[[Rest, str], Fleet], client: Client, rest: Rest) -> None:
         self.target = target
+        self.client = client
+        self._keep_alives = client.shared(Login).keep_alives
         self.rest = rest
         self._api = api
 
@@ -173,14 +177,14 @@ class Machines:
         """One for each worker; none unless it runs and has published its host keys."""
         entry = self.entry(machine)
         if machine.state != "running" or not ssh_access.introduce(
-            self.rest, self.fleet_in(machine.project), machine, entry
+            self._queries(machine), self.rest, self.fleet_in(machine.project), machine, entry
         ):
             return []
         return self.last_endpoints(entry)
 
     def checked_endpoints(self, machine: Machine) -> list[Endpoint]:
         """As `places`, for a caller that connects by itself: a changed host key has been looked up."""
-        self.ask(machine, "status.hello")
+        self.ask(machine, requests.status.hello())
         return self.endpoints(machine)
 
     def last_endpoints(self, entry: Entry) -> list[Endpoint]:
@@ -193,7 +197,7 @@ class Machines:
                 host=worker_name(entry.name, worker),
                 root=entry.terms.root or target.root,
                 scratch=target.scratch,
-                ssh=ssh_access.ssh_words(entry, worker, target.iap),
+                transport=Ssh(ssh_access.ssh_words(entry, worker, target.iap)),
                 timeout=target.timeout + ssh_access.TUNNEL_SECONDS * ssh_access.uses_tunnel(entry, worker, target.iap),
             )
             for worker in range(len(entry.workers) if entry.login and entry.seen in ("starting", "running") else 0)
@@ -204,7 +208,7 @@ class Machines:
         endpoints = self.endpoints(machine)
         if not endpoints:
             raise UnreachableError(f"{machine.name} has not published its host keys.", f"It is {machine.status}.")
-        if machine.terms.id in _holds and not anew:
+        if machine.terms.id in self._keep_alives and not anew:
             return endpoints
         self.with_current_keys(machine, lambda: self._tend(machine, endpoints))
         return endpoints
@@ -223,14 +227,16 @@ class Machines:
                     error.evidence = "ssh is shown a key that the machine has not published through Google."
                     error.hint = "Try again in a minute. If it stays so, something else answers at its address."
                     raise
-                ssh_access.renew_host_keys(self.fleet_in(machine.project), machine, self.entry(machine))
+                ssh_access.renew_host_keys(
+                    self._queries(machine), self.fleet_in(machine.project), machine, self.entry(machine)
+                )
 
     def _tend(self, machine: Machine, endpoints: list[Endpoint]) -> None:
-        holds = [KeepAlive(endpoint) for endpoint in endpoints]
+        holds = [KeepAlive(self.client, endpoint) for endpoint in endpoints]
 
         def tend(worker: int) -> None:
             channel = holds[worker].channel
-            if not channel.call("cloud.tend", orders=self._orders(machine, worker)):
+            if not channel.call(cloud.tend(orders=self._orders(machine, worker))):
                 raise UnreachableError(f"{machine.name} is shutting down.", code="closing")
 
         try:
@@ -240,12 +246,10 @@ class Machines:
                 hold.release()
             raise
         self.release(machine)
-        for hold in _holds.setdefault(machine.terms.id, holds):
+        for hold in self._keep_alives.setdefault(machine.terms.id, holds):
             hold.keep_up()
 
-    def follow_launch(
-        self, machine: Machine, reporter: Reporter, for_job: bool = True
-    ) -> tuple[Machine, list[Endpoint]]:
+    def await_ready(self, machine: Machine, reporter: Reporter, for_job: bool = True) -> tuple[Machine, list[Endpoint]]:
         """`hold`, through a boot and its restarts. A stopped machine is started."""
         entry, said, started = self.entry(machine), "", False
         for waited in polls():
@@ -263,8 +267,8 @@ class Machines:
                 try:
                     endpoints = self.hold(machine, anew=True)  # after a restart it needs a new caretaker
                     for endpoint in endpoints if started else ():
-                        open_channel(endpoint).close()  # it may date from before the stop
-                    reasons = self.ask(machine, "cloud.waiting_for", gpus=machine.terms.gpus) if for_job else []
+                        self.client.channel(endpoint).close()  # it may date from before the stop
+                    reasons = self.ask(machine, cloud.waiting_for(gpus=machine.terms.gpus)) if for_job else []
                     if not any(reasons):
                         return machine, endpoints
                     raise UnreachableError(f"{machine.name} is waiting for {next(filter(None, reasons))}")
@@ -277,8 +281,11 @@ class Machines:
             machine = self._now(entry)
         raise AssertionError
 
+    def _queries(self, machine: Machine) -> RateLimit:
+        return self.client.shared(ssh_access.query_limit, machine.terms.id)
+
     def is_held(self, machine: Machine) -> bool:
-        return machine.terms.id in _holds
+        return machine.terms.id in self._keep_alives
 
     def again(self, machine: Machine) -> Machine | None:
         """As it is now."""
@@ -291,15 +298,15 @@ class Machines:
         return now
 
     def release(self, machine: Machine) -> None:
-        for hold in _holds.pop(machine.terms.id, []):
+        for hold in self._keep_alives.pop(machine.terms.id, []):
             hold.release()
 
-    def ask(self, machine: Machine, op: str, **args: object) -> list[Any]:
+    def ask(self, machine: Machine, request: Request[Reply, object]) -> list[Reply]:
         """Each worker's answer. The first error is raised, with the worker's name."""
-        return self.with_current_keys(machine, lambda: self._ask(self.endpoints(machine), op, args))
+        return self.with_current_keys(machine, lambda: self._ask(self.endpoints(machine), request))
 
-    def _ask(self, endpoints: list[Endpoint], op: str, args: Json) -> list[Any]:
-        answers = in_parallel(lambda endpoint: open_channel(endpoint).call(op, **args), endpoints)
+    def _ask(self, endpoints: list[Endpoint], request: Request[Reply, object]) -> list[Any]:
+        answers = in_parallel(lambda endpoint: self.client.channel(endpoint).call(request), endpoints)
         for endpoint, answer in zip(endpoints, answers, strict=True):
             if isinstance(answer, OffsiteError):
                 answer.fact = answer.fact if endpoint.host in answer.fact else f"{endpoint.host}: {answer.fact}"
@@ -312,8 +319,8 @@ class Machines:
             return None
         try:
             self.hold(machine)
-            self.ask(machine, "cloud.stop_all", end=make_end("stopped", "stopped", f"{machine.name} was shut down."))
-            self.ask(machine, "cloud.save")
+            self.ask(machine, cloud.stop_all(end=make_end("stopped", f"{machine.name} was shut down.")))
+            self.ask(machine, cloud.save())
         except OffsiteError as error:
             return f"{error.fact} {error.evidence}".strip()
         return None

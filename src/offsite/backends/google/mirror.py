@@ -22,6 +22,8 @@ from offsite.channel.transfer import RemoteSource, transfer
 from offsite.shared import files
 from offsite.shared.errors import OffsiteError
 from offsite.shared.records import run_folder
+from offsite.shared.records.endings import make_end
+from offsite.shared.schema import RunRef
 from offsite.shared.tree import layout
 from offsite.shared.tree.disk import Folder
 from offsite.shared.tree.entries import FILES, FOLDER, LINK, PROGRAM, Entry, Tree, checked, refusal, scan, stays_inside
@@ -31,6 +33,7 @@ from offsite.shared.wire import Json
 from .agent.bucket import Blob, in_streams
 from .agent.rest import Rest
 from .machines import bucket_at
+from .requests import cloud
 
 ONE_FOLDER = re.compile(r"[^/\\\0.][^/\\\0]*")
 
@@ -108,9 +111,9 @@ class Mirror:
         for name in known.keys() - blobs.keys():
             self._drop(known[name])  # removed from another laptop
 
-    def copy(self, channel: Channel, ref: Json, machine: Json, reporter: Reporter) -> None:
+    def copy(self, channel: Channel, ref: RunRef, machine: Json, reporter: Reporter) -> None:
         """All of an ended run, checksummed, straight from its machine."""
-        source = RemoteSource(channel, "cloud.list_parcel", run=ref, machine=machine)
+        source = RemoteSource(channel, cloud.list_parcel(run=ref, machine=machine))
         manifest = {**source.facts["manifest"], "machine": machine, "complete": True}
         home = str(self.folder(manifest))
         files.make_private_folder(self.endpoint.root)
@@ -249,7 +252,7 @@ class Mirror:
             fixed_output=False,
         )
         if (spec.get("gang") or {}).get("places"):
-            spec["gang"]["places"] = [self.endpoint.describe() for _ in spec["gang"]["places"]]
+            spec["gang"]["places"] = [self.endpoint.location() for _ in spec["gang"]["places"]]
         return json.dumps(spec)
 
     def _download(self, manifest: Json, prefix: str, reporter: Reporter) -> None:
@@ -305,9 +308,7 @@ def _same(entry: Entry, found: Entry | None) -> bool:
 
 def _missing_end(machine: Json, preempted: bool) -> Json:
     if preempted or machine["spot"]:
-        end = run_folder.make_end("preempted", "preempted", f"Google took back {machine['name']}.")
+        end = make_end("preempted", f"Google took back {machine['name']}.")
     else:
-        end = run_folder.make_end(
-            "lost", "machine_gone", f"{machine['name']} was stopped or deleted while the run was live."
-        )
+        end = make_end("machine_gone", f"{machine['name']} was stopped or deleted while the run was live.")
     return {**end, "next": False, "at": min(time.time(), machine["deadline"])}

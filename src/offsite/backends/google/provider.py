@@ -8,20 +8,22 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from offsite.backends.provider import Provider
+from offsite.backends.provider import Provider, RunAt
+from offsite.channel.client import Client
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.reporter import Reporter
-from offsite.config.keys import Job, Target
-from offsite.operations.runs.find import LocatedRun, runs_named
+from offsite.config.keys import Job
 from offsite.shared.errors import OffsiteError, UsageError, as_error
+from offsite.shared.schema import RunStatus
 from offsite.shared.wire import Json
 
-from . import ledger
+from . import GoogleTarget, ledger
 from .agent.machine_monitor import upload_margin
 from .agent.rest import Rest
 from .compute.machine_request import Order, bucket_url, check_name, machine_name, zones_to_try
 from .machine import Fleet, Machine, MachineSettings
-from .machines import Machines, bucket_at, session, worker_name
+from .machines import Login, Machines, bucket_at, worker_name
+from .requests import cloud
 from .retention import retention_warnings
 from .saved_runs import SavedRuns
 
@@ -29,13 +31,16 @@ FIRST_SAVE_SECONDS = 3.0
 
 
 class GoogleProvider(Provider, abc.ABC):
-    makes_machines = True
+    target: GoogleTarget
 
-    def __init__(self, target: Target, project: str) -> None:
-        super().__init__(target, project)
-        self.machines = Machines(target, self.fleet, session())
+    def __init__(self, target: GoogleTarget, project: str, client: Client) -> None:
+        super().__init__(target, project, client)
+        rest = client.shared(Login).rest
+        self.machines = Machines(target, self.fleet, client, rest)
         self.saved = SavedRuns(self.machines, project)
-        self._impatient = Machines(target, self.fleet, session().within(target.timeout))  # for commands that only read
+        self._impatient = Machines(
+            target, self.fleet, client, rest.within(target.timeout)
+        )  # for commands that only read
         self._asked = Job()  # the job before `adapt`
         self._order: Order | None = None
         self._machine: Machine | None = None
@@ -58,7 +63,7 @@ class GoogleProvider(Provider, abc.ABC):
         if job.container_tool not in (None, "docker", "sudo docker") or not (job.image or job.dockerfile):
             return
         needs = {"for_gpus": bool(machine.terms.gpus), "for_builds": bool(job.dockerfile)}
-        workers = self.machines.ask(machine, "cloud.provide_docker", **needs)
+        workers = self.machines.ask(machine, cloud.provide_docker(**needs))
         if any(worker["installed"] for worker in workers):
             reporter.note("The boot image had no Docker, so it was installed.")
         if why := next((worker["no_buildkit"] for worker in workers if worker["no_buildkit"]), None):
@@ -98,7 +103,7 @@ class GoogleProvider(Provider, abc.ABC):
             machine = self.create(self._order, reporter)
         self._machine = machine
         self.saved.mirror.remember(machine.terms.archive)
-        self._machine, endpoints = self.machines.follow_launch(machine, reporter)
+        self._machine, endpoints = self.machines.await_ready(machine, reporter)
         self.equip(job, self._machine, reporter)
         self.machines.entry(machine).hand_over()
         return endpoints
@@ -111,12 +116,12 @@ class GoogleProvider(Provider, abc.ABC):
                 self.machines.delete(machine, reporter)
         return self.machines.make(order, reporter)
 
-    def launched(self, launch: str, runs: Sequence[LocatedRun], reporter: Reporter) -> None:
+    def launched(self, launch: str, runs: Sequence[RunAt], reporter: Reporter) -> None:
         assert self._machine
         with contextlib.suppress(OffsiteError):
-            runs[0].channel.call("cloud.visit")
+            self.client.channel(runs[0].endpoint).call(cloud.visit())
             # So that the runs are found even if the machine goes at once.
-            self.machines.ask(self._machine, "cloud.save", patience=FIRST_SAVE_SECONDS)
+            self.machines.ask(self._machine, cloud.save(patience=FIRST_SAVE_SECONDS))
         self.machines.release(self._machine)
         if self._machine.terms.keep and self._order:
             reporter.note(how_to_reach(self._machine))
@@ -127,7 +132,7 @@ class GoogleProvider(Provider, abc.ABC):
         if machine:
             has_runs = self.machines.is_held(machine)
             with contextlib.suppress(OffsiteError):
-                has_runs = has_runs and bool(self.machines.ask(machine, "cloud.runs")[0])
+                has_runs = has_runs and bool(self.machines.ask(machine, cloud.runs())[0])
             self.machines.release(machine)
             if has_runs:
                 return
@@ -150,8 +155,8 @@ class GoogleProvider(Provider, abc.ABC):
             self.trouble.fact += f" {self.trouble.hint}"  # a listing prints no hints
             return self.saved.last_endpoints()
 
-    def add_cloud_status(self, endpoint: Endpoint, status: Json) -> Json:
-        if endpoint.ssh:
+    def add_cloud_status(self, endpoint: Endpoint, status: RunStatus) -> Json:
+        if not endpoint.is_local:
             entry = self.machines.entry_named(status["host"])
             facts = entry and self.machines.facts(entry)
         else:
@@ -173,32 +178,32 @@ class GoogleProvider(Provider, abc.ABC):
             "cost": cost,
         }
 
-    def make_readable(self, found: LocatedRun, reporter: Reporter) -> LocatedRun:
-        if found.endpoint.ssh and not found.status["ended"]:
-            return found  # nobody would settle it, so it must not be held
+    def make_readable(self, found: RunAt, reporter: Reporter) -> Endpoint:
+        if not found.endpoint.is_local and not found.status["ended"]:
+            return found.endpoint  # nobody would settle it, so it must not be held
         run_id, machine = found.status["id"], self._machine_of(found)
-        was_there = bool(machine or found.endpoint.ssh)
+        was_there = bool(machine or not found.endpoint.is_local)
         machine = machine and self.saved.hold_or_outlast(machine)
         if was_there and not (machine and machine.state == "running"):
             self.saved.endpoints()  # takes in what it saved last
         if machine and machine.state == "stopped" and not self.saved.has_whole(run_id, found.status["attempt"]):
-            machine, _ = self.machines.follow_launch(machine, reporter, for_job=False)
+            machine, _ = self.machines.await_ready(machine, reporter, for_job=False)
         if machine and machine.state == "running":
-            statuses = self.machines.ask(machine, "cloud.runs")[0]
+            statuses = self.machines.ask(machine, cloud.runs())[0]
             if machine.terms.keep or machine.terms.archive or not all(status.get("ended") for status in statuses):
-                return self._at(self.machines.endpoints(machine)[0], found)
+                return self.machines.endpoints(machine)[0]
             try:
                 self.saved.copy_all(machine, statuses, reporter)  # it is about to go, so fetch once, for good
             except OffsiteError as error:
                 if error.code != "incomplete":
                     raise
-                return self._at(self.machines.endpoints(machine)[0], found)  # for what can be had
+                return self.machines.endpoints(machine)[0]  # for what can be had
         self.saved.mirror.fetch(run_id, reporter)
-        return self._at(self.saved.mirror.endpoint, found)
+        return self.saved.mirror.endpoint
 
     # The end.
 
-    def release_machines(self, runs: Sequence[LocatedRun], results_home: bool, reporter: Reporter) -> None:
+    def release_machines(self, runs: Sequence[RunAt], results_home: bool, reporter: Reporter) -> None:
         for found in runs:
             self.saved.mirror.publish_move(found.status["id"])
         for found in {found.status["host"]: found for found in runs}.values():
@@ -207,17 +212,14 @@ class GoogleProvider(Provider, abc.ABC):
                 if machine := entry and self._machine_of(found):
                     self._let_go(machine, results_home, reporter)
 
-    def carries_on(self, found: LocatedRun) -> bool:
+    def carries_on(self, found: RunAt) -> bool:
         """After host maintenance, say. Not after its lifetime, which is the limit on the cost."""
-        status = found.status
-        if status["reason"] != "machine_gone" or status["attempt"] >= status["last_attempt"]:
-            return False
-        facts = (self.saved.mirror.manifest(status["id"]) or {}).get("machine")
+        facts = (self.saved.mirror.manifest(found.status["id"]) or {}).get("machine")
         if not facts or time.time() > facts["deadline"] - upload_margin(facts):
             return False
         return bool((facts["archive"] and not facts["keep"]) or self._machine_of(found))
 
-    def forget(self, runs: Sequence[LocatedRun], reporter: Reporter) -> None:
+    def forget(self, runs: Sequence[RunAt], reporter: Reporter) -> None:
         machines = {found.status["host"]: self._machine_of(found) for found in runs}
         for found in runs:
             machine = machines[found.status["host"]]
@@ -272,7 +274,7 @@ class GoogleProvider(Provider, abc.ABC):
             held = (*self.saved.notices(machine), *copied)
             runs = [m for m in held if m["project"] == self.project and m["name"] in names]
             if not all(self.saved.has_whole(manifest["id"], manifest["attempt"]) for manifest in runs):
-                machine, _ = self.machines.follow_launch(machine, reporter, for_job=False)
+                machine, _ = self.machines.await_ready(machine, reporter, for_job=False)
                 self._let_go(machine, True, reporter)
                 self.saved.endpoints()  # takes in what it has just uploaded
 
@@ -288,12 +290,12 @@ class GoogleProvider(Provider, abc.ABC):
             self.machines.release(machine)
 
     def _make_safe(self, machine: Machine, results_home: bool, reporter: Reporter) -> bool:
-        statuses = [status for worker in self.machines.ask(machine, "cloud.runs") for status in worker]
+        statuses = [status for worker in self.machines.ask(machine, cloud.runs()) for status in worker]
         if any(status.get("ended") is False for status in statuses):
             return False
         if machine.terms.archive:
             try:
-                self.machines.ask(machine, "cloud.save")
+                self.machines.ask(machine, cloud.save())
                 return True
             except OffsiteError as error:
                 reporter.note(f"The upload to {machine.terms.archive} is not complete. {error.fact} {error.evidence}")
@@ -332,24 +334,13 @@ class GoogleProvider(Provider, abc.ABC):
             raise _no_machine(job.vm)
         return known.terms if known else None
 
-    def _machine_of(self, found: LocatedRun) -> Machine | None:
+    def _machine_of(self, found: RunAt) -> Machine | None:
         """A later machine of the same name is not the run's."""
         entry = self.machines.entry_named(found.status["host"])
-        manifest = None if found.endpoint.ssh else self.saved.mirror.manifest(found.status["id"])
+        manifest = self.saved.mirror.manifest(found.status["id"]) if found.endpoint.is_local else None
         if not entry or (manifest and manifest["machine"]["id"] != entry.terms.id):
             return None
         return self.machines.own(entry)
-
-    def _at(self, endpoint: Endpoint, found: LocatedRun) -> LocatedRun:
-        if endpoint == found.endpoint:
-            return found
-        found.workspace.adopt(self, [endpoint])
-        listing = runs_named(found.workspace, found.name, [endpoint])
-        same = next((each for each in listing.runs if each.status["id"] == found.status["id"]), None)
-        if not same:
-            fact = f"{found.status['host']} went away before it had saved {found.name}."
-            raise listing.silent.get(endpoint) or OffsiteError(fact, "", "Launch it again.", "machine_gone")
-        return same
 
     @contextlib.contextmanager
     def _naming_leftovers(self, name: str, terms: MachineSettings | None, reporter: Reporter) -> Iterator[None]:

@@ -6,12 +6,13 @@ import time
 import zlib
 
 from offsite.agent.backup.upload import read_notices, stored_manifest
-from offsite.channel.connection import open_channel
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.parallel import all_of
 from offsite.channel.reporter import Reporter
+from offsite.channel.transports.local import Local
 from offsite.shared import files
 from offsite.shared.errors import OffsiteError, UnreachableError
+from offsite.shared.schema import RunStatus
 from offsite.shared.wire import Json
 
 from . import ledger
@@ -20,6 +21,7 @@ from .compute.machine_request import bucket_url, owner
 from .machine import Machine, polls
 from .machines import BOOT_SECONDS, Machines, bucket_at
 from .mirror import Mirror
+from .requests import cloud
 
 NOTICE_SECONDS = 12.0  # Google allows ten queries a minute for a VM's guest attributes
 OFF = ("stopping", "stopped", "preempted", "deleting")
@@ -30,7 +32,9 @@ class SavedRuns:
         self._machines, self._project = machines, project
         target = self._target = machines.target
         root = str(ledger.state_folder() / "mirrors" / project / target.name)
-        endpoint = Endpoint(target.name, target.kind, f"{target.name} (saved runs)", root, None, (), target.timeout)
+        endpoint = Endpoint(
+            target.name, target.kind, f"{target.name} (saved runs)", root, None, Local(), target.timeout
+        )
         self.mirror = Mirror(endpoint, project, machines.rest)
 
     def endpoints(self) -> list[Endpoint]:
@@ -150,9 +154,9 @@ class SavedRuns:
                     raise
         return now
 
-    def copy_all(self, machine: Machine, statuses: list[Json], reporter: Reporter) -> None:
+    def copy_all(self, machine: Machine, statuses: list[RunStatus], reporter: Reporter) -> None:
         """Afterwards nothing on a one-worker machine is needed any more."""
-        channel = open_channel(self._machines.endpoints(machine)[0])
+        channel = self._machines.client.channel(self._machines.endpoints(machine)[0])
         facts = self._machines.facts(self._machines.entry(machine))
         for status in statuses:
             if not self.has_whole(status["id"], status["attempt"]):
@@ -170,7 +174,9 @@ class SavedRuns:
             # One that Google is repairing or restarting is silent, not gone.
             return self._machines.last_endpoints(self._machines.entry(machine)) if machine.state == "starting" else []
         with contextlib.suppress(OffsiteError):
-            stays = self._machines.with_current_keys(machine, lambda: open_channel(endpoints[0]).call("cloud.visit"))
+            stays = self._machines.with_current_keys(
+                machine, lambda: self._machines.client.channel(endpoints[0]).call(cloud.visit())
+            )
             return endpoints if stays else []
         now = self._machines.again(machine)
         return endpoints if now and now.state == "running" else []

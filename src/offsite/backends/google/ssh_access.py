@@ -6,7 +6,6 @@ import shlex
 import subprocess
 import sys
 import time
-from collections import defaultdict
 from pathlib import Path
 from urllib.parse import quote
 
@@ -24,8 +23,6 @@ WRONG_HOST_KEY = ("host_key_changed", "host_key_unknown")  # the codes of ssh's 
 TUNNEL_SECONDS = 15  # added to `timeout` behind IAP, where each login starts gcloud
 LOGIN_KEY_SECONDS = 3600  # an OS Login key outlasts its machine by this much
 
-_paces: defaultdict[str, RateLimit] = defaultdict(RateLimit)  # by machine id
-
 
 def key_line(entry: Entry) -> str:
     """For the machine's `ssh-keys`. The key is made on first use."""
@@ -42,16 +39,20 @@ def key_line(entry: Entry) -> str:
     return f"{LOGIN}:{key.with_suffix('.pub').read_text().strip()}"
 
 
-def introduce(rest: Rest, fleet: Fleet, machine: Machine, entry: Entry) -> bool:
+def query_limit(machine_id: str) -> RateLimit:
+    """For `Client.shared`, which keeps one for each machine."""
+    return RateLimit()
+
+
+def introduce(limit: RateLimit, rest: Rest, fleet: Fleet, machine: Machine, entry: Entry) -> bool:
     """Exchanges keys with a running machine, once. False until it has published its own."""
     if entry.login and entry.login_expires > time.time():
         return True
-    pace = _paces[machine.terms.id]
-    if not pace.is_due():
+    if not limit.is_due():
         return False
     identities = _published(fleet, machine)
     if not identities:
-        pace.count()
+        limit.count()
         return False
     _pin(entry, identities)
     entry.login_expires = time.time() + machine.terms.lifetime + LOGIN_KEY_SECONDS
@@ -65,12 +66,11 @@ def introduce(rest: Rest, fleet: Fleet, machine: Machine, entry: Entry) -> bool:
     return True
 
 
-def renew_host_keys(fleet: Fleet, machine: Machine, entry: Entry) -> None:
+def renew_host_keys(limit: RateLimit, fleet: Fleet, machine: Machine, entry: Entry) -> None:
     """A first boot makes its keys twice, and a repair may make them again. Waits until Google may be asked."""
-    pace = _paces[machine.terms.id]
-    while not pace.is_due():
+    while not limit.is_due():
         time.sleep(0.1)
-    pace.count()
+    limit.count()
     if identities := _published(fleet, machine):
         _pin(entry, identities)
 

@@ -12,6 +12,7 @@ from .compute.machine_request import Order, tpu_order
 from .compute.nodes import Nodes
 from .machine import Machine
 from .provider import GoogleProvider
+from .requests import cloud
 
 
 class TpuProvider(GoogleProvider):
@@ -33,7 +34,7 @@ class TpuProvider(GoogleProvider):
         super().equip(job, machine, reporter)
         # The driver pins memory, and the job is not root. A tool without root cannot raise the limit, and would fail.
         lacks_limit = (job.image or job.dockerfile) and not any("memlock" in word for word in job.container_args)
-        if lacks_limit and all(self.machines.ask(machine, "cloud.runs_containers_as_root", tool=job.container_tool)):
+        if lacks_limit and all(self.machines.ask(machine, cloud.runs_containers_as_root(tool=job.container_tool))):
             job.container_args = [*job.container_args, "--ulimit=memlock=-1:-1"]
-        if all(self.machines.ask(machine, "cloud.has_free_tpu")):
+        if all(self.machines.ask(machine, cloud.has_free_tpu())):
             job.env.setdefault("JAX_PLATFORMS", "tpu,cpu")  # or JAX would fall back to the CPU with a mere warning

@@ -1,1 +1,17 @@
-"""PBS Pro, OpenPBS and Torque."""
+"""PBS Pro, OpenPBS and Torque. Some sites put Torque's commands in front of Slurm, so this builds on Slurm's."""
+
+from offsite.backends.slurm import SLURM, SlurmTarget
+
+
+class PbsTarget(SlurmTarget, kw_only=True):
+    pbs_form: str | None = None
+
+
+PBS = SLURM._replace(
+    kind="pbs",
+    target=PbsTarget,
+    descriptions={
+        **SLURM.descriptions,
+        "pbs_form": "The site's PBS: pro, torque, or slurm for Torque's commands over Slurm. Default: detected.",
+    },
+)

@@ -1,1 +1,21 @@
 """Slurm."""
+
+from offsite.config.backends import Backend
+from offsite.config.keys import Target
+
+
+class SlurmTarget(Target, kw_only=True):
+    cluster_command: str | None = None
+    gpu_flag: str | None = None
+
+
+SLURM = Backend(
+    "slurm",
+    supports=frozenset({"scheduler", "limits", "several_nodes"}),
+    target=SlurmTarget,
+    descriptions={
+        "cluster_command": "The shell line that selects {{cluster}}, or that makes the scheduler's commands available.",
+        "gpu_flag": "How GPUs are asked for. Slurm: gres (default), gpus-per-node or gpus. PBS: the resource's name.",
+    },
+    pinned=("cluster_command",),
+)

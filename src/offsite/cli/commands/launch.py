@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from offsite.cli import summary
-from offsite.cli.common import Function, command, completer, json_option, run_argument, seconds, workspace
+from offsite.cli.common import Function, client, command, completer, json_option, run_argument, seconds, workspace
 from offsite.cli.console import Console, print_fields, print_json, say, styled
 from offsite.cli.options import flags_from, job_options
 
@@ -115,15 +115,13 @@ class _Conduct:
     """Takes the `launch_options` out of a command's options, and acts on them."""
 
     def __init__(self, options: dict[str, Any]) -> None:
-        from offsite.channel.pool import current_lease
-
         self.confirm: float | None = options.pop("confirm")
         self.detach: bool = options.pop("detach") or self.confirm is not None
         self.may_queue: bool = not options.pop("no_queue")
         self.dry_run: bool = options.pop("dry_run")
         self.as_json: bool = options.pop("as_json")
         self.console = Console(stdout_is_taken=self.as_json or self.detach)
-        current_lease().dry_run = self.dry_run
+        client().options.dry_run = self.dry_run
 
     def carry_out(self, launch: "Launch") -> int:
         if self.dry_run:
@@ -179,11 +177,10 @@ class _Conduct:
         return exit_status(runs)
 
     def _interrupted(self, launch: "Launch") -> int:
-        from offsite.channel.connection import close_channels
         from offsite.operations.runs.control import stop
         from offsite.operations.runs.find import runs_named
 
-        close_channels()
+        client().close()
         name = launch.name
         is_local = launch.resolved.target.kind == "local" and not self.detach
         if is_local and not launch.runs:

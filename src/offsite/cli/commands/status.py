@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from offsite.channel import requests
 from offsite.cli.common import command, json_option, on_option, run_argument, seconds, workspace
 from offsite.cli.console import (
     Cell,
@@ -81,7 +82,9 @@ def logs(name: str | None, follow: bool, attempt: int | None, tail: int | None, 
             click.echo(styled(f"==> {found.name} <==", bold=True))
         # Between attempts, the one that has just ended has the last words.
         shown = attempt or status["attempt"] - (status["state"] == "queued" and status["attempt"] > 1 and not follow)
-        offset = 0 if tail is None else found.channel.call("status.tail", ref=found.ref, attempt=shown, lines=tail)
+        offset = (
+            0 if tail is None else found.channel.call(requests.status.tail(ref=found.ref, attempt=shown, lines=tail))
+        )
         follower = Follower(found, Console(), shown, offset)
         if follow:
             follower.follow(last=attempt)

@@ -2,7 +2,7 @@
 
 import sys
 
-from offsite.cli.common import command, on_option, workspace
+from offsite.cli.common import client, command, on_option, workspace
 from offsite.shared.errors import UsageError
 
 
@@ -17,12 +17,11 @@ def top(on: str | None) -> int:
         raise UsageError(
             "`top` needs a terminal.", "", "In a script, use `offsite ps` and `offsite gpus`.", "no_terminal"
         )
-    from offsite.channel.connection import Channel
     from offsite.cli.top.app import Top
     from offsite.cli.top.feed import Feed
 
     workspace().providers(on)  # a wrong name is an error, not an empty screen
-    Channel.may_prompt = False  # ssh's questions would be drawn over
+    client().options.may_prompt = False  # ssh's questions would be drawn over
     app = Top(Feed(workspace(), on))
     app.run()
     return app.return_code or 0

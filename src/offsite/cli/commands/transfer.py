@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from offsite.cli.common import command, completer, json_option, on_option, run_argument, workspace
+from offsite.cli.common import client, command, completer, json_option, on_option, run_argument, workspace
 from offsite.cli.console import Console, plain, print_error, print_json, say
 from offsite.config.units import format_size, parse_size
 from offsite.shared.errors import OffsiteError, UsageError
@@ -30,9 +30,7 @@ dry_run_option = click.option("--dry-run", is_flag=True, help="List the files th
 
 
 def _prepare(dry_run: bool) -> None:
-    from offsite.channel.pool import current_lease
-
-    current_lease().dry_run = dry_run
+    client().options.dry_run = dry_run
 
 
 def _endpoints(on: str) -> list["Endpoint"]:
@@ -84,7 +82,7 @@ def pull(
         endpoint, *others = _endpoints(host)
         if others:
             raise UsageError(f"{host} has several hosts.", "", f"Name one, such as {endpoint.host}:{path}", "ambiguous")
-        names, live, pulled = [name], [False], [results.pull_path(endpoint, path or "~", *options)]
+        names, live, pulled = [name], [False], [results.pull_path(client(), endpoint, path or "~", *options)]
     else:
         runs = [find.select_one(workspace(), name, on)] if latest else find.select(workspace(), name, on)
         names, live = [found.name for found in runs], [not found.status["ended"] for found in runs]
@@ -143,7 +141,7 @@ def push(path: Path, on: str | None, to: str | None, bwlimit: int | None, dry_ru
     for endpoint in endpoints:
         host = endpoint and endpoint.host
         try:
-            copy, done = data.push(path.expanduser(), endpoint, to, Console(), bwlimit, dry_run)
+            copy, done = data.push(client(), path.expanduser(), endpoint, to, Console(), bwlimit, dry_run)
         except OffsiteError as error:
             if len(endpoints) == 1 or isinstance(error, UsageError):
                 raise
@@ -152,7 +150,10 @@ def push(path: Path, on: str | None, to: str | None, bwlimit: int | None, dry_ru
             continue
         detail = {"paths": done.paths} if dry_run else {"sent": done.sent}
         values.append({"host": host, "error": None, "to": copy, "files": done.files, "bytes": done.bytes, **detail})
-        where, amount = f"{host}:{copy}" if endpoint and endpoint.ssh else copy, _amount(done.files, done.bytes)
+        where, amount = (
+            f"{host}:{copy}" if endpoint and not endpoint.is_local else copy,
+            _amount(done.files, done.bytes),
+        )
         if dry_run:
             say(f"{amount} would be copied to {plain(where)}.")
         else:

@@ -4,7 +4,7 @@ import threading
 import time
 from typing import NamedTuple
 
-from offsite.channel.connection import open_channel
+from offsite.channel import requests
 from offsite.channel.endpoint import Endpoint
 from offsite.operations.reports import details
 from offsite.operations.reports.diagnosis import Cause, diagnose
@@ -141,7 +141,9 @@ class _Host:
 
     def _ask(self) -> None:
         workspace = self.feed.workspace
-        items = open_channel(self.endpoint).stream("status.listing", project=workspace.project.name, recent=RECENT_RUNS)
+        items = workspace.channel(self.endpoint).stream(
+            requests.status.listing(project=workspace.project.name, recent=RECENT_RUNS)
+        )
         self.runs = accept(
             workspace, self.endpoint, [status for item, _ in items for status in item["views"]], whole=True
         )
@@ -167,7 +169,7 @@ class _Host:
         self.feed.version += 1
         began = time.monotonic()
         if began >= self._metric_due or has_failed:
-            items = found.channel.stream("metrics.series", refs=[found.ref], metric=metric, points=METRIC_POINTS)
+            items = found.channel.stream(requests.metrics.series(refs=[found.ref], metric=metric, points=METRIC_POINTS))
             self.closeup = self.closeup._replace(values=[value for item, _ in items for value in item["values"]])
             # Reading a long log takes the host's time: never more than a twentieth of it.
             self._metric_due = began + max(HOST_SECONDS, 20 * (time.monotonic() - began))

@@ -3,6 +3,7 @@
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
+from offsite.config.backends import installed
 from offsite.config.documents import Table
 from offsite.config.files import ADDRESS_KEYS, written_keys
 from offsite.config.keys import EnvironmentKeys, GpuRequest
@@ -29,7 +30,9 @@ _LEAVES: dict[object, Table] = {
 
 
 def json_schema() -> Table:
-    target = _properties(written_keys(), DESCRIPTIONS)
+    backends = installed()
+    descriptions = DESCRIPTIONS | {key: line for each in backends.values() for key, line in each.descriptions.items()}
+    target = _properties(written_keys(backends.values()) | {"kind": {"enum": list(backends)}}, descriptions)
     layer = {key: value for key, value in target.items() if ALIASES.get(key, key) not in ADDRESS_KEYS}
     job = {
         **layer,

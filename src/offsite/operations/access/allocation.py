@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
-from offsite.agent.access.live_job import HOLD_VARIABLE
 from offsite.channel.reporter import Reporter
 from offsite.config.flags import merge
 from offsite.operations.launching.follow_launch import bring_home
@@ -15,6 +14,7 @@ from offsite.operations.runs.find import LocatedRun, runs_named
 from offsite.operations.runs.follow import Follower
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import OffsiteError, UsageError
+from offsite.shared.schema import HOLD_VARIABLE
 from offsite.shared.wire import Json
 
 from .commands import Door, doors_of_run

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from offsite.channel.client import Client
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.reporter import Reporter
 from offsite.channel.tunnel import Tunnel
@@ -15,7 +16,7 @@ from offsite.operations.runs.find import LocatedRun
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import BusyError, OffsiteError, UnreachableError, UsageError
 from offsite.shared.relay import PIECE, STDERR, STDIN, STDOUT, in_background
-from offsite.shared.wire import Json
+from offsite.shared.schema import RunRef
 
 from .terminal import raw_keys, terminal_size
 
@@ -37,15 +38,16 @@ _STATUS_OF = {"command_not_found": 127, "not_executable": 126}
 class Door(NamedTuple):
     """One worker of a run, or of a bare machine, which has no `ref`."""
 
+    client: Client
     name: str
     endpoint: Endpoint
-    ref: Json | None = None
+    ref: RunRef | None = None
     node: int = 0  # in a scheduler's allocation
     holds: bool = False  # whether the run ends with the visit
 
     def open(self, words: Sequence[str], variables: dict[str, str], size: list[int] | None = None) -> Tunnel:
         orders = {"words": list(words), "variables": variables, "size": size, "holds": self.holds}
-        return Tunnel(self.endpoint, self.ref, self.node, orders)
+        return Tunnel(self.client.connect(self.endpoint), self.ref, self.node, orders)
 
 
 def doors_of_run(found: LocatedRun) -> list[Door]:
@@ -57,8 +59,10 @@ def doors_of_run(found: LocatedRun) -> list[Door]:
         hint = f"Try again once it runs; `offsite logs -f {name}` follows it."
         raise BusyError(f"{name} is still {status['state']}.", status["message"] or "", hint, "not_ready")
     if ranks := found.ranks():
-        return [Door(name, endpoint, ref) for endpoint, ref in [(found.endpoint, found.ref), *ranks]]
-    return [Door(name, found.endpoint, found.ref, node) for node in range(len(status["hosts"]))]
+        return [
+            Door(found.workspace.client, name, endpoint, ref) for endpoint, ref in [(found.endpoint, found.ref), *ranks]
+        ]
+    return [Door(found.workspace.client, name, found.endpoint, found.ref, node) for node in range(len(status["hosts"]))]
 
 
 def doors_of_machine(workspace: Workspace, name: str, on: str | None) -> list[Door]:
@@ -66,7 +70,7 @@ def doors_of_machine(workspace: Workspace, name: str, on: str | None) -> list[Do
 
     provider, machine = find_named(workspace, name, on)
     if endpoints := provider.machines.checked_endpoints(machine):
-        return [Door(name, endpoint) for endpoint in endpoints]
+        return [Door(workspace.client, name, endpoint) for endpoint in endpoints]
     raise UsageError(f"{name} is {machine.state}.", "", f"Try `offsite vm start {name}`.", "not_running")
 
 
@@ -96,7 +100,7 @@ def execute(doors: Sequence[Door], words: Sequence[str], reporter: Reporter) -> 
     ends: queue.SimpleQueue[tuple[int, int | Exception]] = queue.SimpleQueue()
     one_line = threading.Lock()
 
-    def follow_launch(worker: int) -> None:
+    def run_worker(worker: int) -> None:
         prefix = f"[{worker}] ".encode() if len(doors) > 1 else b""
         try:
             ends.put((worker, _pass_streams(tunnels[worker], prefix, one_line, bool(size))))
@@ -104,7 +108,7 @@ def execute(doors: Sequence[Door], words: Sequence[str], reporter: Reporter) -> 
             ends.put((worker, error))
 
     for worker in range(len(doors)):
-        threading.Thread(target=follow_launch, args=[worker], daemon=True).start()
+        threading.Thread(target=run_worker, args=[worker], daemon=True).start()
     try:
         outcomes = _await_ends(tunnels, ends, size)
     finally:

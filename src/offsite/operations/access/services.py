@@ -7,6 +7,7 @@ import re
 import socket
 from collections.abc import Callable
 
+from offsite.channel import requests
 from offsite.channel.reporter import Reporter
 from offsite.channel.tunnel import LOOPBACK, Tunnel
 from offsite.shared.errors import OffsiteError
@@ -110,9 +111,7 @@ def jupyter(door: Door, listener: socket.socket, reporter: Reporter, show: Calla
 
 
 def install_kernel(door: Door, reporter: Reporter) -> int:
-    from offsite.channel.connection import open_channel
-
-    spec = open_channel(door.endpoint).call("status.spec", ref=door.ref)
+    spec = door.client.channel(door.endpoint).call(requests.status.spec(ref=door.ref))
     job, project = spec["job"], spec["project"].rpartition("/")[2]
     facts = [project, job["cluster"] or "", door.endpoint.target, "" if spec["in_place"] else spec["work"]]
     own = [name for name in job["env"] if not name.startswith("OFFSITE_") and name not in job["secrets"]]

@@ -13,18 +13,18 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO
 
-from offsite.channel.connection import open_channel
+from offsite.channel import requests
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.parallel import all_of
 from offsite.channel.reporter import Reporter
 from offsite.channel.tunnel import LOOPBACK, listen
 from offsite.config.folders import user_folder
 from offsite.operations.results.results_folder import local_name
-from offsite.operations.runs.find import LocatedRun, refresh
+from offsite.operations.runs.find import LocatedRun, make_readable, refresh
 from offsite.shared.errors import OffsiteError
 from offsite.shared.relay import in_background
+from offsite.shared.schema import RunRef
 from offsite.shared.tree.entries import FILE, checked, refusal
-from offsite.shared.wire import Json
 
 USUAL_PORT = 6006
 LOOK_SECONDS = 2.0
@@ -57,9 +57,9 @@ class Mirror:
     def begin(self) -> None:
         self._update()
         provider = self.found.workspace.provider_of(self.found.endpoint)
-        # The files may be only in a bucket. Without one, `reach` would start a stopped machine.
+        # The files may be only in a bucket. Without one, `make_readable` would start a stopped machine.
         if self.is_empty and self.found.status["ended"] and provider.makes_machines and provider.target.archive:
-            self.found = provider.make_readable(self.found, self._reporter)
+            self.found = make_readable(self.found, self._reporter)
             self._update()
             provider.release_machines([self.found], False, self._reporter)
 
@@ -87,11 +87,13 @@ class Mirror:
             for endpoint, ref in self.found.ranks():
                 self._copy(endpoint, ref)
 
-    def _copy(self, endpoint: Endpoint, ref: Json) -> None:
+    def _copy(self, endpoint: Endpoint, ref: RunRef) -> None:
         rank = ref["rank"]
         have = self._have.setdefault(rank, {})
         top = self._folder / "nodes" / str(rank) if rank else self._folder
-        for (path, offset), data in open_channel(endpoint).stream("inside.events", ref=ref, have=have):
+        for (path, offset), data in self.found.workspace.channel(endpoint).stream(
+            requests.inside.events(ref=ref, have=have)
+        ):
             checked([path, FILE, offset, 0, ""])
             if offset != have.get(path, 0):
                 raise refusal([path, offset])

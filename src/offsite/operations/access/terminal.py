@@ -9,7 +9,6 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from offsite.channel.endpoint import Endpoint
-from offsite.channel.transports import ssh
 from offsite.operations.runs.find import LocatedRun
 from offsite.shared.errors import UsageError
 
@@ -28,11 +27,7 @@ def attach(found: LocatedRun) -> int:
 
 
 def _take_over(endpoint: Endpoint, words: Sequence[str]) -> int:
-    if endpoint.ssh:
-        words = [
-            *ssh.ssh_command(endpoint, "-t", "-oLogLevel=ERROR", prompt=True),
-            "exec " + " ".join(f"'{w}'" for w in words),
-        ]
+    words = endpoint.transport.command(words, timeout=endpoint.timeout, terminal=True, prompt=True)
     return subprocess.call(words, env={name: value for name, value in os.environ.items() if name != "TMUX"})
 
 

@@ -6,13 +6,15 @@ import posixpath
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from offsite.channel.connection import Channel, open_channel
+from offsite.channel import requests
+from offsite.channel.client import Client
+from offsite.channel.connection import Channel
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.reporter import Reporter
 from offsite.channel.transfer import RemoteReceiver, Sender, Transferred, transfer
 from offsite.shared.errors import UsageError
+from offsite.shared.file_names import listed_name, system_name
 from offsite.shared.tree.entries import FILE, FOLDER, Entry, Tree, parents, tree_id
-from offsite.shared.tree.names import listed_name, system_name
 from offsite.shared.tree.receiver import Receiver, require_all
 from offsite.shared.tree.source import Walk, source_of
 
@@ -50,7 +52,7 @@ def send_data(channel: Channel, job: "Job", project: "Project", store: str, repo
         return {}
     versions = {path: _version_of(source.entries) for path, source in sources.items()}
     endpoints = {}
-    for path, (folder, ready) in channel.call("tree.find_data", store=store, versions=versions).items():
+    for path, (folder, ready) in channel.call(requests.tree.find_data(store=store, versions=versions)).items():
         require_all(sources[path].problems, path)
         if not ready:
             send_version(channel, sources[path], path, folder, reporter, job.bwlimit)
@@ -68,7 +70,7 @@ def _version_of(entries: Tree) -> str:
 def send_version(
     channel: Channel, source: Sender, path: str, folder: str, reporter: Reporter, bwlimit: int | None
 ) -> None:
-    receiver = RemoteReceiver(channel, "tree.plan_data", folder=folder)
+    receiver = RemoteReceiver(channel, requests.tree.plan_data(folder=folder))
     require_all(transfer(source, receiver, reporter, path, bwlimit).problems, path)
 
 
@@ -78,6 +80,7 @@ class Pushed(NamedTuple):
 
 
 def push(
+    client: Client,
     path: Path,
     endpoint: Endpoint | None,
     to: str | None,
@@ -92,17 +95,17 @@ def push(
     location = os.path.abspath(path)
     default_folder = endpoint.scratch + "/pushed/" if endpoint and endpoint.scratch else "~/"
     to = to or default_folder + os.path.basename(location)
-    if not (endpoint and endpoint.ssh):
+    if not endpoint or endpoint.is_local:
         endpoint, to = None, os.path.expandvars(os.path.expanduser(to))
     folder, name = to, ""
     if not os.path.isdir(location):
         name = os.path.basename(location)
-        is_folder = open_channel(endpoint).call("tree.is_folder", path=to) if endpoint else os.path.isdir(to)
+        is_folder = client.channel(endpoint).call(requests.tree.is_folder(path=to)) if endpoint else os.path.isdir(to)
         if not is_folder and not to.endswith(("/", os.sep)):
             folder, name = posixpath.split(to) if endpoint else os.path.split(to)
     source = source_of(location, name) if name else Walk(location, follow=True)
     if endpoint:
-        remote = RemoteReceiver(open_channel(endpoint), "tree.plan_push", folder=folder)
+        remote = RemoteReceiver(client.channel(endpoint), requests.tree.plan_push(folder=folder))
         transferred, folder = transfer(source, remote, reporter, path.name, bwlimit, dry_run), remote.folder
     else:
         folder = os.path.abspath(folder)

@@ -6,11 +6,11 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
-from offsite.agent.environments import tool_in
 from offsite.shared.dependencies import manifests
 from offsite.shared.dependencies.manifests import dig, folder_of, join, upwards
 from offsite.shared.dependencies.project import Project
 from offsite.shared.dependencies.requirements import Requirements
+from offsite.shared.dependencies.tools import tool_in
 from offsite.shared.errors import OffsiteError, UsageError
 from offsite.shared.tree.entries import Entry
 
@@ -88,7 +88,7 @@ def _drawn_on(project: Code, path: str) -> tuple[list[str], list[str]]:
             return [join(top, name) for name in TOOLS_FILES[tool]], list(manifests.local_paths(project, folder))
         needs = Requirements(project, path, project.start)
         if tool == "conda":
-            from offsite.agent.environments.installers.conda import split_pip
+            from offsite.shared.dependencies.conda import split_pip
 
             needs.add_lines(split_pip(project.text(path, ""))[1], folder, needs.lines)
         else:

@@ -1,7 +1,6 @@
 """The client's part in environments: choosing one, and what has to happen before a launch."""
 
 import contextlib
-import functools
 import os
 import posixpath
 import re
@@ -14,15 +13,17 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from offsite.agent.environments import needs_uv, tool_in
+from offsite.channel import requests
 from offsite.channel.connection import Channel
 from offsite.channel.reporter import Reporter
 from offsite.config.folders import user_folder
 from offsite.config.keys import EnvironmentKeys, Job, Target
 from offsite.config.project import Project
 from offsite.operations.runs.index import Index
+from offsite.shared.dependencies.tools import needs_uv, tool_in
 from offsite.shared.errors import UsageError, decode_error, encode_error
 from offsite.shared.files import replace_bytes, touch
+from offsite.shared.schema import Spec
 from offsite.shared.tree.entries import hash_text
 from offsite.shared.wire import Json
 
@@ -72,7 +73,7 @@ def choose_environment(
     paths: Collection[str],
     project_root: Path,
     subfolder: str = "",
-    earlier: Json | None = None,
+    earlier: Spec | None = None,
     checkout: Path | None = None,
 ) -> tuple[Job, str | None]:
     """Fills in `requirements` where the job leaves it open, and returns a summary. `paths` are the snapshot's.
@@ -136,7 +137,6 @@ def describe(job: Job) -> str | None:
     return ", ".join(parts) or None
 
 
-@functools.cache
 def default_index() -> str | None:
     """pip's, for a host to try before it relies on it. The host may have no pip, and starting ours is slow."""
     file = user_folder("cache") / "default-index"
@@ -154,17 +154,17 @@ def default_index() -> str | None:
     return found[1] if found else None
 
 
-def _stamp_of(spec: Json) -> Path:
+def _stamp_of(spec: Spec) -> Path:
     keys = EnvironmentKeys.__struct_fields__
     asked = [spec["place"], spec["dependency_files"], spec["job"]["environments"], *(spec["job"][key] for key in keys)]
     return user_folder("cache") / "unaided" / hash_text(ascii([*asked, tool_in(spec["command"])]), 32)
 
 
-def _was_cut_off(spec: Json) -> bool:
+def _was_cut_off(spec: Spec) -> bool:
     return any(status.get("reason") == "no_index" for status in Index(spec["project"]).all_statuses())
 
 
-def before_launch(channel: Channel, spec: Json, reporter: Reporter, secrets: dict[str, str]) -> None:
+def before_launch(channel: Channel, spec: Spec, reporter: Reporter, secrets: dict[str, str]) -> None:
     """Does now what the job may be unable to do later, for want of a network."""
     job = spec["job"]
     keys = ("requirements", "setup", "image")
@@ -177,9 +177,10 @@ def before_launch(channel: Channel, spec: Json, reporter: Reporter, secrets: dic
             return
 
     def look_ahead(wheels_sent: bool) -> Json:
-        for line, _ in channel.stream("environments.look_ahead", draft=spec, secrets=secrets, wheels_sent=wheels_sent):
+        stream = channel.stream(requests.environments.look_ahead(draft=spec, secrets=secrets, wheels_sent=wheels_sent))
+        for line, _ in stream:
             reporter.note(str(line))
-        return channel.result or {}
+        return stream.reply or {}
 
     answer = look_ahead(wheels_sent=False)
     try:

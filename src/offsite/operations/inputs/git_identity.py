@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from offsite.config.folders import user_folder
 from offsite.shared import files
-from offsite.shared.tree.names import listed_name
+from offsite.shared.file_names import listed_name
 from offsite.shared.tree.repository import LARGEST_OBJECT, MARK
 from offsite.shared.tree.snapshots import LAUNCH_SECONDS
 

@@ -15,13 +15,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec import Struct
 
+from offsite.channel import requests
 from offsite.config.folders import user_folder
 from offsite.config.units import format_size
 from offsite.shared.errors import OffsiteError, UsageError
+from offsite.shared.file_names import listed_name, system_name
 from offsite.shared.files import json_bytes
 from offsite.shared.tree import entries as trees
 from offsite.shared.tree.entries import CHUNK, FILE, FOLDER, LINK, PROGRAM, Entry, Packet, Tree
-from offsite.shared.tree.names import listed_name, system_name
 from offsite.shared.tree.snapshots import NEST, lacking, plain_name, stored_name
 
 from .git import repository_top
@@ -332,7 +333,9 @@ def send_code(
 
     gone = [path for path in base if path not in entries]
     with reporter.transfer("code", sum(entries[path].size for path in paths)) as advance:
-        channel.post("tree.add_snapshot", packets(advance), store=store, snapshot=snapshot_id, base=base_id, gone=gone)
+        channel.post(
+            requests.tree.add_snapshot(store=store, snapshot=snapshot_id, base=base_id, gone=gone), packets(advance)
+        )
     _remember("entries-" + snapshot_id, ((path, *entry) for path, entry in entries.items()))
 
 
@@ -347,7 +350,9 @@ def _base(channel: "Channel", store: str, known: Sequence[str], entries: Tree) -
             return snapshot_id, base
     if not known:
         return None, {}
-    return known[0], shared(trees.read_listing(channel.stream("tree.snapshot_entries", store=store, snapshot=known[0])))
+    return known[0], shared(
+        trees.read_listing(channel.stream(requests.tree.snapshot_entries(store=store, snapshot=known[0])))
+    )
 
 
 def _cache() -> Path:

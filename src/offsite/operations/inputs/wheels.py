@@ -15,11 +15,12 @@ from pathlib import Path
 from packaging.markers import Marker
 from uv import find_uv_bin
 
-from offsite.agent.environments.cache import digest
+from offsite.channel import requests
 from offsite.channel.connection import Channel
 from offsite.channel.reporter import Reporter
 from offsite.channel.transfer import RemoteReceiver, transfer
 from offsite.config.folders import user_folder
+from offsite.shared.dependencies.digest import digest
 from offsite.shared.dependencies.indexes import EXTRA_OPTIONS, INDEX_OPTIONS, plain, split_options
 from offsite.shared.errors import UsageError
 from offsite.shared.tree.receiver import require_all
@@ -188,5 +189,5 @@ def send_uv(channel: Channel, wanted: Json, reporter: Reporter) -> None:
 
 
 def _send(channel: Channel, folder: Path, destination: str, what: str, reporter: Reporter) -> None:
-    receiver = RemoteReceiver(channel, "tree.plan_push", folder=destination)
+    receiver = RemoteReceiver(channel, requests.tree.plan_push(folder=destination))
     require_all(transfer(source_of(str(folder)), receiver, reporter, what.removeprefix("the ")).problems, what)

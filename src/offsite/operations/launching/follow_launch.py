@@ -6,13 +6,12 @@ from offsite.channel.reporter import Reporter
 from offsite.operations.runs.find import LocatedRun, by_endpoint
 from offsite.operations.runs.follow import Follower, wait
 from offsite.shared.errors import OffsiteError
+from offsite.shared.records.endings import ending_of
 
 from .launch import Launch, LaunchOptions
 from .relocation import may_relocate, relocate
 
 LOOK_ELSEWHERE_SECONDS = 3.0
-# Ends after which the host cannot start the next attempt by itself.
-INTERRUPTIONS = ("preempted", "rebooted", "terminated", "node_lost")
 
 
 def follow_launch(launch: Launch, reporter: Reporter) -> list[LocatedRun]:
@@ -72,5 +71,8 @@ def _follow(launch: Launch, reporter: Reporter, first_attempt: int) -> None:
 
 def _is_interrupted(found: LocatedRun) -> bool:
     status = found.status
-    has_more = status["reason"] in INTERRUPTIONS and status["attempt"] < status["last_attempt"]
-    return bool(has_more or found.workspace.provider_of(found.endpoint).carries_on(found))
+    retried_by = ending_of(status["reason"]).retried_by
+    if not retried_by or status["attempt"] >= status["last_attempt"]:
+        return False
+    provider = found.workspace.provider_of(found.endpoint)
+    return "client" in retried_by or ("provider" in retried_by and provider.carries_on(found))

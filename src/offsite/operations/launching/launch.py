@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from offsite.channel.connection import open_channel
+from offsite.channel import requests
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.reporter import Reporter
+from offsite.channel.transports.local import Local
 from offsite.config.flags import merge
 from offsite.config.keys import Target
 from offsite.operations.planning import support
@@ -17,9 +18,10 @@ from offsite.operations.planning.resolved_job import Request, ResolvedJob, read_
 from offsite.operations.planning.resume_args import check_resume_args
 from offsite.operations.planning.script_check import check_script
 from offsite.operations.runs import names
-from offsite.operations.runs.find import LocatedRun
+from offsite.operations.runs.find import LocatedRun, make_readable
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import BusyError, OffsiteError, UsageError
+from offsite.shared.schema import NO_SCHEDULER, Spec
 from offsite.shared.wire import Json
 
 from . import placement, planned_runs
@@ -73,7 +75,7 @@ class Launch:
         return self
 
     def plan_resume(
-        self, name: str, runs: Sequence[LocatedRun], targets: Sequence[Target], spec: Json, sync: bool
+        self, name: str, runs: Sequence[LocatedRun], targets: Sequence[Target], spec: Spec, sync: bool
     ) -> "Launch":
         self.name = name
         self.submission.earlier = None if sync else spec
@@ -137,10 +139,10 @@ class Launch:
         home = self._homes(pools)
         chosen = next(iter(home.values()), None) or next((each for pool in pools for each in pool.free()), None)
         if chosen is None and len(pools) < len(self.pools):
-            from offsite.agent.schedulers import PLAIN
-
             self.resolved = self.pools[len(pools)].resolved
-            self.submission.common(self.resolved, Endpoint("", "", "", "", None, (), 0), PLAIN, self.resolved.gpus)
+            self.submission.common(
+                self.resolved, self.resolved.provider.endpoint("", Local()), NO_SCHEDULER, self.resolved.gpus
+            )
             self._note_limits(None)
             return {"host": None, "gpus": self.resolved.gpus, "starts_now": True, "script": None}
         chosen = chosen or placement.shortest_queue(pools)
@@ -149,7 +151,9 @@ class Launch:
             chosen.resolved, chosen.endpoint, chosen.probe["scheduler"], chosen.offer["gpus"]
         )
         self._note_limits(chosen.probe)
-        rendered = open_channel(chosen.endpoint).call("launch.render", common=common, runs=self.entries)
+        rendered = self.workspace.channel(chosen.endpoint).call(
+            requests.launch.render(common=common, runs=self.entries)
+        )
         return {
             "host": chosen.endpoint.host,
             "gpus": chosen.offer["gpus"],
@@ -159,7 +163,7 @@ class Launch:
 
     def _note_limits(self, probe: Json | None) -> None:
         """Without a probe, the host is a machine that is yet to be made."""
-        scheduler, is_cluster = (probe["scheduler"], probe["spreads"]) if probe else ("", False)
+        scheduler, is_cluster = (probe["scheduler"], probe["spreads"]) if probe else (NO_SCHEDULER, False)
         self.resolved.notices.extend(support.notices(self.resolved, scheduler, is_cluster, self.submission.gpus))
 
     def _open_pools(self, resolved_jobs: Sequence[ResolvedJob]) -> None:
@@ -262,7 +266,7 @@ class Launch:
         for position, found in enumerate(self.earlier):
             if found.endpoint not in homes:
                 provider = self.workspace.provider_of(found.endpoint)
-                source = provider.make_readable(found, self.reporter)
+                source = make_readable(found, self.reporter)
                 self.workspace.remember(chosen.resolved.provider, chosen.endpoint)
                 if source.endpoint.key == chosen.endpoint.key:  # a stopped machine that has been started again
                     self.earlier[position] = source._replace(endpoint=chosen.endpoint)

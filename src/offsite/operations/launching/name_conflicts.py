@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Sequence
 
-from offsite.channel.connection import Channel
+from offsite.channel import requests
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.parallel import Pending
 from offsite.operations.runs import find
@@ -43,9 +43,9 @@ class NameSearch:
         return find.arrived(find.distinct(holders))
 
     def _glance(self, endpoint: Endpoint) -> list[Json]:
-        with contextlib.closing(Channel(endpoint)) as channel:
+        with contextlib.closing(self.workspace.client.connect(endpoint)) as channel:
             channel.may_prompt = False
-            items = channel.stream("status.named", project=self.workspace.project.name, name=self.name)
+            items = channel.stream(requests.status.named(project=self.workspace.project.name, name=self.name))
             return [status for item, _ in items for status in item["views"]]
 
     def _machines(self) -> list[Endpoint]:

@@ -4,7 +4,8 @@ import copy
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from offsite.channel.connection import error_from, open_channel
+from offsite.channel import requests
+from offsite.channel.connection import error_from
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.parallel import Pending
 from offsite.config.units import format_size
@@ -43,7 +44,7 @@ class Pool:
         self.skipped: dict[Endpoint, OffsiteError] = {}
 
     def _probe(self, endpoint: Endpoint, request: Json) -> Json:
-        answer: Json = open_channel(endpoint).call("launch.probe", **request)
+        answer: Json = self.workspace.channel(endpoint).call(requests.launch.probe(**request))
         try:
             support.check(self.resolved, answer)
         except UsageError as error:

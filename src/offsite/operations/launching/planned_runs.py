@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from offsite.channel import requests
 from offsite.channel.reporter import Reporter
 from offsite.config.keys import Job
 from offsite.config.project import Project
@@ -48,7 +49,7 @@ def resumed_runs(runs: Sequence[LocatedRun], job: Job) -> list[Json]:
         found.name: {"name": found.name, "id": found.status["id"], "after": found.status["attempt"]} for found in runs
     }
     for trials in by_endpoint([found for found in runs if "/" in found.name]):
-        stored = list(trials[0].channel.stream("status.trial_fields", refs=[found.ref for found in trials]))
+        stored = list(trials[0].channel.stream(requests.status.trial_fields(refs=[found.ref for found in trials])))
         for found, (fields, _) in zip(trials, stored, strict=True):
             entries[found.name].update(fields, vars={**job.vars, **(fields["settings"] or {})})
     return list(entries.values())
@@ -81,7 +82,7 @@ def clear_name(
     if options.fresh:
         suffix = time.strftime("%Y%m%d-%H%M%S-") + names.new_id()[:4]
         for runs in by_endpoint([found for found in holders if found.status["reachable"] and not options.dry_run]):
-            runs[0].channel.call("launch.set_aside", refs=[found.ref for found in runs], suffix=suffix)
+            runs[0].channel.call(requests.launch.set_aside(refs=[found.ref for found in runs], suffix=suffix))
             runs[0].workspace.index.note(runs[0].endpoint, [], gone=[found.status["id"] for found in runs])
             reporter.note(f"The earlier {name} on {runs[0].endpoint.host} is now {name}~{suffix}.")
         return []

@@ -35,7 +35,7 @@ def build_requests(workspace: Workspace, job_name: str | None, flags: Json, fres
         if (resolved.job.time or 0) > BUILD_SECONDS and "time" not in flags:
             own["time"] = "1h"  # a short job waits less
         # A cluster's GPU nodes may have other CPUs, and often admit only jobs that ask for a GPU.
-        if target.kind in ("local", "ssh") and not resolved.job.partition:
+        if not {"scheduler", "machines"} & resolved.provider.backend.supports and not resolved.job.partition:
             own |= {"gpus": "0", "gpu_ids": [], "gpu_memory": "", "nodes": 1}
         endpoints: list[Json] = [
             {"on": target.name, "hosts": [host]} if target.configured else {"on": host} for host in target.hosts

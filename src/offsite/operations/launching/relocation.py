@@ -2,7 +2,7 @@
 
 import contextlib
 
-from offsite.channel.connection import open_channel
+from offsite.channel import requests
 from offsite.operations.runs.find import LocatedRun
 from offsite.shared.errors import OffsiteError, UnreachableError
 
@@ -29,7 +29,7 @@ def relocate(launch: Launch, found: LocatedRun) -> LocatedRun:
         _equip(launch, found, free)
     except OffsiteError:
         return found
-    if not found.channel.call("control.withdraw", ref=found.ref):
+    if not found.channel.call(requests.control.withdraw(ref=found.ref)):
         return found
     entry = {**launch.entries[0], "supersedes": True}
     try:
@@ -40,7 +40,7 @@ def relocate(launch: Launch, found: LocatedRun) -> LocatedRun:
         home = next(each for pool in launch.pools for each in pool.fitting() if each.endpoint == found.endpoint)
         return launch.submission.start(home, [entry], may_queue=True)[0]
     with contextlib.suppress(OffsiteError):
-        found.channel.call("control.remove", refs=[found.ref], only_relocated=True)
+        found.channel.call(requests.control.remove(refs=[found.ref], only_relocated=True))
     launch.workspace.index.note(found.endpoint, [], gone=[found.status["id"]])
     launch.reporter.note(f"{launch.name} has moved to {moved.endpoint.host}, which came free first.")
     return moved
@@ -50,9 +50,9 @@ def _equip(launch: Launch, found: LocatedRun, free: Candidate) -> None:
     """The code comes from the first host, because the working tree may have changed since the launch."""
     from offsite.operations.results.move import copy_code
 
-    spec, there = found.spec(), open_channel(free.endpoint)
+    spec, there = found.spec(), found.workspace.channel(free.endpoint)
     if spec["snapshot"] and spec["snapshot"] not in free.probe["known"]:
         copy_code(found.channel, there, spec, free.probe["store"], free.probe["known"], launch.reporter)
         free.probe["known"] = [spec["snapshot"]]
     launch.submission.deliver(free, launch.entries[0])
-    there.call("status.hello")  # all has arrived before the place in the queue is given up
+    there.call(requests.status.hello())  # all has arrived before the place in the queue is given up

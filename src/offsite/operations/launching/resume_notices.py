@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
+from offsite.channel import requests
 from offsite.operations.planning.resolved_job import snapshot_for
 from offsite.shared.errors import OffsiteError
 from offsite.shared.tree.entries import read_tree
@@ -37,7 +38,7 @@ def _edited_since(launch: Launch) -> list[str]:
         today = snapshot_for(resolved.job, launch.workspace.project, resolved.request.script)
         if today and today.id != spec["snapshot"]:
             items = launch.earlier[0].channel.stream(
-                "tree.snapshot_entries", store=spec["store"], snapshot=spec["snapshot"]
+                requests.tree.snapshot_entries(store=spec["store"], snapshot=spec["snapshot"])
             )
             then, now = code_of(read_tree(items)), today.entries
             changed = [path for path in now if path in then and then[path].content != now[path].content]

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from offsite.channel.connection import open_channel
+from offsite.channel import requests
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.parallel import all_of
 from offsite.channel.reporter import Reporter
@@ -13,10 +13,12 @@ from offsite.operations.inputs.data import send_data
 from offsite.operations.inputs.dependency_files import dependency_files
 from offsite.operations.inputs.environments import before_launch, choose_environment, default_index
 from offsite.operations.inputs.snapshot import Snapshot, send_snapshot
+from offsite.operations.planning import resolved_job
 from offsite.operations.runs import names
 from offsite.operations.runs.find import LocatedRun, accept, runs_named
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import OffsiteError, UnreachableError
+from offsite.shared.schema import Gpus, LaunchFields, Spec
 from offsite.shared.wire import Json
 
 from .placement import Candidate
@@ -25,13 +27,13 @@ from .placement import Candidate
 class Submission:
     """`earlier` is the spec of a resumed run, whose code is kept."""
 
-    def __init__(self, workspace: Workspace, reporter: Reporter, earlier: Json | None, fresh: bool) -> None:
+    def __init__(self, workspace: Workspace, reporter: Reporter, earlier: Spec | None, fresh: bool) -> None:
         self.workspace, self.reporter, self.earlier, self.fresh = workspace, reporter, earlier, fresh
         self.subfolder = workspace.project.subfolder
         self.launch = names.new_id()
         self.sent_files = self.sent_bytes = 0
         self.environment: str | None = None
-        self.gpus: Json | None = None
+        self.gpus: Gpus | None = None
         self.notices: list[str] = []
         self._snapshots: dict[str, Snapshot | None] = {}
         self._delivered: dict[Endpoint, Json] = {}
@@ -52,7 +54,7 @@ class Submission:
             spec = arrived.spec()
             self.earlier = {**self.earlier, "place": spec["place"], "data": spec["data"]}
 
-    def common(self, resolved: resolved_job.ResolvedJob, endpoint: Endpoint, scheduler: str, gpus: Json | None) -> Json:
+    def common(self, resolved: resolved_job.ResolvedJob, endpoint: Endpoint, scheduler: str, gpus: Gpus | None) -> Json:
         """The fields that the launch's runs share on one host."""
         project, snapshot = self.workspace.project, self.snapshot(resolved)
         if self.earlier:
@@ -87,7 +89,7 @@ class Submission:
             "default_index": default_index() if self.environment else None,
             "guessed_requirements": job.requirements != resolved.job.requirements,
             "launch": self.launch,
-            "place": endpoint.describe(),
+            "place": endpoint.location(),
             "scheduler": scheduler,
             "gpus": gpus,
         }
@@ -105,7 +107,7 @@ class Submission:
     def start_ranks(self, candidates: Sequence[Candidate], run: Json) -> list[LocatedRun]:
         """One run on several plain hosts: all of them, or none."""
         commons = all_of(lambda each: self.deliver(each, run), candidates)
-        gang = {"token": os.urandom(16).hex(), "places": [each.endpoint.describe() for each in candidates]}
+        gang = {"token": os.urandom(16).hex(), "places": [each.endpoint.location() for each in candidates]}
         reply = self._request(candidates[0], {**commons[0], "gang": gang}, [run], may_queue=False)
         (found,) = accept(self.workspace, candidates[0].endpoint, reply["views"])
         if found.status["ended"]:
@@ -133,7 +135,7 @@ class Submission:
         resolved, endpoint, probe = candidate
         if endpoint in self._delivered:
             return self._delivered[endpoint]
-        channel, snapshot = open_channel(endpoint), self.snapshot(resolved)
+        channel, snapshot = self.workspace.channel(endpoint), self.snapshot(resolved)
         common = self.common(resolved, endpoint, probe["scheduler"], candidate.offer["gpus"])
         self.workspace.remember(resolved.provider, endpoint)
         common["data"] = self._data(candidate)
@@ -150,13 +152,13 @@ class Submission:
     def _data(self, candidate: Candidate) -> Json:
         resolved, endpoint, probe = candidate
         earlier = self.earlier
-        if earlier and earlier["job"]["data"] == resolved.job.data and earlier["place"] == endpoint.describe():
+        if earlier and earlier["job"]["data"] == resolved.job.data and earlier["place"] == endpoint.location():
             return dict(earlier["data"])
         return send_data(
-            open_channel(endpoint), resolved.job, self.workspace.project, probe["data_store"], self.reporter
+            self.workspace.channel(endpoint), resolved.job, self.workspace.project, probe["data_store"], self.reporter
         )
 
-    def _request(self, candidate: Candidate, common: Json, runs: Sequence[Json], may_queue: bool) -> Json:
+    def _request(self, candidate: Candidate, common: LaunchFields, runs: Sequence[Json], may_queue: bool) -> Json:
         secrets = resolved_job.read_secrets(candidate.resolved.job, self.workspace.project)
         request = {
             "common": common,
@@ -166,7 +168,7 @@ class Submission:
             "fresh": self.fresh,
         }
         try:
-            reply: Json = open_channel(candidate.endpoint).call("launch.start", **request)
+            reply: Json = self.workspace.channel(candidate.endpoint).call(requests.launch.start(**request))
         except UnreachableError as error:
             reply = self._look_again(candidate.endpoint, runs, error)
         self.notices += reply["notices"]

@@ -19,6 +19,7 @@ from offsite.operations.runs.workspace import Workspace
 from offsite.shared import files
 from offsite.shared.commands.placeholders import PLACEHOLDER, fill_text
 from offsite.shared.errors import BusyError, OffsiteError, UsageError
+from offsite.shared.schema import Spec
 from offsite.shared.wire import Json
 
 from .inputs import with_inputs
@@ -139,7 +140,7 @@ class PipelineRun:
             if not task.step.job:
                 raise UsageError(fact, suggestion(name, given.texts), f"Add it to `vars`, or pass --set {name}=VALUE.")
 
-    def _perform(self, task: Task, record: Json, earlier: Json, reporter: Reporter) -> int:
+    def _perform(self, task: Task, record: Json, earlier: Spec, reporter: Reporter) -> int:
         words = record["words"]
         runs = [] if earlier["done"] else self._runs_of(earlier)
         is_live = any(not found.status["ended"] for found in runs)

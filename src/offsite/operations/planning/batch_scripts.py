@@ -7,13 +7,14 @@ from collections.abc import Iterator
 
 import msgspec
 
-from offsite.agent.attempt.batch_variables import marker_of_script, unset_in_script
 from offsite.config import directives
 from offsite.config.keys import Job
 from offsite.config.project import Project
 from offsite.config.text import read_text
+from offsite.shared.commands.batch_scripts import marker_of_script, unset_in_script
 from offsite.shared.commands.scheduler_options import Option, directives_in
 from offsite.shared.errors import UsageError
+from offsite.shared.schema import BatchScript
 from offsite.shared.wire import Json
 
 INDEX = "array_index"
@@ -59,14 +60,14 @@ def read_batch_script(project: Project, word: str, name: str) -> Json | None:
     }
 
 
-def start_words(script: Json, job: Job) -> list[str]:
+def start_words(script: BatchScript, job: Job) -> list[str]:
     """The script's path is from the folder where the job starts."""
     if not job.cwd or job.cwd.startswith(("/", "~", "$")):
         return list(script["start"])
     return [*script["start"][:-1], posixpath.relpath(script["path"], job.cwd)]
 
 
-def array_as_sweep(job: Job, script: Json | None) -> tuple[Job, list[str]]:
+def array_as_sweep(job: Job, script: BatchScript | None) -> tuple[Job, list[str]]:
     """One trial for each index. Returns notices too."""
     asked = _ARRAY_OPTION.findall(" ".join(job.scheduler_args))
     written = asked[-1] if asked else script and script.get("array")
@@ -89,7 +90,7 @@ def has_more_than_an_array(scheduler_args: list[str]) -> bool:
     return bool(_ARRAY_OPTION.sub("", " ".join(scheduler_args)).strip())
 
 
-def unapplied_directives(script: Json, job: Job, scheduler: str, target: str) -> Iterator[str]:
+def unapplied_directives(script: BatchScript, job: Job, scheduler: str, target: str) -> Iterator[str]:
     """On a target that has another scheduler than the script was written for, or none."""
     marker = marker_of_script(script["text"])
     own = {"slurm": "#SBATCH", "pbs": "#PBS"}.get(scheduler)
@@ -104,7 +105,7 @@ def unapplied_directives(script: Json, job: Job, scheduler: str, target: str) ->
         yield f"warning: The script reads {', '.join(folders)}, which {target} may not set. Name a folder with --env."
 
 
-def check_several_nodes(script: Json, job: Job, excerpts: dict[str, str], target: str) -> str:
+def check_several_nodes(script: BatchScript, job: Job, excerpts: dict[str, str], target: str) -> str:
     """Without its scheduler, a script cannot reach its other nodes. Returns the notice for one that does not try."""
     used = re.search(r"\b(srun|scontrol|pbsdsh|PBS_NODEFILE)\b", "\n".join([*excerpts.values(), _body(script)]))
     if used:
@@ -113,7 +114,7 @@ def check_several_nodes(script: Json, job: Job, excerpts: dict[str, str], target
     return f"{os.path.basename(script['path'])} starts once on each of the {job.nodes} nodes, not only on the first."
 
 
-def _body(script: Json) -> str:
+def _body(script: BatchScript) -> str:
     return re.sub(r"(?m)^[ \t]*#.*", "", script["text"])
 
 

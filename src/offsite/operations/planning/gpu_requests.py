@@ -9,7 +9,7 @@ import msgspec
 from offsite.config.keys import Job
 from offsite.shared.commands import launchers
 from offsite.shared.commands.launchers import MASK, Command, Launcher
-from offsite.shared.wire import Json
+from offsite.shared.schema import Gpus
 
 # DeepSpeed's count is not corrected but dropped, on the host.
 CORRECTED = ("torchrun", "accelerate")
@@ -17,7 +17,7 @@ CORRECTED = ("torchrun", "accelerate")
 
 class Agreed(NamedTuple):
     command: Command
-    gpus: Json | None
+    gpus: Gpus | None
     notices: list[str]
 
 
@@ -43,7 +43,7 @@ def agree(command: Command, job: Job, excerpts: dict[str, str], is_local: bool) 
     return Agreed(launchers.edited(command, edits), msgspec.to_builtins(job.gpus), notices)
 
 
-def conflicts(command: Command, excerpts: dict[str, str], gpus: Json | None, copies: int) -> Iterator[str]:
+def conflicts(command: Command, excerpts: dict[str, str], gpus: Gpus | None, copies: int) -> Iterator[str]:
     """Notices, once it is known which `gpus` the run gets, and on how many nodes its command starts."""
     own = launchers.as_text(command)
     for where, text in {"The command": own, **excerpts}.items():

@@ -12,14 +12,17 @@ from offsite.backends.provider import Provider
 from offsite.config.flags import merge
 from offsite.config.keys import GpuRequest, Job, Target
 from offsite.config.project import Project
+from offsite.config.targets import target_record
 from offsite.operations.inputs.snapshot import Snapshot, take_snapshot
 from offsite.operations.runs import names
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.commands.launchers import as_text, launchers_in
 from offsite.shared.errors import UsageError
+from offsite.shared.schema import BatchScript, Gpus
 from offsite.shared.wire import Json
 
 from . import gpu_requests
+from .features import refuse_unsupported
 from .script_excerpts import read_excerpts
 
 LISTED_PATHS = 200
@@ -32,7 +35,7 @@ class Request(NamedTuple):
     table: Json  # the named job's keys, or none
     flags: Json  # keys from the command line, `command` among them
     arguments: list[str]  # added to the command
-    script: Json | None = None  # for the user's own batch script: its `path`, `text` and `keys`
+    script: BatchScript | None = None  # for the user's own batch script: its `path`, `text` and `keys`
     excerpts: dict[str, str] = {}  # noqa: RUF012
 
 
@@ -44,7 +47,7 @@ class ResolvedJob(NamedTuple):
     target: Target
     provider: Provider
     command: str | list[str]
-    gpus: Json | None
+    gpus: Gpus | None
     notices: list[str]
 
     @property
@@ -54,7 +57,7 @@ class ResolvedJob(NamedTuple):
 
     def keys(self) -> Json:
         job = msgspec.structs.replace(self.job, command=None, grid={})  # the spec has them in other forms
-        return {"job": msgspec.to_builtins(job), "target": {**msgspec.to_builtins(self.target), "defaults": {}}}
+        return {"job": msgspec.to_builtins(job), "target": target_record(self.target)}
 
 
 def new_request(workspace: Workspace, job_name: str | None, flags: Json, arguments: list[str]) -> Request:
@@ -91,9 +94,10 @@ def resolve_job(workspace: Workspace, request: Request, target: Target, held: Js
 
         job, of_array = array_as_sweep(job, script)
         notices += [*(script or {}).get("notices", []), *of_array]
-    if gpus is None and held and held["count"] and not (target.machine_type or job.vm or job.tpu):
+    if gpus is None and held and held["count"] and not (target.backend_keys.get("machine_type") or job.vm or job.tpu):
         gpus = {"count": held["count"], "type": None, "implied": True}
     provider = workspace.provider(target)
+    refuse_unsupported(job, target, provider.backend)
     if provider.makes_machines:
         asked = GpuRequest(gpus["count"], gpus["type"]) if gpus else None
         job = provider.adapt(msgspec.structs.replace(job, gpus=asked))
@@ -131,7 +135,7 @@ def _webhook_secret(job: Job) -> list[str]:
     return list(filter(None, [notify.secret_name(job.notify)]))
 
 
-def snapshot_for(job: Job, project: Project, script: Json | None) -> Snapshot | None:
+def snapshot_for(job: Job, project: Project, script: BatchScript | None) -> Snapshot | None:
     from offsite.operations.inputs.data import data_paths
     from offsite.operations.inputs.environments import paths_beside
 

@@ -1,53 +1,44 @@
 """Names or refuses whatever a job asks for that its target cannot do, so that nothing is dropped in silence."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import msgspec
 
-from offsite.config.keys import Job, Target
+from offsite.config.backends import Backend, backend_of
+from offsite.config.keys import Job
 from offsite.config.project import Project
 from offsite.operations.runs import names
 from offsite.shared.commands.launchers import as_text, launchers_in
-from offsite.shared.errors import UsageError
+from offsite.shared.schema import NO_SCHEDULER, Gpus
 from offsite.shared.wire import Json
 
 from . import gpu_requests
+from .features import keys_without_effect, refuse_unsupported
 from .resolved_job import ResolvedJob
 from .script_excerpts import ARRAY_INDEX
 
-FOR_CLUSTERS = ("partition", "account", "qos", "cluster", "scheduler_args", "cluster_command", "gpu_flag", "pbs_form")
-LIMITS = ("cpus", "memory")
-FOR_CLAIMS = ("gpu_ids", "gpu_memory", "force", "gpu_busy_percent")
-FOR_CLOUDS = (
-    *("spot", "keep", "gcp_project", "zones", "machine_type", "boot_image", "disk", "disk_type", "labels", "network"),
-    *("subnetwork", "service_account", "scopes", "iap", "runtime", "queued", "lifetime", "max_cost", "prices"),
-)
-_DEFAULTS = (Job(), Target(name="", kind="local"))
+
+def backend_at(resolved: ResolvedJob, scheduler: str) -> Backend:
+    """A host whose kind was not given may turn out to be a cluster's login node."""
+    return resolved.provider.backend if scheduler == NO_SCHEDULER else backend_of(scheduler)
 
 
 def check(resolved: ResolvedJob, probe: Json) -> None:
     """Raises if the host that answered the probe would do something other than what was asked."""
     job, script, name = resolved.job, resolved.request.script, resolved.target.name
-    if job.tmux and probe["spreads"]:
-        hint = "Leave it out (-o tmux=false). `offsite shell RUN` gives you a terminal inside the running job."
-        raise UsageError(f"--tmux does not work on {name}, which is a cluster.", "", hint, "unsupported")
+    refuse_unsupported(job, resolved.target, backend_at(resolved, probe["scheduler"]))
     if script and job.nodes > 1 and not probe["spreads"]:
         from .batch_scripts import check_several_nodes
 
         check_several_nodes(script, job, resolved.request.excerpts, name)
 
 
-def notices(resolved: ResolvedJob, scheduler: str, is_cluster: bool, gpus: Json | None) -> Iterator[str]:
-    """For the target that was chosen. A job is shared between targets, so most of these are no mistake."""
+def notices(resolved: ResolvedJob, scheduler: str, is_cluster: bool, gpus: Gpus | None) -> Iterator[str]:
+    """For the target that was chosen."""
     job, script, name = resolved.job, resolved.request.script, resolved.target.name
-    if is_cluster:
-        yield from _without_effect(resolved, FOR_CLAIMS, "where the scheduler chooses the GPUs")
-    else:
-        yield from _without_effect(_less_array(resolved), FOR_CLUSTERS, "which is no cluster")
-        yield from _without_effect(resolved, LIMITS, "which does not limit a run's share of the machine")
-    if not resolved.provider.makes_machines:
-        yield from _without_effect(resolved, FOR_CLOUDS, "which makes no cloud machines")
+    asked = job if is_cluster else _less_array(job)
+    yield from keys_without_effect(asked, resolved.target, backend_at(resolved, scheduler))
     runs_once = is_cluster and (script or resolved.calls_srun)
     yield from gpu_requests.conflicts(resolved.command, resolved.request.excerpts, gpus, 1 if runs_once else job.nodes)
     if script:
@@ -73,22 +64,13 @@ def unexpanded_variables(job: Job, project: Project) -> Iterator[str]:
         )
 
 
-def _less_array(resolved: ResolvedJob) -> ResolvedJob:
+def _less_array(job: Job) -> Job:
     """An array in `scheduler_args` is a sweep on any target."""
-    if not resolved.job.scheduler_args:
-        return resolved
+    if not job.scheduler_args:
+        return job
     from .batch_scripts import has_more_than_an_array
 
-    if has_more_than_an_array(resolved.job.scheduler_args):
-        return resolved
-    return resolved._replace(job=msgspec.structs.replace(resolved.job, scheduler_args=[]))
-
-
-def _without_effect(resolved: ResolvedJob, keys: Sequence[str], why: str) -> Iterator[str]:
-    owners = list(zip((resolved.job, resolved.target), _DEFAULTS, strict=True))
-    given = [f"`{key}`" for key in keys for own, plain in owners if getattr(own, key, 0) != getattr(plain, key, 0)]
-    if given:
-        yield f"{', '.join(given)} {'has' if len(given) == 1 else 'have'} no effect on {resolved.target.name}, {why}."
+    return job if has_more_than_an_array(job.scheduler_args) else msgspec.structs.replace(job, scheduler_args=[])
 
 
 def _unread_scripts(resolved: ResolvedJob) -> Iterator[str]:

@@ -8,29 +8,12 @@ import shlex
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from offsite.shared.logs.failure_patterns import MORE_MEMORY, NAME_THE_ENVIRONMENT
-from offsite.shared.wire import Json
+from offsite.shared.logs.failure_patterns import NAME_THE_ENVIRONMENT
+from offsite.shared.records.endings import CARRY_ON
+from offsite.shared.schema import Spec
 
 PULLED = "offsite-results"
-_CARRY_ON = "`offsite resume {name}` carries on"
-_LOGOUT = f"`offsite doctor` tells whether logging out kills jobs there. {_CARRY_ON}."
-_ELSEWHERE = f"{_CARRY_ON}. With --attempts and --checkpoint, that happens by itself."
-# For ends that offsite saw for itself, by the run's `reason`.
-CURES = {
-    "time_limit": f"{_CARRY_ON}; add a longer --time. With --attempts and --checkpoint, that happens by itself.",
-    "no_checkpoint": "Save a checkpoint sooner, correct the --checkpoint pattern, or allow more --time.",
-    "lifetime": f"{_CARRY_ON} on a new machine. Raise the target's `lifetime` for longer runs.",
-    "preempted": _ELSEWHERE,
-    "node_lost": _ELSEWHERE,
-    "vanished": _ELSEWHERE,
-    "rebooted": f"{_CARRY_ON}.",
-    "terminated": _LOGOUT,
-    "supervisor_killed": _LOGOUT,
-    "out_of_memory": MORE_MEMORY,
-    "preparation_killed": MORE_MEMORY,
-    "job_failed": "Check your login files and modules on that cluster. Then `offsite resume {name}` tries again.",
-}
-LAST_ATTEMPT = f"That was its last attempt. {_CARRY_ON}; add more --attempts or a longer --time."
+LAST_ATTEMPT = f"That was its last attempt. {CARRY_ON}; add more --attempts or a longer --time."
 _PACKAGES = {
     "yaml": "pyyaml",
     "cv2": "opencv(-contrib)?(-python)?(-headless)?",
@@ -76,7 +59,7 @@ def for_missing_command(program: str) -> str | None:
     return None
 
 
-def for_missing_module(module: str, spec: Json, files: Mapping[str, bytes]) -> str | None:
+def for_missing_module(module: str, spec: Spec, files: Mapping[str, bytes]) -> str | None:
     """`files` are the project's lists of dependencies as they are today."""
     sync = f"`offsite resume {spec['name']} --sync`"
     package, dot, _ = module.partition(".")
@@ -104,7 +87,7 @@ def for_missing_module(module: str, spec: Json, files: Mapping[str, bytes]) -> s
     )
 
 
-def unsent_file(lines: list[str], spec: Json, as_modules: bool) -> Unsent | None:
+def unsent_file(lines: list[str], spec: Spec, as_modules: bool) -> Unsent | None:
     text = "\n".join(lines)
     words = [*re.findall(r"'([^'\n]+)'", text), *re.findall(r'"([^"\n]+)"', text), *re.findall(r"[^\s'\":,()]+", text)]
     if as_modules:
@@ -117,7 +100,7 @@ def unsent_file(lines: list[str], spec: Json, as_modules: bool) -> Unsent | None
     return None
 
 
-def for_unsent_file(unsent: Unsent, spec: Json) -> tuple[str, str]:
+def for_unsent_file(unsent: Unsent, spec: Spec) -> tuple[str, str]:
     """The summary and the cure."""
     ignored, wanted = unsent
     summary, name = f"{ignored} was not sent, because it is ignored.", posixpath.basename(ignored)

@@ -11,12 +11,14 @@ from typing import NamedTuple
 
 import msgspec
 
+from offsite.channel import requests
 from offsite.config.keys import Job
 from offsite.config.project import Project
 from offsite.operations.runs.find import LocatedRun
 from offsite.shared.commands.placeholders import Words, fill_shell, fill_text, fill_words
 from offsite.shared.errors import OffsiteError
 from offsite.shared.logs.lines import CAUSE_BYTES, log_lines
+from offsite.shared.schema import RunStatus, Spec
 from offsite.shared.wire import Json
 
 IDLE_PERCENT, IDLE_SECONDS = 2, 15 * 60
@@ -38,12 +40,12 @@ class Details(NamedTuple):
 
 
 def fetch(found: LocatedRun, log_bytes: int) -> Details:
-    ((facts, log),) = found.channel.stream("details.read", ref=found.ref, log_bytes=log_bytes)
+    ((facts, log),) = found.channel.stream(requests.details.read(ref=found.ref, log_bytes=log_bytes))
     files = _dependency_files(found.workspace.project, facts["spec"]) if has_gone_wrong(found.status) else {}
     return Details(facts, log_lines(log), files)
 
 
-def _dependency_files(project: Project, spec: Json) -> dict[str, bytes]:
+def _dependency_files(project: Project, spec: Spec) -> dict[str, bytes]:
     """As they are today. A lock also names what the project never asked for, so it is left out."""
     usual = [posixpath.join(folder, name) for folder in (spec["subfolder"], "") for name in _DEPENDENCY_FILES]
     files = {}
@@ -62,7 +64,7 @@ def command_text(command: str | list[str], values: Mapping[str, str], words: Wor
     return shlex.join(fill_words(command, values, words))
 
 
-def has_gone_wrong(status: Json) -> bool:
+def has_gone_wrong(status: RunStatus) -> bool:
     return bool(status["ended"]) and status["state"] not in ("succeeded", "stopped")
 
 
@@ -103,7 +105,7 @@ def gpu_use(samples: list[list[int]]) -> Json | None:
     return {"percent": percent, "mean_percent": mean, "memory_mib": memory, "idle_seconds": at - idle_since}
 
 
-def idle_warning(status: Json, use: Json | None) -> str | None:
+def idle_warning(status: RunStatus, use: Json | None) -> str | None:
     from offsite.config.units import format_duration
 
     if status["state"] != "running" or not use or use["idle_seconds"] < IDLE_SECONDS:

@@ -6,9 +6,10 @@ from typing import NamedTuple
 from offsite.shared.logs import failures
 from offsite.shared.logs.failure_patterns import SIGNS
 from offsite.shared.logs.failures import clipped
-from offsite.shared.wire import Json
+from offsite.shared.records.endings import ending_of
+from offsite.shared.schema import End, RunStatus
 
-from .cures import CURES, LAST_ATTEMPT, for_missing_command, for_missing_module, for_unsent_file, unsent_file
+from .cures import LAST_ATTEMPT, for_missing_command, for_missing_module, for_unsent_file, unsent_file
 from .details import Details
 
 FULL_BYTES = 2**20
@@ -21,7 +22,7 @@ class Cause(NamedTuple):
     cure: str
 
 
-def diagnose(status: Json, details: Details) -> Cause:
+def diagnose(status: RunStatus, details: Details) -> Cause:
     """For a run that ended badly. Without details, from its view alone."""
     summary, *said = (status["message"] or f"The run is {status['state']}.").splitlines()
     reason, name = status["reason"], status["name"]
@@ -29,10 +30,10 @@ def diagnose(status: Json, details: Details) -> Cause:
         return _from_log(status, details, re.split(r"(?<=\.) ", summary)[0])
     hint = _hint_of(details.facts.get("end") or {}, reason, said)
     evidence = [line for line in said if line not in hint.splitlines()]
-    if reason in CURES:
+    if known := ending_of(reason).cure:
         last_words = [] if reason == "job_failed" else clipped(details.lines[-2:])
         is_chain = reason == "time_limit" and (details.facts.get("spec") or {}).get("job", {}).get("checkpoint")
-        cure = LAST_ATTEMPT if is_chain else CURES[reason]
+        cure = LAST_ATTEMPT if is_chain else known
         return Cause(reason, summary, [*evidence, *last_words], hint or cure.format(name=name))
     own = Cause(reason, summary, evidence, hint)
     if reason != "command_not_found":
@@ -41,7 +42,7 @@ def diagnose(status: Json, details: Details) -> Cause:
     return _sharpened(_named(sign, name) if sign else own, details)
 
 
-def match_hints(hints: dict[str, str], status: Json, details: Details) -> list[Cause]:
+def match_hints(hints: dict[str, str], status: RunStatus, details: Details) -> list[Cause]:
     lines = [*details.facts.get("notes", "").splitlines(), *details.lines, *(status["message"] or "").splitlines()]
     causes = []
     for pattern, cure in hints.items():
@@ -51,17 +52,17 @@ def match_hints(hints: dict[str, str], status: Json, details: Details) -> list[C
     return causes
 
 
-def _hint_of(end: Json, reason: str, said: list[str]) -> str:
+def _hint_of(end: End, reason: str, said: list[str]) -> str:
     if "hint" in end:
         return str(end["hint"] or "")
-    return "" if reason in CURES else "".join(said[-1:])
+    return "" if ending_of(reason).cure else "".join(said[-1:])
 
 
 def _named(cause: failures.Cause, name: str) -> Cause:
     return Cause(cause.code, cause.summary, cause.evidence, cause.cure.format(name=name))
 
 
-def _from_log(status: Json, details: Details, exited: str) -> Cause:
+def _from_log(status: RunStatus, details: Details, exited: str) -> Cause:
     # If the log is out of reach, the message still quotes it.
     quoted = re.findall(r"(?:Its last words|The log says): (.*)", status["message"] or "")
     found = failures.cause_in_log(details.lines or quoted, status["exit_code"])

@@ -4,14 +4,15 @@ from collections.abc import Iterator
 
 import msgspec
 
-from offsite.agent.requests.doctor import fault_from, finding
 from offsite.backends.provider import Provider
-from offsite.channel.connection import open_channel
+from offsite.channel import requests
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.parallel import Pending
 from offsite.config.keys import Job
+from offsite.config.targets import target_record
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import OffsiteError
+from offsite.shared.findings import fault_from, finding
 from offsite.shared.wire import Json
 
 
@@ -47,16 +48,16 @@ def _check_host(workspace: Workspace, endpoint: Endpoint) -> Json:
     tables = [{**target.defaults, **table} for table in _jobs_for(workspace, endpoint)] or [target.defaults]
     in_containers = [table for table in tables if table.get("image") or table.get("dockerfile")]
     request = {
-        "target": {**msgspec.to_builtins(target), "defaults": {}},
+        "target": target_record(target),
         "needs_container": bool(in_containers),
         "job": {**msgspec.to_builtins(Job()), "container_tool": (in_containers or tables)[0].get("container_tool")},
     }
     checks: list[Json] = []
     try:
-        channel = open_channel(endpoint)
-        channel.call("status.hello")
-        checks.append(finding("login", "ok", f"ssh {endpoint.host}" if endpoint.ssh else "this machine"))
-        for item, _ in channel.stream("doctor.examine", None, **request):
+        channel = workspace.channel(endpoint)
+        channel.call(requests.status.hello())
+        checks.append(finding("login", "ok", endpoint.transport.describe(endpoint.host)))
+        for item, _ in channel.stream(requests.doctor.examine(**request)):
             checks.append(item)
     except OffsiteError as error:
         checks.append(fault_from("python" if error.code == "no_python" else "host" if checks else "login", error))

@@ -1,10 +1,9 @@
 """Who has which GPU."""
 
-import msgspec
-
-from offsite.channel.connection import open_channel
+from offsite.channel import requests
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.parallel import all_of
+from offsite.config.targets import target_record
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import OffsiteError
 from offsite.shared.wire import Json
@@ -14,20 +13,21 @@ def gpu_endpoints(workspace: Workspace, on: str | None) -> list[Endpoint]:
     """By default every configured or used host, and this machine if there is no other."""
     endpoints = workspace.endpoints(on) or ([] if on else workspace.endpoints("local"))
     hosts = {
-        endpoint.ssh: endpoint
+        endpoint.transport: endpoint
         for endpoint in reversed(endpoints)
-        if endpoint.ssh or not workspace.provider_of(endpoint).makes_machines
+        if not endpoint.is_local or not workspace.provider_of(endpoint).makes_machines
     }
-    return [endpoint for endpoint in endpoints if hosts.get(endpoint.ssh) is endpoint]
+    return [endpoint for endpoint in endpoints if hosts.get(endpoint.transport) is endpoint]
 
 
 def survey_host(workspace: Workspace, endpoint: Endpoint) -> Json:
     """One entry of `offsite gpus --json`."""
-    target = msgspec.to_builtins(workspace.target_of(endpoint))
-    target["defaults"] = {"cluster": target["defaults"].get("cluster")}
+    declared = workspace.target_of(endpoint)
+    target = target_record(declared)
+    target["defaults"] = {"cluster": declared.defaults.get("cluster")}
     entry = {"host": endpoint.host, "target": endpoint.target, "reachable": True, "error": None, "gpus": []}
     try:
-        return {**entry, **open_channel(endpoint).call("status.survey", target=target)}
+        return {**entry, **workspace.channel(endpoint).call(requests.status.survey(target=target))}
     except OffsiteError as error:
         return {**entry, "reachable": False, "error": " ".join([error.fact, *error.evidence.splitlines()[-2:]])}
 

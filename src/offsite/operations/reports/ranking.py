@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from offsite.channel import requests
 from offsite.channel.parallel import in_parallel
 from offsite.operations.runs.find import LocatedRun, by_endpoint
 from offsite.shared.errors import OffsiteError
@@ -28,7 +29,9 @@ def rank_trials(runs: Sequence[LocatedRun], metric: str | None = None) -> Rankin
 
     def read(group: list[LocatedRun]) -> list[Json]:
         refs = [found.ref for found in group]
-        return [item for item, _ in group[0].channel.stream("metrics.series", refs=refs, metric=metric, points=1)]
+        return [
+            item for item, _ in group[0].channel.stream(requests.metrics.series(refs=refs, metric=metric, points=1))
+        ]
 
     answers = in_parallel(read, by_endpoint(runs))
     items = {item["id"]: item for answer in answers if not isinstance(answer, OffsiteError) for item in answer}

@@ -8,14 +8,15 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from offsite.channel.connection import open_channel
+from offsite.channel import requests
+from offsite.channel.client import Client
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.reporter import Reporter
 from offsite.channel.transfer import RemoteSource, Sender, transfer
-from offsite.operations.runs.find import LocatedRun, by_endpoint
+from offsite.operations.runs.find import LocatedRun, by_endpoint, make_readable
 from offsite.shared.errors import OffsiteError
+from offsite.shared.file_names import system_name
 from offsite.shared.tree.entries import Listing, Packet, refusal
-from offsite.shared.tree.names import system_name
 from offsite.shared.tree.receiver import listed
 from offsite.shared.tree.source import CHANGED, GONE, LEADS_OUT, VANISHED, Want
 
@@ -80,7 +81,7 @@ def pull_runs(
         try:
             for found in group:
                 folder = to / found.name.partition("/")[2] if to and len(runs) > 1 else to
-                reached = found if dry_run else provider.make_readable(found, reporter)
+                reached = found if dry_run else make_readable(found, reporter)
                 pulled[found.name] = pull(reached, reporter, folder, latest, bwlimit, dry_run, len(runs) == 1)
         finally:
             ended = [found for found in group if found.status["ended"]]
@@ -105,7 +106,7 @@ def pull(
     folder = to or results_folder(found, reporter, dry_run)
 
     def listing() -> RemoteSource:
-        return RemoteSource(found.channel, "tree.list_results", run=found.ref, latest=latest)
+        return RemoteSource(found.channel, requests.tree.list_results(run=found.ref, latest=latest))
 
     def fetch(source: Sender, one: str = "") -> Pulled:
         return bring_home(source, folder, run_id, reporter, bwlimit, dry_run, one)
@@ -125,7 +126,11 @@ def pull(
     for endpoint, ref in found.ranks():
         prefix = f"nodes/{ref['rank']}/"
         try:
-            parts.append(fetch(Below(prefix, RemoteSource(open_channel(endpoint), "tree.list_results", run=ref))))
+            parts.append(
+                fetch(
+                    Below(prefix, RemoteSource(found.workspace.channel(endpoint), requests.tree.list_results(run=ref)))
+                )
+            )
         except OffsiteError as error:
             if error.code != "no_run":  # a rank that was never launched has made nothing
                 reporter.note(f"The results on {endpoint.host} were left there. {error.fact}")
@@ -143,6 +148,7 @@ def pull(
 
 
 def pull_path(
+    client: Client,
     endpoint: Endpoint,
     path: str,
     reporter: Reporter,
@@ -154,7 +160,7 @@ def pull_path(
     """A folder's content goes into `to`, by default a folder of its name here. A file goes into `to`, or here."""
 
     def listing() -> RemoteSource:
-        return RemoteSource(open_channel(endpoint), "tree.list_path", path=path, latest=latest)
+        return RemoteSource(client.channel(endpoint), requests.tree.list_path(path=path, latest=latest))
 
     def fetch(source: RemoteSource, one: str = "") -> Pulled:
         is_folder = source.facts["is_folder"]

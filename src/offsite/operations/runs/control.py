@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 
-from offsite.channel.connection import open_channel
+from offsite.channel import requests
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.parallel import all_of, in_parallel
 from offsite.channel.reporter import Reporter
@@ -21,18 +21,20 @@ def stop(runs: Sequence[LocatedRun], reporter: Reporter, settle: bool = True, fo
         first = group[0]
         refs = [found.ref for found in group]
         if force and not any(found.status["reachable"] for found in group):
-            return accept(first.workspace, first.endpoint, first.channel.call("control.write_off", refs=refs))
+            return accept(first.workspace, first.endpoint, first.channel.call(requests.control.write_off(refs=refs)))
         if first.status["host"] != first.endpoint.host and not first.status["reachable"]:
             fact = f"{first.name} is on {first.status['host']}, which does not answer."
             raise UnreachableError(
                 fact, "", "Try again when it is back. If it is gone for good, add --force.", "unreachable"
             )
-        return accept(first.workspace, first.endpoint, first.channel.call("control.stop", refs=refs))
+        return accept(first.workspace, first.endpoint, first.channel.call(requests.control.stop(refs=refs)))
 
     live = [found.require_readable() for found in runs if not found.status["ended"]]
     stopped = [found for group in all_of(stop_at, by_endpoint(live)) for found in group]
     # Rank 0 has told the others. This reaches any that it could not.
-    in_parallel(lambda rank: open_channel(rank[0]).call("control.stop", refs=[rank[1]]), _ranks_of(live))
+    in_parallel(
+        lambda rank: live[0].workspace.channel(rank[0]).call(requests.control.stop(refs=[rank[1]])), _ranks_of(live)
+    )
     for group in by_endpoint(stopped) if settle else []:
         group[0].workspace.provider_of(group[0].endpoint).release_machines(group, False, reporter)
     now = {found.status["id"]: found for found in stopped}
@@ -45,13 +47,15 @@ def remove(runs: Sequence[LocatedRun], reporter: Reporter, tell_provider: bool =
             hint = f"Stop it first with `offsite stop {found.name}`, or pass --force."
             raise UsageError(f"{found.name} is still {found.status['state']}.", "", hint, "live")
     ranks = _ranks_of(runs)
-    outcomes = in_parallel(lambda rank: open_channel(rank[0]).call("control.remove", refs=[rank[1]]), ranks)
+    outcomes = in_parallel(
+        lambda rank: runs[0].workspace.channel(rank[0]).call(requests.control.remove(refs=[rank[1]])), ranks
+    )
     for (endpoint, ref), outcome in zip(ranks, outcomes, strict=True):
         if isinstance(outcome, OffsiteError) and outcome.code != "no_run":
             reporter.note(f"The files of node {ref['rank']} stay on {endpoint.host}: {outcome.fact}")
     for group in by_endpoint(runs):
         workspace, endpoint = group[0].workspace, group[0].endpoint
-        group[0].channel.call("control.remove", refs=[found.ref for found in group])
+        group[0].channel.call(requests.control.remove(refs=[found.ref for found in group]))
         workspace.index.note(endpoint, [], gone=[found.status["id"] for found in group])
         if tell_provider:
             workspace.provider_of(endpoint).forget(group, reporter)
@@ -76,7 +80,7 @@ def clean(workspace: Workspace, on: str | None, dry_run: bool, reporter: Reporte
 
     def clean_at(endpoint: Endpoint) -> list[str]:
         request = {"project": workspace.project.name, "scratch": endpoint.scratch, "dry_run": dry_run}
-        return list(open_channel(endpoint).call("control.clean", **request))
+        return list(workspace.channel(endpoint).call(requests.control.clean(**request)))
 
     endpoints = [endpoint for endpoint in workspace.endpoints(on) if not workspace.provider_of(endpoint).makes_machines]
     providers = [provider for provider in workspace.providers(on) if provider.makes_machines]
@@ -102,7 +106,7 @@ def _remove_sources_of_moves(removed: Sequence[LocatedRun]) -> None:
                 if f.status["id"] in ids and f.status.get("_moved")
             ]
             with contextlib.suppress(OffsiteError):
-                open_channel(endpoint).call("control.remove", refs=[found.ref for found in sources])
+                workspace.channel(endpoint).call(requests.control.remove(refs=[found.ref for found in sources]))
                 workspace.index.note(endpoint, [], gone=[found.status["id"] for found in sources])
 
 

@@ -3,14 +3,16 @@
 import re
 import time
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from offsite.channel.connection import Channel, open_channel
+from offsite.channel import requests
+from offsite.channel.connection import Channel
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.parallel import in_parallel
-from offsite.channel.pool import current_lease
+from offsite.channel.reporter import Reporter
 from offsite.shared.errors import OffsiteError, UnreachableError, UsageError
-from offsite.shared.wire import Json
+from offsite.shared.schema import RunRef, RunStatus, Spec
+from offsite.shared.wire import Json, Request
 
 from .workspace import Workspace
 
@@ -28,31 +30,31 @@ class LocatedRun(NamedTuple):
 
     workspace: Workspace
     endpoint: Endpoint
-    status: Json
+    status: RunStatus
 
     @property
     def name(self) -> str:
         return str(self.status["name"])
 
     @property
-    def ref(self) -> Json:
+    def ref(self) -> RunRef:
         """How a request names the run."""
         return {"project": self.workspace.project.name, "name": self.name, "id": self.status["id"], "rank": 0}
 
     @property
     def channel(self) -> Channel:
-        return open_channel(self.endpoint)
+        return self.workspace.channel(self.endpoint)
 
-    def ranks(self) -> list[tuple[Endpoint, Json]]:
+    def ranks(self) -> list[tuple[Endpoint, RunRef]]:
         """The place and the ref of each further rank that keeps records on a host of its own."""
         described = self.status.get("_ranks") or []
         return [
             (self.workspace.endpoint_of(each), {**self.ref, "rank": rank}) for rank, each in enumerate(described, 1)
         ]
 
-    def spec(self) -> Json:
-        """The latest attempt's settings; see agent/spec.py."""
-        return dict(self.channel.call("status.spec", ref=self.ref))
+    def spec(self) -> Spec:
+        """The latest attempt's settings."""
+        return self.channel.call(requests.status.spec(ref=self.ref))
 
     def public(self) -> Json:
         return {key: value for key, value in self.status.items() if not key.startswith("_")}
@@ -74,20 +76,23 @@ class Listing(NamedTuple):
     silent: dict[Endpoint, OffsiteError]
 
 
-def accept(workspace: Workspace, endpoint: Endpoint, statuses: Sequence[Json], whole: bool = False) -> list[LocatedRun]:
+def accept(
+    workspace: Workspace, endpoint: Endpoint, statuses: Sequence[RunStatus], whole: bool = False
+) -> list[LocatedRun]:
     """Takes in a host's views. A name becomes a folder here, so one that offsite would not make is dropped."""
     provider = workspace.provider_of(endpoint)
     sound = [
         status for status in statuses if isinstance(status, dict) and STORED_NAME.fullmatch(str(status.get("name")))
     ]
     complete = [provider.add_cloud_status(endpoint, {**dict.fromkeys(FIELDS), **status}) for status in sound]
-    if Channel.cache_agent and not current_lease().dry_run:
+    if not workspace.client.options.dry_run:
         workspace.index.note(endpoint, complete, whole=whole)
     return [LocatedRun(workspace, endpoint, status) for status in complete]
 
 
 def list_runs(workspace: Workspace, on: str | None = None, everything: bool = False) -> Listing:
-    listing = _ask(workspace, workspace.endpoints(on), "status.listing", recent=None if everything else RECENT_RUNS)
+    request = requests.status.listing(project=workspace.project.name, recent=None if everything else RECENT_RUNS)
+    listing = _ask(workspace, workspace.endpoints(on), request, whole=True)
     if everything:
         return listing
     by_end = sorted(listing.runs, key=lambda found: found.status["ended_at"] or 0, reverse=True)
@@ -98,7 +103,7 @@ def list_runs(workspace: Workspace, on: str | None = None, everything: bool = Fa
 
 def runs_named(workspace: Workspace, name: str, endpoints: Sequence[Endpoint]) -> Listing:
     """The run with exactly this name, or the trials of this sweep."""
-    listing = _ask(workspace, endpoints, "status.named", name=name)
+    listing = _ask(workspace, endpoints, requests.status.named(project=workspace.project.name, name=name))
     return listing._replace(runs=[found for found in listing.runs if _is_called(found.status, name)])
 
 
@@ -158,6 +163,21 @@ def refresh(found: LocatedRun) -> LocatedRun:
     return same[0] if same else select(workspace, found.status["id"], exact=True)[0]
 
 
+def make_readable(found: LocatedRun, reporter: Reporter) -> LocatedRun:
+    """The same run, where its files can be read. May start a stopped machine."""
+    workspace = found.workspace
+    provider = workspace.provider_of(found.endpoint)
+    endpoint = provider.make_readable(found, reporter)
+    if endpoint == found.endpoint:
+        return found
+    listing = runs_named(workspace, found.name, workspace.adopt(provider, [endpoint]))
+    same = next((each for each in listing.runs if each.status["id"] == found.status["id"]), None)
+    if not same:
+        fact = f"{found.status['host']} went away before it had saved {found.name}."
+        raise listing.silent.get(endpoint) or OffsiteError(fact, "", "Launch it again.", "machine_gone")
+    return same
+
+
 def after_relocation(found: LocatedRun) -> LocatedRun:
     """A waiting run that its launching client is taking to another host is in neither place for a moment."""
     deadline = time.monotonic() + found.endpoint.timeout
@@ -188,9 +208,11 @@ def distinct(runs: Sequence[LocatedRun]) -> list[LocatedRun]:
     return sorted(best.values(), key=lambda found: (found.status["created_at"] or 0, found.name))
 
 
-def _ask(workspace: Workspace, endpoints: Sequence[Endpoint], op: str, **args: Any) -> Listing:
+def _ask(
+    workspace: Workspace, endpoints: Sequence[Endpoint], request: Request[None, Json], whole: bool = False
+) -> Listing:
     def statuses_at(endpoint: Endpoint) -> list[Json]:
-        items = open_channel(endpoint).stream(op, project=workspace.project.name, **args)
+        items = workspace.channel(endpoint).stream(request)
         return [status for item, _ in items for status in item["views"]]
 
     runs: list[LocatedRun] = []
@@ -203,8 +225,8 @@ def _ask(workspace: Workspace, endpoints: Sequence[Endpoint], op: str, **args: A
                 for status in workspace.index.statuses(endpoint)
             ]
         else:
-            runs += accept(workspace, endpoint, answer, whole=op == "status.listing")
-        if not endpoint.ssh and (trouble := workspace.provider_of(endpoint).trouble):
+            runs += accept(workspace, endpoint, answer, whole=whole)
+        if endpoint.is_local and (trouble := workspace.provider_of(endpoint).trouble):
             silent[endpoint] = trouble
     return Listing(distinct(runs), silent)
 
@@ -259,7 +281,7 @@ def _is_firsthand(found: LocatedRun) -> bool:
     return bool(found.status["host"] == found.endpoint.host)
 
 
-def _is_called(status: Json, name: str) -> bool:
+def _is_called(status: RunStatus, name: str) -> bool:
     return bool(status["name"] == name or status["name"].startswith(name + "/"))
 
 

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from offsite.channel.connection import borrowed_channel
+from offsite.channel import requests
 from offsite.channel.parallel import all_of
 from offsite.channel.reporter import Reporter
 from offsite.shared.errors import OffsiteError, UnreachableError
@@ -46,7 +46,7 @@ class Follower:
     def _stream(self, last: int | None, live: bool, patience: float | None) -> Iterator[None]:
         found = self.found
         request = {"ref": found.ref, "position": self.position, "last": last, "live": live, "patience": patience}
-        for item, data in found.channel.stream("status.follow", None, **request):
+        for item, data in found.channel.stream(requests.status.follow(**request)):
             if "views" in item:
                 (news,) = accept(found.workspace, found.endpoint, item["views"])
                 self.reporter.changed(self.found.status, _require_news(news).status)
@@ -67,8 +67,8 @@ def wait(runs: Sequence[LocatedRun], reporter: Reporter, seconds: float | None =
             first = live[0]
             try:
                 refs = [found.ref for found in live if found.endpoint == first.endpoint]
-                with borrowed_channel(first.endpoint) as channel:
-                    for item, _ in channel.stream("status.watch", refs=refs, patience=link.patience):
+                with first.workspace.client.borrow(first.endpoint) as channel:
+                    for item, _ in channel.stream(requests.status.watch(refs=refs, patience=link.patience)):
                         link.is_up()
                         for found in accept(first.workspace, first.endpoint, item["views"]):
                             _require_news(found)

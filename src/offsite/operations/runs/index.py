@@ -10,22 +10,24 @@ from collections.abc import Sequence
 from offsite.channel.endpoint import Endpoint
 from offsite.config.folders import user_folder
 from offsite.shared import files
+from offsite.shared.schema import RunStatus
 from offsite.shared.wire import Json
 
 FORMAT = 1
 ENDED_RUNS_KEPT = 200
 LAUNCH_SECONDS = 24 * 3600
-_changing = threading.Lock()
 
 
 class Index:
-    def __init__(self, project: str) -> None:
+    def __init__(self, project: str, lock: threading.Semaphore | None = None) -> None:
+        """Threads that change it must share the `lock`."""
+        self._changing = lock or threading.Semaphore()
         self._folder = os.path.join(user_folder("state"), "index", project)
 
     def endpoints(self) -> list[Endpoint]:
         endpoints = []
         for record in self._records(".place.json"):
-            with contextlib.suppress(KeyError, TypeError):
+            with contextlib.suppress(KeyError, TypeError, ImportError):
                 endpoints.append(Endpoint.from_json(record["place"]))
         return endpoints
 
@@ -37,8 +39,8 @@ class Index:
         """Before a launch, so that its run is found even if this client is killed."""
         self._write(self._path(endpoint.key, ".place.json"), {"place": endpoint.to_json()})
 
-    def remember_target(self, target: Json) -> None:
-        self._write(self._path((target["name"], target["gcp_project"]), ".target.json"), {"target": target})
+    def remember_target(self, identity: tuple[str, object], target: Json) -> None:
+        self._write(self._path(identity, ".target.json"), {"target": target})
 
     def statuses(self, endpoint: Endpoint) -> list[Json]:
         return list(self._read(self._path(endpoint.key, ".runs.json")).get("runs", []))
@@ -46,9 +48,11 @@ class Index:
     def all_statuses(self) -> list[Json]:
         return [status for record in self._records(".runs.json") for status in record.get("runs", [])]
 
-    def note(self, endpoint: Endpoint, statuses: Sequence[Json], gone: Sequence[str] = (), whole: bool = False) -> None:
+    def note(
+        self, endpoint: Endpoint, statuses: Sequence[RunStatus], gone: Sequence[str] = (), whole: bool = False
+    ) -> None:
         """`whole` means that every live run of the place is among `views`."""
-        with _changing:
+        with self._changing:
             before = self.statuses(endpoint)
             known = {
                 status["id"]: status for status in before if status["id"] not in gone and (status["ended"] or not whole)

@@ -6,11 +6,14 @@ from pathlib import Path
 
 import msgspec
 
-from offsite.backends import provider_for
-from offsite.backends.provider import Provider
+from offsite.backends.provider import Provider, provider_for
+from offsite.channel.client import Client
+from offsite.channel.connection import Channel
 from offsite.channel.endpoint import Endpoint
+from offsite.config.backends import backend_of
 from offsite.config.keys import Target
 from offsite.config.load import load
+from offsite.config.targets import keys_of, with_keys
 from offsite.shared import paths
 from offsite.shared.errors import UsageError
 from offsite.shared.wire import Json
@@ -19,14 +22,18 @@ from .index import Index
 
 
 class Workspace:
-    def __init__(self, cwd: Path | None = None) -> None:
+    def __init__(self, client: Client, cwd: Path | None = None) -> None:
+        self.client = client
         self.config = load(cwd)
         self.project = self.config.project
-        self.index = Index(self.project.name)
+        self.index = Index(self.project.name, client.lock("index"))
         self._providers: dict[Endpoint, Provider] = {}
 
+    def channel(self, endpoint: Endpoint) -> Channel:
+        return self.client.channel(endpoint)
+
     def provider(self, target: Target) -> Provider:
-        return provider_for(target, self.project.name)
+        return provider_for(target, self.project.name, self.client)
 
     def provider_of(self, endpoint: Endpoint) -> Provider:
         if endpoint not in self._providers:
@@ -41,7 +48,7 @@ class Workspace:
     def remember(self, provider: Provider, endpoint: Endpoint | None = None) -> None:
         """Before anything is started there, so that it is found even if this client is killed."""
         if provider.makes_machines:
-            self.index.remember_target(msgspec.to_builtins(provider.target))
+            self.index.remember_target(_identity(provider.target), msgspec.to_builtins(keys_of(provider.target)))
         elif endpoint:
             self.index.remember_endpoint(endpoint)
 
@@ -54,7 +61,7 @@ class Workspace:
             kind = {"name": endpoint.target, "kind": endpoint.kind, "configured": endpoint.kind != "ssh"}
             target = msgspec.convert(kind, Target)
             target = msgspec.structs.replace(target, scratch=endpoint.scratch, timeout=endpoint.timeout)
-        return msgspec.structs.replace(target, hosts=[endpoint.host] if endpoint.ssh else [], root=endpoint.root)
+        return msgspec.structs.replace(target, hosts=[] if endpoint.is_local else [endpoint.host], root=endpoint.root)
 
     def home_target(self, endpoint: Endpoint, recorded: Json) -> Target:
         """As `target_of`, for the target that a run was launched on: several can share one login and root."""
@@ -72,8 +79,9 @@ class Workspace:
             return [self.provider(target) for target in self.config.find_targets(on)]
         targets = list(self.config.targets.values())
         for keys in self.index.machine_targets():
-            used = msgspec.convert({**keys, "configured": False}, Target)  # so a refusal there is no error
-            if not any((t.name, t.gcp_project) == (used.name, used.gcp_project) for t in targets):
+            # Not configured, so that a refusal there is no error.
+            used = with_keys(Target(name="", kind=""), {**keys, "configured": False})
+            if _identity(used) not in map(_identity, targets):
                 targets.append(used)
         return [self.provider(target) for target in targets]
 
@@ -82,8 +90,8 @@ class Workspace:
         endpoints = [
             endpoint for provider in self.providers(on) for endpoint in self.adopt(provider, provider.endpoints())
         ]
-        hosts = {endpoint.ssh for endpoint in endpoints}
-        endpoints += [endpoint for endpoint in self.index.endpoints() if not on or endpoint.ssh in hosts]
+        hosts = {endpoint.transport for endpoint in endpoints}
+        endpoints += [endpoint for endpoint in self.index.endpoints() if not on or endpoint.transport in hosts]
         return _each_once(endpoints if on else endpoints + self._local_if_used())
 
     def fixed_endpoints(self) -> list[Endpoint]:
@@ -111,8 +119,14 @@ class Workspace:
         return [local] if os.path.isdir(paths.project_folder(os.path.expanduser(local.root), self.project.name)) else []
 
 
+def _identity(target: Target) -> tuple[str, object]:
+    return target.name, target.backend_keys.get(backend_of(target.kind).account_key or "")
+
+
 def _each_once(endpoints: list[Endpoint]) -> list[Endpoint]:
+    """One with another package's scheduler goes before the others, whose agents could not ask that scheduler."""
     first: dict[object, Endpoint] = {}
     for endpoint in endpoints:
-        first.setdefault(endpoint.key, endpoint)
+        if endpoint.key not in first or (endpoint.agent_package and not first[endpoint.key].agent_package):
+            first[endpoint.key] = endpoint
     return list(first.values())

@@ -6,6 +6,7 @@ import shlex
 from typing import List, NamedTuple, Optional, Sequence
 
 from offsite.shared.errors import UsageError
+from offsite.shared.schema import Spec
 from offsite.shared.wire import Json
 
 
@@ -53,7 +54,7 @@ def parse_options(words: Sequence[str]) -> List[Option]:
     return options
 
 
-def directives_of(spec: Json, marker: str) -> List[Option]:
+def directives_of(spec: Spec, marker: str) -> List[Option]:
     return directives_in(spec.get("script_text") or "", marker)
 
 
@@ -64,7 +65,7 @@ def directives_in(script: str, marker: str) -> List[Option]:
     return [option for line in lines for option in parse_options(shlex.split(line, comments=True))]
 
 
-def asked_keys(spec: Json, directives: Sequence[Option]) -> Json:
+def asked_keys(spec: Spec, directives: Sequence[Option]) -> Json:
     """The job's keys and GPUs, less the values that only repeat the script's directives."""
     repeated = (spec.get("from_script") or ()) if directives else ()
     return {key: None if key in repeated else value for key, value in dict(spec["job"], gpus=spec["gpus"]).items()}

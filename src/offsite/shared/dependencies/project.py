@@ -10,7 +10,7 @@ from typing import Dict, Iterable, List, Optional
 
 from offsite.shared import files
 from offsite.shared.errors import OffsiteError
-from offsite.shared.wire import Json
+from offsite.shared.schema import Spec
 
 
 class Project:
@@ -82,7 +82,7 @@ class Project:
 class _Snapshot(Project):
     is_small = True
 
-    def __init__(self, spec: Json) -> None:
+    def __init__(self, spec: Spec) -> None:
         from offsite.shared.tree.snapshots import Contents
 
         super().__init__(os.path.join(spec["store"], spec.get("nest") or ""))
@@ -129,5 +129,5 @@ class _Snapshot(Project):
         return code
 
 
-def project_of(spec: Json) -> Project:
+def project_of(spec: Spec) -> Project:
     return Project(spec["work"]) if spec["in_place"] else _Snapshot(spec)

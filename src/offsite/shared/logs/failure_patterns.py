@@ -2,6 +2,8 @@
 
 from typing import NamedTuple, Optional
 
+from offsite.shared.records.endings import MORE_MEMORY
+
 
 class Sign(NamedTuple):
     code: str
@@ -21,7 +23,6 @@ NAME_THE_ENVIRONMENT = (
     "list it in requirements.txt or pyproject.toml, or name an environment that has it: "
     "`venv`, `conda`, `modules` or `image` (for one run: -o venv=PATH)."
 )
-MORE_MEMORY = "Ask for more with --memory, use fewer data loader workers, or load less of the data at once."
 MORE_DISK = (
     "Free some space with `offsite clean`, or with `offsite rm RUN` for runs that you have pulled. Or keep fewer "
     "checkpoints, or set the target's `scratch` to a larger disk. `offsite doctor` shows what is left."

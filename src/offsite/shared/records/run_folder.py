@@ -7,21 +7,30 @@ launches or moves the run next), `started.json` (whether attempt N runs) and `en
 import errno
 import os
 import time
-from typing import Dict, List, Optional
+from typing import TYPE_CHECKING, Dict, List, Optional
 
 from offsite.shared import agent_log, files, paths
 from offsite.shared.errors import OffsiteError, UsageError
+from offsite.shared.schema import NO_SCHEDULER, End, Moved, Progress, RunIdentity, RunRef, Spec, Started, Submission
 from offsite.shared.wire import Json
 
+from .defaults import load_spec
+from .endings import make_end
+
+if TYPE_CHECKING:
+    from typing import Unpack
+
 FORMAT = 1
+# Of a spec whose scheduler release 0.1 does not know. It then refuses that one run, and still lists the host's others.
+SPEC_FORMAT = 2
 
 
-def make_end(state: str, reason: str, message: str = "", exit_code: Optional[int] = None) -> Json:
-    return {"state": state, "reason": reason, "message": message or None, "exit_code": exit_code}
+def spec_format(scheduler: str) -> int:
+    return FORMAT if scheduler in (NO_SCHEDULER, "slurm", "pbs") else SPEC_FORMAT
 
 
 class Attempt:
-    def __init__(self, run: "RunFolder", number: int, spec: Optional[Json] = None) -> None:
+    def __init__(self, run: "RunFolder", number: int, spec: Optional[Spec] = None) -> None:
         self.run = run
         self.number = number
         self.path = os.path.join(run.path, "attempts", str(number))
@@ -38,11 +47,12 @@ class Attempt:
         return files.read_cache(path) or (files.read_cache(path) if files.exists_now(path) else None)
 
     @property
-    def spec(self) -> Json:
+    def spec(self) -> Spec:
         if self._spec is None:
-            self._spec = self.run.read(self.file("spec.json"))
-        if self._spec is None:
-            raise self.run.damaged(self.file("spec.json") + " is missing")
+            stored = self.run.read(self.file("spec.json"), SPEC_FORMAT)
+            if stored is None:
+                raise self.run.damaged(self.file("spec.json") + " is missing")
+            self._spec = load_spec(stored)
         return self._spec
 
     @property
@@ -50,53 +60,63 @@ class Attempt:
         """The first attempt of the same launch, which holds what the launch's attempts share."""
         return Attempt(self.run, self.spec["first_attempt"])
 
-    def submission(self) -> Optional[Json]:
+    def submission(self) -> Optional[Submission]:
         """The scheduler's handle on the launch; absent until it has accepted it."""
         return self.first._current("submission.json")
 
-    def record_submission(self, handle: Json, sync: bool = True) -> None:
+    def record_submission(self, handle: Submission, sync: bool = True) -> None:
         files.replace_json(self.first.file("submission.json"), handle, sync)
 
-    def started(self) -> Optional[Json]:
-        return self._current("started.json")
+    def started(self) -> Started:
+        """Empty until it has started or been withdrawn."""
+        return self._current("started.json") or {}
 
-    def claim_start(self, owner: Json) -> bool:
-        return files.create_json(self.file("started.json"), dict(owner, at=time.time()))
+    def claim_start(self, owner: Started) -> bool:
+        return files.create_json(self.file("started.json"), {**owner, "at": time.time()})
 
     def withdraw(self) -> bool:
         """True if the attempt has not started, and now never will."""
-        return self.claim_start({"withdrawn": True}) or bool((self.started() or {}).get("withdrawn"))
+        return self.claim_start({"withdrawn": True}) or bool(self.started().get("withdrawn"))
 
-    def status(self) -> Json:
+    def progress(self) -> Progress:
         return self._current("status.json") or {}
 
-    def update_status(self, **fields: object) -> None:
-        files.replace_json(self.file("status.json"), dict(self.status(), **fields), sync=False)
+    def update_progress(self, **fields: "Unpack[Progress]") -> None:
+        files.replace_json(self.file("status.json"), {**self.progress(), **fields}, sync=False)
 
-    def end(self) -> Optional[Json]:
+    def end(self) -> Optional[End]:
         try:
             path = self.file("end.json")
             return files.read_json(path) or (files.read_json(path) if files.exists_now(path) else None)
         except ValueError:
-            damaged = make_end("lost", "damaged_record", "The record of the attempt's end cannot be read.")
-            return dict(files.read_cache(self.file("outcome.json")) or damaged, next=False, at=None)
+            damaged = make_end("damaged_record", "The record of the attempt's end cannot be read.")
+            return {**(self.outcome() or damaged), "next": False, "at": None}
 
-    def moved(self) -> Optional[Json]:
+    def outcome(self) -> Optional[End]:
+        """What the supervisor saw, if it lived to write it down."""
+        return files.read_cache(self.file("outcome.json"))
+
+    def is_followed(self) -> bool:
+        """Whether it has ended, and another attempt follows."""
+        end = self.end()
+        return bool(end and end["next"])
+
+    def moved(self) -> Optional[Moved]:
         """A move takes an attempt's slot with `moved.json`, which holds the new `place`, in place of a spec."""
         return self.run.read(self.file("moved.json"))
 
-    def request_stop(self, end: Optional[Json] = None) -> None:
+    def request_stop(self, end: Optional[End] = None) -> None:
         """`end` is the `make_end` to record, if it is not the user who asks."""
         if end:
             files.create_json(self.first.file("stop"), end)
         else:
             open(self.first.file("stop"), "ab").close()  # empty, so that a full disk has room for it
 
-    def stop_requested(self) -> Optional[Json]:
+    def stop_requested(self) -> Optional[End]:
         path = self.first.file("stop")
         if not files.exists_now(path):
             return None
-        return files.read_cache(path) or make_end("stopped", "stopped", "Stopped on request.")
+        return files.read_cache(path) or make_end("stopped", "Stopped on request.")
 
     def note(self, text: str) -> None:
         """Tells the user something, apart from the job's own output."""
@@ -119,17 +139,17 @@ class RunFolder:
         self.name = path[max(path.rfind("/"), path.rfind(os.sep)) + 1 :].replace("+", "/")
         self.summary = path + os.sep + "summary.json"
 
-    def identity(self) -> Optional[Json]:
-        """`format`, `id`, `project` and `created`; None if there is no such run."""
+    def identity(self) -> Optional[RunIdentity]:
+        """None if there is no such run."""
         return self.read(os.path.join(self.path, "run.json"))
 
-    def read(self, path: str) -> Optional[Json]:
+    def read(self, path: str, newest: int = FORMAT) -> Optional[Json]:
         try:
             record = files.read_json(path)
         except ValueError as error:
             raise self.damaged("{}: {}".format(path, error)) from None
-        if record and record.get("format", FORMAT) > FORMAT:
-            evidence = "{} has format {}; this offsite reads up to {}".format(path, record["format"], FORMAT)
+        if record and record.get("format", FORMAT) > newest:
+            evidence = "{} has format {}; this offsite reads up to {}".format(path, record["format"], newest)
             fact = "Run {} was written by a newer offsite.".format(self.name)
             raise OffsiteError(fact, evidence, "Upgrade offsite. The run is left untouched.", "newer_format")
         return record
@@ -156,7 +176,7 @@ class RunFolder:
         attempt = self.top()
         while attempt.moved():
             attempt = Attempt(self, attempt.number - 1)
-        while (attempt.end() or {}).get("next"):
+        while attempt.is_followed():
             attempt = attempt.follow_on()
         return attempt
 
@@ -222,15 +242,15 @@ def folders_in(parent: str) -> List[RunFolder]:
     return [RunFolder(parent + os.sep + name) for name in files.list_folder(parent) if not name.startswith(".")]
 
 
-def locate(root: str, ref: Json) -> RunFolder:
-    """`ref` has the run's `project`, `name`, `id` and `rank`."""
+def locate(root: str, ref: RunRef) -> RunFolder:
     if ref.get("rank"):
-        run = rank_of(root, ref["project"], ref["id"], ref["rank"])
+        run = rank_of(root, ref["project"], str(ref["id"]), ref["rank"])
     else:
         run = run_named(root, ref["project"], ref["name"])
     if ref["id"] is None and os.path.isdir(run.path) and not files.read_cache(os.path.join(run.path, "run.json")):
         return run  # too damaged to have an id, but it can still be set aside or removed
-    if (run.identity() or {}).get("id") != ref["id"]:
+    identity = run.identity()
+    if (identity["id"] if identity else None) != ref["id"]:
         raise UsageError(
             "Run {} is no longer on the host.".format(ref["name"]), run.path, "See `offsite ps`.", "no_run"
         )

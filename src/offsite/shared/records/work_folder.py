@@ -3,15 +3,15 @@
 import os
 from typing import Dict
 
-from offsite.shared.wire import Json
+from offsite.shared.schema import Spec
 
 
-def copy_top(spec: Json) -> str:
+def copy_top(spec: Spec) -> str:
     work, nest = str(spec["work"]), spec.get("nest")
     return work[: -len(nest) - 1] if nest and not spec["in_place"] and work.endswith("/" + nest) else work
 
 
-def git_variables(spec: Json) -> Dict[str, str]:
+def git_variables(spec: Spec) -> Dict[str, str]:
     if spec["in_place"]:
         return {}
     # Or git would answer for a repository that the host happens to have further up, such as one of dotfiles.

@@ -13,7 +13,7 @@ from typing import Callable, Dict, Iterable, Iterator, List, Optional, Set, Tupl
 
 from offsite.shared.errors import OffsiteError
 from offsite.shared.files import list_folder, read_cache, remove, replace_json, touch
-from offsite.shared.wire import Json
+from offsite.shared.schema import Spec
 
 from .disk import Folder
 from .entries import FILES, PROGRAM, Entry, Listing, Packet, Tree, hash_text, scan
@@ -132,7 +132,7 @@ def _require_whole(path: str, location: str) -> None:
         )
 
 
-def link_data(spec: Json, notice: Callable[[str], None]) -> None:
+def link_data(spec: Spec, notice: Callable[[str], None]) -> None:
     """spec["data"] maps paths in the work folder to places on this host."""
     work = Work(spec["work"], notice)
     for path, location in sorted((spec.get("data") or {}).items()):

@@ -9,10 +9,10 @@ import time
 from typing import IO, Dict, List, Optional, Union
 
 from offsite.shared.errors import OffsiteError
+from offsite.shared.file_names import system_name
 from offsite.shared.files import free_bytes, list_folder, remove, sync_disk, sync_folder, unique_word
 
 from .entries import STAGING, chunks, hash_text, status_of
-from .names import system_name
 
 STALLED_AFTER = 10
 ABANDONED_AFTER = 600

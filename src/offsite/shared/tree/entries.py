@@ -8,8 +8,7 @@ import stat
 from typing import IO, Any, Callable, Dict, Iterable, Iterator, List, NamedTuple, Optional, Tuple
 
 from offsite.shared.errors import OffsiteError
-
-from .names import listed_name, system_name
+from offsite.shared.file_names import listed_name, system_name
 
 FILE, PROGRAM, LINK, FOLDER = "f", "x", "l", "d"
 FILES = (FILE, PROGRAM)

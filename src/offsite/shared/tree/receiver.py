@@ -9,6 +9,7 @@ import stat
 from typing import Any, Dict, Iterable, Iterator, List, NamedTuple, Optional, Set, Tuple
 
 from offsite.shared.errors import OffsiteError
+from offsite.shared.file_names import system_name
 
 from . import delta
 from .disk import Folder, set_time
@@ -29,7 +30,6 @@ from .entries import (
     parents,
     refusal,
 )
-from .names import system_name
 from .source import SMALL, Source, Want
 
 SIGNATURE_BUDGET = 16 * 2**20

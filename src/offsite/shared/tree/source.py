@@ -15,6 +15,7 @@ import time
 from typing import IO, Any, Callable, Dict, Iterable, Iterator, List, NamedTuple, Optional, Tuple
 
 from offsite.shared.errors import UsageError
+from offsite.shared.file_names import listed_name, system_name
 
 from . import delta
 from .entries import (
@@ -33,7 +34,6 @@ from .entries import (
     refusal,
     scan,
 )
-from .names import listed_name, system_name
 
 SMALL = 2**18
 CHANGED, GONE = "it was being written", "it is no longer there"

@@ -9,11 +9,12 @@ from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple, Type
 
 from offsite.agent.environments import Command
 from offsite.agent.environments.builder import EnvironmentBuilder, NotBuilt, Unavailable, require
-from offsite.agent.environments.cache import Entry, digest
+from offsite.agent.environments.cache import Entry
+from offsite.agent.runs.cloud_machine import cloud_machine
 from offsite.agent.schedulers import scheduler_of
 from offsite.agent.schedulers.batch.allocation import one_task_on
-from offsite.backends.google.agent import registries
 from offsite.shared import files, host, paths
+from offsite.shared.dependencies.digest import digest
 from offsite.shared.errors import OffsiteError, UnreachableError
 from offsite.shared.tools import Reply, run_tool
 from offsite.shared.wire import Json
@@ -137,7 +138,7 @@ class Docker(Engine):
         identity = self._identity(image)
         if identity is None or builder.fresh:
             self._require_node(builder, image)
-            registries.log_in(builder, self.tool)
+            hint = self._log_in(builder)
             pulled = (
                 None
                 if image.startswith("localhost/")
@@ -145,8 +146,21 @@ class Docker(Engine):
             )
             identity = self._identity(image)
             if identity is None:
-                raise no_image(image, pulled.stderr if pulled else "", registries.hint(builder))
+                raise no_image(image, pulled.stderr if pulled else "", hint)
         return image, identity
+
+    def _log_in(self, builder: EnvironmentBuilder) -> str:
+        """On a cloud machine, just before a pull or a build, since a token is brief. Returns a hint for a failure."""
+        machine, keys = cloud_machine(builder.spec["target"]), builder.keys
+        if not machine:
+            return ""
+        dockerfile = "" if keys["image"] else builder.project.text(keys["dockerfile"], "`dockerfile`")
+        registries = machine.registries(keys["image"], dockerfile, keys["build_args"])
+        for registry in registries:
+            failure = machine.log_in(registry, self.tool, builder.env)
+            if failure:  # a public image comes even so
+                builder.say("The machine could not log in to {}: {}".format(registry, failure))
+        return machine.image_hint(registries)
 
     @staticmethod
     def _require_node(builder: EnvironmentBuilder, what: str) -> None:
@@ -163,10 +177,10 @@ class Docker(Engine):
 
         def make(folder: str) -> Json:
             self._require_node(builder, "an image of " + path)
-            registries.log_in(builder, self.tool)
+            self._log_in(builder)
             code = builder.project.checkout(folder)
             # Before version 23, `docker build` is the old builder even beside buildx. A user's own host has its way.
-            by_buildx = registries.is_cloud_machine(builder) and not self._ask("buildx", "version").status
+            by_buildx = cloud_machine(builder.spec["target"]) and not self._ask("buildx", "version").status
             words = [*self.tool, *(["buildx"] if by_buildx else []), "build", "--network=host", "--force-rm"]
             words += ["--tag", tag, "--file", os.path.join(code, path)]
             words += ["--no-cache"] if builder.fresh else []

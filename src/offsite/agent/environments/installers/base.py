@@ -7,10 +7,11 @@ import re
 import sys
 from typing import Dict, List, Optional, Sequence
 
-from offsite.agent.environments import tool_in
 from offsite.agent.environments.builder import EnvironmentBuilder, NoIndex, Unavailable, require
-from offsite.agent.environments.cache import cache_folder, digest
+from offsite.agent.environments.cache import cache_folder
 from offsite.shared.dependencies import indexes, manifests
+from offsite.shared.dependencies.digest import digest
+from offsite.shared.dependencies.tools import tool_in
 from offsite.shared.tools import Reply
 from offsite.shared.wire import Json
 

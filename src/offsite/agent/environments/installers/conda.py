@@ -2,11 +2,12 @@
 
 import os
 import re
-from typing import List, Optional, Tuple
+from typing import List, Optional
 
 from offsite.agent.environments.activation import CONDA_HOMES, LEAVE_OTHERS, Step, activate, conda_steps
 from offsite.agent.environments.builder import EnvironmentBuilder, NoIndex, Unavailable, require
 from offsite.shared import files
+from offsite.shared.dependencies.conda import split_pip
 from offsite.shared.dependencies.manifests import folder_of, join
 from offsite.shared.dependencies.requirements import Requirements
 from offsite.shared.errors import OffsiteError
@@ -16,26 +17,6 @@ from . import venvs
 from .pip import Pip
 
 NETWORK_FAILURE = r"(?i)resolve host|could(n.t| not) connect|CONNECTION FAILED|timeout was reached|unreachable"
-
-
-def split_pip(text: str) -> Tuple[str, List[str]]:
-    """The file without its pip section, name and prefix, and that section's lines, which may name own code."""
-    kept: List[str] = []
-    pip: List[str] = []
-    depth = None
-    for line in text.splitlines():
-        content = re.sub(r"(^|\s)#.*", "", line).strip()
-        indent = len(line) - len(line.lstrip())
-        opening = re.fullmatch(r"-\s*pip\s*:\s*(?:\[(.*)\])?", content)
-        if opening:
-            depth = indent
-            pip += re.findall(r'"[^"]*"|\'[^\']*\'|[^,\s][^,]*', opening.group(1) or "")
-        elif depth is not None and (indent > depth or not content):
-            pip.append(content[1:].strip())
-        else:
-            depth = None
-            kept += [] if re.match(r"(name|prefix)\s*:", line) else [line]
-    return "\n".join(kept) + "\n", [re.sub(r"^([\"'])(.*)\1$", r"\2", line) for line in pip if line]
 
 
 def find_conda(builder: EnvironmentBuilder) -> Optional[str]:

@@ -11,9 +11,9 @@ from shlex import quote
 from typing import List
 
 from offsite.agent.environments.builder import EnvironmentBuilder, NotBuilt, require
-from offsite.agent.environments.cache import digest
 from offsite.shared import files
 from offsite.shared.dependencies import manifests
+from offsite.shared.dependencies.digest import digest
 from offsite.shared.dependencies.project import Project
 from offsite.shared.errors import OffsiteError
 from offsite.shared.tree.by_products import OWN_PACKAGES

@@ -5,14 +5,15 @@ import os
 import re
 from typing import List, Optional
 
-from offsite.agent.environments import text_of
 from offsite.agent.environments.activation import LEAVE_OTHERS, Step, activate
 from offsite.agent.environments.builder import EnvironmentBuilder, NoIndex, NoTool, require
-from offsite.agent.environments.cache import Entry, digest
+from offsite.agent.environments.cache import Entry
 from offsite.shared import files
 from offsite.shared.dependencies import manifests
+from offsite.shared.dependencies.digest import digest
 from offsite.shared.dependencies.manifests import dig, join
 from offsite.shared.dependencies.project import Project
+from offsite.shared.dependencies.tools import text_of
 from offsite.shared.errors import OffsiteError
 from offsite.shared.wire import Json
 

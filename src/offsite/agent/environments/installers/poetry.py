@@ -5,8 +5,9 @@ import re
 from typing import Dict, List, Optional, Set, Tuple
 
 from offsite.agent.environments.builder import EnvironmentBuilder, NoTool, require
-from offsite.agent.environments.cache import Entry, digest
+from offsite.agent.environments.cache import Entry
 from offsite.shared.dependencies import indexes, manifests
+from offsite.shared.dependencies.digest import digest
 from offsite.shared.dependencies.manifests import dig, join, name_of
 from offsite.shared.dependencies.project import Project
 from offsite.shared.wire import Json

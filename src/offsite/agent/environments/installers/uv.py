@@ -5,8 +5,9 @@ import re
 from typing import Dict, List, Optional, Sequence
 
 from offsite.agent.environments.builder import EnvironmentBuilder, NoIndex, Unavailable
-from offsite.agent.environments.cache import cache_folder, digest
+from offsite.agent.environments.cache import cache_folder
 from offsite.shared.dependencies import indexes, manifests
+from offsite.shared.dependencies.digest import digest
 from offsite.shared.tools import Reply, find_tool
 from offsite.shared.wire import Json
 

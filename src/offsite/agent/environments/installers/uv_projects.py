@@ -6,11 +6,11 @@ import re
 from typing import Callable, Dict, List, NamedTuple, Optional, Set, Tuple
 from urllib.parse import unquote
 
-from offsite.agent.environments import text_of
 from offsite.agent.environments.builder import EnvironmentBuilder, NoIndex, Unavailable, require
 from offsite.shared import files
 from offsite.shared.dependencies import indexes, manifests
 from offsite.shared.dependencies.manifests import dig, join, name_of
+from offsite.shared.dependencies.tools import text_of
 from offsite.shared.tools import Reply
 from offsite.shared.wire import Json
 

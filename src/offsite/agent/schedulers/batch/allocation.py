@@ -13,8 +13,8 @@ from offsite.backends.slurm.agent.grace import Listener, grace_seconds
 from offsite.backends.slurm.agent.replies import expand_hosts
 from offsite.shared.errors import OffsiteError
 from offsite.shared.records.run_folder import Attempt
+from offsite.shared.schema import Spec
 from offsite.shared.tools import find_tool, run_tool
-from offsite.shared.wire import Json
 
 from .job_script import START_VARIABLE, in_login_shell
 from .unnamed_gpus import claim_cards
@@ -31,7 +31,7 @@ class BatchAllocation(Allocation):
     def __init__(self, attempt: Attempt, job_id: str, hosts: List[str], cards: str) -> None:
         """`cards` are the GPUs as the host numbers them, if the scheduler tells that apart from the job's own mask."""
         super().__init__()
-        self.spec: Json = attempt.spec
+        self.spec: Spec = attempt.spec
         self.job_id, self.hosts, self.starts_ranks = job_id, hosts, True
         self.released = threading.Event()
         self.claimed: Optional[Claimed] = None
@@ -142,7 +142,7 @@ class PbsAllocation(BatchAllocation):
         )
 
 
-def one_task_on(host: str, spec: Json, srun: str = "srun") -> List[str]:
+def one_task_on(host: str, spec: Spec, srun: str = "srun") -> List[str]:
     one = ["--nodes=1", "--ntasks=1", "--ntasks-per-node=1", "--nodelist=" + host]
     count = (spec["gpus"] or {}).get("count")
     if count and (spec["target"]["gpu_flag"] or "").lstrip("-") == "gpus":

@@ -2,26 +2,27 @@
 
 import contextlib
 import os
-import threading
 import time
 from typing import Optional
 
 from offsite.agent.runs.disk_cache import disk_delay
+from offsite.agent.runs.heartbeat import HEARTBEAT_SECONDS, age_of
 from offsite.shared import files, paths
-from offsite.shared.records.run_folder import Attempt, make_end
+from offsite.shared.records.endings import make_end
+from offsite.shared.records.run_folder import Attempt
+from offsite.shared.schema import Spec
 from offsite.shared.wire import Json
 
 from .job_script import NOT_SHARED
 from .listing import Listed, end_by, launch_tag
 
-PULSE_SECONDS = 2.0
 # How long a job must be missing from the queue, and silent, before it counts as gone.
 SILENCE_SECONDS = 10.0
 # And how long where the scheduler has given the job up.
-MISSED_PULSES_SECONDS = 2.5 * PULSE_SECONDS
+MISSED_BEATS_SECONDS = 2.5 * HEARTBEAT_SECONDS
 
 
-def launch_folder(spec: Json) -> str:
+def launch_folder(spec: Spec) -> str:
     return paths.launch_folder(spec["root"], spec["project"], spec["launch"])
 
 
@@ -46,26 +47,7 @@ def job_log(attempt: Attempt, handle: Json) -> Optional[str]:
 
 
 def has_run(attempt: Attempt) -> bool:
-    return "keeper" in (attempt.started() or {})
-
-
-def age_of(path: str) -> Optional[float]:
-    try:
-        # Opening a file makes NFS ask its server.
-        with open(path, "rb") as file:
-            return max(0.0, time.time() - os.fstat(file.fileno()).st_mtime)
-    except OSError:
-        return None
-
-
-def start_pulse(path: str, stop: threading.Event) -> None:
-    def beat() -> None:
-        while not stop.wait(PULSE_SECONDS):
-            with contextlib.suppress(OSError):
-                os.utime(path)
-
-    files.touch(path)
-    threading.Thread(target=beat, daemon=True).start()
+    return "keeper" in attempt.started()
 
 
 def record_cause(attempt: Attempt, cause: str) -> None:
@@ -79,7 +61,7 @@ def has_settled(attempt: Attempt, job: Optional[Listed]) -> bool:
     delay, silence = disk_delay(attempt.path), age_of(attempt.file("pulse"))
     # A node that the scheduler cannot reach may still reach the disk, and run the job.
     is_given_up = job and (job.cause == "node_lost" or not job.explained)
-    if is_given_up and silence is not None and silence < delay + MISSED_PULSES_SECONDS:
+    if is_given_up and silence is not None and silence < delay + MISSED_BEATS_SECONDS:
         return False
     patience = delay + (0 if job else SILENCE_SECONDS)
     if not patience:
@@ -104,21 +86,21 @@ def post_mortem(attempt: Attempt, job: Optional[Listed], log: Optional[str], log
     evidence = "\n".join(([said] if said else []) + (log or "").strip().splitlines()[-8:])
     if has_run(attempt):
         if not job or not job.explained:
-            return make_end("lost", "node_lost", "The job is gone without a record of its end, as when its node fails.")
-        return _explained("lost", "vanished", "The job ended without a record of how.", evidence)
+            return make_end("node_lost", "The job is gone without a record of its end, as when its node fails.")
+        return _explained("vanished", "The job ended without a record of how.", evidence)
     share = "Set the target's `root` to a folder that the login node and the compute nodes share."
     if NOT_SHARED in (log or "") or (job and log is None):
         fact = "The job could not start: the compute node cannot see or write {}.".format(attempt.spec["root"])
-        return _explained("failed", "root_not_shared", fact, evidence, share)
+        return _explained("root_not_shared", fact, evidence, share)
     if evidence:
         hint = "Check that a login shell starts without errors on the compute nodes, and that they have Python 3."
-        return _explained("failed", "job_failed", "The job ended before it reached the command.", evidence, hint)
+        return _explained("job_failed", "The job ended before it reached the command.", evidence, hint)
     fact = "The scheduler no longer knows the job, and it never started."
     guess = "It may have been cancelled, or the compute nodes cannot see {}.".format(attempt.spec["root"])
-    return _explained("lost", "never_started", fact + " " + guess, "", share)
+    return _explained("never_started", fact + " " + guess, "", share)
 
 
-def _explained(state: str, reason: str, fact: str, evidence: str, hint: str = "") -> Json:
+def _explained(reason: str, fact: str, evidence: str, hint: str = "") -> Json:
     """The parts are kept beside the whole message, so that a line of a log is never taken for the cure."""
     message = "\n".join(filter(None, (fact, evidence, hint)))
-    return dict(make_end(state, reason, message), evidence=evidence, hint=hint)
+    return dict(make_end(reason, message), evidence=evidence, hint=hint)

@@ -3,17 +3,18 @@
 import re
 from typing import Dict, List, NamedTuple, Optional, Sequence
 
-from offsite.shared.records.run_folder import make_end
+from offsite.shared.records.endings import make_end
+from offsite.shared.schema import Gpus, JobKeys
 from offsite.shared.wire import Json
 
 WAITING, RUNNING, ENDED = "waiting", "running", "ended"
 
 _CAUSES = {
-    "time_limit": ("timed_out", "The scheduler ended the job at its time limit."),
-    "preempted": ("preempted", "The scheduler gave the job's place to another."),
-    "node_lost": ("lost", "A node of the job failed."),
-    "cancelled": ("stopped", "The job was cancelled through the scheduler."),
-    "out_of_memory": ("failed", "The job used more memory than it was given. Raise --memory."),
+    "time_limit": "The scheduler ended the job at its time limit.",
+    "preempted": "The scheduler gave the job's place to another.",
+    "node_lost": "A node of the job failed.",
+    "cancelled": "The job was cancelled through the scheduler.",
+    "out_of_memory": "The job used more memory than it was given. Raise --memory.",
 }
 
 
@@ -54,8 +55,7 @@ class Partition(NamedTuple):
 
 
 def end_by(cause: str, evidence: str = "") -> Json:
-    state, message = _CAUSES[cause]
-    return make_end(state, cause, message + (" ({})".format(evidence) if evidence else ""))
+    return make_end(cause, _CAUSES[cause] + (" ({})".format(evidence) if evidence else ""))
 
 
 def launch_tag(launch: str, part: int, link: int) -> str:
@@ -97,7 +97,7 @@ def describe_gpus(partitions: Sequence[Partition]) -> List[Json]:
     ]
 
 
-def room_in(partition: Partition, job: Json, gpus: Optional[Json]) -> int:
+def room_in(partition: Partition, job: JobKeys, gpus: Optional[Gpus]) -> int:
     """How many such runs would fit on what is idle now."""
     places = []
     for node in partition.nodes:

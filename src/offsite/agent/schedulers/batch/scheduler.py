@@ -7,13 +7,16 @@ import time
 from typing import Dict, List, Optional, Sequence, Tuple
 
 from offsite.agent.runs.disk_cache import NETWORK_DELAY
+from offsite.agent.runs.heartbeat import start_heartbeat
 from offsite.agent.schedulers.base import Allocation, JobObservation, Offer, Scheduler
 from offsite.shared import files, processes
 from offsite.shared.commands.placeholders import fill_shell
 from offsite.shared.commands.scheduler_options import Option, Request, clock
 from offsite.shared.errors import BusyError, OffsiteError, UnreachableError, UsageError
 from offsite.shared.records import run_folder
-from offsite.shared.records.run_folder import Attempt, make_end
+from offsite.shared.records.endings import make_end
+from offsite.shared.records.run_folder import Attempt
+from offsite.shared.schema import Gpus, JobKeys, Spec, TargetKeys
 from offsite.shared.tools import Reply
 from offsite.shared.wire import Json
 
@@ -39,7 +42,7 @@ class BatchScheduler(Scheduler):
     marker = ""
     submit_words: Sequence[str] = ()
 
-    def __init__(self, target: Json, cluster: Optional[str] = None) -> None:
+    def __init__(self, target: TargetKeys, cluster: Optional[str] = None) -> None:
         super().__init__(target)
         self.cluster: Optional[str] = cluster or target.get("defaults", {}).get("cluster")
         self._commands: Optional[Commands] = None
@@ -51,7 +54,7 @@ class BatchScheduler(Scheduler):
     def open_commands(self) -> Commands: ...
 
     @abc.abstractmethod
-    def request(self, spec: Json) -> Request: ...
+    def request(self, spec: Spec) -> Request: ...
 
     @abc.abstractmethod
     def job_options(self, asked: List[Option], slot: Slot) -> List[Option]:
@@ -85,11 +88,11 @@ class BatchScheduler(Scheduler):
     def cause_in_log(self, text: str) -> Optional[str]: ...
 
     @abc.abstractmethod
-    def cause_of_warning(self, job: Listed, spec: Json) -> Optional[str]:
+    def cause_of_warning(self, job: Listed, spec: Spec) -> Optional[str]:
         """Why a job that is still listed as running has been sent SIGTERM, unless it was cancelled."""
 
     @abc.abstractmethod
-    def join(self, spec: Json, job_id: str, host: str, words: Sequence[str], terminal: bool) -> List[str]: ...
+    def join(self, spec: Spec, job_id: str, host: str, words: Sequence[str], terminal: bool) -> List[str]: ...
 
     @property
     def has_arrays(self) -> bool:
@@ -147,7 +150,7 @@ class BatchScheduler(Scheduler):
         ]
         return "\n".join(["The cluster has:", *lines]) if lines else ""
 
-    def offer(self, job: Json, gpus: Optional[Json], compare: bool) -> Offer:
+    def offer(self, job: JobKeys, gpus: Optional[Gpus], compare: bool) -> Offer:
         self._choose(job)
         if not compare and not (gpus and (gpus["type"] or gpus["count"] == "all")):
             return Offer(ANY_NUMBER, ANY_NUMBER, gpus=gpus)
@@ -165,13 +168,13 @@ class BatchScheduler(Scheduler):
         )
         return Offer(ANY_NUMBER, room, why, gpus, waiting=sum(each.pending for each in chosen))
 
-    def reserve(self, spec: Json, may_queue: bool) -> None:
+    def reserve(self, spec: Spec, may_queue: bool) -> None:
         offer = None if may_queue else self.offer(spec["job"], spec["gpus"], compare=True)
         if offer and not offer.room:
             hint = "Leave out --no-queue to wait for a place."
             raise BusyError("The cluster has no room for the job now.", offer.why, hint, "no_room")
 
-    def render(self, specs: Sequence[Json]) -> str:
+    def render(self, specs: Sequence[Spec]) -> str:
         self._choose(specs[0]["job"])
         folders = [run_folder.run_named(spec["root"], spec["project"], spec["name"]).path for spec in specs]
         return Launch(self, specs, folders).render()
@@ -189,7 +192,7 @@ class BatchScheduler(Scheduler):
             raise
         return launch.notices
 
-    def _choose(self, job: Json) -> None:
+    def _choose(self, job: JobKeys) -> None:
         if job["cluster"] and job["cluster"] != self.cluster:
             self.cluster, self._commands = job["cluster"], None
 
@@ -233,7 +236,7 @@ class BatchScheduler(Scheduler):
                 scheduler.remove(doomed)
 
     def join_command(self, attempt: Attempt, rank: int, words: Sequence[str], terminal: bool) -> List[str]:
-        handle, hosts = attempt.submission(), (attempt.started() or {}).get("hosts", [])
+        handle, hosts = attempt.submission(), attempt.started().get("hosts", [])
         if not handle or rank >= len(hosts):
             fact = "Run {} has no node {} now.".format(attempt.run.name, rank)
             raise UsageError(fact, ", ".join(hosts), "Wait until it is running; nodes count from 0.", "no_node")
@@ -255,7 +258,7 @@ class BatchScheduler(Scheduler):
     def _sighting(self, attempt: Attempt, handle: Json, job_id: str, job: Optional[Listed]) -> JobObservation:
         if job and job.phase != ENDED:
             if job.phase != WAITING:
-                status = attempt.status()  # of a job that has to wait for cards on its node
+                status = attempt.progress()  # of a job that has to wait for cards on its node
                 reason = "waiting_for_gpus" if status.get("waits") else None
                 return JobObservation(True, status.get("message"), job_id=job.id, reason=reason)
             files.remove(attempt.file("missed"))
@@ -273,7 +276,7 @@ class BatchScheduler(Scheduler):
         if self._is_launching(attempt) or attempt.submission():
             return JobObservation(True, "Being submitted.", reason="pending")
         message = "The launch was cut off before the scheduler confirmed it. The command did not run."
-        return JobObservation(False, end=make_end("lost", "never_started", message))
+        return JobObservation(False, end=make_end("never_started", message))
 
     def _is_launching(self, attempt: Attempt) -> bool:
         alive = processes.is_alive(attempt.spec["launcher"])
@@ -293,7 +296,7 @@ class BatchScheduler(Scheduler):
         allocation = scheduler.allocation(attempt, handle)
         allocation.claim_unnamed_gpus(attempt, _leader_of(attempt))
         if attempt.spec["rank"] == 0:
-            job_evidence.start_pulse(attempt.file("pulse"), allocation.released)
+            start_heartbeat(attempt.file("pulse"), allocation.released)
             allocation.deadline = allocation.deadline or scheduler._deadline(attempt, handle)
             allocation.ask_deadline = lambda: scheduler._listed_deadline(attempt, handle)
         else:
@@ -394,7 +397,7 @@ def _leader_of(attempt: Attempt) -> Attempt:
     return Attempt(run_folder.RunFolder(folder), attempt.number) if folder else attempt
 
 
-def _as_the_site_says(gpus: Json, partitions: Sequence[Partition]) -> Json:
+def _as_the_site_says(gpus: Gpus, partitions: Sequence[Partition]) -> Json:
     """Gives a type its spelling here, and a number to `all`."""
     cards = {card for partition in partitions for node in partition.nodes for card in node.gpus.items()}
     kind, count = gpus["type"], gpus["count"]

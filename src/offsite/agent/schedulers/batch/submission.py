@@ -5,9 +5,11 @@ import re
 import time
 from typing import TYPE_CHECKING, List, NamedTuple, Optional, Sequence, Tuple
 
+from offsite.agent.schedulers.base import keeper_command
 from offsite.shared import files
 from offsite.shared.commands.scheduler_options import Option
 from offsite.shared.errors import BusyError, OffsiteError, UnreachableError, UsageError
+from offsite.shared.schema import Spec
 from offsite.shared.tools import Reply
 from offsite.shared.wire import Json
 
@@ -65,7 +67,7 @@ class ArrayRefusedError(Exception):
 
 
 class Launch:
-    def __init__(self, scheduler: "BatchScheduler", specs: Sequence[Json], folders: Sequence[str]) -> None:
+    def __init__(self, scheduler: "BatchScheduler", specs: Sequence[Spec], folders: Sequence[str]) -> None:
         self.scheduler, self.specs, self.folders = scheduler, specs, folders
         self.spec = specs[0]
         self.request = scheduler.request(self.spec)
@@ -119,8 +121,6 @@ class Launch:
                 self.parts.pop()
 
     def _job(self, runs: range, part: int, link: int, after: List[str]) -> Tuple[Slot, List[Option], str]:
-        from offsite.agent.attempt.keeper import keeper_command
-
         parallel = self.spec["job"]["parallel"]
         tag = launch_tag(self.spec["launch"], part, link)
         throttle = parallel if parallel and parallel < len(runs) else None

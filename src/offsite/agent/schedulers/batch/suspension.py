@@ -50,7 +50,7 @@ def _mirror(attempt: Attempt, idle: int) -> None:
 
 def _stop_all(attempt: Attempt, stopped: List[int]) -> None:
     """Looks until it finds no more, since a process may fork before it is stopped."""
-    supervisor = attempt.status().get("supervisor")
+    supervisor = attempt.progress().get("supervisor")
     while True:
         found = processes.descendants(processes.table(), supervisor["pid"]) if supervisor else []
         found += processes.family(marker_of(attempt.spec, attempt.number), own_descendants=False)

@@ -9,7 +9,7 @@ from offsite.agent.schedulers.direct import Claimed, Direct
 from offsite.shared import host
 from offsite.shared.errors import OffsiteError
 from offsite.shared.records.run_folder import Attempt
-from offsite.shared.wire import Json
+from offsite.shared.schema import JobKeys, Spec
 
 
 def claim_cards(attempt: Attempt, leader: Attempt) -> Optional[Claimed]:
@@ -19,7 +19,7 @@ def claim_cards(attempt: Attempt, leader: Attempt) -> Optional[Claimed]:
         return None
     direct = Direct(spec["target"])
     survey = direct.survey()
-    job: Json = dict(spec["job"], gpu_ids=[], gpu_memory=None, force=False)
+    job: JobKeys = dict(spec["job"], gpu_ids=[], gpu_memory=None, force=False)
     cards = nvidia.suitable(survey["gpus"], None, job)
     if not cards:
         why = survey["error"] or "nvidia-smi lists none that can be claimed."
@@ -46,7 +46,7 @@ def claim_cards(attempt: Attempt, leader: Attempt) -> Optional[Claimed]:
     return claimed if isinstance(claimed, Claimed) else None
 
 
-def _count(spec: Json) -> int:
+def _count(spec: Spec) -> int:
     """For each node. `scheduler_args` wins, as it does in the request."""
     raw = re.findall(r"(?:[:=]n?gpus=|\bngpus=|\bgpu:(?:[\w.-]+:)?)(\d+)\b", " ".join(spec["job"]["scheduler_args"]))
     return int(raw[-1] if raw else (spec["gpus"] or {}).get("count") or 0)

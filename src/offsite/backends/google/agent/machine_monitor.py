@@ -16,7 +16,9 @@ from offsite.agent.lifecycle.stopping import stop_runs
 from offsite.agent.runs.spec import grace_of
 from offsite.shared import agent_log, files
 from offsite.shared.errors import OffsiteError, as_error, encode_error
-from offsite.shared.records.run_folder import Attempt, make_end
+from offsite.shared.records.endings import make_end
+from offsite.shared.records.run_folder import Attempt
+from offsite.shared.schema import JobKeys
 from offsite.shared.wire import Json
 
 from . import deadline
@@ -47,7 +49,7 @@ def upload_margin(machine: Json) -> float:
     return float(min(LONGEST_MARGIN, machine["lifetime"] / 5))
 
 
-def stop_time(machine: Json, job: Json) -> float:
+def stop_time(machine: Json, job: JobKeys) -> float:
     """When a job must be told to stop, for its grace to be over before the last upload."""
     grace = grace_of(job, machine["lifetime"] if job["grace"] is None else None)
     return float(machine["deadline"] - upload_margin(machine) - min(grace, job["time"] or grace))
@@ -125,7 +127,7 @@ class _MachineMonitor:
                     stop_runs(all_runs(self.root), self.last_end)
                 elif self._has_overdue_run():
                     message = "{} reached its lifetime, less the time for the job's grace and the last upload."
-                    end = make_end("timed_out", "lifetime", message.format(self.machine["name"]))
+                    end = make_end("lifetime", message.format(self.machine["name"]))
                     stop_runs(all_runs(self.root), end)
 
     def _heed_shutdown(self) -> None:

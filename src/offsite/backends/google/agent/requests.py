@@ -4,30 +4,37 @@ import contextlib
 import os
 import subprocess
 import time
-from typing import List, Optional
+from typing import Any, List, Optional
 
 from offsite.agent.backup.run_backup import all_runs, pack
 from offsite.agent.lifecycle import run_status
 from offsite.agent.lifecycle.stopping import stop_runs
-from offsite.agent.requests.server import Session
+from offsite.agent.requests.server import Session, request
 from offsite.agent.requests.tree import offer
 from offsite.shared import files, host, processes
 from offsite.shared.errors import OffsiteError, decode_error
 from offsite.shared.records import run_folder
+from offsite.shared.schema import End
 from offsite.shared.wire import Json
 
 from . import packages, readiness
 from .monitor_files import MonitorFiles
 
 
-def hold(session: Session) -> bool:
+@request
+def hold(session: Session[Any]) -> bool:
     """Keeps the machine up while this session lives and repeats the request. False if it is already going."""
+    return _hold(session)
+
+
+def _hold(session: Session[Any]) -> bool:
     desk = MonitorFiles(session.root)
     desk.sign(desk.holds)
     return not os.path.exists(desk.closing)
 
 
-def visit(session: Session) -> bool:
+@request
+def visit(session: Session[Any]) -> bool:
     """After its last run, the machine waits a little for this session. False if only its saved copies will answer."""
     desk = MonitorFiles(session.root)
     with contextlib.suppress(OSError):
@@ -35,11 +42,12 @@ def visit(session: Session) -> bool:
     return not os.path.exists(desk.closed)
 
 
-def tend(session: Session, orders: Json) -> bool:
+@request
+def tend(session: Session[Any], *, orders: Json) -> bool:
     """Holds the machine, and makes sure that it has a caretaker."""
     session.require_installed()
     desk = MonitorFiles(session.root)
-    if not hold(session):
+    if not _hold(session):
         return False
     if not desk.is_tended():
         files.replace_json(desk.orders, orders)
@@ -52,7 +60,8 @@ def tend(session: Session, orders: Json) -> bool:
     return True
 
 
-def waiting_for(session: Session, gpus: int) -> Optional[str]:
+@request
+def waiting_for(session: Session[Any], *, gpus: int) -> Optional[str]:
     """What keeps a job from starting, for now. Raises if the machine could not save it, or end itself afterwards."""
     desk = MonitorFiles(session.root)
     if not desk.is_tended():
@@ -64,33 +73,43 @@ def waiting_for(session: Session, gpus: int) -> Optional[str]:
     return readiness.waiting_for(gpus)
 
 
-def provide_docker(session: Session, for_gpus: bool, for_builds: bool) -> Json:
+@request
+def provide_docker(session: Session[Any], *, for_gpus: bool, for_builds: bool) -> Json:
     installed = packages.install_docker(for_gpus)
     no_buildkit = packages.install_buildx() if for_builds else ""
     return {"installed": installed, "no_buildkit": no_buildkit, "needs_sudo": packages.docker_needs_sudo()}
 
 
-def runs_containers_as_root(session: Session, tool: Optional[str]) -> bool:
+@request
+def runs_containers_as_root(session: Session[Any], *, tool: Optional[str]) -> bool:
     return (tool or "").startswith("sudo ") or (tool in (None, "docker") and packages.docker_is_root())
 
 
-def has_free_tpu(session: Session) -> bool:
+@request
+def has_free_tpu(session: Session[Any]) -> bool:
     """False if it has no TPU devices. Raises if something other than a run holds them."""
-    if not any(view.get("ended") is False for view in runs(session)):
+    if not any(view.get("ended") is False for view in _runs(session)):
         readiness.check_tpu_is_free()
     return bool(readiness.tpu_devices())
 
 
-def runs(session: Session) -> List[Json]:
+@request
+def runs(session: Session[Any]) -> List[Json]:
     """The views of every project's runs."""
+    return _runs(session)
+
+
+def _runs(session: Session[Any]) -> List[Json]:
     return run_status.observe(all_runs(session.root))
 
 
-def stop_all(session: Session, end: Json) -> None:
+@request
+def stop_all(session: Session[Any], *, end: End) -> None:
     stop_runs(all_runs(session.root), end)
 
 
-def save(session: Session, patience: Optional[float] = None) -> None:
+@request
+def save(session: Session[Any], *, patience: Optional[float] = None) -> None:
     """Returns once the caretaker has saved what there is now, or after `patience` seconds."""
     began = time.monotonic()
     desk, asked = MonitorFiles(session.root), {"word": files.unique_word()}
@@ -108,7 +127,8 @@ def save(session: Session, patience: Optional[float] = None) -> None:
     raise OffsiteError("The machine is going, or has lost its caretaker.", "", "See `offsite vm list`.", "untended")
 
 
-def list_parcel(session: Session, run: Json, machine: Json) -> Json:
+@request
+def list_parcel(session: Session[Any], *, run: Json, machine: Json) -> Json:
     """For `tree.read`."""
     parcel = pack(run_folder.locate(session.root, run), machine)
     return offer(session, parcel.source, manifest=parcel.manifest)

@@ -10,16 +10,15 @@ from typing import List, Optional
 
 from offsite.agent.lifecycle import ending
 from offsite.shared import agent_log
-from offsite.shared.records.run_folder import Attempt, make_end
+from offsite.shared.records.endings import make_end
+from offsite.shared.records.run_folder import Attempt
 from offsite.shared.wire import Json
 
 from . import deadline
-from .monitor_files import MonitorFiles
 
 # About half of the time that is left goes to the job, and the rest to the last upload.
 GRACE_AFTER_NOTICE = 60.0
 GRACE_AFTER_SIGNAL = 15.0
-EXPLANATION_SECONDS = 7.0  # longer than the metadata server is waited for
 
 
 class Shutdown:
@@ -42,10 +41,10 @@ class Shutdown:
                 self.is_preempted = deadline.metadata("instance/preempted") == "TRUE"
         if self.is_preempted:
             self._kill_at = min(self._kill_at, time.monotonic() + GRACE_AFTER_NOTICE)
-            return make_end("preempted", "preempted", "Google took back {}.".format(self._machine["name"]))
+            return make_end("preempted", "Google took back {}.".format(self._machine["name"]))
         if has_begun:
             message = "{} was shut down while the run was live.".format(self._machine["name"])
-            return make_end("lost", "machine_gone", message)
+            return make_end("machine_gone", message)
         return None
 
     def end_grace(self, attempts: List[Attempt]) -> None:
@@ -58,11 +57,3 @@ class Shutdown:
         if number == signal.SIGHUP:  # SIGTERM alone may be anyone's `kill`
             self.has_begun = True
             self._kill_at = min(self._kill_at, time.monotonic() + GRACE_AFTER_SIGNAL)
-
-
-def explanation(attempt: Attempt) -> Optional[Json]:
-    """For a supervisor that got SIGTERM. If that was a cloud machine's shutdown, its caretaker is about to say so."""
-    desk, give_up = MonitorFiles(attempt.spec["root"]), time.monotonic() + EXPLANATION_SECONDS
-    while desk.is_tended() and not attempt.stop_requested() and time.monotonic() < give_up:
-        time.sleep(0.05)
-    return attempt.stop_requested()

@@ -8,9 +8,9 @@ import secrets
 import msgspec
 from msgspec import Struct
 
-from offsite.backends.google import gcloud
+from offsite.backends.google import GoogleTarget, gcloud
 from offsite.backends.google.machine import ID_LABEL, OWNER_LABEL, TERMS_KEY, MachineSettings
-from offsite.config.keys import Job, Target
+from offsite.config.keys import Job
 from offsite.shared.errors import UsageError
 
 from . import catalog
@@ -26,7 +26,7 @@ NAME = re.compile(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?")
 
 class Order(Struct, kw_only=True):
     name: str
-    target: Target
+    target: GoogleTarget
     terms: MachineSettings
     lines: list[str]  # the machine, in words
     vm: catalog.VmShape | None = None
@@ -53,7 +53,7 @@ class Order(Struct, kw_only=True):
         }
 
 
-def vm_order(job: Job, target: Target, runs: int) -> Order:
+def vm_order(job: Job, target: GoogleTarget, runs: int) -> Order:
     if job.tpu:
         raise UsageError(f"Target {target.name!r} makes GPU VMs, not TPUs.", "", 'Use a target with kind = "tpu".')
     if job.nodes > 1:
@@ -93,7 +93,7 @@ def vm_order(job: Job, target: Target, runs: int) -> Order:
     return msgspec.structs.replace(_order(job, target, terms, lines, shape.machine_type), vm=shape)
 
 
-def tpu_order(job: Job, target: Target, runs: int) -> Order:
+def tpu_order(job: Job, target: GoogleTarget, runs: int) -> Order:
     if not job.tpu:
         raise UsageError(f"Target {target.name!r} needs a TPU type.", "", "Add one, as in `--tpu v4-8`.", "tpu_type")
     shape = catalog.tpu_shape(job.tpu)
@@ -126,7 +126,7 @@ def is_flex_start(shape: catalog.VmShape, spot: bool) -> bool:
     return not spot and bool(catalog.SPOT_ONLY.fullmatch(shape.machine_type))
 
 
-def image_path(target: Target, shape: catalog.VmShape) -> str:
+def image_path(target: GoogleTarget, shape: catalog.VmShape) -> str:
     plain = catalog.PLAIN_IMAGE + ("-arm64" if catalog.ARM.fullmatch(shape.machine_type) else "")
     image = target.boot_image or (catalog.GPU_IMAGE if shape.gpus else plain)
     if re.fullmatch(r"projects/[\w.:-]+/global/images/(family/)?[\w-]+", image):
@@ -138,7 +138,7 @@ def image_path(target: Target, shape: catalog.VmShape) -> str:
     return f"projects/{project or catalog.GPU_IMAGE.split('/')[0]}/global/images/family/{family}"
 
 
-def bucket_url(target: Target) -> str | None:
+def bucket_url(target: GoogleTarget) -> str | None:
     if target.archive and not re.fullmatch(r"gs://[a-z0-9][-\w.]{1,220}[a-z0-9](/.*)?", target.archive):
         raise UsageError(
             "A cloud target's archive is a bucket.", f"archive = {target.archive!r}", "Write gs://BUCKET/FOLDER."
@@ -146,7 +146,7 @@ def bucket_url(target: Target) -> str | None:
     return target.archive.rstrip("/") if target.archive else None
 
 
-def project_of(target: Target) -> str:
+def project_of(target: GoogleTarget) -> str:
     project = target.gcp_project or gcloud.setting("core", "project")
     if not re.fullmatch(r"[a-z0-9][-a-z0-9.:]*", project):
         fact = f"{project!r} is not a Google Cloud project id." if project else "No Google Cloud project is chosen."
@@ -156,7 +156,7 @@ def project_of(target: Target) -> str:
     return project
 
 
-def zones_of(target: Target) -> list[str]:
+def zones_of(target: GoogleTarget) -> list[str]:
     zones = target.zones or gcloud.setting("compute", "zone").split()
     for zone in zones:
         if not re.fullmatch(r"[a-z]+-[a-z]+[0-9]+-[a-z0-9]+", zone):
@@ -164,7 +164,7 @@ def zones_of(target: Target) -> list[str]:
     return zones
 
 
-def zones_to_try(target: Target) -> list[str]:
+def zones_to_try(target: GoogleTarget) -> list[str]:
     if not (zones := zones_of(target)):
         hint = f"Set `zones` for target {target.name!r}, or run `gcloud config set compute/zone ZONE`."
         raise UsageError("No Google Cloud zone is chosen.", "", hint)
@@ -187,7 +187,7 @@ def check_name(name: str) -> None:
         raise UsageError(f"{name!r} cannot name a cloud machine.", "", hint)
 
 
-def _order(job: Job, target: Target, terms: MachineSettings, lines: list[str], price_key: str) -> Order:
+def _order(job: Job, target: GoogleTarget, terms: MachineSettings, lines: list[str], price_key: str) -> Order:
     identity = secrets.token_hex(4)
     _check_labels(target.labels)
     check_network(target)
@@ -216,7 +216,7 @@ def _order(job: Job, target: Target, terms: MachineSettings, lines: list[str], p
     )
 
 
-def _price_line(terms: MachineSettings, target: Target, price_key: str) -> str:
+def _price_line(terms: MachineSettings, target: GoogleTarget, price_key: str) -> str:
     most = terms.cost(terms.lifetime)
     cure = f'prices = {{ "{price_key}" = DOLLARS_AN_HOUR }}'
     if most is None:
@@ -233,7 +233,7 @@ def _price_line(terms: MachineSettings, target: Target, price_key: str) -> str:
     return f"price: {line}"
 
 
-def _lifetime(job: Job, target: Target, runs: int) -> float:
+def _lifetime(job: Job, target: GoogleTarget, runs: int) -> float:
     if target.lifetime:
         return target.lifetime
     if not job.time:
@@ -250,7 +250,7 @@ def _check_labels(labels: dict[str, str]) -> None:
             raise UsageError("Google Cloud would refuse a label.", f"{key} = {value!r}", hint)
 
 
-def _disk_gib(target: Target) -> int:
+def _disk_gib(target: GoogleTarget) -> int:
     return math.ceil(target.disk / 2**30) if target.disk else DEFAULT_DISK_GIB
 
 

@@ -2,8 +2,8 @@
 
 import re
 
+from offsite.backends.google import GoogleTarget
 from offsite.backends.google.machine import ZoneRefused, region
-from offsite.config.keys import Target
 from offsite.shared.errors import OffsiteError, UsageError
 from offsite.shared.wire import Json
 
@@ -11,7 +11,7 @@ NAME = r"[a-z]([-a-z0-9]*[a-z0-9])?"
 FORMS = {"network": "projects/{}/global/networks/{}", "subnetwork": "projects/{}/regions/{}/subnetworks/{}"}
 
 
-def check_network(target: Target) -> None:
+def check_network(target: GoogleTarget) -> None:
     for key, form in FORMS.items():
         value = getattr(target, key)
         if value and not re.fullmatch(f"{NAME}|{form.replace('{}', '[-a-z0-9.:]+')}", value):
@@ -19,7 +19,7 @@ def check_network(target: Target) -> None:
             raise UsageError(f"{value!r} does not name a {key}.", "", f"Write its name, or {path}.")
 
 
-def network_paths(target: Target, project: str, zone: str) -> Json:
+def network_paths(target: GoogleTarget, project: str, zone: str) -> Json:
     """A subnetwork's name is looked for in the zone's region, and in the project of a shared network."""
     network, subnetwork = target.network, target.subnetwork
     if not subnetwork:

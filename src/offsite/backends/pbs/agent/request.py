@@ -18,14 +18,14 @@ from offsite.shared.commands.scheduler_options import (
     split,
 )
 from offsite.shared.errors import UsageError
-from offsite.shared.wire import Json
+from offsite.shared.schema import JobKeys, Spec
 
 PRO, TORQUE, OVER_SLURM = "pro", "torque", "slurm"
 _OURS = ("-o", "-e", "-j", "-k", "-J", "-t", "-r", "-d", "-w", "-V", "-S", "-I", "-z")
 Resources = Dict[str, Optional[str]]
 
 
-def pbs_request(spec: Json, form: str) -> Request:
+def pbs_request(spec: Spec, form: str) -> Request:
     script = split(directives_of(spec, "#PBS"), "-l")
     raw = split(parse_options(spec["job"]["scheduler_args"]), "-l")
     unwanted = [option for option in script if option.name in _OURS or is_dependency(option)]
@@ -57,7 +57,7 @@ def is_dependency(option: Option) -> bool:
     return _subject(option) == "-W depend"
 
 
-def _from_keys(job: Json, nodes: int, script: List[Option], form: str, gpu_flag: Optional[str]) -> List[Option]:
+def _from_keys(job: JobKeys, nodes: int, script: List[Option], form: str, gpu_flag: Optional[str]) -> List[Option]:
     """A node's sizes are in `select` for PBS Pro and in `nodes` for the others. The script's are edited in place."""
     word = "select" if form == PRO else "nodes"
     written = next((option.value or "" for option in reversed(script) if _subject(option) == "-l " + word), "")

@@ -17,6 +17,7 @@ from offsite.shared.commands.scheduler_options import Option, Request
 from offsite.shared.errors import UnreachableError, UsageError
 from offsite.shared.host import user_name
 from offsite.shared.records.run_folder import Attempt
+from offsite.shared.schema import Spec
 from offsite.shared.wire import Json
 
 from . import replies
@@ -77,7 +78,7 @@ class Pbs(BatchScheduler):
         other.cluster, other._steering, other._form = handle["cluster"], handle.get("steering"), handle["form"]
         return other
 
-    def request(self, spec: Json) -> Request:
+    def request(self, spec: Spec) -> Request:
         return pbs_request(spec, self.form)
 
     def job_options(self, asked: List[Option], slot: Slot) -> List[Option]:
@@ -148,12 +149,12 @@ class Pbs(BatchScheduler):
     def cause_in_log(self, text: str) -> Optional[str]:
         return replies.cause_in_log(text) or Slurm(self.target).cause_in_log(text)
 
-    def cause_of_warning(self, job: Listed, spec: Json) -> Optional[str]:
+    def cause_of_warning(self, job: Listed, spec: Spec) -> Optional[str]:
         if self.slurm:
             return self.slurm.cause_of_warning(job, dict(spec, script_text=None))
         return "preempted" if "preempt" in (job.message or "").lower() else None
 
-    def join(self, spec: Json, job_id: str, host: str, words: Sequence[str], terminal: bool) -> List[str]:
+    def join(self, spec: Spec, job_id: str, host: str, words: Sequence[str], terminal: bool) -> List[str]:
         return self.slurm.join(spec, job_id, host, words, terminal) if self.slurm else over_ssh(host, words, terminal)
 
     def _qstat(self, ids: Sequence[str], history: bool) -> List[Listed]:
@@ -179,3 +180,6 @@ class Pbs(BatchScheduler):
 def _loaded_cluster(modules: str) -> Optional[str]:
     match = re.search(r"(?:^|:)cluster/([^:]+)", modules)
     return match.group(1) if match else None
+
+
+SCHEDULER = Pbs

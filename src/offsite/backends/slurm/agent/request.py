@@ -18,7 +18,7 @@ from offsite.shared.commands.scheduler_options import (
     split,
 )
 from offsite.shared.errors import UsageError
-from offsite.shared.wire import Json
+from offsite.shared.schema import Gpus, JobKeys, Spec
 
 _LETTERS = {
     "-A": "--account",
@@ -48,7 +48,7 @@ _RIVALS = {
 }
 
 
-def slurm_request(spec: Json) -> Request:
+def slurm_request(spec: Spec) -> Request:
     script = _spelled_out(directives_of(spec, "#SBATCH"))
     raw = _spelled_out(parse_options(spec["job"]["scheduler_args"]))
     # A script's dependency names jobs of the day when it was written.
@@ -64,7 +64,7 @@ def slurm_request(spec: Json) -> Request:
     return Request(name.replace("|", "-"), options, left_out([o for o in dropped if o.name != "--array"]))
 
 
-def warning_seconds(spec: Json) -> Optional[float]:
+def warning_seconds(spec: Spec) -> Optional[float]:
     """How long before the limit the signal of `--signal` can come: up to a minute earlier than was asked."""
     asked = _signal_option(spec)
     if not asked:
@@ -73,18 +73,18 @@ def warning_seconds(spec: Json) -> Optional[float]:
     return (float(lead) if lead.isdigit() else 60) + 60
 
 
-def signal_for_steps(spec: Json) -> Optional[str]:
+def signal_for_steps(spec: Spec) -> Optional[str]:
     """The signal of a `--signal` that spares the batch script, if the job starts a step that will get it."""
     asked = re.fullmatch(r"(?:R:)?(?:SIG)?(\w+)(?:@\d+)?", (_signal_option(spec) or "").upper())
     has_steps = re.search(r"\bsrun\b", "{} {}".format(spec.get("script_text"), spec["command"]))
     return asked.group(1) if asked and has_steps else None
 
 
-def _signal_option(spec: Json) -> Optional[str]:
+def _signal_option(spec: Spec) -> Optional[str]:
     return last_value(directives_of(spec, "#SBATCH") + parse_options(spec["job"]["scheduler_args"]), "--signal")
 
 
-def _from_keys(spec: Json, job: Json, script: List[Option], raw: List[Option]) -> List[Option]:
+def _from_keys(spec: Spec, job: JobKeys, script: List[Option], raw: List[Option]) -> List[Option]:
     options = [Option("--" + key, job[key]) for key in ("partition", "account", "qos") if job[key]]
     if job["cluster"] and not spec["target"]["cluster_command"]:
         options.append(Option("--clusters", job["cluster"]))
@@ -109,7 +109,7 @@ def _from_keys(spec: Json, job: Json, script: List[Option], raw: List[Option]) -
     return options
 
 
-def _gpus(gpus: Json, nodes: int, flag: Optional[str]) -> List[Option]:
+def _gpus(gpus: Gpus, nodes: int, flag: Optional[str]) -> List[Option]:
     style = (flag or "gres").lstrip("-")
     if style not in ("gres", "gpus-per-node", "gpus"):
         hint = "Use gres, gpus-per-node or gpus, or ask for GPUs in `scheduler_args`."

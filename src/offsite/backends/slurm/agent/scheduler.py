@@ -13,6 +13,7 @@ from offsite.agent.schedulers.batch.submission import Slot
 from offsite.shared.commands.scheduler_options import Option, Request, last_value
 from offsite.shared.errors import OffsiteError
 from offsite.shared.records.run_folder import Attempt
+from offsite.shared.schema import Spec
 from offsite.shared.wire import Json
 
 from . import replies
@@ -45,7 +46,7 @@ class Slurm(BatchScheduler):
         is_elsewhere = self.cluster or self.commands.env.get(STEERING)
         return bool(is_elsewhere or may_preempt(slurm_configuration(self.commands.env)))
 
-    def request(self, spec: Json) -> Request:
+    def request(self, spec: Spec) -> Request:
         return slurm_request(spec)
 
     def job_options(self, asked: List[Option], slot: Slot) -> List[Option]:
@@ -110,13 +111,13 @@ class Slurm(BatchScheduler):
     def cause_in_log(self, text: str) -> Optional[str]:
         return replies.cause_in_log(text)
 
-    def cause_of_warning(self, job: Listed, spec: Json) -> Optional[str]:
+    def cause_of_warning(self, job: Listed, spec: Spec) -> Optional[str]:
         with contextlib.suppress(OffsiteError):
             if re.search(r"\bPreemptTime=\d", self.answer(*self._call("scontrol"), "show", "job", job.id)):
                 return "preempted"
         return "time_limit" if warning_seconds(spec) and job.state == "RUNNING" else None
 
-    def join(self, spec: Json, job_id: str, host: str, words: Sequence[str], terminal: bool) -> List[str]:
+    def join(self, spec: Spec, job_id: str, host: str, words: Sequence[str], terminal: bool) -> List[str]:
         srun = self.commands.find("srun")
         if not srun:
             return over_ssh(host, words, terminal)
@@ -131,3 +132,6 @@ class Slurm(BatchScheduler):
         named = self.cluster and self.names_cluster and not self.target["cluster_command"]
         cluster = self.cluster if named else self.commands.env.get(STEERING) if tool == "sacct" else None
         return [tool, "--clusters={}".format(cluster)] if cluster else [tool]
+
+
+SCHEDULER = Slurm

@@ -1,5 +1,6 @@
 """The Python API, which any number of threads may call. It raises OffsiteError, and its notices are warnings."""
 
+import atexit
 import numbers
 import os
 import time
@@ -8,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any
 
-from offsite._turns import alone_with, turn
+from offsite.channel.client import Client
 from offsite.channel.reporter import Reporter
 from offsite.config.flags import plain
 from offsite.operations.launching.launch import Launch, LaunchOptions
@@ -24,6 +25,11 @@ from offsite.shared.tree.receiver import require_all
 Word = str | os.PathLike[str] | float
 # How often a wait asks when other threads have all the turns to watch. A batch scheduler is a shared resource.
 POLL_SECONDS, SCHEDULER_POLL_SECONDS = 2.0, 15.0
+
+_client = Client()
+atexit.register(_client.close)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_client.reset)
 
 
 class Run:
@@ -64,7 +70,7 @@ class Run:
         return code
 
     def info(self) -> dict[str, Any]:
-        with turn("ask"):
+        with _client.task("ask"):
             return self._now().public()
 
     def wait(self, timeout: float | None = None) -> "Run":
@@ -76,7 +82,7 @@ class Run:
             if left == 0:
                 raise BusyError(f"{self.name} is still {status['state']} after {timeout} s.", code="timeout")
             pause = min(2 * pause, SCHEDULER_POLL_SECONDS if status["job_id"] else POLL_SECONDS)
-            with turn("wait", patience=min(pause, left or pause)) as has_turn:
+            with _client.task("wait", patience=min(pause, left or pause)) as has_turn:
                 if has_turn:
                     (found,) = follow.wait([self._found], Reporter(), _left_until(deadline))
                     self._found = found
@@ -88,26 +94,26 @@ class Run:
     def logs(self, attempt: int | None = None) -> str:
         """The output so far, of the latest attempt by default."""
         collected = _Collector()
-        with turn("ask"):
+        with _client.task("ask"):
             follow.Follower(self._now(), collected, attempt).read(last=attempt)
         return b"".join(collected.pieces).decode("utf-8", "replace")
 
     def pull(self, to: str | os.PathLike[str] | None = None, *, latest: str | None = None) -> Path:
         """Returns the folder, or with `latest` the newest file that matches that glob."""
-        with alone_with("folder", os.path.realpath(to) if to else self._group), turn("transfer"):
+        with _client.lock("folder", os.path.realpath(to) if to else self._group), _client.task("transfer"):
             found = self._now()
             (pulled,) = pull_runs([found], Reporter(), Path(to) if to else None, latest)
         require_all(pulled.failures(is_live=not found.status["ended"]), "the results")
         return Path(pulled.path or pulled.folder)
 
     def stop(self) -> "Run":
-        with turn("stop"):
+        with _client.task("stop"):
             (self._found,) = control.stop([self._now()], Reporter())
         return self
 
     def resume(self, *arguments: Word, sync: bool = False, **keys: Any) -> "Run":
         """Starts the next attempt, with any keys changed, and returns once it has started or is queued."""
-        with alone_with("name", self.name), turn("transfer", launches=True):
+        with _client.lock("name", self.name), _client.task("transfer", launches=True):
             launch = plan_resume([self._now()], _flags(keys), _words(arguments), sync, LaunchOptions(), Reporter())
             (self._found,) = launch.start()
         _warn_of(launch)
@@ -135,11 +141,11 @@ def run(
 
     Returns once it has started or is queued. For a sweep that is the first trial; `runs(name)` has them all.
     """
-    workspace = Workspace()
+    workspace = Workspace(_client)
     words = command if command is None or isinstance(command, str) else _words(command)
     request = new_request(workspace, job, _flags({**keys, "command": words}), [])
     name = request.flags.get("name") or request.table.get("name")
-    with alone_with("name", str(name) if name else object()), turn("transfer", launches=True):
+    with _client.lock("name", str(name) if name else object()), _client.task("transfer", launches=True):
         launch = Launch(workspace, request, LaunchOptions(fresh, replace, queue), Reporter()).plan()
         first, *others = launch.start()
     _warn_of(launch)
@@ -154,8 +160,8 @@ def run(
 
 def get(name: str | None = None, *, on: str | None = None) -> Run:
     """By name, id, unique prefix or W&B run name. By default, the project's latest."""
-    with turn("ask"):
-        first, *others = find.select(Workspace(), name, on)
+    with _client.task("ask"):
+        first, *others = find.select(Workspace(_client), name, on)
     if others:
         sweep = Run(first)._group
         hint = f"offsite.runs({sweep!r}) returns all of them, and offsite.get({first.name!r}) returns one."
@@ -165,15 +171,15 @@ def get(name: str | None = None, *, on: str | None = None) -> Run:
 
 def runs(name: str | None = None, *, on: str | None = None, all: bool = False) -> list[Run]:
     """The project's live and recent runs, oldest first, or the trials of the sweep `name`."""
-    workspace = Workspace()
-    with turn("ask"):
+    workspace = Workspace(_client)
+    with _client.task("ask"):
         return list(map(Run, find.select(workspace, name, on) if name else find.list_runs(workspace, on, all).runs))
 
 
 def gpus(on: str | None = None) -> list[dict[str, Any]]:
     """As `offsite gpus --json`."""
-    with turn("ask"):
-        return survey(Workspace(), on)
+    with _client.task("ask"):
+        return survey(Workspace(_client), on)
 
 
 class _Collector(Reporter):

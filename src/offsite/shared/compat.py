@@ -1,0 +1,22 @@
+"""The parts of `typing` that Python 3.6 lacks. mypy sees the real ones, and at run time they check nothing."""
+
+from typing import TYPE_CHECKING, Any
+
+__all__ = ["Literal", "NotRequired", "TypedDict"]
+
+if TYPE_CHECKING:
+    from typing import Literal, NotRequired, TypedDict
+else:
+
+    class _Subscriptable:
+        def __getitem__(self, _):
+            return Any
+
+    Literal = NotRequired = _Subscriptable()
+
+    class TypedDict:
+        def __init_subclass__(cls, total=True):
+            pass
+
+        def __new__(*arguments, **fields):
+            return fields

@@ -1,0 +1,43 @@
+"""The one loader of specs. It fills in the keys that the release which wrote a spec did not have."""
+
+from typing import Any, Dict, Mapping, cast
+
+from offsite.shared.schema import EnvironmentKeys, JobKeys, Spec
+
+ENVIRONMENT: Dict[str, Any] = {
+    **dict.fromkeys(EnvironmentKeys.__annotations__),
+    **{
+        key: [] for key in ("modules", "activate", "extras", "pip_args", "setup", "prepare", "mounts", "container_args")
+    },
+    "build_args": {},
+}
+JOB: Dict[str, Any] = {
+    **dict.fromkeys(JobKeys.__annotations__),
+    **ENVIRONMENT,
+    **{key: [] for key in ("secrets", "env_file", "data", "gpu_ids", "scale_with_gpus", "results", "scheduler_args")},
+    **{key: {} for key in ("vars", "env", "hints", "environments")},
+    **dict.fromkeys(("tmux", "force", "spot", "keep"), False),
+    "nodes": 1,
+    "attempts": 1,
+    "pull": True,
+}
+TARGET: Dict[str, Any] = {
+    **dict.fromkeys(("scratch", "archive", "machine_class")),
+    "timeout": 10.0,
+    "gpu_busy_percent": 10.0,
+    "defaults": {},
+}
+SPEC: Dict[str, Any] = {
+    **dict.fromkeys(("label", "settings", "leader_folder", "ran_at", "default_index")),
+    "calls_srun": False,
+    "excerpts": {},
+    "nest": "",
+    "guessed_requirements": False,
+}
+
+
+def load_spec(stored: Mapping[str, Any]) -> Spec:
+    """Raises KeyError or TypeError for what is no spec. The defaults are shared, so nothing may change them."""
+    job = {**JOB, **stored["job"]}
+    job["environments"] = {name: {**ENVIRONMENT, **keys} for name, keys in job["environments"].items()}
+    return cast(Spec, {**SPEC, **stored, "job": job, "target": {**TARGET, **stored["target"]}})

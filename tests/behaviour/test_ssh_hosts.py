@@ -4,6 +4,8 @@ import signal
 import subprocess
 
 import pytest
+from offsite.agent import boot
+from offsite.channel.bundle import Bundle
 from lab import PASSWORD, REPO, SHORT_LIMIT, bash, gate, held, python36, wait_until
 
 COPY = bash("cp input $OFFSITE_OUTPUT_DIR/copy", "hostname")
@@ -133,10 +135,11 @@ def test_a_home_that_refuses_locks_and_owners(client, host):
 
 
 def test_every_agent_module_imports_alone_under_python_36(tmp_path):
-    (tmp_path / "agent").symlink_to(REPO / "src/offsite/agent")
-    script = (
-        "import agent, pkgutil\nfor m in pkgutil.walk_packages(agent.__path__, 'agent.'): print(__import__(m.name))"
-    )
-    result = subprocess.run([python36(), "-BS", "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    sources = Bundle().sources
+    boot.install(str(tmp_path / "agent"), {name: source.decode() for name, source in sources.items()})
+    modules = [name.removesuffix(".py").removesuffix("/__init__").replace("/", ".") for name in sources]
+    script = "import sys\nfor name in sys.argv[1:]: print(__import__(name))"
+    words = [python36(), "-BS", "-c", script, *modules]
+    result = subprocess.run(words, cwd=tmp_path / "agent", capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert len(result.stdout.splitlines()) == len(list((REPO / "src/offsite/agent").rglob("*.py"))) - 1
+    assert len(result.stdout.splitlines()) == len(sources) > 100

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from offsite.config.directives import read_script
 from offsite.config.documents import parse_toml
 from offsite.config.env_files import read_env_file
+from offsite.config.backends import built_in
 from offsite.config.files import written_keys
 from offsite.config.flags import parse_overrides
 from offsite.config.keys import GpuRequest
@@ -51,7 +52,7 @@ def test_spellings_of_one_amount_agree(hours, minutes, seconds, size):
 @quick
 @given(st.recursive(NEAR_VALID | st.integers() | st.booleans(), lambda x: st.lists(x) | st.dictionaries(NEAR_VALID, x)))
 def test_any_value_of_any_key_is_read_or_refused_and_never_crashes(value):
-    for kind in written_keys().values():
+    for kind in written_keys(built_in().values()).values():
         with suppress(UsageError):
             read_value(value, kind)
     with suppress(UsageError):

@@ -6,6 +6,7 @@ import re
 import shlex
 from typing import Dict, List, Optional
 
+from offsite.agent.runs.spec import names_for
 from offsite.agent.runs.spec import DEFAULT_GRACE, grace_of, marker_of, starts_own_tasks
 from offsite.shared.commands import launchers
 from offsite.shared.commands.batch_scripts import unset_in_script
@@ -157,6 +158,3 @@ def _multiply(name: str, text: str, factor: float) -> str:
         raise OffsiteError("{} cannot be scaled.".format(name), "its value is " + text, hint, "bad_scale") from None
 
 
-def names_for(spec: Spec, number: int) -> Dict[str, str]:
-    own = {"name": spec["name"], "id": spec["id"], "attempt": str(number), "output": spec["output"]}
-    return dict({name: fill_text(value, own) for name, value in spec["vars"].items()}, **own)

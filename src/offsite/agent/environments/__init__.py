@@ -9,7 +9,6 @@ from offsite.shared import host, processes
 from offsite.shared.dependencies.tools import needs_uv
 from offsite.shared.records.run_folder import Attempt
 from offsite.shared.schema import Spec
-from offsite.shared.wire import Json
 
 KEYS = (
     *("python", "venv", "conda", "modules", "modules_file", "activate"),

@@ -43,6 +43,11 @@ def with_paths(draft: Json, root: str, earlier: Optional[Spec]) -> Json:
     )
 
 
+def names_for(spec: Spec, number: int) -> Dict[str, str]:
+    own = {"name": spec["name"], "id": spec["id"], "attempt": str(number), "output": spec["output"]}
+    return dict({name: fill_text(value, own) for name, value in spec["vars"].items()}, **own)
+
+
 def grace_of(job: JobKeys, limit: Optional[float] = None) -> float:
     """How long a job has between SIGTERM and SIGKILL. By default a short time limit is not spent on it."""
     if job["grace"] is not None:

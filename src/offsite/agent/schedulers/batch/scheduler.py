@@ -7,7 +7,7 @@ import time
 from typing import Dict, List, Optional, Sequence, Tuple
 
 from offsite.agent.runs.disk_cache import NETWORK_DELAY
-from offsite.agent.runs.heartbeat import start_heartbeat
+from offsite.agent.runs.heartbeat import age_of, start_heartbeat
 from offsite.agent.schedulers.base import Allocation, JobObservation, Offer, Scheduler
 from offsite.shared import files, processes
 from offsite.shared.commands.placeholders import fill_shell
@@ -282,7 +282,7 @@ class BatchScheduler(Scheduler):
         alive = processes.is_alive(attempt.spec["launcher"])
         if alive is not None:
             return alive
-        silence = job_evidence.age_of(os.path.join(job_evidence.launch_folder(attempt.spec), "submitting"))
+        silence = age_of(os.path.join(job_evidence.launch_folder(attempt.spec), "submitting"))
         since = time.time() - attempt.spec["created"] if silence is None else silence
         return bool(since < 2 * self.timeout + NETWORK_DELAY)
 

@@ -1,0 +1,66 @@
+"""Follows docs/tutorial.md as its reader does, on a real SSH host, and compares what is printed with the page.
+
+A `console` block holds commands and their output. A block after the words "as `NAME`:" is a file to save.
+"""
+
+import re
+from dataclasses import dataclass
+
+from lab import REPO
+
+PAGE = REPO / "docs/tutorial.md"
+BLOCK = re.compile(r"(?:as `(?P<name>[^`]+)`:\n\n)?^```(?P<language>\w*)\n(?P<text>.*?)^```$", re.DOTALL | re.MULTILINE)
+# The lab has no package index, so this one command is left to .ci/run, which installs offsite and trains with it.
+INSTALL = "pip install .\n"
+VARYING = [
+    (r"\b[0-9a-f]{16}\b", "ID"),
+    (r"\d{4}-\d\d-\d\d \d\d:\d\d", "DATE"),
+    (r"(?<= )(\d+m)?\d+s\b *", "TIME "),
+    (r"(?m)^ *[~^]+\n", ""),  # What a traceback underlines depends on the host's Python.
+]
+
+
+@dataclass
+class File:
+    name: str
+    text: str
+
+
+@dataclass
+class Command:
+    line: str
+    output: str
+
+
+def steps():
+    for block in BLOCK.finditer(PAGE.read_text()):
+        if block["name"]:
+            yield File(block["name"], block["text"])
+        elif block["language"] == "console":
+            before, *commands = re.split(r"(?m)^\$ ", block["text"])
+            assert not before, f"output without a command: {before}"
+            yield from (Command(*command.split("\n", 1)) for command in commands)
+        else:
+            assert block["text"] == INSTALL, f"a block that is neither run nor saved: {block['text']}"
+
+
+def steady(output):
+    for pattern, replacement in VARYING:
+        output = re.sub(pattern, replacement, output)
+    return output
+
+
+def test_the_tutorial_prints_what_the_page_shows(lab, client):
+    lab.add_host("gpu-1", gpus=2, used=False).gpus.occupy(0)
+    folder = client.home
+    for step in steps():
+        if isinstance(step, File):
+            (folder / step.name).write_text(step.text)
+            continue
+        # Both streams go to stdout, as on a terminal. That leaves stderr to say where a `cd` has led.
+        result = client.sh(f"trap 'pwd >&2' EXIT\n{{ {step.line}\n}} 2>&1", cwd=folder)
+        folder = client.home / result.stderr.strip()
+        printed = result.stdout.replace(str(client.home), "/home/alice")
+        assert steady(printed) == steady(step.output), f"$ {step.line}\n{printed}"
+        result.check(1 if " failed: " in step.output else 0)
+    assert (folder / "offsite-results/search/01/outputs/model.txt").exists()

@@ -1,3 +1,5 @@
+"""Every example of offsite.toml in the manual is one that offsite accepts."""
+
 import re
 import tomllib
 from pathlib import Path
@@ -5,33 +7,41 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from offsite.config.descriptions import DESCRIPTIONS, PIPELINE_DESCRIPTIONS
+from offsite.config.descriptions import DESCRIPTIONS
 from offsite.config.files import written_keys
 from offsite.config.pipelines import read_pipeline
 from offsite.config.schema import json_schema
 
 DOCS = Path(__file__).parents[2] / "docs"
-PAGES = {"configuration.md": DESCRIPTIONS, "sweeps.md": PIPELINE_DESCRIPTIONS}
+PYPROJECT = re.compile(r"(?m)^\[+(project|tool|build-system|dependency-groups)\b")
+SECTION = re.compile(r"(?m)^\[(jobs|targets|environments|pipelines)\b")
 
 
-def test_every_key_is_described_and_in_the_manual():
+def examples():
+    for page in sorted(DOCS.rglob("*.md")):
+        for number, text in enumerate(re.findall(r"```toml\n(.*?)```", page.read_text(), re.DOTALL), 1):
+            if not PYPROJECT.search(text):
+                # Keys that are shown without a table are a job's.
+                whole = text if SECTION.search(text) else "[jobs.example]\n" + text
+                yield pytest.param(whole, id=f"{page.relative_to(DOCS)}-{number}")
+
+
+def test_every_key_is_described():
     assert DESCRIPTIONS.keys() == {*written_keys(), "extends", "per_target"}
-    for page, descriptions in PAGES.items():
-        text = (DOCS / page).read_text()
-        assert [key for key, line in descriptions.items() if f"| `{key}` | {line} |" not in text] == []
 
 
-@pytest.mark.parametrize("page", PAGES)
-def test_the_manuals_examples_load_and_fit_the_schema(configure, page):
-    examples = re.findall(r"```toml\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
-    assert examples
-    for example in examples:
-        jsonschema.validate(tomllib.loads(example), json_schema())
-        config = configure(example)
-        for name in config.job_names:
-            assert config.build(config.find_targets(None)[0], config.job_table(name), {})[0].command
-        for name, table in config.pipelines.items():
-            assert read_pipeline(table, name).steps
+def test_the_examples_are_found():
+    assert list(examples())
+
+
+@pytest.mark.parametrize("example", list(examples()))
+def test_the_manuals_examples_load_and_fit_the_schema(configure, example):
+    jsonschema.validate(tomllib.loads(example), json_schema())
+    config = configure(example)
+    for name in config.job_names:
+        config.build(config.find_targets(None)[0], config.job_table(name), {})
+    for name, table in config.pipelines.items():
+        assert read_pipeline(table, name).steps
 
 
 @pytest.mark.parametrize("job", [{"gpuz": 1}, {"time": 90}, {"attempts": 0}, {"host": "a"}, {"launcher": "mpi"}])

@@ -1,0 +1,3 @@
+from config.conftest import configure, project
+
+__all__ = ["configure", "project"]

@@ -1,0 +1,29 @@
+"""MkDocs checks the links inside docs/. These are the pages outside it."""
+
+import re
+
+import pytest
+from lab import REPO
+
+READMES = [REPO / "README.md", *sorted(REPO.glob("examples/*/README.md"))]
+
+
+def prose(page):
+    return re.sub(r"(?ms)^```.*?^```$", "", page.read_text())
+
+
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", prose(page))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def resolves(page, link):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    return target.exists() and (not anchor or anchor in anchors(target))
+
+
+@pytest.mark.parametrize("page", READMES, ids=lambda page: str(page.relative_to(REPO)))
+def test_relative_links_resolve(page):
+    links = [link for link in re.findall(r"\]\(([^)\s]+)\)", prose(page)) if "://" not in link]
+    assert [link for link in links if not resolves(page, link)] == []

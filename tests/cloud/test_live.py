@@ -1,4 +1,7 @@
-"""The only test that talks to Google. It costs money, and runs only when a project is named; see docs/cloud.md."""
+"""The only test that talks to Google. It costs money, and runs only when a project is named.
+
+See docs/reference/cloud-details.md.
+"""
 
 import json
 import os

@@ -4,9 +4,10 @@ import signal
 import subprocess
 
 import pytest
+from lab import PASSWORD, SHORT_LIMIT, bash, gate, held, python36, wait_until
+
 from offsite.agent import boot
 from offsite.channel.bundle import Bundle
-from lab import PASSWORD, REPO, SHORT_LIMIT, bash, gate, held, python36, wait_until
 
 COPY = bash("cp input $OFFSITE_OUTPUT_DIR/copy", "hostname")
 BINARY = bytes(range(256)) * 1000

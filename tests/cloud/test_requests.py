@@ -51,8 +51,8 @@ def test_every_machine_in_the_catalog_keeps_googles_rules(client, cloud):
 
 TRANSFERS = f"""
 import os, pathlib
-from offsite.agent.cloud import bucket
-from offsite.agent.cloud.rest import Rest
+from offsite.backends.google.agent import bucket
+from offsite.backends.google.agent.rest import Rest
 from offsite.providers.google import gcloud
 
 bucket.CHUNK = 2**18

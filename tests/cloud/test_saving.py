@@ -158,7 +158,7 @@ def test_a_pod_waits_for_a_busy_worker_but_not_for_a_silent_one(clock):
 
 IMPATIENT_CARETAKER = """
 import os
-from offsite.agent.cloud import caretaker, pod
+from offsite.backends.google.agent import machine_monitor as caretaker, pod
 
 pod.SILENCE_SECONDS, caretaker.RETRY_SECONDS, caretaker.LINGER_SECONDS = 0, 0.1, 0
 caretaker.main([os.path.expanduser("~/.offsite")])

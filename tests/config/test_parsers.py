@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from offsite.config.backends import built_in
 from offsite.config.directives import read_script
 from offsite.config.documents import parse_toml
 from offsite.config.env_files import read_env_file
-from offsite.config.backends import built_in
 from offsite.config.files import written_keys
 from offsite.config.flags import parse_overrides
 from offsite.config.keys import GpuRequest

@@ -7,10 +7,10 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from offsite.config.descriptions import DESCRIPTIONS
 from offsite.config.files import written_keys
 from offsite.config.pipelines import read_pipeline
-from offsite.config.schema import json_schema
+from offsite.config.reference.descriptions import DESCRIPTIONS
+from offsite.config.reference.schema import json_schema
 
 DOCS = Path(__file__).parents[2] / "docs"
 PYPROJECT = re.compile(r"(?m)^\[+(project|tool|build-system|dependency-groups)\b")
@@ -27,7 +27,7 @@ def examples():
 
 
 def test_every_key_is_described():
-    assert DESCRIPTIONS.keys() == {*written_keys(), "extends", "per_target"}
+    assert DESCRIPTIONS.keys() == {*written_keys([]), "extends", "per_target"}
 
 
 def test_the_examples_are_found():

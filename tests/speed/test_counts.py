@@ -145,7 +145,7 @@ def test_commands_import_only_what_they_use(client, host):
     launch = imported_by(client, "run", "-d", "--on", "lab", "true")
     listing = imported_by(client, "ps")
 
-    assert own(usage) == {"cli"}
+    assert own(usage) == {"cli", "cli.invocation"}
     assert not usage & {"json", "msgspec", "platformdirs", "subprocess"}
     assert not (usage | launch | listing) & {*SLOW_TO_IMPORT, "platformdirs"}
     assert not [name for name in own(listing) if name.startswith(("agent", "shared.tree", "backends.google.agent"))]

@@ -75,7 +75,7 @@ def record(error: BaseException, what: str = "error") -> None:
     if text not in _recent:
         _recent[:] = [*_recent[-15:], text]
         now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
-        _append("== {} {} {} pid {}: {}\n{}\n".format(now, host.hostname(), _process, os.getpid(), what, text))
+        _append(f"== {now} {host.hostname()} {_process} pid {os.getpid()}: {what}\n{text}\n")
 
 
 @contextlib.contextmanager

@@ -70,5 +70,5 @@ def as_error(error: BaseException) -> OffsiteError:
 
 
 def internal_error(evidence: str, log: Optional[str]) -> OffsiteError:
-    hint = "Please report this as a bug" + (", with the traceback in {} on the host.".format(log) if log else ".")
+    hint = "Please report this as a bug" + (f", with the traceback in {log} on the host." if log else ".")
     return OffsiteError("offsite failed unexpectedly, through a fault of its own.", evidence, hint, "internal")

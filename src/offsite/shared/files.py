@@ -37,7 +37,7 @@ def write_new(path: str, data: bytes, sync: bool = True) -> None:
 
 
 def replace_bytes(path: str, data: bytes, sync: bool = True) -> None:
-    draft = "{}.{}.tmp".format(path, unique_word())
+    draft = f"{path}.{unique_word()}.tmp"
     try:
         write_new(draft, data, sync)
         os.replace(draft, path)
@@ -54,7 +54,7 @@ def replace_json(path: str, value: Any, sync: bool = True) -> None:
 
 def create_json(path: str, value: Any) -> bool:
     """True for exactly one of any number of callers, on any number of hosts."""
-    draft = "{}.{}.tmp".format(path, unique_word())
+    draft = f"{path}.{unique_word()}.tmp"
     try:
         write_new(draft, json_bytes(value))
         try:
@@ -108,7 +108,7 @@ def read_json(path: str) -> Optional[Json]:
     except (FileNotFoundError, NotADirectoryError):
         return None
     if not isinstance(value, dict):
-        raise ValueError("{} holds no JSON object".format(path))
+        raise ValueError(f"{path} holds no JSON object")
     return value
 
 

@@ -29,7 +29,7 @@ def read_address(setting: str, variables: Mapping[str, str]) -> Tuple[str, Split
     name = secret_name(setting)
     if name and not variables.get(name):
         hint = "Export it before the launch, or put it in a file and pass --env-file."
-        raise UsageError("`notify` names ${}, which is not set.".format(name), "", hint, "missing_secret")
+        raise UsageError(f"`notify` names ${name}, which is not set.", "", hint, "missing_secret")
     match = re.fullmatch(
         r"(?:(slack|discord|ntfy|json)\+)?(https?://[!-~]+)", variables[name].strip() if name else setting
     )
@@ -59,9 +59,9 @@ def announce(url: str, view: RunStatus, variables: Mapping[str, str]) -> None:
     sender = threading.Thread(target=send, daemon=True)
     sender.start()
     sender.join(PATIENCE_SECONDS)
-    problem = outcomes[-1] if outcomes else "no answer within {:g} s".format(PATIENCE_SECONDS)
+    problem = outcomes[-1] if outcomes else f"no answer within {PATIENCE_SECONDS:g} s"
     if problem:
-        fact = "The webhook at {} failed: {}.".format(address.hostname, problem)
+        fact = f"The webhook at {address.hostname} failed: {problem}."
         raise OffsiteError(fact, "", "Check `notify`, and that this host can reach it.", "webhook_failed")
 
 
@@ -69,7 +69,7 @@ def compose(shape: str, view: RunStatus) -> Tuple[bytes, Dict[str, str]]:
     text = "{project}/{name} {state} on {host}".format(**view).replace(" timed_out ", " timed out ")
     if view["started_at"] and view["ended_at"]:
         minutes, seconds = divmod(max(0, round(view["ended_at"] - view["started_at"])), 60)
-        text += " after {}:{:02}:{:02}".format(minutes // 60, minutes % 60, seconds)
+        text += f" after {minutes // 60}:{minutes % 60:02}:{seconds:02}"
     # What follows the first sentence can quote the job's or a tool's output, which is not for a chat room.
     text = " ".join([text + ".", re.split(r"(?<=\.) |\n", view["message"] or "")[0]]).strip()[:1000]
     if shape == "ntfy":
@@ -103,4 +103,4 @@ def _post(address: SplitResult, body: bytes, headers: Dict[str, str]) -> Tuple[O
     except (OSError, HTTPException, ValueError) as error:
         reason = getattr(error, "reason", error)
         return getattr(reason, "strerror", None) or type(reason).__name__, isinstance(reason, ConnectionRefusedError)
-    return None if status < 300 else "HTTP status {}".format(status), status in (429, 502, 503)
+    return None if status < 300 else f"HTTP status {status}", status in (429, 502, 503)

@@ -16,7 +16,7 @@ def expand(path: str) -> str:
         found = os.environ.get(name) or _from_login_shell(name)
         if not found:
             hint = "Use a variable that a login on the host sets, or a plain path."
-            raise UsageError("${} is not set on the host.".format(name), "in the path " + path, hint, "unset_variable")
+            raise UsageError(f"${name} is not set on the host.", "in the path " + path, hint, "unset_variable")
         return found
 
     filled = os.path.expanduser(re.sub(r"\$(?:(\w+)|\{(\w+)\})", value, path))
@@ -52,7 +52,7 @@ def data_store(scratch: str, project: str) -> str:
 
 
 def work_folder(scratch: str, project: str, run_id: str, rank: int = 0) -> str:
-    return os.path.join(project_folder(scratch, project), "work", run_id + (".{}".format(rank) if rank else ""))
+    return os.path.join(project_folder(scratch, project), "work", run_id + (f".{rank}" if rank else ""))
 
 
 def launch_folder(root: str, project: str, launch: str) -> str:
@@ -68,7 +68,7 @@ def _from_login_shell(name: str) -> str:
     """Sites set such variables in /etc/profile, which a plain ssh command does not read."""
     from .tools import run_tool
 
-    words = ["bash", "-lc", 'printf "\\0%s\\0" "${}"'.format(name)]
+    words = ["bash", "-lc", f'printf "\\0%s\\0" "${name}"']
     parts = run_tool(words, timeout=30).stdout.split("\0")
     if len(parts) < 3:
         return ""

@@ -54,7 +54,7 @@ def look_up(pid: int) -> Optional[Process]:
     if not HAS_PROC:
         return _from_ps(["-p", str(pid)]).get(pid)
     try:
-        with open("/proc/{}/stat".format(pid), "rb", buffering=0) as file:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
             head, _, tail = file.read().decode("utf-8", "replace").rpartition(")")
     except OSError:
         return None
@@ -93,7 +93,7 @@ def marked(marker: Mapping[str, str]) -> List[int]:
         return [int(row.split()[0]) for row in rows if wanted in row.split()]
     pids = []
     for name in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError), open("/proc/{}/environ".format(name), "rb") as file:
+        with contextlib.suppress(OSError), open(f"/proc/{name}/environ", "rb") as file:
             if wanted.encode() in file.read().split(b"\0"):
                 pids.append(int(name))
     return pids
@@ -127,7 +127,7 @@ def through_shells(known: Mapping[int, Process], tops: Iterable[Process]) -> Lis
 def is_filter(process: Process) -> bool:
     """As in `train | tee log`. It ends with its input, and killing it first would break the trainer's last print."""
     with contextlib.suppress(OSError):
-        return process.name in FILTERS and os.readlink("/proc/{}/fd/0".format(process.pid)).startswith("pipe:")
+        return process.name in FILTERS and os.readlink(f"/proc/{process.pid}/fd/0").startswith("pipe:")
     return False
 
 
@@ -189,7 +189,7 @@ def _prctl(option: int, value: int) -> None:
 def _runs_shell(pid: int) -> bool:
     """A script is listed under its own name."""
     try:
-        return os.path.basename(os.readlink("/proc/{}/exe".format(pid))) in SHELLS
+        return os.path.basename(os.readlink(f"/proc/{pid}/exe")) in SHELLS
     except OSError:
         return False
 
@@ -197,7 +197,7 @@ def _runs_shell(pid: int) -> bool:
 def _catches(pid: int, number: int) -> bool:
     if not HAS_PROC:
         return not children(table(), pid)
-    with contextlib.suppress(OSError), open("/proc/{}/status".format(pid), "rb") as file:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/status", "rb") as file:
         return any(line.startswith(b"SigCgt:") and int(line.split()[1], 16) >> (number - 1) & 1 for line in file)
     return False
 

@@ -6,4 +6,4 @@ def format_size(size: float) -> str:
         if size < 1024 or unit == "TB":
             break
         size /= 1024
-    return "{:.1f} {}".format(size, unit).replace(".0 ", " ")
+    return f"{size:.1f} {unit}".replace(".0 ", " ")

@@ -40,7 +40,7 @@ def await_tool(process: "subprocess.Popen[bytes]", name: str, timeout: float) ->
         stdout, stderr = process.communicate(timeout=timeout)
     except subprocess.TimeoutExpired:
         abandon_tool(process)
-        fact = "{} did not answer within {:g} s.".format(name, timeout)
+        fact = f"{name} did not answer within {timeout:g} s."
         raise UnreachableError(fact, "", "Try again later, or raise the target's `timeout`.", "no_answer") from None
     return Reply(process.returncode, stdout.decode("utf-8", "replace"), stderr.decode("utf-8", "replace"))
 
@@ -59,7 +59,7 @@ def run_tool(
     try:
         process = start_tool(words, env, cwd)
     except FileNotFoundError:
-        return Reply(127, "", "{}: command not found".format(words[0]))
+        return Reply(127, "", f"{words[0]}: command not found")
     return await_tool(process, os.path.basename(words[0]), timeout)
 
 

@@ -34,7 +34,7 @@ def encode_frame(message: Json, blob_length: int = 0) -> bytes:
     """All of a frame that precedes its blob."""
     text = json.dumps(message, separators=(",", ":")).encode("ascii")
     if max(len(text), blob_length) > MAX_PART:
-        size = "{} bytes; the limit is {}".format(max(len(text), blob_length), MAX_PART)
+        size = f"{max(len(text), blob_length)} bytes; the limit is {MAX_PART}"
         raise OffsiteError("A message is too large to send.", size, "Ask for less at once.", "protocol")
     return HEADER.pack(len(text), blob_length) + text
 
@@ -43,7 +43,7 @@ def read_frame(source: IO[bytes]) -> Frame:
     """Raises EOFError when the peer has gone."""
     text_length, blob_length = HEADER.unpack(_read_exactly(source, HEADER.size))
     if max(text_length, blob_length) > MAX_PART:
-        raise _garbled("a frame of {} bytes; the limit is {}".format(max(text_length, blob_length), MAX_PART))
+        raise _garbled(f"a frame of {max(text_length, blob_length)} bytes; the limit is {MAX_PART}")
     text = _read_exactly(source, text_length)
     try:
         message = json.loads(text.decode("ascii"))

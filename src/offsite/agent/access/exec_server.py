@@ -214,7 +214,7 @@ def _cannot_run(command: Command, error: OSError) -> OffsiteError:
     word = command.words[0]
     if error.errno != errno.ENOENT:
         hint = "Give it a #! line and chmod +x, or start it through its interpreter."
-        return OffsiteError("{} cannot be run.".format(word), error.strerror or "", hint, "not_executable")
+        return OffsiteError(f"{word} cannot be run.", error.strerror or "", hint, "not_executable")
     hint = "Give the command as separate words, or as: bash -c 'COMMAND'." if " " in word else "Check the spelling."
     evidence = "PATH is " + command.env.get("PATH", "")
-    return OffsiteError("{}: command not found.".format(word), evidence, hint, "command_not_found")
+    return OffsiteError(f"{word}: command not found.", evidence, hint, "command_not_found")

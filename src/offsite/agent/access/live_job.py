@@ -20,8 +20,8 @@ def is_ending(attempt: Attempt) -> bool:
 
 def has_ended(attempt: Attempt) -> OffsiteError:
     name = attempt.spec["name"]
-    fact = "Attempt {} of {} has ended.".format(attempt.number, name)
-    return OffsiteError(fact, "", "`offsite show {}` says why.".format(name), "run_ended")
+    fact = f"Attempt {attempt.number} of {name} has ended."
+    return OffsiteError(fact, "", f"`offsite show {name}` says why.", "run_ended")
 
 
 class LiveJob:
@@ -40,7 +40,7 @@ class LiveJob:
         if self.is_over():
             raise has_ended(attempt)
         if not self._given:
-            raise BusyError("The job has not started on {} yet.".format(host.hostname()), "", "Try again.", "not_ready")
+            raise BusyError(f"The job has not started on {host.hostname()} yet.", "", "Try again.", "not_ready")
         if not borrows:
             self._inherit()
 

@@ -6,8 +6,7 @@ import re
 import shlex
 from typing import Dict, List, Optional
 
-from offsite.agent.runs.spec import names_for
-from offsite.agent.runs.spec import DEFAULT_GRACE, grace_of, marker_of, starts_own_tasks
+from offsite.agent.runs.spec import DEFAULT_GRACE, grace_of, marker_of, names_for, starts_own_tasks
 from offsite.shared.commands import launchers
 from offsite.shared.commands.batch_scripts import unset_in_script
 from offsite.shared.commands.placeholders import fill_shell, fill_text, fill_words
@@ -108,7 +107,7 @@ def rescale(attempt: Attempt, gpu_count: int) -> List[str]:
     for name in job["scale_with_gpus"] if total != original else ():
         for table in (table for table in (job["env"], spec["vars"]) if name in table):
             before, table[name] = table[name], _multiply(name, table[name], total / original)
-            notices.append("On {} GPUs, not {}: {} is {}, not {}.".format(total, original, name, table[name], before))
+            notices.append(f"On {total} GPUs, not {original}: {name} is {table[name]}, not {before}.")
     return notices
 
 
@@ -132,9 +131,7 @@ def _filled_command(spec: Spec, values: Dict[str, str], meeting: Optional[Json])
     spread = job["launcher"] == "torchrun" and (int(values["gpus"]) > 1 or job["nodes"] > 1)
     if isinstance(command, str):
         more = resume_args if isinstance(resume_args, str) else " ".join(map(shlex.quote, resume_args or []))
-        command = (
-            command.replace(RESUME_ARGS, more) if RESUME_ARGS in command else "{} {}".format(command.rstrip(), more)
-        )
+        command = command.replace(RESUME_ARGS, more) if RESUME_ARGS in command else f"{command.rstrip()} {more}"
         if spread:
             command = shell_under_torchrun(command)
         return ["bash", "-c", fill_shell(command, values, spec["words"])]
@@ -155,6 +152,4 @@ def _multiply(name: str, text: str, factor: float) -> str:
         return ",".join(map(scaled, text.split(",")))
     except ValueError:
         hint = "scale_with_gpus takes variables that hold a number, or numbers with commas between."
-        raise OffsiteError("{} cannot be scaled.".format(name), "its value is " + text, hint, "bad_scale") from None
-
-
+        raise OffsiteError(f"{name} cannot be scaled.", "its value is " + text, hint, "bad_scale") from None

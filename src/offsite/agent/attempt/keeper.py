@@ -161,6 +161,6 @@ def _supervised(attempt: Attempt, allocation: Allocation, meeting: rank_group.Re
     with contextlib.suppress(ValueError):
         return dict(json.loads(last_words.decode()))
     if os.WIFSIGNALED(status) and os.WTERMSIG(status) in FAULTS:
-        evidence = "The run's supervisor died of {}.".format(signal.Signals(os.WTERMSIG(status)).name)
+        evidence = f"The run's supervisor died of {signal.Signals(os.WTERMSIG(status)).name}."
         return end_by_error(internal_error(evidence, agent_log.current()))
     return make_end("supervisor_killed", "The run's supervisor was killed, so its processes were ended.")

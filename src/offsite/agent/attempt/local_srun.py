@@ -90,7 +90,7 @@ def with_srun(spec: Spec, words: List[str]) -> List[str]:
         return words
     path = "$0:$PATH" if spec["script"] else "$PATH:$0"
     folder = shared_folder(spec, {"srun": _SRUN, "scontrol": _SCONTROL})
-    return ["bash", "-c", 'OFFSITE_SCRIPT_PID=$$ PATH={} exec "$@"'.format(path), folder, *words]
+    return ["bash", "-c", f'OFFSITE_SCRIPT_PID=$$ PATH={path} exec "$@"', folder, *words]
 
 
 def shared_folder(spec: Spec, texts: Dict[str, str]) -> str:
@@ -101,7 +101,7 @@ def shared_folder(spec: Spec, texts: Dict[str, str]) -> str:
     for name, text in texts.items():
         path = os.path.join(folder, name)
         if not os.access(path, os.X_OK):
-            draft = "{}.{}".format(path, files.unique_word())
+            draft = f"{path}.{files.unique_word()}"
             files.write_new(draft, text.encode())
             os.chmod(draft, 0o700)
             os.rename(draft, path)

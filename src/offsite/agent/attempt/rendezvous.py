@@ -92,7 +92,7 @@ class _Rank(RankGroup):
         self.gather_by = time.monotonic() + GATHERING * self.timeout
 
     def proof(self, role: str, rank: object) -> str:
-        claim = "{} {} {}".format(role, rank, self.attempt.number).encode()
+        claim = f"{role} {rank} {self.attempt.number}".encode()
         return hmac.new(self.attempt.spec["gang"]["token"].encode(), claim, hashlib.sha256).hexdigest()
 
     def is_proven(self, message: Json, role: str, rank: object) -> bool:
@@ -124,13 +124,13 @@ class Leader(_Rank):
                 self._handle(rank, peer, message)
             if peer.broken and peer.state != "gone":
                 peer.state = "gone"
-                self.lose("Node {} ({}) stopped answering.".format(rank, self.names[rank]))
+                self.lose(f"Node {rank} ({self.names[rank]}) stopped answering.")
         missing = [rank for rank in range(1, self.size) if rank not in self.peers]
         if missing and time.monotonic() > self.gather_by and any(map(self._waits_for_gpus, missing)):
             self.gather_by = time.monotonic() + GATHERING * self.timeout
         if missing and time.monotonic() > self.gather_by:
             problem = "Nodes {} never reached node 0 at {}. A firewall between the hosts is the usual cause."
-            address = "{}:{}".format(host.hostname(), self.listener.getsockname()[1])
+            address = f"{host.hostname()}:{self.listener.getsockname()[1]}"
             self.verdict = self.verdict or make_end("node_unreachable", problem.format(missing, address))
 
     def is_ready(self, checkpoint: Optional[str]) -> None:
@@ -192,7 +192,7 @@ class Leader(_Rank):
                 self.strangers.pop(0).connection.close()
 
     def _handle(self, rank: int, peer: Peer, message: Json) -> None:
-        label = "[node {}] ".format(rank).encode()
+        label = f"[node {rank}] ".encode()
         for stream in {"log", "notes"}.intersection(message):
             text = b"".join(label + line for line in message[stream].encode("latin-1").splitlines(True))
             if stream == "notes":
@@ -201,7 +201,7 @@ class Leader(_Rank):
                 with contextlib.suppress(OSError):
                     os.write(self.log, text)
         if "end" in message and message["end"]["state"] != "succeeded" and not self.verdict:
-            where = "Node {} ({}): ".format(rank, self.names[rank])
+            where = f"Node {rank} ({self.names[rank]}): "
             self.verdict = dict(message["end"], message=where + (message["end"]["message"] or ""))
         peer.state = message.get("state", peer.state)
 

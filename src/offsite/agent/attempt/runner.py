@@ -47,7 +47,7 @@ def _run(attempt: Attempt, allocation: Allocation, line: socket.socket, output: 
     os.environ.update(marker_of(spec, attempt.number))
     notices = command.rescale(attempt, allocation.gpu_count)
     if spec["gpus"] is not None and command.MASK in {*spec["job"]["env"], *read_secrets(attempt)}:
-        notices.append("Your {} is ignored, because the GPUs are allocated. Use --gpu-ids.".format(command.MASK))
+        notices.append(f"Your {command.MASK} is ignored, because the GPUs are allocated. Use --gpu-ids.")
     if not shares_work:
         for notice in notices:
             attempt.note(notice)
@@ -152,7 +152,7 @@ def _execute(words: List[str], env: Dict[str, str]) -> None:
             hint = "Name an interpreter that the host has, and save the script with LF line ends."
         elif " " in words[0]:
             hint = "Give the command as separate words, or as: bash -c 'COMMAND'."
-        raise OffsiteError("{}: command not found.".format(words[0]), evidence, hint, "command_not_found") from None
+        raise OffsiteError(f"{words[0]}: command not found.", evidence, hint, "command_not_found") from None
     except OSError as error:
         hint = "Give it a #! line and chmod +x, or start it through its interpreter."
-        raise OffsiteError("{} cannot be run.".format(words[0]), error.strerror or "", hint, "not_executable") from None
+        raise OffsiteError(f"{words[0]} cannot be run.", error.strerror or "", hint, "not_executable") from None

@@ -310,9 +310,7 @@ class _Watch:
         known = processes.table()
         pids = processes.catchers(known, self._tops(known), number) if self.running else []
         if not pids:
-            self.attempt.note(
-                "No process of the job handles {}, so it was not sent.".format(signal.Signals(number).name)
-            )
+            self.attempt.note(f"No process of the job handles {signal.Signals(number).name}, so it was not sent.")
         environments.send(self.attempt, pids, number)
         return bool(pids)
 
@@ -385,6 +383,6 @@ def _own_end(attempt: Attempt, code: int, command_ran: bool) -> Json:
     if code == 0:
         return make_end("exited", "", 0)
     name = next((number.name for number in signal.Signals if number == code - 128), None)
-    message = "The command exited with status {}{}.".format(code, " ({})".format(name) if name else "")
+    message = "The command exited with status {}{}.".format(code, f" ({name})" if name else "")
     cause = why_it_failed(attempt.log, code, read_secrets(attempt).values())
-    return make_end("exited", "{} {}".format(message, cause).strip(), code)
+    return make_end("exited", f"{message} {cause}".strip(), code)

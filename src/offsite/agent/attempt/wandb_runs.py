@@ -40,7 +40,7 @@ def _earlier_ids(attempt: Attempt, env: Mapping[str, str]) -> Set[str]:
     ids = ids or _in_folder(attempt, env)
     files.replace_json(attempt.file("wandb.json"), {"ids": sorted(ids)}, sync=False)
     if len(ids) == 1:
-        attempt.note("The W&B run {} continues. With --env WANDB_RESUME=never a new one starts.".format(min(ids)))
+        attempt.note(f"The W&B run {min(ids)} continues. With --env WANDB_RESUME=never a new one starts.")
     return ids
 
 

@@ -35,7 +35,7 @@ LOG_IS_CUT = "[offsite: the VM is stopped, so this is only the end of the log; `
 
 
 def manifests_folder(project: str) -> str:
-    return ".offsite/{}/runs/".format(project)
+    return f".offsite/{project}/runs/"
 
 
 def manifest_name(manifest: Json) -> str:

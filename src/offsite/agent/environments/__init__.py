@@ -101,7 +101,7 @@ def enter(attempt: Attempt, words: Sequence[str], variables: Dict[str, str], ter
 
 def container_record(attempt: Attempt) -> str:
     """Written before any container of the attempt starts on this node."""
-    return attempt.file("container-{}.json".format(host.hostname()))
+    return attempt.file(f"container-{host.hostname()}.json")
 
 
 def inner_processes(attempt: Attempt) -> List[int]:

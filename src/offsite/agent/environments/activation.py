@@ -92,7 +92,7 @@ def module_steps(builder: EnvironmentBuilder) -> List[Step]:
         steps.append(Step(FIND_MODULES))
     for name in names:
         hint = "`module spider {}` on the host lists what there is.".format(name.partition("/")[0])
-        steps.append(Step("module load " + quote(name), "Module {} did not load.".format(name), hint, "no_module"))
+        steps.append(Step("module load " + quote(name), f"Module {name} did not load.", hint, "no_module"))
     return steps
 
 
@@ -108,12 +108,12 @@ def _located(builder: EnvironmentBuilder, path: str) -> str:
 
 
 def conda_steps(builder: EnvironmentBuilder, name: str) -> List[Step]:
-    fact = "There is no conda environment {} on this host.".format(name)
+    fact = f"There is no conda environment {name} on this host."
     hint = 'See `conda env list` there, or build one with requirements = "environment.yml".'
     if "/" in name:
         return [Step(ENTER_PREFIX.format(quote(_located(builder, name))), fact, hint, "no_conda_env", Unavailable)]
     # A login profile is where a conda in an unusual place is set up, and the list of environments knows other condas'.
-    find = "{{ {0}\n}} || {{ {1}\n{2}\n{0}\n}}".format(FIND_CONDA, LOG_IN, LEAVE_OTHERS)
+    find = f"{{ {FIND_CONDA}\n}} || {{ {LOG_IN}\n{LEAVE_OTHERS}\n{FIND_CONDA}\n}}"
     listed = "grep -m1 -x {} ~/.conda/environments.txt".format(quote(".*/" + name))
     enter = 'conda activate {} || {{ offsite_prefix=$({}) && conda activate "$offsite_prefix"; }}'
     no_tool = "Give the environment's path as `conda`, or name the module that provides conda in `modules`."
@@ -137,7 +137,7 @@ def own_steps(builder: EnvironmentBuilder) -> List[Step]:
         venv = _located(builder, keys["venv"])
         script = '[ -x {0}/bin/python ] && export VIRTUAL_ENV={0} PATH={0}/bin:"$PATH"'.format(quote(venv))
         hint = "Give its path on the host, or have one built with `requirements`."
-        steps.append(Step(script, "There is no virtual environment at {}.".format(venv), hint, "no_venv", Unavailable))
+        steps.append(Step(script, f"There is no virtual environment at {venv}.", hint, "no_venv", Unavailable))
     if keys["python"]:
         name = re.sub(r"^(?=\d)", "python", keys["python"])
         name = _located(builder, name) if "/" in name else name
@@ -145,7 +145,7 @@ def own_steps(builder: EnvironmentBuilder) -> List[Step]:
             'offsite_python=$(command -v {0} || PATH=$PATH:~/.local/bin uv python find {0}) && [ -x "$offsite_python" ]'
         )
         hint = "Give the path of one on the host as `python`, or load it with `modules`."
-        fact = "There is no interpreter {}.".format(name)
+        fact = f"There is no interpreter {name}."
         steps.append(Step(script.format(quote(name)), fact, hint, "no_python", Unavailable))
     return steps
 
@@ -156,7 +156,7 @@ def activate(builder: EnvironmentBuilder, steps: List[Step]) -> Dict[str, str]:
     lines = ["exec 3>&1 1>&2", "offsite_python= offsite_first=" + find_python]
     for step in steps:
         on_failure = "exit 1" if step.fact else ":"
-        lines += ["printf . >&3", "eval {} 3>&- || {}".format(quote(step.script), on_failure), "set +eu"]
+        lines += ["printf . >&3", f"eval {quote(step.script)} 3>&- || {on_failure}", "set +eu"]
     lines += [
         "export offsite_first offsite_python=${offsite_python:-" + find_python + "}",
         "printf '\\0' >&3; env -0 >&3",
@@ -174,7 +174,7 @@ def activate(builder: EnvironmentBuilder, steps: List[Step]) -> Dict[str, str]:
     builder.env = {name: value for name, value in after.items() if not NOT_THE_JOBS.fullmatch(name)}
     for name, value in builder.order.variables.items():
         # The job's own variables stand, unless a step has only added folders to one.
-        if ":{}:".format(value) not in ":{}:".format(builder.env.get(name)):
+        if f":{value}:" not in f":{builder.env.get(name)}:":
             builder.env[name] = value
     # A profile or a module that sets the mask would put the job on GPUs that it was not given.
     given = {} if builder.container else dict(builder.order.inherited, **builder.order.variables)
@@ -224,5 +224,5 @@ def _stand_in_front(builder: EnvironmentBuilder, python: str) -> None:
     folder = builder.shelf("python-" + digest(python))
     for program in (os.path.join(folder, name) for name in ("python", "python3")):
         if not os.access(program, os.X_OK):
-            write_program(program, '#!/bin/sh\nexec {} "$@"\n'.format(quote(python)))
+            write_program(program, f'#!/bin/sh\nexec {quote(python)} "$@"\n')
     builder.put_first("PATH", folder)

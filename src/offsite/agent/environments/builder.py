@@ -178,9 +178,7 @@ class EnvironmentBuilder(Environment):
     def entry(self, kind: str, *inputs: object) -> Entry:
         """Adds to what the environment depends on, and names the result in the cache."""
         self.inputs.append(inputs)
-        return Entry(
-            self.spec["scratch"], "{}-{}-{}".format(kind, digest(self.inputs), digest(hardware.processor())[:4])
-        )
+        return Entry(self.spec["scratch"], f"{kind}-{digest(self.inputs)}-{digest(hardware.processor())[:4]}")
 
     def cached(self, entry: Entry, usable: Callable[[Json], bool] = bool) -> Optional[Json]:
         # One who only joins a running job takes its environment as it has become.
@@ -197,8 +195,8 @@ class EnvironmentBuilder(Environment):
 
         def announced(folder: str) -> Json:
             if entry.lost:
-                self.say("The earlier build has lost files, such as {}.".format(entry.lost))
-            self.say("Building {}.".format(what))
+                self.say(f"The earlier build has lost files, such as {entry.lost}.")
+            self.say(f"Building {what}.")
             return dict(make(folder), launch=self.spec["launch"])
 
         built = self.cached(entry, usable)
@@ -206,7 +204,7 @@ class EnvironmentBuilder(Environment):
             entry.build(announced, lambda: not self.cached(entry, usable), self.say)
             built = self.cached(entry)
         if not built:
-            fact = "This host has not built {}.".format(what)
+            fact = f"This host has not built {what}."
             raise NotBuilt(fact, entry.path, "`offsite env build` builds it.", "not_built")
         return built
 
@@ -219,7 +217,7 @@ class EnvironmentBuilder(Environment):
             for path in sorted(others):
                 built = self.cached(Entry(self.spec["scratch"], os.path.basename(path)))
                 if built:
-                    self.say("This node cannot build {}, and uses one made for another CPU type.".format(what))
+                    self.say(f"This node cannot build {what}, and uses one made for another CPU type.")
                     return built
             raise
 
@@ -236,7 +234,7 @@ def require(reply: Reply, fact: str, hint: str, code: str = "build_failed") -> R
     if reply.status:
         if re.search("No space left on device|Disk quota exceeded", reply.stderr):
             hint, code = "Free some space (`offsite clean`), or set `scratch` to a larger disk.", "disk_full"
-        raise OffsiteError(fact, reply.stderr or "exit status {}".format(reply.status), hint, code)
+        raise OffsiteError(fact, reply.stderr or f"exit status {reply.status}", hint, code)
     return reply
 
 

@@ -23,8 +23,8 @@ def run_lines(builder: EnvironmentBuilder, key: str, folder: str) -> None:
     """The lines share one shell, which stops at the first failure."""
     script = "\n".join("{ " + line + "\n} || exit" if "\n" not in line else line for line in builder.keys[key])
     either_shell = 'command -v bash >/dev/null && exec bash -ec "$0"; set -e; eval "$0"'
-    hint = "Correct `{}`. The lines run in a shell at the project's top.".format(key)
-    require(builder.run(["/bin/sh", "-c", either_shell, script], folder), "A `{}` line failed.".format(key), hint)
+    hint = f"Correct `{key}`. The lines run in a shell at the project's top."
+    require(builder.run(["/bin/sh", "-c", either_shell, script], folder), f"A `{key}` line failed.", hint)
 
 
 class Build:
@@ -63,7 +63,7 @@ class Build:
         self.installer = self.installer.second_best()
         self.path = self.installer.path if self.installer else None
         instead = "pip installs the dependencies under [project]" if self.installer else "the host is used as it is"
-        notice = "{} Its files are passed over, and {}. {}".format(error.fact, instead, error.hint)
+        notice = f"{error.fact} Its files are passed over, and {instead}. {error.hint}"
         (self.builder.order.announce or self.builder.say)(notice)
         self.builder.facts.update(passed_over=error.fact)
 

@@ -94,7 +94,7 @@ class Entry:
         """Its number, its holder and its last heartbeat."""
         endings = (name[len("lock.") :] for name in files.list_folder(self.path) if name.startswith("lock."))
         number = max((int(ending) for ending in endings if ending.isdigit()), default=0)
-        path = os.path.join(self.path, "lock.{}".format(number))
+        path = os.path.join(self.path, f"lock.{number}")
         try:
             return number, files.read_cache(path), os.stat(path).st_mtime
         except FileNotFoundError:
@@ -117,7 +117,7 @@ class Entry:
                 last_seen = (number, beat)
                 time.sleep(0.2)
                 continue
-            lock = os.path.join(self.path, "lock.{}".format(number + 1))
+            lock = os.path.join(self.path, f"lock.{number + 1}")
             if files.create_json(lock, processes.identify()):
                 break
         released = threading.Event()
@@ -133,7 +133,7 @@ class Entry:
         finally:
             released.set()
             for older in range(1, number + 2):
-                files.remove(os.path.join(self.path, "lock.{}".format(older)))
+                files.remove(os.path.join(self.path, f"lock.{older}"))
 
     def leftovers(self) -> List[Tuple[str, str]]:
         """Folders that can go, and why."""
@@ -147,7 +147,7 @@ class Entry:
         days = built.get("days", UNUSED_DAYS)
         idle = time.time() - os.stat(self._ready if built else self.path).st_mtime > days * 86400
         if idle and not in_use and built.get("machine") in (None, host.machine()):
-            return [(self.path, "unused for {} days".format(days))]
+            return [(self.path, f"unused for {days} days")]
         if in_use and built:
             return []  # perhaps in an earlier build, which a purge or `env build --fresh` has replaced
         tries = [

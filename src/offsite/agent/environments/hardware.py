@@ -27,16 +27,16 @@ def processor() -> List[str]:
 
 def pin_to_numa_node(node: int) -> Set[int]:
     """Pins this process, and so what it starts, to those of its CPUs that are on the node. Returns those it had."""
-    listed = host.read_line("{}/node{}/cpulist".format(NUMA_FOLDER, node))
+    listed = host.read_line(f"{NUMA_FOLDER}/node{node}/cpulist")
     if not listed:
         nodes = sorted(name[4:] for name in files.list_folder(NUMA_FOLDER) if re.fullmatch(r"node\d+", name))
-        fact = "{} has no NUMA node {} with CPUs.".format(host.hostname(), node)
+        fact = f"{host.hostname()} has no NUMA node {node} with CPUs."
         raise OffsiteError(fact, "its nodes: " + (", ".join(nodes) or "none"), "Change `numa_node`.", "no_numa_node")
     spans = [[int(end) for end in span.split("-")] for span in listed.split(",")]
     before = os.sched_getaffinity(0)
     cpus = {cpu for span in spans for cpu in range(span[0], span[-1] + 1)} & before
     if not cpus:
-        fact = "The job was given no CPU of NUMA node {}.".format(node)
+        fact = f"The job was given no CPU of NUMA node {node}."
         raise OffsiteError(fact, "its CPUs: " + listed, "Ask for a whole node, or unset `numa_node`.", "no_numa_node")
     os.sched_setaffinity(0, cpus)
     return before

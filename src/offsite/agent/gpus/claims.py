@@ -45,7 +45,7 @@ def claim(uuid: str, run_name: str, force: bool) -> Optional[List["socket.socket
     if exclusive is None and not force:
         return None
     label = re.sub(r"[^!-~]", "_", "{}:{}".format(host.user_name(os.getuid()), run_name.replace("/", "+")))
-    shown = _bind("{}/by/{}/{}".format(uuid, label[:44], files.unique_word()[:6]))
+    shown = _bind(f"{uuid}/by/{label[:44]}/{files.unique_word()[:6]}")
     return [held for held in (exclusive, shown) if held]
 
 
@@ -54,8 +54,8 @@ class Ticket:
 
     def __init__(self, uuids: Iterable[str]) -> None:
         # Unlike the wall clock, this one is never set back.
-        self.name = "{:016d}-{}".format(int(time.monotonic() * 1e6), files.unique_word()[:6])
-        self.sockets = [held for held in (_bind("{}/wait/{}".format(uuid, self.name)) for uuid in uuids) if held]
+        self.name = f"{int(time.monotonic() * 1e6):016d}-{files.unique_word()[:6]}"
+        self.sockets = [held for held in (_bind(f"{uuid}/wait/{self.name}") for uuid in uuids) if held]
 
     def close(self) -> None:
         release(self.sockets)

@@ -90,7 +90,7 @@ def judge(gpu: Json, busy_percent: float) -> None:
     elif jobs:
         gpu["why"] = "used by " + ", ".join(sorted({job.get("user") or "an unknown user" for job in jobs}))
     elif used * 100 >= total * busy_percent:
-        gpu["why"] = "{} MiB in use".format(used)
+        gpu["why"] = f"{used} MiB in use"
     else:
         gpu["why"] = None
     gpu["free"] = gpu["why"] is None
@@ -129,7 +129,7 @@ def is_type(name: str, kind: str) -> bool:
 
 
 def _query(subject: str, fields: str) -> List[str]:
-    return ["nvidia-smi", "--query-{}={}".format(subject, fields), "--format=csv,noheader,nounits"]
+    return ["nvidia-smi", f"--query-{subject}={fields}", "--format=csv,noheader,nounits"]
 
 
 def _number(cell: str) -> Optional[int]:
@@ -139,6 +139,6 @@ def _number(cell: str) -> Optional[int]:
 
 def _owner(pid: Optional[int]) -> Optional[str]:
     try:
-        return host.user_name(os.stat("/proc/{}".format(pid)).st_uid)
+        return host.user_name(os.stat(f"/proc/{pid}").st_uid)
     except OSError:
         return None

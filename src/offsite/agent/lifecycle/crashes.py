@@ -19,7 +19,7 @@ def record(error: BaseException, arguments: Sequence[str] = ()) -> None:
 def explain(attempt: Attempt) -> Optional[Json]:
     """The end of an attempt that is gone, if the log has a crash of a process that was in charge of it."""
     owner = attempt.started().get("keeper") or (attempt.submission() or {}).get("owner")
-    signs = [" {}\n".format(_arguments(attempt))]
+    signs = [f" {_arguments(attempt)}\n"]
     signs += [" " + _name(owner)] if owner else []
     log = agent_log.location(attempt.spec["root"])
     try:

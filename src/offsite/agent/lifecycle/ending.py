@@ -55,7 +55,7 @@ def clear_node(attempt: Attempt, own_descendants: bool) -> None:
     if own_descendants:
         processes.reap()
     if survivors:
-        attempt.note("Processes {} would not die, and may still hold GPUs.".format(sorted(survivors)))
+        attempt.note(f"Processes {sorted(survivors)} would not die, and may still hold GPUs.")
     _remove_containers(attempt)
 
 
@@ -63,7 +63,7 @@ def _remove_containers(attempt: Attempt) -> None:
     try:
         environments.clean_up(attempt)
     except Exception as error:
-        attempt.note("A container may be left: {}".format(as_error(error)))
+        attempt.note(f"A container may be left: {as_error(error)}")
 
 
 def conclude_vanished(attempt: Attempt, explanation: Optional[End]) -> Optional[Json]:
@@ -170,4 +170,4 @@ def _announce(attempt: Attempt, secrets: Json) -> None:
         try:
             notify.announce(attempt.spec["job"]["notify"], view, dict(os.environ, **secrets))
         except Exception as error:
-            attempt.note("The notification was not sent. {}".format(as_error(error)))
+            attempt.note(f"The notification was not sent. {as_error(error)}")

@@ -35,7 +35,7 @@ def lock(attempt: Attempt, fresh: bool) -> None:
         aside = "{}~{}".format(spec["output"], time.strftime("%Y%m%d-%H%M%S"))
         os.rename(spec["output"], aside)
         files.remove(os.path.join(aside, LOCK))
-        attempt.note("The earlier output folder is now {}.".format(aside))
+        attempt.note(f"The earlier output folder is now {aside}.")
         lock(attempt, fresh=False)
 
 
@@ -49,8 +49,8 @@ def require_free(output: str) -> None:
 
 def _in_use(output: str, holder: Optional[Json]) -> BusyError:
     who = "run {name} of {user} on {machine}".format(**holder) if holder else "another user's run"
-    hint = "Stop that run, or choose another `output`. If it is surely gone, delete {}/{}.".format(output, LOCK)
-    return BusyError("The output folder is in use.", "{} is held by {}".format(output, who), hint, "output_locked")
+    hint = f"Stop that run, or choose another `output`. If it is surely gone, delete {output}/{LOCK}."
+    return BusyError("The output folder is in use.", f"{output} is held by {who}", hint, "output_locked")
 
 
 def unlock(attempt: Attempt) -> None:

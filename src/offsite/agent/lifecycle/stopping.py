@@ -37,7 +37,7 @@ def stop_runs(runs: Sequence[RunFolder], end: Optional[End] = None) -> List[Json
         scheduler_of(launch[0].spec).cancel(launch, running_too=True)
     running = _await_ends(running, 3 * MARGIN_SECONDS)
     if running:
-        fact = "Run {} has been told to stop, but has not ended yet.".format(running[0].run.name)
+        fact = f"Run {running[0].run.name} has been told to stop, but has not ended yet."
         evidence = run_status.observe([running[0].run])[0]["message"] or ""
         raise UnreachableError(
             fact, evidence, "`offsite wait` returns when it has. If it is surely gone, add --force.", "still_stopping"

@@ -58,7 +58,7 @@ def remove(session: Session[Any], *, refs: List[RunRef], only_relocated: bool = 
         if view["reason"] == "newer_format":
             run.identity()
         if view.get("ended") is False:
-            raise UsageError("Run {} is live.".format(run.name), "", "Stop it first, or pass --force.", "live")
+            raise UsageError(f"Run {run.name} is live.", "", "Stop it first, or pass --force.", "live")
         for spec in _specs(run):
             own = paths.work_folder(spec["scratch"], spec["project"], spec["id"], spec["rank"])
             if paths.is_inside(spec["work"], own) and not spec["in_place"]:
@@ -90,7 +90,7 @@ def clean(session: Session[Any], *, project: str, scratch: str, dry_run: bool) -
             files.remove_tree(path)
     copies = [_remove_code(run, dry_run) for run, view in zip(runs, found) if view.get("ended") and not view["_moved"]]
     if any(copies):
-        lines.append("removed {:,} files of unchanged code from ended runs".format(sum(copies)))
+        lines.append(f"removed {sum(copies):,} files of unchanged code from ended runs")
     if not any(view.get("_unreadable") for view in found):
         specs = [spec for run in runs for spec in _specs(run)]
         freed = snapshots.collect(
@@ -98,7 +98,7 @@ def clean(session: Session[Any], *, project: str, scratch: str, dry_run: bool) -
         )
         in_use = [path for spec in specs for path in spec["data"].values()]
         freed += data.collect_data(paths.data_store(scratch, project), in_use, dry_run)
-        lines += ["removed {} of code and data that no run uses".format(format_size(freed))] if freed else []
+        lines += [f"removed {format_size(freed)} of code and data that no run uses"] if freed else []
     return lines + environments.collect(scratch, dry_run)
 
 

@@ -57,7 +57,7 @@ def examine(session: Session[Any], *, target: TargetKeys, job: JobKeys, needs_co
 
 def _python() -> Iterator[Json]:
     remark = "" if find_tool("python") else "; outside an environment, write python3: there is no `python`"
-    yield finding("python", "ok", "{} at {}{}".format(platform.python_version(), sys.executable, remark))
+    yield finding("python", "ok", f"{platform.python_version()} at {sys.executable}{remark}")
     if not find_tool("bash"):
         yield finding("bash", "fault", "bash is not on the PATH.", "Install it: string commands and set-up need it.")
 
@@ -145,15 +145,15 @@ def _room(key: str, folder: str, existing: str, cure: str) -> Json:
         files.write_new(probe, os.urandom(MIB))
     except OSError as error:
         is_full = as_error(error).code == "disk_full" or key == "temporary"
-        cure = cure if is_full else "Set the target's `{}` to a folder of your own.".format(key)
-        return finding("disk", "fault", "{} {} cannot be written: {}".format(key, folder, error.strerror), cure)
+        cure = cure if is_full else f"Set the target's `{key}` to a folder of your own."
+        return finding("disk", "fault", f"{key} {folder} cannot be written: {error.strerror}", cure)
     finally:
         with contextlib.suppress(OSError):
             os.unlink(probe)
     free = files.free_bytes(existing)
     status = "ok" if free is None or free >= LITTLE_BYTES else "warning" if free >= LEAST_BYTES else "fault"
-    left = "can be written" if free is None else "has {} free".format(format_size(free))
-    return finding("disk", status, "{} {} {}".format(key, folder, left), cure)
+    left = "can be written" if free is None else f"has {format_size(free)} free"
+    return finding("disk", status, f"{key} {folder} {left}", cure)
 
 
 def _quotas(key: str, folder: str, timeout: float) -> Iterator[Json]:
@@ -168,7 +168,7 @@ def _quotas(key: str, folder: str, timeout: float) -> Iterator[Json]:
         for used, limit, worded in limits if place == mount else []:
             if limit:
                 status = "fault" if used >= limit else "warning" if used >= limit * NEARLY_FULL else "ok"
-                detail = "{} of {} used on {} ({})".format(worded(used), worded(limit), mount, key)
+                detail = f"{worded(used)} of {worded(limit)} used on {mount} ({key})"
                 yield finding("quota", status, detail, MORE_ROOM.format(key))
 
 
@@ -210,4 +210,4 @@ def _logind_settings(timeout: float) -> Dict[str, str]:
 
 
 def _files(count: int) -> str:
-    return "{} files".format(count)
+    return f"{count} files"

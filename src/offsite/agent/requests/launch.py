@@ -154,7 +154,7 @@ def _plan(session: Session[Any], draft: Json, fresh: bool) -> Tuple[RunFolder, J
     moved = run.top().moved()
     if moved:
         fact = "Run {} has moved to {}.".format(run.name, moved["place"]["host"])
-        raise UsageError(fact, "", "Carry on with `offsite resume {}`.".format(run.name), "moved")
+        raise UsageError(fact, "", f"Carry on with `offsite resume {run.name}`.", "moved")
     latest = run.latest()
     if latest.number != after or not latest.end():
         raise _name_taken(run)
@@ -277,4 +277,4 @@ def _await_start(attempt: Attempt) -> None:
 
 def _name_taken(run: RunFolder) -> OffsiteError:
     hint = "Choose another name, or pass --replace to stop that run first."
-    return UsageError("Another launch has just taken the name {}.".format(run.name), run.path, hint, "name_taken")
+    return UsageError(f"Another launch has just taken the name {run.name}.", run.path, hint, "name_taken")

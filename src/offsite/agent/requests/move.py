@@ -33,8 +33,8 @@ ARRIVAL = "arrival.json"
 def _last_attempt(run: RunFolder) -> Attempt:
     attempt = run.latest()
     if attempt.end() is None:
-        hint = "Stop it first: offsite stop {}".format(run.name)
-        raise BusyError("Run {} is live, and cannot move.".format(run.name), "", hint, "live")
+        hint = f"Stop it first: offsite stop {run.name}"
+        raise BusyError(f"Run {run.name} is live, and cannot move.", "", hint, "live")
     return attempt
 
 
@@ -97,7 +97,7 @@ def list_history(session: Session[Any], *, run: Json, attempt: int, with_layout:
         if len(steps) == 1:
             return path not in ("run.json", "attempts", layout.PREPARED, layout.RECORD if with_layout else "")
         beyond = not steps[1].isdigit() or int(steps[1]) > attempt
-        return beyond or path.endswith(".tmp") or path == "attempts/{}/spec.json".format(attempt)
+        return beyond or path.endswith(".tmp") or path == f"attempts/{attempt}/spec.json"
 
     problems: Json = {}
     entries = dict(scan(folder.path, problems, leave_out=leave_out))
@@ -110,8 +110,8 @@ def depart(session: Session[Any], *, run: Json, attempt: int, place: Json) -> No
     folder = run_folder.locate(session.root, run)
     record = {"format": run_folder.FORMAT, "place": place}
     if not folder.take_slot(attempt + 1, "moved.json", record) and Attempt(folder, attempt + 1).moved() != record:
-        fact = "Run {} was resumed or moved by someone else meanwhile.".format(folder.name)
-        raise BusyError(fact, "", "See `offsite show {}`.".format(folder.name), "live")
+        fact = f"Run {folder.name} was resumed or moved by someone else meanwhile."
+        raise BusyError(fact, "", f"See `offsite show {folder.name}`.", "live")
     files.remove(folder.summary)
 
 

@@ -56,7 +56,7 @@ def checkpoint_to_resume(attempt: Attempt) -> Optional[str]:
         files.replace_json(attempt.file(RECORD), choice.record, sync=False)
     instead = "the job falls back to " + choice.path if choice.path else "the job starts from the beginning"
     for path, why in choice.passed.items():
-        attempt.note("The checkpoint {} seems to have been cut off: {}. It is kept, and {}.".format(path, why, instead))
+        attempt.note(f"The checkpoint {path} seems to have been cut off: {why}. It is kept, and {instead}.")
         if attempt.number > 1 and not _is_told_the_path(spec):
             _set_aside(attempt, path)
     if choice.sent_match and not choice.path:
@@ -65,7 +65,7 @@ def checkpoint_to_resume(attempt: Attempt) -> Optional[str]:
     elif attempt.number > 1 and not choice.ordered and _last_that_ran(attempt, attempt.number - 1):
         is_outside = pattern.startswith(("/", "~", "$", "..")) and "OFFSITE_OUTPUT_DIR" not in pattern
         why = " What is saved outside the work folder does not move with a run." if is_outside else ""
-        attempt.note("Nothing matches {}, so {}.{}".format(pattern, instead, why))
+        attempt.note(f"Nothing matches {pattern}, so {instead}.{why}")
     return choice.path
 
 
@@ -78,7 +78,7 @@ def why_not_resumable(attempt: Attempt) -> Optional[str]:
     fact = "Nothing that the job wrote matches {}" if choice.sent_match else "Nothing matches {}"
     fact = fact.format(pattern)
     for path, why in list(choice.passed.items())[:1]:
-        fact = "The checkpoint {} seems to have been cut off ({}), and no other matches {}".format(path, why, pattern)
+        fact = f"The checkpoint {path} seems to have been cut off ({why}), and no other matches {pattern}"
     return fact + ", so another attempt would start over and overwrite the work."
 
 
@@ -97,9 +97,9 @@ def blame_checkpoint(attempt: Attempt, end: End) -> Optional[Json]:
     earlier = None if earlier is given else earlier
     if not _is_to_blame(given, earlier, last_error_line(attempt.log, ())):
         return None
-    fact = "The job could not read the checkpoint {}, which seems to have been cut off.".format(path)
+    fact = f"The job could not read the checkpoint {path}, which seems to have been cut off."
     if earlier:
-        record["cut"][path] = [stamp, "attempt {} could not read it".format(attempt.number)]
+        record["cut"][path] = [stamp, f"attempt {attempt.number} could not read it"]
         with contextlib.suppress(OSError):
             files.replace_json(attempt.file(RECORD), record)
         cure = "It is kept. The next attempt, or `offsite resume {}`, falls back to {}.".format(
@@ -195,7 +195,7 @@ def _set_aside(attempt: Attempt, path: str) -> None:
     try:
         work.put(location, work.aside(inner))
     except OSError as error:
-        attempt.note("The job finds its checkpoint by itself, and may take {} all the same: {}".format(path, error))
+        attempt.note(f"The job finds its checkpoint by itself, and may take {path} all the same: {error}")
     else:
         text = "The job finds its checkpoint by itself, so {} is now {}."
         attempt.note(text.format(path, os.path.relpath(work.at(work.aside(inner)), spec["cwd"])))

@@ -74,7 +74,7 @@ def open_for_writing() -> Set[str]:
     found = set()
     for process in filter(str.isdigit, list_folder("/proc")):
         with contextlib.suppress(OSError):
-            for item in os.scandir("/proc/{}/fd".format(process)):
+            for item in os.scandir(f"/proc/{process}/fd"):
                 with contextlib.suppress(OSError):
                     if item.stat(follow_symlinks=False).st_mode & 0o200:
                         found.add(os.readlink(item.path))

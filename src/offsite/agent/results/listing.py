@@ -217,7 +217,7 @@ def archive(spec: Spec, state_folder: str) -> Optional[Outcome]:
         paths = [path for path in (*source.entries, *missing) if path not in deleted]
         replace_json(os.path.join(top, CONTENTS), dict(contents, paths=paths))
     if links:
-        hint = "Copy that yourself, or have the job write it to its output folder. The rest is in {}.".format(top)
+        hint = f"Copy that yourself, or have the job write it to its output folder. The rest is in {top}."
         raise OffsiteError("The archive lacks what these links lead to.", listed(links), hint, "incomplete")
     return outcome
 
@@ -280,7 +280,7 @@ def restore(spec: Spec, state_folder: str, notice: Callable[[str], None]) -> Non
             for part, folder in zip(split_by_home(purged, spec), (spec["work"], spec["output"])):
                 require_all(copy(part, Receiver(os.path.realpath(folder))).problems, "the archived results")
             count = sum(entry.kind in FILES for entry in purged.entries.values())
-            notice("Restored {} missing result file(s) from {}.".format(count, top))
+            notice(f"Restored {count} missing result file(s) from {top}.")
     with contextlib.suppress(OSError):  # a full archive must not keep the job from running
         replace_json(os.path.join(top, CONTENTS), dict(_contents(top), restored=True), sync=False)
 

@@ -34,7 +34,7 @@ def turn_to_save(attempt: Attempt, patience: float = 0.0) -> Iterator[bool]:
 def _claim(attempt: Attempt) -> Optional[str]:
     """A dead owner's file stays and the next number is taken, so that only one process takes over."""
     for number in itertools.count(1):
-        path = attempt.file("saving-{}".format(number))
+        path = attempt.file(f"saving-{number}")
         owner = files.read_cache(path)
         if not owner:
             return path if files.create_json(path, processes.identify()) else None

@@ -12,7 +12,7 @@ from .base import Scheduler
 def scheduler_named(name: str, target: TargetKeys) -> Scheduler:
     kind = _class_of(name)
     if kind is None:
-        fact = "Its scheduler, {}, belongs to a back end that was not sent with this request.".format(name)
+        fact = f"Its scheduler, {name}, belongs to a back end that was not sent with this request."
         raise OffsiteError(fact, "", "Install that back end, and name its target with --on.", "unknown_scheduler")
     return kind(target)
 
@@ -34,7 +34,7 @@ def choose_scheduler(target: TargetKeys) -> str:
 
 
 def _class_of(name: str) -> Optional[Type[Scheduler]]:
-    module = __name__ + ".direct" if name == NO_SCHEDULER else "offsite.backends.{}.agent.scheduler".format(name)
+    module = __name__ + ".direct" if name == NO_SCHEDULER else f"offsite.backends.{name}.agent.scheduler"
     try:
         kind: Type[Scheduler] = importlib.import_module(module).SCHEDULER
     except ModuleNotFoundError as error:

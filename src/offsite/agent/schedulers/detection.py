@@ -55,10 +55,10 @@ def cluster_here(timeout: float) -> Optional[Cluster]:
 
 
 def refusal(cluster: Cluster, is_local: bool) -> OffsiteError:
-    fact = "This looks like a login node of {}, which is no place to train.".format(cluster.name)
-    instead = "offsite cannot submit to {}: start a job there, and run offsite inside it.".format(cluster.name)
+    fact = f"This looks like a login node of {cluster.name}, which is no place to train."
+    instead = f"offsite cannot submit to {cluster.name}: start a job there, and run offsite inside it."
     insist = "add --on local" if is_local else 'add -o kind=ssh, or give its target kind = "ssh"'
-    hint = "{} To run on this very machine, {}.".format(instead, insist)
+    hint = f"{instead} To run on this very machine, {insist}."
     return UsageError(fact, "It has " + cluster.command, hint, "login_node")
 
 
@@ -85,7 +85,7 @@ def _login_path() -> str:
         return login_variables().get("PATH", "")
     profiles = sorted(path for pattern in _PROFILES for path in glob.glob(os.path.expanduser(pattern)))
     stamp = [time.strftime("%F"), *([path, os.stat(path).st_mtime] for path in profiles if os.path.exists(path))]
-    record = os.path.join(os.path.dirname(__spec__.cached), "login-path-{}.json".format(host.hostname()))
+    record = os.path.join(os.path.dirname(__spec__.cached), f"login-path-{host.hostname()}.json")
     known = files.read_cache(record)
     if known and known["stamp"] == stamp:
         return str(known["path"])

@@ -113,7 +113,7 @@ class Direct(Scheduler):
         with contextlib.suppress(OffsiteError):  # the run has been handed over
             cluster = self._login_node() if self.target["kind"] == "local" else None
             if cluster:
-                return ["This looks like a login node of {}, so keep the job small.".format(cluster.name)]
+                return [f"This looks like a login node of {cluster.name}, so keep the job small."]
         return []
 
     def observe(self, attempts: Sequence[Attempt]) -> List[JobObservation]:
@@ -151,7 +151,7 @@ class Direct(Scheduler):
                         ticket = ticket or claims.Ticket(card["uuid"] for card in fitting)
                         why = "Waiting for GPUs: {}.".format(_offer(cards, spec["job"], spec["gpus"]).why)
                     except OffsiteError as error:
-                        why = "Waiting for the driver: {} {}".format(error.fact, error.evidence)
+                        why = f"Waiting for the driver: {error.fact} {error.evidence}"
                     if why != said:
                         with contextlib.suppress(OSError):  # a full disk must not end the wait
                             attempt.update_progress(waits=True, message=why)
@@ -247,9 +247,9 @@ def _inventory(cards: List[Json]) -> str:
         "{} ({})".format(card["name"], card["fault"] or "{:.0f} GiB".format(card["memory_total_mib"] / 1024))
         for card in cards
     ]
-    text = ", ".join("{} x {}".format(kinds.count(kind), kind) for kind in sorted(set(kinds))) or "no GPUs"
+    text = ", ".join(f"{kinds.count(kind)} x {kind}" for kind in sorted(set(kinds))) or "no GPUs"
     mask = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return text if mask is None or not cards else "{}, narrowed by CUDA_VISIBLE_DEVICES={}".format(text, mask)
+    return text if mask is None or not cards else f"{text}, narrowed by CUDA_VISIBLE_DEVICES={mask}"
 
 
 SCHEDULER = Direct

@@ -151,7 +151,7 @@ def fitted(command: Command, gpu_count: Optional[int], port: Optional[int]) -> C
         edits += [(setting.start, setting.end, "") for setting in dropped if setting]
         if port and _PORT_OPTIONS[launcher.name] not in launcher.options:
             gap = "\0" if text[launcher.end] == "\0" else " "
-            edits.append((launcher.end, launcher.end, "{}--{}={}".format(gap, _PORT_OPTIONS[launcher.name], port)))
+            edits.append((launcher.end, launcher.end, f"{gap}--{_PORT_OPTIONS[launcher.name]}={port}"))
     return edited(command, edits)
 
 

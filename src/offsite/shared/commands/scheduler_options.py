@@ -25,7 +25,7 @@ class Option(NamedTuple):
         if self.value is None:
             return self.name
         if "\n" in self.value or "\r" in self.value:
-            raise UsageError("The value for {} has a line break.".format(self.name), repr(self.value), "Remove it.")
+            raise UsageError(f"The value for {self.name} has a line break.", repr(self.value), "Remove it.")
         return self.name + ("=" if self.name.startswith("--") else " ") + shlex.quote(self.value)
 
 
@@ -61,7 +61,7 @@ def directives_of(spec: Spec, marker: str) -> List[Option]:
 def directives_in(script: str, marker: str) -> List[Option]:
     """The options up to the first command. Line by line, or one without a value would take the next line's word."""
     head = re.split(r"(?m)^[ \t]*[^#\s]", script, maxsplit=1)[0]
-    lines = re.findall(r"(?m)^{}[ \t]+(.*)".format(re.escape(marker)), head)
+    lines = re.findall(rf"(?m)^{re.escape(marker)}[ \t]+(.*)", head)
     return [option for line in lines for option in parse_options(shlex.split(line, comments=True))]
 
 
@@ -95,7 +95,7 @@ def left_out(options: Sequence[Option]) -> List[str]:
 def clock(seconds: float) -> str:
     """Always the full form, rounded up: each scheduler reads shorter ones in its own way."""
     whole = math.ceil(seconds)
-    return "{:02}:{:02}:{:02}".format(whole // 3600, whole // 60 % 60, whole % 60)
+    return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}"
 
 
 def seconds_in(text: str) -> Optional[float]:
@@ -106,4 +106,4 @@ def seconds_in(text: str) -> Optional[float]:
 
 def in_units(size: int, megabytes: str, gigabytes: str) -> str:
     count = math.ceil(size / 2**20)
-    return "{}{}".format(count, megabytes) if count % 1024 else "{}{}".format(count // 1024, gigabytes)
+    return f"{count}{megabytes}" if count % 1024 else f"{count // 1024}{gigabytes}"

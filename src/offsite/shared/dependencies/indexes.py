@@ -105,5 +105,5 @@ def probe(address: str, env: Dict[str, str]) -> Optional[str]:
             (parts.hostname, parts.port or {"http": 80, "https": 443}[parts.scheme]), PROBE_SECONDS
         ).close()
     except (OSError, ValueError) as error:
-        return "{}: {}".format(parts.hostname, error)
+        return f"{parts.hostname}: {error}"
     return None

@@ -56,7 +56,7 @@ def dig(table: Any, *keys: str) -> Any:
 
 
 def unreadable(path: str, error: Exception) -> OffsiteError:
-    return OffsiteError("{} cannot be read.".format(path), str(error), "Correct it.", "bad_requirements")
+    return OffsiteError(f"{path} cannot be read.", str(error), "Correct it.", "bad_requirements")
 
 
 def document(project: Project, folder: str, name: str = "pyproject.toml") -> Json:
@@ -180,7 +180,7 @@ def _path_tables(value: object) -> Iterator[Json]:
 def require_paths(project: Project, paths: Dict[str, bool], named_by: str) -> None:
     for path in paths:
         if not (project.has(join(path, "pyproject.toml")) or project.versions(path, deep=not paths[path])):
-            fact = "{} depends on {}, which is not among the project's files.".format(named_by, path)
+            fact = f"{named_by} depends on {path}, which is not among the project's files."
             hint = "Check the path. Files that git ignores are not sent."
             raise OffsiteError(fact, "", hint, "no_file")
 

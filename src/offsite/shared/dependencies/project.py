@@ -66,7 +66,7 @@ class Project:
         content = self.read(path)
         if content is None:
             hint = "Paths count from the project's top, and files that git ignores are not sent."
-            raise OffsiteError("{} is not among the project's files.".format(path), "named by " + key, hint, "no_file")
+            raise OffsiteError(f"{path} is not among the project's files.", "named by " + key, hint, "no_file")
         # `pip freeze > requirements.txt` writes UTF-16 in PowerShell.
         return content.decode(json.detect_encoding(content), "replace").replace("\r\n", "\n")
 

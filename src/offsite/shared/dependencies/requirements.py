@@ -168,9 +168,7 @@ def _extra(whole: Json, name: str, path: str, depth: int = 0) -> List[str]:
     listed = {name_of(key): value for key, value in choices.items()}.get(name_of(name))
     if listed is None or depth > len(choices):
         evidence = "it has: " + (", ".join(sorted(choices)) or "none")
-        raise OffsiteError(
-            "{} has no extra `{}`.".format(path, name), evidence, "Correct `extras`.", "bad_requirements"
-        )
+        raise OffsiteError(f"{path} has no extra `{name}`.", evidence, "Correct `extras`.", "bad_requirements")
     nested = (
         [item] if isinstance(item, str) else _extra(whole, item["include-group"], path, depth + 1) for item in listed
     )

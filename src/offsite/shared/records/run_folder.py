@@ -147,16 +147,16 @@ class RunFolder:
         try:
             record = files.read_json(path)
         except ValueError as error:
-            raise self.damaged("{}: {}".format(path, error)) from None
+            raise self.damaged(f"{path}: {error}") from None
         if record and record.get("format", FORMAT) > newest:
             evidence = "{} has format {}; this offsite reads up to {}".format(path, record["format"], newest)
-            fact = "Run {} was written by a newer offsite.".format(self.name)
+            fact = f"Run {self.name} was written by a newer offsite."
             raise OffsiteError(fact, evidence, "Upgrade offsite. The run is left untouched.", "newer_format")
         return record
 
     def damaged(self, evidence: str) -> OffsiteError:
         hint = "Its files are left as they are. `--name NAME --fresh` sets it aside."
-        return OffsiteError("A record of run {} is damaged.".format(self.name), evidence, hint, "damaged_record")
+        return OffsiteError(f"A record of run {self.name} is damaged.", evidence, hint, "damaged_record")
 
     def numbers(self) -> List[int]:
         return sorted(int(name) for name in files.list_folder(os.path.join(self.path, "attempts")) if name.isdigit())
@@ -235,7 +235,7 @@ def ranks_folder(root: str, project: str) -> str:
 
 
 def rank_of(root: str, project: str, run_id: str, rank: int) -> RunFolder:
-    return RunFolder(os.path.join(ranks_folder(root, project), "{}.{}".format(run_id, rank)))
+    return RunFolder(os.path.join(ranks_folder(root, project), f"{run_id}.{rank}"))
 
 
 def folders_in(parent: str) -> List[RunFolder]:

@@ -31,7 +31,7 @@ def version_folder(store: str, path: str, version: str) -> str:
 
 def split_location(location: str) -> Optional[Tuple[str, str]]:
     """Of a value of spec["data"]: its version's folder, and the rest."""
-    match = re.fullmatch(r"(.*/{}/\w+/\w+)(.*)".format(DATA_FOLDER), location, re.DOTALL)
+    match = re.fullmatch(rf"(.*/{DATA_FOLDER}/\w+/\w+)(.*)", location, re.DOTALL)
     return (match.group(1), match.group(2)) if match else None
 
 
@@ -122,14 +122,12 @@ def _require_whole(path: str, location: str) -> None:
     """A purge may have come since the launch, or since the attempt before."""
     hint = "Send it again with `offsite resume RUN --sync`."
     if not os.path.exists(location):
-        raise OffsiteError("The data {} is no longer on this host.".format(path), location, hint, "data_missing")
+        raise OffsiteError(f"The data {path} is no longer on this host.", location, hint, "data_missing")
     parts = split_location(location)
     lost = _lost_from(parts[0]) if parts else {}
     if lost:
-        evidence = "in {}\n{}".format(location, listed(lost))
-        raise OffsiteError(
-            "Part of the data {} is no longer on this host.".format(path), evidence, hint, "data_missing"
-        )
+        evidence = f"in {location}\n{listed(lost)}"
+        raise OffsiteError(f"Part of the data {path} is no longer on this host.", evidence, hint, "data_missing")
 
 
 def link_data(spec: Spec, notice: Callable[[str], None]) -> None:

@@ -23,7 +23,7 @@ _CREATE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | getattr(os, "O_BINARY", 0)
 
 class InTheWay(OSError):
     def __init__(self, path: str) -> None:
-        super().__init__(errno.EEXIST, "{} is in the way".format(path))
+        super().__init__(errno.EEXIST, f"{path} is in the way")
         self.path = path
 
 
@@ -139,7 +139,7 @@ class Folder:
                 raise
             import shutil
 
-            beside = "{}.{}".format(self.at(path), self._token)
+            beside = f"{self.at(path)}.{self._token}"
             shutil.copy2(staged, beside, follow_symlinks=False)
             os.replace(beside, self.at(path))
             os.unlink(staged)
@@ -200,9 +200,9 @@ class Folder:
             existing = os.path.dirname(existing)
         free = free_bytes(existing)
         if free is not None and free < needed:
-            evidence = "{:,} bytes are needed, and {:,} are free.".format(needed, free)
+            evidence = f"{needed:,} bytes are needed, and {free:,} are free."
             hint = "Free some space or choose another folder, then repeat the command."
-            raise OffsiteError("There is not enough room in {}.".format(self.location), evidence, hint, "disk_full")
+            raise OffsiteError(f"There is not enough room in {self.location}.", evidence, hint, "disk_full")
 
     def flush(self, paths: List[str]) -> None:
         """Makes files and their names outlast a power cut."""

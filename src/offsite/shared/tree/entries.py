@@ -220,5 +220,5 @@ def glob_matcher(patterns: Iterable[str], anywhere: bool = True) -> Callable[[st
             re.compile(expression)
         except re.error:  # brackets that are no range of characters
             expression = re.escape(pattern)
-        options.append(".+" if pattern == "." else "{}(?:{}|{})".format(start, expression, re.escape(pattern)))
+        options.append(".+" if pattern == "." else f"{start}(?:{expression}|{re.escape(pattern)})")
     return re.compile(r"(?:{})(?:/|\Z)".format("|".join(options) or "(?!)"), re.DOTALL).match

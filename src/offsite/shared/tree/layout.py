@@ -59,7 +59,7 @@ def record(state_folder: str, laid: Laid) -> None:
 
 
 def is_data_link(location: str) -> bool:
-    return os.path.islink(location) and "/{}/".format(DATA_FOLDER) in os.readlink(location)
+    return os.path.islink(location) and f"/{DATA_FOLDER}/" in os.readlink(location)
 
 
 class Work(Folder):
@@ -83,7 +83,7 @@ class Work(Folder):
         return self._aside + "/" + path.replace("../", "")
 
     def tell_aside(self, path: str) -> None:
-        self._notice("The result {} was in the way, and is now {}.".format(path, self.aside(path)))
+        self._notice(f"The result {path} was in the way, and is now {self.aside(path)}.")
 
     def make_room_above(self, path: str) -> None:
         try:

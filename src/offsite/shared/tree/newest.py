@@ -153,7 +153,7 @@ def _shortfall(saved: Saved, earlier: List[Saved]) -> Optional[str]:
     novel = saved.kinds.difference(*(other.kinds for other in earlier))
     if missing and all(_TEMPORARY.search(kind) for kind in novel):  # with other files, it is laid out otherwise
         lacked = min(name for name in earlier[0].parts if series_of(name) in missing)
-        return "it lacks {}, which {} has".format(lacked, earlier[0].path)
+        return f"it lacks {lacked}, which {earlier[0].path} has"
     last = max(saved.parts, key=lambda name: saved.parts[name].mtime)
     for name, part in sorted(saved.parts.items()):
         kind, truncated = series_of(name), is_truncated(part.location)
@@ -161,7 +161,7 @@ def _shortfall(saved: Saved, earlier: List[Saved]) -> Optional[str]:
             continue
         models = [model for other in earlier for key, model in other.parts.items() if series_of(key) == kind]
         if truncated and not any(is_truncated(model.location) for model in models):
-            return "the end of {} is missing".format(name)
+            return f"the end of {name} is missing"
         least = min((model.size for model in models), default=0)
         if part.size < least * LEAST_SHARE:
             return "{} has {:,} bytes, and earlier ones have at least {:,}".format(name or "it", part.size, least)

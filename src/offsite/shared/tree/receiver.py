@@ -215,7 +215,7 @@ class Receiver:
                     length += len(data)
                     if length > opening["size"]:
                         staged.discard()
-                        raise refusal("more of {} than its size".format(path))
+                        raise refusal(f"more of {path} than its size")
                     digest.update(data)
                     staged.write(data)
                 if self._durable and length - flushed >= 2**23:
@@ -256,7 +256,7 @@ class Receiver:
             raise error
         why = error.strerror or str(error)
         self.problems[path] = (
-            "it cannot be written under that name in {} ({})".format(self.folder.location, why) if is_bad_name else why
+            f"it cannot be written under that name in {self.folder.location} ({why})" if is_bad_name else why
         )
 
 
@@ -278,16 +278,16 @@ def matches(folder: Folder, path: str, entry: Entry) -> bool:
 
 
 def listed(problems: Dict[str, str], most: int = 5) -> str:
-    lines = ["{}: {}".format(path, problems[path]) for path in sorted(problems)[:most]]
+    lines = [f"{path}: {problems[path]}" for path in sorted(problems)[:most]]
     if len(problems) > most:
-        lines.append("and {} more".format(len(problems) - most))
+        lines.append(f"and {len(problems) - most} more")
     return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)
 
 
 def require_all(problems: Dict[str, str], what: str) -> None:
     if problems:
         hint = "The rest has arrived. Repeat the command to finish."
-        raise OffsiteError("Not all of {} could be copied.".format(what), listed(problems), hint, "incomplete")
+        raise OffsiteError(f"Not all of {what} could be copied.", listed(problems), hint, "incomplete")
 
 
 def copy(source: Source, receiver: Receiver) -> Outcome:

@@ -95,7 +95,7 @@ def known_snapshots(store: str) -> List[str]:
 
 def _gone(store: str, evidence: str) -> OffsiteError:
     hint = "Send the code again: launch anew, or `offsite resume RUN --sync`."
-    return OffsiteError("The code in {} is missing or damaged.".format(store), evidence, hint, "snapshot_missing")
+    return OffsiteError(f"The code in {store} is missing or damaged.", evidence, hint, "snapshot_missing")
 
 
 def load(store: str, snapshot_id: str) -> Stored:
@@ -209,7 +209,7 @@ class Contents:
             yield data
         if digest.hexdigest() != entry.content:
             os.unlink(_pack(self._store, name))  # or no launch would ever send it again
-            raise _gone(self._store, "The stored copy of {} does not match its checksum.".format(path))
+            raise _gone(self._store, f"The stored copy of {path} does not match its checksum.")
 
     def keep_inside(self) -> None:
         """Forgets what lies outside the project."""

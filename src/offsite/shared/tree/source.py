@@ -231,7 +231,7 @@ def source_of(location: str, name: str = "", follow: bool = False) -> Source:
     except (FileNotFoundError, NotADirectoryError):
         entry = None
     if entry is None:
-        raise UsageError("There is no file or folder {}.".format(location), "", "Check the path.", "no_such_path")
+        raise UsageError(f"There is no file or folder {location}.", "", "Check the path.", "no_such_path")
     if entry.kind != FOLDER:
         return Source({listed_name(name or os.path.basename(location)): entry}, lambda _: location)
     walk = Walk(location, follow)

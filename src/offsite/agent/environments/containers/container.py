@@ -95,14 +95,14 @@ class Container:
                 mounts = [mount for mount in mounts if mount.target != target] + [Mount(source, target, options)]
             elif context:  # Docker would make it, as root
                 raise OffsiteError(
-                    "There is no {} to mount.".format(source),
+                    f"There is no {source} to mount.",
                     "mounts: " + text,
                     "Make it, or correct `mounts`.",
                     "no_mount",
                 )
         for mount in mounts:
             if ":" in mount.source or ("," in mount.source and self.engine.splits_on_commas):
-                fact = "{} cannot mount {}.".format(self.engine.name, mount.source)
+                fact = f"{self.engine.name} cannot mount {mount.source}."
                 raise OffsiteError(fact, "the path holds a colon or a comma", "Choose another folder.", "no_mount")
         return sorted(mounts, key=lambda mount: mount.target)
 
@@ -112,7 +112,7 @@ class Container:
         env = dict({name: outside[name] for name in own if name in outside}, **env)
         names = [name for name in env if re.fullmatch(r"[A-Za-z_]\w*", name) and name != "HOSTNAME"]
         lines = ["unset " + " ".join(own)] if own else []
-        exports = "\n".join(lines + ["export {}={}".format(name, quote(env[name])) for name in names])
+        exports = "\n".join(lines + [f"export {name}={quote(env[name])}" for name in names])
         command = " ".join(map(quote, words))
         if list(words[:2]) == ["bash", "-c"]:
             command = '"$(command -v bash || echo sh)"' + command[len("bash") :]
@@ -143,7 +143,7 @@ class Container:
         hint = "Check `container_args` and `mounts`. The image needs /bin/sh and env."
         if re.search(r"(?i)device driver|CDI|nvidia", reply.stderr):
             hint = "The host needs the NVIDIA Container Toolkit, and for Podman its CDI file. --gpus 0 runs without."
-        fact = "{} could not start {}.".format(self.engine.name, self.image)
+        fact = f"{self.engine.name} could not start {self.image}."
         return OffsiteError(fact, reply.stderr, hint, "container_failed")
 
 
@@ -175,7 +175,7 @@ def signal_roots(attempt: Attempt, pids: List[int], number: int) -> None:
         try:
             os.kill(pid, 0)
         except PermissionError:
-            with contextlib.suppress(OSError), open("/proc/{}/status".format(pid), "rb") as status:
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/status", "rb") as status:
                 inner += re.findall(r"(?m)^NSpid:\s+\d+\s.*?(\d+)$", status.read().decode("ascii", "replace"))
         except ProcessLookupError:
             continue
@@ -190,6 +190,6 @@ def clean_up(attempt: Attempt) -> None:
     failure = engine.remove_containers(label_of(attempt)) if engine else None
     files.remove_tree(container_record(attempt)[: -len(".json")])
     if failure:
-        attempt.note("The container {} may be left on {}: {}".format(label_of(attempt), host.hostname(), failure))
+        attempt.note(f"The container {label_of(attempt)} may be left on {host.hostname()}: {failure}")
     else:
         files.remove(container_record(attempt))

@@ -159,14 +159,14 @@ class Docker(Engine):
         for registry in registries:
             failure = machine.log_in(registry, self.tool, builder.env)
             if failure:  # a public image comes even so
-                builder.say("The machine could not log in to {}: {}".format(registry, failure))
+                builder.say(f"The machine could not log in to {registry}: {failure}")
         return machine.image_hint(registries)
 
     @staticmethod
     def _require_node(builder: EnvironmentBuilder, what: str) -> None:
         """An engine's images stay on its own host, so there is no use in making them before the launch."""
         if not (builder.order.context and builder.order.may_build):
-            raise NotBuilt("This host does not have {}.".format(what), "", "`offsite env build` gets it.", "not_built")
+            raise NotBuilt(f"This host does not have {what}.", "", "`offsite env build` gets it.", "not_built")
 
     def _build(self, builder: EnvironmentBuilder) -> str:
         from .dockerfile import image_inputs
@@ -186,11 +186,11 @@ class Docker(Engine):
             words += ["--no-cache"] if builder.fresh else []
             words += ["--build-arg={}={}".format(*item) for item in arguments.items()]
             reply = builder.execute(Command([*words, code], builder.env))
-            require(reply, "The image of {} did not build.".format(path), "Correct the step that the lines above name.")
+            require(reply, f"The image of {path} did not build.", "Correct the step that the lines above name.")
             files.remove_tree(os.path.join(folder, "code"))
             return {"machine": host.machine(), "removal": [*self.tool, "rmi", tag]}
 
-        entry = Entry(builder.spec["scratch"], "image-{}-{}".format(key, digest(host.machine(), self.name)[:6]))
+        entry = Entry(builder.spec["scratch"], f"image-{key}-{digest(host.machine(), self.name)[:6]}")
         builder.obtain(entry, "an image of " + path, make, lambda _: self._identity(tag) is not None)
         return tag
 
@@ -201,13 +201,13 @@ class Docker(Engine):
         words += [] if _has_option(own, "--network", "--net", "-p", "--publish") else ["--network=host"]
         # Data loaders pass batches through /dev/shm, which is otherwise 64 MB. A Linux host allows half its memory.
         half_of_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-        words += [] if _has_option(own, "--ipc", "--shm-size") else ["--shm-size={}".format(half_of_memory)]
+        words += [] if _has_option(own, "--ipc", "--shm-size") else [f"--shm-size={half_of_memory}"]
         words += [] if _has_option(own, "--user", "-u", "--userns") else self._user_options()
         words += [] if _has_option(own, "--gpus") else self._gpu_options(gpus_of(builder))
         words += [] if _has_option(own, "--cpuset-cpus") else self._cpu_options()
         return [
             *words,
-            *("--volume={}".format(mount) for mount in launch.mounts),
+            *(f"--volume={mount}" for mount in launch.mounts),
             *own,
             "--",
             launch.image,
@@ -218,8 +218,8 @@ class Docker(Engine):
         if self._rootless:
             return ["--user=0:0"]  # who is the user, seen from outside
         return [
-            "--user={}:{}".format(os.getuid(), os.getgid()),
-            *("--group-add={}".format(gid) for gid in os.getgroups()),
+            f"--user={os.getuid()}:{os.getgid()}",
+            *(f"--group-add={gid}" for gid in os.getgroups()),
         ]
 
     def _gpu_options(self, gpus: List[str]) -> List[str]:
@@ -271,7 +271,7 @@ class Podman(Docker):
     def _gpu_obstacle(self, gpus: List[str]) -> Optional[str]:
         version = re.search(r"(\d+)\.(\d+)[\d.]*", self._ask("--version").stdout)
         if version and (int(version.group(1)), int(version.group(2))) < (4, 1):
-            return "version {} cannot give a container GPUs, which takes 4.1".format(version.group())
+            return f"version {version.group()} cannot give a container GPUs, which takes 4.1"
         # Only Podman knows whether it can read the host's CDI files. It looks before it finds the container empty.
         with tempfile.TemporaryDirectory() as empty:
             options = ["--rm", "--network=host", *self._gpu_options(gpus), "--rootfs", empty]
@@ -287,7 +287,7 @@ class Podman(Docker):
         return Reply(0, "", "")
 
     def _user_options(self) -> List[str]:
-        user = "--user={}:{}".format(os.getuid(), os.getgid())
+        user = f"--user={os.getuid()}:{os.getgid()}"
         mapped = ["--userns=keep-id"] if os.getuid() and len(self.tool) == 1 else []
         return [user, *mapped, "--security-opt=label=disable"]  # SELinux would refuse the mounts and the GPUs
 
@@ -327,7 +327,7 @@ class Apptainer(Engine):
     def run_words(self, builder: EnvironmentBuilder, launch: Launch) -> List[str]:
         # Packages in the home folder's .local would shadow the image's.
         words = [*self.tool, "exec", "--cleanenv", "--no-home", "--pwd=/", *(["--nv"] if gpus_of(builder) else [])]
-        words += ["--bind={}".format(mount) for mount in launch.mounts]
+        words += [f"--bind={mount}" for mount in launch.mounts]
         return [*words, *builder.keys["container_args"], launch.image, *launch.words]
 
 
@@ -407,9 +407,7 @@ def _image_file(builder: EnvironmentBuilder, image: str) -> Tuple[str, object]:
 
 def no_image(image: str, evidence: str, hint: str = "") -> OffsiteError:
     hint = hint or "Check its name, log in to its registry on the host, or build it with `dockerfile`."
-    return Unavailable(
-        "The image {} is not on this host, and could not be fetched.".format(image), evidence, hint, "no_image"
-    )
+    return Unavailable(f"The image {image} is not on this host, and could not be fetched.", evidence, hint, "no_image")
 
 
 def _candidates(asked: Optional[str]) -> List[Tuple[Type[Engine], List[str]]]:

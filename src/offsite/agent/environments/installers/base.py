@@ -51,7 +51,7 @@ class Installer:
         if present == pin.group(1):
             return False
         # pyenv's own programs come first, since its shims work only for the version that is selected.
-        found = sorted(glob.glob(os.path.expanduser("~/.pyenv/versions/{}.*/bin/python".format(pin.group(1)))))
+        found = sorted(glob.glob(os.path.expanduser(f"~/.pyenv/versions/{pin.group(1)}.*/bin/python")))
         python = found[-1] if found else builder.find("python" + pin.group(1))
         if not python or builder.run([python, "-V"], capture=True).status:
             notice = "{} asks for Python {}, which this host lacks, so it is passed over. `python` names one."
@@ -101,9 +101,7 @@ class Installer:
         if python not in self._facts:
             with open(os.path.join(os.path.dirname(__file__), "interpreter.py"), encoding="utf-8") as source:
                 reply = self.builder.run([python, "-c", source.read()], capture=True)
-            require(
-                reply, "{} does not run.".format(python), "Choose a Python 3.6 or newer with `python` or `modules`."
-            )
+            require(reply, f"{python} does not run.", "Choose a Python 3.6 or newer with `python` or `modules`.")
             self._facts[python] = json.loads(reply.stdout.splitlines()[-1])
         return dict(self._facts[python], python=python)
 

@@ -44,7 +44,7 @@ def create(builder: EnvironmentBuilder, text: str, prefix: str, what: str) -> No
     )
     hint = "Correct the package or the channel that the lines above name."
     try:
-        require(reply, "The conda environment of {} was not made.".format(what), hint)
+        require(reply, f"The conda environment of {what} was not made.", hint)
     except OffsiteError as error:
         cut_off = re.search(NETWORK_FAILURE, error.evidence) and builder.order.context
         raise NoIndex(error.fact, error.evidence, error.hint, error.code) if cut_off else error from None
@@ -81,7 +81,7 @@ class Conda(Pip):
         enter(self.builder, folder)
         self.builder.layered = True
         # As conda does it: the files that the lines include count from there.
-        listing = join(code, folder_of(self.path), "offsite-{}.txt".format(files.unique_word()))
+        listing = join(code, folder_of(self.path), f"offsite-{files.unique_word()}.txt")
         files.write_new(listing, "\n".join(self._pip_lines).encode("utf-8"), sync=False)
         self.needs.arguments = ["--requirement", listing]
         try:

@@ -23,7 +23,7 @@ def find_pip() -> Optional[str]:
 def find_seed(name: str) -> Optional[str]:
     """The wheel that `python -m venv` would install."""
     folders = [sysconfig.get_path("stdlib") + "/ensurepip/_bundled", "/usr/share/python-wheels"]
-    return next((wheel for folder in folders for wheel in glob.glob("{}/{}-*.whl".format(folder, name))), None)
+    return next((wheel for folder in folders for wheel in glob.glob(f"{folder}/{name}-*.whl")), None)
 
 
 def find_installed() -> Dict[str, str]:

@@ -50,7 +50,7 @@ class Pixi(UvUser):
         return None if self.builder.container else self.builder.find("pixi", "~/.pixi/bin")
 
     def _missing(self, evidence: str) -> NoTool:
-        fact = "pixi, which {} needs, is not on this host and could not be fetched.".format(self.path)
+        fact = f"pixi, which {self.path} needs, is not on this host and could not be fetched."
         return NoTool(fact, evidence, HINT, "no_pixi")
 
     def check(self) -> None:
@@ -83,7 +83,7 @@ class Pixi(UvUser):
             raise NoIndex("pixi cannot reach an address that it needs.", reply.stderr, hint, "no_index")
         require(reply, "`pixi install` failed.", "Correct the package or the channel that the lines above name.")
         if self.project.has(lock) and self.project.read(lock) != Project(code).read(lock):
-            builder.say("{} is out of date, so pixi has updated a copy of it. Run `pixi lock`.".format(lock))
+            builder.say(f"{lock} is out of date, so pixi has updated a copy of it. Run `pixi lock`.")
         words = [pixi, "shell-hook", "--frozen", "--shell=bash", "--change-ps1=false", *choice]
         hook = require(
             builder.run(words, cwd, capture=True), "`pixi shell-hook` failed.", "Try it on your machine."

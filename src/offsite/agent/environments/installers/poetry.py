@@ -50,7 +50,7 @@ class Poetry(UvUser):
         has_own_index = any(not indexes.probe(address, self.builder.env) for address in self._primary())
         if why_offline and not (has_own_index and self._hosts_poetry()):
             hint = "Export a requirements file and name it as `requirements`, and its wheels will be sent."
-            fact = "Poetry cannot install {} on this host, which reaches no package index.".format(self.path)
+            fact = f"Poetry cannot install {self.path} on this host, which reaches no package index."
             raise NoTool(fact, why_offline, hint, "no_poetry")
         self.uv()
 
@@ -60,7 +60,7 @@ class Poetry(UvUser):
         words = ["tool", "install", "--quiet", *self.mirror_options(), "poetry"]
         reply = self.builder.run([self.uv(), *words], "/", False, **indexes.host_settings(self.builder.env), **places)
         if reply.status:
-            fact = "Poetry, which {} needs, is not on this host and could not be fetched.".format(self.path)
+            fact = f"Poetry, which {self.path} needs, is not on this host and could not be fetched."
             raise NoTool(fact, reply.stderr, HINT, "no_poetry")
         return {}
 
@@ -77,7 +77,7 @@ class Poetry(UvUser):
             command = ["env", "-u", "VIRTUAL_ENV", "-u", "CONDA_PREFIX", poetry, "--no-interaction", *words]
             hint = "Correct what the lines above name. If the lock is out of date, run `poetry lock`."
             reply = builder.run(command, cwd, words[:2] == ("env", "info"), **variables)
-            return require(reply, "`poetry {}` failed.".format(words[0]), hint).stdout.strip()
+            return require(reply, f"`poetry {words[0]}` failed.", hint).stdout.strip()
 
         if builder.python and (builder.keys["python"] or builder.layered or self._is_pinned):
             run("env", "use", builder.python)

@@ -23,7 +23,7 @@ RUN_OPTION = (
     r"--(?:extra|group|no-extra|no-group|only-group|package)[ =][\w.-]+"
     r"|--(?:all-extras|all-groups|all-packages|no-dev|no-default-groups|frozen|locked|no-sync)"
 )
-UV_RUN = re.compile(r"\s*uv +run((?: +(?:{}))*) +(?:-- +|-m +|--module +)?[^-\s]".format(RUN_OPTION))
+UV_RUN = re.compile(rf"\s*uv +run((?: +(?:{RUN_OPTION}))*) +(?:-- +|-m +|--module +)?[^-\s]")
 LOCKED = re.compile(r'(?m)^name = "(.*)"\n(?:version = "(.*)"\n)?source = \{ (\w+) = "(.*?)"')
 NO_PYTHON = "No interpreter found|Python requirement|python-build-standalone"
 LOCK_OPTIONS = ("--frozen", "--locked", "--no-sync")
@@ -137,7 +137,7 @@ class UvProject(UvUser):
     def _export(self, code: str, *options: str) -> str:
         words = ["export", "--frozen", "--no-header", *self._python, *self._choice(), *options]
         reply = self.run_uv(words, os.path.join(code, self.folder), capture=True)
-        return require(reply, "uv cannot tell what to install from {}.".format(self._lock), "Check `extras`.").stdout
+        return require(reply, f"uv cannot tell what to install from {self._lock}.", "Check `extras`.").stdout
 
     def _plan(self, code: str) -> Tuple[Plan, str]:
         manifests.require_paths(self.project, self.paths, self.path)
@@ -186,7 +186,7 @@ class UvProject(UvUser):
         builder, venv, cwd = self.builder, os.path.join(folder, "venv"), os.path.join(code, self.folder)
         plan, lock = self._plan(code)
         source = ", from wheels that were sent" if plan.wheels else ", from this host's mirror" if plan.options else ""
-        builder.say("Installing with uv{}.".format(source))
+        builder.say(f"Installing with uv{source}.")
         variables = {"UV_PROJECT_ENVIRONMENT": venv, "VIRTUAL_ENV": venv}
         hint = "Name a Python that suits `requires-python` and .python-version, with `python` or `modules`."
         made = self.run_uv(["venv", "--quiet", *self._python, venv], cwd, False, **variables)

@@ -12,9 +12,11 @@ from offsite.shared import files
 from offsite.shared.wire import Json
 
 OWN_PACKAGES = "OFFSITE_OWN_PACKAGES"
-ADD_OWN_PACKAGES = "import os, site; os.environ.get({0!r}) and site.addsitedir(os.environ[{0!r}])".format(OWN_PACKAGES)
+ADD_OWN_PACKAGES = (
+    f"import os, site; os.environ.get({OWN_PACKAGES!r}) and site.addsitedir(os.environ[{OWN_PACKAGES!r}])"
+)
 LATE_PATH = "OFFSITE_LATE_PATH"
-ADD_LATE_PATH = "import os, sys; sys.path.extend(filter(None, os.environ.get({!r}, '').split(':')))".format(LATE_PATH)
+ADD_LATE_PATH = f"import os, sys; sys.path.extend(filter(None, os.environ.get({LATE_PATH!r}, '').split(':')))"
 SCRIPT = '#!/bin/sh\nexec {} -c {} "$@"\n'
 ENTRY_POINT = "import sys, {0}; sys.argv[0] = {2!r}; sys.exit({0}.{1}())"
 
@@ -34,7 +36,7 @@ def connect(venv: str, below: List[str], pip: Optional[str] = None, uv: Optional
     assert packages
     lines = [
         ADD_OWN_PACKAGES,
-        *("import site; site.addsitedir({!a})".format(folder) for folder in below),
+        *(f"import site; site.addsitedir({folder!a})" for folder in below),
         ADD_LATE_PATH,
     ]
     if (pip or uv) and not os.path.exists(os.path.join(venv, "bin", "pip")):
@@ -46,7 +48,7 @@ def connect(venv: str, below: List[str], pip: Optional[str] = None, uv: Optional
         # Without this, `pip` in a `setup` line would change the host's own Python.
         program = quote(python_of(venv)) + " -m pip" if pip else quote(uv or "") + " pip"
         for name in ("pip", "pip3"):
-            write_program(os.path.join(venv, "bin", name), '#!/bin/sh\nexec {} "$@"\n'.format(program))
+            write_program(os.path.join(venv, "bin", name), f'#!/bin/sh\nexec {program} "$@"\n')
     files.replace_bytes(os.path.join(packages, "offsite.pth"), os.fsencode("\n".join([*lines, ""])), sync=False)
 
 
@@ -91,7 +93,7 @@ def register(venv: str, facts: Json) -> None:
     assert packages
     folder = os.path.join(packages, "{}-{}.dist-info".format(name.replace("-", "_"), version))
     os.makedirs(folder, exist_ok=True)
-    metadata = "Metadata-Version: 2.1\nName: {}\nVersion: {}\n".format(name, version)
+    metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
     for part, text in (("METADATA", metadata), ("RECORD", "")):
         files.replace_bytes(os.path.join(folder, part), text.encode("utf-8"), sync=False)
     for command, target in (facts["scripts"] or {}).items():

@@ -106,7 +106,7 @@ class SlurmAllocation(BatchAllocation):
         return was_warned
 
     def signal_steps(self, number: int) -> bool:
-        words = ["scancel", "--signal={:d}".format(number), self.job_id or ""]
+        words = ["scancel", f"--signal={number:d}", self.job_id or ""]
         try:
             return run_tool(words, self.spec["target"]["timeout"]).status == 0
         except OffsiteError:
@@ -147,7 +147,7 @@ def one_task_on(host: str, spec: Spec, srun: str = "srun") -> List[str]:
     count = (spec["gpus"] or {}).get("count")
     if count and (spec["target"]["gpu_flag"] or "").lstrip("-") == "gpus":
         # Or else the step asks this one node for the whole job's GPUs.
-        one.append("--gpus={}".format(count))
+        one.append(f"--gpus={count}")
     return [srun, "--overlap", "--export=ALL", "--mpi=none", "--quiet", *one]
 
 

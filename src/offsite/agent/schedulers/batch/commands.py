@@ -36,7 +36,7 @@ class Commands:
             self.env["PATH"] = self.env.get("PATH", "") + os.pathsep + os.path.dirname(found)
         path = self.find(tool)
         if not path:
-            fact = "{} is not on this host, not even in a login shell.".format(tool)
+            fact = f"{tool} is not on this host, not even in a login shell."
             hint = "Check the target's `kind` and `host`, or set `cluster_command` to what makes it available."
             raise UsageError(fact, "PATH=" + self.env.get("PATH", ""), hint, "no_scheduler")
         self.folder = os.path.dirname(path)

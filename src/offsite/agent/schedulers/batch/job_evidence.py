@@ -77,7 +77,7 @@ def has_settled(attempt: Attempt, job: Optional[Listed]) -> bool:
 
 def post_mortem(attempt: Attempt, job: Optional[Listed], log: Optional[str], logged: Optional[str]) -> Json:
     """The end of an attempt whose job is gone and wrote none. `logged` is the cause that its log gives."""
-    said = "job {}: {}".format(job.id, job.state) if job else ""
+    said = f"job {job.id}: {job.state}" if job else ""
     causes = [logged, job.cause if job else None, (files.read_cache(attempt.file("told.json")) or {}).get("cause")]
     # Every end from outside looks like a cancel, until something says more.
     cause = min(filter(None, causes), key=lambda cause: cause == "cancelled", default=None)

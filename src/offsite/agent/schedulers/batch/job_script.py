@@ -28,7 +28,7 @@ def job_script(marker: str, options: Sequence[Option], root: str, commands: Sequ
     shared = next((n for n, words in enumerate(zip(*commands)) if len(set(words)) > 1), None)
     choice, command = "", _quoted(commands[0][:shared])
     if len(commands) > 1:
-        cases = "".join("{}) set -- {} ;;\n".format(n, _quoted(words[shared:])) for n, words in enumerate(commands))
+        cases = "".join(f"{n}) set -- {_quoted(words[shared:])} ;;\n" for n, words in enumerate(commands))
         choice = "case ${SLURM_ARRAY_TASK_ID:-${PBS_ARRAY_INDEX:-$PBS_ARRAYID}} in\n" + cases + "*) exit 1 ;;\nesac\n"
         command += ' "$@"'
     body = _BODY.format(
@@ -38,7 +38,7 @@ def job_script(marker: str, options: Sequence[Option], root: str, commands: Sequ
         choice=choice,
         command=command,
     )
-    return "#!/bin/bash\n" + "".join("{} {}\n".format(marker, option.text) for option in options) + body
+    return "#!/bin/bash\n" + "".join(f"{marker} {option.text}\n" for option in options) + body
 
 
 def in_login_shell(words: Sequence[str], more_path: str) -> List[str]:

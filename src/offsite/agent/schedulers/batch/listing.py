@@ -55,12 +55,12 @@ class Partition(NamedTuple):
 
 
 def end_by(cause: str, evidence: str = "") -> Json:
-    return make_end(cause, _CAUSES[cause] + (" ({})".format(evidence) if evidence else ""))
+    return make_end(cause, _CAUSES[cause] + (f" ({evidence})" if evidence else ""))
 
 
 def launch_tag(launch: str, part: int, link: int) -> str:
     """Marks a job, so that it is found without its id and is never mistaken for an older job with the same id."""
-    return "{}-{}-{}".format(launch[-8:].zfill(8), part, link)
+    return f"{launch[-8:].zfill(8)}-{part}-{link}"
 
 
 def tag_in(text: str) -> str:

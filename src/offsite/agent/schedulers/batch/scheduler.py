@@ -238,7 +238,7 @@ class BatchScheduler(Scheduler):
     def join_command(self, attempt: Attempt, rank: int, words: Sequence[str], terminal: bool) -> List[str]:
         handle, hosts = attempt.submission(), attempt.started().get("hosts", [])
         if not handle or rank >= len(hosts):
-            fact = "Run {} has no node {} now.".format(attempt.run.name, rank)
+            fact = f"Run {attempt.run.name} has no node {rank} now."
             raise UsageError(fact, ", ".join(hosts), "Wait until it is running; nodes count from 0.", "no_node")
         scheduler = self.at_site(handle)
         return scheduler.join(attempt.spec, scheduler._id_of(attempt, handle), hosts[rank], words, terminal)
@@ -381,7 +381,7 @@ class _Listing:
 
 
 def no_answer(tool: str, reply: Reply) -> UnreachableError:
-    return UnreachableError("{} failed.".format(tool), reply.words, "Try again later.", "no_answer")
+    return UnreachableError(f"{tool} failed.", reply.words, "Try again later.", "no_answer")
 
 
 def summary_of(error: OffsiteError) -> str:
@@ -405,7 +405,7 @@ def _as_the_site_says(gpus: Gpus, partitions: Sequence[Partition]) -> Json:
         kinds = sorted({name for name, _ in cards})
         matches = [name for name in kinds if name.lower() == kind.lower()] or [n for n in kinds if kind in n.lower()]
         if len(matches) > 1:
-            fact = "The cluster has several types of GPU called {}.".format(kind)
+            fact = f"The cluster has several types of GPU called {kind}."
             raise UsageError(fact, ", ".join(matches), "Name one of them in full.", "ambiguous_gpu")
         kind = matches[0] if matches else kind
     if count == "all":

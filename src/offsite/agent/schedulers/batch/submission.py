@@ -55,7 +55,7 @@ class Slot(NamedTuple):
 
     @property
     def indices(self) -> str:
-        return "0-{}".format(self.size - 1) + ("%{}".format(self.throttle) if self.throttle else "")
+        return f"0-{self.size - 1}" + (f"%{self.throttle}" if self.throttle else "")
 
     @property
     def tagged_name(self) -> str:
@@ -164,7 +164,7 @@ class Launch:
         # Slurm's qsub repeats its whole command, and PBS adds its usage.
         said = re.sub(r"(?s)^There was an error running.*?the output was:\s*'(.*)'$|\nusage: .*", r"\1", reply.words)
         if reply.status == 0:
-            return OffsiteError("{} named no job, and none is queued.".format(tool), said, "Try again.", "no_job_id")
+            return OffsiteError(f"{tool} named no job, and none is queued.", said, "Try again.", "no_job_id")
         kind, cure = next((kind, cure) for pattern, kind, cure in _REFUSALS if re.search(pattern, said))
         if kind is UnreachableError:
             fact = "The scheduler did not confirm the job. If it appears after all, it will exit at once."
@@ -172,4 +172,4 @@ class Launch:
         offered = self.scheduler.inventory() if kind is UsageError else ""
         # A refusal is the site's answer, not a mistake on the command line.
         error = BusyError if kind is BusyError else OffsiteError
-        return error("{} refused the job.".format(tool), said, "\n".join(filter(None, (cure, offered))), "refused")
+        return error(f"{tool} refused the job.", said, "\n".join(filter(None, (cure, offered))), "refused")

@@ -23,10 +23,10 @@ def claim_cards(attempt: Attempt, leader: Attempt) -> Optional[Claimed]:
     cards = nvidia.suitable(survey["gpus"], None, job)
     if not cards:
         why = survey["error"] or "nvidia-smi lists none that can be claimed."
-        leader.note("{}: the scheduler named no GPUs, so the job sees what the node shows. {}".format(_node(), why))
+        leader.note(f"{_node()}: the scheduler named no GPUs, so the job sees what the node shows. {why}")
         return None
     if len(cards) < wanted:
-        leader.note("{} shows only {} usable GPUs, and {} were asked for.".format(_node(), len(cards), wanted))
+        leader.note(f"{_node()} shows only {len(cards)} usable GPUs, and {wanted} were asked for.")
     if starts_own_tasks(spec) and job["nodes"] > 1 and len(cards) > wanted:
         leader.note("The scheduler named no GPUs. offsite has claimed them on the first node, but not on the others.")
     # A job that has the whole node, or that a cgroup confines, sees only its own cards and has no others to wait for.
@@ -41,7 +41,7 @@ def claim_cards(attempt: Attempt, leader: Attempt) -> Optional[Claimed]:
         direct.reserve(own.spec, may_queue=False)
         return direct.take_reserved()
     except OffsiteError as error:
-        leader.note("{}: waiting for GPUs, which the scheduler counts as free. {}".format(_node(), error.evidence))
+        leader.note(f"{_node()}: waiting for GPUs, which the scheduler counts as free. {error.evidence}")
     claimed = direct.allocate(own)
     return claimed if isinstance(claimed, Claimed) else None
 

@@ -34,7 +34,7 @@ class Bucket:
         self._rest = rest
         bucket, _, folder = self.url[len("gs://") :].partition("/")
         self._prefix = folder + "/" if folder else ""
-        self._objects = "{}b/{}/o".format(api, bucket)
+        self._objects = f"{api}b/{bucket}/o"
         self._uploads = self._objects.replace("/storage/v1/", "/upload/storage/v1/", 1)
 
     def settings(self) -> Json:
@@ -87,7 +87,7 @@ class Bucket:
 
     def download(self, name: str, path: str, blob: Blob) -> None:
         """`path` appears only once its content is known to be right."""
-        partial = "{}.{}.part".format(path, os.getpid())
+        partial = f"{path}.{os.getpid()}.part"
 
         def save(response: Any) -> Tuple[str, str]:
             """What was expected, and what came."""
@@ -102,7 +102,7 @@ class Bucket:
             md5 = blob.md5 or (sent and sent.group(1))
             if md5:
                 return md5, _text(digest)
-            return "{} bytes".format(blob.size), "{} bytes".format(os.path.getsize(partial))
+            return f"{blob.size} bytes", f"{os.path.getsize(partial)} bytes"
 
         os.makedirs(os.path.dirname(path), exist_ok=True)
         try:
@@ -134,13 +134,13 @@ class Bucket:
             data = read(offset)
             if data is None:
                 return None
-            span = "bytes {}-{}/{}".format(offset, offset + len(data) - 1, size)
+            span = f"bytes {offset}-{offset + len(data) - 1}/{size}"
             kept, stored = self._rest.send("PUT", session, data, {"Content-Range": span}, _progress)
             if stored:
                 digest.update(data)
                 return self._checked(name, stored, digest)
             if kept <= offset:
-                raise self._damaged(name, "progress past byte {}".format(offset), "none")
+                raise self._damaged(name, f"progress past byte {offset}", "none")
             digest.update(data[: kept - offset])  # Google may keep only part of a chunk
             offset = kept
 
@@ -153,8 +153,8 @@ class Bucket:
         return _blob(stored)
 
     def _damaged(self, name: str, expected: str, found: str) -> OffsiteError:
-        fact = "{}/{} was damaged or changed on the way.".format(self.url, name)
-        return OffsiteError(fact, "expected {}, found {}".format(expected, found), "Try again.", "checksum")
+        fact = f"{self.url}/{name} was damaged or changed on the way."
+        return OffsiteError(fact, f"expected {expected}, found {found}", "Try again.", "checksum")
 
 
 def in_streams(transfer: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:

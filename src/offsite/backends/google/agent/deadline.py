@@ -15,7 +15,7 @@ def metadata(path: str, value: Optional[bytes] = None) -> str:
     import urllib.request
 
     host = os.environ.get("GCE_METADATA_HOST") or "metadata.google.internal"
-    url = "http://{}/computeMetadata/v1/{}".format(host, path)
+    url = f"http://{host}/computeMetadata/v1/{path}"
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     request = urllib.request.Request(url, value, {"Metadata-Flavor": "Google"}, method="PUT" if value else "GET")
     with direct.open(request, timeout=5) as response:
@@ -43,7 +43,7 @@ def main() -> None:
             headers = {"Authorization": "Bearer " + token(), "Content-Type": "application/json"}
             urllib.request.urlopen(urllib.request.Request(plan["url"], b"", headers, method=plan["method"]), timeout=60)
         except Exception as error:  # whatever went wrong, giving up would leave the node billing
-            syslog.syslog(syslog.LOG_ERR, "offsite could not end this node at its lifetime: {!r}".format(error))
+            syslog.syslog(syslog.LOG_ERR, f"offsite could not end this node at its lifetime: {error!r}")
         time.sleep(10)
 
 

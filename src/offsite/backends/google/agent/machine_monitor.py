@@ -237,7 +237,7 @@ class _MachineMonitor:
         files.touch(self.desk.closed)
         time.sleep(pause)
         while not self.shutdown.is_signalled:
-            with agent_log.logged("asking Google to {} the machine".format(ending)):
+            with agent_log.logged(f"asking Google to {ending} the machine"):
                 self.rest.call(method, url)
             time.sleep(RETRY_SECONDS)
 

@@ -25,7 +25,7 @@ def stop_upgrades() -> None:
 def is_busy() -> bool:
     with contextlib.suppress(OSError), open("/proc/locks", encoding="ascii") as locks:
         lock = os.stat(PACKAGE_LOCK)
-        if " {:02x}:{:02x}:{} ".format(os.major(lock.st_dev), os.minor(lock.st_dev), lock.st_ino) in locks.read():
+        if f" {os.major(lock.st_dev):02x}:{os.minor(lock.st_dev):02x}:{lock.st_ino} " in locks.read():
             return True
     # An upgrade lets go of the lock between its steps.
     states = run_tool(["systemctl", "is-active", *(name + ".service" for name in UPGRADES)], 30)
@@ -74,7 +74,7 @@ def _apt(*words: str) -> Reply:
     apt = ["env", "DEBIAN_FRONTEND=noninteractive", "LC_ALL=C", "apt-get", "-q", "-y"]
     give_up = time.monotonic() + LOCK_SECONDS
     while True:
-        reply = _as_root(*apt, "-o", "DPkg::Lock::Timeout={}".format(LOCK_SECONDS), *words)
+        reply = _as_root(*apt, "-o", f"DPkg::Lock::Timeout={LOCK_SECONDS}", *words)
         if not reply.status or "Could not get lock" not in reply.words or time.monotonic() > give_up:
             return reply
         time.sleep(2)

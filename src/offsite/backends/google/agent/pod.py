@@ -14,7 +14,7 @@ SILENCE_SECONDS = 600.0
 
 
 def reports_folder(machine_id: str) -> str:
-    return ".offsite/machines/{}/".format(machine_id)
+    return f".offsite/machines/{machine_id}/"
 
 
 class Pod:

@@ -25,9 +25,9 @@ def waiting_for(gpu_count: int) -> Optional[str]:
     try:
         found = len(nvidia.read_gpus(30, 0)) if gpu_count else 0
     except OffsiteError as error:
-        return "the GPU driver: {} {}".format(error.fact, error.evidence)
+        return f"the GPU driver: {error.fact} {error.evidence}"
     if found < gpu_count:
-        return "the GPU driver: nvidia-smi shows {} of {} GPUs".format(found, gpu_count)
+        return f"the GPU driver: nvidia-smi shows {found} of {gpu_count} GPUs"
     return None
 
 
@@ -40,10 +40,10 @@ def check_rights(orders: Json) -> None:
     except OffsiteError as error:
         evidence = "" if isinstance(error, ApiError) and error.status == 404 and not needed else error.evidence
     except OSError as error:
-        evidence = "it gets no token from the metadata server: {}".format(error)
+        evidence = f"it gets no token from the metadata server: {error}"
     if evidence:
         hint = "Give its service account {}, keep cloud-platform among its `scopes`, or set another `service_account`."
-        fact = "{} would not be able to delete itself, so nothing was started.".format(name)
+        fact = f"{name} would not be able to delete itself, so nothing was started."
         raise OffsiteError(fact, evidence, hint.format(orders["requests"]["role"]), "cannot_self_delete")
     bucket, trial = bucket_of(orders, rest), ".offsite/machines/{}.{}".format(orders["machine"]["id"], orders["worker"])
     try:
@@ -67,7 +67,7 @@ def check_tpu_is_free() -> None:
         with contextlib.suppress(OSError):
             holder = os.readlink(link) in devices and processes.look_up(int(link.split("/")[2]))
             if holder:
-                evidence = "process {} ({}) holds {}".format(holder.pid, holder.name, os.readlink(link))
+                evidence = f"process {holder.pid} ({holder.name}) holds {os.readlink(link)}"
                 raise BusyError("The TPU is in use.", evidence, "End that process first.", "tpu_busy")
     with contextlib.suppress(OSError):
         if devices and os.lstat(TPU_LOCK).st_uid == os.getuid():

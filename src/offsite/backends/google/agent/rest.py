@@ -28,7 +28,7 @@ class ApiError(OffsiteError):
     """Google answered, and the answer was no. `reason` is its own word for why."""
 
     def __init__(self, status: int, reason: str, message: str) -> None:
-        evidence = "{} {}: {}".format(status, reason, message)
+        evidence = f"{status} {reason}: {message}"
         if status == 401:
             super().__init__(
                 "Google Cloud did not accept the login.", evidence, "Run `gcloud auth login`.", "logged_out"

@@ -62,7 +62,7 @@ class Nodes:
         assert order.tpu
         target, terms = order.target, order.terms
         ending = self._requests(zone, order.name, target.queued)[terms.at_deadline]
-        script = resources.files("offsite.agent.cloud").joinpath("deadline.py").read_text(encoding="utf-8")
+        script = resources.files("offsite.backends.google.agent").joinpath("deadline.py").read_text(encoding="utf-8")
         metadata = order.metadata(key_line)
         metadata["startup-script"] = "#!/usr/bin/env python3\n" + script
         metadata[deadline.ATTRIBUTE] = _deadline_plan(terms.lifetime, *ending)

@@ -39,7 +39,7 @@ def number_of(job_id: str) -> str:
 def parse_records(text: str, heading: str) -> Dict[str, Attributes]:
     """Long values are wrapped with a newline and a tab, which Slurm's imitation uses to indent instead."""
     records = {}
-    for record in re.split(r"(?m)^{}[ \t]*".format(heading), text)[1:]:
+    for record in re.split(rf"(?m)^{heading}[ \t]*", text)[1:]:
         name, _, body = record.partition("\n")
         body = body if body.startswith("\t") else body.replace("\n\t", "")
         records[name.strip()] = dict(re.findall(r"(?m)^[ \t]+([\w.]+) = (.*)$", body))
@@ -129,7 +129,7 @@ def _explain_wait(state: str, values: Attributes) -> Tuple[str, str]:
         code, words = "quota", "Waiting because your jobs or your group's have reached a usage limit"
     else:
         code, words = "pending", "Waiting in the queue" if state == "Q" else "PBS lists the job in state " + state
-    return code, words + (" ({}).".format(comment) if comment else ".")
+    return code, words + (f" ({comment})." if comment else ".")
 
 
 def _node(name: str, values: Attributes) -> Node:

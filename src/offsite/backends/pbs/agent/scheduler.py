@@ -110,7 +110,7 @@ class Pbs(BatchScheduler):
     def element(self, job_id: str, index: Optional[int]) -> str:
         if index is None:
             return job_id
-        return job_id.replace("[]", "[{}]".format(index)) if "[]" in job_id else "{}_{}".format(job_id, index)
+        return job_id.replace("[]", f"[{index}]") if "[]" in job_id else f"{job_id}_{index}"
 
     def list_jobs(self, ids: Sequence[str], history: bool) -> List[Listed]:
         jobs: List[Listed] = []

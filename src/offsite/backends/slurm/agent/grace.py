@@ -54,7 +54,7 @@ def grace_seconds(job_id: str, timeout: float, was_signalled: bool = False) -> O
         job = run_tool(["scontrol", "show", "job", job_id], timeout, dict(os.environ, SLURM_TIME_FORMAT="%s")).stdout
     except OffsiteError:
         job = ""
-    began, ends = (re.search(r"\b{}=(\d+)(?!\S)".format(name), job) for name in ("PreemptTime", "EndTime"))
+    began, ends = (re.search(rf"\b{name}=(\d+)(?!\S)", job) for name in ("PreemptTime", "EndTime"))
     if began and ends:
         return float(ends.group(1)) - float(began.group(1))
     # Without an answer, the signal is the best evidence there is.

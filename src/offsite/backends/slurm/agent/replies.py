@@ -79,7 +79,7 @@ def parse_accounting(text: str) -> List[Listed]:
 
 def explain_wait(reason: str) -> Tuple[str, str]:
     code, words = next((row[1:] for row in _REASONS if re.match(row[0], reason)), ("pending", "Waiting in the queue"))
-    return code, words + ("." if reason == "None" else " ({}).".format(reason))
+    return code, words + ("." if reason == "None" else f" ({reason}).")
 
 
 def cause_in_log(text: str) -> Optional[str]:

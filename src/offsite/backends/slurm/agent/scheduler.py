@@ -77,11 +77,11 @@ class Slurm(BatchScheduler):
         return next((job.id.partition("_")[0] for job in jobs), None)
 
     def element(self, job_id: str, index: Optional[int]) -> str:
-        return job_id if index is None else "{}_{}".format(job_id, index)
+        return job_id if index is None else f"{job_id}_{index}"
 
     def list_jobs(self, ids: Sequence[str], history: bool) -> List[Listed]:
         # By user: asked for a forgotten id, squeue fails as it does when the controller is down.
-        everything = ["--user={}".format(os.getuid()), "--states=all", "--all", "--array"]
+        everything = [f"--user={os.getuid()}", "--states=all", "--all", "--array"]
         text = self.answer(*self._call("squeue"), "--noheader", *everything, "--format=" + replies.QUEUE_FORMAT)
         jobs = replies.parse_queue(text)
         forgotten = set(ids) - {job.id for job in jobs}
@@ -124,14 +124,14 @@ class Slurm(BatchScheduler):
         if "_" in job_id:
             # srun takes only an element's own number.
             job_id = self.answer(*self._call("squeue"), "--noheader", "--jobs=" + job_id, "--format=%A").strip()
-        site = ["{}={}".format(k, v) for k, v in self.commands.env.items() if re.match(r"SLURM_(CONF|CLUSTERS)", k)]
+        site = [f"{k}={v}" for k, v in self.commands.env.items() if re.match(r"SLURM_(CONF|CLUSTERS)", k)]
         step = [*one_task_on(host, spec, srun), *self._call("srun")[1:], "--jobid=" + job_id]
         return ["env", "-u", STEERING, *site, *step, "--pty" if terminal else "--unbuffered", *words]
 
     def _call(self, tool: str) -> List[str]:
         named = self.cluster and self.names_cluster and not self.target["cluster_command"]
         cluster = self.cluster if named else self.commands.env.get(STEERING) if tool == "sacct" else None
-        return [tool, "--clusters={}".format(cluster)] if cluster else [tool]
+        return [tool, f"--clusters={cluster}"] if cluster else [tool]
 
 
 SCHEDULER = Slurm

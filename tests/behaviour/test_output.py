@@ -49,5 +49,5 @@ def test_the_first_target_that_can_start_is_taken_whatever_its_kind(client, host
 )
 def test_the_launcher_wraps_the_trainer_of_a_shell_string(command, expected):
     job = {"resume_args": None, "checkpoint": None, "launcher": "torchrun", "nodes": 1}
-    spec = {"gpus": None, "script": None, "script_text": None, "job": job, "command": command, "words": {}}
+    spec = {"gpus": None, "script": None, "calls_srun": False, "job": job, "command": command, "words": {}}
     assert words_for(spec, {"checkpoint": "", "attempt": "1", "gpus": "2"})[-1].strip() == expected

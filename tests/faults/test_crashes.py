@@ -38,7 +38,7 @@ FAULTS = {
     "keeper-before-its-claim": ("shared/records/run_folder", failing("Attempt.claim_start", "'keeper' in args[1]")),
     "keeper-after-its-claim": ("agent/attempt/keeper", failing("_supervised")),
     "keeper-on-import": ("agent/attempt/keeper", "import sys\nassert len(sys.argv) < 2, 'planted'"),
-    "supervisor": ("agent/attempt/supervisor", failing("_Watch._decide", "args[0].running")),
+    "supervisor": ("agent/attempt/supervisor", failing("Supervisor._decide", "args[0].running")),
     "supervisor-before-its-loop": ("agent/attempt/supervisor", failing("supervise")),
     "runner": ("agent/attempt/runner", failing("_lay_out")),
 }
@@ -91,7 +91,9 @@ def test_a_crash_in_recording_the_end_does_not_hide_the_hosts_runs(client, host)
 
 
 def test_a_fatal_signal_in_the_supervisor_leaves_its_stack(client, host):
-    alter_agent(client, "agent/attempt/supervisor", "_Watch._decide = lambda _: os.kill(os.getpid(), signal.SIGSEGV)")
+    alter_agent(
+        client, "agent/attempt/supervisor", "Supervisor._decide = lambda _: os.kill(os.getpid(), signal.SIGSEGV)"
+    )
     client.run("run", "--on", "gpu-1", "--name", "r", *held()).check(125)
 
     log = host.path("~/.offsite/agent.log")

@@ -36,7 +36,7 @@ def test_a_host_without_hard_links_runs_builds_archives_and_resumes(lab, client,
 def test_without_hard_links_one_writer_wins_and_a_dead_one_is_outlasted(tmp_path):
     program = f"""{NO_LINKS}
 import json, multiprocessing
-from offsite.agent import files
+from offsite.shared import files
 
 def claim(writer):
     won = [name for name in range(200) if files.create_json(f"{tmp_path}/{{name}}", dict(writer=writer))]

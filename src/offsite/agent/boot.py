@@ -9,7 +9,8 @@ import json
 import os
 import struct
 import sys
-from typing import Any, Dict, List, Tuple
+from importlib.machinery import ModuleSpec
+from typing import Any, Dict, List, Optional, Tuple, cast
 
 
 def read_frame() -> Tuple[Dict[str, Any], bytes]:
@@ -20,8 +21,8 @@ def read_frame() -> Tuple[Dict[str, Any], bytes]:
     return json.loads(sys.stdin.buffer.read(text_length).decode()), sys.stdin.buffer.read(blob_length)
 
 
-def say(hello: Dict[str, Any], word: str) -> None:
-    os.write(1, "\n{} {}\n".format(hello["marker"], word).encode())
+def tell_client(hello: Dict[str, Any], word: str) -> None:
+    os.write(1, f"\n{hello['marker']} {word}\n".encode())
 
 
 def find_root(path: str) -> str:
@@ -75,16 +76,13 @@ class FromMemory:
     """Lets a dry run change nothing, and lets `ps` and `rm` work on a full disk."""
 
     def __init__(self, folder: str, sources: Dict[str, str]) -> None:
-        from importlib.machinery import ModuleSpec
-
-        self.make_spec: Any = ModuleSpec
         self.folder = folder
         self.sources = sources
 
-    def find_spec(self, name: str, *_: Any) -> Any:
+    def find_spec(self, name: str, *_: Any) -> Optional[ModuleSpec]:
         for path in (name.replace(".", "/") + ending for ending in (".py", "/__init__.py")):
             if path in self.sources:
-                return self.make_spec(name, self, origin=path, is_package=path.endswith("__init__.py"))
+                return ModuleSpec(name, cast(Any, self), origin=path, is_package=path.endswith("__init__.py"))
         return None
 
     def create_module(self, _: Any) -> None:
@@ -106,7 +104,7 @@ def main() -> None:
     if not os.path.isdir(folder):
         import zlib
 
-        say(hello, "send")
+        tell_client(hello, "send")
         # Requests do not wait for the greeting, so some may come before the agent does.
         while not early or "agent" not in early[-1][0]:
             early.append(read_frame())
@@ -122,7 +120,7 @@ def main() -> None:
     else:
         sys.meta_path.insert(0, FromMemory(folder, sources))
     server = importlib.import_module("offsite.agent.requests.server")
-    say(hello, "ready")
+    tell_client(hello, "ready")
     server.main(sys.stdin.buffer, early, hello)
 
 

@@ -2,17 +2,17 @@
 
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["Literal", "NotRequired", "TypedDict"]
+__all__ = ["Literal", "NotRequired", "TypedDict", "Unpack"]
 
 if TYPE_CHECKING:
-    from typing import Literal, NotRequired, TypedDict
+    from typing import Literal, NotRequired, TypedDict, Unpack
 else:
 
     class _Subscriptable:
         def __getitem__(self, _):
             return Any
 
-    Literal = NotRequired = _Subscriptable()
+    Literal = NotRequired = Unpack = _Subscriptable()
 
     class TypedDict:
         def __init_subclass__(cls, total=True):

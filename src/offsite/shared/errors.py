@@ -36,19 +36,16 @@ class UnreachableError(OffsiteError):
     """A host or a tool gave no answer, so nothing is known about the outcome."""
 
 
+_KINDS = (UsageError, BusyError, UnreachableError, OffsiteError)
+
+
 def encode_error(error: OffsiteError) -> Dict[str, str]:
-    kind = next((c for c in (UsageError, BusyError, UnreachableError) if isinstance(error, c)), OffsiteError)
-    return {
-        "type": kind.__name__,
-        "fact": error.fact,
-        "evidence": error.evidence,
-        "hint": error.hint,
-        "code": error.code,
-    }
+    kind = next(kind.__name__ for kind in _KINDS if isinstance(error, kind))
+    return {"type": kind, "fact": error.fact, "evidence": error.evidence, "hint": error.hint, "code": error.code}
 
 
 def decode_error(data: Dict[str, str]) -> OffsiteError:
-    kind = next((c for c in (UsageError, BusyError, UnreachableError) if c.__name__ == data.get("type")), OffsiteError)
+    kind = next((kind for kind in _KINDS if kind.__name__ == data.get("type")), OffsiteError)
     return kind(*(str(data.get(field, "")) for field in ("fact", "evidence", "hint", "code")))
 
 
@@ -59,13 +56,12 @@ def as_error(error: BaseException) -> OffsiteError:
     from . import agent_log
 
     agent_log.record(error)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        hint = "Free some space (`offsite clean`, `offsite rm RUN`), or set `scratch` to a larger disk."
+        return OffsiteError("The disk or the quota is full.", str(error), hint, "disk_full")
     if isinstance(error, OSError):
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            hint = "Free some space (`offsite clean`, `offsite rm RUN`), or set `scratch` to a larger disk."
-            return OffsiteError("The disk or the quota is full.", str(error), hint, "disk_full")
-        return OffsiteError(
-            "The system refused an operation.", str(error), "Check the path and your rights.", "os_error"
-        )
+        hint = "Check the path and your rights."
+        return OffsiteError("The system refused an operation.", str(error), hint, "os_error")
     return internal_error("".join(agent_log.traceback_of(error)[-2:]), agent_log.current())
 
 

@@ -8,8 +8,6 @@ import sys
 import time
 from typing import Any, List, Optional
 
-from .wire import Json
-
 DEAD_LOCK_SECONDS = 30.0
 _NO_HARD_LINKS = (errno.EPERM, errno.EACCES, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EMLINK, errno.EXDEV)
 
@@ -48,11 +46,11 @@ def replace_bytes(path: str, data: bytes, sync: bool = True) -> None:
         sync_folder(os.path.dirname(path))
 
 
-def replace_json(path: str, value: Any, sync: bool = True) -> None:
+def replace_json(path: str, value: object, sync: bool = True) -> None:
     replace_bytes(path, json_bytes(value), sync)
 
 
-def create_json(path: str, value: Any) -> bool:
+def create_json(path: str, value: object) -> bool:
     """True for exactly one of any number of callers, on any number of hosts."""
     draft = f"{path}.{unique_word()}.tmp"
     try:
@@ -96,12 +94,12 @@ def _rename_if_absent(draft: str, path: str) -> bool:
             os.rmdir(lock)
 
 
-def json_bytes(value: Any) -> bytes:
+def json_bytes(value: object) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode("ascii") + b"\n"
 
 
-def read_json(path: str) -> Optional[Json]:
-    """None if there is no such file. Raises ValueError if it is damaged."""
+def read_json(path: str) -> Optional[Any]:
+    """None if there is no such file. Raises ValueError if it is damaged. The caller declares the record's type."""
     try:
         with open(path, "rb", buffering=0) as file:
             value = json.loads(file.read().decode("utf-8"))
@@ -112,7 +110,7 @@ def read_json(path: str) -> Optional[Json]:
     return value
 
 
-def read_cache(path: str) -> Optional[Json]:
+def read_cache(path: str) -> Optional[Any]:
     """For files that can be done without: a damaged one counts as absent."""
     try:
         return read_json(path)

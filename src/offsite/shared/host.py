@@ -53,7 +53,7 @@ def machine() -> str:
     """Stays the same across reboots, and tells apart hosts that share a home folder."""
     if sys.platform == "darwin":
         return "mac"  # its name changes with its network
-    return "{} {}".format(hostname(), read_line("/etc/machine-id")[:12]).strip()
+    return f"{hostname()} {read_line('/etc/machine-id')[:12]}".strip()
 
 
 @functools.lru_cache(maxsize=None)
@@ -64,10 +64,7 @@ def boot() -> str:
 @functools.lru_cache(maxsize=None)
 def pid_space() -> str:
     """Tells apart containers, which share their machine's boot."""
-    try:
-        return os.readlink("/proc/self/ns/pid")
-    except OSError:
-        return ""
+    return read_link("/proc/self/ns/pid")
 
 
 def user_name(uid: int) -> str:
@@ -77,6 +74,13 @@ def user_name(uid: int) -> str:
         return pwd.getpwuid(uid).pw_name
     except KeyError:
         return str(uid)
+
+
+def read_link(path: str) -> str:
+    try:
+        return os.readlink(path)
+    except OSError:
+        return ""
 
 
 def read_line(path: str) -> str:

@@ -42,18 +42,18 @@ def read_address(setting: str, variables: Mapping[str, str]) -> Tuple[str, Split
     raise UsageError("`notify` is not the address of a webhook.", "", hint, "bad_webhook")
 
 
-def announce(url: str, view: RunStatus, variables: Mapping[str, str]) -> None:
+def announce(url: str, status: RunStatus, variables: Mapping[str, str]) -> None:
     """Returns or raises within PATIENCE_SECONDS, even if a name server or the webhook stalls."""
     shape, address = read_address(url, variables)
-    body, headers = compose(shape, view)
+    body, headers = compose(shape, status)
     outcomes: List[Optional[str]] = []
 
     def send() -> None:
         for number in range(TRIES):
             time.sleep(number / 2)
-            problem, may_pass = _post(address, body, headers)
+            problem, is_transient = _post(address, body, headers)
             outcomes.append(problem)
-            if not may_pass:
+            if not is_transient:
                 return
 
     sender = threading.Thread(target=send, daemon=True)
@@ -65,20 +65,20 @@ def announce(url: str, view: RunStatus, variables: Mapping[str, str]) -> None:
         raise OffsiteError(fact, "", "Check `notify`, and that this host can reach it.", "webhook_failed")
 
 
-def compose(shape: str, view: RunStatus) -> Tuple[bytes, Dict[str, str]]:
-    text = "{project}/{name} {state} on {host}".format(**view).replace(" timed_out ", " timed out ")
-    if view["started_at"] and view["ended_at"]:
-        minutes, seconds = divmod(max(0, round(view["ended_at"] - view["started_at"])), 60)
+def compose(shape: str, status: RunStatus) -> Tuple[bytes, Dict[str, str]]:
+    text = "{project}/{name} {state} on {host}".format(**status).replace(" timed_out ", " timed out ")
+    if status["started_at"] and status["ended_at"]:
+        minutes, seconds = divmod(max(0, round(status["ended_at"] - status["started_at"])), 60)
         text += f" after {minutes // 60}:{minutes % 60:02}:{seconds:02}"
     # What follows the first sentence can quote the job's or a tool's output, which is not for a chat room.
-    text = " ".join([text + ".", re.split(r"(?<=\.) |\n", view["message"] or "")[0]]).strip()[:1000]
+    text = " ".join([text + ".", re.split(r"(?<=\.) |\n", status["message"] or "")[0]]).strip()[:1000]
     if shape == "ntfy":
-        tag = "white_check_mark" if view["state"] == "succeeded" else "warning"
+        tag = "white_check_mark" if status["state"] == "succeeded" else "warning"
         return text.encode("utf-8", "replace"), {"Content-Type": "text/plain", "Title": "offsite", "Tags": tag}
     shapes = {
         "slack": {"text": text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")},
         "discord": {"content": text, "allowed_mentions": {"parse": []}},
-        "json": {"text": text, "run": {field: view[field] for field in SENT_FIELDS}},
+        "json": {"text": text, "run": {key: value for key, value in status.items() if key in SENT_FIELDS}},
     }
     return json.dumps(shapes[shape]).encode(), {"Content-Type": "application/json"}
 
@@ -88,7 +88,7 @@ def _post(address: SplitResult, body: bytes, headers: Dict[str, str]) -> Tuple[O
     from http.client import HTTPException
     from urllib import request
 
-    headers = dict(headers, **{"User-Agent": "offsite"})  # Discord refuses urllib's own
+    headers = {**headers, "User-Agent": "offsite"}  # Discord refuses urllib's own
     login, _, host = address.netloc.rpartition("@")
     if login:
         headers["Authorization"] = "Basic " + base64.b64encode(unquote(login).encode()).decode()

@@ -85,7 +85,7 @@ def descendants(known: Mapping[int, Process], ancestor: int) -> List[int]:
 
 def marked(marker: Mapping[str, str]) -> List[int]:
     """This user's processes that were started with the variable."""
-    (wanted,) = ("{}={}".format(*item) for item in marker.items())
+    (wanted,) = (f"{name}={value}" for name, value in marker.items())
     if not HAS_PROC:
         from .tools import run_tool
 
@@ -106,10 +106,10 @@ def family(marker: Mapping[str, str], own_descendants: bool) -> List[int]:
     found.update(descendants(known, os.getpid()) if own_descendants else [])
 
     def depth(pid: int) -> int:
-        line = [pid]
-        while line[-1] in known and known[line[-1]].parent not in line:
-            line.append(known[line[-1]].parent)
-        return len(line)
+        chain = [pid]
+        while chain[-1] in known and known[chain[-1]].parent not in chain:
+            chain.append(known[chain[-1]].parent)
+        return len(chain)
 
     return sorted(found - {os.getpid()}, key=depth)
 
@@ -119,16 +119,15 @@ def through_shells(known: Mapping[int, Process], tops: Iterable[Process]) -> Lis
     pids = []
     for process in tops:
         pids.append(process.pid)
-        if process.name in SHELLS or _runs_shell(process.pid):
+        # A script is listed under its own name.
+        if process.name in SHELLS or os.path.basename(host.read_link(f"/proc/{process.pid}/exe")) in SHELLS:
             pids.extend(through_shells(known, children(known, process.pid)))
     return pids
 
 
 def is_filter(process: Process) -> bool:
     """As in `train | tee log`. It ends with its input, and killing it first would break the trainer's last print."""
-    with contextlib.suppress(OSError):
-        return process.name in FILTERS and os.readlink(f"/proc/{process.pid}/fd/0").startswith("pipe:")
-    return False
+    return process.name in FILTERS and host.read_link(f"/proc/{process.pid}/fd/0").startswith("pipe:")
 
 
 def catchers(known: Mapping[int, Process], tops: Iterable[Process], number: int) -> List[int]:
@@ -184,14 +183,6 @@ def _prctl(option: int, value: int) -> None:
         import ctypes
 
         ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
-
-
-def _runs_shell(pid: int) -> bool:
-    """A script is listed under its own name."""
-    try:
-        return os.path.basename(os.readlink(f"/proc/{pid}/exe")) in SHELLS
-    except OSError:
-        return False
 
 
 def _catches(pid: int, number: int) -> bool:

@@ -336,6 +336,22 @@ class Progress(TypedDict, total=False):
     wandb_run_name: str
 
 
+class JobStart(TypedDict):
+    """What rank 0 decides once every rank is ready: where the job's processes find each other, and how they resume."""
+
+    address: str
+    port: int
+    checkpoint: Optional[str]
+
+
+class Given(TypedDict):
+    """given.json: what the command was started with, for `exec` and `shell`. No secret is among these."""
+
+    values: Dict[str, str]  # of the placeholders
+    meeting: JobStart
+    adjusted: Dict[str, Optional[str]]  # the variables that differ from the keeper's own
+
+
 class End(TypedDict):
     """end.json, and before it outcome.json or a request to stop. records/endings.py has the reasons."""
 
@@ -359,7 +375,8 @@ class Moved(TypedDict):
 class RunStatus(TypedDict):
     """What is true of a run now. The keys without an underscore are those of --json.
 
-    Of a run whose records cannot be read, `_unreadable` is set and whatever is unknown is None.
+    Of a run whose records cannot be read, `_unreadable` is set, the other keys with an underscore are absent, and
+    whatever is unknown is None.
     """
 
     id: str

@@ -5,18 +5,17 @@ import json
 import struct
 import sys
 import threading
-from typing import IO, Any, Dict, Generic, Tuple, TypeVar
+from typing import IO, Any, Dict, Generic, Mapping, Tuple, TypeVar
 
 from .errors import OffsiteError
 
 Json = Any
-Frame = Tuple[Json, bytes]
+Frame = Tuple[Any, bytes]  # whoever reads a message knows its type
 
 HEADER = struct.Struct("!II")
 MAX_PART = 32 * 2**20
 BULK = 2**18
 F_SETPIPE_SZ = 1031
-
 
 Reply = TypeVar("Reply", covariant=True)
 Item = TypeVar("Item", covariant=True)
@@ -30,7 +29,7 @@ class Request(Generic[Reply, Item]):
         self.arguments = arguments
 
 
-def encode_frame(message: Json, blob_length: int = 0) -> bytes:
+def encode_frame(message: Mapping[str, object], blob_length: int = 0) -> bytes:
     """All of a frame that precedes its blob."""
     text = json.dumps(message, separators=(",", ":")).encode("ascii")
     if max(len(text), blob_length) > MAX_PART:
@@ -62,7 +61,7 @@ class FrameWriter:
         self._sink = sink
         self._lock = threading.Lock()
 
-    def write(self, message: Json, blob: bytes = b"") -> None:
+    def write(self, message: Mapping[str, object], blob: bytes = b"") -> None:
         head = encode_frame(message, len(blob))
         with self._lock:
             _widen(self._sink, len(blob))

@@ -14,17 +14,15 @@ from offsite.shared.commands.torchrun import shell_under_torchrun, words_under_t
 from offsite.shared.errors import OffsiteError
 from offsite.shared.records.run_folder import Attempt, read_secrets
 from offsite.shared.records.work_folder import git_variables
-from offsite.shared.schema import Spec
-from offsite.shared.wire import Json
+from offsite.shared.schema import JobStart, Spec
 
-MASK = launchers.MASK
 RESUME_ARGS = "{{resume_args}}"
 # After SIGTERM, torchrun kills its workers in 30 s unless this says otherwise.
 SHUTDOWN_TIMEOUT = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 
 
-def values_for(spec: Spec, number: int, gpu_count: int, checkpoint: Optional[str]) -> Dict[str, str]:
-    values = dict(names_for(spec, number), gpus=str(gpu_count), checkpoint=checkpoint or "")
+def values_for(spec: Spec, number: int, gpu_count: int) -> Dict[str, str]:
+    values = {**names_for(spec, number), "gpus": str(gpu_count), "checkpoint": ""}
     if config_path(spec):
         values["config"] = config_path(spec)
     return values
@@ -36,8 +34,8 @@ def config_path(spec: Spec) -> str:
     return os.path.join(spec["work"], spec["config"]) if spec["config"] else ""
 
 
-def variables_for(attempt: Attempt, values: Dict[str, str], meeting: Optional[Json] = None) -> Dict[str, str]:
-    """offsite's variables, then the user's. `meeting` is rank 0's `address` and `port`, once they are known."""
+def variables_for(attempt: Attempt, values: Dict[str, str], start: Optional[JobStart] = None) -> Dict[str, str]:
+    """offsite's variables, then the user's. `start` is None until every rank is ready."""
     spec, job = attempt.spec, attempt.spec["job"]
     variables = dict(
         marker_of(spec, attempt.number),
@@ -50,35 +48,35 @@ def variables_for(attempt: Attempt, values: Dict[str, str], meeting: Optional[Js
         PYTHONUNBUFFERED="1",
         **git_variables(spec),
     )
-    if meeting:
-        variables.update(_meeting_variables(attempt, int(values["gpus"]), meeting))
+    if start:
+        variables.update(_distributed_variables(attempt, int(values["gpus"]), start))
     if grace_of(job) > DEFAULT_GRACE and SHUTDOWN_TIMEOUT not in os.environ:
         variables[SHUTDOWN_TIMEOUT] = str(math.ceil(grace_of(job)))
-    if spec["script"] or re.search(r"_SUBMIT_DIR|_O_WORKDIR|_SUBCWD", str([spec["command"], spec.get("excerpts")])):
+    if spec["script"] or re.search(r"_SUBMIT_DIR|_O_WORKDIR|_SUBCWD", str([spec["command"], spec["excerpts"]])):
         from . import batch_variables
 
         variables.update(batch_variables.variables(attempt, int(values["gpus"])))
-        # Only the first call, before the ranks have met, so that it is said once.
-        unset = [] if meeting else unset_in_script(spec, {**os.environ, **variables, **job["env"]})
+        # Only the first call, before the ranks are ready, so that it is said once.
+        unset = [] if start else unset_in_script(spec, {**os.environ, **variables, **job["env"]})
         if unset:
-            attempt.note("The script reads {}, which this target does not set.".format(", ".join(unset)))
-    own = dict({name: fill_text(value, values) for name, value in job["env"].items()}, **read_secrets(attempt))
+            attempt.note(f"The script reads {', '.join(unset)}, which this target does not set.")
+    own = {**{name: fill_text(value, values) for name, value in job["env"].items()}, **read_secrets(attempt)}
     if spec["gpus"] is not None:
-        own.pop(MASK, None)  # it would point at GPUs that others have claimed
+        own.pop(launchers.MASK, None)  # it would point at GPUs that others have claimed
     resumable = job["checkpoint"] or job["resume_args"] or spec["last_attempt"] > spec["first_attempt"]
-    if resumable and meeting and attempt.number > 1 and spec["rank"] == 0:
+    if resumable and start and attempt.number > 1 and spec["rank"] == 0:
         from . import wandb_runs
 
-        variables.update(wandb_runs.variables(attempt, dict(os.environ, **own)))
-    return dict(variables, **own)
+        variables.update(wandb_runs.variables(attempt, {**os.environ, **own}))
+    return {**variables, **own}
 
 
-def _meeting_variables(attempt: Attempt, gpu_count: int, meeting: Json) -> Dict[str, str]:
+def _distributed_variables(attempt: Attempt, gpu_count: int, start: JobStart) -> Dict[str, str]:
     """Where the job's processes find each other. torchrun takes its defaults from PET_*, and ignores MASTER_PORT."""
     spec, nodes = attempt.spec, attempt.spec["job"]["nodes"]
     hosts = attempt.started().get("hosts") or []
     runs_once = starts_own_tasks(spec) and len(hosts) > 1
-    address, port = hosts[0] if runs_once else meeting["address"], str(meeting["port"])
+    address, port = hosts[0] if runs_once else start["address"], str(start["port"])
     variables = {"MASTER_ADDR": address, "MASTER_PORT": port}
     if nodes > 1 and not runs_once:
         variables["NODE_RANK"] = str(spec["rank"])  # Lightning's
@@ -92,7 +90,7 @@ def _meeting_variables(attempt: Attempt, gpu_count: int, meeting: Json) -> Dict[
         PET_NNODES=str(nodes),
         PET_MASTER_ADDR=address,
         PET_MASTER_PORT=port,
-        PET_RDZV_ID="{}-{}".format(spec["id"], attempt.number),
+        PET_RDZV_ID=f"{spec['id']}-{attempt.number}",
         **(ranking if runs_once else {"PET_NODE_RANK": str(spec["rank"])}),
     )
 
@@ -111,23 +109,22 @@ def rescale(attempt: Attempt, gpu_count: int) -> List[str]:
     return notices
 
 
-def words_for(spec: Spec, values: Dict[str, str], meeting: Optional[Json] = None) -> List[str]:
-    words = _filled_command(spec, values, meeting)
-    script_lines = "\n".join((spec.get("excerpts") or {}).values()) if spec["script"] else ""
-    if spec.get("calls_srun") or re.search(r"\b(srun|scontrol)\b", script_lines):
+def words_for(spec: Spec, values: Dict[str, str], start: Optional[JobStart] = None) -> List[str]:
+    words = _filled_command(spec, values, start)
+    script_lines = "\n".join(spec["excerpts"].values()) if spec["script"] else ""
+    if spec["calls_srun"] or re.search(r"\b(srun|scontrol)\b", script_lines):
         from .local_srun import with_srun
 
         return with_srun(spec, words)
     return words
 
 
-def _filled_command(spec: Spec, values: Dict[str, str], meeting: Optional[Json]) -> List[str]:
+def _filled_command(spec: Spec, values: Dict[str, str], start: Optional[JobStart]) -> List[str]:
     job = spec["job"]
     allocated = None if spec["gpus"] is None else int(values["gpus"])
-    command = launchers.fitted(spec["command"], allocated, meeting["port"] if meeting else None)
-    resume_args = job["resume_args"] if values["checkpoint"] or not job["checkpoint"] else None
-    if not job["checkpoint"] and values["attempt"] == "1":
-        resume_args = None
+    command = launchers.fitted(spec["command"], allocated, start["port"] if start else None)
+    resumes = values["checkpoint"] if job["checkpoint"] else values["attempt"] != "1"
+    resume_args = job["resume_args"] if resumes else None
     spread = job["launcher"] == "torchrun" and (int(values["gpus"]) > 1 or job["nodes"] > 1)
     if isinstance(command, str):
         more = resume_args if isinstance(resume_args, str) else " ".join(map(shlex.quote, resume_args or []))
@@ -137,9 +134,8 @@ def _filled_command(spec: Spec, values: Dict[str, str], meeting: Optional[Json])
         return ["bash", "-c", fill_shell(command, values, spec["words"])]
     more_words = shlex.split(resume_args) if isinstance(resume_args, str) else resume_args or []
     lists = dict(spec["words"], resume_args=fill_words(more_words, values, spec["words"]))
-    words = fill_words(
-        command if any(RESUME_ARGS in word for word in command) else [*command, RESUME_ARGS], values, lists
-    )
+    is_placed = any(RESUME_ARGS in word for word in command)
+    words = fill_words(command if is_placed else [*command, RESUME_ARGS], values, lists)
     return words_under_torchrun(words) if spread else words
 
 

@@ -7,7 +7,7 @@ import signal
 import socket
 from typing import List, Optional, Set
 
-from offsite.agent.lifecycle import crashes
+from offsite.agent.lifecycle import crashes, ending
 from offsite.agent.schedulers import scheduler_of, standby
 from offsite.agent.schedulers.base import Allocation
 from offsite.agent.schedulers.direct import Claimed
@@ -19,7 +19,9 @@ from . import keeper
 
 def main(arguments: List[str]) -> int:
     signal.signal(signal.SIGHUP, lambda *_: None)
-    _import_ahead()
+    for module in ("ctypes", "fcntl"):  # every run needs them, and there is time until the launch arrives
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module)
     orders, claims = standby.await_orders()
     if orders is None:
         return 0
@@ -33,7 +35,7 @@ def main(arguments: List[str]) -> int:
         try:
             if keeper.belongs_to(attempt, launch) and not attempt.started():
                 # Trials that claim no GPUs have nothing else to keep them from all starting at once.
-                claims_gpus = (attempt.spec["gpus"] or {}).get("count")
+                claims_gpus = attempt.spec["gpus"] and attempt.spec["gpus"]["count"]
                 limit = attempt.spec["job"]["parallel"] or (len(turns) if claims_gpus else 1)
                 keepers.difference_update(processes.reap())
                 while len(keepers) >= limit:
@@ -44,17 +46,10 @@ def main(arguments: List[str]) -> int:
                 if allocation:
                     keepers.add(_fork_keeper(attempt, allocation))
         except Exception as error:
-            crashes.end_attempt(attempt, error)
+            ending.conclude_after_error(attempt, error)
         if allocation:
             allocation.release()
     return 0
-
-
-def _import_ahead() -> None:
-    """What every run needs between its orders and its command."""
-    for module in ("offsite.shared.tree.snapshots", "offsite.shared.tree.layout", "ctypes", "fcntl"):
-        with contextlib.suppress(ImportError):
-            importlib.import_module(module)
 
 
 def _fork_keeper(attempt: Attempt, allocation: Allocation) -> int:

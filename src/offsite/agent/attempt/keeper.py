@@ -15,9 +15,10 @@ from offsite.shared import agent_log, files, processes
 from offsite.shared.errors import OffsiteError, as_error, internal_error
 from offsite.shared.records.endings import end_by_error, make_end
 from offsite.shared.records.run_folder import Attempt, RunFolder
-from offsite.shared.wire import Json
+from offsite.shared.schema import End, Started
 
-from . import rank_group, supervisor, watchdog
+from . import supervisor, watchdog
+from .rank_group import Rendezvous, await_ranks
 
 SAMPLE_SECONDS = 30.0
 PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
@@ -34,7 +35,7 @@ def main(arguments: List[str]) -> int:
     try:
         allocation = scheduler_of(attempt.spec).allocate(attempt)
     except Exception as error:
-        crashes.end_attempt(attempt, error)
+        ending.conclude_after_error(attempt, error)
         return 1
     return keep(attempt, allocation) if allocation else 0
 
@@ -42,7 +43,7 @@ def main(arguments: List[str]) -> int:
 def belongs_to(attempt: Attempt, launch: str) -> bool:
     """False if the launch was undone, or the run removed."""
     try:
-        return bool(attempt.spec["launch"] == launch)
+        return attempt.spec["launch"] == launch
     except OffsiteError:
         return False
 
@@ -50,38 +51,37 @@ def belongs_to(attempt: Attempt, launch: str) -> bool:
 def keep(attempt: Attempt, allocation: Allocation, on_record: Optional[Callable[[], None]] = None) -> int:
     """Runs the attempt, and those after it unless the scheduler does. Returns a status for the scheduler."""
     try:
-        crashes.hide_secrets(attempt)
+        ending.hide_secrets(attempt)
         return _keep(attempt, allocation, on_record)
     except Exception as error:
-        crashes.end_attempt(attempt, error)
+        ending.conclude_after_error(attempt, error)
         return 1
 
 
 def _keep(attempt: Attempt, allocation: Allocation, on_record: Optional[Callable[[], None]]) -> int:
     scheduler = scheduler_of(attempt.spec)
     processes.adopt_orphans()
-    meeting = rank_group.Rendezvous(attempt.spec, allocation)
+    rendezvous = Rendezvous(attempt.spec, allocation)
     while True:
-        owner = {"keeper": processes.identify(), "hosts": allocation.hosts, "job_id": allocation.job_id}
-        ours = attempt.claim_start(
-            dict(owner, gpu_ids=allocation.gpu_ids, gpu_uuids=allocation.gpu_uuids, **meeting.card)
-        )
+        started: Started = {"keeper": processes.identify(), "hosts": allocation.hosts, "job_id": allocation.job_id}
+        started.update({"gpu_ids": allocation.gpu_ids, "gpu_uuids": allocation.gpu_uuids})
+        ours = attempt.claim_start({**started, "leader": rendezvous.leader} if rendezvous.leader else started)
         if on_record:
             on_record()
             on_record = None
         if not ours:
             return 0
-        guard = watchdog.start(attempt)
-        fallback = _supervised(attempt, allocation, meeting)
+        watcher = watchdog.start(attempt)
+        fallback = _supervised(attempt, allocation, rendezvous)
         ending.clear_node(attempt, own_descendants=True)  # which kills the watchdog too
-        guard.communicate()
+        watcher.communicate()
         # Ranks that gave their GPUs back between attempts might never all hold them again.
-        holds_on = meeting.size > 1 and ending.outcome(attempt, fallback)["next"]
+        holds_on = rendezvous.size > 1 and ending.outcome(attempt, fallback)["next"]
         if not holds_on:
             allocation.release()
         end = ending.conclude(attempt, fallback)
         if not end["next"] or scheduler.queues_attempts:
-            return int(end["exit_code"] or (0 if end["state"] == "succeeded" else 1))
+            return end["exit_code"] or (0 if end["state"] == "succeeded" else 1)
         attempt = attempt.follow_on()
         renewed = allocation if holds_on else scheduler.allocate(attempt)
         if renewed is None:
@@ -102,9 +102,11 @@ def _await_turn(run: RunFolder, number: int, launch: str) -> Optional[Attempt]:
     return attempt
 
 
-def _await_end(attempt: Attempt) -> Json:
+def _await_end(attempt: Attempt) -> End:
     """For the job that follows it. Someone else may be copying the results, which must not change meanwhile."""
-    explanation = attempt.end() or crashes.explain(attempt) or _disappearance(attempt)
+    explanation = attempt.end() or crashes.explain(attempt)
+    with contextlib.suppress(OffsiteError):
+        explanation = explanation or scheduler_of(attempt.spec).explain_disappearance(attempt)
     while True:
         end = attempt.end() or ending.conclude_vanished(attempt, explanation)
         if end:
@@ -112,20 +114,13 @@ def _await_end(attempt: Attempt) -> Json:
         time.sleep(1)
 
 
-def _disappearance(attempt: Attempt) -> Optional[Json]:
-    try:
-        return scheduler_of(attempt.spec).explain_disappearance(attempt)
-    except OffsiteError:
-        return None
-
-
-def _supervised(attempt: Attempt, allocation: Allocation, meeting: rank_group.Rendezvous) -> Json:
+def _supervised(attempt: Attempt, allocation: Allocation, rendezvous: Rendezvous) -> End:
     """Returns the end to record if the supervisor has written none."""
     stop = attempt.stop_requested()
     if stop:
         return stop
     try:
-        ranks = meeting.start_ranks(attempt)
+        ranks = rendezvous.start_ranks(attempt)
     except Exception as error:
         return end_by_error(as_error(error))
     # Each sees the other's death as the end of a pipe.
@@ -137,29 +132,31 @@ def _supervised(attempt: Attempt, allocation: Allocation, meeting: rank_group.Re
         try:
             os.close(keeper_holds)
             os.close(supervisor_alive)
-            supervisor.supervise(attempt, allocation, meeting, keeper_alive, supervisor_holds)
+            supervisor.supervise(attempt, allocation, rendezvous, keeper_alive, supervisor_holds)
         except Exception as error:
             os.write(supervisor_holds, files.json_bytes(end_by_error(as_error(error))))
         finally:
             os._exit(0)
     os.close(keeper_alive)
     os.close(supervisor_holds)
-    previous = {number: signal.signal(number, lambda n, _: processes.send([pid], n)) for number in PASSED_ON}
+    for number in PASSED_ON:
+        signal.signal(number, lambda n, _: processes.send([pid], n))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, PASSED_ON)
     reported: Set[str] = set()
     while not select.select([supervisor_alive], [], [], SAMPLE_SECONDS)[0]:
         from offsite.agent.gpus.usage import sample_gpus
 
         sample_gpus(attempt, allocation.gpu_uuids, reported)
-    last_words = os.read(supervisor_alive, 2**16)
-    for number in previous:
+    report = os.read(supervisor_alive, 2**16)
+    for number in PASSED_ON:
         signal.signal(number, lambda *_: None)
     _, status = os.waitpid(pid, 0)
     os.close(keeper_holds)
     os.close(supervisor_alive)
-    rank_group.await_ranks(ranks)
+    await_ranks(ranks)
     with contextlib.suppress(ValueError):
-        return dict(json.loads(last_words.decode()))
+        end: End = json.loads(report.decode())
+        return end
     if os.WIFSIGNALED(status) and os.WTERMSIG(status) in FAULTS:
         evidence = f"The run's supervisor died of {signal.Signals(os.WTERMSIG(status)).name}."
         return end_by_error(internal_error(evidence, agent_log.current()))

@@ -1,7 +1,7 @@
 """The process that becomes the job: lays out the work folder, prepares the environment, then execs the command.
 
-It tells the supervisor `ready` or `failed` in lines of JSON, and waits for the word to go. Being the job's own
-process, it is stopped and timed like the job.
+It reports to the supervisor in lines of JSON, and waits for a `JobStart`. Being the job's own process, it is stopped
+and timed like the job.
 """
 
 import errno
@@ -17,37 +17,46 @@ from offsite.agent.results.checkpoints import checkpoint_to_resume
 from offsite.agent.runs.spec import marker_of
 from offsite.agent.schedulers.base import Allocation
 from offsite.shared import files, processes
+from offsite.shared.commands.launchers import MASK
 from offsite.shared.commands.placeholders import fill_text
+from offsite.shared.compat import TypedDict
 from offsite.shared.errors import OffsiteError, as_error
 from offsite.shared.records.endings import end_by_error
 from offsite.shared.records.run_folder import Attempt, read_secrets
+from offsite.shared.schema import End, Given, JobStart
+from offsite.shared.tree import snapshots
 
 from . import command
 
 LEAST_FREE_BYTES = 2**20
 
 
+class RunnerReport(TypedDict, total=False):
+    failed: End
+    checkpoint: Optional[str]  # it is ready, and would resume from this
+
+
 def become_job(
-    attempt: Attempt, allocation: Allocation, line: socket.socket, output: int, shares_work: bool
+    attempt: Attempt, allocation: Allocation, pipe: socket.socket, output: int, shares_work: bool
 ) -> NoReturn:
     """`output` is the log, or a terminal."""
     try:
-        _run(attempt, allocation, line, output, shares_work)
+        _run(attempt, allocation, pipe, output, shares_work)
     except BaseException as error:
         end = end_by_error(as_error(error))
         end["exit_code"] = {"command_not_found": 127, "not_executable": 126}.get(end["reason"])
-        line.sendall(files.json_bytes({"failed": end}))
+        pipe.sendall(files.json_bytes(RunnerReport(failed=end)))
     finally:
         os._exit(1)
 
 
-def _run(attempt: Attempt, allocation: Allocation, line: socket.socket, output: int, shares_work: bool) -> None:
+def _run(attempt: Attempt, allocation: Allocation, pipe: socket.socket, output: int, shares_work: bool) -> None:
     spec = attempt.spec
     _detach(attempt)
     os.environ.update(marker_of(spec, attempt.number))
     notices = command.rescale(attempt, allocation.gpu_count)
-    if spec["gpus"] is not None and command.MASK in {*spec["job"]["env"], *read_secrets(attempt)}:
-        notices.append(f"Your {command.MASK} is ignored, because the GPUs are allocated. Use --gpu-ids.")
+    if spec["gpus"] is not None and MASK in {*spec["job"]["env"], *read_secrets(attempt)}:
+        notices.append(f"Your {MASK} is ignored, because the GPUs are allocated. Use --gpu-ids.")
     if not shares_work:
         for notice in notices:
             attempt.note(notice)
@@ -59,25 +68,24 @@ def _run(attempt: Attempt, allocation: Allocation, line: socket.socket, output: 
 
     inherited = dict(os.environ, PWD=spec["cwd"])
     allocation.adjust(inherited)
-    values = command.values_for(spec, attempt.number, allocation.gpu_count, None)
+    values = command.values_for(spec, attempt.number, allocation.gpu_count)
     if spec["config_text"] is not None and not shares_work:
         escaped = {name: json.dumps(value)[1:-1] for name, value in values.items()}
         files.replace_bytes(command.config_path(spec), fill_text(spec["config_text"], escaped).encode(), sync=False)
     context = environments.Context(attempt, inherited, allocation.gpu_ids, allocation.gpu_uuids)
     environment = environments.prepare(context, command.variables_for(attempt, values))
 
-    line.sendall(files.json_bytes({"ready": {"checkpoint": checkpoint_to_resume(attempt)}}))
-    go = json.loads(line.makefile("rb").readline().decode())
-    values["checkpoint"] = go["checkpoint"] or ""
-    if go["checkpoint"] and spec["job"]["resume_args"] and spec["rank"] == 0:
-        attempt.note("Resuming from {}.".format(go["checkpoint"]))
-    # For `exec` and `shell`, which take the rest from the keeper's own variables. No secret is among these.
+    pipe.sendall(files.json_bytes(RunnerReport(checkpoint=checkpoint_to_resume(attempt))))
+    start: JobStart = json.loads(pipe.makefile("rb").readline().decode())
+    values["checkpoint"] = start["checkpoint"] or ""
+    if start["checkpoint"] and spec["job"]["resume_args"] and spec["rank"] == 0:
+        attempt.note(f"Resuming from {start['checkpoint']}.")
     changed = (name for name in {*inherited, *os.environ} if inherited.get(name) != os.environ.get(name))
-    given = {"values": values, "meeting": go, "adjusted": {name: inherited.get(name) for name in changed}}
+    given: Given = {"values": values, "meeting": start, "adjusted": {name: inherited.get(name) for name in changed}}
     files.replace_json(attempt.file("given.json"), given, sync=False)
     terminal = os.isatty(output)
-    words = command.words_for(spec, values, go)
-    words, env = environment.wrap(words, command.variables_for(attempt, values, go), terminal)
+    words = command.words_for(spec, values, start)
+    words, env = environment.wrap(words, command.variables_for(attempt, values, start), terminal)
     _hand_over_streams(output, terminal, spec["job"]["warn_signal"])
     for descriptor in allocation.descriptors:
         os.set_inheritable(descriptor, True)
@@ -96,14 +104,12 @@ def _detach(attempt: Attempt) -> None:
 
 
 def _lay_out(attempt: Attempt) -> None:
-    from offsite.shared.tree import snapshots
-
     spec = attempt.spec
     if attempt.number > 1:
         from offsite.agent.results import listing
 
         if listing.has_vanished(spec, attempt.run.path):
-            attempt.note("The work folder {} had gone, and is made anew.".format(spec["work"]))
+            attempt.note(f"The work folder {spec['work']} had gone, and is made anew.")
     if spec["snapshot"]:
         snapshots.lay_out(spec["store"], spec["snapshot"], spec["work"], attempt.run.path, attempt.note)
         if not spec["job"]["cwd"]:

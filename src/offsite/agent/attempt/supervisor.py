@@ -7,7 +7,7 @@ import select
 import signal
 import socket
 import time
-from typing import TYPE_CHECKING, Dict, List, Optional, Set
+from typing import Dict, List, Optional, Set
 
 from offsite.agent import environments
 from offsite.agent.lifecycle import ending
@@ -20,13 +20,10 @@ from offsite.shared.errors import as_error
 from offsite.shared.logs.lines import NameFinder, why_it_failed
 from offsite.shared.records.endings import end_by_error, make_end
 from offsite.shared.records.run_folder import Attempt, read_secrets
-from offsite.shared.schema import End, JobKeys
-from offsite.shared.wire import Json
+from offsite.shared.schema import End, Progress
 
-from . import rank_group, runner
-
-if TYPE_CHECKING:
-    from offsite.agent.runs.tmux import Terminal
+from . import runner
+from .rank_group import RankGroup, Rendezvous
 
 SIGNALS = (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCONT)
 IDLE_SECONDS, ENDING_SECONDS = 1.0, 0.05
@@ -37,11 +34,11 @@ RAISED = "The scheduler allows the job more time than was asked for, so its limi
 
 
 def supervise(
-    attempt: Attempt, allocation: Allocation, meeting: rank_group.Rendezvous, keeper_alive: int, to_keeper: int
+    attempt: Attempt, allocation: Allocation, rendezvous: Rendezvous, keeper_alive: int, to_keeper: int
 ) -> None:
     processes.adopt_orphans()
     try:
-        end = _Watch(attempt, allocation, meeting, keeper_alive, to_keeper).run()
+        end = Supervisor(attempt, allocation, rendezvous, keeper_alive, to_keeper).run()
     except Exception as error:
         end = end_by_error(as_error(error))
     with contextlib.suppress(OSError):  # on a full disk the keeper still hears it
@@ -51,20 +48,16 @@ def supervise(
     except BrokenPipeError:
         ending.clear_node(attempt, own_descendants=True)
         allocation.release()
-        ending.conclude(attempt, dict(end, next=False))
+        ending.conclude(attempt, {**end, "next": False})
 
 
-class _Watch:
+class Supervisor:
     def __init__(
-        self,
-        attempt: Attempt,
-        allocation: Allocation,
-        meeting: rank_group.Rendezvous,
-        keeper_alive: int,
-        to_keeper: int,
+        self, attempt: Attempt, allocation: Allocation, rendezvous: Rendezvous, keeper_alive: int, to_keeper: int
     ) -> None:
         self.attempt, self.allocation = attempt, allocation
-        self.job: JobKeys = attempt.spec["job"]
+        self.job = attempt.spec["job"]
+        self.grace = grace_of(self.job)
         self.keeper_alive: Optional[int] = keeper_alive
         self.to_keeper = to_keeper
         self.signals = _signal_pipe()
@@ -72,17 +65,22 @@ class _Watch:
         files.write_new(attempt.file("reserve"), bytes(16384), sync=False)
         total = max(1, allocation.gpu_count) * self.job["nodes"]
         attempt.update_progress(state="preparing", supervisor=processes.identify(), gpu_total=total, message=None)
-        self.gang = meeting.join(attempt, self.log)
-        self.terminal: Optional[Terminal] = None
+        self.ranks = RankGroup()
+        if rendezvous.size > 1:
+            from .rank_protocol import FollowerRank, LeaderRank
+
+            listener = rendezvous.listener
+            self.ranks = LeaderRank(attempt, listener, rendezvous.size, self.log) if listener else FollowerRank(attempt)
+        self.terminal = None
         if self.job["tmux"]:
             from offsite.agent.runs import tmux
 
             self.terminal = tmux.Terminal(attempt, self.log)
         self.wandb = NameFinder(attempt.log)
-        self.news: Json = {}  # for the status file
+        self.new_progress: Progress = {}
         self.pid = 0
-        self.line: Optional[socket.socket] = None
-        self.heard = b""
+        self.runner_pipe: Optional[socket.socket] = None
+        self.partial_report = b""
         self.running = False
         self.exit_code: Optional[int] = None
         self.end: Optional[End] = None  # set once it is clear that the attempt ends, and why
@@ -96,9 +94,9 @@ class _Watch:
         self.ask_at = self.limit_at = self.term_at = self.kill_at = self.kill_leftovers_at = NEVER
         self._set_time_limit(None)
 
-    def run(self) -> Json:
+    def run(self) -> End:
         while not self._is_over():
-            if not self.pid and not self.end and self.gang.may_prepare():
+            if not self.pid and not self.end and self.ranks.may_prepare():
                 self._start_runner()
             self._wait()
             self._decide()
@@ -107,8 +105,8 @@ class _Watch:
             self.terminal.close()
         self._report()
         assert self.end
-        own = dict(self.end, exit_code=self.exit_code) if self.end["exit_code"] is None and self.running else self.end
-        return self.gang.part(ending.with_verdict(self.attempt, own))
+        code = self.exit_code if self.end["exit_code"] is None and self.running else self.end["exit_code"]
+        return self.ranks.finish(ending.with_next(self.attempt, {**self.end, "exit_code": code}))
 
     def _is_over(self) -> bool:
         if self.end is None:
@@ -117,61 +115,63 @@ class _Watch:
             processes.send(processes.descendants(processes.table(), os.getpid()), signal.SIGKILL)
             return True
         done = (self.exit_code is not None or not self.pid) and not self._tops(processes.table())
-        return done and self.gang.may_part(self.end)
+        return done and self.ranks.others_are_gone()
 
     def _start_runner(self) -> None:
-        self.line, theirs = socket.socketpair()
+        self.runner_pipe, theirs = socket.socketpair()
         self.pid = os.fork()
         if self.pid == 0:
             os.close(self.to_keeper)
-            self.line.close()
+            self.runner_pipe.close()
             output = self.terminal.job_side if self.terminal else self.log
-            runner.become_job(self.attempt, self.allocation, theirs, output, self.gang.shares_work)
+            runner.become_job(self.attempt, self.allocation, theirs, output, self.ranks.shares_work)
         theirs.close()
 
     def _wait(self) -> None:
-        sources = [self.signals, *self.gang.descriptors(), *(self.terminal.descriptors() if self.terminal else [])]
+        sources = [self.signals, *self.ranks.descriptors(), *(self.terminal.descriptors() if self.terminal else [])]
         preemption = None if self.end else self.allocation.preemption_descriptor()
-        sources += [source for source in (self.keeper_alive, self.line and self.line.fileno(), preemption) if source]
-        pause = ENDING_SECONDS if self.end and self.end["state"] != "succeeded" else min(IDLE_SECONDS, self.gang.tick)
+        from_runner = self.runner_pipe.fileno() if self.runner_pipe else None
+        sources += filter(None, (self.keeper_alive, from_runner, preemption))
+        pause = ENDING_SECONDS if self.end and self.end["state"] != "succeeded" else min(IDLE_SECONDS, self.ranks.tick)
         if not self.time_is_up:
             pause = min(pause, max(0.0, self.limit_at - time.monotonic()))
         due = [at - time.monotonic() for at in (self.ask_at, self.term_at, self.kill_at)]
         ready = select.select(sources, [], [], min([pause, *(wait for wait in due if wait > 0)]))[0]
         if self.terminal:
             self.terminal.relay(ready)
-        if self.line and self.line.fileno() in ready:
-            self._hear_runner()
+        if from_runner in ready:
+            self._read_runner()
         if self.keeper_alive in ready:
             self.keeper_alive = None
             self._end_by(make_end("supervisor_killed", "The run's keeper was killed, so the job was ended."), 0)
         if preemption in ready:
-            self._hear_scheduler()
-        self.gang.listen(ready)
+            self._ask_scheduler()
+        self.ranks.exchange(ready)
 
-    def _hear_runner(self) -> None:
-        assert self.line
-        data = self.line.recv(2**16)
+    def _read_runner(self) -> None:
+        assert self.runner_pipe
+        data = self.runner_pipe.recv(2**16)
         if not data:  # closed by the exec
-            self.line.close()
-            self.line = None
-            if not self.end and self.gang.has_started:
+            self.runner_pipe.close()
+            self.runner_pipe = None
+            if not self.end and self.ranks.has_started:
                 self.running = True
-                self.news.update(state="running", running_at=time.time(), deadline=self._deadline())
-        *lines, self.heard = (self.heard + data).split(b"\n")
-        for message in (json.loads(line.decode()) for line in lines):
-            if "failed" in message:
-                self._end_by(message["failed"], 0)
+                self.new_progress.update(Progress(state="running", running_at=time.time(), deadline=self._deadline()))
+        *lines, self.partial_report = (self.partial_report + data).split(b"\n")
+        for line in lines:
+            report: runner.RunnerReport = json.loads(line.decode())
+            if "failed" in report:
+                self._end_by(report["failed"], 0)
             else:
-                self.gang.is_ready(message["ready"]["checkpoint"])
+                self.ranks.mark_ready(report["checkpoint"])
 
     def _decide(self) -> None:
         looked_at = time.monotonic()  # first, since what follows can stall while the command ends in time
         code = processes.reap().get(self.pid)
         if code is not None:
             self.exit_code = code
-            while self.line and select.select([self.line], [], [], 0)[0]:
-                self._hear_runner()
+            while self.runner_pipe and select.select([self.runner_pipe], [], [], 0)[0]:
+                self._read_runner()
             if not self.end and scheduler_of(self.attempt.spec).queues_attempts:
                 time.sleep(0.2)  # a scheduler signals every process, and the job may be quicker to die than we to hear
         received = self._received()
@@ -182,20 +182,23 @@ class _Watch:
             self.kill_at = time.monotonic()
         stop = self.attempt.stop_requested()
         if stop:
-            self._end_by(stop, grace_of(self.job))
+            self._end_by(stop, self.grace)
         is_signalled_step = signal.SIGTERM in received and self.attempt.spec["rank"] > 0
-        if (is_signalled_step or (self.gang.verdict or {}).get("state") == "preempted") and not self.end:
-            self._hear_scheduler()  # every rank has the whole grace, whichever hears of it first
+        imposed = self.ranks.imposed_end
+        if (is_signalled_step or (imposed and imposed["state"] == "preempted")) and not self.end:
+            self._ask_scheduler()  # every rank has the whole grace, whichever hears of it first
         if received & {signal.SIGTERM, signal.SIGINT} and not self.end:
-            self._end_by(scheduler_of(self.attempt.spec).explain_termination(self.attempt), grace_of(self.job))
+            self._end_by(scheduler_of(self.attempt.spec).explain_termination(self.attempt), self.grace)
         if self.terminal and self.terminal.abandoned:
-            self._end_by(make_end("tmux_closed", "Its tmux session was closed."), grace_of(self.job))
+            self._end_by(make_end("tmux_closed", "Its tmux session was closed."), self.grace)
         if code is not None and not self.end:
-            self._hear_scheduler()  # which may be why it exited, whatever its status
-        if self.gang.time_left is not None and not self.time_is_up and self.limit_at == NEVER:
-            self.limit_at, self.kill_at = looked_at, min(self.kill_at, time.monotonic() + self.gang.time_left)
-        if self.gang.verdict:
-            self._end_by(self.gang.verdict, grace_of(self.job) if self.gang.is_gentle else LEFTOVER_GRACE)
+            self._ask_scheduler()  # which may be why it exited, whatever its status
+        if self.ranks.time_left is not None and not self.time_is_up and self.limit_at == NEVER:
+            self.limit_at, self.kill_at = looked_at, min(self.kill_at, time.monotonic() + self.ranks.time_left)
+        if imposed:
+            # After a failure there is nothing to save: the others only hang in a collective.
+            may_save = imposed["state"] in ("stopped", "timed_out", "preempted")
+            self._end_by(imposed, self.grace if may_save else LEFTOVER_GRACE)
         if signal.SIGUSR1 in received and self._warn(signal.SIGUSR1) and self._is_time_for_warning():
             self.warned_by_scheduler = True
         # A job that saves and exits when it is warned has not finished, whatever its status.
@@ -205,36 +208,36 @@ class _Watch:
             self._end_by(_own_end(self.attempt, self.exit_code, self.running), LEFTOVER_GRACE)
         if (looked_at >= self.limit_at or has_heeded) and not self.time_is_up:
             self._time_out()
-        go = None if self.end else self.gang.start()
-        if go and self.line:
+        start = None if self.end else self.ranks.start()
+        if start and self.runner_pipe:
             self._set_time_limit(self.job["time"])
-            self.line.sendall(files.json_bytes(go))
+            self.runner_pipe.sendall(files.json_bytes(start))
         self._report()
 
     def _time_out(self) -> None:
         self.time_is_up = True
-        left = min(self.kill_at - time.monotonic(), grace_of(self.job))
-        self.gang.time_is_up(left)
-        if self.end and self.end["state"] == "succeeded" and not self.gang.alone:
+        left = min(self.kill_at - time.monotonic(), self.grace)
+        self.ranks.announce_time_limit(left)
+        if self.end and self.end["state"] == "succeeded" and not self.ranks.alone:
             self.kill_at = NEVER  # each of the other ranks judges its own command, and says if it was too late
         else:
             self._end_by(make_end("time_limit", "The attempt reached its time limit."), left)
 
-    def _hear_scheduler(self) -> None:
+    def _ask_scheduler(self) -> None:
         left = self.allocation.preemption()
         if self.allocation.take_warning() and self._is_time_for_warning():
             self.warned_by_scheduler = True
         if left is None:
             return
         if not left and self.attempt.spec["rank"] == 0 and self._termination_follows():
-            self._end_by(scheduler_of(self.attempt.spec).explain_termination(self.attempt), grace_of(self.job))
+            self._end_by(scheduler_of(self.attempt.spec).explain_termination(self.attempt), self.grace)
             return
         self.steps_are_told = True
-        if any(map(_is_srun, processes.children(processes.table(), os.getpid()))):
+        if any(child.name == "srun" for child in processes.children(processes.table(), os.getpid())):
             self.asked.update(environments.inner_processes(self.attempt))  # a container that is a step
         # By default the job has as long as the scheduler allows, as it would without offsite.
         allowed = left - self._margin(left) if self.job["grace"] is None else 0
-        self._end_by(end_by("preempted"), max(allowed, grace_of(self.job)))
+        self._end_by(end_by("preempted"), max(allowed, self.grace))
 
     def _termination_follows(self) -> bool:
         """Where no grace is known, the steps' signal may be a cancel's, which reaches us a moment after them."""
@@ -265,20 +268,20 @@ class _Watch:
         assert self.allocation.deadline is not None
         self.allocation.deadline += seconds
         self.ask_at, self.limit_at, self.kill_at = (at + seconds for at in (self.ask_at, self.limit_at, self.kill_at))
-        self.news.update(deadline=self._deadline())
+        self.new_progress["deadline"] = self._deadline()
 
     def _end_by(self, end: End, grace: float) -> None:
         """The first cause stands, except that a success lasts only if the other ranks succeed too."""
-        if self.end and (self.end["state"] != "succeeded" or end["state"] == "succeeded" or self.gang.alone):
+        if self.end and (self.end["state"] != "succeeded" or end["state"] == "succeeded" or self.ranks.alone):
             return
         self.end = end
         now = time.monotonic()
         self.term_at = now
-        if end["state"] == "succeeded" and not self.gang.alone:
+        if end["state"] == "succeeded" and not self.ranks.alone:
             self.kill_leftovers_at = now + grace
         else:
             self.kill_at = min(self.kill_at, now + (grace if self.running else min(grace, 1.0)))
-        self.gang.ends(end)
+        self.ranks.announce_end(end)
 
     def _signal(self) -> None:
         if self.end and self.end["reason"] == "time_limit" and self.job["warn_signal"] and not self.warned:
@@ -293,7 +296,7 @@ class _Watch:
         tops = [top for top in self._tops(known) if top.pid not in self.asked]
         pids = [pid for pid in processes.through_shells(known, tops) if pid not in self.asked]
         self.asked.update(pids)
-        launchers = [pid for pid in pids if _is_srun(known[pid])]
+        launchers = [pid for pid in pids if known[pid].name == "srun"]
         if launchers and self._tell_steps():
             pids = [pid for pid in pids if pid not in launchers]
         environments.send(self.attempt, [pid for pid in pids if not processes.is_filter(known[pid])], signal.SIGTERM)
@@ -302,7 +305,7 @@ class _Watch:
 
     def _tell_steps(self) -> bool:
         """srun answers SIGTERM by killing its tasks, so they are asked through the scheduler. Other ranks are steps."""
-        if not self.steps_are_told and self.gang.alone:
+        if not self.steps_are_told and self.ranks.alone:
             self.steps_are_told = self.allocation.signal_steps(signal.SIGTERM)
         return self.steps_are_told
 
@@ -331,7 +334,7 @@ class _Watch:
                 self.attempt.note(RAISED)
                 limit = None
             limit = min(limit or NEVER, max(left - self._margin(left), 0.1))
-        if limit is not None and self.gang.keeps_time:
+        if limit is not None and self.ranks.keeps_time:
             self.kill_at = time.monotonic() + limit
             self.limit_at = self.kill_at - grace_of(self.job, limit)
             # Early enough that a slow answer does not use up the grace.
@@ -351,14 +354,14 @@ class _Watch:
             return set()
 
     def _report(self) -> None:
-        """A disk with no room for the status must not end the job, so the news waits until it has."""
+        """A disk with no room for the status must not end the job, so what is new waits until it has."""
         with contextlib.suppress(OSError):
             name = self.wandb.look()
             if name:
-                self.news["wandb_run_name"] = name
-            if self.news:
-                self.attempt.update_progress(**self.news)
-                self.news = {}
+                self.new_progress["wandb_run_name"] = name
+            if self.new_progress:
+                self.attempt.update_progress(**self.new_progress)
+                self.new_progress = {}
 
 
 def _signal_pipe() -> int:
@@ -373,11 +376,7 @@ def _signal_pipe() -> int:
     return source
 
 
-def _is_srun(process: processes.Process) -> bool:
-    return process.name == "srun"
-
-
-def _own_end(attempt: Attempt, code: int, command_ran: bool) -> Json:
+def _own_end(attempt: Attempt, code: int, command_ran: bool) -> End:
     if not command_ran:
         return make_end("preparation_killed", "The job was killed while it was being prepared.")
     if code == 0:

@@ -7,13 +7,20 @@ attempt gets none, and a later one gets the id only if the earlier attempts made
 import os
 import re
 import time
-from typing import Dict, Mapping, Set
+from typing import Dict, List, Mapping, Optional, Set
 
 from offsite.shared import files
+from offsite.shared.compat import TypedDict
 from offsite.shared.records.run_folder import Attempt
 
 # W&B prints the run's folder, online and offline. A folder whose name is taken gets a counter.
 _FOLDER = re.compile(rb"run-(\d{8}_\d{6})-([\w-]+?)(?:-\d)?(?![\w-])")
+
+
+class EarlierRuns(TypedDict):
+    """wandb.json, which is kept beside each attempt so that each log is read once."""
+
+    ids: List[str]
 
 
 def variables(attempt: Attempt, env: Mapping[str, str]) -> Dict[str, str]:
@@ -25,23 +32,26 @@ def variables(attempt: Attempt, env: Mapping[str, str]) -> Dict[str, str]:
 
 
 def _earlier_ids(attempt: Attempt, env: Mapping[str, str]) -> Set[str]:
-    """Kept beside the attempt, so that each log is read once."""
-    known = files.read_cache(attempt.file("wandb.json"))
+    known = _recorded(attempt)
     if known:
         return set(known["ids"])
     ids: Set[str] = set()
     for number in sorted((n for n in attempt.run.numbers() if n < attempt.number), reverse=True):
         earlier = Attempt(attempt.run, number)
-        known = files.read_cache(earlier.file("wandb.json"))
+        known = _recorded(earlier)
         ids |= _in_log(earlier.log)
         if known:
             ids.update(known["ids"])
             break
     ids = ids or _in_folder(attempt, env)
-    files.replace_json(attempt.file("wandb.json"), {"ids": sorted(ids)}, sync=False)
+    files.replace_json(attempt.file("wandb.json"), EarlierRuns(ids=sorted(ids)), sync=False)
     if len(ids) == 1:
         attempt.note(f"The W&B run {min(ids)} continues. With --env WANDB_RESUME=never a new one starts.")
     return ids
+
+
+def _recorded(attempt: Attempt) -> Optional[EarlierRuns]:
+    return files.read_cache(attempt.file("wandb.json"))
 
 
 def _in_log(path: str) -> Set[str]:

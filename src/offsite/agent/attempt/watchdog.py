@@ -15,9 +15,7 @@ _WAIT = 'trap "" HUP INT TERM USR1 USR2; read nothing; exec "$@"'
 
 def start(attempt: Attempt) -> "subprocess.Popen[bytes]":
     """It acts when this process and its forks are all gone, unless it is killed first."""
-    words = host.agent_command(
-        "offsite.agent.attempt.watchdog", attempt.run.path, str(attempt.number), attempt.spec["launch"]
-    )
+    words = host.agent_command(__name__, *attempt.arguments)
     return subprocess.Popen(
         ["sh", "-c", _WAIT, "offsite-watchdog", *words],
         stdin=subprocess.PIPE,

@@ -3,74 +3,92 @@
 import contextlib
 import os
 import time
-from typing import Optional
+from typing import Dict, Iterator, Optional
 
 from offsite.agent import environments
 from offsite.agent.results.checkpoints import blame_checkpoint, why_not_resumable
 from offsite.agent.runs.spec import marker_of
 from offsite.agent.schedulers import scheduler_of
-from offsite.shared import files, processes
+from offsite.shared import agent_log, files, processes
 from offsite.shared.errors import OffsiteError, as_error
-from offsite.shared.records.endings import ending_of, make_end
-from offsite.shared.records.run_folder import Attempt, read_secrets
+from offsite.shared.records.endings import end_by_error, make_end, who_retries
+from offsite.shared.records.run_folder import Attempt, RunFolder, read_secrets
 from offsite.shared.schema import End
-from offsite.shared.wire import Json
 
-from . import run_status
+from .summary import summarise
 
 REMOVAL_SECONDS = 5.0  # well within the time that a client waits for an answer
 
 
-def with_verdict(attempt: Attempt, end: End) -> Json:
+def with_next(attempt: Attempt, end: End) -> End:
     """Adds `next`: whether another attempt follows."""
-    spec = attempt.spec
     if "next" in end:
         return end
-    retried_by = ending_of(end["reason"]).retried_by
-    is_retried = "host" in retried_by or ("scheduler" in retried_by and scheduler_of(spec).queues_attempts)
-    has_more = attempt.number < spec["last_attempt"]
-    blamed = blame_checkpoint(attempt, end)
-    if blamed:
-        return blamed
-    if not has_more or not is_retried:
-        return dict(end, next=False)
-    why = end["state"] == "timed_out" and why_not_resumable(attempt)
+    end = blame_checkpoint(attempt, end) or end  # which rules out another attempt if there is no earlier checkpoint
+    retriers = who_retries(end["reason"], attempt.number, attempt.spec["last_attempt"]) if end.get("next", True) else ()
+    follows = "host" in retriers or ("scheduler" in retriers and scheduler_of(attempt.spec).queues_attempts)
+    why = follows and end["state"] == "timed_out" and why_not_resumable(attempt)
     if why:
-        return dict(end, reason="no_checkpoint", message="{} {}".format(end["message"], why), next=False)
-    return dict(end, next=True)
+        return {**end, **make_end("no_checkpoint", f"{end['message']} {why}", end["exit_code"]), "next": False}
+    return {**end, "next": follows}
 
 
-def outcome(attempt: Attempt, fallback: End) -> Json:
+def outcome(attempt: Attempt, fallback: End) -> End:
     """What the supervisor saw, if it lived to write it down."""
     stop = attempt.stop_requested()
-    written = attempt.outcome()
-    end = with_verdict(attempt, written or (fallback if "next" in fallback else stop or fallback))
-    return dict(stop, exit_code=end["exit_code"], next=False) if stop and end["next"] else end
+    end = with_next(attempt, attempt.outcome() or (fallback if "next" in fallback else stop or fallback))
+    return {**stop, "exit_code": end["exit_code"], "next": False} if stop and end["next"] else end
 
 
 def clear_node(attempt: Attempt, own_descendants: bool) -> None:
     # Before, because a client under sudo ends only with its container, and after, for one that was being made.
-    _remove_containers(attempt)
+    with _noting_failure(attempt, "A container may be left:"):
+        environments.clean_up(attempt)
     survivors = processes.kill_all(marker_of(attempt.spec, attempt.number), own_descendants)
     if own_descendants:
         processes.reap()
     if survivors:
         attempt.note(f"Processes {sorted(survivors)} would not die, and may still hold GPUs.")
-    _remove_containers(attempt)
-
-
-def _remove_containers(attempt: Attempt) -> None:
-    try:
+    with _noting_failure(attempt, "A container may be left:"):
         environments.clean_up(attempt)
-    except Exception as error:
-        attempt.note(f"A container may be left: {as_error(error)}")
 
 
-def conclude_vanished(attempt: Attempt, explanation: Optional[End]) -> Optional[Json]:
+def conclude_after_error(attempt: Attempt, error: Exception) -> None:
+    """For the dispatcher or the keeper that met the error while it was in charge of the attempt."""
+    hide_secrets(attempt)
+    if isinstance(error, (OffsiteError, OSError)):
+        agent_log.record(error)
+    else:
+        # Not under this process's name: a dispatcher lives on, and has other runs.
+        agent_log.record(error, "crash of " + " ".join(attempt.arguments))
+    end: End = {**end_by_error(as_error(error)), "next": False}
+    with agent_log.logged("ending an attempt after an error"):
+        while attempt.is_followed() and not scheduler_of(attempt.spec).queues_attempts:
+            attempt = attempt.follow_on()
+        is_ours = attempt.started().get("keeper") == processes.identify()
+        if not is_ours and not attempt.withdraw():
+            return  # another keeper runs it
+        if attempt.spec["leader_folder"]:  # rank 0 would take it for a lost node
+            Attempt(RunFolder(attempt.spec["leader_folder"]), attempt.number).request_stop(end)
+        if is_ours:
+            clear_node(attempt, own_descendants=True)
+        recorded = conclude(attempt, end)
+        if recorded["reason"] != end["reason"]:  # the job had ended by itself
+            attempt.note(str(end["message"]))
+        if recorded["next"] and not scheduler_of(attempt.spec).queues_attempts and attempt.follow_on().withdraw():
+            conclude(attempt.follow_on(), end)
+
+
+def hide_secrets(attempt: Attempt) -> None:
+    with contextlib.suppress(OffsiteError, OSError, ValueError):
+        read_secrets(attempt)
+
+
+def conclude_vanished(attempt: Attempt, explanation: Optional[End]) -> Optional[End]:
     """For an attempt that is proven gone and has no end. None while someone else is copying its results."""
     if not attempt.withdraw():
-        keeper = attempt.started().get("keeper") or {}
-        if processes.is_alive(keeper) is not None:
+        keeper = attempt.started().get("keeper")
+        if keeper and processes.is_alive(keeper) is not None:
             clear_node(attempt, own_descendants=False)
     fallback = explanation or make_end("node_lost", "The job ended without leaving a record.")
     files.remove(attempt.file("reserve"))
@@ -83,7 +101,7 @@ def conclude_vanished(attempt: Attempt, explanation: Optional[End]) -> Optional[
         return conclude(attempt, fallback) if is_ours else attempt.end()
 
 
-def conclude(attempt: Attempt, fallback: End, cancel_rest: bool = True) -> Json:
+def conclude(attempt: Attempt, fallback: End, cancel_rest: bool = True) -> End:
     """Safe to call twice, and from two hosts: the first end to be written stands."""
     end = attempt.end()
     if end:
@@ -95,13 +113,18 @@ def conclude(attempt: Attempt, fallback: End, cancel_rest: bool = True) -> Json:
     # A cloud machine that is going down needs its last seconds for the upload.
     is_going = end["reason"] in ("preempted", "machine_gone") and not scheduler_of(spec).queues_attempts
     if _has_code_to_remove(attempt) and not is_going:
-        _remove_code(attempt)
+        from offsite.agent.results.code_removal import remove_code
+
+        # Before the end is recorded, because from then on the next attempt may be laying the code out.
+        with _noting_failure(attempt, f"A copy of the code is left in {spec['work']}:"):
+            if not attempt.end():
+                remove_code(attempt)
     secrets = {}
     if not end["next"]:
         secrets = read_secrets(attempt) if spec["job"]["notify"] else {}
-        _let_go(attempt, cancel_rest)
+        _release_launch(attempt, cancel_rest)
     files.remove(attempt.file("reserve"))  # makes room for the record on a full disk
-    if files.create_json(attempt.file("end.json"), dict(end, at=time.time())) and not end["next"]:
+    if files.create_json(attempt.file("end.json"), {**end, "at": time.time()}) and not end["next"]:
         _announce(attempt, secrets)
     return attempt.end() or end
 
@@ -116,36 +139,25 @@ def _has_code_to_remove(attempt: Attempt) -> bool:
     return bool(attempt.spec["snapshot"]) and "keeper" in attempt.started()
 
 
-def _remove_code(attempt: Attempt) -> None:
-    """Before the end is recorded, because from then on the next attempt may be laying the code out."""
-    from offsite.agent.results.code_removal import remove_code
-
-    try:
-        if not attempt.end():
-            remove_code(attempt)
-    except Exception as error:
-        attempt.note("A copy of the code is left in {}: {}".format(attempt.spec["work"], as_error(error)))
-
-
-def _save_results(attempt: Attempt, end: End) -> Json:
+def _save_results(attempt: Attempt, end: End) -> End:
     spec = attempt.spec
     try:
         if spec["fixed_output"]:
-            from . import fixed_output
+            from offsite.agent.runs import output_folder
 
-            fixed_output.copy_history(attempt)
+            output_folder.copy_history(attempt)
         if spec["archive"]:
             from offsite.agent.results import listing
 
             listing.archive(spec, attempt.run.path)
     except Exception as error:
-        problem = "The results are in {}, but copying them failed. {}".format(spec["work"], as_error(error))
+        problem = f"The results are in {spec['work']}, but copying them failed. {as_error(error)}"
         attempt.note(problem)
-        return dict(end, message=" ".join(filter(None, [end["message"], problem])))
+        return {**end, "message": " ".join(filter(None, [end["message"], problem]))}
     return end
 
 
-def _let_go(attempt: Attempt, cancel_rest: bool) -> None:
+def _release_launch(attempt: Attempt, cancel_rest: bool) -> None:
     spec = attempt.spec
     files.remove(attempt.run.secrets_file(spec["launch"]))
     if spec["job"]["tmux"]:
@@ -153,21 +165,28 @@ def _let_go(attempt: Attempt, cancel_rest: bool) -> None:
 
         tmux.close_session(attempt)
     if spec["fixed_output"] and spec["rank"] == 0:
-        from . import fixed_output
+        from offsite.agent.runs import output_folder
 
-        fixed_output.unlock(attempt)
+        output_folder.unlock(attempt)
     if cancel_rest and spec["rank"] == 0 and attempt.number < spec["last_attempt"]:
         # If this fails, each waiting job still exits when it finds a final end.
         with contextlib.suppress(OffsiteError):
             scheduler_of(spec).cancel([attempt], running_too=False)
 
 
-def _announce(attempt: Attempt, secrets: Json) -> None:
-    view = run_status.summarise(attempt.run)
+def _announce(attempt: Attempt, secrets: Dict[str, str]) -> None:
+    status = summarise(attempt.run)
     if attempt.spec["job"]["notify"] and attempt.spec["rank"] == 0:
         from offsite.shared import notify
 
-        try:
-            notify.announce(attempt.spec["job"]["notify"], view, dict(os.environ, **secrets))
-        except Exception as error:
-            attempt.note(f"The notification was not sent. {as_error(error)}")
+        with _noting_failure(attempt, "The notification was not sent."):
+            notify.announce(attempt.spec["job"]["notify"], status, {**os.environ, **secrets})
+
+
+@contextlib.contextmanager
+def _noting_failure(attempt: Attempt, consequence: str) -> Iterator[None]:
+    """The end is recorded whatever becomes of such a step."""
+    try:
+        yield
+    except Exception as error:
+        attempt.note(f"{consequence} {as_error(error)}")

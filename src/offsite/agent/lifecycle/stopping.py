@@ -9,9 +9,9 @@ from offsite.agent.runs.spec import grace_of
 from offsite.agent.schedulers import scheduler_of
 from offsite.shared import processes
 from offsite.shared.errors import OffsiteError, UnreachableError
+from offsite.shared.records.endings import make_end
 from offsite.shared.records.run_folder import Attempt, RunFolder
-from offsite.shared.schema import End
-from offsite.shared.wire import Json
+from offsite.shared.schema import End, RunStatus
 
 from . import ending, run_status
 
@@ -19,8 +19,8 @@ from . import ending, run_status
 MARGIN_SECONDS = 20.0
 
 
-def stop_runs(runs: Sequence[RunFolder], end: Optional[End] = None) -> List[Json]:
-    """Returns their views. `end` is the `make_end` to record, if it is not the user who asks."""
+def stop_runs(runs: Sequence[RunFolder], end: Optional[End] = None) -> List[RunStatus]:
+    """`end` is the `make_end` to record, if it is not the user who asks."""
     live = [attempt for attempt in (run.latest() for run in runs) if not attempt.end()]
     for attempt in live:
         attempt.request_stop(end)
@@ -33,15 +33,15 @@ def stop_runs(runs: Sequence[RunFolder], end: Optional[End] = None) -> List[Json
             scheduler_of(launch[0].spec).interrupt(launch)
     grace = max((grace_of(attempt.spec["job"]) for attempt in running), default=0)
     running = _await_ends(running, grace + MARGIN_SECONDS)
-    for launch in _by_launch([attempt for attempt in running if not _is_saving(attempt)]):
+    # Where there is an outcome the job is over, and its results are being archived.
+    for launch in _by_launch([attempt for attempt in running if not os.path.exists(attempt.file("outcome.json"))]):
         scheduler_of(launch[0].spec).cancel(launch, running_too=True)
     running = _await_ends(running, 3 * MARGIN_SECONDS)
     if running:
         fact = f"Run {running[0].run.name} has been told to stop, but has not ended yet."
         evidence = run_status.observe([running[0].run])[0]["message"] or ""
-        raise UnreachableError(
-            fact, evidence, "`offsite wait` returns when it has. If it is surely gone, add --force.", "still_stopping"
-        )
+        hint = "`offsite wait` returns when it has. If it is surely gone, add --force."
+        raise UnreachableError(fact, evidence, hint, "still_stopping")
     _await_keepers(live)
     return run_status.observe(runs)
 
@@ -49,17 +49,12 @@ def stop_runs(runs: Sequence[RunFolder], end: Optional[End] = None) -> List[Json
 def _drop_if_waiting(attempt: Attempt) -> bool:
     if not attempt.withdraw():
         return False
-    ending.conclude(attempt, attempt.stop_requested() or {}, cancel_rest=False)
+    ending.conclude(attempt, attempt.stop_requested() or make_end("stopped"), cancel_rest=False)
     return True
 
 
-def _is_saving(attempt: Attempt) -> bool:
-    """The job is over, and its results are being archived."""
-    return os.path.exists(attempt.file("outcome.json"))
-
-
-def _await_ends(attempts: List[Attempt], patience: float) -> List[Attempt]:
-    deadline = time.monotonic() + patience
+def _await_ends(attempts: List[Attempt], timeout: float) -> List[Attempt]:
+    deadline = time.monotonic() + timeout
     observe_at, interval = time.monotonic() + 0.5, 1.0
     while attempts and time.monotonic() < deadline:
         time.sleep(0.02)
@@ -79,7 +74,7 @@ def _await_keepers(attempts: List[Attempt]) -> None:
         owner = attempt.started().get("keeper")
         if not owner and "/" not in attempt.run.name:
             owner = (attempt.submission() or {}).get("owner")
-        while isinstance(owner, dict) and processes.is_alive(owner) and time.monotonic() < deadline:
+        while owner and processes.is_alive(owner) and time.monotonic() < deadline:
             time.sleep(0.01)
 
 

@@ -4,17 +4,20 @@ client: {"op": NAME, "args": {...}}, then any number of {"item": ...} and {"end"
 agent:  any number of {"item": ...} and {"alive": true}, then {"ok": VALUE} or {"error": ...}
 """
 
+import contextlib
 import importlib
 import os
 import signal
 import sys
 import threading
 import time
-from typing import IO, TYPE_CHECKING, Any, Callable, Generic, Iterator, List, Tuple, TypeVar, cast
+from typing import IO, TYPE_CHECKING, Any, Callable, Generic, Iterator, List, Mapping, Tuple, TypeVar, cast
 
 from offsite.shared import agent_log
+from offsite.shared.compat import NotRequired, TypedDict
 from offsite.shared.errors import OffsiteError, as_error, encode_error
-from offsite.shared.wire import Frame, FrameWriter, Json, Reply, Request, read_frame
+from offsite.shared.host import restore_variables
+from offsite.shared.wire import Frame, FrameWriter, Reply, Request, read_frame
 
 if TYPE_CHECKING:
     from typing import Concatenate, ParamSpec
@@ -29,20 +32,27 @@ else:
 HEARTBEAT_SECONDS = 1.0
 
 
+class Hello(TypedDict):
+    """The client's first frame, as boot.py has completed it."""
+
+    root: str  # which holds the records, expanded
+    host: str  # the name by which the client knows this machine
+    timeout: float
+    cache: bool  # false in a dry run
+    cache_error: NotRequired[Tuple[int, str, str]]  # why the agent could not be installed
+
+
 class ClientGone(Exception):
     pass
 
 
 class Session(Generic[Item]):
-    """`root` holds the records, expanded. `host` is the name by which the client knows this machine.
+    """A request that streams items ahead of its reply declares their type, as in `Session[RunStatus]`."""
 
-    A request that streams items ahead of its reply declares their type, as in `Session[RunStatus]`.
-    """
-
-    def __init__(self, source: IO[bytes], sink: IO[bytes], early: List[Frame], hello: Json) -> None:
-        self.root: str = hello["root"]
-        self.host: str = hello["host"]
-        self.timeout: float = hello["timeout"]
+    def __init__(self, source: IO[bytes], sink: IO[bytes], early: List[Frame], hello: Hello) -> None:
+        self.root = hello["root"]
+        self.host = hello["host"]
+        self.timeout = hello["timeout"]
         self._cache_error = hello.get("cache_error")
         self._source = source
         self._writer = FrameWriter(sink)
@@ -100,13 +110,11 @@ class Session(Generic[Item]):
                 self._write({"error": encode_error(error)})
 
     def _beat(self) -> None:
-        while True:
-            time.sleep(min(HEARTBEAT_SECONDS, self.timeout / 4))
-            try:
+        with contextlib.suppress(ClientGone):
+            while True:
+                time.sleep(min(HEARTBEAT_SECONDS, self.timeout / 4))
                 if time.monotonic() < self._beat_until:
                     self._write({"alive": True})
-            except ClientGone:
-                return
 
     def _read(self) -> Frame:
         if self._early:
@@ -116,7 +124,7 @@ class Session(Generic[Item]):
         except (EOFError, ConnectionError):
             raise ClientGone from None
 
-    def _write(self, message: Json, blob: bytes = b"") -> None:
+    def _write(self, message: Mapping[str, object], blob: bytes = b"") -> None:
         try:
             self._writer.write(message, blob)
         except ConnectionError:
@@ -136,9 +144,7 @@ def _handler(name: str) -> Any:
     return getattr(importlib.import_module(module if "." in module else "." + module, __package__), function)
 
 
-def main(source: IO[bytes], early: List[Frame], hello: Json) -> None:
-    from offsite.shared.host import restore_variables
-
+def main(source: IO[bytes], early: List[Frame], hello: Hello) -> None:
     restore_variables()
     if hello["cache"]:
         agent_log.start(hello["root"], "agent")

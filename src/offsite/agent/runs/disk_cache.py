@@ -20,7 +20,7 @@ def disk_delay(path: str) -> float:
     except OSError:
         return NETWORK_DELAY
     real = os.path.realpath(path)
-    holders = [(len(place), n, kind) for n, (place, kind) in enumerate(mounts) if paths.is_inside(real, place)]
+    holders = [(len(point), n, kind) for n, (point, kind) in enumerate(mounts) if paths.is_inside(real, point)]
     return NETWORK_DELAY if holders and _DELAYING_DISKS.match(max(holders)[2]) else 0.0
 
 
@@ -29,7 +29,8 @@ def refresh_results(attempt: Attempt) -> None:
     spec, keeper = attempt.spec, attempt.started().get("keeper")
     if not keeper or keeper["machine"] == host.machine():
         return
-    has_just_ended = time.time() - ((attempt.end() or {}).get("at") or 0) < 2 * NETWORK_DELAY
+    end = attempt.end()
+    has_just_ended = end and time.time() - (end["at"] or 0) < 2 * NETWORK_DELAY
     for name in files.list_folder(attempt.run.path):
         files.look_up_again(os.path.join(attempt.run.path, name))
     folders = [spec["work"], *([] if paths.is_inside(spec["output"], spec["work"]) else [spec["output"]])]

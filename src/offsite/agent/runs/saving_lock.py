@@ -8,6 +8,7 @@ from typing import Iterator, Optional
 
 from offsite.shared import files, processes
 from offsite.shared.records.run_folder import Attempt
+from offsite.shared.schema import ProcessId
 
 from .disk_cache import NETWORK_DELAY
 from .heartbeat import age_of, start_heartbeat
@@ -35,7 +36,7 @@ def _claim(attempt: Attempt) -> Optional[str]:
     """A dead owner's file stays and the next number is taken, so that only one process takes over."""
     for number in itertools.count(1):
         path = attempt.file(f"saving-{number}")
-        owner = files.read_cache(path)
+        owner: Optional[ProcessId] = files.read_cache(path)
         if not owner:
             return path if files.create_json(path, processes.identify()) else None
         alive = processes.is_alive(owner)

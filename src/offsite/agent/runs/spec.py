@@ -6,17 +6,16 @@ from typing import Dict, Optional
 from offsite.shared import host, paths
 from offsite.shared.commands.placeholders import fill_text
 from offsite.shared.errors import UsageError
-from offsite.shared.schema import JobKeys, Spec
-from offsite.shared.wire import Json
+from offsite.shared.schema import DraftSpec, JobKeys, PlacedSpec, Spec
 
 DEFAULT_GRACE = 30.0
 
 
-def with_paths(draft: Json, root: str, earlier: Optional[Spec]) -> Json:
+def with_paths(draft: DraftSpec, root: str, earlier: Optional[Spec]) -> PlacedSpec:
     """`earlier` is the spec of the run's last attempt on this host, whose work folder is kept."""
     job, target = draft["job"], draft["target"]
     scratch = paths.scratch_folder(target, root)
-    names = dict(draft["vars"], name=draft["name"], id=draft["id"])
+    names = {**draft["vars"], "name": draft["name"], "id": draft["id"]}
     if job["in_place"]:
         work = paths.expand(fill_text(job["in_place"], names))
         if not os.path.isdir(work):
@@ -25,49 +24,49 @@ def with_paths(draft: Json, root: str, earlier: Optional[Spec]) -> Json:
         work = earlier["work"]
     else:
         work = paths.work_folder(scratch, draft["project"], draft["id"], draft["rank"])
-        work = os.path.normpath(os.path.join(work, draft.get("nest", "")))
+        work = os.path.normpath(os.path.join(work, draft["nest"]))
     output = _under(work, fill_text(job["output"] or "outputs", names))
     archive = target["archive"] if target["archive"] and "://" not in target["archive"] else None
     start = job["cwd"] or ("" if job["in_place"] else draft["subfolder"])
-    return dict(
-        draft,
-        root=root,
-        scratch=scratch,
-        store=paths.code_store(root, draft["project"]),
-        work=work,
-        cwd=_under(work, start),
-        output=output,
-        archive=archive and os.path.join(paths.expand(archive), draft["name"]),
-        in_place=bool(job["in_place"]),
-        fixed_output=bool(job["output"]) and (bool(job["in_place"]) or not paths.is_inside(output, work)),
-    )
+    return {
+        **draft,
+        "root": root,
+        "scratch": scratch,
+        "store": paths.code_store(root, draft["project"]),
+        "work": work,
+        "cwd": _under(work, start),
+        "output": output,
+        "archive": archive and os.path.join(paths.expand(archive), draft["name"]),
+        "in_place": bool(job["in_place"]),
+        "fixed_output": bool(job["output"]) and (bool(job["in_place"]) or not paths.is_inside(output, work)),
+    }
 
 
-def names_for(spec: Spec, number: int) -> Dict[str, str]:
+def names_for(spec: PlacedSpec, number: int) -> Dict[str, str]:
     own = {"name": spec["name"], "id": spec["id"], "attempt": str(number), "output": spec["output"]}
-    return dict({name: fill_text(value, own) for name, value in spec["vars"].items()}, **own)
+    return {**{name: fill_text(value, own) for name, value in spec["vars"].items()}, **own}
 
 
 def grace_of(job: JobKeys, limit: Optional[float] = None) -> float:
     """How long a job has between SIGTERM and SIGKILL. By default a short time limit is not spent on it."""
     if job["grace"] is not None:
-        return float(job["grace"] if limit is None or job["grace"] < limit else limit / 2)
+        return job["grace"] if limit is None or job["grace"] < limit else limit / 2
     return DEFAULT_GRACE if limit is None else min(DEFAULT_GRACE, limit / 5)
 
 
-def starts_own_tasks(spec: Spec) -> bool:
+def starts_own_tasks(spec: DraftSpec) -> bool:
     """A batch script, or a command that calls srun. Under a scheduler it runs once, and reaches other nodes itself."""
-    return bool(spec["script"] or spec.get("calls_srun"))
+    return bool(spec["script"] or spec["calls_srun"])
 
 
 def marker_of(spec: Spec, number: int) -> Dict[str, str]:
     """A variable that every process of an attempt inherits, by which they are found if nothing else is left."""
-    return {"OFFSITE_ATTEMPT_ID": "{}.{}.{}".format(spec["id"], number, spec["rank"])}
+    return {"OFFSITE_ATTEMPT_ID": f"{spec['id']}.{number}.{spec['rank']}"}
 
 
-def _is_from_here(earlier: Spec, draft: Json) -> bool:
+def _is_from_here(earlier: Spec, draft: DraftSpec) -> bool:
     """A host that only shares the records may have another scratch disk, to which a move has brought the files."""
-    return bool(earlier["place"]["host"] == draft["place"]["host"] or earlier["launcher"]["machine"] == host.machine())
+    return earlier["place"]["host"] == draft["place"]["host"] or earlier["launcher"]["machine"] == host.machine()
 
 
 def _under(work: str, path: str) -> str:

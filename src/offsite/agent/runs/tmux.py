@@ -9,17 +9,24 @@ import os
 import select
 import termios
 import tty
-from typing import List, Sequence
+from typing import List, Optional, Sequence
 
 from offsite.shared import files
+from offsite.shared.compat import TypedDict
 from offsite.shared.errors import OffsiteError, UsageError
 from offsite.shared.records.run_folder import Attempt
 from offsite.shared.schema import Spec
 from offsite.shared.tools import Reply, run_tool
 
 
+class Pane(TypedDict):
+    """tmux.json"""
+
+    tty: str
+
+
 def session_name(spec: Spec) -> str:
-    name = "offsite-{}-{}".format(spec["name"], spec["id"][:4]) + ("-{}".format(spec["rank"]) if spec["rank"] else "")
+    name = f"offsite-{spec['name']}-{spec['id'][:4]}" + (f"-{spec['rank']}" if spec["rank"] else "")
     return name.replace(".", "_").replace("/", "-")
 
 
@@ -29,10 +36,9 @@ def open_session(attempt: Attempt) -> None:
     holder = ["sh", "-c", 'trap "" INT; while [ -e "$0" ]; do sleep 5; done', attempt.first.file("spec.json")]
     reply = _tmux("new-session", "-d", "-P", "-F", "#{pane_tty}", "-s", session_name(attempt.spec), *holder)
     if reply.status:
-        raise UsageError(
-            "tmux could not start on the host.", reply.words, "Install it, or leave out --tmux.", "no_tmux"
-        )
-    files.replace_json(attempt.first.file("tmux.json"), {"tty": reply.stdout.strip()}, sync=False)
+        hint = "Install it, or leave out --tmux."
+        raise UsageError("tmux could not start on the host.", reply.words, hint, "no_tmux")
+    files.replace_json(attempt.first.file("tmux.json"), Pane(tty=reply.stdout.strip()), sync=False)
 
 
 def close_session(attempt: Attempt) -> None:
@@ -54,8 +60,9 @@ class Terminal:
         self.abandoned = True
         # The terminal's name is reused once the session has gone.
         if _tmux("has-session", "-t", "=" + session_name(attempt.spec)).status == 0:
-            path = (files.read_json(attempt.first.file("tmux.json")) or {})["tty"]
-            self._pane = os.open(path, os.O_RDWR | os.O_NOCTTY | os.O_NONBLOCK)
+            pane: Optional[Pane] = files.read_json(attempt.first.file("tmux.json"))
+            assert pane
+            self._pane = os.open(pane["tty"], os.O_RDWR | os.O_NOCTTY | os.O_NONBLOCK)
             tty.setraw(self._pane)
             self.abandoned = False
 

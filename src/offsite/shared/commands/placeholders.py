@@ -14,7 +14,7 @@ def fill_text(text: str, values: Mapping[str, str]) -> str:
 
 def fill_words(words: Sequence[str], values: Mapping[str, str], lists: Words) -> List[str]:
     filled: List[str] = []
-    joined = dict(values, **{name: " ".join(map(shlex.quote, items)) for name, items in lists.items()})
+    joined = {**values, **{name: " ".join(map(shlex.quote, items)) for name, items in lists.items()}}
     for word in words:
         whole = PLACEHOLDER.fullmatch(word)
         filled.extend(lists[whole.group(1)] if whole and whole.group(1) in lists else [fill_text(word, joined)])

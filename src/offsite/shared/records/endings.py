@@ -66,6 +66,11 @@ def ending_of(reason: Optional[str]) -> Ending:
     return ENDINGS.get(reason or "", Ending("failed"))
 
 
+def who_retries(reason: Optional[str], attempt: int, last_attempt: int) -> Tuple[Retrier, ...]:
+    """Who may start another attempt after one that has ended for this reason. The host and the client both ask here."""
+    return ending_of(reason).retried_by if attempt < last_attempt else ()
+
+
 def make_end(reason: str, message: str = "", exit_code: Optional[int] = None) -> End:
     state = "succeeded" if reason == "exited" and exit_code == 0 else ENDINGS[reason].state
     return {"state": state, "reason": reason, "message": message or None, "exit_code": exit_code}

@@ -4,21 +4,30 @@ Records need no locks. Each decision is one file that only its first writer can 
 launches or moves the run next), `started.json` (whether attempt N runs) and `end.json` (how it ended).
 """
 
+import contextlib
 import errno
 import os
 import time
-from typing import TYPE_CHECKING, Dict, List, Optional
+from typing import Any, Callable, Dict, List, Optional, Union
 
 from offsite.shared import agent_log, files, paths
+from offsite.shared.compat import Unpack
 from offsite.shared.errors import OffsiteError, UsageError
-from offsite.shared.schema import NO_SCHEDULER, End, Moved, Progress, RunIdentity, RunRef, Spec, Started, Submission
-from offsite.shared.wire import Json
+from offsite.shared.schema import (
+    NO_SCHEDULER,
+    End,
+    Given,
+    Moved,
+    Progress,
+    RunIdentity,
+    RunRef,
+    Spec,
+    Started,
+    Submission,
+)
 
 from .defaults import load_spec
 from .endings import make_end
-
-if TYPE_CHECKING:
-    from typing import Unpack
 
 FORMAT = 1
 # Of a spec whose scheduler release 0.1 does not know. It then refuses that one run, and still lists the host's others.
@@ -41,10 +50,10 @@ class Attempt:
     def file(self, name: str) -> str:
         return self.path + os.sep + name
 
-    def _current(self, name: str) -> Optional[Json]:
-        """A record that another host may just have written. A damaged one counts as absent."""
+    def _current(self, name: str, read: Callable[[str], Optional[Any]] = files.read_cache) -> Optional[Any]:
+        """A record that another host may just have written. By default a damaged one counts as absent."""
         path = self.file(name)
-        return files.read_cache(path) or (files.read_cache(path) if files.exists_now(path) else None)
+        return read(path) or (read(path) if files.exists_now(path) else None)
 
     @property
     def spec(self) -> Spec:
@@ -60,6 +69,15 @@ class Attempt:
         """The first attempt of the same launch, which holds what the launch's attempts share."""
         return Attempt(self.run, self.spec["first_attempt"])
 
+    @property
+    def arguments(self) -> List[str]:
+        """How a keeper or a watchdog is told which attempt it is for."""
+        return [self.run.path, str(self.number), self.spec["launch"]]
+
+    def of_rank(self, rank: int) -> "Attempt":
+        """A further rank that a scheduler has started keeps its records inside rank 0's."""
+        return Attempt(RunFolder(self.file(os.path.join("ranks", str(rank)))), self.number)
+
     def submission(self) -> Optional[Submission]:
         """The scheduler's handle on the launch; absent until it has accepted it."""
         return self.first._current("submission.json")
@@ -69,7 +87,7 @@ class Attempt:
 
     def started(self) -> Started:
         """Empty until it has started or been withdrawn."""
-        return self._current("started.json") or {}
+        return self._current("started.json") or Started()
 
     def claim_start(self, owner: Started) -> bool:
         return files.create_json(self.file("started.json"), {**owner, "at": time.time()})
@@ -79,15 +97,17 @@ class Attempt:
         return self.claim_start({"withdrawn": True}) or bool(self.started().get("withdrawn"))
 
     def progress(self) -> Progress:
-        return self._current("status.json") or {}
+        return self._current("status.json") or Progress()
 
-    def update_progress(self, **fields: "Unpack[Progress]") -> None:
+    def update_progress(self, **fields: Unpack[Progress]) -> None:
         files.replace_json(self.file("status.json"), {**self.progress(), **fields}, sync=False)
+
+    def given(self) -> Optional[Given]:
+        return files.read_cache(self.file("given.json"))
 
     def end(self) -> Optional[End]:
         try:
-            path = self.file("end.json")
-            return files.read_json(path) or (files.read_json(path) if files.exists_now(path) else None)
+            return self._current("end.json", files.read_json)
         except ValueError:
             damaged = make_end("damaged_record", "The record of the attempt's end cannot be read.")
             return {**(self.outcome() or damaged), "next": False, "at": None}
@@ -99,7 +119,7 @@ class Attempt:
     def is_followed(self) -> bool:
         """Whether it has ended, and another attempt follows."""
         end = self.end()
-        return bool(end and end["next"])
+        return end is not None and end["next"]
 
     def moved(self) -> Optional[Moved]:
         """A move takes an attempt's slot with `moved.json`, which holds the new `place`, in place of a spec."""
@@ -120,11 +140,8 @@ class Attempt:
 
     def note(self, text: str) -> None:
         """Tells the user something, apart from the job's own output."""
-        try:
-            with open(self.notes, "ab") as notes:
-                notes.write(text.encode("utf-8", "replace") + b"\n")
-        except OSError:
-            pass  # a full disk must not stop the clean-up
+        with contextlib.suppress(OSError), open(self.notes, "ab") as notes:  # a full disk must not stop the clean-up
+            notes.write(text.encode("utf-8", "replace") + b"\n")
 
     def follow_on(self) -> "Attempt":
         """The next attempt of the same launch. Anyone who sees an end with `next` may create it."""
@@ -143,13 +160,17 @@ class RunFolder:
         """None if there is no such run."""
         return self.read(os.path.join(self.path, "run.json"))
 
-    def read(self, path: str, newest: int = FORMAT) -> Optional[Json]:
+    def identity_if_sound(self) -> Optional[RunIdentity]:
+        """Whatever its format, and None if it is damaged."""
+        return files.read_cache(os.path.join(self.path, "run.json"))
+
+    def read(self, path: str, newest: int = FORMAT) -> Optional[Any]:
         try:
             record = files.read_json(path)
         except ValueError as error:
             raise self.damaged(f"{path}: {error}") from None
         if record and record.get("format", FORMAT) > newest:
-            evidence = "{} has format {}; this offsite reads up to {}".format(path, record["format"], newest)
+            evidence = f"{path} has format {record['format']}; this offsite reads up to {newest}"
             fact = f"Run {self.name} was written by a newer offsite."
             raise OffsiteError(fact, evidence, "Upgrade offsite. The run is left untouched.", "newer_format")
         return record
@@ -180,7 +201,7 @@ class RunFolder:
             attempt = attempt.follow_on()
         return attempt
 
-    def take_slot(self, number: int, name: str, record: Json) -> bool:
+    def take_slot(self, number: int, name: str, record: Union[Spec, Moved]) -> bool:
         """Creates `attempts/NUMBER` with one record in it. False if someone else did."""
         draft = os.path.join(self.path, "attempts", ".new-" + files.unique_word())
         try:
@@ -195,8 +216,8 @@ class RunFolder:
 
 
 def read_secrets(attempt: Attempt) -> Dict[str, str]:
-    owner = RunFolder(attempt.spec.get("leader_folder") or attempt.run.path)
-    secrets = files.read_json(owner.secrets_file(attempt.spec["launch"])) or {}
+    owner = RunFolder(attempt.spec["leader_folder"] or attempt.run.path)
+    secrets: Dict[str, str] = files.read_json(owner.secrets_file(attempt.spec["launch"])) or {}
     agent_log.hide(secrets.values())
     return secrets
 
@@ -247,11 +268,9 @@ def locate(root: str, ref: RunRef) -> RunFolder:
         run = rank_of(root, ref["project"], str(ref["id"]), ref["rank"])
     else:
         run = run_named(root, ref["project"], ref["name"])
-    if ref["id"] is None and os.path.isdir(run.path) and not files.read_cache(os.path.join(run.path, "run.json")):
+    if ref["id"] is None and os.path.isdir(run.path) and not run.identity_if_sound():
         return run  # too damaged to have an id, but it can still be set aside or removed
     identity = run.identity()
     if (identity["id"] if identity else None) != ref["id"]:
-        raise UsageError(
-            "Run {} is no longer on the host.".format(ref["name"]), run.path, "See `offsite ps`.", "no_run"
-        )
+        raise UsageError(f"Run {ref['name']} is no longer on the host.", run.path, "See `offsite ps`.", "no_run")
     return run

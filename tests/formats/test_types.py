@@ -1,11 +1,11 @@
 """mypy, as this project configures it, checks the keys of records and the arguments of requests."""
 
+import importlib.util
 import re
 import subprocess
 import sys
 
-import pytest
-from lab import REPO
+from lab import REPO, need
 
 SNIPPET = """\
 from offsite.channel import requests
@@ -23,7 +23,7 @@ def use(spec: Spec, ref: RunRef) -> None:
 
 
 def test_mypy_rejects_a_misspelt_key_or_argument(tmp_path):
-    pytest.importorskip("mypy")
+    need(importlib.util.find_spec("mypy"), "mypy: scripts/setup installs it")
     (tmp_path / "snippet.py").write_text(SNIPPET)
     words = [sys.executable, "-m", "mypy", "--cache-dir", tmp_path / "cache", "src", tmp_path / "snippet.py"]
 

@@ -368,8 +368,8 @@ class End(TypedDict):
 class Moved(TypedDict):
     """moved.json, which takes an attempt's slot in place of a spec."""
 
+    format: int
     place: Location
-    at: NotRequired[float]
 
 
 class RunStatus(TypedDict):

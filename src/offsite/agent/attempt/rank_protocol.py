@@ -277,9 +277,8 @@ class FollowerRank(_Rank):
             if messages or peer.broken:
                 self._unproven.pop(address).connection.close()
         if time.monotonic() > self.join_by + (LONGEST_ARCHIVE_SECONDS if self._unproven else 0):
-            self.impose(
-                make_end("node_lost", "Node 0 could not be reached at {addresses}, port {port}.".format(**endpoint))
-            )
+            problem = f"Node 0 could not be reached at {endpoint['addresses']}, port {endpoint['port']}."
+            self.impose(make_end("node_lost", problem))
         if time.monotonic() < self._next_try:
             return
         address = endpoint["addresses"][self._tried % len(endpoint["addresses"])]

@@ -24,7 +24,7 @@ def with_paths(draft: DraftSpec, root: str, earlier: Optional[Spec]) -> PlacedSp
         work = earlier["work"]
     else:
         work = paths.work_folder(scratch, draft["project"], draft["id"], draft["rank"])
-        work = os.path.normpath(os.path.join(work, draft["nest"]))
+        work = os.path.normpath(os.path.join(work, draft.get("nest", "")))
     output = _under(work, fill_text(job["output"] or "outputs", names))
     archive = target["archive"] if target["archive"] and "://" not in target["archive"] else None
     start = job["cwd"] or ("" if job["in_place"] else draft["subfolder"])

@@ -151,8 +151,8 @@ class Home(Receiver):
     def older(self, path: str) -> tuple[str, int] | None:
         return super().older(self.where(path))
 
-    def endpoint(self, path: str, entry: Entry, staged: str) -> str:
-        where = self._free_endpoint(path, entry)
+    def place(self, path: str, entry: Entry, staged: str) -> str:
+        where = self._free_name(path, entry)
         self.folder.put(staged, where)
         our_mtime = entry.mtime if self._keeps_times else os.lstat(self.folder.at(where)).st_mtime_ns
         # One time kept to the nanosecond speaks for the disk. A wrong guess only costs a comparison by content.
@@ -169,7 +169,7 @@ class Home(Receiver):
             target = "/".join(step if step in (".", "..") else local_name(step) for step in entry.content.split("/"))
             entry = entry._replace(content=target)
             try:
-                where = self._free_endpoint(path, entry)
+                where = self._free_name(path, entry)
                 self.folder.link(target, where)
             except (OSError, ValueError) as error:  # Windows, as a rule
                 self.links_left[path] = f"a link to {target} cannot be made here: {error}"
@@ -179,7 +179,7 @@ class Home(Receiver):
     def date_folder(self, path: str, mtime: int) -> None:
         super().date_folder(local_name(path), mtime)
 
-    def _free_endpoint(self, path: str, entry: Entry) -> str:
+    def _free_name(self, path: str, entry: Entry) -> str:
         """Its own name, unless something else is there: an edit, another run's file, or a name in other case."""
         own = local_name(path)
         if not self.folder.status(own):

@@ -10,6 +10,7 @@ from offsite.channel import requests
 from offsite.channel.reporter import Reporter
 from offsite.config.keys import Job, Target
 from offsite.operations.inputs.snapshot import send_snapshot, take_snapshot
+from offsite.shared.records.defaults import load_spec
 from offsite.shared.tree import snapshots as code
 
 
@@ -37,7 +38,7 @@ class Run:
         target = Target(name="t", kind="local", archive=keys.pop("archive", None))
         draft = {"id": run_id, "name": "otter", "project": "p", "rank": 0, "vars": {}, "subfolder": "", "data": {}}
         draft |= {"job": msgspec.to_builtins(Job(**keys)), "target": msgspec.to_builtins(target), "snapshot": None}
-        self.spec = with_paths(draft, str(folder / "root"), None) | {"run_created": time.time()}
+        self.spec = load_spec(with_paths(draft, str(folder / "root"), None) | {"run_created": time.time()})
         self.work = folder / self.spec["work"]
 
     def start(self, files=None):

@@ -13,7 +13,7 @@ from tree.helpers import contents, write
 
 from offsite.channel.reporter import Reporter
 from offsite.channel.transfer import transfer
-from offsite.operations.results.results_folder import Home, set_aside_another, windows_name
+from offsite.operations.results.results_folder import PullReceiver, set_aside_another, windows_name
 from offsite.shared.errors import OffsiteError
 from offsite.shared.tree.entries import STAGING, Entry, glob_matcher, read_tree
 from offsite.shared.tree.receiver import Receiver
@@ -127,7 +127,9 @@ def test_spoiled_bytes_and_files_that_change_while_read_are_not_kept(there, here
     def spoil(packets):
         return ((item, blob and b"?" + blob[1:]) for item, blob in packets)
 
-    assert sync(there, Home(here, "run"), spoil).problems == dict.fromkeys(["small", "big"], "its checksum differs")
+    assert sync(there, PullReceiver(here, "run"), spoil).problems == dict.fromkeys(
+        ["small", "big"], "its checksum differs"
+    )
 
     def rewrite(packets):
         for packet in packets:
@@ -135,7 +137,7 @@ def test_spoiled_bytes_and_files_that_change_while_read_are_not_kept(there, here
                 file.write(b"new")
             yield packet
 
-    assert sync(there, Home(here, "run"), rewrite).problems == {"big": "it was being written"}
+    assert sync(there, PullReceiver(here, "run"), rewrite).problems == {"big": "it was being written"}
     assert contents(here) == {"small": b"small"}
 
 
@@ -148,27 +150,27 @@ def test_a_checkpoint_that_is_replaced_by_rename_while_read_arrives_whole(there,
             os.replace(there / "new", there / "big")
             yield packet
 
-    sync(there, Home(here, "run"), replace)
+    sync(there, PullReceiver(here, "run"), replace)
     assert contents(here) == {"big": BIG}
 
 
 def test_a_local_edit_is_never_overwritten(there, here, monkeypatch, tmp_path):
     write(there, {"log.txt": "one", "plain": "one"})
-    sync(there, Home(here, "run"))
+    sync(there, PullReceiver(here, "run"))
     write(here, {"log.txt": "mine", "new": "mine too"})
     for version in ("two", "three"):
         write(there, {"log.txt": version, "plain": version, "new": version})
-        assert not sync(there, Home(here, "run")).problems
+        assert not sync(there, PullReceiver(here, "run")).problems
         theirs = dict.fromkeys(["log.remote.txt", "plain", "new.remote"], version.encode())
         assert contents(here) == {"log.txt": b"mine", "new": b"mine too", **theirs}
-    assert sync(there, Home(here, "run")).files == 0
+    assert sync(there, PullReceiver(here, "run")).files == 0
 
     before = contents(here)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "ledger lost"))
-    sync(there, Home(here, "run"))
+    sync(there, PullReceiver(here, "run"))
     assert contents(here) == before
     write(there, {"plain": "another run's"})
-    sync(there, Home(here, "other run"))
+    sync(there, PullReceiver(here, "other run"))
     assert contents(here) == {**before, "plain.remote": b"another run's"}
 
 
@@ -177,9 +179,9 @@ def test_the_ledger_holds_any_name_and_ends_with_its_folder(there, here):
     for origin in ('the "first"', "the second"):
         for version in ("one", "other"):
             write(there, dict.fromkeys(names, version))
-            assert sync(there, Home(here, origin)).files == 4
+            assert sync(there, PullReceiver(here, origin)).files == 4
             assert contents(here) == contents(there)
-        assert sync(there, Home(here, origin)).files == 0
+        assert sync(there, PullReceiver(here, origin)).files == 0
         assert set_aside_another(here, origin, None) is None
         shutil.rmtree(here)
 
@@ -196,21 +198,21 @@ def test_nothing_is_written_through_a_link_or_unasked(here, tmp_path):
     here.mkdir()
     (here / "mine").symlink_to(outside)
     links = {"abs": str(outside), "up": "../outside", "a/self": "..", "a/chain": "self/..", "a/fine": "../b"}
-    home = Home(here, "run")
-    home.plan({**{path: Entry("l", content=to) for path, to in links.items()}, "mine/x": Entry("f", 1)}.items())
+    receiver = PullReceiver(here, "run")
+    receiver.plan({**{path: Entry("l", content=to) for path, to in links.items()}, "mine/x": Entry("f", 1)}.items())
     row = ["mine/x", "f", 1, 0, hashlib.sha256(b"x").hexdigest(), 1]
-    assert list(home.receive([({"files": [row]}, b"x")]).problems) == ["mine/x"]
-    assert sorted(home.links_left) == ["a/chain", "abs", "up"]
+    assert list(receiver.receive([({"files": [row]}, b"x")]).problems) == ["mine/x"]
+    assert sorted(receiver.skipped_links) == ["a/chain", "abs", "up"]
 
     for packets in (
         [({"files": [["unasked", *row[1:]]]}, b"x")],
         [({"open": "asked", "size": 5, "keep": 0}, b""), ({"data": 9}, b"endless..")],
         [({"files": 7}, b"")],
     ):
-        home = Home(here, "run")
-        home.plan({"asked": Entry("f", 5), "a/self/x": Entry("f", 1)}.items())
+        receiver = PullReceiver(here, "run")
+        receiver.plan({"asked": Entry("f", 5), "a/self/x": Entry("f", 1)}.items())
         with pytest.raises(OffsiteError, match="unsafe"):
-            home.receive(packets)
+            receiver.receive(packets)
     assert not list(outside.iterdir())
     assert contents(here) == {"mine": str(outside), "a/self": "..", "a/fine": "../b"}
 

@@ -2,16 +2,19 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from offsite.shared.tree.entries import Listing, Packet, Tree, listing_packets, read_tree, refusal
+from offsite.shared.replies.transfer import Listed
+from offsite.shared.tree.entries import Listing, Row, Tree, listing_packets, read_tree, refusal
+from offsite.shared.tree.packets import Packet, Want, WantRows, covered, read_wants, want_packets
 from offsite.shared.tree.receiver import Outcome
-from offsite.shared.tree.source import Want, covered, read_wants, want_packets
-from offsite.shared.wire import Json, Request
+from offsite.shared.wire import Request
 
 from . import requests
 from .connection import Channel
 from .reporter import Reporter
+
+Facts = TypeVar("Facts", bound=Listed)
 
 
 class Sender(Protocol):
@@ -20,7 +23,8 @@ class Sender(Protocol):
     entries: Tree
     problems: dict[str, str]
 
-    def listing(self) -> Listing: ...
+    def listing(self) -> Listing:
+        return self.entries.items()
 
     def read(self, wants: list[Want]) -> Iterator[Packet]: ...
 
@@ -31,18 +35,15 @@ class Recipient(Protocol):
     def receive(self, packets: Iterable[Packet]) -> Outcome: ...
 
 
-class RemoteSource:
+class RemoteSource(Sender, Generic[Facts]):
     """What a `list_` request offers. `facts` is its reply."""
 
-    def __init__(self, channel: Channel, request: Request[Json, Any]) -> None:
+    def __init__(self, channel: Channel, request: Request[Facts, list[Row]]) -> None:
         self._channel = channel
         stream = channel.stream(request)
         self.entries = read_tree(stream)
         self.facts = stream.reply
         self.problems = {str(path): str(why) for path, why in self.facts["problems"].items()}
-
-    def listing(self) -> Listing:
-        return self.entries.items()
 
     def read(self, wants: list[Want]) -> Iterator[Packet]:
         return iter(self._channel.stream(requests.tree.read(), want_packets(wants)) if wants else ())
@@ -51,7 +52,7 @@ class RemoteSource:
 class RemoteReceiver:
     """The receiver that a `plan_` request makes. `folder` is where, once planned."""
 
-    def __init__(self, channel: Channel, request: Request[str, Any]) -> None:
+    def __init__(self, channel: Channel, request: Request[str, WantRows]) -> None:
         self._channel, self._request = channel, request
         self.folder = ""
 
@@ -95,7 +96,7 @@ def transfer(
     def metered(advance: Callable[[int], None]) -> Iterator[Packet]:
         nonlocal sent
         packets = source.read(wants)
-        for item, blob in _paced(packets, bwlimit) if bwlimit else packets:
+        for item, blob in _rate_limited(packets, bwlimit) if bwlimit else packets:
             yield item, blob
             sent += len(blob)
             advance(covered(item))
@@ -105,7 +106,7 @@ def transfer(
     return Transferred(outcome.files, outcome.bytes, sent, source.problems | outcome.problems, paths)
 
 
-def _paced(packets: Iterator[Packet], rate: int) -> Iterator[Packet]:
+def _rate_limited(packets: Iterator[Packet], rate: int) -> Iterator[Packet]:
     due = time.monotonic()
     for item, blob in packets:
         # A pause earns no burst.

@@ -1,149 +1,140 @@
-"""The host's end of a transfer. A listing or a plan is kept for the request that follows it."""
+"""The host's end of a transfer. A listing or a plan is kept for the session's request that follows it."""
 
 import itertools
 import os
-from typing import Any, Dict, Iterable, List, Optional
+from typing import Dict, Iterable, List, Optional, Tuple
 
 from offsite.agent.runs.disk_cache import refresh_results
 from offsite.shared import paths
 from offsite.shared.records import run_folder
-from offsite.shared.tree import entries
-from offsite.shared.tree import snapshots as code
-from offsite.shared.tree.entries import Packet
+from offsite.shared.replies.transfer import ListingReply
+from offsite.shared.schema import RunRef
+from offsite.shared.tree import snapshots
+from offsite.shared.tree.entries import Row, Tree, Value, listing_packets, read_listing, read_tree
+from offsite.shared.tree.packets import PacketHeader, WantRows, read_wants, want_packets
 from offsite.shared.tree.receiver import Receiver
-from offsite.shared.tree.source import Source, Walk, read_wants, source_of, want_packets
+from offsite.shared.tree.source import Source, Walk, source_of
 from offsite.shared.wire import Json
 
 from .server import Session, request
 
 LIVE_QUIET_SECONDS = 1.0
-_pending: Dict[str, Any] = {}
+MOST_PROBLEMS = 1000
+_source_of_session: Dict[object, Source] = {}
+_receiver_of_session: Dict[object, Receiver] = {}
 
 
-def _send(session: Session[Any], packets: Iterable[Packet]) -> None:
+def _send(session: Session[Value], packets: Iterable[Tuple[Value, bytes]]) -> None:
     for item, blob in packets:
         session.send(item, blob)
 
 
 @request
-def add_snapshot(session: Session[Any], *, store: str, snapshot: str, base: Optional[str], gone: List[str]) -> None:
+def add_snapshot(session: Session, *, store: str, snapshot: str, base: Optional[str], gone: List[str]) -> None:
     """Streamed to it: the entries that differ from the base, then the contents that the base lacks."""
     items = session.items()
-    changes: entries.Tree = {}
+    changes: Tree = {}
     for rows, first in items:
         if rows is None:
-            code.add(
-                store, snapshot, base, changes, gone, filter(None, itertools.chain([first], (b for _, b in items)))
-            )
+            data = itertools.chain([first], (blob for _, blob in items))
+            snapshots.add(store, snapshot, base, changes, gone, filter(None, data))
             return
-        changes.update(entries.read_tree([(rows, first)]))
+        changes.update(read_tree([(rows, first)]))
 
 
 @request
-def snapshot_entries(session: Session[Any], *, store: str, snapshot: str) -> None:
-    _send(session, entries.listing_packets(code.load(store, snapshot).entries.items()))
+def snapshot_entries(session: Session[List[Row]], *, store: str, snapshot: str) -> None:
+    _send(session, listing_packets(snapshots.load(store, snapshot)[0].items()))
 
 
-def offer(session: Session[Any], source: Source, **facts: Any) -> Json:
-    _pending["source"] = source
-    _send(session, entries.listing_packets(source.listing()))
-    return dict(facts, problems=dict(itertools.islice(source.problems.items(), 1000)))
+def send_listing(session: Session[List[Row]], source: Source) -> ListingReply:
+    _source_of_session[session] = source
+    _send(session, listing_packets(source.listing()))
+    return {"problems": dict(itertools.islice(source.problems.items(), MOST_PROBLEMS))}
 
 
-def _offer_latest(
-    session: Session[Any], source: Source, pattern: str, live: bool, attempt: Optional[run_folder.Attempt], **facts: Any
-) -> Json:
+def offer(session: Session[List[Row]], source: Source, **facts: object) -> Json:
+    return {**facts, **send_listing(session, source)}
+
+
+def _send_latest(
+    session: Session[List[Row]], source: Source, pattern: str, live: bool, attempt: Optional[run_folder.Attempt]
+) -> ListingReply:
     from offsite.agent.results.latest import latest_match
 
-    source, found = latest_match(source, pattern, live, attempt)
+    source, latest, passed = latest_match(source, pattern, live, attempt)
     source.quiet = LIVE_QUIET_SECONDS if live else 0
-    return offer(session, source, **facts, **found)
+    return {**send_listing(session, source), "latest": latest, "passed": passed}
 
 
 @request
-def list_results(session: Session[Any], *, run: Json, latest: Optional[str] = None, everything: bool = False) -> Json:
+def list_results(
+    session: Session[List[Row]], *, run: RunRef, latest: Optional[str] = None, everything: bool = False
+) -> ListingReply:
     from offsite.agent.results.listing import results_or_archive
 
-    folder = run_folder.locate(session.root, run)
-    attempt = folder.latest()
+    attempt = run_folder.locate(session.root, run).latest()
     ended = attempt.end() is not None
     refresh_results(attempt)
-    is_rank_zeros = attempt.spec["gang"].get("shares_work")
-    source = (
-        Source({}, str) if is_rank_zeros else results_or_archive(attempt.spec, folder.path, everything or bool(latest))
-    )
-    if latest:
-        return _offer_latest(session, source, latest, not ended, attempt, ended=ended)
+    if attempt.spec["gang"].get("shares_work"):  # so they are rank 0's
+        source = Source({}, str)
+    else:
+        source = results_or_archive(attempt.spec, attempt.run.path, everything or bool(latest))
     source.quiet = 0 if ended else LIVE_QUIET_SECONDS
-    return offer(session, source, ended=ended)
+    listing = _send_latest(session, source, latest, not ended, attempt) if latest else send_listing(session, source)
+    return {**listing, "ended": ended}
 
 
 @request
-def list_path(session: Session[Any], *, path: str, latest: Optional[str] = None) -> Json:
+def list_path(session: Session[List[Row]], *, path: str, latest: Optional[str] = None) -> ListingReply:
     location = paths.expand(path)
-    if os.path.isdir(location) and not latest:
-        return offer(session, Walk(location, follow=True), location=location, is_folder=True)
-    source = source_of(location, os.path.basename(os.path.normpath(path)), follow=True)
-    if latest:
-        return _offer_latest(session, source, latest, True, None, location=location, is_folder=os.path.isdir(location))
-    return offer(session, source, location=location, is_folder=os.path.isdir(location))
+    is_folder, name = os.path.isdir(location), os.path.basename(os.path.normpath(path))
+    source = Walk(location, follow=True) if is_folder and not latest else source_of(location, name, follow=True)
+    listing = _send_latest(session, source, latest, True, None) if latest else send_listing(session, source)
+    return {**listing, "location": location, "is_folder": is_folder}
 
 
 @request
-def read(session: Session[Any]) -> None:
+def read(session: Session[PacketHeader]) -> None:
     """Streamed to it: what is wanted of the last listing."""
-    _send(session, _pending.pop("source").read(list(read_wants(session.items()))))
+    _send(session, _source_of_session.pop(session).read(list(read_wants(session.items()))))
 
 
-def await_files(session: Session[Any], receiver: Receiver) -> str:
-    """Streamed to it: a listing. Answers with what it wants of that."""
-    _pending["receiver"] = receiver
-    _send(session, want_packets(receiver.plan(entries.read_listing(session.items()))))
+def send_wants(session: Session[WantRows], receiver: Receiver) -> str:
+    """Reads a listing, and streams what the receiver wants of that. Returns its folder."""
+    _receiver_of_session[session] = receiver
+    _send(session, want_packets(receiver.plan(read_listing(session.items()))))
     return receiver.folder.location
 
 
 @request
-def plan_push(session: Session[Any], *, folder: str) -> str:
-    return await_files(session, Receiver(paths.expand(folder), durable=False))
+def plan_push(session: Session[WantRows], *, folder: str) -> str:
+    return send_wants(session, Receiver(paths.expand(folder), durable=False))
 
 
 @request
-def is_folder(session: Session[Any], *, path: str) -> bool:
+def is_folder(session: Session, *, path: str) -> bool:
     return os.path.isdir(paths.expand(path))
 
 
 @request
-def find_data(session: Session[Any], *, store: str, versions: Dict[str, str]) -> Json:
+def find_data(session: Session, *, store: str, versions: Dict[str, str]) -> Dict[str, Tuple[str, bool]]:
     """For each path, the folder of that version and whether it is ready."""
     from offsite.shared.tree.data import is_ready, version_folder
 
     folders = {path: version_folder(store, path, version) for path, version in versions.items()}
-    return {path: [folder, is_ready(folder)] for path, folder in folders.items()}
+    return {path: (folder, is_ready(folder)) for path, folder in folders.items()}
 
 
 @request
-def has_data(session: Session[Any], *, folder: str) -> bool:
-    from offsite.shared.tree.data import is_ready
-
-    return is_ready(folder)
-
-
-@request
-def list_data(session: Session[Any], *, folder: str) -> Json:
-    from offsite.shared.tree.data import as_sent
-
-    return offer(session, as_sent(folder))
-
-
-@request
-def plan_data(session: Session[Any], *, folder: str) -> str:
+def plan_data(session: Session[WantRows], *, folder: str) -> str:
     from offsite.shared.tree.data import VersionReceiver
 
-    return await_files(session, VersionReceiver(folder))
+    return send_wants(session, VersionReceiver(folder))
 
 
 @request
-def receive(session: Session[Any]) -> List[Any]:
-    """Streamed to it: the files that the last plan wanted."""
-    outcome = _pending.pop("receiver").receive(session.items())
-    return [outcome.files, outcome.bytes, dict(itertools.islice(outcome.problems.items(), 1000))]
+def receive(session: Session) -> Tuple[int, int, Dict[str, str]]:
+    """Streamed to it: the files that the last plan wanted. Answers with an `Outcome`."""
+    files, size, problems = _receiver_of_session.pop(session).receive(session.items())
+    return files, size, dict(itertools.islice(problems.items(), MOST_PROBLEMS))

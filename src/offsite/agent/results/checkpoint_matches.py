@@ -4,7 +4,7 @@ import glob
 import os
 import re
 import string
-from typing import Dict, List, NamedTuple
+from typing import Dict, List, Tuple
 
 from offsite.agent.runs.spec import names_for
 from offsite.shared.commands.placeholders import fill_text
@@ -12,53 +12,52 @@ from offsite.shared.paths import is_inside
 from offsite.shared.schema import Spec
 from offsite.shared.tree.entries import Tree
 from offsite.shared.tree.layout import EARLIER_NODES, SET_ASIDE, laid_out
-from offsite.shared.tree.newest import Saved, innermost, newest_first, saved_at
+from offsite.shared.tree.newest import SavedPath, innermost, newest_first, saved_at
 
 # What is set aside, what other nodes have left, and a trial's settings.
 _OFFSITES_OWN = r"(?:^|/)(?:{}|{}|offsite-trial\.json)(?:/|$)".format(SET_ASIDE, EARLIER_NODES.format(r"\d+"))
 
 
-class Matches(NamedTuple):
-    """Paths are as the command would name them: relative to its folder, unless the pattern is absolute."""
+def own_matches(spec: Spec, number: int, state_folder: str) -> Tuple[List[SavedPath], bool]:
+    """Newest first, and whether code or data matches too.
 
-    ordered: List[Saved]  # newest first
-    sent_match: bool  # whether code or data matches too
-
-
-def own_matches(spec: Spec, number: int, state_folder: str) -> Matches:
-    pattern = _pattern(spec, number)
+    Paths are as the command would name them: relative to its folder, unless the pattern is absolute.
+    """
+    if not spec["job"]["checkpoint"]:
+        return [], False
+    pattern = _expand(spec["job"]["checkpoint"], spec, number)
     locations = glob.glob(os.path.join(glob.escape(spec["cwd"]), pattern), recursive=True)
     if not locations:
-        return Matches([], False)
-    sent, own, sent_match = _Sent(spec, state_folder), [], False
+        return [], False
+    sent, own, sent_match = _SentFiles(spec, state_folder), [], False
     for location in innermost({location.rstrip("/") for location in locations}):
         relative = os.path.relpath(location, spec["cwd"])
         saved = saved_at(location if os.path.isabs(pattern) else relative, location)
         if not saved or re.search(_OFFSITES_OWN, relative) or (not saved.parts and number == 1):
             continue
-        if sent.has_brought(saved):
+        if sent.include(saved):
             sent_match = True
         else:
             own.append(saved)
-    return Matches(newest_first(own), sent_match)
+    return newest_first(own), sent_match
 
 
-def _pattern(spec: Spec, number: int) -> str:
+def _expand(pattern: str, spec: Spec, number: int) -> str:
     names = {name: glob.escape(value) for name, value in names_for(spec, number).items()}
     variables = dict(os.environ, OFFSITE_OUTPUT_DIR=names["output"], OFFSITE_RUN=names["name"])
     variables.update((name, fill_text(value, names)) for name, value in spec["job"]["env"].items())
-    return os.path.expanduser(string.Template(fill_text(spec["job"]["checkpoint"], names)).safe_substitute(variables))
+    return os.path.expanduser(string.Template(fill_text(pattern, names)).safe_substitute(variables))
 
 
-class _Sent:
+class _SentFiles:
     """The files that travelled as code or as data, and are still as they came."""
 
     def __init__(self, spec: Spec, state_folder: str) -> None:
         self._work = os.path.realpath(spec["work"])
-        self._laid = None if spec["in_place"] else laid_out(state_folder)
+        self._layout = None if spec["in_place"] else laid_out(state_folder)
         self._versions: Dict[str, Tree] = {}
 
-    def has_brought(self, saved: Saved) -> bool:
+    def include(self, saved: SavedPath) -> bool:
         """Also a numbered folder to which the job has only added a little, such as a score."""
         sizes = [part.size for part in saved.parts.values() if self._holds(part.location)]
         if len(sizes) == len(saved.parts):
@@ -69,8 +68,8 @@ class _Sent:
         """`location` has no links in it."""
         from offsite.shared.tree.data import as_sent, split_location
 
-        if self._laid and is_inside(location, self._work):
-            return self._laid.is_code(os.path.relpath(location, self._work), location)
+        if self._layout and is_inside(location, self._work):
+            return self._layout.is_code(os.path.relpath(location, self._work), location)
         version, below = split_location(location) or ("", "")
         if version and version not in self._versions:
             self._versions[version] = as_sent(version).entries

@@ -1,26 +1,22 @@
-"""Which checkpoint an attempt resumes from, and what follows if that one was cut off while it was written.
-
-An attempt's `checkpoint.json` says which it was `given`, whether that is still `untried`, and which are known to be
-`cut`. Each is noted with a stamp, so that a verdict lapses once the job writes that path again.
-"""
+"""Which checkpoint an attempt resumes from, and what follows if that one was cut off while it was written."""
 
 import contextlib
 import json
 import os
 import re
-from typing import Dict, List, NamedTuple, Optional
+from typing import Dict, List, NamedTuple, Optional, Tuple
 
 from offsite.shared import files
 from offsite.shared.commands.placeholders import PLACEHOLDER
+from offsite.shared.compat import TypedDict
 from offsite.shared.logs.lines import last_error_line
 from offsite.shared.paths import is_inside
 from offsite.shared.records import run_folder
 from offsite.shared.records.run_folder import Attempt
 from offsite.shared.schema import End, Spec
 from offsite.shared.tree.layout import Work
-from offsite.shared.tree.newest import Saved, first_whole
+from offsite.shared.tree.newest import SavedPath, first_whole
 from offsite.shared.tree.truncation import is_truncated
-from offsite.shared.wire import Json
 
 from .checkpoint_matches import own_matches
 
@@ -32,18 +28,26 @@ UNREADABLE = re.compile(
 )
 
 
-class Choice(NamedTuple):
+class CheckpointRecord(TypedDict, total=False):
+    """checkpoint.json. Each path is noted with a stamp, so that the note lapses once the job writes it again."""
+
+    given: Optional[Tuple[str, List[int]]]  # to the attempt
+    untried: bool  # whether no job has read that one yet
+    cut: Dict[str, Tuple[List[int], str]]  # those that are known to be cut off, and why
+
+
+class CheckpointChoice(NamedTuple):
     path: Optional[str]
     passed: Dict[str, str]  # the newer ones, and why not those
-    ordered: List[Saved]
-    record: Json
+    ordered: List[SavedPath]
+    record: CheckpointRecord
     sent_match: bool  # whether code or data matched too
 
 
 def checkpoint_to_resume(attempt: Attempt) -> Optional[str]:
     """For the start of an attempt. Records the choice, and tells the user of whatever it passes over."""
     spec = attempt.spec
-    shares_work = spec.get("leader_folder") or spec["gang"].get("shares_work")
+    shares_work = spec["leader_folder"] or spec["gang"].get("shares_work")
     if attempt.number > 1 and not spec["in_place"] and not shares_work:
         from .times import undo_clock_difference
 
@@ -75,20 +79,19 @@ def why_not_resumable(attempt: Attempt) -> Optional[str]:
     choice = choose(attempt) if pattern else None
     if not choice or choice.path:
         return None
-    fact = "Nothing that the job wrote matches {}" if choice.sent_match else "Nothing matches {}"
-    fact = fact.format(pattern)
+    fact = f"Nothing that the job wrote matches {pattern}" if choice.sent_match else f"Nothing matches {pattern}"
     for path, why in list(choice.passed.items())[:1]:
         fact = f"The checkpoint {path} seems to have been cut off ({why}), and no other matches {pattern}"
     return fact + ", so another attempt would start over and overwrite the work."
 
 
-def blame_checkpoint(attempt: Attempt, end: End) -> Optional[Json]:
+def blame_checkpoint(attempt: Attempt, end: End) -> Optional[End]:
     """The end, with `next`, of a job that failed because its checkpoint was cut off. None for the job's own failure."""
-    spec, record = attempt.spec, files.read_cache(attempt.file(RECORD)) or {}
-    if (end["state"], end["reason"]) != ("failed", "exited") or not record.get("untried"):
+    spec, record = attempt.spec, _record(attempt)
+    if (end["state"], end["reason"]) != ("failed", "exited") or not record.get("untried") or not record["given"]:
         return None
     path, stamp = record["given"]
-    ordered = own_matches(spec, attempt.number, attempt.run.path).ordered
+    ordered, _ = own_matches(spec, attempt.number, attempt.run.path)
     known = _still_cut(record, ordered)
     known.pop(path, None)
     given, earlier = (first_whole(ordered, cut, False)[0] for cut in (known, {**known, path: "it failed"}))
@@ -99,19 +102,18 @@ def blame_checkpoint(attempt: Attempt, end: End) -> Optional[Json]:
         return None
     fact = f"The job could not read the checkpoint {path}, which seems to have been cut off."
     if earlier:
-        record["cut"][path] = [stamp, f"attempt {attempt.number} could not read it"]
+        record["cut"][path] = stamp, f"attempt {attempt.number} could not read it"
         with contextlib.suppress(OSError):
             files.replace_json(attempt.file(RECORD), record)
-        cure = "It is kept. The next attempt, or `offsite resume {}`, falls back to {}.".format(
-            spec["name"], earlier.path
-        )
+        cure = f"It is kept. The next attempt, or `offsite resume {spec['name']}`, falls back to {earlier.path}."
     else:
         cure = "There is no earlier one. To start over, launch the run again with --fresh."
-    blamed = dict(end, reason="cut_checkpoint", message="\n".join([fact, end["message"], cure]), hint=cure)
-    return dict(blamed, next=bool(earlier) and attempt.number < spec["last_attempt"])
+    message = "\n".join([fact, end["message"] or "", cure])
+    follows = bool(earlier) and attempt.number < spec["last_attempt"]
+    return {**end, "reason": "cut_checkpoint", "message": message, "hint": cure, "next": follows}
 
 
-def _is_to_blame(given: Saved, earlier: Optional[Saved], error: str) -> bool:
+def _is_to_blame(given: SavedPath, earlier: Optional[SavedPath], error: str) -> bool:
     """It takes two signs of three: the error mentions it, the error is of a file that stops short, it is short."""
     is_named, is_unreadable = os.path.basename(given.path) in error, bool(UNREADABLE.search(error))
     is_missing = bool(re.search("No such file|FileNotFound", error))
@@ -129,7 +131,7 @@ def _is_to_blame(given: Saved, earlier: Optional[Saved], error: str) -> bool:
 def newest_checkpoint(spec: Spec, number: int) -> Optional[str]:
     """Whole or not: it may be the one that a live job is writing."""
     state_folder = run_folder.run_named(spec["root"], spec["project"], spec["name"]).path
-    ordered = own_matches(spec, number, state_folder).ordered if spec["job"]["checkpoint"] else []
+    ordered, _ = own_matches(spec, number, state_folder)
     return ordered[0].path if ordered else None
 
 
@@ -142,45 +144,57 @@ def cut_locations(attempt: Attempt) -> Dict[str, str]:
     return {part.location: choice.passed[each.path] for each in cut for part in each.parts.values()}
 
 
-def choose(attempt: Attempt) -> Choice:
+def choose(attempt: Attempt) -> CheckpointChoice:
     """What the job would resume from now. Changes nothing."""
     ordered, sent_match = own_matches(attempt.spec, attempt.number, attempt.run.path)
-    history = [Attempt(attempt.run, number) for number in range(attempt.number, 0, -1)]
-    last: Json = next(filter(None, (files.read_cache(each.file(RECORD)) for each in history)), {})
+    last = next(filter(None, map(_record, _history(attempt, attempt.number))), CheckpointRecord())
+    last_given = tuple(last.get("given") or ())
     writer = _last_that_ran(attempt, attempt.number)
-    interrupted = writer is not None and (writer.end() or {}).get("state") != "succeeded"
+    interrupted = writer is not None and not has_succeeded(writer)
     # Only the last thing that an interrupted attempt wrote can have been cut off.
-    doubt = interrupted and bool(ordered) and [ordered[0].path, _stamp(ordered[0])] != last.get("given")
+    doubt = interrupted and bool(ordered) and (ordered[0].path, _stamp(ordered[0])) != last_given
     known = _still_cut(last, ordered)
     chosen, passed = first_whole(ordered, known, doubt)
-    given = [chosen.path, _stamp(chosen)] if chosen else None
-    cut = dict(known, **passed)
-    record = {
+    given = (chosen.path, _stamp(chosen)) if chosen else None
+    cut = {**known, **passed}
+    record: CheckpointRecord = {
         "given": given,
-        "untried": (doubt and not passed) or (interrupted and given == last.get("given") and last.get("untried")),
-        "cut": {each.path: [_stamp(each), cut[each.path]] for each in ordered if each.path in cut},
+        "untried": (doubt and not passed)
+        or (interrupted and (given or ()) == last_given and bool(last.get("untried"))),
+        "cut": {each.path: (_stamp(each), cut[each.path]) for each in ordered if each.path in cut},
     }
-    return Choice(chosen.path if chosen else None, passed, ordered, record, sent_match)
+    return CheckpointChoice(chosen.path if chosen else None, passed, ordered, record, sent_match)
+
+
+def has_succeeded(attempt: Attempt) -> bool:
+    end = attempt.end()
+    return end is not None and end["state"] == "succeeded"
+
+
+def _record(attempt: Attempt) -> CheckpointRecord:
+    return files.read_cache(attempt.file(RECORD)) or {}
+
+
+def _history(attempt: Attempt, latest: int) -> List[Attempt]:
+    return [Attempt(attempt.run, number) for number in range(latest, 0, -1)]
 
 
 def _last_that_ran(attempt: Attempt, latest: int) -> Optional[Attempt]:
-    history = (Attempt(attempt.run, number) for number in range(latest, 0, -1))
-    return next((each for each in history if each.progress().get("running_at")), None)
+    return next((each for each in _history(attempt, latest) if each.progress().get("running_at")), None)
 
 
-def _stamp(saved: Saved) -> List[int]:
+def _stamp(saved: SavedPath) -> List[int]:
     """In whole seconds, which every disk keeps."""
     return [len(saved.parts), saved.size, max((part.mtime for part in saved.parts.values()), default=0) // 10**9]
 
 
-def _still_cut(record: Json, ordered: List[Saved]) -> Dict[str, str]:
+def _still_cut(record: CheckpointRecord, ordered: List[SavedPath]) -> Dict[str, str]:
     cut = record.get("cut", {})
     return {each.path: cut[each.path][1] for each in ordered if each.path in cut and cut[each.path][0] == _stamp(each)}
 
 
 def _is_told_the_path(spec: Spec) -> bool:
-    job = spec["job"]
-    texts = [spec["command"], job["resume_args"], job["env"]]
+    texts = [spec["command"], spec["job"]["resume_args"], spec["job"]["env"]]
     return "checkpoint" in PLACEHOLDER.findall(json.dumps(texts))
 
 
@@ -189,7 +203,7 @@ def _set_aside(attempt: Attempt, path: str) -> None:
     spec = attempt.spec
     location = os.path.normpath(os.path.join(spec["cwd"], path))
     above = os.path.dirname(location)
-    top = next((home for home in (spec["work"], spec["output"]) if is_inside(above, home)), above)
+    top = next((folder for folder in (spec["work"], spec["output"]) if is_inside(above, folder)), above)
     inner = os.path.relpath(location, top)
     work = Work(top, attempt.note)
     try:

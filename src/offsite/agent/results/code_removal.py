@@ -15,7 +15,7 @@ from offsite.shared.records.run_folder import Attempt
 from offsite.shared.records.work_folder import copy_top
 from offsite.shared.schema import Spec
 from offsite.shared.tree.by_products import OWN_PACKAGES, is_by_product
-from offsite.shared.tree.disk import Folder
+from offsite.shared.tree.disk import Folder, try_unlink
 from offsite.shared.tree.entries import FILES, FOLDER, LINK, PROGRAM, Entry, holds, parents, scan
 from offsite.shared.tree.layout import Laid, is_data_link, laid_out, record
 from offsite.shared.tree.repository import remove_repository
@@ -27,43 +27,42 @@ from .listing import has_vanished, output_is_apart
 def remove_code(attempt: Attempt, dry_run: bool = False) -> int:
     """Returns the number of files."""
     spec, state = attempt.spec, attempt.run.path
-    if spec["in_place"] or spec.get("leader_folder") or spec["gang"].get("shares_work"):
+    if spec["in_place"] or spec["leader_folder"] or spec["gang"].get("shares_work"):
         return 0
-    laid = laid_out(state)
-    if not laid.snapshot or not has_snapshot(spec["store"], laid.snapshot) or has_vanished(spec, state):
+    layout = laid_out(state)
+    if not layout.snapshot or not has_snapshot(spec["store"], layout.snapshot) or has_vanished(spec, state):
         return 0
     work = Folder(spec["work"])
     # Without an outcome the node may have lost power, and with it files that were not yet on its disk.
     was_cut = "keeper" in attempt.started() and not os.path.exists(attempt.file("outcome.json"))
-    times = _unchanged(laid, work, was_cut)
-    others = _other_files(spec, laid, times)
+    times = _unchanged(layout, work, was_cut)
+    others = _other_files(spec, layout, times)
     links = [location for location, entry in others.items() if entry.kind == LINK]
     if output_is_apart(spec):
         links += [os.path.join(spec["output"], path) for path, entry in scan(spec["output"], {}) if entry.kind == LINK]
     times = _not_linked_to(times, work, links)
     if dry_run:
         return len(times)
-    if times or not laid.removed:
-        code = {path: [entry._replace(mtime=times.get(path, entry.mtime))] for path, (entry,) in laid.code.items()}
-        record(state, laid._replace(code=code, removed=True, left_files=bool(others)))
-    for prefix in laid.repositories:
+    if times or not layout.removed:
+        code = {path: [entry._replace(mtime=times.get(path, entry.mtime))] for path, (entry,) in layout.code.items()}
+        record(state, layout._replace(code=code, removed=True, left_files=bool(others)))
+    for prefix in layout.repositories:
         if work.status(prefix + ".git"):
             remove_repository(work.at(prefix + ".git"))
     remove_tree(work.at(OWN_PACKAGES))
     for path in times:
-        with contextlib.suppress(OSError):  # the job may have left its folder read-only
-            os.unlink(work.at(path))
-    _remove_folders(spec, work, [*laid.code, *(folder + "/" for folder in laid.folders)])
+        try_unlink(work.at(path))  # the job may have left its folder read-only
+    _remove_folders(spec, work, [*layout.code, *(folder + "/" for folder in layout.folders)])
     top = copy_top(spec) + "/"
     if all(entry.kind == FOLDER or is_data_link(top + path) for path, entry in scan(top, {})):
-        record(state, Laid(laid.snapshot, {}, removed=True))  # or release 0.1.0 would take this for a purge
+        record(state, Laid(layout.snapshot, {}, removed=True))  # or release 0.1.0 would take this for a purge
     return len(times)
 
 
-def _unchanged(laid: Laid, work: Folder, or_empty: bool) -> Dict[str, int]:
+def _unchanged(layout: Laid, work: Folder, or_empty: bool) -> Dict[str, int]:
     """Files, with their times. Links stay, since results may lie behind them."""
     times = {}
-    for path, (entry,) in laid.code.items():
+    for path, (entry,) in layout.code.items():
         status = work.status(path) if entry.kind in FILES else None
         if not status or not stat.S_ISREG(status.st_mode) or bool(status.st_mode & 0o100) != (entry.kind == PROGRAM):
             continue
@@ -72,18 +71,14 @@ def _unchanged(laid: Laid, work: Folder, or_empty: bool) -> Dict[str, int]:
     return times
 
 
-def _other_files(spec: Spec, laid: Laid, unchanged: Dict[str, int]) -> Dict[str, Entry]:
+def _other_files(spec: Spec, layout: Laid, unchanged: Dict[str, int]) -> Dict[str, Entry]:
     """The links that the job has made, by location, and one file if it has made or changed any."""
 
     def leave_out(path: str, location: str, entry: Entry) -> bool:
-        if entry.kind != FOLDER:
-            return path in unchanged or (
-                entry.kind == LINK and (is_data_link(location) or laid.is_code(path, location))
-            )
-        name = os.path.basename(path)
-        return name in ("__pycache__", ".git") or (
-            not is_inside(location, spec["output"]) and is_by_product(path, location)
-        )
+        if entry.kind == FOLDER:
+            is_cache = os.path.basename(path) in ("__pycache__", ".git")
+            return is_cache or (not is_inside(location, spec["output"]) and is_by_product(path, location))
+        return path in unchanged or (entry.kind == LINK and (is_data_link(location) or layout.is_code(path, location)))
 
     found: Dict[str, Entry] = {}
     for path, entry in scan(spec["work"], {}, leave_out=leave_out):

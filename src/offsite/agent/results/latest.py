@@ -7,20 +7,18 @@ from typing import Dict, List, Optional, Set, Tuple
 from offsite.shared.files import list_folder
 from offsite.shared.records.run_folder import Attempt
 from offsite.shared.tree.entries import FILE, FOLDER, LINK, Entry, glob_matcher
-from offsite.shared.tree.newest import Saved, first_whole, innermost, newest_first, saved_at
+from offsite.shared.tree.newest import SavedPath, first_whole, innermost, newest_first, saved_at
 from offsite.shared.tree.source import CHANGED, Source
-from offsite.shared.wire import Json
 
-from .checkpoints import cut_locations
+from .checkpoints import cut_locations, has_succeeded
 
 
-def latest_match(source: Source, pattern: str, live: bool, attempt: Optional[Attempt]) -> Tuple[Source, Json]:
-    """Its files, and what to tell the client: the `latest` path, and why any newer one was `passed` over.
-
-    What the run of `attempt` would not resume from is passed over here too.
-    """
+def latest_match(
+    source: Source, pattern: str, live: bool, attempt: Optional[Attempt]
+) -> Tuple[Source, str, Dict[str, str]]:
+    """Its files, its path, and why any newer one was passed over. So is what `attempt` would not resume from."""
     cut = cut_locations(attempt) if attempt and not live else {}
-    interrupted = not attempt or (attempt.end() or {}).get("state") != "succeeded"
+    interrupted = not attempt or not has_succeeded(attempt)
     ordered = newest_first(_matches(source, pattern))
     being_written = open_for_writing() if live else set()
     unfinished = [each.path for each in ordered if any(p.location in being_written for p in each.parts.values())]
@@ -35,18 +33,18 @@ def latest_match(source: Source, pattern: str, live: bool, attempt: Optional[Att
     doubt = interrupted and bool(closed) and closed[0] is ordered[0] and "" not in closed[0].parts
     chosen, passed = first_whole(closed, known, doubt)
     if not chosen and live and ordered:
-        return Source({}, source.locate, {ordered[0].path: CHANGED}), {}
+        return Source({}, source.locate, {ordered[0].path: CHANGED}), "", {}
     chosen = chosen or next((each for each in closed if each.parts), None)
     if not chosen:
-        return Source({}, source.locate, source.problems), {}
+        return Source({}, source.locate, source.problems), "", {}
     newer = [each.path for each in ordered[: ordered.index(chosen)]]
     passed.update((path, CHANGED) for path in unfinished if path in newer)
     parts = {(chosen.path + "/" + name).rstrip("/"): part for name, part in chosen.parts.items()}
     entries = {path: Entry(FILE, part.size, part.mtime) for path, part in parts.items()}
-    return Source(entries, lambda path: parts[path].location), {"latest": chosen.path, "passed": passed}
+    return Source(entries, lambda path: parts[path].location), chosen.path, passed
 
 
-def _matches(source: Source, pattern: str) -> List[Saved]:
+def _matches(source: Source, pattern: str) -> List[SavedPath]:
     """A link, such as last.ckpt, stands for what it leads to. A folder's files may be in the archive."""
     matches = glob_matcher([pattern if pattern.startswith(("/", "./")) else "**/" + pattern])
     below: Dict[str, List[str]] = {}
@@ -65,7 +63,7 @@ def _matches(source: Source, pattern: str) -> List[Saved]:
             inner = saved_at(path, source.locate(path)) if kind != FOLDER else None
             if inner and (kind != LINK or "" in inner.parts):
                 parts.update({path[len(top) + 1 :]: part for part in inner.parts.values()})
-        found.append(Saved(top, parts))
+        found.append(SavedPath(top, parts))
     return [each for each in found if each]
 
 

@@ -3,9 +3,10 @@
 import contextlib
 import os
 import time
-from typing import Any, Callable, Dict, List, Optional, Tuple
+from typing import Callable, Dict, List, Optional, Tuple
 
 from offsite.shared.commands.placeholders import fill_text
+from offsite.shared.compat import NotRequired, TypedDict
 from offsite.shared.errors import OffsiteError
 from offsite.shared.files import create_json, list_folder, read_cache, replace_json
 from offsite.shared.paths import is_inside
@@ -13,30 +14,32 @@ from offsite.shared.records.work_folder import copy_top
 from offsite.shared.schema import Spec
 from offsite.shared.tree.by_products import is_by_product
 from offsite.shared.tree.disk import Folder
-from offsite.shared.tree.entries import (
-    FILES,
-    FOLDER,
-    LINK,
-    OUTPUT_LOCK,
-    Entry,
-    Tree,
-    entry_of,
-    glob_matcher,
-    parents,
-    scan,
-)
+from offsite.shared.tree.entries import FILES, FOLDER, LINK, OUTPUT_LOCK, Entry, Tree, glob_matcher, parents, scan
 from offsite.shared.tree.layout import EARLIER_NODES, PURGED_AFTER, SET_ASIDE, is_data_link, laid_out
-from offsite.shared.tree.receiver import Outcome, Receiver, copy, listed, require_all
+from offsite.shared.tree.receiver import Outcome, Receiver, copy, listed, require_all, split_problems
 from offsite.shared.tree.repository import is_ours
 from offsite.shared.tree.source import LEADS_OUT, VANISHED, Source
-from offsite.shared.wire import Json
 
 from .links import changed_since, leading_to_results, written_above
 
 OWNER, CONTENTS = ".offsite-run.json", ".offsite-contents.json"
 
 
-def _matcher(spec: Spec, patterns: List[str]) -> Callable[[str], Any]:
+class ArchiveOwner(TypedDict, total=False):
+    id: str
+    project: str
+    root: str
+
+
+class ArchiveContents(TypedDict):
+    """The archive also keeps what the job has since deleted."""
+
+    snapshot: Optional[str]
+    paths: List[str]  # what is worth bringing back
+    restored: NotRequired[bool]  # the job has since had all of those, so it may be the one who deleted them
+
+
+def _matcher(spec: Spec, patterns: List[str]) -> Callable[[str], object]:
     """Patterns count from the work folder, and from where the command starts."""
     names = dict(spec["vars"], name=spec["name"], id=spec["id"], output=spec["output"])
     found = []
@@ -49,7 +52,7 @@ def _matcher(spec: Spec, patterns: List[str]) -> Callable[[str], Any]:
 
 
 def _output_name(spec: Spec) -> str:
-    return os.path.relpath(str(spec["output"]), spec["work"]) if is_inside(spec["output"], spec["work"]) else "outputs"
+    return os.path.relpath(spec["output"], spec["work"]) if is_inside(spec["output"], spec["work"]) else "outputs"
 
 
 def output_is_apart(spec: Spec) -> bool:
@@ -61,13 +64,13 @@ def output_is_apart(spec: Spec) -> bool:
 def list_results(spec: Spec, state_folder: str, resumable: bool = False, everything: bool = False) -> Source:
     """Newest first. `resumable` adds the checkpoints; `everything` also what only `results` leaves out."""
     job, work, output = spec["job"], spec["work"], spec["output"]
-    laid = laid_out(state_folder)
+    layout = laid_out(state_folder)
     checkpoints = [job["checkpoint"]] if job["checkpoint"] and (resumable or everything) else []
     asked_for = _matcher(spec, [*job["results"], *checkpoints, "/" + SET_ASIDE, "/" + EARLIER_NODES.format("*")])
     is_data = glob_matcher(job["data"] if spec["in_place"] else (), anywhere=False)
     spelled_out = {step for pattern in job["results"] + checkpoints for step in pattern.split("/")}
     by_products: List[str] = []
-    own_folders = [spec["root"], *(_archive_names(spec) if spec["archive"] else ())]
+    own_folders = [spec["root"], *_archive_names(spec)]
     lock = os.path.join(output, OUTPUT_LOCK)
 
     def leave_out(path: str, location: str, entry: Entry) -> bool:
@@ -98,7 +101,7 @@ def list_results(spec: Spec, state_folder: str, resumable: bool = False, everyth
         path: _portable(path, entry, work)
         for path, entry in found.items()
         if is_result(path, entry)
-        and (_is_new(work, path, spec) if spec["in_place"] else not laid.is_code(path, work + "/" + path))
+        and (_is_new(work, path, spec) if spec["in_place"] else not layout.is_code(path, work + "/" + path))
     }
     elsewhere: Dict[str, str] = {}
     links = {path: work + "/" + path for path, entry in found.items() if entry.kind == LINK}
@@ -116,10 +119,10 @@ def list_results(spec: Spec, state_folder: str, resumable: bool = False, everyth
             if is_result(path, entry):
                 elsewhere[path], entries[path] = output + "/" + inner, _portable(inner, entry, output)
     links = {p: at for p, at in links.items() if is_result(p, Entry(LINK)) or p.rpartition("/")[2] in spelled_out}
-    homes = [work, output, os.path.join(spec["scratch"], "environments")]
-    problems.update(leading_to_results(links, homes, spec["run_created"], entries.__contains__))
+    own = [work, output, os.path.join(spec["scratch"], "environments")]
+    problems.update(leading_to_results(links, own, spec["run_created"], entries.__contains__))
     if everything or not job["results"]:
-        problems.update(written_above(spec, laid))
+        problems.update(written_above(spec, layout))
     return Source(newest_first(entries), lambda path: elsewhere.get(path) or work + "/" + path, problems)
 
 
@@ -143,59 +146,50 @@ def _portable(path: str, entry: Entry, top: str) -> Entry:
     return entry
 
 
-def _archive_names(spec: Spec, run_id: str = "") -> Tuple[str, str]:
-    """RUN, and where a run's archive is while another has that."""
+def _archive_names(spec: Spec, run_id: str = "") -> List[str]:
+    """RUN, and where a run's archive is while another has that. Empty without an archive."""
     usual, name = spec["archive"], spec["name"]
-    return usual, "{}{}.{}".format(usual[: -len(name)], name.replace("/", "+"), run_id or spec["id"])
+    return [usual, f"{usual[: -len(name)]}{name.replace('/', '+')}.{run_id or spec['id']}"] if usual else []
 
 
-def _owner(top: str) -> Json:
+def _owner(top: str) -> ArchiveOwner:
     return read_cache(os.path.join(top, OWNER)) or {}
 
 
 def _own_archive(spec: Spec) -> Optional[str]:
-    tops = _archive_names(spec) if spec["archive"] else ()
-    return next((top for top in tops if _owner(top).get("id") == spec["id"]), None)
+    return next((top for top in _archive_names(spec) if _owner(top).get("id") == spec["id"]), None)
 
 
-def _mark(spec: Spec) -> Json:
-    return {field: spec[field] for field in ("id", "project", "root")}
+def _as_owner(spec: Spec) -> ArchiveOwner:
+    return {"id": spec["id"], "project": spec["project"], "root": spec["root"]}
 
 
-def _has_succeeded(spec: Spec, owner: Json) -> bool:
+def _is_successor(spec: Spec, owner: ArchiveOwner) -> bool:
     """A name has one run at a time in one project's records, so that run has ended. Any other may be writing."""
-    return bool(owner.get("id")) and dict(owner, id=spec["id"]) == _mark(spec)
+    return bool(owner.get("id")) and {**owner, "id": spec["id"]} == _as_owner(spec)
 
 
-def _is_free(spec: Spec) -> bool:
-    is_in_anothers = "/" in spec["name"] and _owner(os.path.dirname(spec["archive"]))
-    return not is_in_anothers and all(name.endswith(".tmp") for name in list_folder(spec["archive"]))
+def _is_free(spec: Spec, top: str) -> bool:
+    is_in_anothers = "/" in spec["name"] and _owner(os.path.dirname(top))
+    return not is_in_anothers and all(name.endswith(".tmp") for name in list_folder(top))
 
 
 def _claim_archive(spec: Spec) -> str:
     usual, other = _archive_names(spec)
     owner = _owner(usual)
-    if _has_succeeded(spec, owner) and owner["id"] != spec["id"]:
+    if _is_successor(spec, owner) and owner["id"] != spec["id"]:
         with contextlib.suppress(OSError):
             os.rename(usual, _archive_names(spec, owner["id"])[1])
-    for top in (usual, other) if _is_free(spec) else (other,):
+    for top in (usual, other) if _is_free(spec, usual) else (other,):
         os.makedirs(top, exist_ok=True)
-        create_json(os.path.join(top, OWNER), _mark(spec))
+        create_json(os.path.join(top, OWNER), _as_owner(spec))
         if _own_archive(spec):
             break
     return _own_archive(spec) or other
 
 
-def _contents(top: str) -> Json:
-    """The archive keeps what the job has since deleted. `paths` is what is worth bringing back.
-
-    `restored` says that the job has since had all of those, so that it may be the one who deleted them.
-    """
+def _contents(top: str) -> ArchiveContents:
     return read_cache(os.path.join(top, CONTENTS)) or {"snapshot": None, "paths": []}
-
-
-class _Archive(Receiver):
-    checks_space = False  # the newest files may still fit
 
 
 def archive(spec: Spec, state_folder: str) -> Optional[Outcome]:
@@ -208,14 +202,14 @@ def archive(spec: Spec, state_folder: str) -> Optional[Outcome]:
     purge_line = (time.time() - PURGED_AFTER) * 10**9
     job_had_all = _contents(top).get("restored")
     deleted = {path for path, entry in missing.items() if job_had_all and entry.mtime > purge_line}
-    contents = {"snapshot": laid_out(state_folder).snapshot, "paths": [*source.entries, *missing]}
+    contents: ArchiveContents = {"snapshot": laid_out(state_folder).snapshot, "paths": [*source.entries, *missing]}
     replace_json(os.path.join(top, CONTENTS), contents)
-    outcome = copy(source, _Archive(top))
-    links = {path: why for path, why in outcome.problems.items() if why.startswith(LEADS_OUT)}
-    require_all({path: why for path, why in outcome.problems.items() if path not in links}, "the results")
+    outcome = copy(source, Receiver(top, checks_space=False))  # the newest files may still fit
+    links, failed = split_problems(outcome.problems, LEADS_OUT)
+    require_all(failed, "the results")
     if deleted:  # only now, when what replaces them is safe
-        paths = [path for path in (*source.entries, *missing) if path not in deleted]
-        replace_json(os.path.join(top, CONTENTS), dict(contents, paths=paths))
+        contents["paths"] = [path for path in contents["paths"] if path not in deleted]
+        replace_json(os.path.join(top, CONTENTS), contents)
     if links:
         hint = f"Copy that yourself, or have the job write it to its output folder. The rest is in {top}."
         raise OffsiteError("The archive lacks what these links lead to.", listed(links), hint, "incomplete")
@@ -227,12 +221,11 @@ def _purged(spec: Spec, state_folder: str, present: Tree) -> Source:
     top = _own_archive(spec)
     if not top:
         return Source({}, str)
-    folder, contents, laid = Folder(top), _contents(top), laid_out(state_folder)
+    folder, contents, layout = Folder(top), _contents(top), laid_out(state_folder)
     entries = {}
     for path in contents["paths"]:
-        is_newer_code = path in laid.code and contents["snapshot"] != laid.snapshot
-        status = None if path in present or is_newer_code else folder.status(path)
-        entry = status and entry_of(folder.at(path), status)
+        is_newer_code = path in layout.code and contents["snapshot"] != layout.snapshot
+        entry = None if path in present or is_newer_code else folder.entry(path)
         if entry:
             entries[path] = entry
     return Source(entries, folder.at)
@@ -240,13 +233,13 @@ def _purged(spec: Spec, state_folder: str, present: Tree) -> Source:
 
 def has_vanished(spec: Spec, state_folder: str) -> bool:
     """Whether the work folder was there, and is no more. A purge may leave its empty folders."""
-    work, laid = spec["work"], laid_out(state_folder)
-    if laid.removed and not laid.left_files:
+    work, layout = spec["work"], laid_out(state_folder)
+    if layout.removed and not layout.left_files:
         return not os.path.isdir(work)
-    if laid.code and laid.snapshot:
+    if layout.code and layout.snapshot:
         return all(entry.kind == FOLDER or is_data_link(work + "/" + path) for path, entry in scan(work, {}))
     # A copy of a cloud run has no code in it either, and no folder if the run made nothing.
-    is_the_original = spec["in_place"] or (laid.snapshot and os.path.basename(copy_top(spec)).startswith(spec["id"]))
+    is_the_original = spec["in_place"] or (layout.snapshot and os.path.basename(copy_top(spec)).startswith(spec["id"]))
     return bool(is_the_original) and not os.path.isdir(work)
 
 
@@ -271,21 +264,22 @@ def restore(spec: Spec, state_folder: str, notice: Callable[[str], None]) -> Non
     """Brings back what a purge took from the work folder. Call it after lay_out."""
     top = _own_archive(spec)
     if not top:
-        if spec["archive"] and not _is_free(spec) and not _has_succeeded(spec, _owner(spec["archive"])):
+        usual = spec["archive"]
+        if usual and not _is_free(spec, usual) and not _is_successor(spec, _owner(usual)):
             notice("{} is taken, so this run's archive is {}.".format(*_archive_names(spec)))
         return
     if not spec["in_place"]:
         purged = _purged(spec, state_folder, list_results(spec, state_folder, everything=True).entries)
         if purged.entries:
-            for part, folder in zip(split_by_home(purged, spec), (spec["work"], spec["output"])):
+            for part, folder in zip(split_by_folder(purged, spec), (spec["work"], spec["output"])):
                 require_all(copy(part, Receiver(os.path.realpath(folder))).problems, "the archived results")
             count = sum(entry.kind in FILES for entry in purged.entries.values())
             notice(f"Restored {count} missing result file(s) from {top}.")
     with contextlib.suppress(OSError):  # a full archive must not keep the job from running
-        replace_json(os.path.join(top, CONTENTS), dict(_contents(top), restored=True), sync=False)
+        replace_json(os.path.join(top, CONTENTS), {**_contents(top), "restored": True}, sync=False)
 
 
-def split_by_home(source: Source, spec: Spec) -> Tuple[Source, Source]:
+def split_by_folder(source: Source, spec: Spec) -> Tuple[Source, Source]:
     """The results that belong in the work folder, and those that belong in the output folder."""
     prefix = _output_name(spec) + "/"
     inner = {path[len(prefix) :]: entry for path, entry in source.entries.items() if path.startswith(prefix)}

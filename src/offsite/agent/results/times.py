@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import tempfile
 from typing import List, Tuple
 
 from offsite.shared.records.run_folder import Attempt
@@ -19,7 +20,8 @@ def undo_clock_difference(attempt: Attempt) -> None:
     """
     spec = attempt.spec
     try:
-        now = _disk_time(spec["work"])
+        with tempfile.TemporaryFile(dir=spec["work"]) as probe:  # a file server has its own clock
+            now = os.fstat(probe.fileno()).st_mtime_ns
     except OSError:
         return
     source = list_results(spec, attempt.run.path, everything=True)
@@ -27,8 +29,8 @@ def undo_clock_difference(attempt: Attempt) -> None:
     if ahead <= 0:
         return
     locations = {source.locate(path) for path in source.entries}
-    homes = (spec["work"] + "/", spec["output"] + "/")
-    locations.update([folder for location in locations for folder in parents(location) if folder.startswith(homes)])
+    tops = (spec["work"] + "/", spec["output"] + "/")
+    locations.update([folder for location in locations for folder in parents(location) if folder.startswith(tops)])
     dated: List[Tuple[int, str]] = []
     for location in locations:
         with contextlib.suppress(OSError):
@@ -42,15 +44,5 @@ def undo_clock_difference(attempt: Attempt) -> None:
             os.utime(location, ns=(limit, limit), follow_symlinks=False)
         later = mtime
     if ahead > SECOND:
-        text = (
-            "Some results were dated up to {:,} s ahead of this host's clock. They are dated back, in the same order."
-        )
-        attempt.note(text.format(ahead // SECOND))
-
-
-def _disk_time(folder: str) -> int:
-    """A file server has its own clock."""
-    import tempfile
-
-    with tempfile.TemporaryFile(dir=folder) as probe:
-        return os.fstat(probe.fileno()).st_mtime_ns
+        fact = f"Some results were dated up to {ahead // SECOND:,} s ahead of this host's clock."
+        attempt.note(fact + " They are dated back, in the same order.")

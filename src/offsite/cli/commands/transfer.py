@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NotRequired, TypedDict
 
 import click
 
@@ -18,6 +18,30 @@ if TYPE_CHECKING:
     from offsite.operations.results.pull import Pulled
 
 
+class PullReport(TypedDict):
+    """`Pulled` for --json."""
+
+    name: str
+    folder: str
+    files: int
+    bytes: int
+    path: str | None
+    complete: bool
+    problems: dict[str, str]
+    links: dict[str, str]
+    paths: NotRequired[list[str]]  # of a dry run
+
+
+class PushReport(TypedDict, total=False):
+    host: str | None
+    error: str | None  # with one, nothing more is known
+    to: str
+    files: int
+    bytes: int
+    sent: int
+    paths: list[str]  # of a dry run, in place of `sent`
+
+
 def _rate(_: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
     try:
         return None if text is None else parse_size(text)
@@ -27,10 +51,6 @@ def _rate(_: click.Context, parameter: click.Parameter, text: str | None) -> int
 
 bwlimit_option = click.option("--bwlimit", metavar="SIZE", callback=_rate, help="At most this much a second: 20MB.")
 dry_run_option = click.option("--dry-run", is_flag=True, help="List the files that would travel, and change nothing.")
-
-
-def _prepare(dry_run: bool) -> None:
-    client().options.dry_run = dry_run
 
 
 def _endpoints(on: str) -> list["Endpoint"]:
@@ -71,37 +91,46 @@ def pull(
 
     Only what has changed travels. A local edit is never overwritten, and pulling from a live run is safe.
     """
-    from offsite.operations.results import pull as results
+    from offsite.operations.results.pull import Pull
     from offsite.operations.runs import find
 
-    _prepare(dry_run)
-    options = (Console(), to and to.expanduser(), latest, bwlimit, dry_run)
+    client().options.dry_run = dry_run
+    fetch = Pull(Console(), to and to.expanduser(), latest, bwlimit, dry_run)
     host, colon, path = (name or "").partition(":")
     # A W&B name may hold a time, as in lr3_12:00:00.
     if colon and host and not re.search(r"\d:\d\d(?:[:_ -]\D|:\d\d|$)", name or ""):
         endpoint, *others = _endpoints(host)
         if others:
             raise UsageError(f"{host} has several hosts.", "", f"Name one, such as {endpoint.host}:{path}", "ambiguous")
-        names, live, pulled = [name], [False], [results.pull_path(client(), endpoint, path or "~", *options)]
+        names, live, pulled = [f"{host}:{path}"], [False], [fetch.path(client(), endpoint, path or "~")]
     else:
         runs = [find.select_one(workspace(), name, on)] if latest else find.select(workspace(), name, on)
-        names, live = [found.name for found in runs], [not found.status["ended"] for found in runs]
-        pulled = results.pull_runs(runs, *options)
+        names, live = [run.name for run in runs], [not run.status["ended"] for run in runs]
+        pulled = fetch.runs(runs)
     if as_json:
-        values = [{"name": each, **_as_value(one, dry_run)} for each, one in zip(names, pulled, strict=True)]
-        is_sweep = len(values) > 1 or (not colon and "/" in str(names[0]) and "/" not in (name or ""))
+        values = [_report(each, one, dry_run) for each, one in zip(names, pulled, strict=True)]
+        is_sweep = len(values) > 1 or (not colon and "/" in names[0] and "/" not in (name or ""))
         print_json(values if is_sweep else values[0])
     else:
-        _tell(pulled, dry_run)
+        _print_summary(pulled, dry_run)
     return 125 if any(one.failures(is_live) for one, is_live in zip(pulled, live, strict=True)) else 0
 
 
-def _as_value(pulled: "Pulled", dry_run: bool) -> dict[str, object]:
-    value = {**pulled._asdict(), "folder": str(pulled.folder), "path": pulled.path and str(pulled.path)}
-    return {key: each for key, each in value.items() if key != "paths" or dry_run}
+def _report(name: str, pulled: "Pulled", dry_run: bool) -> PullReport:
+    report = PullReport(
+        name=name,
+        folder=str(pulled.folder),
+        files=pulled.files,
+        bytes=pulled.bytes,
+        path=str(pulled.path) if pulled.path else None,
+        complete=pulled.complete,
+        problems=pulled.problems,
+        links=pulled.links,
+    )
+    return {**report, "paths": pulled.paths} if dry_run else report
 
 
-def _tell(pulled: list["Pulled"], dry_run: bool) -> None:
+def _print_summary(pulled: list["Pulled"], dry_run: bool) -> None:
     folder = os.path.commonpath([one.folder for one in pulled])
     files, size = sum(one.files for one in pulled), sum(one.bytes for one in pulled)
     if dry_run:
@@ -134,12 +163,12 @@ def push(path: Path, on: str | None, to: str | None, bwlimit: int | None, dry_ru
 
     if on is None and to is None:
         raise click.UsageError("Say where: --on TARGET, or --to a mounted folder.")
-    _prepare(dry_run)
+    client().options.dry_run = dry_run
     endpoints: Sequence[Endpoint | None] = _endpoints(on) if on else [None]
-    values: list[dict[str, object]] = []
+    values: list[PushReport] = []
     status = 0
     for endpoint in endpoints:
-        host = endpoint and endpoint.host
+        host = endpoint.host if endpoint else None
         try:
             copy, done = data.push(client(), path.expanduser(), endpoint, to, Console(), bwlimit, dry_run)
         except OffsiteError as error:
@@ -148,12 +177,10 @@ def push(path: Path, on: str | None, to: str | None, bwlimit: int | None, dry_ru
             status = print_error(error)
             values.append({"host": host, "error": str(error)})
             continue
-        detail = {"paths": done.paths} if dry_run else {"sent": done.sent}
+        detail: PushReport = {"paths": done.paths} if dry_run else {"sent": done.sent}
         values.append({"host": host, "error": None, "to": copy, "files": done.files, "bytes": done.bytes, **detail})
-        where, amount = (
-            f"{host}:{copy}" if endpoint and not endpoint.is_local else copy,
-            _amount(done.files, done.bytes),
-        )
+        where = f"{host}:{copy}" if endpoint and not endpoint.is_local else copy
+        amount = _amount(done.files, done.bytes)
         if dry_run:
             say(f"{amount} would be copied to {plain(where)}.")
         else:

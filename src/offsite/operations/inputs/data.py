@@ -4,7 +4,6 @@ import glob
 import os
 import posixpath
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
 
 from offsite.channel import requests
 from offsite.channel.client import Client
@@ -12,20 +11,18 @@ from offsite.channel.connection import Channel
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.reporter import Reporter
 from offsite.channel.transfer import RemoteReceiver, Sender, Transferred, transfer
+from offsite.config.keys import Job
+from offsite.config.project import Project
 from offsite.shared.errors import UsageError
 from offsite.shared.file_names import listed_name, system_name
 from offsite.shared.tree.entries import FILE, FOLDER, Entry, Tree, parents, tree_id
 from offsite.shared.tree.receiver import Receiver, require_all
 from offsite.shared.tree.source import Walk, source_of
 
-if TYPE_CHECKING:
-    from offsite.config.keys import Job
-    from offsite.config.project import Project
-
 MOST_MATCHES = 1000
 
 
-def data_paths(job: "Job", root: Path) -> list[str]:
+def data_paths(job: Job, root: Path) -> list[str]:
     """The `data` key with its globs expanded. A bad one is refused here, before anything is sent."""
     found: set[str] = set()
     for written in [] if job.in_place else job.data:
@@ -44,20 +41,20 @@ def data_paths(job: "Job", root: Path) -> list[str]:
     return sorted(path for path in found if found.isdisjoint(parents(path)))
 
 
-def send_data(channel: Channel, job: "Job", project: "Project", store: str, reporter: Reporter) -> dict[str, str]:
+def send_data(channel: Channel, job: Job, project: Project, store: str, reporter: Reporter) -> dict[str, str]:
     """Returns where on the host each path of the `data` key is."""
     here = {path: project.root / system_name(path) for path in data_paths(job, project.root)}
     sources = {path: source_of(str(location), follow=True) for path, location in here.items()}
     if not sources:
         return {}
     versions = {path: _version_of(source.entries) for path, source in sources.items()}
-    endpoints = {}
+    locations = {}
     for path, (folder, ready) in channel.call(requests.tree.find_data(store=store, versions=versions)).items():
         require_all(sources[path].problems, path)
         if not ready:
             send_version(channel, sources[path], path, folder, reporter, job.bwlimit)
-        endpoints[path] = folder if here[path].is_dir() else f"{folder}/{posixpath.basename(path)}"
-    return endpoints
+        locations[path] = folder if here[path].is_dir() else f"{folder}/{posixpath.basename(path)}"
+    return locations
 
 
 def _version_of(entries: Tree) -> str:
@@ -74,11 +71,6 @@ def send_version(
     require_all(transfer(source, receiver, reporter, path, bwlimit).problems, path)
 
 
-class Pushed(NamedTuple):
-    to: str
-    transferred: Transferred
-
-
 def push(
     client: Client,
     path: Path,
@@ -87,10 +79,11 @@ def push(
     reporter: Reporter,
     bwlimit: int | None = None,
     dry_run: bool = False,
-) -> Pushed:
+) -> tuple[str, Transferred]:
     """Makes `to` a copy of `path`, on a host or, without one, in a folder mounted here.
 
     A single file goes inside `to` if that is a folder or ends in a slash. Nothing is deleted.
+    Returns the copy's path, and what was sent.
     """
     location = os.path.abspath(path)
     default_folder = endpoint.scratch + "/pushed/" if endpoint and endpoint.scratch else "~/"
@@ -113,4 +106,4 @@ def push(
             raise UsageError(f"{to} is inside {path}.", hint="Choose a folder outside it.")
         transferred = transfer(source, Receiver(folder, durable=False), reporter, path.name, bwlimit, dry_run)
     require_all(transferred.problems, str(path))
-    return Pushed(posixpath.join(folder, name) if name else folder, transferred)
+    return posixpath.join(folder, name) if name else folder, transferred

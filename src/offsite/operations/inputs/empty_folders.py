@@ -59,13 +59,9 @@ def _shape(root: Path, top: str, is_left_out: Callable[[str], object]) -> list[s
             continue
         is_output = is_output or bool(_FOR_OUTPUT.search(name)) or any(map(_LOG.search, names))
         is_output = is_output and not _FOR_INPUT.search(name)
-        if not is_output and _holds_files(root / path):
+        if not is_output and any(entry.kind != FOLDER for _, entry in scan(str(root / path), {})):
             continue
         found.append(path)
         below = (item.name for item in items if item.is_dir(follow_symlinks=False))
         pending += [(f"{path}/{each}", is_output) for each in below if not re.search(r"\d", each)]
     return found
-
-
-def _holds_files(folder: Path) -> bool:
-    return any(entry.kind != FOLDER for _, entry in scan(str(folder), {}))

@@ -8,9 +8,11 @@ from offsite.shared.errors import OffsiteError
 
 # In a git hook these point every git command at the hook's repository.
 _HOOK_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
+STATUS = ("status", "--porcelain=v2", "-z", "--branch", "--no-ahead-behind", "--no-renames")
+SUBMODULE = "160000"  # its mode
 
 
-class Git:
+class GitCommand:
     """A git command that runs beside others until its output is asked for."""
 
     def __init__(self, folder: Path, *words: str, **variables: str) -> None:

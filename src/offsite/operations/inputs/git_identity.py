@@ -1,8 +1,8 @@
-"""The files of a `.git` folder in which git answers as it does at home.
+"""The files of a `.git` folder in which git answers as it does in the user's own.
 
 It has the commits that lead to HEAD, their tags, the list of files, and what `git diff HEAD` needs. It has no file of
 an older commit. Nothing of the configuration is copied, since it may hold credentials. The files travel with the code,
-so each is sent only when it changes. agent/tree/repository.py completes them.
+so each is sent only when it changes. shared/tree/repository.py completes them.
 """
 
 import contextlib
@@ -19,11 +19,11 @@ from typing import NamedTuple
 from offsite.config.folders import user_folder
 from offsite.shared import files
 from offsite.shared.file_names import listed_name
-from offsite.shared.tree.repository import LARGEST_OBJECT, MARK
+from offsite.shared.tree.entries import hash_text
+from offsite.shared.tree.repository import LARGEST_OBJECT, MARK, SentMark
 from offsite.shared.tree.snapshots import LAUNCH_SECONDS
 
-from .git import Git
-from .project_files import SUBMODULE
+from .git import STATUS, SUBMODULE, GitCommand
 
 # History is cut into packs at multiples of these, so that a new commit changes only the last and smallest.
 PACK_ENDS = (1024, 32)
@@ -36,7 +36,7 @@ OWN_FILES = (".offsite-*", "offsite-set-aside/", "offsite-trial.json", "nodes-of
 Files = dict[str, Path | bytes]
 
 
-class Identity(NamedTuple):
+class GitFolder(NamedTuple):
     files: Files
     describe: str | None
     state: str  # changes when the commit, a tag or `--dirty` does
@@ -49,17 +49,17 @@ class _Change(NamedTuple):
     needs: list[str]  # the objects that a diff reads
 
 
-def identity_of(top: Path, ref: str | None, is_sent: Callable[[str], bool], not_code: Sequence[str]) -> Identity:
+def git_folder_of(top: Path, ref: str | None, is_sent: Callable[[str], bool], not_code: Sequence[str]) -> GitFolder:
     """Of the working tree, or of a checkout of `ref`. Paths count from `top`.
 
     `is_sent` says whether the copy shows a path as the working tree does: with its content, or as deleted. `not_code`
     are the paths at which the copy has something else.
     """
     asked = [
-        Git(top, "rev-parse", "--show-object-format", "--git-path", "shallow", "--git-path", "info/exclude"),
-        Git(top, "config", "-z", "--list"),
-        Git(top, "remote", "-v"),
-        Git(top, "for-each-ref", "refs/tags"),
+        GitCommand(top, "rev-parse", "--show-object-format", "--git-path", "shallow", "--git-path", "info/exclude"),
+        GitCommand(top, "config", "-z", "--list"),
+        GitCommand(top, "remote", "-v"),
+        GitCommand(top, "for-each-ref", "refs/tags"),
     ]
     try:
         commit, branch, index, changes = _checkout(top, ref) if ref else _working_tree(top)
@@ -87,19 +87,18 @@ def identity_of(top: Path, ref: str | None, is_sent: Callable[[str], bool], not_
     # git looks into a submodule only if it is not told to assume that nothing has changed there.
     gitlinks = re.findall(rb"\0" + SUBMODULE.encode() + rb" [^\t]*\t([^\0]*)", b"\0" + index)
     changed = [*(change.path for change in shown), *filter(is_sent, map(os.fsdecode, gitlinks))]
-    found[MARK] = files.json_bytes({"hash": hash_name, "changed": [listed_name(path) for path in changed]})
+    found[MARK] = files.json_bytes(SentMark(hash=hash_name, changed=[listed_name(path) for path in changed]))
     found["config"] = os.fsencode(_config(hash_name, short, remotes, may_rename))
     usual = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "git", "ignore")
     ignored = [_read(top / os.path.expanduser(config.get("core.excludesfile", usual))), _read(top / exclude_file)]
     own = [*OWN_FILES, *("/" + path for path in not_code), ""]
     found["info/exclude"] = b"\n".join([*ignored, *map(os.fsencode, own)])
-    return Identity(found, describe, _digest([commit, found.get("packed-refs"), bool(changes)]))
+    return GitFolder(found, describe, hash_text(ascii([commit, found.get("packed-refs"), bool(changes)]), 32))
 
 
 def _working_tree(top: Path) -> tuple[str | None, str | None, bytes, list[_Change]]:
-    flags = ("--branch", "--no-ahead-behind", "--no-renames", "-uno", "--ignore-submodules=untracked")
-    status = Git(top, "status", "--porcelain=v2", "-z", *flags)
-    index = Git(top, "ls-files", "-z", "--stage").output()
+    status = GitCommand(top, *STATUS, "-uno", "--ignore-submodules=untracked")
+    index = GitCommand(top, "ls-files", "-z", "--stage").output()
     head, changes = {}, []
     for row in status.rows():
         if row[0] == "#":
@@ -110,13 +109,9 @@ def _working_tree(top: Path) -> tuple[str | None, str | None, bytes, list[_Chang
         else:  # in conflict, with HEAD's as the second of three versions
             words = row.split(" ", 10)
             changes.append(_Change(words[10], words[4], words[8], _blobs(words[3:6], words[7:10])))
-    commit, branch = head["branch.oid"], head["branch.head"]
-    return (
-        None if commit == "(initial)" else commit,
-        None if branch == "(detached)" else "refs/heads/" + branch,
-        index,
-        changes,
-    )
+    commit = None if head["branch.oid"] == "(initial)" else head["branch.oid"]
+    branch = None if head["branch.head"] == "(detached)" else "refs/heads/" + head["branch.head"]
+    return commit, branch, index, changes
 
 
 def _blobs(modes: list[str], names: list[str]) -> list[str]:
@@ -125,10 +120,10 @@ def _blobs(modes: list[str], names: list[str]) -> list[str]:
 
 def _checkout(top: Path, ref: str) -> tuple[str | None, str | None, bytes, list[_Change]]:
     verify = ("rev-parse", "--verify")
-    [commit] = Git(top, *verify, "--end-of-options", ref + "^{commit}").rows("\n")
-    names = Git(top, *verify, "--symbolic-full-name", "--end-of-options", ref).rows("\n")
+    [commit] = GitCommand(top, *verify, "--end-of-options", ref + "^{commit}").rows("\n")
+    names = GitCommand(top, *verify, "--symbolic-full-name", "--end-of-options", ref).rows("\n")
     branch = next((name for name in names if name.startswith("refs/heads/")), None)
-    return commit, branch, Git(top, "ls-tree", "-z", "-r", commit).output(), []
+    return commit, branch, GitCommand(top, "ls-tree", "-z", "-r", commit).output(), []
 
 
 def _write_facts(top: Path, commit: str, has_tags: bool, folder: Path) -> None:
@@ -136,20 +131,20 @@ def _write_facts(top: Path, commit: str, has_tags: bool, folder: Path) -> None:
     short, describe, ancestors, line, steps = (
         git.rows("\n")
         for git in [
-            Git(top, "rev-parse", "--short", commit),
-            Git(top, "describe", "--tags", "--long", "--always", commit),
-            Git(top, *WALK, commit),
-            Git(top, *WALK, "--first-parent", "--reverse", commit),
-            Git(top, "diff-tree", "-r", "-m", "--no-renames", "--name-status", "--no-commit-id", commit),
+            GitCommand(top, "rev-parse", "--short", commit),
+            GitCommand(top, "describe", "--tags", "--long", "--always", commit),
+            GitCommand(top, *WALK, commit),
+            GitCommand(top, *WALK, "--first-parent", "--reverse", commit),
+            GitCommand(top, "diff-tree", "-r", "-m", "--no-renames", "--name-status", "--no-commit-id", commit),
         ]
     )
     # Not `for-each-ref --merged`, which misses tags behind commits with wrong dates.
-    rows = Git(top, "show-ref", "--tags", "--dereference").rows("\n") if has_tags else []
+    rows = GitCommand(top, "show-ref", "--tags", "--dereference").rows("\n") if has_tags else []
     names, reached = {row.partition(" ")[2]: row.partition(" ")[0] for row in rows}, set(ancestors)
     tags = [
         f"{own} {name}" for name, own in names.items() if "^" not in name and names.get(name + "^{}", own) in reached
     ]
-    listing = Git(top, "rev-list", "--objects", "--no-walk", "--filter=tree:0", "--stdin") if tags else None
+    listing = GitCommand(top, "rev-list", "--objects", "--no-walk", "--filter=tree:0", "--stdin") if tags else None
     objects = listing.rows("\n", _lines(tag.split()[0] for tag in tags)) if listing else []
     annotations = sorted(row.split()[0] for row in objects if " " in row)  # a commit has no name beside it
     ends = [line[length - 1] for step in PACK_ENDS if (length := len(line) // step * step)]
@@ -167,14 +162,14 @@ def _history(top: Path, commit: str, ends: list[str], shallow: bytes) -> Files:
 
     def write_last(folder: Path) -> None:
         # `git show -s` compares HEAD's list of files with its parents', though it prints no difference.
-        trees = Git(top, *WALK, "--objects", "--no-walk", "--filter=blob:none", commit, commit + "^@").rows("\n")
-        _write_pack(top, [*Git(top, *WALK, *span).rows("\n"), *(row.split()[0] for row in trees)], folder)
+        trees = GitCommand(top, *WALK, "--objects", "--no-walk", "--filter=blob:none", commit, commit + "^@").rows("\n")
+        _write_pack(top, [*GitCommand(top, *WALK, *span).rows("\n"), *(row.split()[0] for row in trees)], folder)
 
     return found | _cached(["head", span, shallow], write_last)
 
 
 def _write_span(top: Path, span: list[str], folder: Path) -> None:
-    _write_pack(top, Git(top, *WALK, *span).rows("\n"), folder)
+    _write_pack(top, GitCommand(top, *WALK, *span).rows("\n"), folder)
 
 
 def _pack(top: Path, objects: list[str]) -> Files:
@@ -187,9 +182,11 @@ def _write_pack(top: Path, objects: list[str], folder: Path) -> None:
     packs = folder / "objects" / "pack"
     packs.mkdir(parents=True)
     # Through stdout, or git would make its temporary files in the user's repository.
-    (packs / "new.pack").write_bytes(Git(top, "pack-objects", "-q", "--threads=1", "--stdout").output(_lines(objects)))
+    (packs / "new.pack").write_bytes(
+        GitCommand(top, "pack-objects", "-q", "--threads=1", "--stdout").output(_lines(objects))
+    )
     options = ("-c", "pack.writeReverseIndex=false", "index-pack", "--index-version=2")
-    [name] = Git(top, *options, str(packs / "new.pack")).rows("\n")
+    [name] = GitCommand(top, *options, str(packs / "new.pack")).rows("\n")
     for ending in ("pack", "idx"):
         (packs / f"new.{ending}").rename(packs / f"pack-{name}.{ending}")
 
@@ -197,7 +194,7 @@ def _write_pack(top: Path, objects: list[str], folder: Path) -> None:
 def _split(top: Path, changes: list[_Change], is_sent: Callable[[str], bool]) -> tuple[list[_Change], list[_Change]]:
     """The changes that the copy can show, and those in files that are not sent or too large to send twice."""
     wanted = {blob for change in changes if is_sent(change.path) for blob in change.needs}
-    rows = Git(top, "cat-file", "--batch-check").rows("\n", _lines(wanted)) if wanted else []
+    rows = GitCommand(top, "cat-file", "--batch-check").rows("\n", _lines(wanted)) if wanted else []
     sizes = {words[0]: int(words[2]) for words in map(str.split, rows) if words[1] == "blob"}
     shown, unsent, room = [], [], CHANGED_BYTES
     for change in changes:
@@ -215,18 +212,18 @@ def _index(rows: bytes, unsent: list[_Change], hash_name: str) -> Files:
 
     def write(folder: Path) -> None:
         scratch = folder / "scratch"
-        Git(folder, "init", "-q", "--bare", "--template=", str(scratch), GIT_DEFAULT_HASH=hash_name).output()
+        GitCommand(folder, "init", "-q", "--bare", "--template=", str(scratch), GIT_DEFAULT_HASH=hash_name).output()
         variables = {"GIT_DIR": str(scratch), "GIT_INDEX_FILE": str(folder / "index"), "GIT_INDEX_VERSION": "2"}
         more = "".join(f"{change.mode} {change.blob} 0\t{change.path}\0" for change in unsent)
         if unsent:
             text = _lines(change.path for change in unsent)
-            [blob] = Git(folder, "hash-object", "-w", "--stdin", **variables).rows("\n", text)
+            [blob] = GitCommand(folder, "hash-object", "-w", "--stdin", **variables).rows("\n", text)
             (folder / "objects").mkdir()
             (scratch / "objects" / blob[:2]).rename(folder / "objects" / blob[:2])
             more += f"100644 {blob} 0\t{UNSENT}\0"
         plain = ("core.splitIndex=false", "core.fsmonitor=", "core.ignoreStat=false", f"core.hooksPath={scratch}")
         options = [word for setting in plain for word in ("-c", setting)]
-        Git(folder, *options, "update-index", "-z", "--index-info", **variables).output(rows + os.fsencode(more))
+        GitCommand(folder, *options, "update-index", "-z", "--index-info", **variables).output(rows + os.fsencode(more))
         files.remove_tree(str(scratch))
 
     return dict(_cached(["index", hashlib.sha256(rows).hexdigest(), unsent, hash_name], write))
@@ -235,7 +232,7 @@ def _index(rows: bytes, unsent: list[_Change], hash_name: str) -> Files:
 def _config(hash_name: str, short: str | None, remotes: list[str], may_rename: bool) -> str:
     lines = ["[core]", f"repositoryformatversion = {int(hash_name != 'sha1')}", "bare = false", "filemode = true"]
     lines += ["checkStat = minimal", "trustctime = false", "autocrlf = false"]
-    lines += [f"abbrev = {len(short)}"] if short else []  # it grows with the number of objects at home
+    lines += [f"abbrev = {len(short)}"] if short else []  # it grows with the number of objects in the user's repository
     lines += [f"[extensions]\nobjectformat = {hash_name}"] if hash_name != "sha1" else []
     # To find renames, `git show -s` would read files of the commit before.
     lines += ["[diff]\nrenames = false\n[status]\nrenames = true"] if may_rename else []
@@ -254,11 +251,11 @@ def without_credentials(address: str) -> str | None:
     scheme, mark, rest = address.partition("://")
     if not mark:
         return re.sub(r"^([^/@:]+):[^/]*@(?=[^/]*:)", r"\1@", address)
-    login, _, endpoint = rest.rpartition("@") if scheme != "file" else ("", "", rest)
+    login, _, location = rest.rpartition("@") if scheme != "file" else ("", "", rest)
     if re.search(r"/.*[?#]", login):  # the @ may be in a password, or in a token after the path
         return None
     user = login.partition(":")[0] + "@" if login and "ssh" in scheme else ""
-    return f"{scheme}://{user}{re.split('[?#;]', endpoint)[0]}"
+    return f"{scheme}://{user}{re.split('[?#;]', location)[0]}"
 
 
 def _quoted(text: str) -> str:
@@ -273,14 +270,10 @@ def _read(file: Path) -> bytes:
     return file.read_bytes() if file.is_file() else b""
 
 
-def _digest(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]
-
-
 def _cached(key: object, write: Callable[[Path], None]) -> dict[str, Path]:
     """The files that `write` puts in a folder, by their paths in it. It is called once for each key."""
     cache = user_folder("cache") / "git"
-    folder = cache / _digest(key)
+    folder = cache / hash_text(ascii(key), 32)
     was_there = folder.exists()  # or another launch may be about to make it
     names = (files.read_cache(str(folder / "names.json")) or {}).get("names")
     if names is None or not all((folder / name).is_file() for name in names):

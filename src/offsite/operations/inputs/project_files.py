@@ -1,4 +1,4 @@
-"""Which files are a project's code: git's view of the working tree, or the same rules without a repository."""
+"""Which files are a project's code: as git sees the working tree, or by the same rules without a repository."""
 
 import os
 import sys
@@ -12,14 +12,13 @@ from offsite.shared.errors import OffsiteError, UsageError
 from offsite.shared.tree.entries import STAGING, glob_matcher, parents
 
 from .empty_folders import empty_folders
-from .git import Git, repository_top
+from .git import STATUS, SUBMODULE, GitCommand, repository_top
 
 NEVER_SENT = frozenset({".env", "offsite-results", ".git", STAGING})
-SUBMODULE = "160000"
 _FIELDS_BEFORE_PATH = {"1": 8, "u": 10}
 
 
-class Listing(Struct):
+class ProjectFiles(Struct):
     modes: dict[str, str] = {}  # git's mode for each path; "" where only the disk knows
     skipped: list[str] = []  # folders end in "/"
     changed: list[str] = []
@@ -29,32 +28,24 @@ class Listing(Struct):
     repositories: dict[Path, str | None] = {}  # by their tops: the commit, or None for the working tree
 
 
-def list_project(root: Path, leave_out: Sequence[str]) -> Listing:
-    listing = Listing()
+def list_project(root: Path, leave_out: Sequence[str]) -> ProjectFiles:
+    listing = ProjectFiles()
     top = repository_top(root)
     if not (top and _list_repository(root, top, "", leave_out, listing)):
         _list_folder(root, "", leave_out, listing)
     return _filtered(root, listing, leave_out)
 
 
-def _list_repository(folder: Path, top: Path, prefix: str, leave_out: Sequence[str], listing: Listing) -> bool:
+def _list_repository(folder: Path, top: Path, prefix: str, leave_out: Sequence[str], listing: ProjectFiles) -> bool:
     """False if git is missing, or ignores the whole folder."""
     literal = (path.removeprefix(prefix) for path in leave_out if path.startswith(prefix))
     # Spares git a walk through a large data folder.
     scope = ["--", ".", *(f":(exclude,literal){path}" for path in literal if (folder / path).is_dir())]
-    flags = [
-        "--branch",
-        "--no-ahead-behind",
-        "--no-renames",
-        "-uall",
-        "--ignored=matching",
-        "--ignore-submodules=dirty",
-    ]
     try:
-        status = Git(folder, "status", "--porcelain=v2", "-z", *flags, *scope)
+        status = GitCommand(folder, *STATUS, "-uall", "--ignored=matching", "--ignore-submodules=dirty", *scope)
     except FileNotFoundError:
         return False
-    index = Git(folder, "ls-files", "-z", "--stage", *scope)
+    index = GitCommand(folder, "ls-files", "-z", "--stage", *scope)
     modes = {row.partition("\t")[2]: sys.intern(row[:6]) for row in index.rows()}
     below_top = "".join(part + "/" for part in folder.relative_to(top).parts)
     commit = None
@@ -104,10 +95,10 @@ def _rule(file: Path, prefix: str) -> Rule:
 
 
 def _ignored(rules: Sequence[Rule], path: str) -> bool:
-    return next((verdict for rule in reversed(rules) if (verdict := rule(path)) is not None), False)
+    return next((ignores for rule in reversed(rules) if (ignores := rule(path)) is not None), False)
 
 
-def _list_folder(top: Path, top_prefix: str, leave_out: Sequence[str], listing: Listing) -> None:
+def _list_folder(top: Path, top_prefix: str, leave_out: Sequence[str], listing: ProjectFiles) -> None:
     left_out = glob_matcher(leave_out, anywhere=False)
     pending: list[tuple[Path, str, list[Rule]]] = [(top, top_prefix, [])]
     while pending:
@@ -115,9 +106,8 @@ def _list_folder(top: Path, top_prefix: str, leave_out: Sequence[str], listing: 
         try:
             items = {item.name: item for item in os.scandir(folder)}
         except PermissionError:
-            listing.skipped.append(prefix)
-            continue
-        if prefix and "pyvenv.cfg" in items:
+            items = None
+        if items is None or (prefix and "pyvenv.cfg" in items):
             listing.skipped.append(prefix)
             continue
         rules = [*rules, *(_rule(folder / name, prefix) for name in (".gitignore", ".offsiteignore") if name in items)]
@@ -133,7 +123,7 @@ def _list_folder(top: Path, top_prefix: str, leave_out: Sequence[str], listing: 
                 listing.modes[path] = ""
 
 
-def _filtered(root: Path, listing: Listing, leave_out: Sequence[str]) -> Listing:
+def _filtered(root: Path, listing: ProjectFiles, leave_out: Sequence[str]) -> ProjectFiles:
     left_out = glob_matcher(leave_out, anywhere=False)
     files = {".offsiteignore", *(path for path in listing.modes if path.endswith("/.offsiteignore"))}
     ordered = sorted((path for path in files if (root / path).is_file()), key=len)
@@ -160,17 +150,17 @@ def _filtered(root: Path, listing: Listing, leave_out: Sequence[str]) -> Listing
     changed = {path for path in listing.changed if path in modes} | missing
     deleted = [path for path in missing if not left_out(path) and not is_private(path)]
     folders = empty_folders(root, sent_folders, lambda path: left_out(path) or path.rpartition("/")[2] in NEVER_SENT)
-    return Listing(modes, sorted(skipped), sorted(changed), listing.commit, folders, deleted, listing.repositories)
+    return ProjectFiles(modes, sorted(skipped), sorted(changed), listing.commit, folders, deleted, listing.repositories)
 
 
-def export_commit(root: Path, ref: str, scratch: Path, leave_out: Sequence[str]) -> Listing:
+def export_commit(root: Path, ref: str, scratch: Path, leave_out: Sequence[str]) -> ProjectFiles:
     """Checks `ref` out as scratch/tree, with its submodules, and leaves the repository as it is."""
     try:
-        [commit] = Git(root, "rev-parse", "--verify", "--end-of-options", ref + "^{commit}").rows("\n")
+        [commit] = GitCommand(root, "rev-parse", "--verify", "--end-of-options", ref + "^{commit}").rows("\n")
     except (OffsiteError, FileNotFoundError, ValueError) as error:
         evidence = error.evidence if isinstance(error, OffsiteError) else str(error)
         raise UsageError(f"`{ref}` is no commit of {root}.", evidence, "Check the name, or `git fetch`.") from None
-    listing = Listing(commit=commit)
+    listing = ProjectFiles(commit=commit)
     pending = [("", commit)]
     while pending:
         prefix, commit = pending.pop()
@@ -180,12 +170,12 @@ def export_commit(root: Path, ref: str, scratch: Path, leave_out: Sequence[str])
             continue
         tree.mkdir(parents=True, exist_ok=True)
         listing.repositories[repository_top(folder) or folder] = commit if prefix else ref
-        git_folder, tree_hash = Git(folder, "rev-parse", "--absolute-git-dir", commit + ":./").rows("\n")
+        git_folder, tree_hash = GitCommand(folder, "rev-parse", "--absolute-git-dir", commit + ":./").rows("\n")
         variables = {"GIT_DIR": git_folder, "GIT_WORK_TREE": str(tree), "GIT_INDEX_FILE": str(scratch / commit)}
         as_committed = ("-c", "core.autocrlf=false", "-c", "core.eol=lf", "-c", "core.sparseCheckout=false")
-        Git(tree, *as_committed, "read-tree", "--no-recurse-submodules", tree_hash, **variables).rows()
-        Git(tree, *as_committed, "checkout-index", "--all", **variables).rows()
-        for row in Git(tree, "ls-files", "-z", "--stage", **variables).rows():
+        GitCommand(tree, *as_committed, "read-tree", "--no-recurse-submodules", tree_hash, **variables).rows()
+        GitCommand(tree, *as_committed, "checkout-index", "--all", **variables).rows()
+        for row in GitCommand(tree, "ls-files", "-z", "--stage", **variables).rows():
             fields, _, path = row.partition("\t")
             mode, object_hash, _ = fields.split()
             if mode == SUBMODULE:

@@ -11,26 +11,24 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 from msgspec import Struct
 
 from offsite.channel import requests
+from offsite.channel.connection import Channel
+from offsite.channel.reporter import Reporter
 from offsite.config.folders import user_folder
 from offsite.config.units import format_size
 from offsite.shared.errors import OffsiteError, UsageError
 from offsite.shared.file_names import listed_name, system_name
 from offsite.shared.files import json_bytes
 from offsite.shared.tree import entries as trees
-from offsite.shared.tree.entries import CHUNK, FILE, FOLDER, LINK, PROGRAM, Entry, Packet, Tree
+from offsite.shared.tree.entries import CHUNK, FILE, FOLDER, LINK, PROGRAM, Entry, Row, Tree
 from offsite.shared.tree.snapshots import NEST, lacking, plain_name, stored_name
 
 from .git import repository_top
-from .project_files import Listing, export_commit, list_project
-
-if TYPE_CHECKING:
-    from offsite.channel.connection import Channel
-    from offsite.channel.reporter import Reporter
+from .project_files import ProjectFiles, export_commit, list_project
 
 HELD_BYTES, HELD_FILES = 32 * 2**20, 10_000
 MANY_FILES = 20_000
@@ -43,6 +41,11 @@ class Sent(NamedTuple):
     bytes: int
 
 
+class GitState(TypedDict, total=False):
+    describe: str | None
+    state: str | None
+
+
 class Snapshot(Struct):
     """Paths count from the project's root, and begin with `../` outside it."""
 
@@ -53,13 +56,13 @@ class Snapshot(Struct):
     skipped: list[str] = []
     commit: str | None = None
     changed: list[str] = []
-    git: dict[str, str | None] = {}  # `describe` and `state`, of the project's own repository
+    git: GitState = {}  # of the project's own repository
     mended: list[str] = []  # the scripts whose CRLF line ends were changed to LF
     notices: list[str] = []
     top: str = ""
     elsewhere: dict[str, str] = {}  # the files that are not at their paths under `top`
     held: dict[str, bytes] = {}
-    checkout: object = None  # a commit's temporary folder, which lasts as long as this
+    checkouts: list[object] = []  # the temporary folders of commits, which last as long as this
 
     @property
     def paths(self) -> list[str]:
@@ -89,7 +92,7 @@ class Snapshot(Struct):
                 digest.update(data)
                 yield data
         if digest.hexdigest() != entry.content:
-            _remember(_hashes_of(self.top), [])
+            _write_cache(_hashes_of(self.top), [])
             hint = "Launch again. If it changes all the time, list it in .offsiteignore."
             raise OffsiteError(f"{path} changed while the code was being sent.", hint=hint, code="changed")
 
@@ -106,9 +109,9 @@ def take_snapshot(
     """`leave_out` are paths, or globs below the root; `extra` are files to add, by the name that they get.
 
     `beside` reads the code in a folder, and names what it needs from outside the root, such as `../lib`.
-    The copy has that at the same place.
+    The copy has that at the same path.
     """
-    kept_home = [root, *(Path(os.path.normpath(root / system_name(path))) for path in leave_out)]
+    not_sent = [root, *(Path(os.path.normpath(root / system_name(path))) for path in leave_out)]
     leave_out = [os.path.normpath(system_name(path)).replace(os.sep, "/") for path in leave_out]
     leave_out = [path for path in leave_out if not os.path.isabs(path) and not path.startswith("..")]
     snapshot = Snapshot()
@@ -117,8 +120,8 @@ def take_snapshot(
     snapshot.commit, snapshot.changed = listing.commit, listing.changed
     snapshot.skipped = [path for path in listing.skipped if path not in extra]
     outside = [Path(os.path.normpath(root / path)) for path in beside(source)]
-    for endpoint in outside:
-        _add_outside(snapshot, listing, root, endpoint, ref, kept_home)
+    for outer in outside:
+        _add_outside(snapshot, listing, root, outer, ref, not_sent)
     for path, file in extra.items():
         if not file.is_file():
             raise UsageError(f"There is no file {file}.", hint="Check the path.")
@@ -138,47 +141,45 @@ def take_snapshot(
     return snapshot
 
 
-def _list(snapshot: Snapshot, folder: Path, ref: str | None, leave_out: Sequence[str]) -> tuple[Listing, Path]:
+def _list(snapshot: Snapshot, folder: Path, ref: str | None, leave_out: Sequence[str]) -> tuple[ProjectFiles, Path]:
     """And where the files are."""
     if ref is None:
         return list_project(folder, leave_out), folder
     import tempfile
 
     checkout = tempfile.TemporaryDirectory(prefix="offsite-", ignore_cleanup_errors=True)
-    snapshot.checkout = [snapshot.checkout, checkout]
+    snapshot.checkouts.append(checkout)
     return export_commit(folder, ref, Path(checkout.name), leave_out), Path(checkout.name, "tree")
 
 
-def _relative(endpoint: Path, start: Path) -> str:
+def _relative(path: Path, start: Path) -> str:
     """As a prefix: empty, or with a slash at its end."""
-    return "".join(step + "/" for step in Path(os.path.relpath(endpoint, start)).parts)
+    return "".join(step + "/" for step in Path(os.path.relpath(path, start)).parts)
 
 
 def _add_outside(
-    snapshot: Snapshot, listing: Listing, root: Path, endpoint: Path, ref: str | None, leave_out: Sequence[Path]
+    snapshot: Snapshot, listing: ProjectFiles, root: Path, outer: Path, ref: str | None, leave_out: Sequence[Path]
 ) -> None:
-    if endpoint.is_file():
-        theirs, source, endpoint = Listing({endpoint.name: ""}), endpoint.parent, endpoint.parent
-    elif endpoint.is_dir():
-        inner = [_relative(path, endpoint).rstrip("/") for path in leave_out if path.is_relative_to(endpoint)]
-        theirs, source = _list(
-            snapshot, endpoint, ref if repository_top(endpoint) == repository_top(root) else None, inner
-        )
+    if outer.is_file():
+        theirs, source, outer = ProjectFiles({outer.name: ""}), outer.parent, outer.parent
+    elif outer.is_dir():
+        inner = [_relative(path, outer).rstrip("/") for path in leave_out if path.is_relative_to(outer)]
+        theirs, source = _list(snapshot, outer, ref if repository_top(outer) == repository_top(root) else None, inner)
     else:
-        raise UsageError(f"There is no file or folder {endpoint}.", hint="Check the path.")
+        raise UsageError(f"There is no file or folder {outer}.", hint="Check the path.")
     for path, mode in theirs.modes.items():
-        name = _relative(endpoint / path, root).rstrip("/")
+        name = _relative(outer / path, root).rstrip("/")
         listing.modes[name], snapshot.elsewhere[listed_name(name)] = mode, str(source / path)
-    snapshot.skipped += [_relative(endpoint, root) + path for path in theirs.skipped]
-    listing.deleted += [_relative(endpoint / path, root).rstrip("/") for path in theirs.deleted]
+    snapshot.skipped += [_relative(outer, root) + path for path in theirs.skipped]
+    listing.deleted += [_relative(outer / path, root).rstrip("/") for path in theirs.deleted]
     listing.repositories = theirs.repositories | listing.repositories
 
 
-def _add_repositories(snapshot: Snapshot, listing: Listing, root: Path, leave_out: Sequence[str]) -> list[str]:
+def _add_repositories(snapshot: Snapshot, listing: ProjectFiles, root: Path, leave_out: Sequence[str]) -> list[str]:
     """Returns the paths of the files that are yet to be hashed."""
     if not listing.repositories:
         return []
-    from .git_identity import identity_of
+    from .git_identity import git_folder_of
 
     own = repository_top(root)
     in_use = {folder for path in listing.modes for folder in trees.parents(path)}
@@ -194,14 +195,14 @@ def _add_repositories(snapshot: Snapshot, listing: Listing, root: Path, leave_ou
 
         not_code = [_relative(root / path, top).rstrip("/") for path in leave_out if (root / path).is_relative_to(top)]
         try:
-            identity = identity_of(top, listing.repositories[top], is_sent, not_code)
+            git_folder = git_folder_of(top, listing.repositories[top], is_sent, not_code)
         except (OffsiteError, OSError) as error:
             why = error.evidence.strip() if isinstance(error, OffsiteError) else error
             snapshot.notices.append(f"git will not work in the job's copy of {top}: {why}")
             continue
         if top == own or not snapshot.git:
-            snapshot.git = {"describe": identity.describe, "state": identity.state}
-        for name, content in identity.files.items():
+            snapshot.git = {"describe": git_folder.describe, "state": git_folder.state}
+        for name, content in git_folder.files.items():
             path = listed_name(f"{prefix}.git/{name}")
             if isinstance(content, bytes):
                 snapshot.held[path] = content
@@ -224,9 +225,8 @@ def _check_size(snapshot: Snapshot, paths: Iterable[str], limit: int) -> None:
             "snapshot_limit",
         )
     if len(sizes) > MANY_FILES:
-        [(folder, count)] = Counter(
-            path.partition("/")[0] + "/" if "/" in path else "./" for path in sizes
-        ).most_common(1)
+        folders = Counter(path.partition("/")[0] + "/" if "/" in path else "./" for path in sizes)
+        [(folder, count)] = folders.most_common(1)
         snapshot.notices.append(
             f"The code has {len(sizes):,} files, {count:,} of them in {folder}. Each run waits for its own copy,"
             " which counts against a quota of files while it runs."
@@ -239,7 +239,7 @@ def _hashes_of(top: str) -> str:
 
 
 def _hash(snapshot: Snapshot, modes: Iterable[tuple[str, str]], cache: bool) -> None:
-    known: dict[str, str] = dict(_recall(_hashes_of(snapshot.top))) if cache else {}
+    known: dict[str, str] = dict(_read_cache(_hashes_of(snapshot.top))) if cache else {}
     still_known, is_news = {}, False
     room = HELD_BYTES
     settled = time.time() - COARSEST_CLOCK
@@ -284,16 +284,14 @@ def _hash(snapshot: Snapshot, modes: Iterable[tuple[str, str]], cache: bool) -> 
         runnable = script if sys.platform == "win32" else not mode and status.st_mode & 0o100
         snapshot.entries[path] = Entry(PROGRAM if runnable or mode == "100755" else FILE, size, 0, digest)
     if cache and (is_news or known):
-        _remember(_hashes_of(snapshot.top), still_known.items())
+        _write_cache(_hashes_of(snapshot.top), still_known.items())
 
 
 def _has_crlf(data: bytes) -> bool:
     return data.partition(b"\n")[0].endswith(b"\r") and b"\0" not in data
 
 
-def send_snapshot(
-    channel: "Channel", snapshot: Snapshot, store: str, known: Sequence[str], reporter: "Reporter"
-) -> Sent:
+def send_snapshot(channel: Channel, snapshot: Snapshot, store: str, known: Sequence[str], reporter: Reporter) -> Sent:
     """Does not wait for the host: a failure there is raised by the channel's next call. Counts only the code."""
     sent = []
 
@@ -308,18 +306,18 @@ def send_snapshot(
 
 
 def send_code(
-    channel: "Channel",
+    channel: Channel,
     entries: Tree,
     read: Callable[[list[str]], Iterable[bytes]],
     store: str,
     known: Sequence[str],
-    reporter: "Reporter",
+    reporter: Reporter,
     snapshot_id: str,
 ) -> None:
     base_id, base = (snapshot_id, entries) if snapshot_id in known else _base(channel, store, known, entries)
     paths = lacking(entries, base)
 
-    def packets(advance: Callable[[int], None]) -> Iterator[Packet]:
+    def packets(advance: Callable[[int], None]) -> Iterator[tuple[list[Row] | None, bytes]]:
         yield from trees.listing_packets((path, entry) for path, entry in entries.items() if base.get(path) != entry)
         pending = bytearray()
         for data in read(paths):
@@ -333,33 +331,31 @@ def send_code(
 
     gone = [path for path in base if path not in entries]
     with reporter.transfer("code", sum(entries[path].size for path in paths)) as advance:
-        channel.post(
-            requests.tree.add_snapshot(store=store, snapshot=snapshot_id, base=base_id, gone=gone), packets(advance)
-        )
-    _remember("entries-" + snapshot_id, ((path, *entry) for path, entry in entries.items()))
+        request = requests.tree.add_snapshot(store=store, snapshot=snapshot_id, base=base_id, gone=gone)
+        channel.post(request, packets(advance))
+    _write_cache("entries-" + snapshot_id, ((path, *entry) for path, entry in entries.items()))
 
 
-def _base(channel: "Channel", store: str, known: Sequence[str], entries: Tree) -> tuple[str | None, Tree]:
+def _base(channel: Channel, store: str, known: Sequence[str], entries: Tree) -> tuple[str | None, Tree]:
     def shared(listing: trees.Listing) -> Tree:
         """Most entries are the same, and need not be in memory twice."""
         return {path: entries[path] if entries.get(path) == entry else entry for path, entry in listing}
 
     for snapshot_id in filter(str.isalnum, known):
-        base = shared((path, Entry(*row)) for path, *row in _recall("entries-" + snapshot_id))
+        base = shared((path, Entry(*row)) for path, *row in _read_cache("entries-" + snapshot_id))
         if base:
             return snapshot_id, base
     if not known:
         return None, {}
-    return known[0], shared(
-        trees.read_listing(channel.stream(requests.tree.snapshot_entries(store=store, snapshot=known[0])))
-    )
+    packets = channel.stream(requests.tree.snapshot_entries(store=store, snapshot=known[0]))
+    return known[0], shared(trees.read_listing(packets))
 
 
 def _cache() -> Path:
     return user_folder("cache") / "snapshots"
 
 
-def _recall(name: str) -> Iterator[Any]:
+def _read_cache(name: str) -> Iterator[Any]:
     """All the rows or none. The last line is a checksum of the others."""
     with contextlib.suppress(OSError), open(_cache() / name, "rb") as file:
         digest = trees.hash_chunks(trees.chunks(file, os.fstat(file.fileno()).st_size - 64))
@@ -368,7 +364,7 @@ def _recall(name: str) -> Iterator[Any]:
             yield from (row for line in file if line.endswith(b"\n") for row in json.loads(line))
 
 
-def _remember(name: str, rows: Iterable[Any]) -> None:
+def _write_cache(name: str, rows: Iterable[object]) -> None:
     """Only a cache: neither synced to disk nor worth an error."""
     with contextlib.suppress(OSError):
         folder = _cache()

@@ -1,4 +1,4 @@
-"""Carries an ended run to another place, through the client.
+"""Moves an ended run to another host, through the client.
 
 1. Code, data, results and history are copied. The run can still continue only at its source.
 2. The source's next attempt slot is taken by a record of the move. Now it can continue only at the destination.
@@ -23,198 +23,184 @@ from offsite.shared.schema import Spec
 from offsite.shared.tree.data import split_location
 from offsite.shared.tree.entries import in_batches, read_tree
 from offsite.shared.tree.layout import EARLIER_NODES
-from offsite.shared.tree.receiver import listed, require_all
+from offsite.shared.tree.packets import WantRows
+from offsite.shared.tree.receiver import require_all, split_problems
 from offsite.shared.tree.source import LEADS_OUT, VANISHED
-from offsite.shared.wire import Json
+from offsite.shared.wire import Request
 
-from .pull import Below
+from .pull import PrefixedSource, note_paths
 
 
-def carry(found: LocatedRun, destination: Endpoint, reporter: Reporter) -> LocatedRun:
+def carry(run: LocatedRun, destination: Endpoint, reporter: Reporter) -> LocatedRun:
     """The run at the destination, where an ordinary next attempt can start. The source keeps its files."""
-    found = finish_move(found, reporter)
-    if found.endpoint == destination:
-        return found
-    move = _Move(found, destination, reporter)
-    reporter.note(f"Moving {found.name} from {found.endpoint.host} to {destination.host}.")
+    run = finish_move(run, reporter)
+    if run.endpoint == destination:
+        return run
+    move = _Move(run, destination, reporter)
+    reporter.note(f"Moving {run.name} from {run.endpoint.host} to {destination.host}.")
     if not move.copy():
-        return found._replace(endpoint=destination)
-    found.channel.call(requests.move.depart(run=found.ref, attempt=move.attempt, place=destination.location()))
+        return run._replace(endpoint=destination)
+    run.channel.call(requests.move.depart(run=run.ref, attempt=move.attempt, destination=destination.location()))
     return finish_move(move.finish(), reporter)
 
 
-def finish_move(found: LocatedRun, reporter: Reporter) -> LocatedRun:
-    """The run at the place that it has moved to, also if a move was cut short."""
+def finish_move(run: LocatedRun, reporter: Reporter) -> LocatedRun:
+    """The run on the host that it has moved to, also if a move was cut short."""
     seen = set()
-    while found.status.get("_moved"):
-        move = _Move(found, found.workspace.endpoint_of(found.status["_moved"]["place"]), reporter)
+    while moved := run.status.get("_moved"):
+        move = _Move(run, run.workspace.endpoint_of(moved["place"]), reporter)
         if move.number in seen:
-            raise _removed(found)
+            raise _removed(run)
         seen.add(move.number)
-        found = move.finish()
-    return found
+        run = move.finish()
+    return run
 
 
 @contextlib.contextmanager
 def ranks_equipped(
-    found: LocatedRun, endpoints: Sequence[Endpoint], same_code: bool, reporter: Reporter
+    run: LocatedRun, endpoints: Sequence[Endpoint], same_code: bool, reporter: Reporter
 ) -> Iterator[None]:
-    """Wraps the start of a further attempt on several plain hosts, of which `places` are ranks 1 and up.
+    """Wraps the start of a further attempt on several plain hosts, of which `endpoints` are ranks 1 and up.
 
     Each gets the run's code, and the files that a move has brought along from the rank that it succeeds.
     """
-    spec, handed = found.spec(), []
+    spec, attempt, delivered = run.spec(), run.status["attempt"], []
     for rank, endpoint in enumerate(endpoints, 1) if not spec["in_place"] else ():
-        there, left = (
-            found.workspace.channel(endpoint),
-            {"spec": spec, "attempt": found.status["attempt"], "rank": rank},
-        )
-        own = there.call(requests.move.rank_folders(spec={**_placed(found, spec, endpoint), "rank": rank}))
+        there = run.workspace.channel(endpoint)
+        kept = posixpath.join(spec["work"], EARLIER_NODES.format(attempt), str(rank))
+        own = there.call(requests.move.rank_folders(spec={**_spec_for(run, spec, endpoint), "rank": rank}))
         if same_code and spec["snapshot"] not in own["known"]:
-            copy_code(found.channel, there, spec, own["store"], own["known"], reporter)
-        for part, folder in enumerate([own["work"], own["output"]] if spec.get("ran_at") else []):
-            source = RemoteSource(found.channel, requests.move.list_left_by(part=part, **left))
+            copy_code(run.channel, there, spec, own["store"], own["known"], reporter)
+        for part, folder in enumerate([own["work"], own["output"]] if spec["ran_at"] else []):
+            source = RemoteSource(run.channel, requests.move.list_rank_files(spec=spec, folder=kept, part=part))
             if source.entries:
                 receiver = RemoteReceiver(there, requests.move.plan_rank_files(folder=folder))
                 require_all(transfer(source, receiver, reporter, f"rank {rank}").problems, f"rank {rank}'s results")
-                handed.append((there, left))
+                delivered.append((there, rank, kept))
     yield
-    for there, left in handed:
+    for there, rank, kept in delivered:
         # Rank 0 keeps its copy unless the files now belong to a rank that is on record.
         with contextlib.suppress(OffsiteError):
-            now = there.call(requests.status.spec(ref={**found.ref, "rank": left["rank"]}))
-            if now["first_attempt"] > found.status["attempt"] and not now["gang"].get("shares_work"):
-                found.channel.call(requests.move.drop_left_by(**left))
+            now = there.call(requests.status.spec(ref={**run.ref, "rank": rank}))
+            if now["first_attempt"] > attempt and not now["gang"].get("shares_work"):
+                run.channel.call(requests.move.drop_rank_files(folder=kept))
 
 
-def _placed(found: LocatedRun, spec: Spec, endpoint: Endpoint) -> Json:
-    target = target_record(found.workspace.target_of(endpoint))
+def _spec_for(run: LocatedRun, spec: Spec, endpoint: Endpoint) -> Spec:
+    target = target_record(run.workspace.target_of(endpoint))
     return {**spec, "place": endpoint.location(), "target": target, "gang": {}}
 
 
 def copy_code(source: Channel, there: Channel, spec: Spec, store: str, known: list[str], reporter: Reporter) -> None:
-    snapshot = {"store": spec["store"], "snapshot": spec["snapshot"]}
+    snapshot = spec["snapshot"]
+    assert snapshot, "a run in place has no code to copy"
 
     def read(paths: list[str]) -> Iterator[bytes]:
-        wanted = ((batch, b"") for batch in in_batches(paths))
-        return (data for _, data in source.stream(requests.move.read_code(**snapshot), wanted))
+        request = requests.move.read_code(store=spec["store"], snapshot=snapshot)
+        return (data for _, data in source.stream(request, ((batch, b"") for batch in in_batches(paths))))
 
-    entries = read_tree(source.stream(requests.tree.snapshot_entries(**snapshot)))
-    send_code(there, entries, read, store, known, reporter, spec["snapshot"])
+    entries = read_tree(source.stream(requests.tree.snapshot_entries(store=spec["store"], snapshot=snapshot)))
+    send_code(there, entries, read, store, known, reporter, snapshot)
 
 
-def _removed(found: LocatedRun) -> UsageError:
-    fact = f"{found.name} has moved away from {found.endpoint.host}, and has since been removed."
-    hint = f"`offsite pull {found.name}` fetches the results that it had before the move. Launch it anew with --fresh."
+def _removed(run: LocatedRun) -> UsageError:
+    fact = f"{run.name} has moved away from {run.endpoint.host}, and has since been removed."
+    hint = f"`offsite pull {run.name}` fetches the results that it had before the move. Launch it anew with --fresh."
     return UsageError(fact, "", hint, "no_run")
 
 
 class _Move:
-    def __init__(self, found: LocatedRun, destination: Endpoint, reporter: Reporter) -> None:
-        self.found, self.destination, self.reporter = found, destination, reporter
-        self.source, self.there = found.channel, found.workspace.channel(destination)
-        self.run: Json = self.source.call(requests.move.describe(run=found.ref))
-        self.attempt: int = self.run["attempt"]
-        self.number: int = self.run["move"]
-        self.bwlimit: int | None = self.run["spec"]["job"]["bwlimit"]
+    def __init__(self, run: LocatedRun, destination: Endpoint, reporter: Reporter) -> None:
+        self.run, self.destination, self.reporter = run, destination, reporter
+        self.source, self.there = run.channel, run.workspace.channel(destination)
+        self.origin = self.source.call(requests.move.describe(run=run.ref))
+        self.attempt, self.number = self.origin["attempt"], self.origin["move"]
+        self.bwlimit = self.origin["spec"]["job"]["bwlimit"]
 
     def copy(self) -> bool:
-        """False if both places read the same records, so that there is no history to hand over."""
-        ref, old = self.found.ref, self.run["spec"]
-        asked = {**_placed(self.found, old, self.destination), "ran_at": old.get("ran_at") or old["place"]}
-        site = self.there.call(
-            requests.move.prepare(run=ref, spec=asked, move=self.number, work_mark=self.run["work_mark"])
-        )
+        """False if both hosts read the same records, so that there is no history to hand over."""
+        ref, old, fingerprint = self.run.ref, self.origin["spec"], self.origin["work_fingerprint"]
+        spec: Spec = {**_spec_for(self.run, old, self.destination), "ran_at": old["ran_at"] or old["place"]}
+        prepare = requests.move.prepare(run=ref, spec=spec, move=self.number, work_fingerprint=fingerprint)
+        site = self.there.call(prepare)
         spec, draft, shared = site["spec"], site["draft"], site["shared_records"]
-        if self.run["has_code"]:
+        if self.origin["has_code"]:
             copy_code(self.source, self.there, old, spec["store"], site["known"], self.reporter)
         spec["data"] = self._copy_data(site["data_store"])
         if not site["shared_work"]:
-            for notice in self.there.call(
-                requests.move.lay_out(run=ref, spec=spec, draft=draft, shared_records=shared)
-            ):
+            lay_out = requests.move.lay_out(run=ref, spec=spec, draft=draft, shared_records=shared)
+            for notice in self.there.call(lay_out):
                 self.reporter.note(notice)
             self._copy_results(spec, draft)
         if not spec["in_place"]:
-            receiver = RemoteReceiver(
-                self.there, requests.move.plan_outputs(spec=spec, draft=draft, left_at=site["left_at"])
-            )
-            self._copy(self._results(1), "outputs", receiver)
+            plan = requests.move.plan_outputs(spec=spec, draft=draft, left_at=site["left_at"])
+            self._copy(self._results(1), "outputs", plan)
         if shared:
             self.there.call(requests.move.abandon(draft=draft))
             return False
-        listing = {"run": ref, "attempt": self.attempt, "with_layout": site["shared_work"]}
-        self._copy(
-            RemoteSource(self.source, requests.move.list_history(**listing)), "history", self._into(draft, draft)
-        )
+        history = requests.move.list_history(run=ref, attempt=self.attempt, with_layout=site["shared_work"])
+        self._copy(RemoteSource(self.source, history), "history", requests.move.plan_files(folder=draft, draft=draft))
         self.there.call(requests.move.seal(draft=draft, spec=spec, attempt=self.attempt, move=self.number))
         return True
 
     def finish(self) -> LocatedRun:
-        step = {"run": self.found.ref, "attempt": self.attempt}
-        arrived = self.there.call(requests.move.arrive(move=self.number, **step))
-        if not arrived and not self.run["arrived"] and self.copy():  # what was copied has gone since
-            arrived = self.there.call(requests.move.arrive(move=self.number, **step))
+        arrive = requests.move.arrive(run=self.run.ref, attempt=self.attempt, move=self.number)
+        arrived = self.there.call(arrive)
+        if not arrived and not self.origin["arrived"] and self.copy():  # what was copied has gone since
+            arrived = self.there.call(arrive)
         if not arrived:
-            raise _removed(self.found)
-        self.source.call(requests.move.confirm(**step))
-        self._note(self.found.endpoint)
-        return self._note(self.destination)
+            raise _removed(self.run)
+        self.source.call(requests.move.confirm(run=self.run.ref, attempt=self.attempt))
+        self._look_up(self.run.endpoint)
+        return self._look_up(self.destination)
 
-    def _note(self, endpoint: Endpoint) -> LocatedRun:
+    def _look_up(self, endpoint: Endpoint) -> LocatedRun:
         """Asks, and so also corrects the index."""
-        workspace = self.found.workspace
-        items = workspace.channel(endpoint).stream(
-            requests.status.named(project=workspace.project.name, name=self.found.name)
-        )
-        statuses = [status for item, _ in items for status in item["views"]]
-        for found in accept(workspace, endpoint, statuses):
-            if found.status["id"] == self.found.status["id"]:
-                return found
-        raise _removed(self.found)
+        workspace = self.run.workspace
+        request = requests.status.named(project=workspace.project.name, name=self.run.name)
+        statuses = [status for item, _ in workspace.channel(endpoint).stream(request) for status in item["views"]]
+        for each in accept(workspace, endpoint, statuses):
+            if each.status["id"] == self.run.status["id"]:
+                return each
+        raise _removed(self.run)
 
     def _copy_data(self, store: str) -> dict[str, str]:
         """The versions that the run had, whatever has become of the client's own copy."""
-        endpoints = {}
-        for path, location in self.run["spec"]["data"].items():
+        locations = {}
+        for path, location in self.origin["spec"]["data"].items():
             if not (parts := split_location(location)):
                 continue
             theirs, versions = parts[0], {path: posixpath.basename(parts[0])}
             [(folder, ready)] = self.there.call(requests.tree.find_data(store=store, versions=versions)).values()
-            endpoints[path] = folder + parts[1]
-            if not ready and self.source.call(requests.tree.has_data(folder=theirs)):
-                source = RemoteSource(self.source, requests.tree.list_data(folder=theirs))
+            locations[path] = folder + parts[1]
+            if not ready and self.source.call(requests.move.has_data(folder=theirs)):
+                source = RemoteSource(self.source, requests.move.list_data(folder=theirs))
                 send_version(self.there, source, path, folder, self.reporter, self.bwlimit)
-        return endpoints
+        return locations
 
-    def _results(self, part: int) -> RemoteSource:
-        return RemoteSource(self.source, requests.move.list_results(run=self.found.ref, part=part))
-
-    def _into(self, folder: str, draft: str) -> RemoteReceiver:
-        return RemoteReceiver(self.there, requests.move.plan_files(folder=folder, draft=draft))
+    def _results(self, part: int) -> Sender:
+        return RemoteSource(self.source, requests.move.list_results(run=self.run.ref, part=part))
 
     def _copy_results(self, spec: Spec, draft: str) -> None:
-        self._copy(self._results(0), "results", self._into(spec["work"], draft))
-        for endpoint, ref in self.found.ranks():
+        plan = requests.move.plan_files(folder=spec["work"], draft=draft)
+        self._copy(self._results(0), "results", plan)
+        for endpoint, ref in self.run.ranks():
             # A channel of its own, since the rank's host may be the destination.
-            with contextlib.closing(self.found.workspace.client.connect(endpoint)) as channel:
+            with contextlib.closing(self.run.workspace.client.connect(endpoint)) as channel:
                 try:
                     theirs = RemoteSource(channel, requests.tree.list_results(run=ref, everything=True))
                 except OffsiteError as error:
                     if error.code == "no_run":
                         continue
                     raise
-                below = Below(f"{EARLIER_NODES.format(self.attempt)}/{ref['rank']}/", theirs)
-                self._copy(below, "results", self._into(spec["work"], draft))
+                prefix = f"{EARLIER_NODES.format(self.attempt)}/{ref['rank']}/"
+                self._copy(PrefixedSource(prefix, theirs), "results", plan)
 
-    def _copy(self, source: Sender, label: str, receiver: RemoteReceiver) -> None:
+    def _copy(self, source: Sender, label: str, plan: Request[str, WantRows]) -> None:
         problems = source.problems
         if source.entries:
-            problems = transfer(source, receiver, self.reporter, label, self.bwlimit).problems
+            problems = transfer(source, RemoteReceiver(self.there, plan), self.reporter, label, self.bwlimit).problems
         # The source keeps its files, so what can never travel need not hold the run there.
-        left = {path: why for path, why in problems.items() if why.startswith((LEADS_OUT, VANISHED))}
-        if left:
-            self.reporter.note("The run moves without these:\n  " + listed(left).replace("\n", "\n  "))
-        require_all(
-            {path: why for path, why in problems.items() if path not in left}, f"the {label} of {self.found.name}"
-        )
+        left, failed = split_problems(problems, LEADS_OUT, VANISHED)
+        note_paths(self.reporter, "The run moves without these:", left)
+        require_all(failed, f"the {label} of {self.run.name}")

@@ -13,7 +13,8 @@ from typing import IO, NamedTuple
 
 from offsite.config.folders import user_folder
 from offsite.shared.tree.disk import InTheWay
-from offsite.shared.tree.entries import FILES, LINK, Entry, Packet, hash_text, holds, scan, stays_inside
+from offsite.shared.tree.entries import FILE, FILES, LINK, Entry, hash_text, holds, scan, stays_inside
+from offsite.shared.tree.packets import Packet
 from offsite.shared.tree.receiver import Outcome, Receiver
 from offsite.shared.tree.source import LEADS_OUT
 
@@ -33,7 +34,7 @@ def local_name(path: str) -> str:
     return windows_name(path) if sys.platform == "win32" else path
 
 
-class Written(NamedTuple):
+class LedgerLine(NamedTuple):
     """One line of the ledger: which version of whose file was put where."""
 
     where: str  # empty if under its own path
@@ -45,8 +46,7 @@ class Written(NamedTuple):
 
 
 def _ledger_file(folder: Path) -> Path:
-    name = hash_text(os.path.realpath(folder), 24)
-    return user_folder("state") / "pulls" / name
+    return user_folder("state") / "pulls" / hash_text(os.path.realpath(folder), 24)
 
 
 def _line(path: str, where: str, origin: str, size: int, their_mtime: int, our_mtime: int, content: str) -> str:
@@ -54,12 +54,12 @@ def _line(path: str, where: str, origin: str, size: int, their_mtime: int, our_m
     return f"[{quoted(path)},{quoted(where)},{quoted(origin)},{size},{their_mtime},{our_mtime},{quoted(content)}]\n"
 
 
-def _lines(folder: Path) -> Iterator[tuple[str, Written]]:
+def _lines(folder: Path) -> Iterator[tuple[str, LedgerLine]]:
     with contextlib.suppress(OSError), open(_ledger_file(folder), encoding="ascii") as file:
         for line in file:
             with contextlib.suppress(ValueError, TypeError):  # a line cut short
                 path, where, origin, *rest = json.loads(line)
-                yield path, Written(where, sys.intern(origin), *rest)
+                yield path, LedgerLine(where, sys.intern(origin), *rest)
 
 
 def _is_anothers(folder: Path, origin: str, created: float | None) -> bool:
@@ -87,19 +87,19 @@ def set_aside_another(folder: Path, origin: str, created: float | None) -> Path 
     return aside
 
 
-class Home(Receiver):
+class PullReceiver(Receiver):
     """The ledger of what was written is a cache: without it, files are compared by content and none is replaced.
 
-    `origin` says whose files these are. `beside` gets each path whose place was taken, and where it went instead.
+    `origin` says whose files these are. `beside` gets each path whose name was taken, and where it went instead.
     """
 
-    def __init__(self, folder: Path, origin: str, durable: bool = True) -> None:
-        super().__init__(str(folder), durable)
+    def __init__(self, folder: Path, origin: str) -> None:
+        super().__init__(str(folder))
         self.beside: dict[str, str] = {}
-        self.links_left: dict[str, str] = {}
+        self.skipped_links: dict[str, str] = {}
         self._origin = origin
         self._ledger_file = _ledger_file(folder)
-        self._ledger: dict[str, Written] = {}
+        self._ledger: dict[str, LedgerLine] = {}
         self._ledger_lines = 0
         self._journal: IO[str] | None = None
         self._keeps_times = False
@@ -130,19 +130,17 @@ class Home(Receiver):
             self._journal.truncate(0)
             self._journal.writelines(_line(path, *written) for path, written in self._ledger.items())
 
-    def _is_ours(self, path: str) -> Written | None:
+    def _is_ours(self, path: str) -> LedgerLine | None:
         """The ledger's line, if the file is still as we wrote it for this origin."""
         written = self._ledger.get(path)
         status = written and written.origin == self._origin and self.folder.status(self.where(path))
         if not written or not status:
             return None
-        if stat.S_ISLNK(status.st_mode):
-            return written if holds(self.folder.at(self.where(path)), Entry(LINK, content=written.content)) else None
-        if (status.st_size, status.st_mtime_ns) == (written.size, written.our_mtime):
+        kind = LINK if stat.S_ISLNK(status.st_mode) else FILE
+        if kind == FILE and (status.st_size, status.st_mtime_ns) == (written.size, written.our_mtime):
             return written
-        return (
-            written if holds(self.folder.at(self.where(path)), Entry("f", written.size, 0, written.content)) else None
-        )
+        as_written = Entry(kind, written.size, content=written.content)
+        return written if holds(self.folder.at(self.where(path)), as_written) else None
 
     def is_current(self, path: str, entry: Entry) -> bool:
         written = self._is_ours(path)
@@ -160,11 +158,11 @@ class Home(Receiver):
         self._record(path, where, entry, our_mtime)
         return where
 
-    def place_bare(self, path: str, entry: Entry) -> None:
+    def place_link_or_folder(self, path: str, entry: Entry) -> None:
         if entry.kind != LINK:
             self.folder.make(local_name(path))
         elif not stays_inside(path, entry.content):
-            self.links_left[path] = LEADS_OUT + entry.content
+            self.skipped_links[path] = LEADS_OUT + entry.content
         else:
             target = "/".join(step if step in (".", "..") else local_name(step) for step in entry.content.split("/"))
             entry = entry._replace(content=target)
@@ -172,7 +170,7 @@ class Home(Receiver):
                 where = self._free_name(path, entry)
                 self.folder.link(target, where)
             except (OSError, ValueError) as error:  # Windows, as a rule
-                self.links_left[path] = f"a link to {target} cannot be made here: {error}"
+                self.skipped_links[path] = f"a link to {target} cannot be made here: {error}"
             else:
                 self._record(path, where, entry, 0)
 
@@ -196,9 +194,9 @@ class Home(Receiver):
 
     def _record(self, path: str, where: str, entry: Entry, our_mtime: int) -> None:
         written = ("" if where == path else where, self._origin, entry.size, entry.mtime, our_mtime, entry.content)
-        # 100,000 new files need no place in memory, unless their place is a surprise.
+        # 100,000 new files need not be kept in memory, unless they get another name.
         if where != path or path in self._ledger:
-            self._ledger[path] = Written(*written)
+            self._ledger[path] = LedgerLine(*written)
         if self._journal:
             try:
                 self._journal.write(_line(path, *written))

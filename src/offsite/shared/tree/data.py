@@ -5,22 +5,24 @@ offsite-data/KEY/VERSION.json   their list, written last
 """
 
 import contextlib
+import glob
 import os
 import re
 import stat
 import time
-from typing import Callable, Dict, Iterable, Iterator, List, Optional, Set, Tuple
+from typing import Callable, Dict, Iterable, Iterator, List, Optional, Tuple
 
 from offsite.shared.errors import OffsiteError
 from offsite.shared.files import list_folder, read_cache, remove, replace_json, touch
 from offsite.shared.schema import Spec
 
 from .disk import Folder
-from .entries import FILES, PROGRAM, Entry, Listing, Packet, Tree, hash_text, scan
+from .entries import FILES, PROGRAM, Entry, Listing, Tree, hash_text, scan
 from .layout import DATA_FOLDER, Work
+from .packets import Packet, Want
 from .receiver import Outcome, Receiver, listed, matches
 from .snapshots import LAUNCH_SECONDS
-from .source import GONE, Source, Want
+from .source import GONE, Source
 
 LOCKS = ("lock.mdb", "-lock")  # LMDB's readers write to these
 
@@ -63,15 +65,10 @@ def _lost_from(folder: str) -> Dict[str, str]:
     entries = _listing(folder)
     if entries is None:
         return {folder + ".json": GONE}
-    names: Dict[str, Set[str]] = {}
-    lost = {}
-    for path in entries:
-        above, _, name = path.rpartition("/")
-        if above not in names:
-            names[above] = set(list_folder(os.path.join(folder, above)))
-        if name not in names[above] and not os.path.lexists(os.path.join(folder, path)):
-            lost[path] = GONE
-    return lost
+    folders = {path.rpartition("/")[0] for path in entries}
+    names = {above: set(list_folder(os.path.join(folder, above))) for above in folders}
+    unlisted = (path for path in entries if path.rpartition("/")[2] not in names[path.rpartition("/")[0]])
+    return {path: GONE for path in unlisted if not os.path.lexists(os.path.join(folder, path))}
 
 
 class VersionReceiver(Receiver):
@@ -97,8 +94,7 @@ class VersionReceiver(Receiver):
         return super().is_current(path, entry)
 
     def older(self, path: str) -> Optional[Tuple[str, int]]:
-        status = self._earlier.status(path)
-        return (self._earlier.at(path), status.st_size) if status and stat.S_ISREG(status.st_mode) else None
+        return self._earlier.regular_file(path)
 
     def mode(self, path: str, entry: Entry) -> int:
         if path.endswith(LOCKS):
@@ -131,9 +127,9 @@ def _require_whole(path: str, location: str) -> None:
 
 
 def link_data(spec: Spec, notice: Callable[[str], None]) -> None:
-    """spec["data"] maps paths in the work folder to places on this host."""
+    """spec["data"] maps paths in the work folder to locations on this host."""
     work = Work(spec["work"], notice)
-    for path, location in sorted((spec.get("data") or {}).items()):
+    for path, location in sorted(spec["data"].items()):
         _require_whole(path, location)
         work.make_room_above(path)
         status = work.status(path)
@@ -163,8 +159,6 @@ def collect_data(store: str, in_use: Iterable[str], dry_run: bool = False) -> in
 
 
 def _unused_versions(store: str, used: List[str]) -> Iterator[str]:
-    import glob
-
     for versions in glob.glob(os.path.join(glob.escape(store), DATA_FOLDER, "*")):
         touched: Dict[str, float] = {}
         for item in os.scandir(versions):
@@ -174,7 +168,7 @@ def _unused_versions(store: str, used: List[str]) -> Iterator[str]:
         newest = max(whole, key=touched.__getitem__, default=None)
         for version, changed in touched.items():
             # An upload may take days, and changes nothing at its top meanwhile.
-            patience = LAUNCH_SECONDS if version in whole else 7 * 86400
+            kept_for = LAUNCH_SECONDS if version in whole else 7 * 86400
             is_used = version == newest or any(location.startswith(version + "/") for location in used)
-            if not is_used and time.time() - changed >= patience:
+            if not is_used and time.time() - changed >= kept_for:
                 yield version

@@ -6,13 +6,13 @@ import os
 import stat
 import sys
 import time
-from typing import IO, Dict, List, Optional, Union
+from typing import IO, Dict, Iterable, Iterator, List, Optional, Tuple, Union
 
 from offsite.shared.errors import OffsiteError
 from offsite.shared.file_names import system_name
 from offsite.shared.files import free_bytes, list_folder, remove, sync_disk, sync_folder, unique_word
 
-from .entries import STAGING, chunks, hash_text, status_of
+from .entries import STAGING, Entry, chunks, entry_of, hash_text, status_of
 
 STALLED_AFTER = 10
 ABANDONED_AFTER = 600
@@ -41,13 +41,22 @@ class Folder:
         self._small = self._staging + "small." + self._token
         self._real: Dict[str, bool] = {"": True}
         self._partials: Optional[List[str]] = None
-        self._presence: Optional[IO[bytes]] = None
+        self._lock: Optional[IO[bytes]] = None
 
     def at(self, path: str) -> str:
         return self._top + system_name(path)
 
     def status(self, path: str) -> Optional[os.stat_result]:
         return status_of(self.at(path)) if self._is_real(path.rpartition("/")[0]) else None
+
+    def entry(self, path: str) -> Optional[Entry]:
+        status = self.status(path)
+        return status and entry_of(self.at(path), status)
+
+    def regular_file(self, path: str) -> Optional[Tuple[str, int]]:
+        """Its location and size."""
+        status = self.status(path)
+        return (self.at(path), status.st_size) if status and stat.S_ISREG(status.st_mode) else None
 
     def _is_real(self, path: str) -> bool:
         if path not in self._real:
@@ -79,15 +88,27 @@ class Folder:
         self._real = {"": True}
 
     def create(self, mode: int, name: str = "small") -> "Staged":
-        while not self._presence:
-            self._announce()
+        while not self._lock:
+            self._take_lock()
         location = self._staging + name + "." + self._token
         return Staged(location, os.open(location, _CREATE, mode))
 
-    def stage(self, data: bytes, mode: int, mtime: int) -> str:
-        """A small file, ready for `put`. It runs 100,000 times in a row, so it makes no `Staged`."""
-        while not self._presence:
-            self._announce()
+    def stage(self, parts: Iterable[bytes], mode: int = 0o666) -> str:
+        """A file, ready for `put`."""
+        staged = self.create(mode)
+        try:
+            for data in parts:
+                staged.write(data)
+            staged.close()
+        except BaseException:
+            staged.discard()
+            raise
+        return staged.location
+
+    def stage_small(self, data: bytes, mode: int, mtime: int) -> str:
+        """It runs 100,000 times in a row, so it makes no `Staged`."""
+        while not self._lock:
+            self._take_lock()
         descriptor = os.open(self._small, _CREATE, mode)
         try:
             _write_all(descriptor, data)
@@ -99,7 +120,7 @@ class Folder:
             set_time(self._small, mtime)
         return self._small
 
-    def _announce(self) -> None:
+    def _take_lock(self) -> None:
         os.makedirs(self.location, exist_ok=True)
         with contextlib.suppress(FileExistsError):
             os.mkdir(self._staging)
@@ -107,23 +128,23 @@ class Folder:
             raise InTheWay(STAGING)
         location = self._staging + "writer." + self._token
         with contextlib.suppress(FileNotFoundError):  # another writer has just tidied the folder away
-            presence = open(location, "wb")  # noqa: SIM115
-            if _try_lock(presence.fileno()) is not False and os.path.exists(location):
-                self._presence = presence
+            lock = open(location, "wb")  # noqa: SIM115
+            if _try_lock(lock.fileno()) is not False and os.path.exists(location):
+                self._lock = lock
             else:
-                presence.close()
+                lock.close()
 
-    def _has_left(self, staged: str) -> bool:
+    def _is_abandoned(self, staged: str) -> bool:
         """Whether the writer of a staged file is gone. If so, its lock's file goes too."""
-        presence = self._staging + "writer." + staged.rpartition(".")[2]
+        lock = self._staging + "writer." + staged.rpartition(".")[2]
         try:
-            with open(presence, "r+b") as file:
+            with open(lock, "r+b") as file:
                 free = _try_lock(file.fileno())
                 if not (_age(staged) > ABANDONED_AFTER if free is None else free):
                     return False
                 if sys.platform != "win32":
-                    os.unlink(presence)
-            os.unlink(presence)  # which Windows refuses while its writer has it open
+                    os.unlink(lock)
+            os.unlink(lock)  # which Windows refuses while its writer has it open
         except OSError as error:
             return isinstance(error, FileNotFoundError)
         return True
@@ -162,7 +183,7 @@ class Folder:
         """A staged file that begins with up to `keep` bytes of an interrupted copy."""
         earlier = self.partial(path) if keep else None
         staged = self.create(mode, _key(path))
-        if earlier and self._has_left(earlier):
+        if earlier and self._is_abandoned(earlier):
             staged.close()
             with contextlib.suppress(OSError):
                 os.replace(earlier, staged.location)
@@ -177,9 +198,9 @@ class Folder:
 
     def tidy(self, finished: List[str]) -> None:
         """Ends this writer's work, and removes the staged files that are of no more use."""
-        if self._presence:
-            self._presence.close()
-            self._presence = None
+        if self._lock:
+            self._lock.close()
+            self._lock = None
         keys = {_key(path) for path in finished}
         for name in list_folder(self._staging) if not os.path.islink(self._staging[:-1]) else ():
             location, key, token = self._staging + name, name.partition(".")[0], name.rpartition(".")[2]
@@ -187,7 +208,7 @@ class Folder:
                 resumable = key not in ("writer", "small", "link", *keys) and _age(location) < FORGOTTEN_AFTER
                 # An agent whose connection was cut can wait for hours before it learns of it.
                 stalled = key in keys and name in (self._partials or ()) and _age(location) > STALLED_AFTER
-                if not resumable and (token == self._token or stalled or self._has_left(location)):
+                if not resumable and (token == self._token or stalled or self._is_abandoned(location)):
                     remove(location)
                 if stalled:
                     remove(self._staging + "writer." + token)
@@ -234,8 +255,9 @@ class Staged:
             length = os.lseek(self.descriptor, 0, os.SEEK_CUR)
             os.posix_fadvise(self.descriptor, max(0, length - 2**24), 0, os.POSIX_FADV_DONTNEED)
 
-    def reader(self) -> IO[bytes]:
-        return open(self.location, "rb", buffering=0)
+    def read(self, length: int) -> Iterator[bytes]:
+        with open(self.location, "rb", buffering=0) as file:
+            yield from chunks(file, length)
 
     def close(self) -> None:
         descriptor, self.descriptor = self.descriptor, -1
@@ -244,8 +266,12 @@ class Staged:
 
     def discard(self) -> None:
         self.close()
-        with contextlib.suppress(OSError):
-            os.unlink(self.location)
+        try_unlink(self.location)
+
+
+def try_unlink(location: str) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(location)
 
 
 def set_time(file: Union[int, str], mtime: int) -> None:

@@ -2,10 +2,11 @@
 
 import errno
 import hashlib
+import itertools
 import os
 import re
 import stat
-from typing import IO, Any, Callable, Dict, Iterable, Iterator, List, NamedTuple, Optional, Tuple
+from typing import IO, Any, Callable, Dict, Iterable, Iterator, List, NamedTuple, Optional, Tuple, TypeVar
 
 from offsite.shared.errors import OffsiteError
 from offsite.shared.file_names import listed_name, system_name
@@ -29,9 +30,9 @@ class Entry(NamedTuple):
 
 Tree = Dict[str, Entry]
 Listing = Iterable[Tuple[str, Entry]]  # a tree that may still be on its way
-Packet = Tuple[Any, bytes]
+Row = Tuple[str, str, int, int, str]  # a path and its entry, as they are sent and stored
+Value = TypeVar("Value")
 
-_KINDS = (FILE, PROGRAM, LINK, FOLDER)
 _BAD_STEPS = frozenset({"", ".", "..", STAGING})
 
 
@@ -51,33 +52,27 @@ def checked(row: Any) -> Tuple[str, Entry]:
     raise refusal(row)
 
 
-def checked_entry(kind: Any, size: Any, mtime: Any, content: Any) -> Entry:
+def checked_entry(kind: str, size: int, mtime: int, content: str) -> Entry:
     typed = type(size) is int and type(mtime) is int and type(content) is str
-    if typed and kind in _KINDS and size >= 0 and abs(mtime) < 2**63:
+    if typed and kind in (FILE, PROGRAM, LINK, FOLDER) and size >= 0 and abs(mtime) < 2**63:
         return Entry(kind, size, mtime, content)
     raise refusal([kind, size, mtime, content])
 
 
-def in_batches(rows: Iterable[Any]) -> Iterator[List[Any]]:
-    batch = []
-    for row in rows:
-        batch.append(row)
-        if len(batch) == ROWS_PER_ITEM:
-            yield batch
-            batch = []
-    if batch:
-        yield batch
+def in_batches(values: Iterable[Value]) -> Iterator[List[Value]]:
+    rest = iter(values)
+    return iter(lambda: list(itertools.islice(rest, ROWS_PER_ITEM)), [])
 
 
-def listing_packets(listing: Listing) -> Iterator[Packet]:
+def listing_packets(listing: Listing) -> Iterator[Tuple[List[Row], bytes]]:
     return ((batch, b"") for batch in in_batches((path, *entry) for path, entry in listing))
 
 
-def read_listing(packets: Iterable[Packet]) -> Listing:
+def read_listing(packets: Iterable[Tuple[List[Row], bytes]]) -> Listing:
     return (checked(row) for rows, _ in packets for row in rows)
 
 
-def read_tree(packets: Iterable[Packet]) -> Tree:
+def read_tree(packets: Iterable[Tuple[List[Row], bytes]]) -> Tree:
     return dict(read_listing(packets))
 
 
@@ -199,7 +194,7 @@ def holds(location: str, entry: Entry) -> bool:
     return bool(found and (found.kind, found.content) == (entry.kind, entry.content))
 
 
-def glob_matcher(patterns: Iterable[str], anywhere: bool = True) -> Callable[[str], Any]:
+def glob_matcher(patterns: Iterable[str], anywhere: bool = True) -> "Callable[[str], Optional[re.Match[str]]]":
     """A match takes all that is below it. With `anywhere`, a pattern without a slash matches at any depth."""
     words = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 

@@ -4,16 +4,13 @@ import contextlib
 import os
 import stat
 import time
-from typing import TYPE_CHECKING, Callable, Dict, List, NamedTuple, Optional, Sequence, Set
+from typing import Callable, Dict, List, NamedTuple, Optional, Sequence, Set
 
 from offsite.shared.files import read_cache, replace_json
 
 from .disk import Folder, InTheWay
 from .entries import FILES, LINK, PROGRAM, Entry, holds, status_of
-from .repository import lay_out_repository, remove_repository
-
-if TYPE_CHECKING:
-    from .snapshots import Contents
+from .repository import Checkout, lay_out_repository, remove_repository
 
 SET_ASIDE = "offsite-set-aside"
 EARLIER_NODES = "nodes-of-attempt-{}"
@@ -42,20 +39,16 @@ class Laid(NamedTuple):
         return any(holds(location, entry) for entry in versions) or bool(versions and not os.path.lexists(location))
 
 
-def _record(state_folder: str) -> str:
-    return os.path.join(state_folder, RECORD)
-
-
 def laid_out(state_folder: str) -> Laid:
-    found = read_cache(_record(state_folder)) or {"snapshot": "", "code": {}}
+    found = read_cache(os.path.join(state_folder, RECORD)) or {"snapshot": "", "code": {}}
     for rows in found["code"].values():
         rows[:] = [Entry(*row) for row in rows]
     return Laid(**{field: found[field] for field in Laid._fields if field in found})
 
 
-def record(state_folder: str, laid: Laid) -> None:
+def record(state_folder: str, layout: Laid) -> None:
     # If a power cut takes this, code passes for results, and nothing is lost.
-    replace_json(_record(state_folder), laid._asdict(), sync=False)
+    replace_json(os.path.join(state_folder, RECORD), layout._asdict(), sync=False)
 
 
 def is_data_link(location: str) -> bool:
@@ -93,31 +86,31 @@ class Work(Folder):
             self.make(path.rpartition("/")[0])
 
 
-class Layout:
+class CodeWriter:
     """Can be repeated after a kill at any point."""
 
-    def __init__(self, work: str, state_folder: str, notice: Callable[[str], None]) -> None:
-        self._work = Work(work, notice)
+    def __init__(self, work: str, state_folder: str, code: Checkout, notice: Callable[[str], None]) -> None:
+        self._work, self._code = Work(work, notice), code
         self._state_folder = state_folder
         self._before = laid_out(state_folder)
         self._written: Set[str] = set()
 
-    def apply(self, snapshot_id: str, contents: "Contents") -> None:
+    def apply(self, snapshot_id: str) -> None:
         work, before = self._work, self._before
         os.makedirs(work.location, exist_ok=True)
-        code = {path: [entry] for path, entry in contents.entries.items()}
-        after = Laid(snapshot_id, code, contents.folders, sorted(contents.repositories))
+        code = {path: [entry] for path, entry in self._code.entries.items()}
+        after = Laid(snapshot_id, code, self._code.folders, sorted(self._code.repositories))
         is_same = before.snapshot == snapshot_id
         # A new commit of the same files makes a new snapshot, but no new code.
         if before.snapshot and len(before.code) == len(code) and all(map(self._had, code, code.values())):
-            self._repair(contents)
+            self._repair()
         else:
-            self._replace(contents)
-        for folder in contents.folders:
+            self._replace()
+        for folder in self._code.folders:
             with contextlib.suppress(InTheWay):
                 work.make(folder)
         for prefix in sorted({*before.repositories, *after.repositories}):
-            self._renew_repository(prefix, contents, is_same)
+            self._renew_repository(prefix, is_same)
         work.tidy([])
         if before.removed or not is_same:
             record(self._state_folder, after)
@@ -125,87 +118,75 @@ class Layout:
     def _had(self, path: str, versions: List[Entry]) -> bool:
         return [entry._replace(mtime=0) for entry in self._before.code.get(path, ())] == versions
 
-    def _replace(self, contents: "Contents") -> None:
-        work, before, entries = self._work, self._before, contents.entries
+    def _replace(self) -> None:
+        work, before, entries = self._work, self._before, self._code.entries
         either = {path: list(versions) for path, versions in before.code.items()}
         for path, entry in entries.items():
             either.setdefault(path, []).append(entry)
-        laid = Laid("", either, repositories=before.repositories)
-        record(self._state_folder, laid)
+        between = Laid("", either, repositories=before.repositories)
+        record(self._state_folder, between)
         work.check_space(sum(entry.size for path, entry in entries.items() if not work.status(path)))
         for path in before.code:
-            if path not in entries and work.status(path) and laid.is_code(path, work.at(path)):
+            if path not in entries and work.status(path) and between.is_code(path, work.at(path)):
                 self._remove(path)
         for path, entry in entries.items():
             status = work.status(path)
             if status and holds(work.at(path), entry):
                 if entry.kind not in FILES or bool(status.st_mode & 0o100) == (entry.kind == PROGRAM):
                     continue
-            elif status and not laid.is_code(path, work.at(path)):
+            elif status and not between.is_code(path, work.at(path)):
                 work.clear(path)
-            self._write(path, contents, status)
+            self._write(path, status)
 
-    def _repair(self, contents: "Contents") -> None:
+    def _repair(self) -> None:
         """What the job changed stays. Code is not synced to disk here, so a power cut can leave it empty."""
-        for path, entry in contents.entries.items():
+        for path, entry in self._code.entries.items():
             status = status_of(self._work.at(path))
             is_empty = status and entry.size and not status.st_size and stat.S_ISREG(status.st_mode)
             if not status or (is_empty and not self._before.removed):
-                self._write(path, contents, None)
+                self._write(path, None)
 
-    def _renew_repository(self, prefix: str, contents: "Contents", is_same: bool) -> None:
+    def _renew_repository(self, prefix: str, is_same: bool) -> None:
         work, git = self._work, prefix + ".git"
         is_free = not work.status(git) or remove_repository(work.at(git))
         work.forget()
-        if prefix not in contents.repositories or (is_same and not is_free):
+        if prefix not in self._code.repositories or (is_same and not is_free):
             return
         if not is_free:
             work.clear(git)
         with contextlib.suppress(InTheWay):  # the job has put something else in a submodule's place
             work.make(git)
-            lay_out_repository(
-                work,
-                prefix,
-                contents,
-                lambda path: path in self._written or holds(work.at(path), contents.entries[path]),
-            )
+            lay_out_repository(work, prefix, self._code, self._is_intact)
+
+    def _is_intact(self, path: str) -> bool:
+        return path in self._written or holds(self._work.at(path), self._code.entries[path])
 
     def _remove(self, path: str) -> None:
         with contextlib.suppress(OSError):
             os.unlink(self._work.at(path))
             while "/" in path:
                 path = path.rpartition("/")[0]
-                self._drop_bytecode(self._work.at(path))
-                os.rmdir(self._work.at(path))
+                folder = self._work.at(path)
+                # A folder left with only this would still be imported, as a namespace package.
+                if os.listdir(folder) == ["__pycache__"]:
+                    import shutil
+
+                    shutil.rmtree(os.path.join(folder, "__pycache__"), ignore_errors=True)
+                os.rmdir(folder)
         self._work.forget()
 
-    @staticmethod
-    def _drop_bytecode(folder: str) -> None:
-        # A folder left with only this would still be imported, as a namespace package.
-        if os.listdir(folder) == ["__pycache__"]:
-            import shutil
-
-            shutil.rmtree(os.path.join(folder, "__pycache__"), ignore_errors=True)
-
-    def _write(self, path: str, contents: "Contents", replaced: Optional[os.stat_result]) -> None:
-        entry = contents.entries[path]
+    def _write(self, path: str, replaced: Optional[os.stat_result]) -> None:
+        entry = self._code.entries[path]
         self._work.make_room_above(path)
         self._written.add(path)
         if entry.kind == LINK:
             self._work.link(entry.content, path)
             return
-        staged = self._work.create(0o777 if entry.kind == PROGRAM else 0o666)
-        try:
-            for data in contents.read(path):
-                staged.write(data)
-            staged.close()
-        except BaseException:
-            staged.discard()
-            raise
+        staged = self._work.stage(self._code.read(path), 0o777 if entry.kind == PROGRAM else 0o666)
         now, earlier = time.time(), self._before.code.get(path, [entry])[0].mtime
         if earlier > (now - PURGED_AFTER) * 10**9 and self._had(path, [entry]):
-            os.utime(staged.location, ns=(int(now * 10**9), earlier))  # so that make finds nothing to do
+            os.utime(staged, ns=(int(now * 10**9), earlier))  # so that make finds nothing to do
         elif replaced and now < replaced.st_mtime + 2:
             # Python trusts bytecode whose source has the same size and the same second.
-            os.utime(staged.location, (replaced.st_mtime + 2,) * 2)
-        self._work.put(staged.location, path)
+            os.utime(staged, (replaced.st_mtime + 2,) * 2)
+        self._work.put(staged, path)

@@ -14,17 +14,17 @@ _TEMPORARY = re.compile(r"(?:^|/)\.|(?:te?mp|part|partial|incomplete)[^/.]*$")
 _DRAFT = re.compile(r"(?i)(?<![a-z])(?:tmp|incomplete)(?![a-z])|\.(?:temp|part|partial)$")
 
 
-class Part(NamedTuple):
+class SavedFile(NamedTuple):
     location: str
     size: int
     mtime: int
 
 
-class Saved(NamedTuple):
+class SavedPath(NamedTuple):
     """`parts` are a folder's files by their path in it. A single file is the one part, named ""."""
 
     path: str
-    parts: Dict[str, Part]
+    parts: Dict[str, SavedFile]
     empty_since: int = 0  # a folder without files has only its own time
 
     @property
@@ -41,22 +41,22 @@ def series_of(path: str) -> str:
     return re.sub(r"\d+", "0", path)
 
 
-def part_at(location: str) -> Optional[Part]:
+def part_at(location: str) -> Optional[SavedFile]:
     """A link, such as last.ckpt, stands for the file that it leads to."""
     try:
         entry = entry_of(location, os.stat(location))
     except OSError:
         return None  # a dead link, or rotated away
-    return Part(os.path.realpath(location), entry.size, entry.mtime) if entry and entry.kind in FILES else None
+    return SavedFile(os.path.realpath(location), entry.size, entry.mtime) if entry and entry.kind in FILES else None
 
 
-def saved_at(path: str, location: str) -> Optional[Saved]:
+def saved_at(path: str, location: str) -> Optional[SavedPath]:
     if not os.path.isdir(location):
         part = part_at(location)
-        return part and Saved(path, {"": part})
+        return part and SavedPath(path, {"": part})
     found = ((name, part_at(location + "/" + name)) for name, entry in scan(location, {}) if entry.kind != FOLDER)
     try:
-        return Saved(path, {name: part for name, part in found if part}, os.stat(location).st_mtime_ns)
+        return SavedPath(path, {name: part for name, part in found if part}, os.stat(location).st_mtime_ns)
     except OSError:
         return None
 
@@ -68,7 +68,7 @@ def innermost(paths: Iterable[str]) -> List[str]:
     return [path for path in paths if path not in holders]
 
 
-def newest_first(found: List[Saved]) -> List[Saved]:
+def newest_first(found: List[SavedPath]) -> List[SavedPath]:
     """A folder is as new as its newest file, since any copy may change the folder's own time.
 
     Files that others of its series lack do not count: an evaluation may add them long afterwards.
@@ -78,72 +78,72 @@ def newest_first(found: List[Saved]) -> List[Saved]:
         if each.parts:
             shared.setdefault(series_of(each.path), each.kinds).intersection_update(each.kinds)
 
-    def age(saved: Saved) -> Tuple[int, bool, int, str]:
+    def age(saved: SavedPath) -> Tuple[int, bool, int, str]:
         usual = shared.get(series_of(saved.path), set())
         times = [part.mtime for name, part in saved.parts.items() if not usual or series_of(name) in usual]
         return max(times, default=saved.empty_since), _is_under_own_name(saved), len(saved.path), saved.path
 
     # A link and what it leads to are one. An empty folder counts only as the beginning of a numbered one.
-    unique: Dict[object, Saved] = {}
+    unique: Dict[object, SavedPath] = {}
     for each in sorted(found, key=age, reverse=True):
         if each.parts or re.search(r"\d", os.path.basename(each.path)):
             unique.setdefault(frozenset(each.parts.values()) or each.path, each)
     return list(unique.values())
 
 
-def _is_under_own_name(saved: Saved) -> bool:
+def _is_under_own_name(saved: SavedPath) -> bool:
     return any(os.path.basename(saved.path) in part.location.split("/") for part in saved.parts.values())
 
 
 def first_whole(
-    ordered: List[Saved], known_cut: Dict[str, str], doubt_newest: bool
-) -> Tuple[Optional[Saved], Dict[str, str]]:
+    ordered: List[SavedPath], known_cut: Dict[str, str], doubt_newest: bool
+) -> Tuple[Optional[SavedPath], Dict[str, str]]:
     """The newest that was not cut off, and why each newer one is passed over.
 
     With `doubt_newest` its writer may have been interrupted, so it is compared with those before it. A comparison can
     be wrong, and so can `known_cut`, so neither ever leaves the job with nothing.
     """
 
-    def usable(others: Iterable[Saved]) -> Iterator[Saved]:
-        return (other for other in others if other.path not in known_cut and not _plain_fault(other))
+    def usable(others: Iterable[SavedPath]) -> Iterator[SavedPath]:
+        return (other for other in others if other.path not in known_cut and not _obvious_fault(other))
 
     passed: Dict[str, str] = {}
     for position, each in enumerate(ordered):
-        why = _plain_fault(each)
+        why = _obvious_fault(each)
         if not why and any(_is_draft_of(each, other) for other in ordered):
             why = "it still has its temporary name"
         if not why and each.path in known_cut and any(usable(ordered[position + 1 :])):
             why = known_cut[each.path]
         if not why and doubt_newest and position == 0:
             alike = usable(other for other in ordered[1:] if _should_resemble(each, other))
-            why = _shortfall(each, list(itertools.islice(alike, COMPARED)))
+            why = _missing_part(each, list(itertools.islice(alike, COMPARED)))
         if not why:
             return each, passed
         passed[each.path] = why
     return None, passed
 
 
-def _plain_fault(saved: Saved) -> Optional[str]:
+def _obvious_fault(saved: SavedPath) -> Optional[str]:
     if not saved.parts:
         return "it is empty"
     return "the file's end is missing" if "" in saved.parts and is_truncated(saved.parts[""].location) else None
 
 
-def _is_draft_of(saved: Saved, other: Saved) -> bool:
+def _is_draft_of(saved: SavedPath, other: SavedPath) -> bool:
     """As 20.tmp and tmp-step-20 are beside 10 and step-10. Trainers drop that part of the name when they have saved."""
     name, finished = (series_of(os.path.basename(each.path)) for each in (saved, other))
-    if not _DRAFT.search(name) or _DRAFT.search(finished) or _plain_fault(other):
+    if not _DRAFT.search(name) or _DRAFT.search(finished) or _obvious_fault(other):
         return False
     stem = os.path.splitext(finished)[0]
     return name.startswith((finished, stem + ".")) or name.endswith(finished)
 
 
-def _should_resemble(saved: Saved, other: Saved) -> bool:
+def _should_resemble(saved: SavedPath, other: SavedPath) -> bool:
     """An empty file is suspect beside any other, whatever their names."""
     return series_of(other.path) == series_of(saved.path) or (not saved.size and other.kinds == saved.kinds)
 
 
-def _shortfall(saved: Saved, earlier: List[Saved]) -> Optional[str]:
+def _missing_part(saved: SavedPath, earlier: List[SavedPath]) -> Optional[str]:
     if not earlier:
         return None
     began = min(part.mtime for part in saved.parts.values())
@@ -159,10 +159,10 @@ def _shortfall(saved: Saved, earlier: List[Saved]) -> Optional[str]:
         kind, truncated = series_of(name), is_truncated(part.location)
         if truncated is False or not (truncated or name == last or not part.size):
             continue
-        models = [model for other in earlier for key, model in other.parts.items() if series_of(key) == kind]
-        if truncated and not any(is_truncated(model.location) for model in models):
+        others = [old for other in earlier for key, old in other.parts.items() if series_of(key) == kind]
+        if truncated and not any(is_truncated(old.location) for old in others):
             return f"the end of {name} is missing"
-        least = min((model.size for model in models), default=0)
+        least = min((old.size for old in others), default=0)
         if part.size < least * LEAST_SHARE:
             return "{} has {:,} bytes, and earlier ones have at least {:,}".format(name or "it", part.size, least)
     return None

@@ -6,33 +6,19 @@ import errno
 import hashlib
 import os
 import stat
-from typing import Any, Dict, Iterable, Iterator, List, NamedTuple, Optional, Set, Tuple
+from typing import Dict, Iterable, Iterator, List, NamedTuple, Optional, Set, Tuple
 
 from offsite.shared.errors import OffsiteError
 from offsite.shared.file_names import system_name
 
-from . import delta
-from .disk import Folder, set_time
-from .entries import (
-    FILES,
-    FOLDER,
-    LINK,
-    PROGRAM,
-    Entry,
-    Listing,
-    Packet,
-    Tree,
-    checked,
-    checked_entry,
-    chunks,
-    hash_chunks,
-    hash_file,
-    parents,
-    refusal,
-)
-from .source import SMALL, Source, Want
+from . import delta, entries
+from .disk import Folder, set_time, try_unlink
+from .entries import FILES, FOLDER, LINK, PROGRAM, Entry, Listing, Tree, chunks, hash_file, parents, refusal
+from .packets import Packet, PacketHeader, SmallFile, Want
+from .source import SMALL, Source
 
 SIGNATURE_BUDGET = 16 * 2**20
+MOST_LISTED = 5
 _BAD_NAME = (errno.ENAMETOOLONG, errno.EINVAL, errno.EILSEQ)
 # Any other error, such as a full disk, would only repeat itself with the next file.
 _ONE_FILES_FAULT = (errno.EEXIST, errno.EACCES, errno.EPERM, errno.ENOTSUP, errno.ENOTDIR)
@@ -49,14 +35,12 @@ class Outcome(NamedTuple):
 class Receiver:
     """Makes a folder hold a tree. A file of the same size and time is taken to be the same."""
 
-    checks_space = True
-
-    def __init__(self, folder: str, durable: bool = True) -> None:
+    def __init__(self, folder: str, durable: bool = True, checks_space: bool = True) -> None:
         self.folder = Folder(folder)
         self.problems: Dict[str, str] = {}
-        self._durable = durable
+        self._durable, self._checks_space = durable, checks_space
         self._awaited: Set[str] = set()
-        self._bare: Tree = {}
+        self._links_and_folders: Tree = {}
         self._placed: List[str] = []
         self._bytes = 0
         self._folder_times: Dict[str, int] = {}
@@ -73,7 +57,7 @@ class Receiver:
             if self.is_current(path, entry):
                 continue
             if entry.kind not in FILES:
-                self._bare[path] = entry
+                self._links_and_folders[path] = entry
                 continue
             older = self.older(path)
             try:
@@ -84,7 +68,7 @@ class Receiver:
             budget -= len(want.signature)
             replaced = min(older[1], entry.size) if older else 0
             growth, largest_replaced = growth + entry.size - want.kept - replaced, max(largest_replaced, replaced)
-        if self.checks_space:
+        if self._checks_space:
             self.folder.check_space(growth + largest_replaced)
         self._awaited = {want.path for want in wants}
         return wants
@@ -102,9 +86,9 @@ class Receiver:
                     self._receive_large(item, stream)
                 else:
                     self._dropped(item)
-            for path, entry in self._bare.items():
+            for path, entry in self._links_and_folders.items():
                 try:
-                    self.place_bare(path, entry)
+                    self.place_link_or_folder(path, entry)
                 except OSError as error:
                     self._note(path, error)
         except (KeyError, TypeError, ValueError, IndexError) as error:
@@ -124,18 +108,17 @@ class Receiver:
 
     def older(self, path: str) -> Optional[Tuple[str, int]]:
         """Where an older version lies, and its size."""
-        status = self.folder.status(path)
-        return (self.folder.at(path), status.st_size) if status and stat.S_ISREG(status.st_mode) else None
+        return self.folder.regular_file(path)
 
     def mode(self, path: str, entry: Entry) -> int:
         return 0o777 if entry.kind == PROGRAM else 0o666
 
     def place(self, path: str, entry: Entry, staged: str) -> str:
-        """Puts a verified file in its place, which it returns."""
+        """Renames a verified file into place. Returns the path that it got, or "" to refuse it."""
         self.folder.put(staged, path)
         return path
 
-    def place_bare(self, path: str, entry: Entry) -> None:
+    def place_link_or_folder(self, path: str, entry: Entry) -> None:
         if entry.kind == LINK:
             self.folder.link(entry.content, path)
         else:
@@ -171,40 +154,39 @@ class Receiver:
         if path not in self._awaited:
             raise refusal(path)
 
-    def _dropped(self, item: Dict[str, Any]) -> None:
+    def _dropped(self, item: PacketHeader) -> None:
         self._expect(item["drop"])
         self._awaited.remove(item["drop"])
         self.problems[item["drop"]] = str(item["why"])[:200]
 
-    def _receive_small(self, rows: List[Any], blob: bytes) -> None:
+    def _receive_small(self, rows: List[SmallFile], blob: bytes) -> None:
         end = 0
         for path, kind, size, mtime, digest, length in rows:
             self._expect(path)  # so it is one of the plan's, and needs no other check
-            entry = checked_entry(kind, size, mtime, digest)
+            entry = entries.checked_entry(kind, size, mtime, digest)
             start, end = end, end + length
             data = blob[start:end]
             older = self.older(path) if size and not data else None
             if older:
                 with open(older[0], "rb") as file:
                     data = file.read(SMALL)
-            staged = self.folder.stage(data, self.mode(path, entry), mtime)
+            staged = self.folder.stage_small(data, self.mode(path, entry), mtime)
             self._finish(path, entry, staged, hashlib.sha256(data).hexdigest())
 
-    def _receive_large(self, opening: Dict[str, Any], stream: Iterator[Packet]) -> None:
+    def _receive_large(self, opening: PacketHeader, stream: Iterator[Packet]) -> None:
         path, length = opening["open"], opening["keep"]
         self._expect(path)
         older = self.older(path)
         with contextlib.ExitStack() as stack:
             staged = self.folder.resume(path, 0o666, length)
             stack.callback(staged.close)
-            with staged.reader() as file:
-                digest = hash_chunks(chunks(file, length))
+            digest = entries.hash_chunks(staged.read(length))
             basis, flushed = None, length
             for item, blob in stream:
                 parts: Iterable[bytes] = [blob]
                 if "copy" in item and older:
                     basis = basis or stack.enter_context(open(older[0], "rb"))
-                    basis.seek(item["from"])
+                    basis.seek(item["offset"])
                     parts = chunks(basis, item["copy"])
                 elif "drop" in item and item["drop"] == path:
                     staged.discard()
@@ -225,7 +207,7 @@ class Receiver:
                 return None
             if self._durable:
                 os.fsync(staged.descriptor)  # before it replaces a good older version
-        entry = checked(item["close"])[1]
+        entry = entries.checked(item["close"])[1]
         with contextlib.suppress(OSError):
             allowed = os.stat(staged.location).st_mode & 0o666
             os.chmod(staged.location, self.mode(path, entry) & (allowed | (allowed & 0o444) >> 2))
@@ -234,6 +216,7 @@ class Receiver:
 
     def _finish(self, path: str, entry: Entry, staged: str, digest: str) -> None:
         self._awaited.remove(path)
+        placed = ""
         if digest != entry.content or entry.kind not in FILES:
             self.problems[path] = "its checksum differs"
         else:
@@ -241,13 +224,11 @@ class Receiver:
                 placed = self.place(path, entry, staged)
             except OSError as error:
                 self._note(path, error)
-            else:
-                if placed:
-                    self._placed.append(placed)
-                    self._bytes += entry.size
-                    return
-        with contextlib.suppress(OSError):
-            os.unlink(staged)
+        if placed:
+            self._placed.append(placed)
+            self._bytes += entry.size
+        else:
+            try_unlink(staged)
 
     def _note(self, path: str, error: OSError) -> None:
         # Windows shares answer "no such file" to a name that they cannot hold.
@@ -277,10 +258,16 @@ def matches(folder: Folder, path: str, entry: Entry) -> bool:
     return time == entry.mtime or any(time == entry.mtime - entry.mtime % tick for tick in (100, 1000, 10**9))
 
 
-def listed(problems: Dict[str, str], most: int = 5) -> str:
-    lines = [f"{path}: {problems[path]}" for path in sorted(problems)[:most]]
-    if len(problems) > most:
-        lines.append(f"and {len(problems) - most} more")
+def split_problems(problems: Dict[str, str], *beginnings: str) -> Tuple[Dict[str, str], Dict[str, str]]:
+    """Those whose reason has one of these beginnings, and the others."""
+    chosen = {path: why for path, why in problems.items() if why.startswith(beginnings)}
+    return chosen, {path: why for path, why in problems.items() if path not in chosen}
+
+
+def listed(problems: Dict[str, str]) -> str:
+    lines = [f"{path}: {problems[path]}" for path in sorted(problems)[:MOST_LISTED]]
+    if len(problems) > MOST_LISTED:
+        lines.append(f"and {len(problems) - MOST_LISTED} more")
     return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)
 
 

@@ -1,7 +1,7 @@
 """The `.git` folder of a run's copy, which needs no git on the host.
 
-The client sends the commits, the tags and the index (operations/git_identity.py). Two things are added here, because
-only the host has them: each file's time in the index, and the code itself as git's objects.
+The client sends the commits, the tags and the index (operations/inputs/git_identity.py). Two things are added here,
+because only the host has them: each file's time in the index, and the code itself as git's objects.
 """
 
 import hashlib
@@ -10,20 +10,33 @@ import json
 import os
 import struct
 import zlib
-from typing import TYPE_CHECKING, Callable, Dict, Iterator, List, Optional, Tuple
+from typing import Callable, Dict, Iterator, List, NamedTuple, Optional, Tuple
 
 from offsite.shared import files
+from offsite.shared.compat import TypedDict
 
 from .disk import Folder
-from .entries import FILE, FILES, LINK, PROGRAM, chunks, scan, status_of
+from .entries import FILE, FILES, LINK, PROGRAM, Tree, scan, status_of
 
-if TYPE_CHECKING:
-    from .snapshots import Contents
-
-MARK = "offsite"  # in .git. As sent, it has the name of the `hash` and the paths that are `changed` at home.
+MARK = "offsite"  # in .git
 LARGEST_OBJECT, ALL_OBJECTS = 4 * 2**20, 64 * 2**20
 ASSUME_UNCHANGED = 0x80
 MODES = {FILE: 0o100644, PROGRAM: 0o100755, LINK: 0o120000}
+
+
+class SentMark(TypedDict):
+    hash: str  # the algorithm's name
+    changed: List[str]  # the paths that differ from HEAD
+
+
+class Checkout(NamedTuple):
+    """What a snapshot puts in a work folder. Paths count from the project's top, and may begin with `../`."""
+
+    entries: Tree  # the code
+    folders: List[str]
+    repositories: Dict[str, List[str]]  # for each PREFIX.git, its files
+    nest: str
+    read: Callable[[str], Iterator[bytes]]
 
 
 def is_ours(git: str) -> bool:
@@ -58,53 +71,43 @@ def _refs(git: str) -> Dict[str, int]:
     return found
 
 
-def lay_out_repository(work: Folder, prefix: str, contents: "Contents", is_intact: Callable[[str], bool]) -> None:
+def lay_out_repository(work: Folder, prefix: str, code: Checkout, is_intact: Callable[[str], bool]) -> None:
     """Makes PREFIX.git, where there is none. `is_intact` says whether a path in the work folder holds the code."""
     git = prefix + ".git/"
-    facts = json.loads(b"".join(contents.read(git + MARK)).decode())
-    _put(work, git + MARK, iter([b"{}"]))
+    mark: SentMark = json.loads(b"".join(code.read(git + MARK)).decode())
+    work.put(work.stage([b"{}"]), git + MARK)
     for folder in ("refs", "objects/pack"):
         work.make(git + folder)
-    for name in contents.repositories[prefix]:
+    for name in code.repositories[prefix]:
         if name == "index":
-            pack = _Pack(work, facts["hash"])
+            pack = _Pack(work, mark["hash"])
             pack.add(b"", hashlib.new(pack.hash, b"blob 0\0").digest())  # what `git add -N` puts in the index
-            index = _completed_index(work, prefix, contents, is_intact, facts["changed"], pack)
+            index = _completed_index(work, prefix, code, is_intact, mark["changed"], pack)
             pack.finish(git + "objects/pack/")
-            _put(work, git + name, iter([index]))
+            work.put(work.stage([index]), git + name)
         elif name != MARK:
-            _put(work, git + name, contents.read(git + name))
-    _put(work, git + MARK, iter([files.json_bytes({"refs": _refs(work.at(git))})]))
-
-
-def _put(work: Folder, path: str, parts: Iterator[bytes]) -> None:
-    staged = work.create(0o666)
-    try:
-        for part in parts:
-            staged.write(part)
-    finally:
-        staged.close()
-    work.put(staged.location, path)
+            work.put(work.stage(code.read(git + name)), git + name)
+    work.put(work.stage([files.json_bytes({"refs": _refs(work.at(git))})]), git + MARK)
 
 
 def _completed_index(
-    work: Folder, prefix: str, contents: "Contents", is_intact: Callable[[str], bool], changed: List[str], pack: "_Pack"
+    work: Folder, prefix: str, code: Checkout, is_intact: Callable[[str], bool], changed: List[str], pack: "_Pack"
 ) -> bytes:
     """See gitformat-index(5), version 2.
 
-    A file that git at home takes for unchanged may be absent here, or have other bytes: data, LFS files, other line
-    ends. git is told not to look at those, or at files too large to keep twice.
+    A file that the client's git takes for unchanged may be absent here, or have other bytes: data, LFS files, other
+    line ends. git is told not to look at those, or at files too large to keep twice.
     """
-    index = bytearray(b"".join(contents.read(prefix + ".git/index")))
-    paths = {os.path.normpath(os.path.join(contents.nest, path)): path for path in contents.entries}
-    top, differing = os.path.normpath(os.path.join(contents.nest, prefix)), set(changed)
+    index = bytearray(b"".join(code.read(prefix + ".git/index")))
+    paths = {os.path.normpath(os.path.join(code.nest, path)): path for path in code.entries}
+    top, differing = os.path.normpath(os.path.join(code.nest, prefix)), set(changed)
     start = 12
     for _ in range(struct.unpack_from(">L", index, 8)[0]):
         flags = start + 40 + hashlib.new(pack.hash).digest_size
         end = index.index(0, flags + 2)
         name = os.fsdecode(bytes(index[flags + 2 : end]))
         path = paths.get(name if top == "." else top + "/" + name)
-        data = _content(contents, path, struct.unpack_from(">L", index, start + 24)[0]) if path else None
+        data = _content(code, path, struct.unpack_from(">L", index, start + 24)[0]) if path else None
         if path and data is not None and pack.add(data, bytes(index[start + 40 : flags])):
             status = work.status(path) if is_intact(path) else None
             if status:  # the repository's core.checkStat has git compare only these two
@@ -116,11 +119,11 @@ def _completed_index(
     return bytes(index[:start]) + hashlib.new(pack.hash, index[:start]).digest()
 
 
-def _content(contents: "Contents", path: str, mode: int) -> Optional[bytes]:
-    entry = contents.entries[path]
+def _content(code: Checkout, path: str, mode: int) -> Optional[bytes]:
+    entry = code.entries[path]
     if MODES[entry.kind] != mode or entry.size > LARGEST_OBJECT:
         return None
-    return b"".join(contents.read(path)) if entry.kind in FILES else os.fsencode(entry.content)
+    return b"".join(code.read(path)) if entry.kind in FILES else os.fsencode(entry.content)
 
 
 class _Pack:
@@ -131,13 +134,13 @@ class _Pack:
         self._file = work.create(0o666, "small.pack")
         self._file.write(bytes(12))
         self._length = 12
-        self._places: Dict[bytes, Tuple[int, int]] = {}
+        self._objects: Dict[bytes, Tuple[int, int]] = {}  # each one's CRC and offset
 
     def add(self, data: bytes, name: bytes) -> bool:
         """False if that is not the object's content, or there is no more room."""
         if self._length > ALL_OBJECTS or hashlib.new(self.hash, b"blob %d\0%b" % (len(data), data)).digest() != name:
             return False
-        if name not in self._places:
+        if name not in self._objects:
             header, rest = bytearray([0x30 | len(data) & 15]), len(data) >> 4
             while rest:
                 header[-1] |= 0x80
@@ -145,17 +148,16 @@ class _Pack:
                 rest >>= 7
             stored = bytes(header) + zlib.compress(data, 0)  # the job waits for this, and it goes when the job ends
             self._file.write(stored)
-            self._places[name] = zlib.crc32(stored), self._length
+            self._objects[name] = zlib.crc32(stored), self._length
             self._length += len(stored)
         return True
 
     def finish(self, folder: str) -> None:
-        names = sorted(self._places)
+        names = sorted(self._objects)
         os.pwrite(self._file.descriptor, struct.pack(">4sLL", b"PACK", 2, len(names)), 0)
         checksum = hashlib.new(self.hash)
-        with self._file.reader() as file:
-            for data in chunks(file, self._length):
-                checksum.update(data)
+        for data in self._file.read(self._length):
+            checksum.update(data)
         self._file.write(checksum.digest())
         self._file.close()
         path = folder + "pack-" + checksum.hexdigest()
@@ -163,6 +165,6 @@ class _Pack:
         firsts = bytes(name[0] for name in names)
         counts = list(itertools.accumulate(firsts.count(byte) for byte in range(256)))
         table = [struct.pack(">4s257L", b"\xfftOc", 2, *counts), *names]
-        table += [struct.pack(">L", self._places[name][column]) for column in (0, 1) for name in names]
+        table += [struct.pack(">L", self._objects[name][column]) for column in (0, 1) for name in names]
         whole = b"".join([*table, checksum.digest()])
-        _put(self._work, path + ".idx", iter([whole, hashlib.new(self.hash, whole).digest()]))
+        self._work.put(self._work.stage([whole, hashlib.new(self.hash, whole).digest()]), path + ".idx")

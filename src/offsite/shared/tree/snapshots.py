@@ -13,22 +13,19 @@ import json
 import os
 import re
 import time
-from typing import IO, Callable, Dict, Iterable, Iterator, List, Match, NamedTuple, Optional, Tuple
+from typing import IO, Callable, Dict, Iterable, Iterator, List, Match, Optional, Tuple
 
 from offsite.shared.errors import OffsiteError
 from offsite.shared.files import list_folder, make_private_folder, replace_bytes
 
-from .disk import Folder
+from .disk import Folder, try_unlink
 from .entries import FILES, FOLDER, Entry, Tree, chunks, status_of, tree_id
 
 OFFERED = 3
 LAUNCH_SECONDS = 3600
 ABOVE, NEST = ".offsite-above/", ".offsite-nest"
 
-
-class Stored(NamedTuple):
-    entries: Tree
-    places: Dict[str, Tuple[str, int]]
+Offsets = Dict[str, Tuple[str, int]]  # for each content's hash, its pack and where in it
 
 
 def stored_name(path: str) -> str:
@@ -98,16 +95,15 @@ def _gone(store: str, evidence: str) -> OffsiteError:
     return OffsiteError(f"The code in {store} is missing or damaged.", evidence, hint, "snapshot_missing")
 
 
-def load(store: str, snapshot_id: str) -> Stored:
+def load(store: str, snapshot_id: str) -> Tuple[Tree, Offsets]:
     try:
         with open(_manifest(store, snapshot_id), encoding="ascii") as file:
             file.readline()
-            rows, places = json.loads(file.readline())
+            rows, offsets = json.loads(file.readline())
     except (FileNotFoundError, ValueError) as error:
-        with contextlib.suppress(OSError):
-            os.unlink(_manifest(store, snapshot_id))
+        try_unlink(_manifest(store, snapshot_id))
         raise _gone(store, str(error)) from None
-    return Stored({row[0]: Entry(*row[1:]) for row in rows}, places)
+    return {row[0]: Entry(*row[1:]) for row in rows}, offsets
 
 
 def lacking(entries: Tree, base: Tree) -> List[str]:
@@ -128,33 +124,31 @@ def add(
     if base_id == snapshot_id and has_snapshot(store, snapshot_id):
         os.utime(_manifest(store, snapshot_id))
         return
-    base = load(store, base_id) if base_id else Stored({}, {})
-    entries = dict(base.entries)
+    base, known = load(store, base_id) if base_id else ({}, {})
+    entries = {**base, **changes}
     for path in gone:
         entries.pop(path, None)
-    entries.update(changes)
     if tree_id(entries) != snapshot_id:
         raise _gone(store, "The list of files does not match its checksum.")
     for part in ("packs", "snapshots"):
         make_private_folder(os.path.join(store, part))
-    known = dict(base.places)
-    known.update(_write_pack(store, [entries[path] for path in lacking(entries, base.entries)], data))
-    places = {entry.content: known[entry.content] for entry in entries.values() if entry.kind in FILES}
-    packs = {name: os.path.getsize(_pack(store, name)) for name in {name for name, _ in places.values()}}
-    lines = [packs, [[(path, *entry) for path, entry in entries.items()], places]]
+    known.update(_write_pack(store, [entries[path] for path in lacking(entries, base)], data))
+    offsets = {entry.content: known[entry.content] for entry in entries.values() if entry.kind in FILES}
+    packs = {name: os.path.getsize(_pack(store, name)) for name in {name for name, _ in offsets.values()}}
+    lines = [packs, [[(path, *entry) for path, entry in entries.items()], offsets]]
     replace_bytes(_manifest(store, snapshot_id), "".join(json.dumps(line) + "\n" for line in lines).encode())
 
 
-def _write_pack(store: str, entries: List[Entry], data: Iterator[bytes]) -> Dict[str, Tuple[str, int]]:
+def _write_pack(store: str, entries: List[Entry], data: Iterator[bytes]) -> Offsets:
     name = os.urandom(8).hex()
-    places: Dict[str, Tuple[str, int]] = {}
+    offsets: Offsets = {}
     if not entries:
-        return places
+        return offsets
     try:
         with open(_pack(store, name), "xb") as pack:
             rest = memoryview(b"")
             for entry in entries:
-                places[entry.content] = name, pack.tell()
+                offsets[entry.content] = name, pack.tell()
                 digest, left = hashlib.sha256(), entry.size
                 while left:
                     rest = rest or memoryview(next(data, b""))
@@ -166,35 +160,25 @@ def _write_pack(store: str, entries: List[Entry], data: Iterator[bytes]) -> Dict
                 if digest.hexdigest() != entry.content:
                     raise _gone(store, "A file did not arrive as it was hashed.")
     except BaseException:
-        with contextlib.suppress(OSError):
-            os.unlink(_pack(store, name))
+        try_unlink(_pack(store, name))
         raise
     Folder(os.path.join(store, "packs")).flush([name])
-    return places
+    return offsets
 
 
 class Contents:
     """Reads a snapshot's files and checks them. Paths count from the project's top, and may begin with `../`."""
 
     def __init__(self, store: str, snapshot_id: str) -> None:
-        self._stored, self._places = load(store, snapshot_id)
-        self.nest = self._stored.pop(NEST, Entry("")).content
-        self.entries = code_of(self._stored)
-        self.folders: List[str] = []
-        self.repositories: Dict[str, List[str]] = {}  # for each PREFIX.git, its files
-        for name, entry in self._stored.items():
-            path = plain_name(name)
-            in_git = _in_repository(path)
-            if in_git:
-                self.repositories.setdefault(in_git.group(1), []).append(in_git.group(2))
-            elif entry.kind == FOLDER:
-                self.folders.append(path)
+        self.stored, self._offsets = load(store, snapshot_id)
+        self.nest = self.stored.pop(NEST, Entry("")).content
+        self.entries = code_of(self.stored)
         self._store = store
         self._open: Dict[str, IO[bytes]] = {}
 
     def read(self, path: str) -> Iterator[bytes]:
-        entry = self._stored[stored_name(path)]
-        name, offset = self._places[entry.content]
+        entry = self.stored[stored_name(path)]
+        name, offset = self._offsets[entry.content]
         if name not in self._open:
             if len(self._open) > 32:
                 self.close()
@@ -210,12 +194,6 @@ class Contents:
         if digest.hexdigest() != entry.content:
             os.unlink(_pack(self._store, name))  # or no launch would ever send it again
             raise _gone(self._store, f"The stored copy of {path} does not match its checksum.")
-
-    def keep_inside(self) -> None:
-        """Forgets what lies outside the project."""
-        self.entries = {path: entry for path, entry in self.entries.items() if not path.startswith("../")}
-        self.folders = [path for path in self.folders if not path.startswith("../")]
-        self.repositories = {path: names for path, names in self.repositories.items() if not path.startswith("../")}
 
     def close(self) -> None:
         while self._open:
@@ -243,11 +221,21 @@ def collect(store: str, keep_ids: Iterable[str], dry_run: bool = False) -> int:
 
 def lay_out(store: str, snapshot_id: str, work: str, state_folder: str, notice: Callable[[str], None]) -> None:
     """Makes `work` the run's own copy of a snapshot. See layout.py."""
-    from .layout import Layout
+    from .layout import CodeWriter
+    from .repository import Checkout
 
     with contextlib.closing(Contents(store, snapshot_id)) as contents:
+        stored, entries = contents.stored, contents.entries
         if contents.nest and not work.endswith("/" + contents.nest):
-            contents.keep_inside()
+            stored = {name: entry for name, entry in stored.items() if not name.startswith(ABOVE)}
+            entries = code_of(stored)
             text = "This run's folder was made without room for what lies above the project, such as its git repository"
             notice(text + " or a path dependency, so the job lacks that. A run started with --fresh has it.")
-        Layout(work, state_folder, notice).apply(snapshot_id, contents)
+        code = Checkout(entries, [], {}, contents.nest, contents.read)
+        for name, entry in stored.items():
+            in_git = _in_repository(plain_name(name))
+            if in_git:
+                code.repositories.setdefault(in_git.group(1), []).append(in_git.group(2))
+            elif entry.kind == FOLDER:
+                code.folders.append(plain_name(name))
+        CodeWriter(work, state_folder, code, notice).apply(snapshot_id)

@@ -1,102 +1,47 @@
-"""The sending half. Its packets:
-
-{"files": [[path, kind, size, mtime, sha256, bytes in the blob], ...]}   small files, whole
-{"open": path, "size": N, "keep": bytes of an interrupted copy}          a large file begins; then any of
-{"data": N} and {"copy": N, "from": offset in the older version}         and last
-{"close": [path, kind, size, mtime, sha256]}
-{"drop": path, "why": text}                                              in place of the file, or of "close"
-"""
+"""The sending half."""
 
 import base64
 import hashlib
 import os
 import stat
 import time
-from typing import IO, Any, Callable, Dict, Iterable, Iterator, List, NamedTuple, Optional, Tuple
+from typing import IO, Callable, Dict, Generator, Iterable, Iterator, List, Optional, Tuple, Union
 
 from offsite.shared.errors import UsageError
 from offsite.shared.file_names import listed_name, system_name
 
 from . import delta
-from .entries import (
-    CHUNK,
-    FILE,
-    FOLDER,
-    PROGRAM,
-    ROWS_PER_ITEM,
-    Listing,
-    Packet,
-    Tree,
-    chunks,
-    entry_of,
-    hash_chunks,
-    in_batches,
-    refusal,
-    scan,
-)
+from .entries import CHUNK, FILE, FOLDER, PROGRAM, Listing, Tree, chunks, entry_of, hash_chunks, refusal, scan
+from .packets import Packet, SmallFile, Want
 
 SMALL = 2**18
 CHANGED, GONE = "it was being written", "it is no longer there"
 # These begin the problems of a listing that no repeat can cure.
 LEADS_OUT, VANISHED = "it leads outside the folder, to ", "it is gone or empty, and no archive has its results: "
 MOST_HELD_OPEN = 64
-# These never lie still, and their beginning is of use.
+FILES_PER_PACKET = 500
+# These change all the time, and their beginning is of use.
 LOGS = (".log", ".out", ".err", ".txt", ".csv", ".tsv", ".jsonl")
 # A pipe that has taken a file's place must not block us.
 _READ = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
 
-
-class Want(NamedTuple):
-    """A file asked for, and what the receiver has that may spare bytes."""
-
-    path: str
-    have: str = ""  # SHA-256 of a small file of the same size
-    kept: int = 0  # length of an interrupted copy
-    kept_hash: str = ""
-    block: int = 0
-    signature: str = ""  # of an older version, in base64
-
-
-def want_packets(wants: Iterable[Want]) -> Iterator[Packet]:
-    for batch in in_batches(wants):
-        # Most are new files, and a bare path is the quickest to send and to check.
-        yield [want[:2] if want.have else want.path for want in batch if not want.kept and not want.block], b""
-        yield from (([want], b"") for want in batch if want.kept or want.block)
-
-
-def read_wants(packets: Iterable[Packet]) -> Iterator[Want]:
-    for rows, _ in packets:
-        for row in rows:
-            if isinstance(row, str):
-                yield Want(row)
-                continue
-            want = Want(*row) if isinstance(row, list) and 1 < len(row) <= len(Want._fields) else None
-            if not want or tuple(map(type, want)) != (str, str, int, str, int, str):
-                raise refusal(row)
-            if want.signature and not delta.SMALLEST_BLOCK <= want.block <= delta.LARGEST_BLOCK:
-                raise refusal(want.block)
-            yield want
-
-
-_Opened = Tuple[Want, int, os.stat_result]
+_Opened = Tuple[Want, int, Union[os.stat_result, str]]  # a file's descriptor and status, or why it has none
 
 
 class Source:
-    """`problems` has what could not be listed. A file must have lain still for `quiet` seconds before it is read."""
+    """`problems` has what could not be listed. A file must be unchanged for `quiet` seconds before it is read."""
 
-    def __init__(
-        self, entries: Tree, locate: Callable[[str], str], problems: Optional[Dict[str, str]] = None, quiet: float = 0
-    ) -> None:
+    def __init__(self, entries: Tree, locate: Callable[[str], str], problems: Optional[Dict[str, str]] = None) -> None:
         self.entries = entries
         self.locate = locate
         self.problems = problems or {}
-        self.quiet = quiet
+        self.quiet = 0.0
 
     def listing(self) -> Listing:
         return self.entries.items()
 
     def read(self, wants: Iterable[Want]) -> Iterator[Packet]:
-        rows: List[Any] = []
+        rows: List[SmallFile] = []
         parts: List[bytes] = []
         held = 0
         for want, descriptor, before in self._opened(wants):
@@ -127,15 +72,15 @@ class Source:
                 rows.append((*entry, digest, len(data)))
                 parts.append(data)
                 held += len(data)
-                if held >= CHUNK or len(rows) == ROWS_PER_ITEM // 4:
+                if held >= CHUNK or len(rows) == FILES_PER_PACKET:
                     yield {"files": rows}, b"".join(parts)
                     rows, parts, held = [], [], 0
         if rows:
             yield {"files": rows}, b"".join(parts)
 
-    def _opened(self, wants: Iterable[Want]) -> Iterator[Tuple[Want, int, Any]]:
-        """Each file with its status, or with the reason why not. Fresh files share one wait."""
-        fresh: List[_Opened] = []
+    def _opened(self, wants: Iterable[Want]) -> Iterator[_Opened]:
+        """Fresh files share one wait."""
+        fresh: List[Tuple[Want, int, os.stat_result]] = []
         for want in wants:
             if want.path not in self.entries:
                 raise refusal(want.path)
@@ -151,10 +96,10 @@ class Source:
             elif self._wait_for(want.path, status):
                 fresh.append((want, descriptor, status))
                 if len(fresh) == MOST_HELD_OPEN:
-                    yield from self._settled(fresh)
+                    yield from self._after_waiting(fresh)
             else:
                 yield want, descriptor, status
-        yield from self._settled(fresh)
+        yield from self._after_waiting(fresh)
 
     def _wait_for(self, path: str, status: os.stat_result) -> float:
         is_log = self.quiet and (path.endswith(LOGS) or ".tfevents." in path)
@@ -163,7 +108,7 @@ class Source:
         age = time.time() - status.st_mtime
         return min(needed - age, needed) if -needed < age < needed else 0
 
-    def _settled(self, fresh: List[_Opened]) -> Iterator[Tuple[Want, int, Any]]:
+    def _after_waiting(self, fresh: List[Tuple[Want, int, os.stat_result]]) -> Iterator[_Opened]:
         time.sleep(max((self._wait_for(want.path, status) for want, _, status in fresh), default=0))
         while fresh:
             want, descriptor, status = fresh.pop(0)
@@ -194,8 +139,8 @@ def _unchanged(before: os.stat_result, after: os.stat_result) -> bool:
     return same_inode_time and (before.st_size, before.st_mtime_ns) == (after.st_size, after.st_mtime_ns)
 
 
-def _large(file: IO[bytes], want: Want, size: int) -> Any:
-    """Yields packets, and returns the checksum, or "" if the file has shrunk."""
+def _large(file: IO[bytes], want: Want, size: int) -> Generator[Packet, None, str]:
+    """Returns the checksum, or "" if the file has shrunk."""
     digest = hash_chunks(chunks(file, min(want.kept, size)))
     if digest.hexdigest() != want.kept_hash:
         digest = hashlib.sha256()
@@ -210,18 +155,11 @@ def _large(file: IO[bytes], want: Want, size: int) -> Any:
 
     if want.signature:
         for offset, length, data in delta.joined(delta.compare(parts(), want.block, base64.b64decode(want.signature))):
-            yield ({"data": length} if offset is None else {"copy": length, "from": offset}), data
+            yield ({"data": length} if offset is None else {"copy": length, "offset": offset}), data
     else:
         for data in parts():
             yield {"data": len(data)}, data
     return digest.hexdigest() if file.tell() == size else ""
-
-
-def covered(item: Dict[str, Any]) -> int:
-    """How many bytes of files a packet stands for."""
-    if "files" in item:
-        return sum(row[2] for row in item["files"])
-    return int(item.get("data") or item.get("copy") or item.get("keep") or 0)
 
 
 def source_of(location: str, name: str = "", follow: bool = False) -> Source:

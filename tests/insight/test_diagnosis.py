@@ -5,11 +5,11 @@ import shlex
 
 import pytest
 
-from offsite.operations.reports.details import Details, log_lines
-from offsite.operations.reports.diagnosis import diagnose
+from offsite.operations.reports.diagnosis import Details, diagnose
+from offsite.shared.logs.lines import log_lines
 
 SPEC = {"name": "x", "work": "/w", "cwd": "/w/src", "skipped": [".env", "data/", "src/my set.bin", "src/secret.py"]}
-SPEC |= {"output": "/w/outputs", "job": {"checkpoint": None, "data": [], "requirements": None}}
+SPEC |= {"output": "/w/outputs", "dependency_files": {}, "job": {"checkpoint": None, "data": [], "requirements": None}}
 LAUNCHER = """Traceback (most recent call last):
   File "/v/bin/torchrun", line 8, in <module>
 torch.distributed.elastic.multiprocessing.errors.ChildFailedError:
@@ -27,7 +27,7 @@ def raised(error, prefix=""):
 
 def cause_of(log, status=1, reason="exited", free=2**30, spec=SPEC, files=None):
     view = {"name": "x", "state": "failed", "reason": reason, "exit_code": status, "message": "It ended."}
-    facts = {"spec": spec, "python3": None, "environment": None, "free_bytes": free}
+    facts = {"spec": spec, "end": None, "python3": None, "environment": None, "free_bytes": free}
     return diagnose(view, Details(facts, log_lines(log.encode()), files or {}))
 
 

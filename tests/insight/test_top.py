@@ -13,10 +13,9 @@ async def drive():
 
     from offsite.channel.client import Client
     from offsite.cli.top.app import Top
-    from offsite.cli.top.feed import Feed
     from offsite.operations.runs.workspace import Workspace
 
-    app = Top(Feed(Workspace(Client()), None))
+    app = Top(Workspace(Client()), None)
 
     async def see(*texts):
         for _ in range(900):

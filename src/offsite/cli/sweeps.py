@@ -1,28 +1,39 @@
 """The table of a sweep's trials."""
 
+import csv
 import re
 import sys
 from collections.abc import Sequence
+from typing import TypedDict
 
 from offsite.config.units import format_duration
 from offsite.operations.planning.trials import varying_keys
-from offsite.operations.reports.ranking import Ranking, Standing, rank_trials
+from offsite.operations.reports.ranking import Ranking, TrialResult, rank_trials
 from offsite.operations.runs.find import LocatedRun, last_seen_at, runs_named
 
 from .console import Cell, plain, print_json, print_table, say, state_cell, styled
 
 
-def print_ranking(found: Sequence[LocatedRun], as_json: bool, as_csv: bool, metric: str | None = None) -> None:
-    ranking = rank_trials(found, metric)
+class RankFields(TypedDict):
+    """What --json adds to a trial's status."""
+
+    rank: int | None
+    metric: str | None
+    value: float | None
+    seconds: float | None
+
+
+def print_ranking(runs: Sequence[LocatedRun], as_json: bool, as_csv: bool, metric: str | None = None) -> None:
+    ranking = rank_trials(runs, metric)
     for error in ranking.errors:
         say(styled(f"{error.fact} Its trials are not ranked.", "yellow"))
     if as_json:
-        print_json([{**each.found.public(), **_result(ranking, each)} for each in ranking.standings])
+        print_json([{**each.run.public(), **_result(ranking, each)} for each in ranking.trials])
     elif as_csv:
         _print_csv(ranking)
     else:
         _print_table(ranking)
-    succeeded = [each for each in ranking.standings if each.found.status["state"] == "succeeded"]
+    succeeded = [each for each in ranking.trials if each.run.status["state"] == "succeeded"]
     if ranking.metric and succeeded and not ranking.errors and not any(map(_reading, succeeded)):
         say(styled(f"No trial's log has a number after `{ranking.metric}`, as in {ranking.metric}=0.25.", "yellow"))
 
@@ -30,56 +41,52 @@ def print_ranking(found: Sequence[LocatedRun], as_json: bool, as_csv: bool, metr
 def with_earlier_trials(runs: Sequence[LocatedRun]) -> list[LocatedRun]:
     """A launch may run only some of a sweep's trials. The others are taken into its ranking."""
     workspace, name = runs[0].workspace, runs[0].name.partition("/")[0]
-    own = {found.name for found in runs}
-    seen = (
-        status["name"] for endpoint in last_seen_at(workspace, name) for status in workspace.index.statuses(endpoint)
-    )
-    if not any(each.startswith(name + "/") and each not in own for each in seen):
+    own, endpoints = {run.name for run in runs}, last_seen_at(workspace, name)
+    seen = {status["name"] for endpoint in endpoints for status in workspace.index.statuses(endpoint)}
+    if not any(each.startswith(name + "/") for each in seen - own):
         return list(runs)
-    others = runs_named(workspace, name, last_seen_at(workspace, name)).runs
-    return sorted([*runs, *(found for found in others if found.name not in own)], key=lambda found: found.name)
+    others = [run for run in runs_named(workspace, name, endpoints).runs if run.name not in own]
+    return sorted([*runs, *others], key=lambda run: run.name)
 
 
-def _result(ranking: Ranking, each: Standing) -> dict[str, object]:
+def _result(ranking: Ranking, each: TrialResult) -> RankFields:
     return {"rank": each.rank, "metric": ranking.metric, "value": each.value, "seconds": each.seconds}
 
 
-def _reading(each: Standing) -> str:
+def _reading(each: TrialResult) -> str:
     return each.not_finite or ("" if each.value is None else f"{each.value:.8g}")
 
 
-def _settings(each: Standing) -> dict[str, str]:
-    return each.found.status.get("settings") or {}
+def _settings(each: TrialResult) -> dict[str, str]:
+    return each.run.status.get("settings") or {}
 
 
 def _print_table(ranking: Ranking) -> None:
     """Only the settings that differ, and no column that is empty."""
-    settings = [_settings(each) for each in ranking.standings]
+    settings = [_settings(each) for each in ranking.trials]
     keys = varying_keys(settings) if len(settings) > 1 else list(settings[0])
     header = ["RANK", "TRIAL", "LABEL", "STATE", ranking.metric or "", "TIME", *keys]
     rows: list[list[Cell]] = [
         [
             str(each.rank or ""),
-            each.found.name,
-            each.found.status.get("label") or "",
-            state_cell(each.found.status),
+            each.run.name,
+            each.run.status.get("label") or "",
+            state_cell(each.run.status),
             _reading(each),
             format_duration(each.seconds) if each.seconds else "",
             *(_settings(each).get(key, "") for key in keys),
         ]
-        for each in ranking.standings
+        for each in ranking.trials
     ]
     used = [column for column in range(len(header)) if any(row[column] for row in rows)]
     print_table([header[column] for column in used], [[row[column] or "-" for column in used] for row in rows])
 
 
 def _print_csv(ranking: Ranking) -> None:
-    import csv
-
-    keys = list(dict.fromkeys(key for each in ranking.standings for key in _settings(each)))
+    keys = list(dict.fromkeys(key for each in ranking.trials for key in _settings(each)))
     rows: list[list[object]] = [["rank", "trial", "label", "state", ranking.metric or "metric", "seconds", *keys]]
-    for each in ranking.standings:
-        status, seconds = each.found.status, each.seconds and round(each.seconds, 1)
+    for each in ranking.trials:
+        status, seconds = each.run.status, each.seconds and round(each.seconds, 1)
         settings = [_settings(each).get(key) for key in keys]
         value = each.not_finite or each.value
         rows.append([each.rank, status["name"], status.get("label"), status["state"], value, seconds, *settings])

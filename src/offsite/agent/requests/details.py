@@ -1,11 +1,12 @@
-"""What `show` and `top` read of a run, beyond its view. Only the ends of files are read."""
+"""What `show` and `top` read of a run, beyond its status. Only the ends of files are read."""
 
-from typing import Any, List, Optional
+from typing import List
 
 from offsite.shared import files
 from offsite.shared.logs.lines import read_end
 from offsite.shared.records import run_folder
 from offsite.shared.records.run_folder import Attempt
+from offsite.shared.replies.details import AttemptFacts, EarlierAttempt
 from offsite.shared.schema import RunRef
 from offsite.shared.tools import find_tool
 
@@ -16,36 +17,32 @@ SAMPLES_BYTES = 2**16  # about a day of readings
 
 
 @request
-def read(session: Session[Any], *, ref: RunRef, log_bytes: int) -> None:
+def read(session: Session[AttemptFacts], *, ref: RunRef, log_bytes: int) -> None:
     """Streams one item, whose blob is the last `log_bytes` of the log."""
     run = run_folder.locate(session.root, ref)
     attempt = run.latest()
     earlier = [Attempt(run, number) for number in run.numbers() if number < attempt.number]
     # Between attempts, the one that has just ended has the last words.
-    spoke = attempt if attempt.started() or not earlier else earlier[-1]
-    log = read_end(spoke.log, log_bytes)
-    facts = {
+    log = (attempt if attempt.started() or not earlier else earlier[-1]).log
+    facts: AttemptFacts = {
         "spec": attempt.spec,
         "end": attempt.end(),
         "notes": read_end(attempt.notes, NOTES_BYTES).decode("utf-8", "replace"),
         "environment": attempt.progress().get("environment"),
         "samples": _samples(attempt),
-        "earlier": [dict(each.end() or {}, attempt=each.number) for each in earlier[-10:] if each.end()],
-        "log_file": spoke.log,
-        "free_bytes": _free_bytes(attempt.spec["output"]),
+        "earlier": [
+            EarlierAttempt(attempt=each.number, state=end["state"], reason=end["reason"], exit_code=end["exit_code"])
+            for each, end in zip(earlier[-10:], map(Attempt.end, earlier[-10:]))
+            if end
+        ],
+        "log_file": log,
+        "free_bytes": files.free_bytes(attempt.spec["output"]),
         "python3": find_tool("python3"),
     }
-    session.send(facts, log)
+    session.send(facts, read_end(log, log_bytes))
 
 
 def _samples(attempt: Attempt) -> List[List[int]]:
-    """Rows of time, percent and MiB. The last line may be half written."""
+    """The last line may be half written."""
     rows = (line.split() for line in read_end(attempt.file("gpu-use"), SAMPLES_BYTES).split(b"\n")[:-1])
     return [list(map(int, row)) for row in rows if len(row) == 3 and all(word.isdigit() for word in row)]
-
-
-def _free_bytes(folder: str) -> Optional[int]:
-    try:
-        return files.free_bytes(folder)
-    except OSError:
-        return None

@@ -4,11 +4,12 @@ import math
 import os
 import re
 import time
-from typing import Any, Iterator, List, Optional
+from typing import Iterator, List, Optional
 
 from offsite.shared.errors import OffsiteError
 from offsite.shared.logs.lines import COLOUR
 from offsite.shared.records import run_folder
+from offsite.shared.replies.details import MetricSeries
 from offsite.shared.schema import RunRef
 
 from .server import Session, request
@@ -19,13 +20,8 @@ _NUMBER = rb"([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|[-+]?(?i:nan|inf(?:inity
 
 
 @request
-def series(session: Session[Any], *, refs: List[RunRef], metric: Optional[str] = None, points: int = 100) -> None:
-    """Streams one item for each run that is still there. `metric` defaults to the run's own.
-
-    `values` holds at most `points` evenly spaced readings over all attempts, and ends with the latest. A reading
-    that is not finite is None, and `not_finite` spells the latest if it is one. `seconds` is the time that its
-    attempts ran.
-    """
+def series(session: Session[MetricSeries], *, refs: List[RunRef], metric: Optional[str], points: int) -> None:
+    """At most `points` readings of each run that is still there. `metric` defaults to the run's own."""
     for ref in refs:
         try:
             run = run_folder.locate(session.root, ref)
@@ -35,7 +31,7 @@ def series(session: Session[Any], *, refs: List[RunRef], metric: Optional[str] =
         attempts = [run_folder.Attempt(run, number) for number in run.numbers()]
         readings = (value for attempt in attempts if name for value in read_metric(attempt.log, name))
         kept = thinned(readings, points)
-        item = {
+        item: MetricSeries = {
             "id": ref["id"],
             "metric": name,
             "values": [value if math.isfinite(value) else None for value in kept],
@@ -97,4 +93,4 @@ def _seconds(attempt: run_folder.Attempt) -> float:
     started, end = attempt.progress().get("running_at"), attempt.end()
     if not started:
         return 0.0
-    return max(0.0, float(((end["at"] or started) if end else time.time()) - started))
+    return max(0.0, ((end["at"] or started) if end else time.time()) - started)

@@ -1,17 +1,19 @@
 """`show`."""
 
 import json
+import shlex
 import time
-from typing import TYPE_CHECKING, cast
 
 import click
+import msgspec
 
 from offsite.cli.common import command, json_option, on_option, run_argument, workspace
 from offsite.cli.console import gpus_held, print_fields, print_json, state_cell, styled
-from offsite.shared.wire import Json
-
-if TYPE_CHECKING:
-    from offsite.operations.runs.find import LocatedRun
+from offsite.cli.sweeps import print_ranking
+from offsite.config.units import format_duration, format_size
+from offsite.operations.reports.details import RunReport, describe, idle_warning
+from offsite.operations.runs.find import LocatedRun, select
+from offsite.shared.schema import RunStatus
 
 Fields = list[tuple[str, object]]
 NAMES_SHOWN, NOTES_SHOWN = 8, 4
@@ -28,113 +30,94 @@ def show(name: str | None, on: str | None, metric: str | None, as_csv: bool, as_
 
     RUN is a name, a unique prefix or a W&B run name. By default it is the project's latest run.
     """
-    from offsite.operations.reports.details import describe
-    from offsite.operations.runs.find import select
-
     if as_csv and as_json:
         raise click.UsageError("Choose one of --csv and --json.")
     runs = select(workspace(), name, on)
     if len(runs) > 1 or as_csv or metric:
-        from offsite.cli.sweeps import print_ranking
-
         print_ranking(runs, as_json, as_csv, metric)
     elif as_json:
-        print_json(describe(runs[0]))
+        print_json({**msgspec.to_builtins(describe(runs[0])), **runs[0].public()})
     else:
-        _print_report(describe(runs[0]))
+        _print_report(runs[0].status, describe(runs[0]))
 
 
-def print_cause(found: "LocatedRun") -> None:
+def print_cause(run: LocatedRun) -> None:
     """After a run has failed and its message has been printed: what there is to add, on stderr."""
-    from offsite.operations.reports.details import describe
-
-    report = describe(found)
-    said = report["message"] or ""
-    fields: Fields = [
-        (name, "\n".join(line for line in str(text).splitlines() if line[:300] not in said))
-        for name, text in cause_fields(report)
+    said = run.status["message"] or ""
+    fields = [
+        (name, "\n".join(line for line in text.splitlines() if line[:300] not in said))
+        for name, text in cause_fields(describe(run))
     ]
     print_fields(fields, to_stderr=True)
 
 
-def cause_fields(report: Json) -> Fields:
-    cause = report["cause"]
-    if not cause:
+def cause_fields(report: RunReport) -> list[tuple[str, str]]:
+    if not (cause := report.cause):
         return []
-    fields: Fields = [("cause", cause["summary"]), ("evidence", "\n".join(cause["evidence"])), ("cure", cause["cure"])]
-    return fields + [("hint", f"{hint['cure']}\n(because of: {hint['evidence'][0]})") for hint in report["hints"]]
+    hints = [("hint", f"{hint.cure}\n(because of: {hint.evidence[0]})") for hint in report.hints or []]
+    return [("cause", cause.summary), ("evidence", "\n".join(cause.evidence)), ("cure", cause.cure), *hints]
 
 
-def _print_report(run: Json) -> None:
-    from offsite.operations.reports.details import idle_warning
-
-    hosts = ", ".join(run["hosts"] or filter(None, [run["host"]]))
+def _print_report(status: RunStatus, report: RunReport) -> None:
+    name, hosts = status["name"], ", ".join(status["hosts"] or filter(None, [status["host"]]))
     where = f" on {hosts}" if hosts else ""
-    status = f", exit status {run['exit_code']}" if run["exit_code"] else ""
-    state, colour = cast(tuple[str, str | None], state_cell(run))
-    click.echo(f"{styled(run['name'], bold=True)} {styled(state, colour, bold=True)}{styled(where + status)}")
-    warnings: Fields = []
-    if run["details_error"]:
-        warnings.append(("warning", f"{run['details_error']} This is what was last seen."))
-    if idle := idle_warning(run, run["gpu_use"]):
-        look = f"It may hang, or train on the CPU: see `offsite logs -n 20 {run['name']}`."
-        warnings.append(("warning", f"{idle} {look}"))
-    label = "waiting" if run["state"] == "queued" else "message"
-    told = cause_fields(run) or [(label, run["message"])]
-    print_fields([*warnings, *told, *_progress(run), *_recipe(run)])
+    exited = f", exit status {status['exit_code']}" if status["exit_code"] else ""
+    state = state_cell(status)
+    click.echo(f"{styled(name, bold=True)} {styled(state[0], state[1], bold=True)}{styled(where + exited)}")
+    idle = idle_warning(status, report.gpu_use)
+    warnings = [
+        ("warning", report.details_error and f"{report.details_error} This is what was last seen."),
+        ("warning", idle and f"{idle} It may hang, or train on the CPU: see `offsite logs -n 20 {name}`."),
+    ]
+    told = cause_fields(report) or [("waiting" if status["state"] == "queued" else "message", status["message"] or "")]
+    print_fields([*warnings, *told, *_progress(status, report), *_settings(status, report)])
 
 
-def _progress(run: Json) -> Fields:
-    from offsite.config.units import format_duration, format_size
-
-    started, use, last = run["started_at"], run["gpu_use"], run.get("last_attempt")
-    took = started and format_duration((run["ended_at"] or time.time()) - started)
-    left = "" if run["time_left"] is None else f", {format_duration(run['time_left'])} left"
-    gpus = gpus_held(run)
-    if use:
-        now = "" if run["ended"] else f"{use['percent']}% busy now, "
-        gpus += f", {now}{use['mean_percent']}% on average, {format_size(use['memory_mib'] * 2**20)} in use"
-    earlier = ", ".join(f"{each['attempt']} {each['state']}" for each in run["earlier_attempts"] or [])
-    attempt = f"{run['attempt']} of {last}" + (f" (before it: {earlier})" if earlier else "")
-    notes = [note for note in run["notes"] or [] if not note.startswith("Environment: ")]
+def _progress(status: RunStatus, report: RunReport) -> Fields:
+    started, last, cost = status["started_at"], status.get("last_attempt"), status.get("cost")
+    took = started and format_duration((status["ended_at"] or time.time()) - started)
+    left = "" if report.time_left is None else f", {format_duration(report.time_left)} left"
+    gpus = gpus_held(status)
+    if use := report.gpu_use:
+        now = "" if status["ended"] else f"{use.percent}% busy now, "
+        gpus += f", {now}{use.mean_percent}% on average, {format_size(use.memory_mib * 2**20)} in use"
+    earlier = ", ".join(f"{each['attempt']} {each['state']}" for each in report.earlier_attempts or [])
+    attempt = f"{status['attempt']} of {last}" + (f" (before it: {earlier})" if earlier else "")
+    notes = [note for note in report.notes or [] if not note.startswith("Environment: ")]
     return [
-        ("submitted", None if started else _clock(run["created_at"])),
-        ("may start", _clock(run["estimated_start"])),
+        ("submitted", None if started else _clock(status["created_at"])),
+        ("may start", _clock(status["estimated_start"])),
         ("started", _clock(started)),
         ("time", took and took + left),
         ("attempt", attempt if last and last > 1 else None),
         ("GPUs", gpus.removeprefix(", ")),
-        ("cost", None if run.get("cost") is None else f"about ${run['cost']:.2f}"),
-        ("job id", run["job_id"]),
-        ("W&B", run["wandb_run_name"]),
-        ("tmux", run["tmux_name"]),
+        ("cost", None if cost is None else f"about ${cost:.2f}"),
+        ("job id", status["job_id"]),
+        ("W&B", status["wandb_run_name"]),
+        ("tmux", status["tmux_name"]),
         ("notes", "\n".join(notes[-NOTES_SHOWN:])),
     ]
 
 
-def _recipe(run: Json) -> Fields:
-    variables = [f"{name}={value}" for name, value in (run["variables"] or {}).items()]
-    environment = ", ".join(f"{key} {value}" for key, value in (run["environment"] or {}).items() if value)
+def _settings(status: RunStatus, report: RunReport) -> Fields:
+    variables = [f"{name}={value}" for name, value in (report.variables or {}).items()]
+    environment = ", ".join(f"{key} {value}" for key, value in (report.environment or {}).items() if value)
     return [
-        ("command", run["command"] or run["command_name"]),
-        ("commit", run["commit"]),
-        ("uncommitted", _some(run["changed"]) if run["commit"] else None),
-        ("not sent", _some(run["skipped"])),
-        ("environment", environment or (run["command"] and run["started_at"] and "the host's own")),
-        ("variables", "\n".join([*variables, *(f"{name}=(secret)" for name in run["secrets"] or [])])),
-        ("options", " ".join(_option(key, value) for key, value in (run["options"] or {}).items())),
-        ("folder", run.get("work_folder")),
-        ("log", run["log_file"]),
-        ("id", run["id"]),
+        ("command", report.command or status["command_name"]),
+        ("commit", report.commit),
+        ("uncommitted", _some(report.changed or []) if report.commit else None),
+        ("not sent", _some(report.skipped or [])),
+        ("environment", environment or (report.command and status["started_at"] and "the host's own")),
+        ("variables", "\n".join([*variables, *(f"{name}=(secret)" for name in report.secrets or [])])),
+        ("options", " ".join(_option(key, value) for key, value in (report.options or {}).items())),
+        ("folder", status.get("work_folder")),
+        ("log", report.log_file),
+        ("id", status["id"]),
     ]
 
 
 def _option(key: str, value: object) -> str:
     """As -o takes it."""
-    import shlex
-
-    from offsite.config.units import format_duration, format_size
-
     if key == "gpus" and isinstance(value, dict):
         value = ":".join(str(part) for part in (value["type"], value["count"]) if part is not None)
     elif key in ("time", "grace") and isinstance(value, int | float):
@@ -144,9 +127,9 @@ def _option(key: str, value: object) -> str:
     return f"{key}={shlex.quote(value if isinstance(value, str) else json.dumps(value))}"
 
 
-def _some(names: list[str] | None) -> str:
-    more = len(names or []) - NAMES_SHOWN
-    return ", ".join((names or [])[:NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+def _some(names: list[str]) -> str:
+    more = len(names) - NAMES_SHOWN
+    return ", ".join(names[:NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
 
 def _clock(at: float | None) -> str | None:

@@ -14,14 +14,12 @@ def top(on: str | None) -> int:
     Arrow keys choose a run. s stops it, p pulls its results, o opens a shell in it, l enlarges the log, q quits.
     """
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
-        raise UsageError(
-            "`top` needs a terminal.", "", "In a script, use `offsite ps` and `offsite gpus`.", "no_terminal"
-        )
-    from offsite.cli.top.app import Top
-    from offsite.cli.top.feed import Feed
+        hint = "In a script, use `offsite ps` and `offsite gpus`."
+        raise UsageError("`top` needs a terminal.", "", hint, "no_terminal")
+    from offsite.cli.top.app import Top  # shell completion loads this module, and Textual is slow to import
 
     workspace().providers(on)  # a wrong name is an error, not an empty screen
     client().options.may_prompt = False  # ssh's questions would be drawn over
-    app = Top(Feed(workspace(), on))
+    app = Top(workspace(), on)
     app.run()
     return app.return_code or 0

@@ -1,10 +1,9 @@
-"""The screen. It only reads the feed, and whatever needs a host runs in a thread."""
+"""The screen. It only reads the poller, and whatever needs a host runs in a thread."""
 
 import contextlib
 import signal
 import subprocess
 import sys
-import threading
 from collections.abc import Callable, Sequence
 from typing import ClassVar
 
@@ -17,11 +16,15 @@ from textual.widgets import DataTable, Footer, Static
 
 from offsite.channel.reporter import Reporter
 from offsite.cli.console import plain
+from offsite.operations.results.pull import pull_runs
+from offsite.operations.runs.control import stop
 from offsite.operations.runs.find import LocatedRun
+from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import as_error
+from offsite.shared.relay import in_background
 
 from . import panels
-from .feed import Feed
+from .poller import Poller
 
 DRAW_SECONDS = 0.2
 NARROW, LOW = 80, 28
@@ -64,7 +67,7 @@ class Top(App[None]):
     #gpus Static, #log Static { text-wrap: nowrap; text-overflow: ellipsis; }
     #plots { height: 5; }
     Plot { width: 1fr; height: 5; color: $accent; }
-    #verdict { padding: 0 1; max-height: 3; }
+    #alert { padding: 0 1; max-height: 3; }
     #log { height: 1fr; }
     .enlarged #gpus, .enlarged #runs { display: none; }
     Confirm { align: center middle; }
@@ -78,10 +81,10 @@ class Top(App[None]):
         ("q,ctrl+c", "quit", "Quit"),
     ]
 
-    def __init__(self, feed: Feed) -> None:
+    def __init__(self, workspace: Workspace, on: str | None) -> None:
         super().__init__()
-        self.feed = feed
-        self.gpus, self.output, self.verdict = Static(), Static(), Static(id="verdict")
+        self.poller = Poller(workspace, on)
+        self.gpus, self.output, self.alert = Static(), Static(), Static(id="alert")
         self.table: DataTable[Text] = DataTable(id="runs", cursor_type="row", cursor_foreground_priority="renderable")
         self.pane = VerticalScroll(self.output, id="log")
         self.use, self.curve = Plot(), Plot()
@@ -90,52 +93,47 @@ class Top(App[None]):
         self._drawn: object = None
 
     def compose(self) -> ComposeResult:
-        yield from (VerticalScroll(self.gpus, id="gpus"), self.table, self.plots, self.verdict, self.pane, Footer())
+        yield from (VerticalScroll(self.gpus, id="gpus"), self.table, self.plots, self.alert, self.pane, Footer())
 
     def on_mount(self) -> None:
         self.query_one("#gpus").border_title = "GPUs"
-        self.table.border_title = panels.safe(f"Runs of {self.feed.workspace.project.name}")
+        self.table.border_title = panels.safe(f"Runs of {self.poller.workspace.project.name}")
         for column in panels.RUN_COLUMNS:
             self.table.add_column(column, key=column)
-        self.feed.start()
+        self.poller.start()
         self.set_interval(DRAW_SECONDS, self._draw)
 
     def on_unmount(self) -> None:
-        self.feed.close()
+        self.poller.close()
 
     def on_data_table_row_highlighted(self) -> None:
         self._choose()
-        self._draw_closeup()
+        self._draw_chosen()
 
     def action_stop(self) -> None:
-        from offsite.operations.runs.control import stop
-
         def end(run: LocatedRun) -> str:
             return f"{run.name} {stop([run], Reporter())[0].status['state']}."
 
-        if found := self._live_run():
-            self.push_screen(
-                Confirm(f"Stop {found.name}?"), lambda yes: self._act("Stopping", found, end) if yes else None
-            )
+        if run := self._live_run():
+            question = Confirm(f"Stop {run.name}?")
+            self.push_screen(question, lambda yes: self._act("Stopping", run, end) if yes else None)
 
     def action_pull(self) -> None:
-        from offsite.operations.results.pull import pull_runs
-
         def pull(run: LocatedRun) -> str:
             (pulled,) = pull_runs([run], Reporter())
             problems = f" {len(pulled.problems)} could not be fetched: see `offsite pull`." if pulled.problems else ""
             return f"Pulled {pulled.files} files into {pulled.folder}.{problems}"
 
-        if found := self.feed.chosen:
-            self._act("Pulling", found, pull)
+        if run := self.poller.chosen:
+            self._act("Pulling", run, pull)
 
     def action_shell(self) -> None:
-        if found := self._live_run():
+        if run := self._live_run():
             with self.suspend():
                 # Ctrl-C is for the shell. A handler, unlike SIG_IGN, is not inherited.
                 before = signal.signal(signal.SIGINT, lambda *_: None)
-                words = [sys.executable, "-m", "offsite", "shell", *(["--on", self.feed.on] if self.feed.on else [])]
-                if subprocess.call([*words, found.name]) in (2, 125):
+                on = ["--on", self.poller.on] if self.poller.on else []
+                if subprocess.call([sys.executable, "-m", "offsite", "shell", *on, run.name]) in (2, 125):
                     with contextlib.suppress(EOFError):
                         input("Press Enter to go back.")
                 signal.signal(signal.SIGINT, before)
@@ -143,83 +141,80 @@ class Top(App[None]):
     def action_enlarge(self) -> None:
         self.screen.toggle_class("enlarged")
         (self.pane if self.screen.has_class("enlarged") else self.table).focus()
-        self._draw_closeup()
+        self._draw_chosen()
 
     def _live_run(self) -> LocatedRun | None:
-        found = self.feed.chosen
-        if found and found.status["ended"]:
-            self.notify(f"{found.name} has ended.", markup=False)
+        run = self.poller.chosen
+        if run and run.status["ended"]:
+            self.notify(f"{run.name} has ended.", markup=False)
             return None
-        return found
+        return run
 
-    def _act(self, doing: str, found: LocatedRun, work: Callable[[LocatedRun], str]) -> None:
+    def _act(self, doing: str, run: LocatedRun, work: Callable[[LocatedRun], str]) -> None:
         """In a daemon thread, unlike Textual's own workers, so that quitting never waits for a host."""
 
-        def run() -> None:
+        def task() -> None:
             try:
-                self.notify(plain(work(found)), markup=False)
+                self.notify(plain(work(run)), markup=False)
             except Exception as error:
                 self.notify(plain(as_error(error)), severity="error", timeout=20, markup=False)
-            self.feed.refresh(found.endpoint)
+            self.poller.refresh(run.endpoint)
 
-        self.notify(f"{doing} {found.name}...", markup=False)
-        threading.Thread(target=run, daemon=True).start()
+        self.notify(f"{doing} {run.name}...", markup=False)
+        in_background(task)
 
     def _draw(self) -> None:
-        if self._drawn == (self.feed.version, self.size):
+        if self._drawn == (self.poller.version, self.size):
             return
-        self._drawn = (self.feed.version, self.size)
-        problem = [panels.safe(self.feed.problem, "red")] if self.feed.problem else []
-        self.gpus.update(panels.joined(problem + panels.gpu_lines(self.feed.surveys(), self.size.width < NARROW)))
-        self._draw_runs(self.feed.runs())
+        self._drawn = (self.poller.version, self.size)
+        problem = [panels.safe(self.poller.problem, "red")] if self.poller.problem else []
+        self.gpus.update(panels.joined(problem + panels.gpu_lines(self.poller.surveys(), self.size.width < NARROW)))
+        self._draw_runs(self.poller.runs())
         self._choose()
-        self._draw_closeup()
+        self._draw_chosen()
 
     def _draw_runs(self, runs: list[LocatedRun]) -> None:
         """The cursor stays on its run when the order changes."""
-        before, row = [_key(found) for found in self._runs], self.table.cursor_row
-        keys, self._runs = [_key(found) for found in runs], runs
+        before, row = [_key(run) for run in self._runs], self.table.cursor_row
+        keys, self._runs = [_key(run) for run in runs], runs
         if keys != before:
             self.table.clear()
-            for key, found in zip(keys, runs, strict=True):
-                self.table.add_row(*panels.run_cells(found), key=key)
+            for key, run in zip(keys, runs, strict=True):
+                self.table.add_row(*panels.run_cells(run), key=key)
             self.table.move_cursor(row=keys.index(before[row]) if before and before[row] in keys else 0)
             return
-        for key, found in zip(keys, runs, strict=True):
-            for column, old, new in zip(
-                panels.RUN_COLUMNS, self.table.get_row(key), panels.run_cells(found), strict=True
-            ):
+        for key, run in zip(keys, runs, strict=True):
+            cells = zip(panels.RUN_COLUMNS, self.table.get_row(key), panels.run_cells(run), strict=True)
+            for column, old, new in cells:
                 if old.plain != new.plain:
                     self.table.update_cell(key, column, new, update_width=len(new) > len(old))
 
     def _choose(self) -> None:
-        self.feed.choose(self._runs[self.table.cursor_row] if self._runs else None)
+        self.poller.choose(self._runs[self.table.cursor_row] if self._runs else None)
 
-    def _draw_closeup(self) -> None:
-        found, closeup = self.feed.chosen, self.feed.closeup()
-        self.pane.border_title = panels.safe(f"Log of {found.name}" if found else "Log")
-        verdict = panels.verdict(found, closeup) if found and closeup else Text()
-        self.verdict.update(verdict)
-        self.verdict.display = bool(verdict)
-        self.plots.display = bool(closeup) and self.size.height >= LOW and not self.screen.has_class("enlarged")
-        if not closeup:
-            waiting = f"Waiting for {found.endpoint.host}..." if found else "No runs yet. Start one with `offsite run`."
+    def _draw_chosen(self) -> None:
+        run, chosen = self.poller.chosen, self.poller.chosen_details()
+        self.pane.border_title = panels.safe(f"Log of {run.name}" if run else "Log")
+        alert = panels.alert(run, chosen) if run and chosen else Text()
+        self.alert.update(alert)
+        self.alert.display = bool(alert)
+        self.plots.display = bool(chosen) and self.size.height >= LOW and not self.screen.has_class("enlarged")
+        if not chosen:
+            waiting = f"Waiting for {run.endpoint.host}..." if run else "No runs yet. Start one with `offsite run`."
             self.output.update(panels.safe(waiting, "dim"))
             return
-        lines = closeup.details.lines or closeup.details.facts["notes"].splitlines()
+        lines = chosen.details.lines or chosen.details.facts["notes"].splitlines()
         if self.pane.is_vertical_scroll_end or not self.pane.has_focus:
             self.pane.scroll_end(animate=False)
         self.output.update(panels.joined([panels.safe(line) for line in lines[-300:]]))
-        percents = [sample[1] for sample in closeup.details.facts["samples"]]
+        percents = [sample[1] for sample in chosen.details.facts["samples"]]
         self.use.show(f"GPU use: {percents[-1]}%" if percents else "GPU use: no reading", percents, 0, 100)
-        values = [value for value in closeup.values if value is not None]
-        latest = (
-            "not in the log" if not closeup.values else "nan" if closeup.values[-1] is None else f"{values[-1]:.4g}"
-        )
+        values = [value for value in chosen.values if value is not None]
+        latest = "not in the log" if not chosen.values else "nan" if chosen.values[-1] is None else f"{values[-1]:.4g}"
         low, high = min(values, default=0), max(values, default=0)
         span = f" (between {low:.4g} and {high:.4g})" if values else ""
-        self.curve.show(f"{closeup.metric}: {latest}{span}", values, low, high)
+        self.curve.show(f"{chosen.metric}: {latest}{span}", values, low, high)
 
 
-def _key(found: LocatedRun) -> str:
-    return str(found.status["id"] or (found.name, found.endpoint))
+def _key(run: LocatedRun) -> str:
+    return str(run.status["id"] or (run.name, run.endpoint))

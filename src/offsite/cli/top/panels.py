@@ -11,7 +11,7 @@ from offsite.operations.reports import details
 from offsite.operations.runs.find import LocatedRun
 from offsite.shared.wire import Json
 
-from .feed import Closeup
+from .poller import RunDetails
 
 RUN_COLUMNS = ("NAME", "STATE", "HOST", "GPUS", "TIME", "LEFT", "NOTE")
 BAR_WIDTH = 10
@@ -41,14 +41,14 @@ def gpu_lines(surveys: list[Json], compact: bool) -> list[Text]:
     return lines
 
 
-def run_cells(found: LocatedRun) -> list[Text]:
-    status, now = found.status, time.time()
+def run_cells(run: LocatedRun) -> list[Text]:
+    status, now = run.status, time.time()
     since = status["started_at"] or (None if status["ended"] else status["created_at"])
     note = note_cell(status)
     return [
-        safe(found.name),
+        safe(run.name),
         safe(*state_cell(status)),
-        safe(",".join(status["hosts"] or [found.endpoint.host])),
+        safe(",".join(status["hosts"] or [run.endpoint.host])),
         safe(gpus_cell(status)),
         safe(format_duration((status["ended_at"] or now) - since) if since else "-"),
         safe(format_duration(status["deadline"] - now) if status["deadline"] else "-"),
@@ -56,12 +56,12 @@ def run_cells(found: LocatedRun) -> list[Text]:
     ]
 
 
-def verdict(found: LocatedRun, closeup: Closeup) -> Text:
+def alert(run: LocatedRun, chosen: RunDetails) -> Text:
     """The cause and the cure of a failure, or a warning. Empty if all is well."""
-    if cause := closeup.cause:
+    if cause := chosen.cause:
         return Text.assemble((plain(cause.summary), "bold red"), " ", plain(cause.cure))
-    use = details.gpu_use(closeup.details.facts["samples"])
-    return safe(details.idle_warning(found.status, use) or "", "bold yellow")
+    use = details.gpu_use(chosen.details.facts["samples"])
+    return safe(details.idle_warning(run.status, use) or "", "bold yellow")
 
 
 def bars(values: Sequence[float], low: float, high: float, width: int, height: int) -> Text:
@@ -91,16 +91,12 @@ def _gpu(gpu: Json, model_width: int) -> Text:
         return line + safe("free", "green")
     programs = ", ".join(dict.fromkeys(process["name"] for process in gpu.get("processes") or []))
     waiting = f"; {gpu['waiting']} waiting" if gpu.get("waiting") else ""
-    return (
-        line
-        + safe((gpu.get("why") or "busy") + waiting, "red" if gpu.get("fault") else None)
-        + safe(f"  {programs}", "dim")
-    )
+    why = safe((gpu.get("why") or "busy") + waiting, "red" if gpu.get("fault") else None)
+    return line + why + safe(f"  {programs}", "dim")
 
 
 def _partition(partition: Json) -> Text:
-    free = safe(
-        f"{partition['gpus_free']} of {partition['gpus_total']} free", "green" if partition["gpus_free"] else None
-    )
+    count = partition["gpus_free"]
+    free = safe(f"{count} of {partition['gpus_total']} free", "green" if count else None)
     jobs = f", {partition['running']} running, {partition['pending']} waiting"
     return safe(f"{partition['name']}: {partition['gpu_type'] or 'GPUs'} ") + free + safe(jobs)

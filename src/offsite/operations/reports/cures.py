@@ -6,7 +6,6 @@ import posixpath
 import re
 import shlex
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from offsite.shared.logs.failure_patterns import NAME_THE_ENVIRONMENT
 from offsite.shared.records.endings import CARRY_ON
@@ -34,13 +33,6 @@ _SECRET = re.compile(r"(?i)secret|credential|netrc|\.pem$|\.key$")
 MOST_NAMED = 8
 
 
-class Unsent(NamedTuple):
-    """Paths from the project's top."""
-
-    ignored: str
-    wanted: str  # the same, or a path inside it
-
-
 def for_missing_command(program: str) -> str | None:
     if program in _SCHEDULER_COMMANDS:
         return (
@@ -65,13 +57,12 @@ def for_missing_module(module: str, spec: Spec, files: Mapping[str, bytes]) -> s
     package, dot, _ = module.partition(".")
     if dot:
         return f"Python found {package}, but not that part of it. Check the spelling and its version, then run {sync}."
-    name = _PACKAGES.get(package.lower(), package).replace("_", "-")
-    name = re.sub(r"-", "[-_.]", name)
+    name = re.sub(r"[-_]", "[-_.]", _PACKAGES.get(package.lower(), package))
     line = re.compile(rf"""(?im)^[^#\n]*?(?<![\w./-]){name}(?![\w./-])""")
     listing = [path for path, text in files.items() if line.search(text.decode(errors="replace").replace("\0", ""))]
     if not listing:
         return None
-    built_from, sent = spec["job"].get("requirements") or "", spec.get("dependency_files") or {}
+    built_from, sent = spec["job"]["requirements"], spec["dependency_files"]
     path = next((path for path in listing if path == built_from), listing[0])
     if path in sent and sent[path] != hashlib.sha256(files[path]).hexdigest():
         return f"{path} lists it today, but has changed since the launch. {sync} sends it, and builds from it."
@@ -87,7 +78,8 @@ def for_missing_module(module: str, spec: Spec, files: Mapping[str, bytes]) -> s
     )
 
 
-def unsent_file(lines: list[str], spec: Spec, as_modules: bool) -> Unsent | None:
+def for_unsent_file(lines: list[str], spec: Spec, as_modules: bool) -> tuple[str, str] | None:
+    """The summary and the cure, if the lines name something that was left out of the snapshot."""
     text = "\n".join(lines)
     words = [*re.findall(r"'([^'\n]+)'", text), *re.findall(r'"([^"\n]+)"', text), *re.findall(r"[^\s'\":,()]+", text)]
     if as_modules:
@@ -96,13 +88,12 @@ def unsent_file(lines: list[str], spec: Spec, as_modules: bool) -> Unsent | None
     for path in paths:
         for skipped in (each.rstrip("/") for each in [*spec["skipped"], PULLED]):
             if (path + "/").startswith(posixpath.join(spec["work"], skipped, "")):
-                return Unsent(skipped, posixpath.relpath(path, spec["work"]))
+                return _for_ignored(skipped, posixpath.relpath(path, spec["work"]), spec)
     return None
 
 
-def for_unsent_file(unsent: Unsent, spec: Spec) -> tuple[str, str]:
-    """The summary and the cure."""
-    ignored, wanted = unsent
+def _for_ignored(ignored: str, wanted: str, spec: Spec) -> tuple[str, str]:
+    """Both paths count from the project's top. `wanted` is the same as `ignored`, or lies inside it."""
     summary, name = f"{ignored} was not sent, because it is ignored.", posixpath.basename(ignored)
     if name == PULLED:
         summary = f"{wanted} was not sent: results that have been pulled are not code."

@@ -3,7 +3,7 @@
 import re
 from typing import Iterable, List, NamedTuple, Optional, Sequence
 
-from .failure_patterns import ECHOES, OFTEN_SURVIVED, SIGNS, Sign
+from .failure_patterns import KNOWN_FAILURES, OFTEN_SURVIVED, SECONDARY_FAILURES, KnownFailure
 
 LAST_WORDS = 30  # an error among these lines counts without further proof
 AFTERMATH = 400  # lines that launchers and other ranks usually print after the one that matters
@@ -40,15 +40,15 @@ class Raised(NamedTuple):
 def cause_in_log(log: Sequence[str], status: Optional[int]) -> Cause:
     """Errors that the job survived are passed over. Where nothing is recognised, the summary is empty."""
     lines = [_RANK.sub("", line) for line in log]
-    for sign in SIGNS:
-        if sign.signal and status == 128 + sign.signal:
-            told = first_sign([each for each in SIGNS if each.code == "host_out_of_memory"], lines[-3:])
-            return told or Cause(sign.code, sign.summary, clipped(lines[-2:]), sign.cure)
+    for known in KNOWN_FAILURES:
+        if known.signal and status == 128 + known.signal:
+            told = first_match([each for each in KNOWN_FAILURES if each.code == "host_out_of_memory"], lines[-3:])
+            return told or Cause(known.code, known.summary, clipped(lines[-2:]), known.cure)
     tracebacks = _tracebacks(lines)
     quiet = {number for each in tracebacks for number in range(each.start, each.error)}
     quiet.update(each.error for each in tracebacks if _is_passed_over(lines, each))
     said = ["" if number in quiet or _WARNING.search(line) else line for number, line in enumerate(lines)]
-    own = [each for each in tracebacks if said[each.error] and not _is_echo(said[each.error])]
+    own = [each for each in tracebacks if said[each.error] and not _is_secondary(said[each.error])]
     last_words = max(0, len(lines) - LAST_WORDS)
     complaints = [number for number, line in enumerate(said) if _is_complaint(line)]
     # One or two closing complaints are the job's own. Many are the noise of its shutdown.
@@ -57,8 +57,8 @@ def cause_in_log(log: Sequence[str], status: Optional[int]) -> Cause:
         return _raised(lines, said, tracebacks, own[-1])
     recent = [each.start - LAST_WORDS for each in tracebacks if each.error >= len(lines) - AFTERMATH]
     start = max(0, min([last_words, *recent[:1]]))
-    cause = first_sign(SIGNS, said[start:]) or (None if has_last_word else _earlier_sign(said, start))
-    cause = cause or first_sign(ECHOES, said[-AFTERMATH:])
+    cause = first_match(KNOWN_FAILURES, said[start:]) or (None if has_last_word else _earlier_match(said, start))
+    cause = cause or first_match(SECONDARY_FAILURES, said[-AFTERMATH:])
     if cause:
         return cause
     last = next((number for number in complaints[-1:] if number >= start or not _went_on(said, number)), None)
@@ -67,13 +67,13 @@ def cause_in_log(log: Sequence[str], status: Optional[int]) -> Cause:
     return Cause("exited", "", clipped(evidence), "`offsite logs {name}` has the whole output.", proof)
 
 
-def first_sign(signs: Iterable[Sign], lines: Sequence[str]) -> Optional[Cause]:
-    for sign in signs:
-        matches = list(filter(None, map(re.compile(sign.pattern).search, lines)))
+def first_match(failures: Iterable[KnownFailure], lines: Sequence[str]) -> Optional[Cause]:
+    for known in failures:
+        matches = list(filter(None, map(re.compile(known.regex).search, lines)))
         if matches:
             groups = {key.rstrip("_"): value for key, value in matches[0].groupdict().items() if value}
             evidence = clipped(dict.fromkeys(match.string for match in matches))[:EVIDENCE_LINES]
-            return Cause(sign.code, sign.summary.format(**groups), evidence, sign.cure, evidence[0])
+            return Cause(known.code, known.summary.format(**groups), evidence, known.cure, evidence[0])
     return None
 
 
@@ -89,33 +89,33 @@ def _raised(lines: List[str], said: List[str], tracebacks: List[Raised], last: R
             said[earlier.error] = lines[earlier.error]
     # What a long aftermath complains of, such as a file that was never written, follows from the error.
     end = len(said) if last.error >= len(said) - LAST_WORDS else last.error + LAST_WORDS
-    grave = [sign for sign in SIGNS if sign.code not in OFTEN_SURVIVED]
-    cause = first_sign(SIGNS, said[start:end]) or first_sign(grave, said[end:])
+    grave = [known for known in KNOWN_FAILURES if known.code not in OFTEN_SURVIVED]
+    cause = first_match(KNOWN_FAILURES, said[start:end]) or first_match(grave, said[end:])
     error = lines[last.error]
     return cause or Cause(
         "exception",
-        "The program raised {}.".format(error.partition(":")[0][:80]),
+        f"The program raised {error.partition(':')[0][:80]}.",
         clipped([*lines[last.frame : last.error][:2], error]),
         "Fix it, then `offsite resume {name} --sync` runs the new code.",
         error,
     )
 
 
-def _earlier_sign(said: List[str], end: int) -> Optional[Cause]:
+def _earlier_match(said: List[str], end: int) -> Optional[Cause]:
     """The latest that the job is not seen to have survived."""
     trained = max((number for number, line in enumerate(said) if _PROGRESS.search(line)), default=-1)
-    found = []
-    for sign in SIGNS:
-        start = max(trained + 1, end - 1000) if sign.code in OFTEN_SURVIVED else 0
-        search = re.compile(sign.pattern).search
+    matches = []
+    for known in KNOWN_FAILURES:
+        start = max(trained + 1, end - 1000) if known.code in OFTEN_SURVIVED else 0
+        search = re.compile(known.regex).search
         numbers = (number for number in range(end - 1, start - 1, -1) if search(said[number]))
-        found += [(next((number for number in numbers if not _is_survived(said, number)), -1), sign)]
-    # Of those that lie together, the order of the signs decides, as it does among the last words.
-    latest = max(number for number, _ in found)
-    close = [(number, sign) for number, sign in found if number >= max(0, latest - LAST_WORDS)]
-    grave = [(number, sign) for number, sign in found if number >= 0 and sign.code not in OFTEN_SURVIVED]
-    for number, sign in [each for each in close if each in grave] or grave or close:
-        return first_sign([sign], [said[number]])
+        matches += [(next((number for number in numbers if not _is_survived(said, number)), -1), known)]
+    # Of those that lie together, the order of KNOWN_FAILURES decides, as it does among the last words.
+    latest = max(number for number, _ in matches)
+    close = [(number, known) for number, known in matches if number >= max(0, latest - LAST_WORDS)]
+    grave = [(number, known) for number, known in matches if number >= 0 and known.code not in OFTEN_SURVIVED]
+    for number, known in [each for each in close if each in grave] or grave or close:
+        return first_match([known], [said[number]])
     return None
 
 
@@ -135,16 +135,16 @@ def _went_on(said: List[str], number: int) -> bool:
     return _is_survived(said, number) or any(map(_PROGRESS.search, said[number + 1 :]))
 
 
-def _is_echo(line: str) -> bool:
-    return bool(_RELAYED.search(line) or first_sign(ECHOES, [line]))
+def _is_secondary(line: str) -> bool:
+    return bool(_RELAYED.search(line) or first_match(SECONDARY_FAILURES, [line]))
 
 
 def _is_complaint(line: str) -> bool:
-    return bool(_COMPLAINT.search(line)) and not _PASSED_ON.search(line) and not _is_echo(line)
+    return bool(_COMPLAINT.search(line)) and not _PASSED_ON.search(line) and not _is_secondary(line)
 
 
 def _tracebacks(lines: List[str]) -> List[Raised]:
-    found, frame = [], 0
+    tracebacks, frame = [], 0
     start: Optional[int] = None
     for number, line in enumerate(lines):
         if line.startswith('  File "'):
@@ -152,6 +152,6 @@ def _tracebacks(lines: List[str]) -> List[Raised]:
             heading = number > 0 and "Traceback (most" in lines[number - 1]
             start, frame = number - heading if start is None else start, number
         elif start is not None and re.match(r"[A-Za-z_][\w.]*(: |:?$)", line):
-            found.append(Raised(start, frame, number))
+            tracebacks.append(Raised(start, frame, number))
             start = None
-    return found
+    return tracebacks

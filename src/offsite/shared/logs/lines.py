@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from .failures import Cause
 
 COLOUR = re.compile(rb"\x1b\[[0-9;]*m")
-NAME = re.compile(rb"wandb(?:: (?:Syncing|Resuming) run| run name:) +([^\r\n]+?) *[\r\n]")
+_WANDB_NAME = re.compile(rb"wandb(?:: (?:Syncing|Resuming) run| run name:) +([^\r\n]+?) *[\r\n]")
 _CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]{0,500}(?:\x07|\x1b\\)|\x00+")
 LONGEST_LINE = 2000
 CAUSE_BYTES = 2**20  # of a failed job's log, the end that is searched for the cause
@@ -75,7 +75,7 @@ class NameFinder:
                 if log.tell() <= self._offset:
                     break
                 self._offset = log.tell()
-                match = b"wandb" in text and NAME.search(COLOUR.sub(b"", text))
+                match = b"wandb" in text and _WANDB_NAME.search(COLOUR.sub(b"", text))
                 if match:
                     self._offset = SEARCHED_BYTES
                     return match.group(1).decode("utf-8", "replace")[:200]

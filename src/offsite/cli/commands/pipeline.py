@@ -8,6 +8,7 @@ from offsite.cli.common import command, completer, workspace
 from offsite.cli.console import Console, print_table
 from offsite.cli.options import flags_from
 from offsite.config.values import split_choices
+from offsite.operations.pipelines.runner import PipelineRun
 
 
 @command("pipeline")
@@ -24,13 +25,10 @@ def pipeline(
 
     The same command then continues at that step, and rejoins its job if that is still live.
     """
-    from offsite.operations.pipelines.runner import PipelineRun
-
     values = flags_from({"set": pairs}).get("vars", {})
     run = PipelineRun(workspace(), name, split_choices(",".join(skip)), split_choices(",".join(only)), values, fresh)
     if not dry_run:
-        return run.carry_out(Console())
-    print_table(
-        ["STEP", "COMMAND"], [[task, shlex.join(words) if words else "(done)"] for task, words in run.preview()]
-    )
+        return run.execute(Console())
+    rows = [[task, shlex.join(words) if words else "(done)"] for task, words in run.preview()]
+    print_table(["STEP", "COMMAND"], rows)
     return 0

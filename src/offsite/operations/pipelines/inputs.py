@@ -12,7 +12,7 @@ from offsite.config.pipelines import Step
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.commands.placeholders import fill_text
 from offsite.shared.errors import UsageError
-from offsite.shared.wire import Json
+from offsite.shared.schema import Table
 
 from .plan import Placeholders, mentions, option_words
 
@@ -20,22 +20,21 @@ _READ_HERE = ("config", "sweep", "env_file", "name", "data")  # job keys that ne
 
 
 def with_inputs(
-    workspace: Workspace, steps: Sequence[Step], step: Step, given: Placeholders, where: str
+    workspace: Workspace, earlier: Sequence[Step], step: Step, given: Placeholders, where: str
 ) -> tuple[Step, Placeholders]:
     """The job step with those files added to its `data`, and their paths from the project's top."""
     table = workspace.config.job_table(step.job or "")
-    earlier = steps[: steps.index(step)]
     keys = {key: value for key, value in merge(table, step.options).items() if key not in _READ_HERE}
-    own_way = str([step.options.get("data"), *(each.push for each in earlier)])
+    sent_by_user = str([step.options.get("data"), *(each.push for each in earlier)])
     sources = [
         each
         for each in earlier
         if (each.job or each.pull) and each.name in given.lists and mentions(str([keys, step.args]), each.name)
-        if not mentions(own_way, each.name)
+        if not mentions(sent_by_user, each.name)
     ]
     if not sources:
         return step, given
-    root, jobs = workspace.project.root, _jobs(workspace, step, given)
+    root, jobs = workspace.project.root, _jobs(workspace, step, table, given)
     is_local = all(target.kind == "local" for _, target in jobs)
     lists, data = dict(given.lists), [path for job, _ in jobs for path in job.data]
     count = len(data)
@@ -47,10 +46,9 @@ def with_inputs(
             raise UsageError(fact, *obstacle)
         lists[source.name] = [Path(os.path.relpath(root / path, root)).as_posix() for path in lists[source.name]]
         data += [path for path in lists[source.name] if path != "."]
-    if len(data) == count:
-        return step, given._replace(lists=lists)
-    options = {**step.options, "data": list(dict.fromkeys(data))}
-    return msgspec.structs.replace(step, options=options), given._replace(lists=lists)
+    if len(data) > count:
+        step = msgspec.structs.replace(step, options={**step.options, "data": list(dict.fromkeys(data))})
+    return step, given._replace(lists=lists)
 
 
 def _is_absolute(source: Step, texts: Mapping[str, str]) -> bool:
@@ -59,10 +57,9 @@ def _is_absolute(source: Step, texts: Mapping[str, str]) -> bool:
     return bool(pull) and (os.path.isabs(os.path.expanduser(to)) if to else ":" not in pull)
 
 
-def _jobs(workspace: Workspace, step: Step, given: Placeholders) -> list[tuple[Job, Target]]:
+def _jobs(workspace: Workspace, step: Step, table: Table, given: Placeholders) -> list[tuple[Job, Target]]:
     """The step's job on each target that it may run on."""
-    table = workspace.config.job_table(step.job or "")
-    flags: Json = parse_overrides(option_words(step, given))
+    flags = parse_overrides(option_words(step, given))
     on = fill_text(step.on, given.texts) if step.on else merge(table, flags).get("on")
     return [workspace.config.build(target, table, flags) for target in workspace.config.find_targets(on or None)]
 
@@ -78,10 +75,8 @@ def _obstacle(workspace: Workspace, source: Step, jobs: list[Job], texts: Mappin
     elif not Path(os.path.abspath(root / os.path.expanduser(fill_text(source.to or "", texts)))).is_relative_to(root):
         return f"Step {source.name} puts its files outside the project.", "Choose a `to` inside the project."
     if any(job.in_place for job in jobs):
-        return (
-            "Nothing is sent to a job with `in_place`.",
-            f'Add a step with push = "{placeholder}" and `to` before it.',
-        )
+        hint = f'Add a step with push = "{placeholder}" and `to` before it.'
+        return "Nothing is sent to a job with `in_place`.", hint
     if any(os.path.normpath(job.cwd or ".") != "." for job in jobs):
         hint = f'Add options.data = ["{placeholder}"] to the step, and write the path as in ../{placeholder}.'
         return "The path counts from the project's top, and the job starts in its `cwd`.", hint

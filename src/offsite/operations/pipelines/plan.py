@@ -22,28 +22,23 @@ class Task(NamedTuple):
     def name(self) -> str:
         return f"{self.step.name}/{self.item['item']}" if self.item else self.step.name
 
-    @property
-    def names(self) -> set[str]:
-        """What --skip and --only may call it."""
-        return {self.name, self.step.name, self.item.get("item", self.name)}
-
 
 class Selection:
     """With --only, a task needs its step among the steps named and its item among the items named, if any are."""
 
     def __init__(self, pipeline: Pipeline, skip: Sequence[str], only: Sequence[str]) -> None:
-        self._all = [Task(step, item) for step in pipeline.steps for item in step.each or [{}]]
+        every = [Task(step, item) for step in pipeline.steps for item in step.each or [{}]]
         steps = [step.name for step in pipeline.steps]
         items = [item["item"] for each in pipeline.lists.values() for item in each]
-        items = list(dict.fromkeys([*items, *(task.item["item"] for task in self._all if task.item)]))
-        tasks = {task.name for task in self._all if task.item}
+        items = list(dict.fromkeys([*items, *(task.item["item"] for task in every if task.item)]))
+        known = {*steps, *items, *(task.name for task in every)}
         for name in (*skip, *only):
-            if name not in (*steps, *items) and name not in tasks:
+            if name not in known:
                 raise UsageError(f"The pipeline has no step or item `{name}`.", hint=suggestion(name, [*steps, *items]))
         self._skip = set(skip)
         self._only_items = set(only) & set(items) - set(steps)
         self._only_steps = set(only) - self._only_items
-        self.tasks = [task for task in self._all if self._wants(task)]
+        self.tasks = [task for task in every if self._wants(task)]
         if not self.tasks:
             raise UsageError("--skip and --only leave nothing to run.", hint=f"The steps are: {', '.join(steps)}.")
 
@@ -52,9 +47,10 @@ class Selection:
         return [name for name in names if name in self._only_items or not self._only_items]
 
     def _wants(self, task: Task) -> bool:
-        if task.names & self._skip or (task.item and not self.items([task.item])):
+        names = {task.name, task.step.name}
+        if names & self._skip or (task.item and not self.items([task.item])):
             return False
-        return not self._only_steps or bool({task.name, task.step.name} & self._only_steps)
+        return not self._only_steps or bool(names & self._only_steps)
 
 
 class Placeholders(NamedTuple):

@@ -7,20 +7,21 @@ import re
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from typing import TypedDict
 
 from offsite.channel.reporter import Reporter
 from offsite.config.folders import user_folder
-from offsite.config.pipelines import read_pipeline
+from offsite.config.pipelines import Step, read_pipeline
 from offsite.config.text import suggestion
+from offsite.operations.launching.follow_launch import bring_home
 from offsite.operations.results.pull import RESULTS
 from offsite.operations.runs import names
 from offsite.operations.runs.find import LocatedRun, select
+from offsite.operations.runs.follow import Follower, exit_status, wait
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared import files
 from offsite.shared.commands.placeholders import PLACEHOLDER, fill_text
 from offsite.shared.errors import BusyError, OffsiteError, UsageError
-from offsite.shared.schema import Spec
-from offsite.shared.wire import Json
 
 from .inputs import with_inputs
 from .plan import Placeholders, Selection, Task, step_words
@@ -29,12 +30,18 @@ FORMAT = 1
 _OFFSITE = (sys.executable, "-P", "-m", "offsite")  # -P keeps the project's modules from standing in for offsite's
 
 
+class TaskRecord(TypedDict):
+    """It counts only while the task's words are the same. One that has lost its words still lends its values."""
+
+    words: list[str] | None
+    made: dict[str, str]  # under "" the value of {{STEP}}, and under ".run" that of {{STEP.run}}
+    done: bool
+
+
+_NOT_RUN: TaskRecord = {"words": None, "made": {}, "done": True}
+
+
 class PipelineRun:
-    """A task's record has its `words`, what it `made`, and whether it is `done`.
-
-    A record counts only while the task's words are the same. One that has lost its words still lends its values.
-    """
-
     def __init__(
         self,
         workspace: Workspace,
@@ -55,28 +62,28 @@ class PipelineRun:
         key = hashlib.sha256(os.fsencode(f"{workspace.project.root}\0{name}")).hexdigest()[:24]
         self._file = os.path.join(user_folder("state"), "pipelines", f"{key}.json")
         saved = files.read_cache(self._file) or {}
-        self._records: dict[str, Json] = saved["tasks"] if saved.get("format") == FORMAT else {}
+        self._records: dict[str, TaskRecord] = saved["tasks"] if saved.get("format") == FORMAT else {}
         if fresh:
             _expire(self._records, self._selection.tasks)
 
     def preview(self) -> list[tuple[str, list[str]]]:
         """Each task's command, or no words if it is done. Raises if any task would lack a value."""
         shown = []
-        for task, record, _ in self._work(dict(self._records)):
-            words = record["words"] if task.step.local else ["offsite", *record["words"]]
-            shown.append((task.name, [] if record["done"] else words))
+        for task, record, _ in self._tasks(dict(self._records)):
+            words = record["words"] or []
+            shown.append((task.name, [] if record["done"] else words if task.step.local else ["offsite", *words]))
             if task.step.pull and not record["done"]:
                 record["made"] = {"": f"<what {task.name} fetches>"}
         return shown
 
-    def carry_out(self, reporter: Reporter) -> int:
+    def execute(self, reporter: Reporter) -> int:
         """Returns the exit status of the first task that fails."""
         count = len(self.preview())
-        for number, (task, record, earlier) in enumerate(self._work(self._records), 1):
+        for number, (task, record, earlier) in enumerate(self._tasks(self._records), 1):
             reporter.note(f"[{number}/{count}] {task.name}" + " is done (--fresh repeats it)" * record["done"])
             if record["done"]:
                 continue
-            if status := self._perform(task, record, earlier, reporter):
+            if status := self._run_task(task, record, earlier, reporter):
                 what = "was interrupted" if status == 130 else f"failed with exit status {status}"
                 reporter.note(f"Step {task.name} {what}. The same command continues there.")
                 return status
@@ -86,11 +93,11 @@ class PipelineRun:
         self._save()
         return 0
 
-    def _work(self, records: dict[str, Json]) -> Iterator[tuple[Task, Json, Json]]:
+    def _tasks(self, records: dict[str, TaskRecord]) -> Iterator[tuple[Task, TaskRecord, TaskRecord]]:
         """Yields each task with its record and its earlier one, and keeps `records` current."""
         steps = self._pipeline.steps
         for task in self._selection.tasks:
-            earlier = records.get(task.name, {"words": None, "made": {}, "done": True})
+            earlier = records.get(task.name, _NOT_RUN)
             record = self._record(task, records, earlier["made"].get(".run"))
             if record["words"] != earlier["words"]:
                 record = self._record(task, records, None)
@@ -102,7 +109,7 @@ class PipelineRun:
             records[task.name] = record
             yield task, record, earlier
 
-    def _record(self, task: Task, records: dict[str, Json], run_name: str | None) -> Json:
+    def _record(self, task: Task, records: dict[str, TaskRecord], run_name: str | None) -> TaskRecord:
         step, given = task.step, self._placeholders(task, records)
         made = {}
         if step.job:
@@ -110,27 +117,30 @@ class PipelineRun:
             made_up = re.sub(r"[^A-Za-z0-9_.]+", "-", f"{self._name}-{task.name}").strip(".-")[:56] or "step"
             run_name = fill_text(str(own), given.texts) if own else run_name or f"{made_up}-{names.new_id()[:4]}"
             made = {"": f"{RESULTS}/{run_name}", ".run": names.check_name(run_name)}
-            step, given = with_inputs(self._workspace, self._pipeline.steps, step, given, self._where)
+            step, given = with_inputs(self._workspace, self._before(step), step, given, self._where)
         words = step_words(step, run_name or "", given, str([self._jobs.get(step.job or ""), step.options]))
         self._check_filled(task, words, given)
         return {"words": words, "made": made, "done": False}
 
-    def _placeholders(self, task: Task, records: dict[str, Json]) -> Placeholders:
+    def _before(self, step: Step) -> list[Step]:
+        return self._pipeline.steps[: self._pipeline.steps.index(step)]
+
+    def _placeholders(self, task: Task, records: dict[str, TaskRecord]) -> Placeholders:
         lists = {name: self._selection.items(items) for name, items in self._pipeline.lists.items()}
         values = {**self._pipeline.vars, **task.item, **self._values}
-        for step in self._pipeline.steps[: self._pipeline.steps.index(task.step)]:
+        for step in self._before(task.step):
             items = self._selection.items(step.each)
             items = [task.item["item"]] if task.item.get("item") in items else items
             sources = [f"{step.name}/{item}" for item in items] if step.each else [step.name]
             for part in ("", ".run"):
-                made = [records.get(source, {}).get("made", {}).get(part) for source in sources]
+                made = [records.get(source, _NOT_RUN)["made"].get(part, "") for source in sources]
                 if all(made) and step.name + part not in {*values, *lists}:
                     lists[step.name + part] = made
         return Placeholders(values, {name: words for name, words in lists.items() if name not in values})
 
     def _check_filled(self, task: Task, words: list[str], given: Placeholders) -> None:
         """A job has placeholders of its own, so there only an earlier step's name must have a value."""
-        steps = [step.name for step in self._pipeline.steps[: self._pipeline.steps.index(task.step)]]
+        steps = [step.name for step in self._before(task.step)]
         for name in PLACEHOLDER.findall(" ".join(words)):
             if name.startswith(".") or name in given.texts:  # {{.Name}} is a Go template
                 continue
@@ -140,37 +150,36 @@ class PipelineRun:
             if not task.step.job:
                 raise UsageError(fact, suggestion(name, given.texts), f"Add it to `vars`, or pass --set {name}=VALUE.")
 
-    def _perform(self, task: Task, record: Json, earlier: Spec, reporter: Reporter) -> int:
-        words = record["words"]
+    def _run_task(self, task: Task, record: TaskRecord, earlier: TaskRecord, reporter: Reporter) -> int:
+        words = record["words"] or []
         runs = [] if earlier["done"] else self._runs_of(earlier)
-        is_live = any(not found.status["ended"] for found in runs)
+        is_live = any(not run.status["ended"] for run in runs)
         is_same = earlier["words"] == words
         if is_live and not is_same:
             name = runs[0].name.partition("/")[0]
             fact = f"Step {task.name} would start anew, but its earlier run {name} is still live."
             raise BusyError(fact, hint=f"Wait for it, or `offsite stop {name}`.")
         self._save()
-        if runs and is_same and (is_live or all(found.status["state"] == "succeeded" for found in runs)):
+        if runs and is_same and (is_live or all(run.status["state"] == "succeeded" for run in runs)):
             return _rejoin(runs, reporter)
         if len(runs) > 1 and is_same:
             words = ["resume", "--sync", record["made"][".run"]]
-        status, printed = self._execute(words if task.step.local else [*_OFFSITE, *words], bool(task.step.pull))
+        status, printed = self._call(words if task.step.local else [*_OFFSITE, *words], bool(task.step.pull))
         if printed:
             reporter.output(printed)
             record["made"] = {"": os.fsdecode(printed).splitlines()[-1]}
         return status
 
-    def _runs_of(self, record: Json) -> list[LocatedRun]:
+    def _runs_of(self, record: TaskRecord) -> list[LocatedRun]:
         with contextlib.suppress(UsageError):  # it never started
             if ".run" in record["made"]:
                 return select(self._workspace, record["made"][".run"], exact=True)
         return []
 
-    def _execute(self, words: list[str], capture: bool) -> tuple[int, bytes]:
+    def _call(self, words: list[str], capture: bool) -> tuple[int, bytes]:
         try:
-            child = subprocess.Popen(
-                words, cwd=self._workspace.project.root, stdout=subprocess.PIPE if capture else None
-            )
+            stdout = subprocess.PIPE if capture else None
+            child = subprocess.Popen(words, cwd=self._workspace.project.root, stdout=stdout)
         except OSError as error:
             raise OffsiteError(f"Cannot run {words[0]}.", str(error), "Check the step's `local` command.") from None
         try:
@@ -185,15 +194,12 @@ class PipelineRun:
         files.replace_json(self._file, {"format": FORMAT, "tasks": self._records})
 
 
-def _expire(records: dict[str, Json], tasks: Iterable[Task]) -> None:
+def _expire(records: dict[str, TaskRecord], tasks: Iterable[Task]) -> None:
     for name in (task.name for task in tasks if task.name in records):
         records[name] = {**records[name], "words": None}
 
 
 def _rejoin(runs: list[LocatedRun], reporter: Reporter) -> int:
-    from offsite.operations.launching.follow_launch import bring_home
-    from offsite.operations.runs.follow import Follower, exit_status, wait
-
     reporter.note(f"Rejoining {runs[0].name.partition('/')[0]}.")
     runs = wait(runs, reporter) if len(runs) > 1 else [Follower(runs[0], reporter, runs[0].status["attempt"]).follow()]
     job = runs[0].spec()["job"]

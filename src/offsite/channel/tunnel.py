@@ -1,81 +1,77 @@
-"""The client's end of a visit to a node: a command's streams and forwarded connections, over a channel of its own."""
+"""The client's end of a session on a node: a command's streams and forwarded connections, over a channel of its own."""
 
 import itertools
 import socket
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 
 from offsite.shared.errors import UsageError
-from offsite.shared.relay import FIRST_CONNECTION, Relay, in_background
-from offsite.shared.schema import RunRef
-from offsite.shared.wire import Json
+from offsite.shared.relay import FIRST_CONNECTION, Message, Relay, in_background
+from offsite.shared.wire import Request
 
-from . import requests
 from .connection import Channel
 
 LOOPBACK = "127.0.0.1"
 
 
 class Tunnel:
-    """agent/access/exec_server.py describes the orders and the messages."""
-
-    def __init__(self, channel: Channel, ref: RunRef | None, node: int, orders: Json) -> None:
-        self._channel = channel
-        self.endpoint = channel.endpoint
-        self.tell, self.close = channel.tell, channel.close  # `tell` only once it is ready
+    def __init__(self, channel: Channel, request: Request[int | None, Message]) -> None:
+        self._channel, self._timeout = channel, channel.endpoint.timeout
         self.relay = Relay(self.tell)
         self.ready = threading.Event()
         self._over = threading.Event()
-        orders = {**orders, "patience": 3 * self.endpoint.timeout}
-        self._visit = channel.stream(requests.inside.visit(ref=ref, node=node, orders=orders))
+        self._session = channel.stream(request)
         self._streams = itertools.count(FIRST_CONNECTION)
 
     @property
     def closed(self) -> bool:
         return self._channel.closed
 
+    def tell(self, message: Message, blob: bytes = b"") -> None:
+        """Only once it is ready."""
+        self._channel.tell(message, blob)
+
     def run(self, on_ready: Callable[[], None], on_refusal: Callable[[], None] = lambda: None) -> int | None:
-        """Returns the command's exit status, or None if the visit was ended before the command."""
+        """Returns the command's exit status, or None if the session was ended before the command."""
         try:
-            for message, blob in self._visit:
+            for message, blob in self._session:
                 if "ready" in message and not self.ready.is_set():
                     self.ready.set()
-                    in_background(self._show_life)
+                    in_background(self._send_heartbeats)
                     on_ready()
                 elif "refused" in message:
                     on_refusal()
                 else:
-                    self.relay.hear(message, blob)
-            return self._visit.reply if isinstance(self._visit.reply, int) else None
+                    self.relay.dispatch(message, blob)
+            return self._session.reply
         finally:
             self._over.set()
-            self.close()
+            self._channel.close()
 
     def leave(self) -> None:
         """From another thread. Returns once the node has cleaned up, or has had its time."""
         if self.ready.is_set():
             in_background(lambda: self.tell({"leave": True}))
-            self._over.wait(self.endpoint.timeout)
-        self.close()
+            self._over.wait(self._timeout)
+        self._channel.close()
 
     def forward(self, listener: socket.socket, port: int) -> None:
         """From now on, whoever connects to `listener` reaches that port of the node."""
 
-        def carry(connection: socket.socket, stream: int) -> None:
-            self.relay.carry(stream, connection, lambda: self.tell({"connect": stream, "port": port}))
-
         def accept() -> None:
             while listener.fileno() >= 0:
                 try:
-                    carry(listener.accept()[0], next(self._streams))
+                    connection, stream = listener.accept()[0], next(self._streams)
+                    self.relay.bridge(stream, connection, partial(self.tell, {"connect": (stream, port)}))
                 except OSError:  # given up by its client, or too many are open
                     self._over.wait(0.1)
 
         in_background(accept)
 
-    def _show_life(self) -> None:
-        while not self._over.wait(self.endpoint.timeout / 4):
+    def _send_heartbeats(self) -> None:
+        while not self._over.wait(self._timeout / 4):
             self.tell({"alive": True})
 
 

@@ -1,21 +1,49 @@
-"""Numbered byte streams over one line of frames. Both ends use this module.
-
-{"data": N} with a blob   the next piece of stream N; an empty one ends it
-{"took": N}               a piece has been passed on. Only WINDOW may be under way, so a slow stream holds up no other
-{"drop": N}               nobody takes stream N any more
-"""
+"""Numbered byte streams over one line of frames, between a client's tunnel and a node's exec server."""
 
 import contextlib
 import queue
 import socket
 import threading
-from typing import Callable, Dict, Set
+from typing import IO, Callable, Dict, List, Optional, Set, Tuple, cast
 
-from .wire import Json
+from .compat import TypedDict
+from .wire import read_frame
 
 STDIN, STDOUT, STDERR, FIRST_CONNECTION = range(4)
 PIECE = 2**16
-WINDOW = 32
+WINDOW = 32  # pieces that may be under way, so that a slow stream holds up no other
+
+
+class ExecOptions(TypedDict):
+    words: List[str]  # the command, or none to relay connections only
+    variables: Dict[str, str]  # added to the job's
+    size: Optional[List[int]]  # the columns and rows of a terminal for it, or None for pipes
+    holds: bool  # whether the run exists only for this session
+    timeout: float  # the silence after which the client counts as gone
+
+
+class Message(TypedDict, total=False):
+    # Either way, with a stream's number.
+    data: int  # the blob is its next piece, and an empty one ends it
+    took: int  # a piece has been passed on
+    drop: int  # nobody takes it any more
+    # To the exec server, beginning with `start`.
+    start: ExecOptions
+    job: Optional[Tuple[str, int, int]]  # with `start`: the run's folder, the attempt and the node
+    connect: Tuple[int, int]  # a stream and a port
+    size: List[int]
+    interrupt: bool
+    leave: bool
+    alive: bool
+    # From it, ending with `exit` or `error`.
+    ready: bool
+    refused: int  # a port
+    exit: Optional[int]
+    error: Dict[str, str]
+
+
+def read_message(source: IO[bytes]) -> Tuple[Message, bytes]:
+    return cast("Tuple[Message, bytes]", read_frame(source))
 
 
 def in_background(task: Callable[[], object]) -> threading.Thread:
@@ -27,13 +55,13 @@ def in_background(task: Callable[[], object]) -> threading.Thread:
 class Relay:
     """`tell` sends one frame, from any thread, and is silent once the line has gone."""
 
-    def __init__(self, tell: Callable[[Json, bytes], None]) -> None:
+    def __init__(self, tell: Callable[[Message, bytes], None]) -> None:
         self._tell = tell
         self._room: Dict[int, threading.Semaphore] = {}
         self._arrived: Dict[int, "queue.Queue[bytes]"] = {}
         self._dropped: Set[int] = set()
 
-    def hear(self, message: Json, blob: bytes) -> None:
+    def dispatch(self, message: Message, blob: bytes) -> None:
         """Never waits."""
         arrived = self._arrived.get(message.get("data", -1))
         if arrived:
@@ -77,7 +105,7 @@ class Relay:
 
         return in_background(pump)
 
-    def carry(self, stream: int, connection: socket.socket, announce: Callable[[], None] = lambda: None) -> None:
+    def bridge(self, stream: int, connection: socket.socket, announce: Callable[[], None] = lambda: None) -> None:
         """Both ways, and then closes it. `announce` is called once replies can be taken, and before any data goes."""
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         incoming = self.receive(stream, connection.sendall, lambda: connection.shutdown(socket.SHUT_WR))

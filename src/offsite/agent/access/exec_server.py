@@ -1,14 +1,6 @@
-"""A visit: the process on a run's node that runs a command and opens connections for a client, and ends with it.
+"""The process on a run's node that runs a command and opens connections for a client, and ends with it.
 
-Its stdin and stdout carry frames. The first holds the orders:
-  job         the attempt's `path`, `number` and `node`, or None for the bare machine
-  words       the command, or none to relay connections only; `variables` are added to the job's
-  size        [columns, rows] of a terminal for it, or None for pipes
-  holds       whether the run exists only for this visit
-  patience    seconds of silence after which the client counts as gone
-Then, besides those of relay.py:
-  from the client   {"connect": STREAM, "port": N}, {"size": ...}, {"interrupt": true}, {"leave": true}, {"alive": true}
-  to the client     {"ready": true}, {"refused": PORT}, and last {"exit": STATUS or None} or {"error": ...}
+Its stdin and stdout carry the messages of shared/relay.py.
 """
 
 import contextlib
@@ -23,18 +15,18 @@ import subprocess
 import termios
 import threading
 import time
-from typing import Callable, List, Optional
+from typing import IO, List, Optional
 
 from offsite.agent.environments import Command
 from offsite.shared import files, host, processes
 from offsite.shared.errors import OffsiteError, as_error, encode_error
-from offsite.shared.relay import PIECE, STDERR, STDIN, STDOUT, Relay, in_background
-from offsite.shared.wire import Frame, FrameWriter, Json, read_frame
+from offsite.shared.relay import PIECE, STDERR, STDIN, STDOUT, Message, Relay, in_background, read_message
+from offsite.shared.wire import FrameWriter
 
 from .live_job import LiveJob, has_ended, is_ending
 
-GREETING = b"offsite-visit-begins\n"
-LOOK_SECONDS = 0.5
+GREETING = b"offsite-exec-begins\n"
+POLL_SECONDS = 0.5
 LEAVE_SECONDS = 3.0
 
 
@@ -42,18 +34,19 @@ def main(arguments: List[str]) -> int:
     source, sink = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     sink.write(b"\n" + GREETING)
-    visit = _Visit(lambda: read_frame(source), FrameWriter(sink))
+    server = _ExecServer(source, FrameWriter(sink))
     try:
-        visit.tell({"exit": visit.run()})
+        server.tell({"exit": server.run()})
     except Exception as error:
-        visit.tell({"error": encode_error(as_error(error))})
+        server.tell({"error": encode_error(as_error(error))})
     os._exit(0)  # a thread is still reading
 
 
-class _Visit:
-    def __init__(self, read: Callable[[], Frame], writer: FrameWriter) -> None:
-        self._read, self._writer = read, writer
-        self._orders = read()[0]
+class _ExecServer:
+    def __init__(self, source: IO[bytes], writer: FrameWriter) -> None:
+        self._source, self._writer = source, writer
+        first = read_message(source)[0]
+        self._options, self._job_address = first["start"], first["job"]
         self._relay = Relay(self.tell)
         self._marker = {"OFFSITE_VISIT": files.unique_word()}
         self._job: Optional[LiveJob] = None
@@ -63,39 +56,34 @@ class _Visit:
         self._finished = threading.Event()  # the command has ended, and all its output has been sent
         self._left = False
 
-    def tell(self, message: Json, blob: bytes = b"") -> None:
+    def tell(self, message: Message, blob: bytes = b"") -> None:
         with contextlib.suppress(OSError):
             self._writer.write(message, blob)
 
     def run(self) -> Optional[int]:
-        orders = self._orders
-        job = self._job = LiveJob(**orders["job"]) if orders["job"] else None
+        job = self._job = LiveJob(*self._job_address) if self._job_address else None
+        held = job if self._options["holds"] else None
         try:
-            if job and orders["holds"]:
-                in_background(lambda: self._keep_holding(job))
+            if held:
+                in_background(held.keep_holding)
             for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
                 signal.signal(number, lambda *_: setattr(self, "_left", True))
             processes.adopt_orphans()
-            if orders["words"]:
-                self._start(orders["words"])
+            if self._options["words"]:
+                self._start(self._options["words"])
             else:
                 self.tell({"ready": True})
             self._heard_at = time.monotonic()
             in_background(self._listen)
             return self._await_end()
         finally:
-            if job and orders["holds"]:
-                job.release()
-
-    def _keep_holding(self, job: LiveJob) -> None:
-        while True:
-            job.renew()
-            time.sleep(LOOK_SECONDS)
+            if held:
+                held.release()
 
     def _await_end(self) -> Optional[int]:
         job, process = self._job, self._process
-        while not self._finished.wait(LOOK_SECONDS):
-            is_silent = time.monotonic() - self._heard_at > self._orders["patience"]
+        while not self._finished.wait(POLL_SECONDS):
+            is_silent = time.monotonic() - self._heard_at > self._options["timeout"]
             if self._left or is_silent or (job and (not process or process.returncode is None) and job.is_over()):
                 self._hang_up()
                 break
@@ -106,11 +94,11 @@ class _Visit:
         return status
 
     def _start(self, words: List[str]) -> None:
-        size, variables = self._orders["size"], dict(self._orders["variables"], **self._marker)
+        size, variables = self._options["size"], {**self._options["variables"], **self._marker}
         if self._job:
             command = self._job.command(words, variables, bool(size))
         else:
-            command = Command(words, dict(os.environ, **variables))
+            command = Command(words, {**os.environ, **variables})
         if size:
             self._terminal, device = os.openpty()
             self._resize(size)
@@ -159,13 +147,13 @@ class _Visit:
     def _listen(self) -> None:
         try:
             while True:
-                message, blob = self._read()
+                message, blob = read_message(self._source)
                 self._heard_at = time.monotonic()
-                self._relay.hear(message, blob)
+                self._relay.dispatch(message, blob)
                 if "leave" in message:
                     return
                 if "connect" in message:
-                    self._connect(message["connect"], message["port"])
+                    self._connect(*message["connect"])
                 elif "size" in message:
                     self._resize(message["size"])
                 elif "interrupt" in message:
@@ -180,10 +168,11 @@ class _Visit:
             with contextlib.suppress(OSError):
                 connection = socket.create_connection((address, port), timeout=2)
                 connection.settimeout(None)
-                self._relay.carry(stream, connection)
+                self._relay.bridge(stream, connection)
                 return
-        for message in ({"refused": port}, {"drop": stream}, {"data": stream}):
-            self.tell(message)
+        self.tell({"refused": port})
+        self.tell({"drop": stream})
+        self.tell({"data": stream})
 
     def _resize(self, size: List[int]) -> None:
         fcntl.ioctl(self._terminal, termios.TIOCSWINSZ, struct.pack("HHHH", size[1], size[0], 0, 0))

@@ -1,4 +1,4 @@
-"""What a visitor needs of a live attempt, on its node: its variables, its folder, its end and its lease."""
+"""What the exec server needs of a live attempt, on its node: its variables, its folder, its end and its lease."""
 
 import os
 import signal
@@ -34,9 +34,8 @@ class LiveJob:
         if node and not borrows:
             attempt = Attempt(RunFolder(attempt.file(os.path.join("ranks", str(node)))), number)
         self.attempt = attempt
-        self._keeper = attempt.started().get("keeper") or {}
+        self._keeper = attempt.started().get("keeper")
         self._given = files.read_cache(attempt.file("given.json")) or {}
-        self._renew_at = time.monotonic() + 1
         if self.is_over():
             raise has_ended(attempt)
         if not self._given:
@@ -50,32 +49,34 @@ class LiveJob:
         os.chdir(attempt.spec["cwd"])
         os.environ["PWD"] = attempt.spec["cwd"]
         command.rescale(attempt, int(values["gpus"]))
-        variables = dict(command.variables_for(attempt, values, self._given["meeting"]), **more)
+        variables = {**command.variables_for(attempt, values, self._given["meeting"]), **more}
         image = (attempt.progress().get("environment") or {}).get("image")
         if image:
             variables["OFFSITE_IMAGE"] = image
         return environments.enter(attempt, words, variables, terminal)
 
     def is_over(self) -> bool:
-        return bool(self.attempt.end()) or processes.is_alive(self._keeper) is False
+        return bool(self.attempt.end() or (self._keeper and processes.is_alive(self._keeper) is False))
 
-    def renew(self) -> None:
+    def keep_holding(self) -> None:
         """For a run that only holds an allocation. The supervisor passes the signal on, also into a container."""
-        if time.monotonic() >= self._renew_at:
-            self._renew_at = time.monotonic() + float(self.attempt.spec["job"]["env"][HOLD_VARIABLE]) / 10
+        time.sleep(1)
+        while True:
             processes.signal_if_alive(self.attempt.progress()["supervisor"], signal.SIGUSR1)
+            time.sleep(max(0.5, float(self.attempt.spec["job"]["env"][HOLD_VARIABLE]) / 10))
 
     def release(self) -> None:
         self.attempt.request_stop(make_end("released", "The session was closed."))
-        processes.signal_if_alive(self._keeper, signal.SIGUSR2)
+        if self._keeper:
+            processes.signal_if_alive(self._keeper, signal.SIGUSR2)
 
     def _inherit(self) -> None:
         """The job got its variables from the keeper, which may have had a login shell and a scheduler behind it."""
-        if not processes.is_alive(self._keeper):
-            fact = "The run is on {}, and not on this host.".format(self._keeper.get("machine", "?").split()[0])
+        if not self._keeper or not processes.is_alive(self._keeper):
+            fact = f"The run is on {self._keeper['machine'].split()[0] if self._keeper else '?'}, and not on this host."
             raise OffsiteError(fact, "", "Try again when that host answers.", "unreachable")
         try:
-            with open("/proc/{}/environ".format(self._keeper["pid"]), "rb") as file:
+            with open(f"/proc/{self._keeper['pid']}/environ", "rb") as file:
                 pairs = [entry.partition(b"=") for entry in file.read().split(b"\0")]
         except OSError:
             pass  # without /proc, the host's own will do

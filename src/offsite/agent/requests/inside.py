@@ -6,28 +6,29 @@ import os
 import re
 import stat
 import subprocess
-from typing import Any, Deque, Dict, Optional
+from typing import Deque, Dict, Optional, Tuple
 
 from offsite.agent.access.exec_server import GREETING, LEAVE_SECONDS
 from offsite.agent.access.live_job import has_ended, is_ending
+from offsite.agent.results.listing import results_or_archive
 from offsite.agent.schedulers import scheduler_of
 from offsite.shared import host
 from offsite.shared.errors import OffsiteError, decode_error
 from offsite.shared.records import run_folder
-from offsite.shared.relay import in_background
+from offsite.shared.relay import ExecOptions, Message, in_background, read_message
 from offsite.shared.schema import RunRef
-from offsite.shared.wire import FrameWriter, Json, read_frame
+from offsite.shared.wire import FrameWriter
 
 from .server import ClientGone, Session, request
 
 CHUNK = 2**20
 # srun would take these for its options, or for facts about the job that it joins.
-_STEERS_SRUN = re.compile(r"SRUN_|SLURM_(?!CONF|CLUSTERS$|JWT$)")
+_SRUN_VARIABLE = re.compile(r"SRUN_|SLURM_(?!CONF|CLUSTERS$|JWT$)")
 
 
 @request
-def visit(session: Session[Any], *, ref: Optional[RunRef], node: int, orders: Json) -> Optional[int]:
-    """Starts a visit (see agent/inside.py) on the run's node, and passes frames both ways. Takes the whole channel."""
+def execute(session: Session[Message], *, ref: Optional[RunRef], node: int, options: ExecOptions) -> Optional[int]:
+    """Starts an exec server on the run's node, and passes frames both ways. Takes the whole channel."""
     session.require_installed()
     words, job = host.agent_command("offsite.agent.access.exec_server"), None
     attempt = run_folder.locate(session.root, ref).latest() if ref else None
@@ -35,48 +36,48 @@ def visit(session: Session[Any], *, ref: Optional[RunRef], node: int, orders: Js
         if attempt.end():
             raise has_ended(attempt)
         words = scheduler_of(attempt.spec).join_command(attempt, node, words, terminal=False)
-        job = {"path": attempt.run.path, "number": attempt.number, "node": node}
-    env = {name: value for name, value in os.environ.items() if not _STEERS_SRUN.match(name)}
+        job = (attempt.run.path, attempt.number, node)
+    env = {name: value for name, value in os.environ.items() if not _SRUN_VARIABLE.match(name)}
     pipe = subprocess.PIPE
     process = subprocess.Popen(words, env=env, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True)
     assert process.stdout and process.stderr
-    complaints: Deque[bytes] = collections.deque(maxlen=6)
-    listener = in_background(lambda: complaints.extend(process.stderr or ()))
-    in_background(lambda: _pass_on(session, process, dict(orders, job=job)))
+    stderr_tail: Deque[bytes] = collections.deque(maxlen=6)
+    listener = in_background(lambda: stderr_tail.extend(process.stderr or ()))
+    in_background(lambda: _pass_on(session, process, {"start": options, "job": job}))
     try:
         # A profile or a site's prolog may print first.
         while process.stdout.readline(4096) not in (GREETING, b""):
             pass
         while True:
-            message, blob = read_frame(process.stdout)
+            message, blob = read_message(process.stdout)
             if "error" in message:
                 raise decode_error(message["error"])
             if "exit" in message:
-                return None if message["exit"] is None else int(message["exit"])
+                return message["exit"]
             session.send(message, blob)
     except EOFError:
         listener.join(1)
         if attempt and is_ending(attempt):
             raise has_ended(attempt) from None
-        evidence = b"".join(complaints).decode("utf-8", "replace")
+        evidence = b"".join(stderr_tail).decode("utf-8", "replace")
         hint = "Check that the run is still live, and that the site lets you join a job with srun or ssh."
         raise OffsiteError("There is no way to the run's node.", evidence, hint, "no_way_in") from None
     finally:
         process.stdout.close()
-        _dismiss(process)
+        _wait_or_terminate(process)
 
 
-def _pass_on(session: Session[Any], process: "subprocess.Popen[bytes]", orders: Json) -> None:
+def _pass_on(session: Session[Message], process: "subprocess.Popen[bytes]", first: Message) -> None:
     assert process.stdin
     writer = FrameWriter(process.stdin)
     with contextlib.suppress(ClientGone, OSError), process.stdin:
-        writer.write(orders)
+        writer.write(first)
         for item, blob in session.items():
             writer.write(item, blob)
-    _dismiss(process)
+    _wait_or_terminate(process)
 
 
-def _dismiss(process: "subprocess.Popen[bytes]") -> None:
+def _wait_or_terminate(process: "subprocess.Popen[bytes]") -> None:
     """It ends by itself, unless srun or ssh is still waiting to reach the node."""
     try:
         process.wait(3 * LEAVE_SECONDS)
@@ -85,10 +86,8 @@ def _dismiss(process: "subprocess.Popen[bytes]") -> None:
 
 
 @request
-def events(session: Session[Any], *, ref: RunRef, have: Dict[str, int]) -> None:
-    """Streams what the run's TensorBoard files hold beyond the sizes in `have`: [path, offset] and the bytes."""
-    from offsite.agent.results.listing import results_or_archive
-
+def events(session: Session[Tuple[str, int]], *, ref: RunRef, have: Dict[str, int]) -> None:
+    """Streams what the run's TensorBoard files hold beyond the sizes in `have`, by path and offset."""
     folder = run_folder.locate(session.root, ref)
     if folder.top().moved():
         raise OffsiteError("It has moved to another host.", code="moved")
@@ -102,5 +101,5 @@ def events(session: Session[Any], *, ref: RunRef, have: Dict[str, int]) -> None:
             with open(source.locate(path), "rb", buffering=0) as file:
                 file.seek(offset)
                 for data in iter(lambda: file.read(CHUNK), b""):
-                    session.send([path, offset], data)
+                    session.send((path, offset), data)
                     offset += len(data)

@@ -2,81 +2,71 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from offsite.cli.common import Function, command, completer, on_option, run_argument, workspace
 from offsite.cli.console import Console
 from offsite.cli.options import flags_from, job_options
+from offsite.cli.summary import print_launched
+from offsite.operations.access import commands, terminal
+from offsite.operations.access.allocation import allocation
+from offsite.operations.access.commands import WorkerHandle
+from offsite.operations.runs.find import last_seen_at, runs_named, select_one
 from offsite.shared.errors import UsageError
-
-if TYPE_CHECKING:
-    from offsite.operations.access.commands import Door
 
 worker_option = click.option("--worker", metavar="N", help="Which node, from 0. Default: 0.")
 vm_option = click.option("--vm", metavar="NAME", help="A kept cloud machine, in place of a run.")
 
 
 def run_or_allocation(function: Function) -> Function:
-    """The argument and the options that `entered` takes."""
+    """The argument and the options that `open_worker` takes."""
     no_queue = click.option("--no-queue", is_flag=True, help="Fail if a new allocation cannot start now.")
     name = click.option("--name", "own_name", metavar="NAME", help="A name for the new allocation.")
     subject = click.argument("name", required=False, metavar="[RUN | JOB]", shell_complete=completer("runs"))
     return subject(worker_option(name(job_options(new_run=False)(no_queue(function)))))
 
 
-def doors_of(name: str | None, vm: str | None, on: str | None) -> "list[Door]":
-    from offsite.operations.access import commands
-    from offsite.operations.runs.find import select_one
-
+def find_workers(
+    name: str | None, vm: str | None, on: str | None, worker: str | None, several: bool = False
+) -> list[WorkerHandle]:
     if vm and name:
         raise UsageError(f"Both the run {name} and --vm {vm} are given.", "", "Leave out one of the two.")
     if vm:
-        return commands.doors_of_machine(workspace(), vm, on)
-    return commands.doors_of_run(select_one(workspace(), name, on, exact=True))
+        return commands.choose(commands.workers_of_machine(workspace(), vm, on), worker, several)
+    return commands.choose(commands.workers_of_run(select_one(workspace(), name, on, exact=True)), worker, several)
 
 
 def enter(name: str | None, vm: str | None, on: str | None, worker: str | None, words: Sequence[str]) -> int:
     """Runs `words` in a run or on a machine, or without any a shell."""
-    from offsite.operations.access import commands
-
-    doors = commands.choose(doors_of(name, vm, on), worker, several=bool(words))
-    return commands.execute(doors, words or commands.shell_words(doors[0]), Console())
+    return commands.execute(find_workers(name, vm, on, worker, several=bool(words)), words, Console())
 
 
 @contextlib.contextmanager
-def entered(purpose: str, name: str | None, worker: str | None, options: dict[str, Any]) -> "Iterator[Door]":
-    """A live run, or else a new allocation for the named job or for none."""
-    from offsite.operations.access.commands import choose
-
-    may_queue = not options.pop("no_queue")
-    flags = flags_from({**{k: v for k, v in options.items() if k != "own_name"}, "name": options["own_name"]})
+def open_worker(purpose: str, name: str | None, worker: str | None, options: dict[str, Any]) -> Iterator[WorkerHandle]:
+    """Of a live run, or else of a new allocation for the named job or for none."""
+    may_queue, own_name = not options.pop("no_queue"), options.pop("own_name")
+    flags = flags_from({**options, "name": own_name})
     resources = sorted(set(flags) - {"on", "vm"})
     is_job = name in workspace().config.job_names and (bool(flags) or not _is_live(name))
-    if name and not is_job:
-        if resources:
-            fact = f"{name} is not a job, and `{resources[0]}` is for a new allocation."
-            raise UsageError(fact, "", f"Name a job of offsite.toml, or enter a run with `offsite {purpose} {name}`.")
-        yield choose(doors_of(name, flags.get("vm"), flags.get("on")), worker)[0]
-    elif not name and not resources and "vm" in flags and purpose == "shell":
-        yield choose(doors_of(None, flags["vm"], flags.get("on")), worker)[0]
+    if name and not is_job and resources:
+        fact = f"{name} is not a job, and `{resources[0]}` is for a new allocation."
+        raise UsageError(fact, "", f"Name a job of offsite.toml, or enter a run with `offsite {purpose} {name}`.")
+    is_machine = not name and not resources and "vm" in flags and purpose == "shell"
+    if is_machine or (name and not is_job):
+        yield find_workers(name, flags.get("vm"), flags.get("on"), worker)[0]
+    elif worker not in (None, "0"):
+        hint = "From another terminal, `offsite shell RUN --worker N` enters its other nodes."
+        raise UsageError("A new allocation opens on its first node.", "", hint, "no_worker")
     else:
-        from offsite.cli.summary import print_launched
-        from offsite.operations.access.allocation import allocation
-
-        if worker not in (None, "0"):
-            hint = "From another terminal, `offsite shell RUN --worker N` enters its other nodes."
-            raise UsageError("A new allocation opens on its first node.", "", hint, "no_worker")
-        with allocation(workspace(), name, flags, purpose, may_queue, Console(True), print_launched) as door:
-            yield door
+        with allocation(workspace(), name, flags, purpose, may_queue, Console(True), print_launched) as handle:
+            yield handle
 
 
 def _is_live(name: str) -> bool:
-    from offsite.operations.runs.find import last_seen_at, runs_named
-
     runs = runs_named(workspace(), name, last_seen_at(workspace(), name)).runs
-    return any(found.status["ended"] is False for found in runs)
+    return any(run.status["ended"] is False for run in runs)
 
 
 class RunThenCommand(click.Command):
@@ -122,10 +112,8 @@ def shell(name: str | None, worker: str | None, **options: Any) -> int:
 
     A new allocation is released when you leave, and also when the connection is lost.
     """
-    from offsite.operations.access import commands
-
-    with entered("shell", name, worker, options) as door:
-        return commands.execute([door], commands.shell_words(door), Console())
+    with open_worker("shell", name, worker, options) as handle:
+        return commands.execute([handle], [], Console())
 
 
 @command("attach")
@@ -133,7 +121,4 @@ def shell(name: str | None, worker: str | None, **options: Any) -> int:
 @on_option
 def attach(name: str | None, on: str | None) -> int:
     """Attach to the terminal of a run started with --tmux. Ctrl-B then D detaches; Ctrl-C reaches the job."""
-    from offsite.operations.access import terminal
-    from offsite.operations.runs.find import select_one
-
     return terminal.attach(select_one(workspace(), name, on))

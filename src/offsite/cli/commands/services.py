@@ -4,11 +4,15 @@ from typing import Any
 
 import click
 
+from offsite.channel.tunnel import listen
 from offsite.cli.common import command, completer, on_option, workspace
 from offsite.cli.console import Console, say
+from offsite.operations.access import services
+from offsite.operations.access.tensorboard import serve
+from offsite.operations.runs.find import distinct, select
 from offsite.shared.errors import UsageError
 
-from .inside import doors_of, entered, run_or_allocation, vm_option, worker_option
+from .inside import find_workers, open_worker, run_or_allocation, vm_option, worker_option
 
 PORT = click.IntRange(1, 65535)
 port_option = click.option("--port", "local_port", type=PORT, metavar="N", help="The port here. Default: a free one.")
@@ -30,14 +34,11 @@ def forward(
     names: tuple[str, ...], port: int, local_port: int | None, worker: str | None, vm: str | None, on: str | None
 ) -> None:
     """Make a port of a live run's node reachable from this machine, and from nowhere else."""
-    from offsite.channel.tunnel import listen
-    from offsite.operations.access import commands, services
-
     if len(names) > 1 or not (names or vm):
         raise UsageError("`forward` needs one run and one port.", "", "For example: offsite forward RUN 8000")
-    (door,) = commands.choose(doors_of(names[0] if names else None, vm, on), worker)
+    (handle,) = find_workers(names[0] if names else None, vm, on, worker)
     with listen(local_port, port) as listener:
-        services.forward(door, port, listener, Console(), _show)
+        services.forward(handle, port, listener, Console(), _show)
 
 
 @command("tensorboard")
@@ -49,10 +50,7 @@ def tensorboard(names: tuple[str, ...], local_port: int | None, on: str | None) 
 
     It runs on this machine, on copies of the event files that are kept up to date.
     """
-    from offsite.operations.access.tensorboard import serve
-    from offsite.operations.runs.find import distinct, select
-
-    runs = distinct([found.require_readable() for name in names or [None] for found in select(workspace(), name, on)])
+    runs = distinct([run.require_readable() for name in names or [None] for run in select(workspace(), name, on)])
     serve(runs, local_port, Console(), _show)
 
 
@@ -67,12 +65,9 @@ def jupyter(name: str | None, worker: str | None, local_port: int | None, instal
       offsite jupyter RUN
       offsite jupyter --on hpc [JOB] --gpus 1 --time 4h
     """
-    from offsite.channel.tunnel import listen
-    from offsite.operations.access import services
-
     if install_kernel:
-        with entered("jupyter", name, worker, options) as door:
-            return services.install_kernel(door, Console())
-    with listen(local_port, services.JUPYTER_PORT) as listener, entered("jupyter", name, worker, options) as door:
-        services.jupyter(door, listener, Console(), _show)
+        with open_worker("jupyter", name, worker, options) as handle:
+            return services.install_kernel(handle, Console())
+    with listen(local_port, services.JUPYTER_PORT) as listener, open_worker("jupyter", name, worker, options) as handle:
+        services.jupyter(handle, listener, Console(), _show)
     return 0

@@ -14,14 +14,13 @@ from offsite.operations.runs.find import LocatedRun, runs_named
 from offsite.operations.runs.follow import Follower
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import OffsiteError, UsageError
-from offsite.shared.schema import HOLD_VARIABLE
-from offsite.shared.wire import Json
+from offsite.shared.schema import HOLD_VARIABLE, Table
 
-from .commands import Door, doors_of_run
+from .commands import WorkerHandle, workers_of_run
 
 # A shared disk may hide the start from the login node for a minute.
 HOLD_SECONDS = 90
-# The visit sends USR1 now and then. Only a failure of rank 0 ends the other ranks.
+# The exec server sends USR1 now and then. Only a failure of rank 0 ends the other ranks.
 _HOLD = f"""
 trap : USR1
 while :; do
@@ -42,37 +41,38 @@ _FIXED = {"command": ["sh", "-c", _HOLD], "attempts": 1, "tmux": False}
 def allocation(
     workspace: Workspace,
     job_name: str | None,
-    flags: Json,
+    flags: Table,
     purpose: str,
     may_queue: bool,
     reporter: Reporter,
     on_launch: Callable[[Launch], None],
-) -> Iterator[Door]:
+) -> Iterator[WorkerHandle]:
     """Afterwards it is released, and what was made in it is brought home like any run's results."""
-    launch = Launch(
-        workspace, _request(workspace, job_name, flags, purpose), LaunchOptions(queue=may_queue), reporter
-    ).plan()
-    _check_hold_time(launch.resolved.job.env[HOLD_VARIABLE])
+    request = _request(workspace, job_name, flags, purpose)
+    launch = Launch(workspace, request, LaunchOptions(queue=may_queue), reporter).plan()
+    seconds = launch.resolved.job.env[HOLD_VARIABLE]
+    if not (seconds.isascii() and seconds.isdigit() and len(seconds) < 9 and int(seconds) >= 2):
+        raise UsageError(f"{HOLD_VARIABLE} is {seconds[:40]!r}.", "", "Give a whole number of seconds, from 2.")
     try:
-        (found,) = launch.start()
+        (run,) = launch.start()
         on_launch(launch)
-        found = Follower(found, reporter).follow(until=lambda now: now.status["state"] == "running")
-        if found.status["ended"]:
-            fact, hint = f"{found.name} ended before it was ready.", f"See `offsite show {found.name}`."
-            raise OffsiteError(fact, found.status["message"] or "", hint, found.status["reason"])
+        run = Follower(run, reporter).follow(until=lambda now: now.status["state"] == "running")
+        if run.status["ended"]:
+            fact, hint = f"{run.name} ended before it was ready.", f"See `offsite show {run.name}`."
+            raise OffsiteError(fact, run.status["message"] or "", hint, run.status["reason"] or "")
         # Following has closed the channel. A machine waits for the pull only if it has been asked over an open one.
         launch.resolved.provider.endpoints()
-        yield doors_of_run(found)[0]._replace(holds=True)
+        yield workers_of_run(run)[0]._replace(holds=True)
     finally:
         _release(launch, reporter)
 
 
-def _request(workspace: Workspace, job_name: str | None, flags: Json, purpose: str) -> Request:
+def _request(workspace: Workspace, job_name: str | None, flags: Table, purpose: str) -> Request:
     for key in ("command", "sweep", "grid", "tmux", "attempts", "checkpoint", "resume_args", "parallel"):
         if key in flags:
             raise UsageError(f"`{purpose}` has no use for {key}.", "", "Leave it out, or use `offsite run`.")
 
-    def inherited(table: Json) -> Json:
+    def inherited(table: Table) -> Table:
         return {key: value for key, value in table.items() if key not in _NOT_INHERITED}
 
     job = new_request(workspace, job_name, flags, [])
@@ -81,11 +81,6 @@ def _request(workspace: Workspace, job_name: str | None, flags: Json, purpose: s
         table["per_target"] = {target: inherited(keys) for target, keys in table["per_target"].items()}
     table = merge({"env": {HOLD_VARIABLE: str(HOLD_SECONDS)}}, table)
     return Request(job_name, table, merge({"name": f"{purpose}-{names.new_name()}", **flags}, _FIXED), [])
-
-
-def _check_hold_time(text: str) -> None:
-    if not (text.isascii() and text.isdigit() and len(text) < 9 and int(text) >= 2):
-        raise UsageError(f"{HOLD_VARIABLE} is {text[:40]!r}.", "", "Give a whole number of seconds, from 2.")
 
 
 def _release(launch: Launch, reporter: Reporter) -> None:
@@ -102,7 +97,6 @@ def _release(launch: Launch, reporter: Reporter) -> None:
 
 def _started_unseen(launch: Launch) -> list[LocatedRun]:
     """A launch that was interrupted may have got through."""
-    listing = runs_named(
-        launch.workspace, launch.name, [endpoint for pool in launch.pools for endpoint in pool.endpoints]
-    )
-    return [found for found in listing.runs if found.status.get("_launch") == launch.submission.launch]
+    endpoints = [endpoint for pool in launch.pools for endpoint in pool.endpoints]
+    listing = runs_named(launch.workspace, launch.name, endpoints)
+    return [run for run in listing.runs if run.status.get("_launch") == launch.submission.launch]

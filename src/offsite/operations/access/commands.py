@@ -6,8 +6,10 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
+from offsite.channel import requests
 from offsite.channel.client import Client
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.reporter import Reporter
@@ -15,7 +17,7 @@ from offsite.channel.tunnel import Tunnel
 from offsite.operations.runs.find import LocatedRun
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import BusyError, OffsiteError, UnreachableError, UsageError
-from offsite.shared.relay import PIECE, STDERR, STDIN, STDOUT, in_background
+from offsite.shared.relay import PIECE, STDERR, STDIN, STDOUT, ExecOptions, in_background
 from offsite.shared.schema import RunRef
 
 from .terminal import raw_keys, terminal_size
@@ -34,8 +36,11 @@ exec bash -c 'exec bash --rcfile <(eval "$1") -i' "$0" "$1"
 """
 _STATUS_OF = {"command_not_found": 127, "not_executable": 126}
 
+Outcome = int | Exception | None  # as `Tunnel.run` returns or raises it
+Ends = queue.SimpleQueue[tuple[Tunnel, Outcome]]
 
-class Door(NamedTuple):
+
+class WorkerHandle(NamedTuple):
     """One worker of a run, or of a bare machine, which has no `ref`."""
 
     client: Client
@@ -43,86 +48,86 @@ class Door(NamedTuple):
     endpoint: Endpoint
     ref: RunRef | None = None
     node: int = 0  # in a scheduler's allocation
-    holds: bool = False  # whether the run ends with the visit
+    holds: bool = False  # whether the run ends with the session
 
     def open(self, words: Sequence[str], variables: dict[str, str], size: list[int] | None = None) -> Tunnel:
-        orders = {"words": list(words), "variables": variables, "size": size, "holds": self.holds}
-        return Tunnel(self.client.connect(self.endpoint), self.ref, self.node, orders)
+        timeout = 3 * self.endpoint.timeout
+        options = ExecOptions(words=list(words), variables=variables, size=size, holds=self.holds, timeout=timeout)
+        request = requests.inside.execute(ref=self.ref, node=self.node, options=options)
+        return Tunnel(self.client.connect(self.endpoint), request)
 
 
-def doors_of_run(found: LocatedRun) -> list[Door]:
-    name, status = found.name, found.status
+def workers_of_run(run: LocatedRun) -> list[WorkerHandle]:
+    name, status, client = run.name, run.status, run.workspace.client
     if status["ended"]:
         hint = f"`offsite pull {name}` fetches its files, and `offsite shell --on TARGET JOB` opens a new allocation."
         raise UsageError(f"{name} has ended ({status['state']}).", "", hint, "not_running")
     if status["state"] != "running" and status["reachable"]:
         hint = f"Try again once it runs; `offsite logs -f {name}` follows it."
         raise BusyError(f"{name} is still {status['state']}.", status["message"] or "", hint, "not_ready")
-    if ranks := found.ranks():
-        return [
-            Door(found.workspace.client, name, endpoint, ref) for endpoint, ref in [(found.endpoint, found.ref), *ranks]
-        ]
-    return [Door(found.workspace.client, name, found.endpoint, found.ref, node) for node in range(len(status["hosts"]))]
+    if ranks := run.ranks():
+        return [WorkerHandle(client, name, endpoint, ref) for endpoint, ref in [(run.endpoint, run.ref), *ranks]]
+    return [WorkerHandle(client, name, run.endpoint, run.ref, node) for node in range(len(status["hosts"]))]
 
 
-def doors_of_machine(workspace: Workspace, name: str, on: str | None) -> list[Door]:
+def workers_of_machine(workspace: Workspace, name: str, on: str | None) -> list[WorkerHandle]:
     from offsite.backends.google.kept_machines import find_named
 
     provider, machine = find_named(workspace, name, on)
     if endpoints := provider.machines.checked_endpoints(machine):
-        return [Door(workspace.client, name, endpoint) for endpoint in endpoints]
+        return [WorkerHandle(workspace.client, name, endpoint) for endpoint in endpoints]
     raise UsageError(f"{name} is {machine.state}.", "", f"Try `offsite vm start {name}`.", "not_running")
 
 
-def choose(doors: list[Door], worker: str | None, several: bool = False) -> list[Door]:
-    """`worker` is a number from 0, or "all" where `several` will do."""
-    if worker == "all" and several:
-        return doors
-    numbers = [str(number) for number in range(len(doors))]
-    if (worker or "0") not in numbers:
-        hint = "Choose " + (f"0 to {numbers[-1]}" if len(doors) > 1 else "0") + (", or all." if several else ".")
-        raise UsageError(f"--worker {worker} is not one worker of {doors[0].name}.", "", hint, "no_worker")
-    return [doors[int(worker or 0)]]
+def choose(workers: list[WorkerHandle], wanted: str | None, several: bool) -> list[WorkerHandle]:
+    """`wanted` is a number from 0, or "all" where `several` will do."""
+    if wanted == "all" and several:
+        return workers
+    numbers = [str(number) for number in range(len(workers))]
+    if (wanted or "0") not in numbers:
+        hint = "Choose " + (f"0 to {numbers[-1]}" if len(workers) > 1 else "0") + (", or all." if several else ".")
+        raise UsageError(f"--worker {wanted} is not one worker of {workers[0].name}.", "", hint, "no_worker")
+    return [workers[int(wanted or 0)]]
 
 
-def shell_words(door: Door) -> list[str]:
-    return ["sh", "-c", _SHELL, door.name, _BASH_RC]
-
-
-def execute(doors: Sequence[Door], words: Sequence[str], reporter: Reporter) -> int:
+def execute(workers: Sequence[WorkerHandle], words: Sequence[str], reporter: Reporter) -> int:
     """With this process's streams. On several workers there is no input, and each line gets its worker's number.
 
-    Returns the first status that is not 0, in the workers' order.
+    Without `words` it opens a shell. Returns the first status that is not 0, in the workers' order.
     """
-    size = terminal_size() if len(doors) == 1 else None
+    words = words or ["sh", "-c", _SHELL, workers[0].name, _BASH_RC]
+    size = terminal_size() if len(workers) == 1 else None
     variables = {"TERM": os.environ.get("TERM", "xterm-256color")} if size else {}
-    tunnels = [door.open(words, variables, size) for door in doors]
-    ends: queue.SimpleQueue[tuple[int, int | Exception]] = queue.SimpleQueue()
+    tunnels = [worker.open(words, variables, size) for worker in workers]
+    prefixes = [f"[{number}] " if len(workers) > 1 else "" for number in range(len(workers))]
+    ends: Ends = queue.SimpleQueue()
     one_line = threading.Lock()
-
-    def run_worker(worker: int) -> None:
-        prefix = f"[{worker}] ".encode() if len(doors) > 1 else b""
-        try:
-            ends.put((worker, _pass_streams(tunnels[worker], prefix, one_line, bool(size))))
-        except Exception as error:
-            ends.put((worker, error))
-
-    for worker in range(len(doors)):
-        threading.Thread(target=run_worker, args=[worker], daemon=True).start()
+    for tunnel, prefix in zip(tunnels, prefixes, strict=True):
+        start(tunnel, partial(_pass_streams, tunnel, prefix.encode(), one_line, bool(size)), ends)
     try:
         outcomes = _await_ends(tunnels, ends, size)
     finally:
         for leaving in [in_background(tunnel.leave) for tunnel in tunnels if not tunnel.closed]:
             leaving.join()
-    statuses = [_status(outcomes[n], f"[{n}] " if len(doors) > 1 else "", reporter) for n in range(len(doors))]
+    statuses = [_status(outcomes[tunnel], prefix, reporter) for tunnel, prefix in zip(tunnels, prefixes, strict=True)]
     return next(filter(None, statuses), 0)
 
 
-def _await_ends(
-    tunnels: list[Tunnel], ends: "queue.SimpleQueue[tuple[int, int | Exception]]", size: list[int] | None
-) -> dict[int, int | Exception]:
-    """The first Ctrl-C goes to the command, and a second ends the visit."""
-    outcomes: dict[int, int | Exception] = {}
+def start(tunnel: Tunnel, run: Callable[[], int | None], ends: Ends) -> None:
+    """Runs a tunnel in a thread, so that this one can take Ctrl-C."""
+
+    def work() -> None:
+        try:
+            ends.put((tunnel, run()))
+        except Exception as error:
+            ends.put((tunnel, error))
+
+    in_background(work)
+
+
+def _await_ends(tunnels: list[Tunnel], ends: Ends, size: list[int] | None) -> dict[Tunnel, Outcome]:
+    """The first Ctrl-C goes to the command, and a second ends the session."""
+    outcomes: dict[Tunnel, Outcome] = {}
     interrupted = is_raw = False
     with contextlib.ExitStack() as terminal:
         while len(outcomes) < len(tunnels):
@@ -130,7 +135,7 @@ def _await_ends(
                 # Not sooner: ssh may have to ask for a password, and Ctrl-C must end a wait for the node.
                 if size and not is_raw and tunnels[0].ready.is_set():
                     terminal.enter_context(raw_keys())
-                    tunnels[0].relay.send(STDIN, _reader())
+                    tunnels[0].relay.send(STDIN, _read_stdin)
                     is_raw = True
                 if is_raw and (now := terminal_size()) and now != size:
                     size = now
@@ -146,32 +151,33 @@ def _await_ends(
     return outcomes
 
 
-def _pass_streams(tunnel: Tunnel, prefix: bytes, one_line: threading.Lock, on_terminal: bool) -> int:
+def _pass_streams(tunnel: Tunnel, prefix: bytes, one_line: threading.Lock, on_terminal: bool) -> int | None:
     outputs = {stream: _Output(stream, prefix, one_line, tunnel) for stream in (STDOUT, STDERR)}
     writers = [tunnel.relay.receive(stream, output.write, output.finish) for stream, output in outputs.items()]
 
     def send_input() -> None:
         if not on_terminal:
-            tunnel.relay.send(STDIN, bytes if prefix else _reader())
+            tunnel.relay.send(STDIN, bytes if prefix else _read_stdin)
 
     try:
         status = tunnel.run(send_input)
     finally:
         for stream, writer in zip(outputs, writers, strict=True):
-            tunnel.relay.hear({"data": stream}, b"")
+            tunnel.relay.dispatch({"data": stream}, b"")
             writer.join()
     for output in outputs.values():
         if output.failure:
             raise output.failure
-    if status is None:
-        fact = "The command was ended, because its node was told to stop or heard nothing from here."
-        raise UnreachableError(fact, "", "Check the run and the network, or raise the target's `timeout`.", "cut_off")
     return status
 
 
-def _status(outcome: int | Exception, prefix: str, reporter: Reporter) -> int:
+def _status(outcome: Outcome, prefix: str, reporter: Reporter) -> int:
     if isinstance(outcome, int):
         return outcome
+    if outcome is None:
+        fact = "The command was ended, because its node was told to stop or heard nothing from here."
+        hint = "Check the run and the network, or raise the target's `timeout`."
+        outcome = UnreachableError(fact, "", hint, "cut_off")
     if isinstance(outcome, BrokenPipeError):
         return 141
     if not isinstance(outcome, OffsiteError):
@@ -183,15 +189,12 @@ def _status(outcome: int | Exception, prefix: str, reporter: Reporter) -> int:
     return outcome.exit_status
 
 
-def _reader() -> Callable[[], bytes]:
-    def read() -> bytes:
-        # Unbuffered, because a thread that waits in a buffered read aborts Python's exit.
-        with open(STDIN, "rb", buffering=0, closefd=False) as source:
-            while (piece := source.read(PIECE)) is None:
-                time.sleep(0.01)  # someone has made it non-blocking
-            return piece
-
-    return read
+def _read_stdin() -> bytes:
+    # Unbuffered, because a thread that waits in a buffered read aborts Python's exit.
+    with open(STDIN, "rb", buffering=0, closefd=False) as source:
+        while (piece := source.read(PIECE)) is None:
+            time.sleep(0.01)  # someone has made it non-blocking
+        return piece
 
 
 class _Output:

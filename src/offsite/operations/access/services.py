@@ -1,6 +1,7 @@
 """Brings a port of a run's node to this machine, and starts JupyterLab there."""
 
 import contextlib
+import functools
 import os
 import queue
 import re
@@ -11,9 +12,9 @@ from offsite.channel import requests
 from offsite.channel.reporter import Reporter
 from offsite.channel.tunnel import LOOPBACK, Tunnel
 from offsite.shared.errors import OffsiteError
-from offsite.shared.relay import STDERR, STDIN, STDOUT, in_background
+from offsite.shared.relay import STDERR, STDIN, STDOUT
 
-from .commands import Door, execute
+from .commands import Ends, WorkerHandle, execute, start
 
 JUPYTER_PORT = 8888
 _ANY_PYTHON = ["sh", "-c", 'exec "$(command -v python3 || echo python)" "$@"', "sh", "-c"]
@@ -60,49 +61,48 @@ print("Installed the kernel {} in {}".format(name, folder))
 """
 
 
-def address_of(listener: socket.socket) -> str:
+def _url_of(listener: socket.socket) -> str:
     return f"http://{LOOPBACK}:{listener.getsockname()[1]}"
 
 
-def forward(door: Door, port: int, listener: socket.socket, reporter: Reporter, show: Callable[[str], None]) -> None:
+def forward(
+    worker: WorkerHandle, port: int, listener: socket.socket, reporter: Reporter, show: Callable[[str], None]
+) -> None:
     """Until Ctrl-C, or the run's end."""
-    tunnel = door.open([], {})
-    warned = False
+    tunnel = worker.open([], {})
 
     def begin() -> None:
         tunnel.forward(listener, port)
-        show(address_of(listener))
+        show(_url_of(listener))
 
+    @functools.cache  # so that it is said once
     def warn() -> None:
-        nonlocal warned
-        if not warned:
-            reporter.note(f"Nothing listens on port {port} of {door.name} yet. The forward stays open.")
-        warned = True
+        reporter.note(f"Nothing listens on port {port} of {worker.name} yet. The forward stays open.")
 
     if _serve(tunnel, lambda: tunnel.run(begin, warn), reporter) is None:
-        fact = f"The forward was closed, because {door.name} heard nothing from here."
+        fact = f"The forward was closed, because {worker.name} heard nothing from here."
         raise OffsiteError(fact, "", "Start it again.", "cut_off")
 
 
-def jupyter(door: Door, listener: socket.socket, reporter: Reporter, show: Callable[[str], None]) -> None:
+def jupyter(worker: WorkerHandle, listener: socket.socket, reporter: Reporter, show: Callable[[str], None]) -> None:
     """Until Ctrl-C, its own shutdown, or the run's end."""
     token = "t" + os.urandom(24).hex()  # with a letter first, no version of Jupyter takes it for a number
-    tunnel = door.open([*_ANY_PYTHON, _JUPYTER], {"JUPYTER_TOKEN": token})
+    tunnel = worker.open([*_ANY_PYTHON, _JUPYTER], {"JUPYTER_TOKEN": token})
     printed = {STDOUT: b"", STDERR: b""}
     is_up = False
 
-    def hear(stream: int, piece: bytes) -> None:
+    def collect(stream: int, piece: bytes) -> None:
         nonlocal is_up
         printed[stream] = (printed[stream] + piece)[-4096:]
         if not is_up and (match := re.search(rb"offsite-port (\d+)\n", printed[STDOUT])):
             is_up = True
             tunnel.forward(listener, int(match[1]))
-            show(f"{address_of(listener)}/lab?token={token}")
+            show(f"{_url_of(listener)}/lab?token={token}")
 
-    tunnel.relay.receive(STDOUT, lambda piece: hear(STDOUT, piece), bool)
-    complaints = tunnel.relay.receive(STDERR, lambda piece: hear(STDERR, piece), bool)
+    tunnel.relay.receive(STDOUT, lambda piece: collect(STDOUT, piece), bool)
+    stderr_reader = tunnel.relay.receive(STDERR, lambda piece: collect(STDERR, piece), bool)
     if _serve(tunnel, lambda: tunnel.run(lambda: tunnel.tell({"data": STDIN})), reporter) != 0:
-        complaints.join(1)
+        stderr_reader.join(1)
         evidence = "\n".join(printed[STDERR].decode(errors="replace").replace(token, "****").splitlines()[-8:])
         if is_up:
             raise OffsiteError("JupyterLab has stopped.", evidence, "Start it again.", "jupyter_failed")
@@ -110,29 +110,23 @@ def jupyter(door: Door, listener: socket.socket, reporter: Reporter, show: Calla
         raise OffsiteError("JupyterLab did not start.", evidence, hint, "no_jupyter")
 
 
-def install_kernel(door: Door, reporter: Reporter) -> int:
-    spec = door.client.channel(door.endpoint).call(requests.status.spec(ref=door.ref))
+def install_kernel(worker: WorkerHandle, reporter: Reporter) -> int:
+    assert worker.ref
+    spec = worker.client.channel(worker.endpoint).call(requests.status.spec(ref=worker.ref))
     job, project = spec["job"], spec["project"].rpartition("/")[2]
-    facts = [project, job["cluster"] or "", door.endpoint.target, "" if spec["in_place"] else spec["work"]]
+    facts = [project, job["cluster"] or "", worker.endpoint.target, "" if spec["in_place"] else spec["work"]]
     own = [name for name in job["env"] if not name.startswith("OFFSITE_") and name not in job["secrets"]]
-    return execute([door], [*_ANY_PYTHON, _INSTALL_KERNEL, *facts, *own], reporter)
+    return execute([worker], [*_ANY_PYTHON, _INSTALL_KERNEL, *facts, *own], reporter)
 
 
 def _serve(tunnel: Tunnel, run: Callable[[], int | None], reporter: Reporter) -> int | None:
     """Ctrl-C and the run's end are both good ends for a service."""
-    ends: queue.SimpleQueue[int | Exception | None] = queue.SimpleQueue()
-
-    def follow_launch() -> None:
-        try:
-            ends.put(run())
-        except Exception as error:
-            ends.put(error)
-
-    in_background(follow_launch)
+    ends: Ends = queue.SimpleQueue()
+    start(tunnel, run, ends)
     try:
         while True:
             with contextlib.suppress(queue.Empty):  # on Windows, Ctrl-C does not end a wait
-                end = ends.get(timeout=0.5)
+                _, end = ends.get(timeout=0.5)
                 break
     except KeyboardInterrupt:
         tunnel.leave()

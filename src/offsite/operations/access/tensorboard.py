@@ -3,7 +3,6 @@
 import contextlib
 import importlib.util
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -27,7 +26,7 @@ from offsite.shared.schema import RunRef
 from offsite.shared.tree.entries import FILE, checked, refusal
 
 USUAL_PORT = 6006
-LOOK_SECONDS = 2.0
+POLL_SECONDS = 2.0
 # It goes when its stdin does, and takes the copies along, so nothing is left even if offsite is killed.
 _SERVER = """
 import os, shutil, sys, threading
@@ -42,13 +41,12 @@ run_main()
 """
 
 
-class Mirror:
+class EventFiles:
     """One run's event files. They are appended to, because TensorBoard would not notice a file being replaced."""
 
-    def __init__(self, found: LocatedRun, folder: Path, reporter: Reporter) -> None:
-        self.found, self._folder, self._reporter = found, folder, reporter
+    def __init__(self, run: LocatedRun, folder: Path, reporter: Reporter) -> None:
+        self.run, self._folder, self._reporter = run, folder, reporter
         self._have: dict[int, dict[str, int]] = {}  # for each rank, the size of each file
-        self._is_late = False
 
     @property
     def is_empty(self) -> bool:
@@ -56,55 +54,52 @@ class Mirror:
 
     def begin(self) -> None:
         self._update()
-        provider = self.found.workspace.provider_of(self.found.endpoint)
+        provider = self.run.workspace.provider_of(self.run.endpoint)
         # The files may be only in a bucket. Without one, `make_readable` would start a stopped machine.
-        if self.is_empty and self.found.status["ended"] and provider.makes_machines and provider.target.archive:
-            self.found = make_readable(self.found, self._reporter)
+        if self.is_empty and self.run.status["ended"] and provider.makes_machines and provider.target.archive:
+            self.run = make_readable(self.run, self._reporter)
             self._update()
-            provider.release_machines([self.found], False, self._reporter)
+            provider.release_machines([self.run], False, self._reporter)
 
     def follow(self) -> None:
         """Also across a resume or a move. A large work folder is looked through less often."""
-        pause = LOOK_SECONDS
+        pause, is_late = POLL_SECONDS, False
         while True:
             time.sleep(pause)
             began = time.monotonic()
             try:
                 self._update()
-                self._is_late = False
+                is_late = False
             except (OffsiteError, OSError) as error:
-                if not self._is_late:
-                    self._reporter.note(f"{self.found.name} is not up to date. {str(error).splitlines()[0]}")
-                self._is_late = True
+                if not is_late:
+                    self._reporter.note(f"{self.run.name} is not up to date. {str(error).splitlines()[0]}")
+                is_late = True
                 with contextlib.suppress(OffsiteError):
-                    self.found = refresh(self.found)
-            pause = max(LOOK_SECONDS * (10 if self.found.status["ended"] else 1), 10 * (time.monotonic() - began))
+                    self.run = refresh(self.run)
+            pause = max(POLL_SECONDS * (10 if self.run.status["ended"] else 1), 10 * (time.monotonic() - began))
             pause = min(pause, 120)
 
     def _update(self) -> None:
-        self._copy(self.found.endpoint, self.found.ref)
+        self._copy(self.run.endpoint, self.run.ref)
         with contextlib.suppress(OffsiteError):  # as a rule only rank 0 writes any
-            for endpoint, ref in self.found.ranks():
+            for endpoint, ref in self.run.ranks():
                 self._copy(endpoint, ref)
 
     def _copy(self, endpoint: Endpoint, ref: RunRef) -> None:
         rank = ref["rank"]
         have = self._have.setdefault(rank, {})
         top = self._folder / "nodes" / str(rank) if rank else self._folder
-        for (path, offset), data in self.found.workspace.channel(endpoint).stream(
-            requests.inside.events(ref=ref, have=have)
-        ):
+        request = requests.inside.events(ref=ref, have=have)
+        for (path, offset), data in self.run.workspace.channel(endpoint).stream(request):
             checked([path, FILE, offset, 0, ""])
             if offset != have.get(path, 0):
                 raise refusal([path, offset])
-            if rank and path in self._have[0]:  # the ranks share a disk
-                have[path] = offset + len(data)
-                continue
-            copy = top / local_name(path)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            with copy.open("r+b" if offset else "wb") as file:
-                file.seek(offset)
-                file.write(data)
+            if not rank or path not in self._have[0]:  # else the ranks share a disk
+                copy = top / local_name(path)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                with copy.open("r+b" if offset else "wb") as file:
+                    file.seek(offset)
+                    file.write(data)
             have[path] = offset + len(data)
 
 
@@ -114,23 +109,23 @@ def serve(runs: Sequence[LocatedRun], port: int | None, reporter: Reporter, show
         listen(port, USUAL_PORT) as listener,
         tempfile.TemporaryDirectory(prefix="offsite-events-", ignore_cleanup_errors=True) as folder,
     ):
-        mirrors = [Mirror(found, Path(folder, local_name(found.name)), reporter) for found in runs]
-        all_of(Mirror.begin, mirrors)
-        _check_for_events(mirrors, reporter)
+        copies = [EventFiles(run, Path(folder, local_name(run.name)), reporter) for run in runs]
+        all_of(EventFiles.begin, copies)
+        _check_for_events(copies, reporter)
         env = _with_tensorboard(reporter)
-        port = int(listener.getsockname()[1])
+        port = listener.getsockname()[1]
         listener.close()
-        for mirror in mirrors:
-            in_background(mirror.follow)
+        for each in copies:
+            in_background(each.follow)
         _run_server(folder, port, env, show)
 
 
-def _check_for_events(mirrors: list[Mirror], reporter: Reporter) -> None:
-    empty = [mirror.found for mirror in mirrors if mirror.is_empty]
-    fact = f"There are no TensorBoard event files in {', '.join(found.name for found in empty[:8])}"
-    if len(empty) == len(mirrors) and all(found.status["ended"] for found in empty):
+def _check_for_events(copies: list[EventFiles], reporter: Reporter) -> None:
+    empty = [each.run for each in copies if each.is_empty]
+    fact = f"There are no TensorBoard event files in {', '.join(run.name for run in empty[:8])}"
+    if len(empty) == len(copies) and all(run.status["ended"] for run in empty):
         hint = "The job must write them in its work folder, or under $OFFSITE_OUTPUT_DIR."
-        if any(found.workspace.provider_of(found.endpoint).makes_machines for found in empty):
+        if any(run.workspace.provider_of(run.endpoint).makes_machines for run in empty):
             hint += " If they are on a stopped machine, `offsite pull` fetches them."
         raise OffsiteError(f"{fact}.", "", hint, "no_events")
     if empty:
@@ -168,17 +163,16 @@ def _with_tensorboard(reporter: Reporter) -> dict[str, str]:
     if not home.is_dir():
         reporter.note(f"TensorBoard is not installed here. Installing it once, into {home}.")
         home.parent.mkdir(parents=True, exist_ok=True)
-        draft = tempfile.mkdtemp(dir=home.parent)
-        try:
+        with (
+            tempfile.TemporaryDirectory(dir=home.parent, ignore_cleanup_errors=True) as draft,
+            tempfile.TemporaryFile() as log,
+        ):
             pip = [sys.executable, "-P", "-m", "pip", "install", "--quiet", "--retries=1", "--target", draft]
-            with tempfile.TemporaryFile() as log:
-                if subprocess.call([*pip, "tensorboard"], stdin=subprocess.DEVNULL, stdout=log, stderr=log):
-                    hint = f"Install it beside offsite: {sys.executable} -m pip install tensorboard"
-                    raise OffsiteError("TensorBoard could not be installed.", _tail(log), hint, "no_tensorboard")
+            if subprocess.call([*pip, "tensorboard"], stdin=subprocess.DEVNULL, stdout=log, stderr=log):
+                hint = f"Install it beside offsite: {sys.executable} -m pip install tensorboard"
+                raise OffsiteError("TensorBoard could not be installed.", _tail(log), hint, "no_tensorboard")
             with contextlib.suppress(OSError):  # another command was quicker
                 os.rename(draft, home)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
     return {**os.environ, "PYTHONPATH": str(home)}
 
 

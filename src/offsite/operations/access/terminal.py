@@ -6,28 +6,26 @@ import re
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from offsite.channel.endpoint import Endpoint
 from offsite.operations.runs.find import LocatedRun
 from offsite.shared.errors import UsageError
 
+_LINE_EDITING, _KEYS_AS_CODES, _CODES_IN_OUTPUT = 0x7, 0x200, 0x5  # modes of a Windows console
 
-def attach(found: LocatedRun) -> int:
+
+def attach(run: LocatedRun) -> int:
     """Returns when the user detaches, or the session ends."""
-    name, session = found.name, found.status["tmux_name"]
-    if found.status["ended"]:
+    name, session = run.name, run.status["tmux_name"]
+    if run.status["ended"]:
         raise UsageError(f"{name} has ended.", "", f"See its output with `offsite logs {name}`.", "not_running")
     if not session or not re.fullmatch(r"[\w~-]+", session, re.ASCII):
         hint = f"Follow it with `offsite logs -f {name}`, or open a shell beside it with `offsite shell {name}`."
         raise UsageError(f"{name} was not started with --tmux.", "", hint, "no_tmux")
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise UsageError("`attach` needs a terminal.", "", f"Follow the output with `offsite logs -f {name}`.")
-    return _take_over(found.endpoint, ["tmux", "attach-session", "-t", f"={session}:"])
-
-
-def _take_over(endpoint: Endpoint, words: Sequence[str]) -> int:
-    words = endpoint.transport.command(words, timeout=endpoint.timeout, terminal=True, prompt=True)
+    tmux = ["tmux", "attach-session", "-t", f"={session}:"]
+    words = run.endpoint.transport.command(tmux, timeout=run.endpoint.timeout, terminal=True, prompt=True)
     return subprocess.call(words, env={name: value for name, value in os.environ.items() if name != "TMUX"})
 
 
@@ -42,42 +40,28 @@ def terminal_size() -> list[int] | None:
 @contextlib.contextmanager
 def raw_keys() -> Iterator[None]:
     """Every key goes to the other side, Ctrl-C too."""
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        with _raw_mode():
-            yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+    with contextlib.ExitStack() as undo:
+        previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        undo.callback(signal.signal, signal.SIGTERM, previous)
+        if sys.platform == "win32":
+            import ctypes
+            import msvcrt
 
-
-if sys.platform == "win32":
-    _LINE_EDITING, _KEYS_AS_CODES, _CODES_IN_OUTPUT = 0x7, 0x200, 0x5
-
-    @contextlib.contextmanager
-    def _raw_mode() -> Iterator[None]:
-        import ctypes
-        import msvcrt
-
-        console = ctypes.windll.kernel32
-        with contextlib.ExitStack() as undo:
+            console = ctypes.windll.kernel32
             for descriptor, off, on in ((0, _LINE_EDITING, _KEYS_AS_CODES), (1, 0, _CODES_IN_OUTPUT)):
                 handle, mode = ctypes.c_void_p(msvcrt.get_osfhandle(descriptor)), ctypes.c_ulong()
                 if console.GetConsoleMode(handle, ctypes.byref(mode)):
                     undo.callback(console.SetConsoleMode, handle, mode.value)
                     console.SetConsoleMode(handle, mode.value & ~off | on)
             yield
+        else:
+            import termios
+            import tty
 
-else:
-
-    @contextlib.contextmanager
-    def _raw_mode() -> Iterator[None]:
-        import termios
-        import tty
-
-        before = termios.tcgetattr(0)
-        tty.setraw(0, termios.TCSADRAIN)
-        try:
-            yield
-        finally:
-            with contextlib.suppress(termios.error):  # the terminal may have gone
-                termios.tcsetattr(0, termios.TCSADRAIN, before)
+            before = termios.tcgetattr(0)
+            tty.setraw(0, termios.TCSADRAIN)
+            try:
+                yield
+            finally:
+                with contextlib.suppress(termios.error):  # the terminal may have gone
+                    termios.tcsetattr(0, termios.TCSADRAIN, before)

@@ -25,3 +25,13 @@ def test_init_writes_a_file_that_runs(client, pool):
     assert "trained" in client.run("run", "train", "--on", "lab").check().stdout
     assert "already exists" in client.run("init").check(2).stderr
     assert (client.project / "offsite.toml").read_text() == text
+
+
+def test_a_line_that_is_not_toml_works_and_is_shown_with_its_quotes(client):
+    client.write("offsite.toml", '[jobs.train]\ncommand = "true"\ntime = 90m\nvars = { a = 007, b = True }\n')
+    result = client.run("run", "train", "--dry-run", "--json").check()
+    assert result.json()
+    assert [line.partition("offsite.toml, ")[2] for line in result.stderr.splitlines() if "TOML" in line] == [
+        'line 3, is not valid TOML. It is read as: time = "90m"',
+        'line 4, is not valid TOML. It is read as: vars = { a = "007", b = "True" }',
+    ]

@@ -23,7 +23,12 @@ class Invocation:
     def workspace(self) -> "Workspace":
         from offsite.operations.runs.workspace import Workspace
 
-        return Workspace(self.client)
+        from .console import say, styled
+
+        workspace = Workspace(self.client)
+        for notice in workspace.config.notices:
+            say(styled(notice, "yellow"))
+        return workspace
 
     def finish(self) -> None:
         """Every command mentions what costs money unattended."""

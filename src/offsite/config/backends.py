@@ -2,12 +2,12 @@
 
 import functools
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from offsite.shared.errors import UsageError
 
-from .keys import Target
+from .keys import Job, Target
 from .text import suggestion
 from .values import key_types
 
@@ -92,19 +92,29 @@ def built_in() -> dict[str, Backend]:
     return {backend.kind: backend for backend in map(pkgutil.resolve_name, BUILT_IN)}
 
 
+@functools.cache
 def installed() -> dict[str, Backend]:
     """Also those of other packages. Looking for them is slow, so it waits for a kind or a key that is unknown."""
     from importlib.metadata import entry_points
 
-    found = dict(built_in())
+    backends = dict(built_in())
     for point in entry_points(group=ENTRY_POINTS):
         try:
             backend = point.load()
-            found.setdefault(backend.kind, backend)
+            if backend.kind not in backends:
+                _check_keys(backend, backends.values())
+                backends[backend.kind] = backend
         except Exception as error:
             fact = f"The back end {point.name} ({point.value}) cannot be loaded."
             raise UsageError(fact, repr(error), "Upgrade its package, or uninstall it.", "bad_backend") from error
-    return found
+    return backends
+
+
+def _check_keys(backend: Backend, others: Iterable[Backend]) -> None:
+    """A job may hold any back end's key, and is read before its target is known. So a name has only one type."""
+    for key, kind in backend.keys.items():
+        if key in key_types(Job) or any(other.keys.get(key, kind) != kind for other in others):
+            raise TypeError(f"the key `{key}` already has another meaning")
 
 
 def backend_of(kind: str) -> Backend:

@@ -35,36 +35,42 @@ def check_nesting(value: object, source: str, depth: int = 0) -> None:
             check_nesting(child, source, depth + 1)
 
 
-def parse_toml(text: str, source: str) -> Table:
+def parse_toml(text: str, source: str, notices: list[str] | None = None) -> Table:
+    """Reads `time = 90m` and the like as if they were quoted, and adds a notice for each line that needed it."""
     import tomllib
 
     if re.search(r"""(?:\.[\w"'-]+){200}""", text):  # tomllib takes quadratic time over the parts of a key
         raise too_deep(source)
     lines = text.split("\n")
-    repairs = 0
+    repaired: list[int] = []
     while True:
         try:
             table = tomllib.loads("\n".join(lines), parse_float=Unquoted)
+            break
         except RecursionError:
             raise too_deep(source) from None
         except ValueError as error:
-            endpoint = re.search(r"at line (\d+), column (\d+)", str(error))
-            row, column = (int(endpoint[1]) - 1, int(endpoint[2]) - 1) if endpoint else (len(lines) - 1, len(lines[-1]))
-            repaired = _quote_value_at(lines[row], column)
-            if repaired is None or repairs == MAX_REPAIRS or repairs * len(text) > MAX_REPARSED:
+            row = _quote_value(lines, str(error))
+            if row is None or len(repaired) == MAX_REPAIRS or len(repaired) * len(text) > MAX_REPARSED:
                 hint = "Put text in quotes (single ones if it holds a backslash), and give each key once."
                 raise UsageError(f"{source} is not valid TOML.", str(error), hint) from None
-            lines[row] = repaired
-            repairs += 1
-        else:
-            check_nesting(table, source)
-            return table
+            repaired.append(row)
+    check_nesting(table, source)
+    if notices is not None:
+        for row in dict.fromkeys(repaired):
+            notices.append(f"{source}, line {row + 1}, is not valid TOML. It is read as: {lines[row].strip()[:200]}")
+    return table
 
 
-def _quote_value_at(line: str, column: int) -> str | None:
+def _quote_value(lines: list[str], error: str) -> int | None:
+    """Quotes the bare value at which tomllib stopped, and returns its row."""
+    position = re.search(r"at line (\d+), column (\d+)", error)
+    row, column = (int(position[1]) - 1, int(position[2]) - 1) if position else (len(lines) - 1, len(lines[-1]))
+    line = lines[row]
     for match in re.finditer(_UNQUOTED, line[:2000]):
         if match.start(1) <= column < match.end(1):
-            return f'{line[: match.start(1)]}"{match[1]}"{line[match.end(1) :]}'
+            lines[row] = f'{line[: match.start(1)]}"{match[1]}"{line[match.end(1) :]}'
+            return row
     return None
 
 

@@ -13,12 +13,11 @@ from .documents import Table, parse_toml
 from .flags import plain
 from .keys import EnvironmentKeys, Job, Names, Target
 from .text import read_text
-from .values import as_table, canonical, canonical_key, key_types, read_table, read_value
+from .values import as_table, canonical, canonical_key, key_types, read_key, read_table, read_value
 
 # Where a target's runs are found. Every command needs these, so no job can have its own.
 ADDRESS_KEYS = ("kind", "hosts", "root")
 UNWRITTEN = ("name", "configured", "backend_keys", "defaults")
-SECTIONS = ("jobs", "targets", "environments", "pipelines")
 
 
 class ConfigFile(Struct):
@@ -30,12 +29,12 @@ class ConfigFile(Struct):
     targets: dict[str, Table] = {}
     environments: dict[str, Table] = {}
     pipelines: dict[str, Table] = {}
+    notices: list[str] = []
 
 
 def backends_for(*tables: object) -> list[Backend]:
     """The built-in back ends, and those of other packages too if these tables have a key that is unknown otherwise."""
-    known = {*key_types(Job), *key_types(Target), "extends", "per_target"}
-    known.update(key for backend in built_in().values() for key in backend.keys)
+    known = {*written_keys(built_in().values()), "extends", "per_target"}
     given = {canonical_key(key) for table in tables if isinstance(table, dict) for key in table}
     return list((built_in() if given <= known else installed()).values())
 
@@ -51,20 +50,18 @@ def written_keys(backends: Iterable[Backend]) -> dict[str, Any]:
 
 
 def read_config_file(path: Path) -> ConfigFile:
-    document = as_table(plain(parse_toml(read_text(path), str(path))), str(path))
+    file = ConfigFile(path)
+    document = as_table(plain(parse_toml(read_text(path), str(path), file.notices)), str(path))
     for key in document:
-        if canonical_key(key) not in SECTIONS and canonical_key(key) in written_keys(built_in().values()):
+        if canonical_key(key) not in _CHECKS and canonical_key(key) in written_keys(built_in().values()):
             raise UsageError(
                 f"{path}: `{key}` is outside any table.", hint="Put it under [jobs.NAME] or [targets.NAME]."
             )
-    document = canonical(document, dict.fromkeys(("project", *SECTIONS)), str(path))
-    file = ConfigFile(
-        path, read_table({"project": document.get("project")}, {"project": str | None}, str(path))["project"]
-    )
-    for section in SECTIONS:
+    document = canonical(document, ["project", *_CHECKS], str(path))
+    file.project = read_key(document.get("project"), str | None, "project", str(path))
+    for section, check in _CHECKS.items():
         for name, table in as_table(document.get(section, {}), f"{path}: `{section}`").items():
-            where = f"{path} [{section}.{name}]"
-            getattr(file, section)[name] = _CHECKS[section](table, where)
+            getattr(file, section)[name] = check(table, f"{path} [{section}.{name}]")
     return file
 
 
@@ -74,7 +71,7 @@ def _checked(table: object, known: dict[str, Any], where: str) -> Table:
 
 
 def _job(table: object, where: str) -> Table:
-    job = canonical(table, {**written_keys(backends_for(table)), "extends": str, "per_target": dict}, where)
+    job = canonical(table, [*written_keys(backends_for(table)), "extends", "per_target"], where)
     variants = as_table(job.pop("per_target", {}), f"{where}, `per_target`")
     job_layer({key: value for key, value in job.items() if key != "extends"}, where)
     if variants:

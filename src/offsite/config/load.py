@@ -5,8 +5,11 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
+from msgspec.structs import asdict
+
 from offsite.shared.errors import UsageError
 
+from .backends import backend_of
 from .documents import MAX_NESTING, Table
 from .files import ADDRESS_KEYS, ConfigFile, backends_for, read_config_file, read_kind, target_keys, written_keys
 from .flags import merge
@@ -17,8 +20,6 @@ from .ssh_hosts import is_pattern, known_aliases
 from .targets import find_host, keys_of, make_target, with_hosts, with_keys
 from .text import nearest, suggestion
 from .values import canonical, key_types, read_table, read_value
-
-__all__ = ["Config", "Project", "load", "user_config_path"]
 
 
 def user_config_path() -> Path:
@@ -42,6 +43,7 @@ class Config:
     def __init__(self, project: Project, user: ConfigFile, shared: ConfigFile) -> None:
         self.project = project
         self.pipelines = {**user.pipelines, **shared.pipelines}
+        self.notices = user.notices + shared.notices
         self._user = user
         self._shared = shared
         self._jobs = {**user.jobs, **shared.jobs}
@@ -71,11 +73,11 @@ class Config:
     @cached_property
     def targets(self) -> dict[str, Target]:
         """Configured targets, less those whose patterns match no host of this user's."""
-        found = {}
+        targets = {}
         for name, target in self._declared.items():
             with suppress(UsageError):
-                found[name] = self._expanded(target)
-        return found
+                targets[name] = self._expanded(target)
+        return targets
 
     def find_targets(self, on: str | None) -> list[Target]:
         names = dict.fromkeys(name.strip() for name in (on or "local").split(",") if name.strip())
@@ -94,9 +96,9 @@ class Config:
         for name in dict.fromkeys([target.name, *(target.hosts if len(target.hosts) == 1 else [])]):
             table = merge(table, variants.get(name, {}))
         self._check_pinned(target, table, "The job")
-        own_keys = target_keys(backends_for(target.backend_keys, table, flags))
+        own_keys = target_keys(backends_for(table, flags))
         known = {**key_types(Job), **own_keys}
-        typed = {key: value for key, value in keys_of(target).items() if key in own_keys}
+        typed: Table = {key: value for key, value in (asdict(target) | target.backend_keys).items() if key in own_keys}
         defaults = (self.where("targets", target.name), target.defaults)
         for where, layer in (defaults, ("The job", table), ("Options", merge({}, flags))):
             values = read_table(self._spell_out(canonical(layer, known, where), where), known, where)
@@ -142,7 +144,7 @@ class Config:
     def _check_pinned(self, target: Target, table: Table, where: str) -> None:
         if not self._is_users(target.name):
             return
-        backends = backends_for(table)
+        backends = [*backends_for(table), backend_of(target.kind)]
         keys = [*ADDRESS_KEYS, *(key for backend in backends for key in backend.pinned)]
         pinned = read_table({key: table[key] for key in keys if key in table}, written_keys(backends), where)
         for key, value in pinned.items():

@@ -40,10 +40,12 @@ def with_keys(target: Target, keys: Mapping[str, object]) -> Target:
 
 def keys_of(target: Target) -> Table:
     """Every key in one table, with the defaults of the built-in back ends and of its own."""
-    backends = [*built_in().values(), backend_of(target.kind)]
-    defaults = {key: value for each in backends for key, value in asdict(each.target(name="", kind="")).items()}
-    keys = defaults | asdict(target)
-    return keys | keys.pop("backend_keys")
+    keys: Table = {}
+    for backend in (*built_in().values(), backend_of(target.kind)):
+        keys |= asdict(backend.target(name="", kind=""))
+    keys |= target.backend_keys | asdict(target)
+    del keys["backend_keys"]
+    return keys
 
 
 def target_record(target: Target) -> TargetKeys:

@@ -3,22 +3,20 @@
 import math
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cache
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from msgspec import Struct
-
 from offsite.shared.errors import UsageError
 
 from .documents import Table, flatten, spelling
-from .keys import GpuRequest
+from .keys import EnvironmentKeys, GpuRequest
 from .text import suggestion
 from .units import parse_duration, parse_gpus, parse_size
 
 ALIASES = {"host": "hosts", "secret": "secrets"}
-_THEIR_WORDS = {"queue": "partition", "walltime": "time", "gres": "gpus", "mem": "memory", "target": "on"}
+_OTHER_TOOLS_KEYS = {"queue": "partition", "walltime": "time", "gres": "gpus", "mem": "memory", "target": "on"}
 VARIABLE_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 # By name, because the target's signals are not the client's. KILL and STOP cannot serve as a warning.
 SIGNALS = ("HUP", "INT", "QUIT", "USR1", "USR2", "ALRM", "TERM", "CONT", "TSTP", "URG", "XCPU", "WINCH")
@@ -34,14 +32,14 @@ def canonical_key(key: str) -> str:
     return ALIASES.get(name, name)
 
 
-def canonical(table: object, known: dict[str, Any], where: str) -> Table:
+def canonical(table: object, known: Collection[str], where: str) -> Table:
     """The table with its keys in their one spelling. An unknown key is an error."""
     result: Table = {}
     for key, value in as_table(table, where).items():
         name = canonical_key(key)
         if name not in known:
             raise UsageError(
-                f"{where}: unknown key `{key[:80]}`.", hint=suggestion(_THEIR_WORDS.get(name, name), known)
+                f"{where}: unknown key `{key[:80]}`.", hint=suggestion(_OTHER_TOOLS_KEYS.get(name, name), known)
             )
         if name in result:
             raise UsageError(f"{where}: `{name}` is given twice, once as `{key}`.", hint="Remove one.")
@@ -56,13 +54,14 @@ def as_table(value: object, where: str) -> Table:
 
 
 def read_table(table: object, known: dict[str, Any], where: str) -> Table:
-    typed = {}
-    for key, value in canonical(table, known, where).items():
-        try:
-            typed[key] = read_value(value, known[key])
-        except UsageError as error:
-            raise UsageError(f"{where}, `{key}`: {error.fact}", error.evidence, error.hint) from None
-    return typed
+    return {key: read_key(value, known[key], key, where) for key, value in canonical(table, known, where).items()}
+
+
+def read_key(value: object, kind: Any, key: str, where: str) -> Any:
+    try:
+        return read_value(value, kind)
+    except UsageError as error:
+        raise UsageError(f"{where}, `{key}`: {error.fact}", error.evidence, error.hint) from None
 
 
 def read_value(value: object, kind: Any) -> Any:
@@ -83,15 +82,11 @@ def read_value(value: object, kind: Any) -> Any:
         return [read_value(item, args[0]) for item in items]
     if origin is dict:
         table = as_table(value, "It")
-        entries = table if _is_struct(args[1]) else flatten(table)
+        entries = table if args[1] is EnvironmentKeys else flatten(table)
         return {read_value(key, args[0]): read_value(item, args[1]) for key, item in entries.items()}
     if kind in _READERS:
         return _READERS[kind](value)
     return kind(**read_table(value, key_types(kind), "in its table"))
-
-
-def _is_struct(kind: object) -> bool:
-    return isinstance(kind, type) and issubclass(kind, Struct)
 
 
 def _read_either(value: object, options: tuple[Any, ...]) -> Any:

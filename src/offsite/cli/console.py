@@ -8,14 +8,13 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TextIO
+from typing import TextIO
 
 import click
 
 from offsite.channel.reporter import Reporter
 from offsite.shared.errors import as_error
 from offsite.shared.schema import RunStatus
-from offsite.shared.wire import Json
 
 CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 STATE_COLOURS = {"running": "green", "succeeded": "green", "queued": "yellow", "preparing": "yellow", "stopped": None}
@@ -64,7 +63,7 @@ def say(text: str = "") -> None:
     click.echo(text, err=True)
 
 
-def print_json(value: Any) -> None:
+def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2 if sys.stdout.isatty() else None))
 
 
@@ -133,7 +132,7 @@ class Console(Reporter):
     def notes(self, data: bytes) -> None:
         _write(sys.stderr, data)
 
-    def changed(self, before: Json, now: Json) -> None:
+    def changed(self, before: RunStatus, now: RunStatus) -> None:
         if not self._tell_changes:
             return
         name = now["name"]
@@ -154,13 +153,13 @@ class Console(Reporter):
         """Shown only once it has taken a moment, so that a quick one costs nothing."""
         from .progress import Bar
 
-        has_turn = self._one_bar.acquire(blocking=False)
-        bar = Bar(plain(label), total_bytes, time.monotonic(), animated=has_turn and sys.stderr.isatty())
+        has_bar = self._one_bar.acquire(blocking=False)
+        bar = Bar(plain(label), total_bytes, time.monotonic(), animated=has_bar and sys.stderr.isatty())
         try:
             yield bar.advance
         finally:
             bar.close()
-            if has_turn:
+            if has_bar:
                 self._one_bar.release()
 
 

@@ -1,7 +1,6 @@
 """The [pipelines.NAME] tables."""
 
 import re
-from typing import Any
 
 from msgspec import Struct
 
@@ -72,7 +71,7 @@ def _step(written: object, lists: dict[str, list[Item]], where: str) -> Step:
     return step
 
 
-def _items(written: Any, where: str) -> list[Item]:
+def _items(written: object, where: str) -> list[Item]:
     if not isinstance(written, list) or not 0 < len(written) <= MAX_ITEMS:
         raise UsageError(f"{where} must be a list of 1 to {MAX_ITEMS} values or tables.", hint='Write ["a", "b"].')
     try:

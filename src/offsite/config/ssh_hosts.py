@@ -22,7 +22,7 @@ def known_aliases() -> list[str]:
 
 
 def mentions(keyword: str) -> bool:
-    return any(found == keyword.lower() for found, _ in _settings(ssh_config_path(), set()))
+    return any(each == keyword.lower() for each, _ in _settings(ssh_config_path(), set()))
 
 
 def is_pattern(name: str) -> bool:

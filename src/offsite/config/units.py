@@ -17,8 +17,6 @@ _SECONDS = {
     **dict.fromkeys(["d", "day", "days"], 86400),
     **dict.fromkeys(["w", "week", "weeks"], 604800),
 }
-_DURATION_HINT = "Write it as 45s, 90m, 2h, 1d12h or 12:00:00."
-_SIZE_HINT = "Write it as 512MB, 32GB or 1.5TB."
 
 
 def _plain(value: object) -> str:
@@ -41,7 +39,9 @@ def parse_duration(value: object) -> float:
     parts = re.findall(part, text[:200])
     whole = re.fullmatch(rf"{part}(?:,? ?(?:and )?{part}){{0,5}}", text)
     if not whole or any(unit not in _SECONDS for _, unit in parts):
-        raise UsageError(f"{str(value)[:80]!r} is not a length of time.", hint=_DURATION_HINT)
+        raise UsageError(
+            f"{str(value)[:80]!r} is not a length of time.", hint="Write it as 45s, 90m, 2h, 1d12h or 12:00:00."
+        )
     return sum(float(number) * _SECONDS[unit] for number, unit in parts)
 
 
@@ -65,7 +65,7 @@ def parse_size(value: object) -> int:
         raise UsageError(f"The size {text} has no unit.", hint=f"Write {text}MB or {text}GB.")
     match = re.fullmatch(rf"({_NUMBER}) ?(?:([kmgtp])i?b?|b|bytes?)", text)
     if not match:
-        raise UsageError(f"{str(value)[:80]!r} is not a size.", hint=_SIZE_HINT)
+        raise UsageError(f"{str(value)[:80]!r} is not a size.", hint="Write it as 512MB, 32GB or 1.5TB.")
     return math.ceil(float(match[1]) * (1 << 10 * "bkmgtp".index(match[2] or "b")))
 
 

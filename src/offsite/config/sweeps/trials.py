@@ -15,7 +15,7 @@ from offsite.shared.errors import UsageError
 from .dialects import refuse_described_values, refuse_other_tools
 from .files import MAX_SETTINGS_BYTES, MAX_TRIALS, read_sweep_file, too_large
 
-_SECTIONS = dict.fromkeys(("description", "base", "configs", "grid"))
+_SECTIONS = ("description", "base", "configs", "grid")
 _FORMS, _SETTING_BYTES = 5, 24  # a setting is sent in five forms, with quotes and commas around each
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 _REMARK = re.compile(r"_+(note|comment|desc|description|doc|todo|why|reason|remark)s?_*\d*", re.IGNORECASE)
@@ -166,7 +166,7 @@ def _read_file(path: Path, annotations: _Annotations) -> tuple[Table, list[Setti
 def _is_bare_grid(table: Table) -> bool:
     lists = [value for value in table.values() if isinstance(value, list)]
     holds_tables = any(isinstance(item, dict) for items in lists for item in items)
-    return bool(lists) and not holds_tables and not _SECTIONS.keys() & {key.lower() for key in table}
+    return bool(lists) and not holds_tables and not any(key.lower() in _SECTIONS for key in table)
 
 
 def _checked(table: Table, where: str) -> Table:

@@ -1,5 +1,6 @@
-"""What most commands share: the workspace, and a few options."""
+"""What most commands share: the workspace, a few options, completion and the layout of --help."""
 
+import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -14,6 +15,19 @@ if TYPE_CHECKING:
     from offsite.operations.runs.workspace import Workspace
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+# The headings of --help, for a command with more than FEW_OPTIONS.
+OPTION_GROUPS = {
+    "Common options": "--on --gpus --time --name --sync --worker --port --install-kernel --detach --dry-run -o",
+    "Resources": "--gpu-memory --gpu-ids --force --nodes --cpus --memory --partition",
+    "Code and environment": "--ref --in-place --image --env --secret --env-file --set --config",
+    "Checkpoints and long jobs": "--attempts --checkpoint --resume-args",
+    "Sweeps": "--sweep --grid --parallel",
+    "Cloud machines": "--tpu --spot --keep --vm",
+    "How it starts": "--fresh --replace --no-queue --confirm --tmux",
+    "Output": "--json --help",
+}
+FEW_OPTIONS = 15
 
 
 def workspace() -> "Workspace":
@@ -30,14 +44,35 @@ def _invocation() -> Invocation:
 
 
 def completer(kind: str) -> Callable[[click.Context, click.Parameter, str], list[str]]:
-    """Completes "runs", "targets" or "jobs" from local files."""
+    """Completes "runs", "targets", "jobs" or "pipelines" from local files, so a dead host never stalls a Tab."""
 
     def complete(ctx: click.Context, _: click.Parameter, start: str) -> list[str]:
-        from .commands.completion import candidates
-
-        return [] if kind == "jobs" and ctx.params.get("words") else candidates(kind, start)
+        try:
+            names = [] if kind == "jobs" and ctx.params.get("words") else dict.fromkeys(_names(kind))
+        except (OffsiteError, OSError):
+            return []
+        before, comma, last = start.rpartition(",")
+        # A name lands on the user's command line unquoted, and may come from a host or from somebody else's project.
+        return [
+            before + comma + name for name in names if name.startswith(last) and re.fullmatch(r"\w[\w@./+-]*", name)
+        ]
 
     return complete
+
+
+def _names(kind: str) -> list[str]:
+    from offsite.config.load import load
+    from offsite.config.ssh_hosts import known_aliases
+    from offsite.operations.runs.index import Index
+
+    config = load()
+    if kind == "runs":
+        statuses = sorted(Index(config.project.name).all_statuses(), key=lambda status: -(status["created_at"] or 0))
+        return [name for status in statuses for name in (status["name"].partition("/")[0], status["name"])]
+    if kind == "targets":
+        hosts = [host for target in config.targets.values() for host in target.hosts]
+        return [*config.targets, "local", *hosts, *known_aliases()]
+    return list(config.pipelines) if kind == "pipelines" else config.job_names
 
 
 def seconds(_: click.Context, parameter: click.Parameter, text: str | None) -> float | None:
@@ -50,10 +85,27 @@ def seconds(_: click.Context, parameter: click.Parameter, text: str | None) -> f
         raise click.BadParameter(f"{error.fact} {error.hint}", param=parameter) from None
 
 
-def command(name: str, **settings: Any) -> Callable[[Callable[..., Any]], click.Command]:
-    """`click.command`, with --debug."""
+class _GroupedHelp(click.Command):
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        options = [each for each in self.get_params(ctx) if isinstance(each, click.Option)]
+        rows = {max(each.opts, key=len): row for each in options if (row := each.get_help_record(ctx))}
+        if len(rows) <= FEW_OPTIONS:
+            return super().format_options(ctx, formatter)
+        width = max(len(usage) for usage, _ in rows.values())
+        for heading, flags in (*OPTION_GROUPS.items(), ("Other options", " ".join(rows))):
+            if group := [rows.pop(flag) for flag in flags.split() if flag in rows]:
+                with formatter.section(heading):
+                    formatter.write_dl([(usage.ljust(width), text) for usage, text in group])
+        return None
+
+
+def command(
+    name: str, cls: type[click.Command] = click.Command, **settings: Any
+) -> Callable[[Callable[..., Any]], click.Command]:
+    """`click.command`, with --debug and with headings in a long --help."""
     debug = click.option("--debug", is_flag=True, expose_value=False, callback=set_debug, hidden=True)
-    return lambda function: click.command(name, **settings)(debug(function))
+    grouped: type[click.Command] = type(cls.__name__, (_GroupedHelp, cls), {})
+    return lambda function: click.command(name, grouped, **settings)(debug(function))
 
 
 def run_argument(required: bool = False) -> Callable[[Function], Function]:

@@ -6,12 +6,14 @@ from typing import Any
 import click
 
 from offsite.shared.errors import UsageError
-from offsite.shared.wire import Json
+from offsite.shared.schema import Table
 
 from .common import Function, completer
 
-# flag, metavar (None for a switch), help. The key is the flag's name, unless the flag can be repeated.
+# flag, metavar (None for a switch), help. common.py has each one's heading in --help.
 KEY_OPTIONS = (
+    ("--name", "NAME", "An ended name continues in its folder. Default: generated."),
+    ("--sweep", "FILE", "One trial for each entry of a JSON, YAML, TOML or CSV file."),
     ("--gpus", "N|TYPE[:N]|all", "GPUs for each node; 0 asks for none."),
     ("--gpu-memory", "SIZE", "The least memory of each GPU, as in 40GB."),
     ("--gpu-ids", "0,1", "Preferred GPUs."),
@@ -34,39 +36,32 @@ KEY_OPTIONS = (
     ("--parallel", "N", "The most trials at once."),
     ("--keep", None, "Keep the cloud machine afterwards."),
     ("--vm", "NAME", "Use this kept machine."),
-)
-REPEATED_OPTIONS = (
+    ("--grid", "K=A,B", "One trial for each combination."),
     ("--env", "K=V", "Set a variable."),
     ("--secret", "K", "Pass this variable on from your shell, and keep it out of all records."),
     ("--env-file", "FILE", "Variables from a file, kept as secrets."),
     ("--set", "K=V", "Fill {{K}}."),
-    ("-o", "KEY=VALUE", "Override any job or target key."),
+    ("-o", "KEY=VALUE", "Set any key of the job or the target. `offsite help keys` lists them."),
 )
-NEW_RUN_OPTIONS = (
-    ("--name", "NAME", "An ended name continues in its folder. Default: generated."),
-    ("--sweep", "FILE", "One trial for each entry of a JSON, YAML, TOML or CSV file."),
-)
+REPEATED = ("--grid", "--env", "--secret", "--env-file", "--set", "-o")
+FOR_NEW_RUNS = ("--name", "--sweep", "--grid")
 
 
 def job_options(new_run: bool = True) -> Callable[[Function], Function]:
     """The command receives them as keyword arguments, which `flags_from` turns into keys."""
     on_help = "A target, `local`, an SSH host, the ending of one, or a pattern. a,b takes the first that can start."
-    options = [click.option("--on", metavar="TARGET", shell_complete=completer("targets"), help=on_help)]
-    for flag, metavar, text in (*(NEW_RUN_OPTIONS if new_run else ()), *KEY_OPTIONS):
-        options.append(click.option(flag, metavar=metavar, is_flag=metavar is None, default=None, help=text))
-    grid = [("--grid", "K=A,B", "One trial for each combination.")] if new_run else []
-    for flag, metavar, text in (*grid, *REPEATED_OPTIONS):
-        options.append(click.option(flag, metavar=metavar, multiple=True, help=text))
 
     def decorate(function: Function) -> Function:
-        for option in reversed(options):
-            function = option(function)
-        return function
+        for flag, metavar, text in reversed(KEY_OPTIONS):
+            if new_run or flag not in FOR_NEW_RUNS:
+                option = click.option(flag, metavar=metavar, is_flag=not metavar, multiple=flag in REPEATED, help=text)
+                function = option(function)
+        return click.option("--on", metavar="TARGET", shell_complete=completer("targets"), help=on_help)(function)
 
     return decorate
 
 
-def flags_from(options: dict[str, Any]) -> Json:
+def flags_from(options: dict[str, Any]) -> Table:
     from offsite.config.flags import merge, parse_overrides
 
     flags = {key: value for key, value in options.items() if value not in (None, False, ())}
@@ -74,11 +69,9 @@ def flags_from(options: dict[str, Any]) -> Json:
     for option, key in (("env", "env"), ("set", "vars")):
         if option in flags:
             flags[key] = _pairs(f"--{option}", flags.pop(option))
-    for option, key in (("secret", "secrets"), ("env_file", "env_file")):
-        if option in flags:
-            flags[key] = list(flags.pop(option))
-    if any("=" in name for name in flags.get("secrets", ())):
+    if any("=" in name for name in flags.get("secret", ())):
         raise UsageError("--secret takes a variable's name, never its value.", "", "Export it, and pass --secret NAME.")
+    flags |= {key: list(flags[key]) for key in ("secret", "env_file") if key in flags}
     if "grid" in flags:
         from offsite.config.sweeps.trials import parse_grid
 

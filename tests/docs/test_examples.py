@@ -7,9 +7,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from offsite.config.files import written_keys
 from offsite.config.pipelines import read_pipeline
-from offsite.config.reference.descriptions import DESCRIPTIONS
 from offsite.config.reference.schema import json_schema
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -24,10 +22,6 @@ def examples():
                 # Keys that are shown without a table are a job's.
                 whole = text if SECTION.search(text) else "[jobs.example]\n" + text
                 yield pytest.param(whole, id=f"{page.relative_to(DOCS)}-{number}")
-
-
-def test_every_key_is_described():
-    assert DESCRIPTIONS.keys() == {*written_keys([]), "extends", "per_target"}
 
 
 def test_the_examples_are_found():

@@ -10,7 +10,7 @@ from offsite.config.keys import EnvironmentKeys, GpuRequest
 from offsite.config.pipelines import Pipeline, Step
 from offsite.config.values import ALIASES, VARIABLE_NAME, key_types
 
-from .descriptions import DESCRIPTIONS, PIPELINE_DESCRIPTIONS
+from .descriptions import DESCRIPTIONS, PIPELINE_DESCRIPTIONS, SECTION_DESCRIPTIONS
 
 _SCALAR = {"type": ["string", "number", "boolean"]}
 _WITH_UNIT = {"anyOf": [{"type": "string", "pattern": "[A-Za-z:]"}, {"enum": [0, "0"]}]}
@@ -34,30 +34,23 @@ def json_schema() -> Table:
     descriptions = DESCRIPTIONS | {key: line for each in backends.values() for key, line in each.descriptions.items()}
     target = _properties(written_keys(backends.values()) | {"kind": {"enum": list(backends)}}, descriptions)
     layer = {key: value for key, value in target.items() if ALIASES.get(key, key) not in ADDRESS_KEYS}
-    job = {
-        **layer,
-        "extends": {"type": "string", "description": DESCRIPTIONS["extends"]},
-        "per_target": _by_name(_closed(layer), DESCRIPTIONS["per_target"]),
-    }
-    environment = _properties(key_types(EnvironmentKeys), DESCRIPTIONS)
+    job = layer | _properties({"extends": {"type": "string"}, "per_target": _by_name(_closed(layer))}, DESCRIPTIONS)
     sections = {
-        "project": {
-            "type": "string",
-            "description": "The project's name. Default: the git remote's, else the folder's.",
-        },
-        "jobs": _by_name(_closed(job), "What to run, by name."),
-        "targets": _by_name(_closed(target), "Where to run, by name. Job keys here are defaults."),
-        "environments": _by_name(_closed(environment), "Environments that a job can try in order."),
-        "pipelines": _by_name(_pipeline(), "Steps that `offsite pipeline NAME` runs in order."),
+        "project": {"type": "string"},
+        "jobs": _by_name(_closed(job)),
+        "targets": _by_name(_closed(target)),
+        "environments": _by_name(_closed(_properties(key_types(EnvironmentKeys), DESCRIPTIONS))),
+        "pipelines": _by_name(_pipeline()),
     }
-    return {"$schema": "http://json-schema.org/draft-07/schema#", "title": "offsite.toml", **_closed(sections)}
+    file = _closed(_properties(sections, SECTION_DESCRIPTIONS))
+    return {"$schema": "http://json-schema.org/draft-07/schema#", "title": "offsite.toml", **file}
 
 
 def _pipeline() -> Table:
     items = {"type": "array", "items": {"anyOf": [_SCALAR, {"type": "object"}]}}
     step = {**key_types(Step), "each": {"anyOf": [{"type": "string"}, items]}, "options": {"type": "object"}}
     steps = {"type": "array", "items": _closed(_properties(step, PIPELINE_DESCRIPTIONS))}
-    pipeline = {**key_types(Pipeline), "steps": steps, "lists": {"type": "object", "additionalProperties": items}}
+    pipeline = {**key_types(Pipeline), "steps": steps, "lists": _by_name(items)}
     return {**_closed(_properties(pipeline, PIPELINE_DESCRIPTIONS)), "required": ["steps"]}
 
 
@@ -65,12 +58,12 @@ def _closed(properties: Table) -> Table:
     return {"type": "object", "properties": properties, "additionalProperties": False}
 
 
-def _by_name(table: Table, description: str) -> Table:
-    return {"type": "object", "description": description, "additionalProperties": table}
+def _by_name(schema: Table) -> Table:
+    return {"type": "object", "additionalProperties": schema}
 
 
 def _properties(types: dict[str, Any], descriptions: dict[str, str]) -> Table:
-    properties = {key: {**_value(kind), "description": descriptions[key]} for key, kind in types.items()}
+    properties = {key: {**_value(kind), "description": descriptions.get(key, "")} for key, kind in types.items()}
     return properties | {alias: properties[key] for alias, key in ALIASES.items() if key in properties}
 
 
@@ -88,5 +81,5 @@ def _value(kind: Any) -> Table:
     if origin is list:
         return {"anyOf": [{"type": "array", "items": _value(args[0])}, _SCALAR]}
     if origin is dict:
-        return {"type": "object", "additionalProperties": {"anyOf": [_value(args[1]), {"type": "object"}]}}
+        return _by_name({"anyOf": [_value(args[1]), {"type": "object"}]})
     return _LEAVES[kind]

@@ -6,6 +6,8 @@ import re
 import pytest
 from lab import REPO, held
 
+from offsite.cli import COMMANDS
+from offsite.cli.commands.help import topics
 from offsite.operations.planning.script_check import script_of
 
 
@@ -27,12 +29,14 @@ def test_an_unknown_command_points_to_the_right_one(client):
     assert "offsite --help" in client.run("python", "train.py").check(2).stderr
 
 
-def test_no_message_points_to_a_folder_that_is_not_installed():
+def test_messages_point_to_real_topics_and_never_to_a_folder_that_is_not_installed():
+    known = {*topics().values(), *(name for group in COMMANDS.values() for name in group)}
     for file in (REPO / "src").rglob("*.py"):
         nodes = list(ast.walk(ast.parse(file.read_text())))
         docstrings = [node.value for node in nodes if isinstance(node, ast.Expr)]
         texts = [node.value for node in nodes if isinstance(node, ast.Constant) and node not in docstrings]
-        assert not [text for text in texts if re.search(r"(?<![\w/.])docs/\w+\.md", str(text))], file
+        assert not [text for text in texts if re.search(r"(?<![\w/.])docs/[\w/-]+\.md", str(text))], file
+        assert set(re.findall(r"`offsite help ([a-z/-]+)`", file.read_text())) <= known, file
 
 
 def test_resume_after_an_edit_says_to_add_sync(client):

@@ -46,6 +46,7 @@ COMMANDS = {
         "vm": ("vm", "Manage kept cloud machines."),
         "schema": ("init", "Print the JSON Schema of offsite.toml."),
         "completion": ("completion", "Print the shell completion script."),
+        "help": ("help", "Read the manual. Begin with `offsite help tutorial`."),
     },
 }
 _MODULES = {name: module for group in COMMANDS.values() for name, (module, _) in group.items()}
@@ -66,7 +67,7 @@ _MEANT = {
     "shell": "ssh bash login connect",
     "doctor": "check test",
     "init": "config configure setup",
-    "--help": "help",
+    "help": "man manual docs",
     "--version": "version",
 }
 

@@ -33,7 +33,7 @@ def draft_config(config: Config, files: Iterable[str], skipped: Iterable[str]) -
     hosts = [host for host in known_aliases() if host not in taken and not re.search(_NOT_FOR_TRAINING, host)]
     logins = [host for host in hosts if re.search(_LOGIN_NODE, host)]
 
-    tables = ["# `offsite run JOB` runs a job; add --on TARGET to choose where. `offsite schema` lists every key."]
+    tables = ["# `offsite run JOB` runs a job; add --on TARGET to choose where. `offsite help keys` lists every key."]
     command = _training_command(paths)
     if command or not scripts:
         lines = [_line("command", command or "python3 train.py") + ("" if command else "  # put your command here")]
@@ -73,12 +73,12 @@ def _line(key: str, value: object) -> str:
 
 def _batch_scripts(root: Path, paths: list[PurePosixPath]) -> dict[PurePosixPath, Table]:
     candidates = [path for path in paths if path.suffix in _SCRIPT_SUFFIXES and str(path).isprintable()][:500]
-    found = {}
+    scripts = {}
     for path in candidates:
         with suppress(UsageError):  # a template, perhaps; `offsite run` explains if it is ever used
             if (keys := read_script(root / path)) is not None:
-                found[path] = keys
-    return dict(list(found.items())[:MAX_SCRIPTS])
+                scripts[path] = keys
+    return dict(list(scripts.items())[:MAX_SCRIPTS])
 
 
 def _training_command(paths: list[PurePosixPath]) -> str | None:

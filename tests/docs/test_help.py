@@ -49,7 +49,7 @@ def test_a_pipe_gets_plain_pages_whose_links_can_be_typed(client):
 
 
 def test_a_terminal_gets_a_rendered_page_in_its_pager(client):
-    shown = client.run("help", "keys", terminal=True, env={"PAGER": "tee paged"}).check().stdout
+    shown = client.run("help", "keys", terminal=True, env={"PAGER": "tee paged", "COLUMNS": "80"}).check().stdout
     paged = (client.project / "paged").read_text()
     assert "gpu_busy_percent" in shown and "gpu_busy_percent" in paged
     assert "|---" not in paged and "…" not in paged

@@ -99,10 +99,23 @@ def _print(text: str) -> None:
     if not sys.stdout.isatty():
         click.echo(text, nl=False)
         return
-    from rich.console import Console
-    from rich.markdown import Markdown
+    from rich.console import Console, ConsoleOptions, RenderResult
+    from rich.markdown import Markdown, TableElement
+    from rich.table import Table
+
+    class UncutTable(TableElement):
+        """rich would cut off a word that is wider than its column."""
+
+        def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+            for table in super().__rich_console__(console, options):
+                for column in table.columns if isinstance(table, Table) else ():
+                    column.overflow = "fold"
+                yield table
+
+    class Page(Markdown):
+        elements = Markdown.elements | {"table_open": UncutTable}
 
     console = Console()
     with console.capture() as rendered:
-        console.print(Markdown(text, code_theme="ansi_dark", hyperlinks=False), width=min(console.width, 120))
+        console.print(Page(text, code_theme="ansi_dark", hyperlinks=False), width=min(console.width, 120))
     click.echo_via_pager(rendered.get())

@@ -28,17 +28,7 @@ _SIGNATURES = (
 )
 _SPACES = {"search_space", "searchspace", "parameterranges", "studyspec"}
 _PARAMETERS = {"parameters", "params", "hyperparameters", "hparams", "space", "matrix", "param_grid"}
-_SEARCH_KEYS = {
-    "method",
-    "algorithm",
-    "strategy",
-    "sampler",
-    "metric",
-    "objective",
-    "n_trials",
-    "num_samples",
-    "program",
-}
+_CONTROLS = {"method", "algorithm", "strategy", "sampler", "metric", "objective", "n_trials", "num_samples", "program"}
 
 
 def refuse_other_tools(table: Table, source: str) -> None:
@@ -95,9 +85,9 @@ def _tool(table: Table) -> str | None:
 
 def _describes_a_search(table: Table) -> bool:
     holders = {key.lower() for key, value in table.items() if isinstance(value, dict)}
-    search_keys = {key.lower() for key, value in table.items() if not isinstance(value, list)} & _SEARCH_KEYS
+    controls = {key.lower() for key, value in table.items() if not isinstance(value, list)} & _CONTROLS
     has_command = any(isinstance(table.get(key), list) for key in ("command", "cmd", "entrypoint"))
-    return bool(holders & _SPACES or (holders & _PARAMETERS and search_keys) or has_command)
+    return bool(holders & _SPACES or (holders & _PARAMETERS and controls) or has_command)
 
 
 def _describes_values(table: Table) -> bool:

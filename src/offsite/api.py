@@ -20,6 +20,7 @@ from offsite.operations.results.pull import pull_runs
 from offsite.operations.runs import control, find, follow
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import BusyError, UsageError
+from offsite.shared.schema import RunStatus, Table
 from offsite.shared.tree.receiver import require_all
 
 Word = str | os.PathLike[str] | float
@@ -35,39 +36,38 @@ if hasattr(os, "register_at_fork"):
 class Run:
     """A run, wherever it is. `state`, `ended` and `exit_code` ask its host; `info()` has every field of `--json`."""
 
-    def __init__(self, found: find.LocatedRun) -> None:
-        self._found = found
+    def __init__(self, run: find.LocatedRun) -> None:
+        self._run = run
 
     def __repr__(self) -> str:
         """With the state that was last seen: a debugger or a notebook must not wait for a host."""
-        status = self._found.status
+        status = self._run.status
         code = f", exit code {status['exit_code']}" if status["state"] == "failed" and status["exit_code"] else ""
         return f"<Run {self.name} on {self.host}: {status['state']}{code}>"
 
     @property
     def id(self) -> str:
-        return str(self._found.status["id"])
+        return self._run.status["id"]
 
     @property
     def name(self) -> str:
-        return self._found.name
+        return self._run.name
 
     @property
     def host(self) -> str:
-        return str(self._found.status["host"])
+        return self._run.status["host"]
 
     @property
     def state(self) -> str:
-        return str(self.info()["state"])
+        return self._status()["state"]
 
     @property
     def ended(self) -> bool:
-        return bool(self.info()["ended"])
+        return self._status()["ended"]
 
     @property
     def exit_code(self) -> int | None:
-        code: int | None = self.info()["exit_code"]
-        return code
+        return self._status()["exit_code"]
 
     def info(self) -> dict[str, Any]:
         with _client.task("ask"):
@@ -77,18 +77,18 @@ class Run:
         """Returns this run once its last attempt has ended. Raises BusyError after `timeout` seconds."""
         deadline = None if timeout is None else time.monotonic() + timeout
         pause = 0.25
-        while not (status := self.info())["ended"]:
+        while not (status := self._status())["ended"]:
             left = _left_until(deadline)
             if left == 0:
                 raise BusyError(f"{self.name} is still {status['state']} after {timeout} s.", code="timeout")
             pause = min(2 * pause, SCHEDULER_POLL_SECONDS if status["job_id"] else POLL_SECONDS)
             with _client.task("wait", patience=min(pause, left or pause)) as has_turn:
                 if has_turn:
-                    (found,) = follow.wait([self._found], Reporter(), _left_until(deadline))
-                    self._found = found
-                    if found.status["ended"]:
+                    (run,) = follow.wait([self._run], Reporter(), _left_until(deadline))
+                    self._run = run
+                    if run.status["ended"]:
                         break
-                    raise BusyError(f"{self.name} is still {found.status['state']} after {timeout} s.", code="timeout")
+                    raise BusyError(f"{self.name} is still {run.status['state']} after {timeout} s.", code="timeout")
         return self
 
     def logs(self, attempt: int | None = None) -> str:
@@ -100,32 +100,32 @@ class Run:
 
     def pull(self, to: str | os.PathLike[str] | None = None, *, latest: str | None = None) -> Path:
         """Returns the folder, or with `latest` the newest file that matches that glob."""
-        with _client.lock("folder", os.path.realpath(to) if to else self._group), _client.task("transfer"):
-            found = self._now()
-            (pulled,) = pull_runs([found], Reporter(), Path(to) if to else None, latest)
-        require_all(pulled.failures(is_live=not found.status["ended"]), "the results")
+        with _client.lock("folder", os.path.realpath(to) if to else self._run.group), _client.task("transfer"):
+            run = self._now()
+            (pulled,) = pull_runs([run], Reporter(), Path(to) if to else None, latest)
+        require_all(pulled.failures(is_live=not run.status["ended"]), "the results")
         return Path(pulled.path or pulled.folder)
 
     def stop(self) -> "Run":
         with _client.task("stop"):
-            (self._found,) = control.stop([self._now()], Reporter())
+            (self._run,) = control.stop([self._now()], Reporter())
         return self
 
     def resume(self, *arguments: Word, sync: bool = False, **keys: Any) -> "Run":
         """Starts the next attempt, with any keys changed, and returns once it has started or is queued."""
         with _client.lock("name", self.name), _client.task("transfer", launches=True):
             launch = plan_resume([self._now()], _flags(keys), _words(arguments), sync, LaunchOptions(), Reporter())
-            (self._found,) = launch.start()
+            (self._run,) = launch.start()
         _warn_of(launch)
         return self
 
-    @property
-    def _group(self) -> str:
-        return self.name.partition("/")[0]
+    def _status(self) -> RunStatus:
+        with _client.task("ask"):
+            return self._now().status
 
     def _now(self) -> find.LocatedRun:
-        self._found = found = find.refresh(self._found).require_readable()
-        return found
+        self._run = run = find.refresh(self._run).require_readable()
+        return run
 
 
 def run(
@@ -163,9 +163,8 @@ def get(name: str | None = None, *, on: str | None = None) -> Run:
     with _client.task("ask"):
         first, *others = find.select(Workspace(_client), name, on)
     if others:
-        sweep = Run(first)._group
-        hint = f"offsite.runs({sweep!r}) returns all of them, and offsite.get({first.name!r}) returns one."
-        raise UsageError(f"{sweep} is a sweep of {len(others) + 1} trials.", "", hint, "ambiguous")
+        hint = f"offsite.runs({first.group!r}) returns all of them, and offsite.get({first.name!r}) returns one."
+        raise UsageError(f"{first.group} is a sweep of {len(others) + 1} trials.", "", hint, "ambiguous")
     return Run(first.require_readable())
 
 
@@ -195,7 +194,7 @@ def _left_until(deadline: float | None) -> float | None:
 
 
 def _warn_of(launch: Launch) -> None:
-    for notice in dict.fromkeys([*launch.resolved.notices, *launch.submission.notices]):
+    for notice in launch.notices:
         warnings.warn(notice, stacklevel=3)
 
 
@@ -212,7 +211,7 @@ def _words(command: object) -> list[str]:
     return words
 
 
-def _flags(keys: dict[str, Any]) -> dict[str, Any]:
+def _flags(keys: Table) -> Table:
     return {key: plain(_with_lists(value)) for key, value in keys.items() if value is not None}
 
 

@@ -1,6 +1,60 @@
 """What a target cannot do is refused or named."""
 
+import msgspec
 import pytest
+
+from offsite.config.backends import FEATURES, built_in
+from offsite.config.files import UNWRITTEN
+from offsite.config.keys import EnvironmentKeys, Job, Target
+from offsite.config.targets import with_keys
+from offsite.operations.planning.features import keys_without_effect, refuse_unsupported
+from offsite.shared.errors import UsageError
+
+# A new key goes here only if every kind of target acts on it. Otherwise it belongs to a feature or to a back end.
+EVERYWHERE = {
+    *EnvironmentKeys.__struct_fields__,
+    *("environments", "command", "on", "name", "cwd", "vars", "env", "secrets", "env_file", "config"),
+    *("ref", "in_place", "snapshot_limit", "data", "bwlimit", "gpus", "launcher", "scale_with_gpus"),
+    *("time", "grace", "warn_signal", "attempts", "checkpoint", "resume_args"),
+    *("output", "results", "pull", "metric", "hints", "notify", "sweep", "grid", "parallel"),
+    *("kind", "hosts", "root", "scratch", "archive", "timeout"),
+}
+FEATURE_OF = {key: name for name, feature in FEATURES.items() for key in (*feature.keys, *feature.refused)}
+BACKEND_KEYS = {key for backend in built_in().values() for key in backend.keys}
+
+
+def outcome(key, backend, value="given"):
+    """The check compares a value only with the key's default, so any other will do."""
+    job, target = Job(), Target(name="there", kind=backend.kind)
+    if key in Job.__struct_fields__:
+        job = msgspec.structs.replace(job, **{key: value})
+    else:
+        target = with_keys(target, {key: value})
+    try:
+        refuse_unsupported(job, target, backend)
+    except UsageError as error:
+        assert key in error.fact and error.hint
+        return "refused"
+    notices = list(keys_without_effect(job, target, backend))
+    assert all(notice.startswith(f"`{key}` has no effect on there, ") for notice in notices)
+    return "named" if notices else "takes effect"
+
+
+def test_every_key_works_everywhere_or_belongs_to_a_feature_or_a_back_end():
+    tables = [Job, *(backend.target for backend in built_in().values())]
+    keys = [key for key in {key for table in tables for key in table.__struct_fields__} if key not in UNWRITTEN]
+    assert sorted([*EVERYWHERE, *FEATURE_OF, *BACKEND_KEYS]) == sorted([*keys, "name"])  # the job's, and no target's
+
+
+@pytest.mark.parametrize("backend", built_in().values(), ids=built_in())
+def test_on_every_kind_each_key_takes_effect_or_is_named_or_refused(backend):
+    expected = dict.fromkeys(BACKEND_KEYS, "named") | dict.fromkeys([*EVERYWHERE, *backend.keys], "takes effect")
+    for key, name in FEATURE_OF.items():
+        lacking = "refused" if key in FEATURES[name].refused else "named"
+        expected[key] = "takes effect" if name in backend.supports else lacking
+    assert {key: outcome(key, backend) for key in expected} == expected
+    bucket = "takes effect" if "bucket_archive" in backend.supports else "refused"
+    assert outcome("archive", backend, "gs://b/x") == bucket
 
 
 @pytest.mark.parametrize("archive", ["s3://b/x", "gs://b/x"])
@@ -12,8 +66,8 @@ def test_a_bucket_as_archive_is_refused_off_the_cloud(client, archive):
 
 def test_options_for_other_kinds_of_target_are_named(client):
     options = ["--spot", "--keep", "-o", "max_cost=1", "--partition", "gpu", "--memory", "1GB"]
-    for manner in ([], ["--dry-run"]):
-        said = client.run("run", *manner, *options, "true").check().stderr
+    for mode in ([], ["--dry-run"]):
+        said = client.run("run", *mode, *options, "true").check().stderr
         assert "`spot`, `keep`, `max_cost` have no effect on local" in said
         assert "`partition` has no effect" in said and "`memory` has no effect" in said
     assert "no effect" not in client.run("run", "true").check().stderr

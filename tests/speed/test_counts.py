@@ -148,7 +148,8 @@ def test_commands_import_only_what_they_use(client, host):
     assert own(usage) == {"cli", "cli.invocation"}
     assert not usage & {"json", "msgspec", "platformdirs", "subprocess"}
     assert not (usage | launch | listing) & {*SLOW_TO_IMPORT, "platformdirs"}
-    assert not [name for name in own(listing) if name.startswith(("agent", "shared.tree", "backends.google.agent"))]
+    assert not [name for name in own(launch | listing) if "agent" in name.split(".")]
+    assert not [name for name in own(listing) if name.startswith("shared.tree")]
     on_the_host = imported((client.machine.lab.board / "imports").read_text())
     assert "offsite.shared.records.run_folder" in on_the_host
     assert not on_the_host & SLOW_TO_IMPORT

@@ -46,11 +46,11 @@ READ = """
 import pathlib, resource, sys
 resource.setrlimit(resource.RLIMIT_AS, (2_000_000 * 1024,) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
-from offsite.agent.errors import UsageError
+from offsite.shared.errors import UsageError
 from offsite.config.keys import Job
 from offsite.config.project import Project
-from offsite.config.sweeps import parse_grid
-from offsite.operations.sweeps import trials_for
+from offsite.config.sweeps.trials import parse_grid
+from offsite.operations.planning.trials import trials_for
 job = Job(sweep=sys.argv[1] or None, grid=parse_grid(sys.argv[2:]), command="train")
 try:
     print(len(trials_for(job, Project("p", pathlib.Path.cwd(), ""), [])), "trials")

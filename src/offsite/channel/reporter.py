@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
-from offsite.shared.wire import Json
+from offsite.shared.schema import RunStatus
 
 
 class Reporter:
@@ -16,8 +16,8 @@ class Reporter:
     def notes(self, data: bytes) -> None:
         """What the host says about an attempt, such as the output of building its environment."""
 
-    def changed(self, before: Json, now: Json) -> None:
-        """A followed run's view has changed."""
+    def changed(self, before: RunStatus, now: RunStatus) -> None:
+        """A followed run's status has changed."""
 
     @contextlib.contextmanager
     def transfer(self, label: str, total_bytes: int) -> Iterator[Callable[[int], None]]:

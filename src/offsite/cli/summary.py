@@ -9,35 +9,45 @@ from typing import TYPE_CHECKING
 import click
 
 from offsite.channel import requests
+from offsite.shared.commands.placeholders import fill_text
 from offsite.shared.errors import OffsiteError
-from offsite.shared.schema import Gpus
-from offsite.shared.wire import Json
+from offsite.shared.schema import Command, Gpus
+from offsite.shared.sizes import format_size
 
 from .console import STATE_COLOURS, Console, gpus_held, plain, print_fields, print_json, say, styled
 
 if TYPE_CHECKING:
-    from offsite.operations.launching.launch import Launch
+    from offsite.operations.launching.launch import Launch, Preview
     from offsite.operations.runs.find import LocatedRun
 
+    class LaunchPlan(Preview):
+        name: str
+        target: str
+        command: Command
+        trials: list[dict[str, str] | None]
+        files: list[str]
+        skipped: list[str]
+        details: list[str]
+
+
+Fields = list[tuple[str, object]]
 SKIPPED_SHOWN, FILES_SHOWN, TRIALS_SHOWN = 6, 100, 5
 LONGEST_COMMAND = 4000
 
 
-def as_value(runs: Sequence["LocatedRun"], name: str | None = None) -> Json | list[Json]:
+def as_value(runs: Sequence["LocatedRun"], name: str | None = None) -> dict[str, object] | list[dict[str, object]]:
     """For --json: a run is an object, and a sweep a list of them."""
-    return [found.public() for found in runs] if is_sweep(runs, name) else runs[0].public()
+    return [run.public() for run in runs] if is_sweep(runs, name) else runs[0].public()
 
 
 def is_sweep(runs: Sequence["LocatedRun"], name: str | None) -> bool:
     """`name` is what was asked for, which tells a sweep of one trial from that trial."""
-    return len(runs) > 1 or ("/" in runs[0].name and name == runs[0].name.partition("/")[0])
+    return len(runs) > 1 or ("/" in runs[0].name and name == runs[0].group)
 
 
 def print_launched(launch: "Launch") -> None:
-    from offsite.config.units import format_size
-
     status, name, submission = launch.runs[0].status, launch.name, launch.submission
-    hosts = ", ".join(dict.fromkeys(host for found in launch.runs for host in found.status["hosts"]))
+    hosts = ", ".join(dict.fromkeys(host for run in launch.runs for host in run.status["hosts"]))
     what = f"{len(launch.runs)} trials" if len(launch.runs) > 1 else f"attempt {status['attempt']}"
     verb = "is queued on" if status["state"] == "queued" and len(launch.runs) == 1 else "on"
     job = f", job {status['job_id']}" if status["job_id"] else ""
@@ -54,77 +64,77 @@ def print_launched(launch: "Launch") -> None:
 
 def print_plan(launch: "Launch", as_json: bool) -> None:
     preview = launch.preview()
-    resolved = launch.resolved
+    resolved, job = launch.resolved, launch.resolved.job
     snapshot = launch.submission.snapshot(resolved)
     files, skipped = (snapshot.paths, snapshot.skipped) if snapshot else ([], [])
     _print_notices(launch)
     if as_json:
-        plan = {"name": launch.name, "target": resolved.target.name, "command": resolved.command, **preview}
-        trials = [entry["settings"] for entry in launch.entries if "settings" in entry]
-        details = resolved.provider.describe(resolved.job, len(launch.entries))
-        print_json({**plan, "trials": trials, "files": files, "skipped": skipped, "details": details})
+        plan: LaunchPlan = {
+            "name": launch.name,
+            "target": resolved.target.name,
+            "command": resolved.command,
+            **preview,
+            "trials": [run["settings"] for run in launch.planned if "settings" in run],
+            "files": files,
+            "skipped": skipped,
+            "details": resolved.provider.describe(job, len(launch.planned)),
+        }
+        print_json(plan)
         return
     when = "" if preview["starts_now"] else ", after a wait in its queue"
     click.echo(f"{styled(launch.name, bold=True)} would run on {plain(preview['host'] or resolved.target.name)}{when}")
-    variables = [
-        *(f"{name}={value}" for name, value in resolved.job.env.items()),
-        *(f"{s}=(secret)" for s in resolved.job.secrets),
-    ]
+    variables = [*(f"{name}={value}" for name, value in job.env.items()), *(f"{s}=(secret)" for s in job.secrets)]
     fields = [*_commands(launch, preview["gpus"]), ("GPUs", _describe_gpus(preview["gpus"]))]
-    fields += [
-        ("variables", "\n".join(variables)),
-        ("fills", "\n".join(f"{k}={v}" for k, v in resolved.job.vars.items())),
-    ]
-    listed = [("files", _listed(files)), ("skipped", _listed(skipped))]
-    print_fields([*fields, *(field for field in _fields(launch, "") if field[0] != "skipped"), *listed])
+    fields += [("variables", "\n".join(variables)), ("fills", "\n".join(f"{k}={v}" for k, v in job.vars.items()))]
+    fields += [field for field in _fields(launch, "") if field[0] != "skipped"]
+    print_fields([*fields, ("files", _listed(files)), ("skipped", _listed(skipped))])
     if preview["script"]:
         click.echo("\n" + plain(preview["script"]))
 
 
 def print_ends(runs: Sequence["LocatedRun"], with_tail: bool = False) -> None:
     if len(runs) > 1:
-        counts = Counter(found.status["state"] for found in runs)
+        counts = Counter(run.status["state"] for run in runs)
         say(f"{len(runs)} trials: " + ", ".join(f"{count} {plain(state)}" for state, count in counts.items()))
         if counts.keys() == {"succeeded", "stopped"}:
             say("No trial failed. The exit status is 125 because a stopped trial has not succeeded.")
         return
-    (found,) = runs
-    status = found.status
+    (run,) = runs
+    status = run.status
     if with_tail and status["started_at"]:
         from offsite.operations.runs.follow import Follower
 
         with contextlib.suppress(OffsiteError):
-            offset = found.channel.call(requests.status.tail(ref=found.ref, attempt=status["attempt"], lines=15))
-            Follower(found, Console(stdout_is_taken=True), offset=offset).read()
+            offset = run.channel.call(requests.status.tail(ref=run.ref, attempt=status["attempt"], lines=15))
+            Follower(run, Console(stdout_is_taken=True), offset=offset).read()
     state = styled(status["state"], STATE_COLOURS.get(status["state"], "red"), bold=True)
-    say(f"{found.name} {state}" + (f": {plain(status['message'])}" if status["message"] else "."))
+    say(f"{run.name} {state}" + (f": {plain(status['message'])}" if status["message"] else "."))
     if status["state"] not in ("succeeded", "stopped") and status["ended"]:
-        from .commands.show import print_cause
+        from .cause import print_cause
 
         with contextlib.suppress(OffsiteError):
-            print_cause(found)
+            print_cause(run)
 
 
-def _commands(launch: "Launch", gpus: Gpus | None) -> list[tuple[str, object]]:
+def _commands(launch: "Launch", gpus: Gpus | None) -> Fields:
     """As they would run. What only the host knows, such as {{output}}, stays as it is written."""
     from offsite.operations.reports.details import command_text
-    from offsite.shared.commands.placeholders import fill_text
 
     job, lines = launch.resolved.job, []
     known = {"gpus": str(gpus["count"])} if gpus and isinstance(gpus["count"], int) else {}
-    for entry in launch.entries[:TRIALS_SHOWN]:
-        own = {"name": entry["name"], "attempt": str(entry["after"] + 1)}
-        values = {key: fill_text(value, own) for key, value in entry.get("vars", job.vars).items()} | own | known
-        text = _clipped(command_text(launch.resolved.command, values, entry.get("words") or {}))
-        if "/" not in entry["name"]:
+    for run in launch.planned[:TRIALS_SHOWN]:
+        own = {"name": run["name"], "attempt": str(run["after"] + 1)}
+        values = {key: fill_text(value, own) for key, value in run.get("vars", job.vars).items()} | own | known
+        text = _clipped(command_text(launch.resolved.command, values, run.get("words") or {}))
+        if "/" not in run["name"]:
             return [("command", text)]
         variables = {name: fill_text(value, values) for name, value in job.env.items()}
         filled = [f"{name}={shlex.quote(value)} " for name, value in variables.items() if value != job.env[name]]
-        has_config = entry.get("config_text") and "{{config}}" in text + str(variables)
-        config = f"  # {{{{config}}}} holds {_clipped(entry['config_text'].strip())}" if has_config else ""
-        lines.append(f"{entry['name']}  {_clipped(''.join(filled))}{text}{config}")
-    more = len(launch.entries) - len(lines)
-    return [("trials", len(launch.entries)), ("commands", "\n".join(lines + [f"and {more:,} more"] * (more > 0)))]
+        held = "{{config}}" in text + str(variables) and run.get("config_text")
+        config = f"  # {{{{config}}}} holds {_clipped(held.strip())}" if held else ""
+        lines.append(f"{run['name']}  {_clipped(''.join(filled))}{text}{config}")
+    more = len(launch.planned) - len(lines)
+    return [("trials", len(launch.planned)), ("commands", "\n".join(lines + [f"and {more:,} more"] * (more > 0)))]
 
 
 def _clipped(text: str) -> str:
@@ -136,8 +146,8 @@ def _listed(paths: list[str]) -> str:
     return "\n".join(paths[:FILES_SHOWN] + [f"and {more:,} more (--json lists all)"] * (more > 0))
 
 
-def _fields(launch: "Launch", sent: str) -> list[tuple[str, object]]:
-    from offsite.config.units import format_duration, format_size
+def _fields(launch: "Launch", sent: str) -> Fields:
+    from offsite.config.units import format_duration
 
     resolved = launch.resolved
     job, snapshot = resolved.job, launch.submission.snapshot(resolved)
@@ -150,25 +160,22 @@ def _fields(launch: "Launch", sent: str) -> list[tuple[str, object]]:
         notable = [path for path in snapshot.skipped if not path.endswith(("offsite-results/", "__pycache__/"))]
         more = len(notable) - SKIPPED_SHOWN
         skipped = ", ".join(notable[:SKIPPED_SHOWN]) + (f" and {more} more (see --dry-run)" if more > 0 else "")
-    limit = job.time and format_duration(job.time) + (
-        f" for each of {job.attempts} attempts" if job.attempts > 1 else ""
-    )
+    each = f" for each of {job.attempts} attempts" if job.attempts > 1 else ""
     return [
         ("code", code),
         ("skipped", skipped),
         ("LF ends", ", ".join(snapshot.mended[:SKIPPED_SHOWN]) if snapshot else ""),
         ("env", launch.submission.environment),
-        ("time", limit),
-        ("machine", "\n".join(resolved.provider.describe(job, len(launch.entries)))),
+        ("time", job.time and format_duration(job.time) + each),
+        ("machine", "\n".join(resolved.provider.describe(job, len(launch.planned)))),
     ]
 
 
 def _print_notices(launch: "Launch") -> None:
-    from offsite.operations.launching.placement import describe_skip
+    from offsite.operations.runs.find import describe_problem
 
-    job = launch.resolved.job
-    notices = [*launch.resolved.notices, *launch.submission.notices]
-    notices += [f"Skipped {describe_skip(*each)}" for pool in launch.pools for each in pool.problems().items()]
+    job, notices = launch.resolved.job, launch.notices
+    notices += [f"Skipped {describe_problem(*each)}" for pool in launch.pools for each in pool.problems()]
     if job.attempts > 1 and not job.checkpoint:
         notices.append("There is no --checkpoint, so each attempt trusts the command to resume by itself.")
     for notice in dict.fromkeys(notices):

@@ -2,19 +2,21 @@
 
 import os
 import time
-from typing import Any, List, Set
+from typing import List, Optional
 
 from offsite.agent import environments
 from offsite.agent.lifecycle import ending, run_status
 from offsite.agent.lifecycle.stopping import stop_runs
+from offsite.agent.results.code_removal import remove_code
+from offsite.agent.runs.saving_lock import turn_to_save
 from offsite.shared import files, host, paths
 from offsite.shared.errors import UsageError
 from offsite.shared.records import run_folder
 from offsite.shared.records.endings import make_end
 from offsite.shared.records.run_folder import Attempt, RunFolder
-from offsite.shared.schema import RunRef
+from offsite.shared.schema import RunRef, RunStatus, Spec
 from offsite.shared.sizes import format_size
-from offsite.shared.wire import Json
+from offsite.shared.tree import data, snapshots
 
 from .server import Session, request
 
@@ -23,22 +25,22 @@ LEFTOVER_SECONDS = 3600
 
 
 @request
-def stop(session: Session[Any], *, refs: List[RunRef]) -> List[Json]:
+def stop(session: Session, *, refs: List[RunRef]) -> List[RunStatus]:
     return stop_runs([run_folder.locate(session.root, ref) for ref in refs])
 
 
 @request
-def write_off(session: Session[Any], *, refs: List[RunRef]) -> List[Json]:
+def write_off(session: Session, *, refs: List[RunRef]) -> List[RunStatus]:
     """On the user's word, for runs whose processes cannot be checked. Any that does live will see the stop request."""
     runs = [run_folder.locate(session.root, ref) for ref in refs]
     for attempt in (run.latest() for run in runs):
         attempt.request_stop()
-        ending.conclude_vanished(attempt, dict(make_end("written_off", "Given up on request."), next=False))
+        ending.conclude_vanished(attempt, {**make_end("written_off", "Given up on request."), "next": False})
     return run_status.observe(runs)
 
 
 @request
-def withdraw(session: Session[Any], *, ref: RunRef) -> bool:
+def withdraw(session: Session, *, ref: RunRef) -> bool:
     """Ends a run that has never started, so that it may start elsewhere. False if it is too late."""
     attempt = run_folder.locate(session.root, ref).latest()
     if attempt.number != 1 or attempt.end() or not attempt.withdraw():
@@ -48,16 +50,16 @@ def withdraw(session: Session[Any], *, ref: RunRef) -> bool:
 
 
 @request
-def remove(session: Session[Any], *, refs: List[RunRef], only_relocated: bool = False) -> None:
+def remove(session: Session, *, refs: List[RunRef], only_relocated: bool = False) -> None:
     """Deletes records and work folders. An in-place folder, a fixed output and an archive are the user's own."""
     for ref in refs:
         run = run_folder.locate(session.root, ref)
-        view = run_status.observe([run])[0]
-        if only_relocated and view["reason"] != "relocated":
+        status = run_status.observe([run])[0]
+        if only_relocated and status["reason"] != "relocated":
             continue
-        if view["reason"] == "newer_format":
+        if status["reason"] == "newer_format":
             run.identity()
-        if view.get("ended") is False:
+        if status.get("ended") is False:
             raise UsageError(f"Run {run.name} is live.", "", "Stop it first, or pass --force.", "live")
         for spec in _specs(run):
             own = paths.work_folder(spec["scratch"], spec["project"], spec["id"], spec["rank"])
@@ -67,35 +69,29 @@ def remove(session: Session[Any], *, refs: List[RunRef], only_relocated: bool = 
 
 
 @request
-def clean(session: Session[Any], *, project: str, scratch: str, dry_run: bool) -> List[str]:
+def clean(session: Session, *, project: str, scratch: Optional[str], dry_run: bool) -> List[str]:
     """Collects what no run needs, and returns a line for each thing. Results are never among them."""
-    from offsite.shared.tree import data, snapshots
-
     scratch = paths.expand(scratch) if scratch else session.root
     parents = [run_folder.runs_folder(session.root, project), run_folder.ranks_folder(session.root, project)]
     runs = [run for parent in parents for run in run_folder.folders_in(parent)]
-    found = run_status.observe(runs)  # which also ends the processes, containers and sessions of lost runs
-    launches = {view.get("_launch") for view in found if not view.get("ended")}
+    statuses = run_status.observe(runs)  # which also ends the processes, containers and sessions of lost runs
+    launches = {status.get("_launch") for status in statuses if not status.get("ended")}
     lines = []
-    leftovers = [
-        os.path.join(p, name) for p in parents for name in files.list_folder(p) if name.startswith((".new-", ".old-"))
-    ]
-    launch_parent = os.path.dirname(paths.launch_folder(session.root, project, "any"))
-    leftovers += [
-        os.path.join(launch_parent, name) for name in files.list_folder(launch_parent) if name not in launches
-    ]
+    leftovers = [os.path.join(p, n) for p in parents for n in files.list_folder(p) if n.startswith((".new-", ".old-"))]
+    parent = os.path.dirname(paths.launch_folder(session.root, project, "any"))
+    leftovers += [os.path.join(parent, name) for name in files.list_folder(parent) if name not in launches]
     for path in [*filter(_is_old, leftovers), *_unused_agents(session.root)]:
         lines.append("removed " + path)
         if not dry_run:
             files.remove_tree(path)
-    copies = [_remove_code(run, dry_run) for run, view in zip(runs, found) if view.get("ended") and not view["_moved"]]
-    if any(copies):
-        lines.append(f"removed {sum(copies):,} files of unchanged code from ended runs")
-    if not any(view.get("_unreadable") for view in found):
+    ended = [run for run, status in zip(runs, statuses) if status.get("ended") and not status["_moved"]]
+    copies = sum(_remove_code(run, dry_run) for run in ended)
+    if copies:
+        lines.append(f"removed {copies:,} files of unchanged code from ended runs")
+    if not any(status.get("_unreadable") for status in statuses):
         specs = [spec for run in runs for spec in _specs(run)]
-        freed = snapshots.collect(
-            paths.code_store(session.root, project), {spec["snapshot"] for spec in specs if spec["snapshot"]}, dry_run
-        )
+        code_in_use = {spec["snapshot"] for spec in specs if spec["snapshot"]}
+        freed = snapshots.collect(paths.code_store(session.root, project), code_in_use, dry_run)
         in_use = [path for spec in specs for path in spec["data"].values()]
         freed += data.collect_data(paths.data_store(scratch, project), in_use, dry_run)
         lines += [f"removed {format_size(freed)} of code and data that no run uses"] if freed else []
@@ -104,9 +100,6 @@ def clean(session: Session[Any], *, project: str, scratch: str, dry_run: bool) -
 
 def _remove_code(run: RunFolder, dry_run: bool) -> int:
     """Most runs have done this themselves, but not those of an earlier release, or those stopped just after a move."""
-    from offsite.agent.results.code_removal import remove_code
-    from offsite.agent.runs.saving_lock import turn_to_save
-
     attempt = run.latest()
     count = remove_code(attempt, dry_run=True) if attempt.end() else 0
     if dry_run or not count:
@@ -116,7 +109,7 @@ def _remove_code(run: RunFolder, dry_run: bool) -> int:
         return remove_code(attempt) if is_ours and run.top().number == attempt.number else 0
 
 
-def _specs(run: RunFolder) -> List[Json]:
+def _specs(run: RunFolder) -> List[Spec]:
     return list(filter(None, (files.read_cache(Attempt(run, number).file("spec.json")) for number in run.numbers())))
 
 
@@ -126,7 +119,7 @@ def _is_old(path: str) -> bool:
 
 def _unused_agents(root: str) -> List[str]:
     """An attempt keeps the agent that it began with, whichever project it belongs to."""
-    used: Set[str] = {os.path.dirname(host.agent_folder())}
+    used = {os.path.dirname(host.agent_folder())}
     for project in files.list_folder(os.path.join(root, "projects")):
         for parent in (run_folder.runs_folder(root, project), run_folder.ranks_folder(root, project)):
             for run in run_folder.folders_in(parent):

@@ -3,20 +3,20 @@
 import errno
 import os
 import time
-from typing import Any, Dict, List, Optional, Tuple
+from typing import Dict, List, Optional, Tuple
 
 from offsite.agent.lifecycle import run_status
 from offsite.agent.runs.spec import with_paths
-from offsite.agent.schedulers import choose_scheduler, scheduler_named, scheduler_of
+from offsite.agent.schedulers import choose_scheduler, scheduler_named
 from offsite.shared import files, host, paths, processes
 from offsite.shared.errors import OffsiteError, UsageError, as_error, encode_error
 from offsite.shared.records import run_folder
 from offsite.shared.records.defaults import load_spec
 from offsite.shared.records.run_folder import FORMAT, Attempt, RunFolder, spec_format
 from offsite.shared.records.work_folder import copy_top
-from offsite.shared.schema import Gpus, JobKeys, LaunchFields, RunRef, Spec, TargetKeys
+from offsite.shared.replies.launch import Launched, Probe, Rendered, RunDraft
+from offsite.shared.schema import Gpus, JobKeys, LaunchFields, PlannedRun, RunRef, Spec, TargetKeys
 from offsite.shared.tree.snapshots import has_snapshot, known_snapshots
-from offsite.shared.wire import Json
 
 from .server import Session, request
 from .status import runs_called
@@ -27,27 +27,19 @@ SYNC_EACH_UP_TO = 4
 
 @request
 def probe(
-    session: Session[Any],
-    *,
-    project: str,
-    name: str,
-    job: JobKeys,
-    target: TargetKeys,
-    gpus: Optional[Gpus],
-    compare: bool,
-) -> Json:
+    session: Session, *, project: str, name: str, job: JobKeys, target: TargetKeys, gpus: Optional[Gpus], compare: bool
+) -> Probe:
     """All that a launch needs to know of a host, in one round trip."""
     session.answer_soon()
     kind = choose_scheduler(target)
     scheduler = scheduler_named(kind, target)
-    scratch = paths.scratch_folder(target, session.root)
     store = paths.code_store(session.root, project)
-    answer = {
+    answer: Probe = {
         "scheduler": kind,
-        "spreads": scheduler.queues_attempts,
+        "is_cluster": scheduler.queues_attempts,
         "store": store,
-        "data_store": paths.data_store(scratch, project),
-        "known": known_snapshots(store),
+        "data_store": paths.data_store(paths.scratch_folder(target, session.root), project),
+        "snapshots": known_snapshots(store),
         "existing": run_status.observe(runs_called(session.root, project, name)),
     }
     try:
@@ -55,36 +47,40 @@ def probe(
         offer = scheduler.offer(job, gpus, compare)
         if offer.room:
             scheduler.expect_launch()
-        return dict(answer, offer=offer._asdict())
     except (OffsiteError, OSError) as error:
-        return dict(answer, error=encode_error(as_error(error)))
+        return {**answer, "error": encode_error(as_error(error))}
+    answer["offer"] = {
+        "capacity": offer.capacity,
+        "room": offer.room,
+        "why": offer.why,
+        "gpus": offer.gpus,
+        "preferred": offer.preferred,
+        "waiting": offer.waiting,
+    }
+    return answer
 
 
 @request
-def render(session: Session[Any], *, common: LaunchFields, runs: List[Json]) -> Json:
+def render(session: Session, *, common: LaunchFields, runs: List[PlannedRun]) -> Rendered:
     """What `start` would do."""
-    specs = [_complete(session, dict(common, **run), None, run.get("after", 0) + 1) for run in runs]
-    return {"script": scheduler_of(common).render(specs), "work": specs[0]["work"]}
+    specs = [_complete(session, {**common, **run}, None, run["after"] + 1) for run in runs]
+    return {"script": scheduler_named(common["scheduler"], common["target"]).render(specs), "work": specs[0]["work"]}
 
 
 @request
 def start(
-    session: Session[Any],
+    session: Session,
     *,
     common: LaunchFields,
-    runs: List[Json],
+    runs: List[PlannedRun],
     secrets: Dict[str, str],
     may_queue: bool,
     fresh: bool,
-) -> Json:
-    """Records and submits a launch, or leaves nothing of it.
-
-    Each run's draft is `common` with its own fields on top. `after` is the attempt that the client saw last, and 0
-    for a new run. `supersedes` allows a new run to replace a withdrawn one of the same id.
-    """
+) -> Launched:
+    """Records and submits a launch, or leaves nothing of it."""
     session.require_installed()
-    scheduler = scheduler_of(common)
-    planned = [_plan(session, dict(common, **run), fresh) for run in runs]
+    scheduler = scheduler_named(common["scheduler"], common["target"])
+    planned = [_plan(session, {**common, **run}, fresh) for run in runs]
     _check_host(planned[0][1])
     scheduler.reserve(planned[0][1], may_queue)
     made: List[Attempt] = []
@@ -107,17 +103,16 @@ def start(
         raise
     if not scheduler.queues_attempts:
         _await_start(made[0])
+    first = made[0]
     return {
-        "views": [run_status.status_of(attempt) for attempt in made],
+        "statuses": [run_status.status_of(attempt) for attempt in made],
         "notices": notices,
-        "leader": (made[0].started()).get("leader"),
-        "folder": made[0].run.path,
-        "work": made[0].spec["work"],
+        "gang": {"leader": first.started().get("leader"), "folder": first.run.path, "work": first.spec["work"]},
     }
 
 
 @request
-def set_aside(session: Session[Any], *, refs: List[RunRef], suffix: str) -> None:
+def set_aside(session: Session, *, refs: List[RunRef], suffix: str) -> None:
     """Frees the names of ended runs, which live on as NAME~SUFFIX."""
     for ref in refs:
         run = run_folder.locate(session.root, ref)
@@ -126,18 +121,18 @@ def set_aside(session: Session[Any], *, refs: List[RunRef], suffix: str) -> None
         _rename_aside(session, ref["project"], run, suffix)
 
 
-def _rename_aside(session: Session[Any], project: str, run: RunFolder, suffix: str) -> None:
+def _rename_aside(session: Session, project: str, run: RunFolder, suffix: str) -> None:
     name, slash, trial = run.name.partition("/")
     os.rename(run.path, run_folder.run_named(session.root, project, name + "~" + suffix + slash + trial).path)
 
 
-def _plan(session: Session[Any], draft: Json, fresh: bool) -> Tuple[RunFolder, Json]:
+def _plan(session: Session, draft: RunDraft, fresh: bool) -> Tuple[RunFolder, Spec]:
     after, supersedes = draft.pop("after"), draft.pop("supersedes", False)
     if draft["rank"]:
         run = run_folder.rank_of(session.root, draft["project"], draft["id"], draft["rank"])
         spec = _complete(session, draft, None, after + 1)
         if (files.read_cache(os.path.join(draft["gang"]["folder"], "run.json")) or {}).get("id") == draft["id"]:
-            spec = _sharing_work(spec, draft["gang"]["work"])
+            _share_work(spec, draft["gang"]["work"])
         return run, spec
     run = run_folder.run_named(session.root, draft["project"], draft["name"])
     identity = run.identity()
@@ -153,7 +148,7 @@ def _plan(session: Session[Any], draft: Json, fresh: bool) -> Tuple[RunFolder, J
         raise _name_taken(run)
     moved = run.top().moved()
     if moved:
-        fact = "Run {} has moved to {}.".format(run.name, moved["place"]["host"])
+        fact = f"Run {run.name} has moved to {moved['place']['host']}."
         raise UsageError(fact, "", f"Carry on with `offsite resume {run.name}`.", "moved")
     latest = run.latest()
     if latest.number != after or not latest.end():
@@ -161,31 +156,28 @@ def _plan(session: Session[Any], draft: Json, fresh: bool) -> Tuple[RunFolder, J
     return run, _complete(session, draft, latest.spec, run.top().number + 1)
 
 
-def _complete(session: Session[Any], draft: Json, earlier: Optional[Spec], number: int) -> Json:
+def _complete(session: Session, draft: RunDraft, earlier: Optional[Spec], number: int) -> Spec:
     now = time.time()
-    spec = dict(
-        with_paths(draft, session.root, earlier),
-        format=spec_format(draft["scheduler"]),
-        created=now,
-        run_created=earlier["run_created"] if earlier else now,
-        first_attempt=number,
-        last_attempt=number + draft["job"]["attempts"] - 1,
-        launcher=processes.identify(),
-        agent=host.agent_folder(),
-    )
-    return load_spec(spec)
-
-
-def _sharing_work(spec: Spec, work: str) -> Json:
-    """A rank that sees rank 0's records works in rank 0's folder, if it sees that too."""
-    if not os.path.isdir(work):
-        return spec
-    moved = {
-        key: work + spec[key][len(spec["work"]) :]
-        for key in ("work", "cwd", "output")
-        if paths.is_inside(spec[key], spec["work"])
+    own = {
+        "format": spec_format(draft["scheduler"]),
+        "created": now,
+        "run_created": earlier["run_created"] if earlier else now,
+        "first_attempt": number,
+        "last_attempt": number + draft["job"]["attempts"] - 1,
+        "launcher": processes.identify(),
+        "agent": host.agent_folder(),
     }
-    return dict(spec, gang=dict(spec["gang"], shares_work=True), **moved)
+    return load_spec({**with_paths(draft, session.root, earlier), **own})
+
+
+def _share_work(spec: Spec, work: str) -> None:
+    """A rank that sees rank 0's records works in rank 0's folder, if it sees that too."""
+    own = spec["work"]
+    if os.path.isdir(work):
+        spec["gang"] = {**spec["gang"], "shares_work": True}
+        for key in ("work", "cwd", "output"):
+            if paths.is_inside(spec[key], own):
+                spec[key] = work + spec[key][len(own) :]
 
 
 def _check_host(spec: Spec) -> None:

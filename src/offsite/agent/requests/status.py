@@ -2,14 +2,15 @@
 
 import os
 import time
-from typing import Any, List, Optional
+from typing import Dict, List, Optional
 
 from offsite.agent.lifecycle import run_status
 from offsite.agent.schedulers import choose_scheduler, scheduler_named, scheduler_of
 from offsite.shared import files
 from offsite.shared.records import run_folder
 from offsite.shared.records.run_folder import Attempt, RunFolder
-from offsite.shared.schema import RunRef, TargetKeys
+from offsite.shared.replies.status import OutputPosition, RunUpdate
+from offsite.shared.schema import RunRef, RunStatus, Spec, TargetKeys, TrialFields
 from offsite.shared.wire import Json
 
 from .server import Session, request
@@ -21,18 +22,18 @@ OBSERVE_SECONDS = {False: 1.0, True: 15.0}
 
 
 @request
-def hello(session: Session[Any]) -> None:
-    return None
+def hello(session: Session) -> None:
+    """Answers once every request before it has been carried out."""
 
 
 @request
-def survey(session: Session[Any], *, target: TargetKeys) -> Json:
+def survey(session: Session, *, target: TargetKeys) -> Json:
     session.answer_soon()
     return scheduler_named(choose_scheduler(target), target).survey()
 
 
 @request
-def listing(session: Session[Any], *, project: str, recent: Optional[int]) -> None:
+def listing(session: Session[RunUpdate], *, project: str, recent: Optional[int]) -> None:
     """Streams every live run, and the `recent` last to end, or all. A sweep counts once."""
     session.answer_soon()
     runs = run_folder.folders_in(run_folder.runs_folder(session.root, project))
@@ -41,14 +42,14 @@ def listing(session: Session[Any], *, project: str, recent: Optional[int]) -> No
         groups = {name: at for at, name in sorted((at, name) for at, name in dated if at is not None)}
         shown = {name for at, name in dated if at is None}.union(sorted(groups, key=groups.__getitem__)[-recent:])
         runs = [run for run in runs if run.name.split("/")[0] in shown]
-    _send_views(session, runs)
+    _send_statuses(session, runs)
 
 
 @request
-def named(session: Session[Any], *, project: str, name: str) -> None:
+def named(session: Session[RunUpdate], *, project: str, name: str) -> None:
     """Streams the run of that name, or the trials of that sweep."""
     session.answer_soon()
-    _send_views(session, runs_called(session.root, project, name))
+    _send_statuses(session, runs_called(session.root, project, name))
 
 
 def runs_called(root: str, project: str, name: str) -> List[RunFolder]:
@@ -60,21 +61,28 @@ def runs_called(root: str, project: str, name: str) -> List[RunFolder]:
 
 
 @request
-def spec(session: Session[Any], *, ref: RunRef) -> Json:
+def spec(session: Session, *, ref: RunRef) -> Spec:
     return run_folder.locate(session.root, ref).latest().spec
 
 
 @request
-def trial_fields(session: Session[Any], *, refs: List[RunRef]) -> None:
+def trial_fields(session: Session[TrialFields], *, refs: List[RunRef]) -> None:
     """Streams what sets each trial apart from the others."""
     for ref in refs:
         own = run_folder.locate(session.root, ref).latest().spec
-        session.send({field: own.get(field) for field in ("label", "settings", "words", "config_text")})
+        session.send(
+            {
+                "label": own["label"],
+                "settings": own["settings"],
+                "words": own["words"],
+                "config_text": own["config_text"],
+            }
+        )
 
 
 @request
-def watch(session: Session[Any], *, refs: List[RunRef], patience: Optional[float] = None) -> None:
-    """Streams the view of each run when it changes, until all have ended or `patience` seconds have passed."""
+def watch(session: Session[RunUpdate], *, refs: List[RunRef], patience: Optional[float]) -> None:
+    """Streams the status of each run when it changes, until all have ended or `patience` seconds have passed."""
     watcher = _Watcher(session, [run_folder.locate(session.root, ref) for ref in refs], patience)
     while watcher.report():
         session.pause(0.1 + len(watcher.live) / 1000)
@@ -82,18 +90,15 @@ def watch(session: Session[Any], *, refs: List[RunRef], patience: Optional[float
 
 @request
 def follow(
-    session: Session[Any],
+    session: Session[RunUpdate],
     *,
     ref: RunRef,
-    position: Json,
+    position: OutputPosition,
     last: Optional[int],
     live: bool,
-    patience: Optional[float] = None,
+    patience: Optional[float],
 ) -> None:
-    """Streams output from `position` (`attempt`, and an offset for `notes` and `log`) to the end of attempt `last`.
-
-    With `live` it also waits for more, and streams changed views. Each piece comes with the position after it.
-    """
+    """Streams output from `position` to the end of attempt `last`. `live` waits for more, and adds changed statuses."""
     run = run_folder.locate(session.root, ref)
     watcher = _Watcher(session, [run], patience)
     while True:
@@ -115,7 +120,7 @@ def follow(
 
 
 @request
-def tail(session: Session[Any], *, ref: RunRef, attempt: int, lines: int) -> int:
+def tail(session: Session, *, ref: RunRef, attempt: int, lines: int) -> int:
     """The offset at which the last lines of a log begin, found without reading the rest."""
     try:
         with open(Attempt(run_folder.locate(session.root, ref), attempt).log, "rb") as log:
@@ -131,15 +136,15 @@ def tail(session: Session[Any], *, ref: RunRef, attempt: int, lines: int) -> int
 
 
 class _Watcher:
-    def __init__(self, session: Session[Any], runs: List[RunFolder], patience: Optional[float]) -> None:
+    def __init__(self, session: Session[RunUpdate], runs: List[RunFolder], patience: Optional[float]) -> None:
         self.session = session
         self.live = runs
         self.deadline = None if patience is None else time.monotonic() + patience
         self.interval = OBSERVE_SECONDS[scheduler_of(runs[0].latest().spec).queues_attempts]
         self.observed_at = float("-inf")
         self.observations = 0
-        self.sent: Json = {}
-        self.stamps: Json = {}
+        self.sent: Dict[str, RunStatus] = {}
+        self.stamps: Dict[str, List[object]] = {}
 
     def is_late(self) -> bool:
         return self.deadline is not None and time.monotonic() > self.deadline
@@ -148,15 +153,15 @@ class _Watcher:
         """Sends what has changed. False when there is nothing more to wait for."""
         if time.monotonic() - self.observed_at > min(self.interval, 2.0**self.observations):
             self.stamps = {run.path: _stamp(run) for run in self.live}
-            found = list(zip(self.live, run_status.observe(self.live)))
+            statuses = list(zip(self.live, run_status.observe(self.live)))
             self.observed_at = time.monotonic()
             self.observations = min(self.observations + 1, 8)
         else:
             changed = [run for run in self.live if self.stamps[run.path] != _stamp(run)]
             self.stamps.update((run.path, _stamp(run)) for run in changed)
-            found = [(run, run_status.status_of(run.latest())) for run in changed]
-        fresh = [view for run, view in found if view != self.sent.get(run.path)]
-        self.sent.update((run.path, view) for run, view in found)
+            statuses = [(run, run_status.status_of(run.latest())) for run in changed]
+        fresh = [status for run, status in statuses if status != self.sent.get(run.path)]
+        self.sent.update((run.path, status) for run, status in statuses)
         if fresh:
             self.session.send({"views": fresh})
         self.live = [run for run in self.live if self.sent[run.path].get("ended") is False]
@@ -170,7 +175,7 @@ def _stamp(run: RunFolder) -> List[object]:
     return [attempt.number, bool(attempt.started()), status.get("state"), status.get("wandb_run_name"), attempt.end()]
 
 
-def _send_output(session: Session[Any], attempt: Attempt, position: Json) -> bool:
+def _send_output(session: Session[RunUpdate], attempt: Attempt, position: OutputPosition) -> bool:
     sent = False
     for stream in ("notes", "log"):
         if not files.exists_now(attempt.file(stream)):  # also for its size
@@ -188,10 +193,10 @@ def _send_output(session: Session[Any], attempt: Attempt, position: Json) -> boo
     return sent
 
 
-def _send_views(session: Session[Any], runs: List[RunFolder]) -> None:
-    found = run_status.observe(runs)
-    for start in range(0, len(found), 2000):
-        session.send({"views": found[start : start + 2000]})
+def _send_statuses(session: Session[RunUpdate], runs: List[RunFolder]) -> None:
+    statuses = run_status.observe(runs)
+    for start in range(0, len(statuses), 2000):
+        session.send({"views": statuses[start : start + 2000]})
 
 
 def _ended_at(run: RunFolder) -> Optional[float]:

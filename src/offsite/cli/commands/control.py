@@ -15,32 +15,30 @@ from offsite.cli.console import Console, plain, print_json, say, styled
 def stop(names: tuple[str, ...], everything: bool, force: bool, on: str | None, as_json: bool) -> int:
     """End runs or sweeps, and return once they are gone. The job gets SIGTERM, and SIGKILL after its grace."""
     from offsite.cli import summary
-    from offsite.operations.launching.placement import describe_skip
     from offsite.operations.runs import control, find
 
     if bool(names) == everything:
         raise click.UsageError("Name a run, or pass --all.")
-    listing = find.list_runs(workspace(), on) if everything else find.Listing([], {})
-    runs = [found for found in listing.runs if found.status["ended"] is False and found.endpoint not in listing.silent]
-    runs += [found for name in names for found in find.select(workspace(), name, on, exact=True)]
-    had_ended = {found.name for found in runs if found.status["ended"]}
+    listed, unreachable = find.list_runs(workspace(), on) if everything else ([], {})
+    live = [run for run in listed if run.status["ended"] is False]
+    runs = [run for run in live if run.endpoint not in unreachable]
+    runs += [run for name in names for run in find.select(workspace(), name, on, exact=True)]
+    had_ended = {run.name for run in runs if run.status["ended"]}
     runs = control.stop(runs, Console(), force=force)
-    for endpoint, error in listing.silent.items():
-        say(styled(f"Nothing could be stopped on {describe_skip(endpoint, error)}", "yellow"))
+    for endpoint, error in unreachable.items():
+        say(styled(f"Nothing could be stopped on {find.describe_problem(endpoint, error)}", "yellow"))
     if as_json:
-        print_json(summary.as_value(runs, names[0]) if len(names) == 1 else [found.public() for found in runs])
-    ended = [found for found in runs if found.name not in had_ended]
-    for found in ended[:20]:
-        say(f"{found.name} {plain(found.status['state'])}")
+        print_json(summary.as_value(runs, names[0]) if len(names) == 1 else [run.public() for run in runs])
+    ended = [run for run in runs if run.name not in had_ended]
+    for run in ended[:20]:
+        say(f"{run.name} {plain(run.status['state'])}")
     if not runs or len(ended) > 20:
         say(f"{len(ended)} runs have ended." if runs else "No run is live.")
     if len(runs) == 1 and had_ended:
         say(f"{runs[0].name} {plain(runs[0].status['state'])} earlier.")
     elif had_ended:
         say(f"{len(had_ended)} had ended earlier.")
-    return (
-        125 if any(found.status["ended"] is False and found.endpoint in listing.silent for found in listing.runs) else 0
-    )
+    return 125 if any(run.endpoint in unreachable for run in live) else 0
 
 
 @command("rm")
@@ -55,13 +53,13 @@ def rm(names: tuple[str, ...], force: bool, on: str | None, as_json: bool) -> No
     """
     from offsite.operations.runs import control, find
 
-    runs = [found for name in names for found in find.select(workspace(), name, on, exact=True)]
+    runs = [run for name in names for run in find.select(workspace(), name, on, exact=True)]
     if force:
         control.remove_by_force(runs, Console())
     else:
         control.remove(runs, Console())
     if as_json:
-        print_json([found.public() for found in runs])
+        print_json([run.public() for run in runs])
     say(f"Removed {plain(', '.join(names))}.")
 
 

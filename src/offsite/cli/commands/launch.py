@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from offsite.channel.reporter import Reporter
 from offsite.cli import summary
 from offsite.cli.common import Function, client, command, completer, json_option, run_argument, seconds, workspace
 from offsite.cli.console import Console, print_fields, print_json, say, styled
@@ -62,16 +63,16 @@ def run(ctx: click.Context, /, words: tuple[str, ...], fresh: bool, replace: boo
     from offsite.operations.launching.launch import Launch, LaunchOptions
     from offsite.operations.planning.resolved_job import new_request
 
-    conduct = _Conduct(options)
+    flow = _LaunchFlow(options)
     flags = flags_from(options)
     if ctx.meta.get("names_job"):
         request = new_request(workspace(), words[0], flags, list(words[1:]))
     else:
         if any(word == "--on" or word.startswith("--on=") for word in words[1:]):
             say("warning: --on comes after the command's first word, so it goes to the command and not to offsite.")
-        request = new_request(workspace(), None, {**flags, "command": list(words) or None} if words else flags, [])
-    manner = LaunchOptions(fresh, replace, conduct.may_queue, conduct.dry_run)
-    return conduct.carry_out(Launch(workspace(), request, manner, conduct.console).plan())
+        request = new_request(workspace(), None, {**flags, "command": list(words)} if words else flags, [])
+    settings = LaunchOptions(fresh, replace, flow.may_queue, flow.dry_run)
+    return flow.execute(Launch(workspace(), request, settings, flow.console).plan())
 
 
 class ArgumentsAfterDashes(click.Command):
@@ -98,20 +99,19 @@ def resume(name: str, arguments: tuple[str, ...], sync: bool, **options: Any) ->
     For a sweep, only the trials that did not succeed run again.
     """
     from offsite.operations.launching.launch import LaunchOptions
-    from offsite.operations.launching.resume import plan_resume
-    from offsite.operations.launching.resume_notices import resume_notices
+    from offsite.operations.launching.resume import plan_resume, resume_notices
     from offsite.operations.runs.find import select
 
-    conduct = _Conduct(options)
-    manner = LaunchOptions(queue=conduct.may_queue, dry_run=conduct.dry_run)
+    flow = _LaunchFlow(options)
+    settings = LaunchOptions(queue=flow.may_queue, dry_run=flow.dry_run)
     runs = select(workspace(), name, exact=True)
-    launch = plan_resume(runs, flags_from(options), list(arguments), sync, manner, conduct.console)
+    launch = plan_resume(runs, flags_from(options), list(arguments), sync, settings, flow.console)
     for notice in resume_notices(launch, is_sweep=len(runs) > 1):  # before anything is queued
         say(styled(notice, "yellow"))
-    return conduct.carry_out(launch)
+    return flow.execute(launch)
 
 
-class _Conduct:
+class _LaunchFlow:
     """Takes the `launch_options` out of a command's options, and acts on them."""
 
     def __init__(self, options: dict[str, Any]) -> None:
@@ -123,14 +123,14 @@ class _Conduct:
         self.console = Console(stdout_is_taken=self.as_json or self.detach)
         client().options.dry_run = self.dry_run
 
-    def carry_out(self, launch: "Launch") -> int:
+    def execute(self, launch: "Launch") -> int:
         if self.dry_run:
             summary.print_plan(launch, self.as_json)
             return 0
         try:
             launch.start()
             summary.print_launched(launch)
-            status = self._confirm(launch) if self.detach else self._attend(launch)
+            status = self._confirm(launch) if self.detach else self._follow(launch)
         except KeyboardInterrupt:
             return self._interrupted(launch)
         if self.as_json:
@@ -140,29 +140,23 @@ class _Conduct:
         return status
 
     def _confirm(self, launch: "Launch") -> int:
-        from offsite.channel.reporter import Reporter
         from offsite.operations.runs.follow import Follower, exit_status, wait
 
-        def has_name(found: "LocatedRun") -> bool:
-            return bool(found.status["wandb_run_name"] and found.status["state"] == "running")
+        def has_name(run: "LocatedRun") -> bool:
+            return bool(run.status["wandb_run_name"] and run.status["state"] == "running")
 
         if self.confirm and len(launch.runs) == 1:
             launch.runs[0] = Follower(launch.runs[0], Reporter()).follow(seconds=self.confirm, until=has_name)
         elif self.confirm:
             launch.runs = wait(launch.runs, Reporter(), self.confirm)
         # Without --confirm, how quickly a started command fails must not decide the exit status.
-        failed = [
-            found
-            for found in launch.runs
-            if found.status["ended"]
-            and found.status["state"] != "succeeded"
-            and (self.confirm or not found.status["started_at"])
-        ]
+        ended = [run for run in launch.runs if run.status["ended"] and (self.confirm or not run.status["started_at"])]
+        failed = [run for run in ended if run.status["state"] != "succeeded"]
         if failed:
             summary.print_ends(failed, with_tail=True)
         return exit_status(failed)
 
-    def _attend(self, launch: "Launch") -> int:
+    def _follow(self, launch: "Launch") -> int:
         from offsite.operations.launching.follow_launch import bring_home, follow_launch
         from offsite.operations.runs.follow import exit_status
 
@@ -185,7 +179,7 @@ class _Conduct:
         is_local = launch.resolved.target.kind == "local" and not self.detach
         if is_local and not launch.runs:
             named = runs_named(launch.workspace, name, launch.resolved.provider.endpoints()).runs
-            launch.runs = [found for found in named if found.status.get("_launch") == launch.submission.launch]
+            launch.runs = [run for run in named if run.status.get("_launch") == launch.submission.launch]
         if not launch.runs:
             say(f"\nInterrupted. If {name} had already started, `offsite ps` lists it.")
         elif is_local:

@@ -35,22 +35,20 @@ TRIALS_LISTED = 12
 @json_option
 def ps(name: str | None, on: str | None, everything: bool, as_json: bool) -> None:
     """List this project's live and recent runs, or one sweep's trials. A ? marks a state that could not be checked."""
-    from offsite.operations.runs.find import Listing, list_runs, select
+    from offsite.operations.runs.find import describe_problem, list_runs, select
 
-    listing = Listing(select(workspace(), name, on), {}) if name else list_runs(workspace(), on, everything)
-    for endpoint, error in listing.silent.items():
-        from offsite.operations.launching.placement import describe_skip
-
-        say(styled(describe_skip(endpoint, error), "yellow"))
+    listed, unreachable = (select(workspace(), name, on), {}) if name else list_runs(workspace(), on, everything)
+    for endpoint, error in unreachable.items():
+        say(styled(describe_problem(endpoint, error), "yellow"))
     if as_json:
-        print_json([found.public() for found in listing.runs])
+        print_json([run.public() for run in listed])
         return
-    if not listing.runs:
+    if not listed:
         say(f"Project {workspace().project.name} has no runs. Start one with `offsite run COMMAND`.")
         return
     groups: dict[str, list[LocatedRun]] = {}
-    for found in listing.runs:
-        groups.setdefault(found.name.partition("/")[0], []).append(found)
+    for run in listed:
+        groups.setdefault(run.group, []).append(run)
     rows = []
     for group, runs in groups.items():
         folded = len(runs) > TRIALS_LISTED and not name and not everything
@@ -70,22 +68,17 @@ def logs(name: str | None, follow: bool, attempt: int | None, tail: int | None, 
     from offsite.operations.runs.follow import Follower
 
     runs = select(workspace(), name, on)
-    for found in runs:
-        status = found.require_readable().status
+    for run in runs:
+        status = run.require_readable().status
         if attempt and attempt > status["attempt"]:
-            raise UsageError(
-                f"{found.name} has no attempt {attempt}.",
-                f"its latest is {status['attempt']}",
-                "Ask for an earlier one.",
-            )
+            evidence = f"its latest is {status['attempt']}"
+            raise UsageError(f"{run.name} has no attempt {attempt}.", evidence, "Ask for an earlier one.")
         if len(runs) > 1:
-            click.echo(styled(f"==> {found.name} <==", bold=True))
+            click.echo(styled(f"==> {run.name} <==", bold=True))
         # Between attempts, the one that has just ended has the last words.
         shown = attempt or status["attempt"] - (status["state"] == "queued" and status["attempt"] > 1 and not follow)
-        offset = (
-            0 if tail is None else found.channel.call(requests.status.tail(ref=found.ref, attempt=shown, lines=tail))
-        )
-        follower = Follower(found, Console(), shown, offset)
+        offset = 0 if tail is None else run.channel.call(requests.status.tail(ref=run.ref, attempt=shown, lines=tail))
+        follower = Follower(run, Console(), shown, offset)
         if follow:
             follower.follow(last=attempt)
         else:
@@ -103,14 +96,14 @@ def wait(name: str | None, timeout: float | None, on: str | None, as_json: bool)
     from offsite.operations.runs import follow
     from offsite.operations.runs.find import select
 
-    runs = [found.require_readable() for found in select(workspace(), name, on)]
+    runs = [run.require_readable() for run in select(workspace(), name, on)]
     console = Console()
     console.has_one_run = len(runs) == 1
     runs = follow.wait(runs, console, timeout)
-    if all(found.status["ended"] for found in runs):
+    if all(run.status["ended"] for run in runs):
         summary.print_ends(runs)
     else:
-        live = next(found for found in runs if not found.status["ended"])
+        live = next(run for run in runs if not run.status["ended"])
         say(f"The time is up, and {live.name} is still {plain(live.status['state'])}.")
     if as_json:
         print_json(summary.as_value(runs, name))
@@ -121,22 +114,22 @@ def _rows(runs: list["LocatedRun"]) -> list[list[Cell]]:
     """One run, or the trials of one sweep."""
     if len(runs) == 1:
         return [_row(runs[0], set(runs[0].status.get("settings") or ()))]
-    from offsite.operations.planning.trials import varying_keys
+    from offsite.operations.runs.names import varying_keys
 
-    varying = set(varying_keys([found.status.get("settings") or {} for found in runs]))
-    return [_row(found, varying) for found in runs]
+    varying = set(varying_keys([run.status.get("settings") or {} for run in runs]))
+    return [_row(run, varying) for run in runs]
 
 
-def _row(found: "LocatedRun", varying: set[str]) -> list[Cell]:
+def _row(run: "LocatedRun", varying: set[str]) -> list[Cell]:
     from offsite.config.units import format_duration
 
-    status = found.status
+    status = run.status
     since = status["started_at"] or (None if status["ended"] else status["created_at"])
     settings = " ".join(f"{key}={value}" for key, value in (status.get("settings") or {}).items() if key in varying)
     return [
-        found.name,
+        run.name,
         state_cell(status),
-        ",".join(status["hosts"] or [found.endpoint.host]),
+        ",".join(status["hosts"] or [run.endpoint.host]),
         gpus_cell(status),
         str(status["attempt"] or "-"),
         format_duration((status["ended_at"] or time.time()) - since) if since else "-",
@@ -146,9 +139,9 @@ def _row(found: "LocatedRun", varying: set[str]) -> list[Cell]:
 
 
 def _sweep_row(name: str, trials: list["LocatedRun"]) -> list[Cell]:
-    counts = Counter(found.status["state"] for found in trials)
-    shown = next((found for found in trials if not found.status["ended"]), None)
-    shown = shown or next((found for found in trials if found.status["state"] != "succeeded"), trials[0])
-    hosts = ",".join(dict.fromkeys(found.endpoint.host for found in trials))
+    counts = Counter(run.status["state"] for run in trials)
+    shown = next((run for run in trials if not run.status["ended"]), None)
+    shown = shown or next((run for run in trials if run.status["state"] != "succeeded"), trials[0])
+    hosts = ",".join(dict.fromkeys(run.endpoint.host for run in trials))
     note = ", ".join(f"{count} {state}" for state, count in counts.items())
     return [f"{name}/*", state_cell(shown.status), hosts, "-", "-", "-", shown.status["command_name"] or "-", note]

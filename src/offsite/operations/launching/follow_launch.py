@@ -16,13 +16,13 @@ LOOK_ELSEWHERE_SECONDS = 3.0
 
 def follow_launch(launch: Launch, reporter: Reporter) -> list[LocatedRun]:
     """Returns when every run has ended for good. `launch.runs` stays current, for a caller that is interrupted."""
-    first_attempt = launch.entries[0]["after"] + 1
+    first_attempt = launch.planned[0]["after"] + 1
     while True:
         if len(launch.runs) > 1:
             launch.runs = wait(launch.runs, reporter)
         else:
             _follow(launch, reporter, first_attempt)
-        interrupted = [found for found in launch.runs if _is_interrupted(found)]
+        interrupted = [run for run in launch.runs if _is_interrupted(run)]
         if not interrupted:
             return launch.runs
         from .resume import plan_resume
@@ -30,10 +30,9 @@ def follow_launch(launch: Launch, reporter: Reporter) -> list[LocatedRun]:
         status = interrupted[0].status
         reporter.note(f"{interrupted[0].name} was {status['state']}, and has attempts left. Carrying on.")
         flags = {"attempts": max(1, status["last_attempt"] - status["attempt"])}
-        again = {
-            found.name: found for found in plan_resume(interrupted, flags, [], False, LaunchOptions(), reporter).start()
-        }
-        launch.runs = [again.get(found.name, found) for found in launch.runs]
+        resumed = plan_resume(interrupted, flags, [], False, LaunchOptions(), reporter).start()
+        again = {run.name: run for run in resumed}
+        launch.runs = [again.get(run.name, run) for run in launch.runs]
         first_attempt = launch.runs[0].status["attempt"]
 
 
@@ -43,9 +42,9 @@ def bring_home(runs: Sequence[LocatedRun], reporter: Reporter, pull_results: boo
 
     if not pull_results:
         for group in by_endpoint(runs):
-            group[0].workspace.provider_of(group[0].endpoint).release_machines(group, False, reporter)
+            group[0].provider.release_machines(group, False, reporter)
         return
-    name = runs[0].name if len(runs) == 1 else runs[0].name.partition("/")[0]
+    name = runs[0].name if len(runs) == 1 else runs[0].group
     again = f"They are safe where they are, and `offsite pull {name}` tries again."
     try:
         pulls = pull_runs(runs, reporter)
@@ -56,23 +55,22 @@ def bring_home(runs: Sequence[LocatedRun], reporter: Reporter, pull_results: boo
     if any(pulled.files for pulled in pulls):
         reporter.note(f"Results: {pulls[0].folder if len(runs) == 1 else pulls[0].folder.parent}")
     # A failed job's own status says more.
-    if any(pulled.problems for pulled in pulls) and all(found.status["state"] == "succeeded" for found in runs):
+    if any(pulled.problems for pulled in pulls) and all(run.status["state"] == "succeeded" for run in runs):
         raise OffsiteError("The job succeeded, but some results did not come home.", "", again, "incomplete")
 
 
 def _follow(launch: Launch, reporter: Reporter, first_attempt: int) -> None:
     follower = Follower(launch.runs[0], reporter, first_attempt)
-    while may_relocate(launch) and (follower.found.status["state"], follower.found.status["attempt"]) == ("queued", 1):
-        found = follower.follow(seconds=LOOK_ELSEWHERE_SECONDS)
-        if found.status["state"] == "queued" and found.status["reachable"]:
-            follower.found = launch.runs[0] = relocate(launch, found)
+    while may_relocate(launch) and (follower.run.status["state"], follower.run.status["attempt"]) == ("queued", 1):
+        run = follower.follow(seconds=LOOK_ELSEWHERE_SECONDS)
+        if run.status["state"] == "queued" and run.status["reachable"]:
+            follower.run = launch.runs[0] = relocate(launch, run)
     launch.runs[0] = follower.follow()
 
 
-def _is_interrupted(found: LocatedRun) -> bool:
-    status = found.status
+def _is_interrupted(run: LocatedRun) -> bool:
+    status = run.status
     retried_by = ending_of(status["reason"]).retried_by
     if not retried_by or status["attempt"] >= status["last_attempt"]:
         return False
-    provider = found.workspace.provider_of(found.endpoint)
-    return "client" in retried_by or ("provider" in retried_by and provider.carries_on(found))
+    return "client" in retried_by or ("provider" in retried_by and run.provider.carries_on(run))

@@ -1,4 +1,4 @@
-"""Finds the runs that already have the name that a launch wants."""
+"""Finds the runs that already have the name that a launch wants, and refuses them or sets them aside."""
 
 import contextlib
 import time
@@ -7,61 +7,78 @@ from collections.abc import Sequence
 from offsite.channel import requests
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.parallel import Pending
-from offsite.operations.runs import find
+from offsite.channel.reporter import Reporter
+from offsite.operations.runs import find, names
 from offsite.operations.runs.find import LocatedRun
 from offsite.operations.runs.workspace import Workspace
-from offsite.shared.wire import Json
+from offsite.shared.errors import UnreachableError, UsageError
+from offsite.shared.schema import RunStatus
 
-from .placement import Pool
+from .placement import HostPool
 
 # A host that has nothing to do with this launch may hold it up no longer than this.
-GLANCE_SECONDS = 2.0
+OTHER_HOSTS_SECONDS = 2.0
 
 
 class NameSearch:
     """The launch's own hosts answer in their probes. Where the name was last seen must answer too, and others may."""
 
-    def __init__(self, workspace: Workspace, name: str, pools: Sequence[Pool], with_machines: bool) -> None:
+    def __init__(self, workspace: Workspace, name: str, pools: Sequence[HostPool], with_machines: bool) -> None:
         self.workspace, self.name, self.pools, self.with_machines = workspace, name, pools, with_machines
-        self._probed = {endpoint.key for pool in pools for endpoint in pool.endpoints}
-        self._deadline = time.monotonic() + GLANCE_SECONDS
-        others = [endpoint for endpoint in workspace.fixed_endpoints() if endpoint.key not in self._probed]
-        self._glances = {endpoint: Pending(self._glance, endpoint) for endpoint in others}
+        self._deadline = time.monotonic() + OTHER_HOSTS_SECONDS
+        probed = {endpoint.key for pool in pools for endpoint in pool.endpoints}
+        self._others = {at: Pending(self._ask, at) for at in workspace.fixed_endpoints() if at.key not in probed}
 
-    def holders(self) -> list[LocatedRun]:
+    def existing(self) -> list[LocatedRun]:
         workspace = self.workspace
-        answers = [(endpoint, answer["existing"]) for pool in self.pools for endpoint, answer in pool.answers()]
-        for endpoint, glance in self._glances.items():
-            statuses = glance.outcome() if glance.ends_by(self._deadline) else None
-            answers += [(endpoint, statuses)] if isinstance(statuses, list) else []
-        holders = [
-            found for endpoint, statuses in answers if statuses for found in find.accept(workspace, endpoint, statuses)
-        ]
+        answers = [(endpoint, probe["existing"]) for pool in self.pools for endpoint, probe in pool.answers()]
+        for endpoint, pending in self._others.items():
+            if pending.ends_by(self._deadline) and isinstance(statuses := pending.outcome(), list):
+                answers.append((endpoint, statuses))
+        runs = [run for at, statuses in answers if statuses for run in find.accept(workspace, at, statuses)]
         answered = {endpoint.key for endpoint, _ in answers}
         elsewhere = [*find.last_seen_at(workspace, self.name), *self._machines()]
-        holders += find.runs_named(workspace, self.name, [each for each in elsewhere if each.key not in answered]).runs
-        return find.arrived(find.distinct(holders))
+        runs += find.runs_named(workspace, self.name, [each for each in elsewhere if each.key not in answered]).runs
+        return list(map(find.follow_move, find.distinct(runs)))
 
-    def _glance(self, endpoint: Endpoint) -> list[Json]:
+    def _ask(self, endpoint: Endpoint) -> list[RunStatus]:
+        request = requests.status.named(project=self.workspace.project.name, name=self.name)
         with contextlib.closing(self.workspace.client.connect(endpoint)) as channel:
             channel.may_prompt = False
-            items = channel.stream(requests.status.named(project=self.workspace.project.name, name=self.name))
-            return [status for item, _ in items for status in item["views"]]
+            return find.statuses_from(channel, request)
 
     def _machines(self) -> list[Endpoint]:
+        if not self.with_machines:
+            return []
         workspace = self.workspace
         providers = {each.target.name: each for each in workspace.providers() if each.makes_machines}
         if providers:
-            seen_at = {
-                status["target"]
-                for status in workspace.index.all_statuses()
-                if status["name"].split("/")[0] == self.name
-            }
-            providers = {name: each for name, each in providers.items() if name in seen_at}
+            used = {s["target"] for s in workspace.index.all_statuses() if s["name"].split("/")[0] == self.name}
+            providers = {name: each for name, each in providers.items() if name in used}
         providers |= {pool.resolved.target.name: pool.resolved.provider for pool in self.pools if not pool.endpoints}
-        return [
-            endpoint
-            for each in providers.values()
-            if self.with_machines
-            for endpoint in workspace.adopt(each, each.endpoints())
-        ]
+        return [endpoint for each in providers.values() for endpoint in workspace.adopt(each, each.endpoints())]
+
+
+def check_replaceable(name: str, existing: list[LocatedRun], fresh: bool, replace: bool) -> list[LocatedRun]:
+    """Returns those that must be stopped first."""
+    for run in existing:
+        if not fresh or run.status["reason"] == "newer_format":
+            run.require_readable()
+        if not run.status["reachable"] and not (fresh and run.status["ended"]):
+            fact = f"{run.name} is on {run.status['host']}, which does not answer."
+            hint = "Try again later, or choose another name."
+            raise UnreachableError(fact, run.status["message"] or "", hint, "name_taken")
+    live = [run for run in existing if run.status["ended"] is False]
+    if live and not replace:
+        status = live[0].status
+        fact = f"The name {name} is taken by a live run, which is {status['state']} on {status['host']}."
+        raise UsageError(fact, "", "Choose another name, or pass --replace to stop that run first.", "name_taken")
+    return live
+
+
+def set_aside(name: str, existing: list[LocatedRun], reporter: Reporter) -> None:
+    suffix = time.strftime("%Y%m%d-%H%M%S-") + names.new_id()[:4]
+    for runs in find.by_endpoint([run for run in existing if run.status["reachable"]]):
+        runs[0].channel.call(requests.launch.set_aside(refs=[run.ref for run in runs], suffix=suffix))
+        runs[0].workspace.index.note(runs[0].endpoint, [], gone=[run.status["id"] for run in runs])
+        reporter.note(f"The earlier {name} on {runs[0].endpoint.host} is now {name}~{suffix}.")

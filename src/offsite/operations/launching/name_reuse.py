@@ -23,7 +23,7 @@ def warn_of_reuse(name: str, earlier: Sequence[LocatedRun], reporter: Reporter) 
     if first.name == name:
         fact = f"{name} has already succeeded. Running it again may overwrite its results in {there}."
     else:
-        trials = ", ".join(found.name for found in done[:5]) + (f" and {len(done) - 5} more" if len(done) > 5 else "")
+        trials = ", ".join(run.name for run in done[:5]) + (f" and {len(done) - 5} more" if len(done) > 5 else "")
         fact = f"Some trials have already succeeded. Running them again may overwrite their results: {trials}."
     copy = f"The pulled copy in {pulled} is kept aside." if pulled else f"There is no copy of them in {RESULTS}."
     reporter.note(f"warning: {fact} {copy} To start anew and keep them, give `offsite run` --fresh or another --name.")
@@ -48,7 +48,7 @@ def keep_pulled_copy(name: str, earlier: Sequence[LocatedRun], reporter: Reporte
 
 
 def _succeeded(earlier: Sequence[LocatedRun]) -> list[LocatedRun]:
-    return [found for found in earlier if found.status["state"] == "succeeded"]
+    return [run for run in earlier if run.status["state"] == "succeeded"]
 
 
 def _pulled_copy(name: str, done: Sequence[LocatedRun]) -> Path | None:

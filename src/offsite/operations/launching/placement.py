@@ -1,6 +1,5 @@
 """Asks hosts what they can do for a job, and chooses among them."""
 
-import copy
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -8,75 +7,54 @@ from offsite.channel import requests
 from offsite.channel.connection import error_from
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.parallel import Pending
+from offsite.config.targets import target_record
 from offsite.config.units import format_size
 from offsite.operations.planning import support
-from offsite.operations.planning.resolved_job import ResolvedJob
+from offsite.operations.planning.resolved_job import ResolvedJob, job_record
+from offsite.operations.runs.find import describe_problem
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import BusyError, OffsiteError, UnreachableError, UsageError, encode_error
-from offsite.shared.wire import Json
+from offsite.shared.replies.launch import HostOffer, Probe
 
 
 class Candidate(NamedTuple):
     resolved: ResolvedJob
     endpoint: Endpoint
-    probe: Json  # see agent/ops/launch.py
-
-    @property
-    def offer(self) -> Json:
-        """The fields of the scheduler's Offer."""
-        return dict(self.probe["offer"])
+    probe: Probe
+    offer: HostOffer
 
     @property
     def hosts_needed(self) -> int:
-        return 1 if self.probe["spreads"] else self.resolved.job.nodes
+        return 1 if self.probe["is_cluster"] else self.resolved.job.nodes
 
 
-class Pool:
+class HostPool(NamedTuple):
     """One target's hosts, all asked at once. An answer is waited for only when the choice depends on it."""
 
-    def __init__(
-        self, workspace: Workspace, resolved: ResolvedJob, endpoints: Sequence[Endpoint], name: str, compare: bool
-    ) -> None:
-        self.workspace, self.resolved, self.endpoints = workspace, resolved, list(endpoints)
-        request = {"project": workspace.project.name, "name": name, "gpus": resolved.gpus, "compare": compare}
-        request.update(resolved.keys())
-        self._pending = [Pending(lambda p: self._probe(p, request), endpoint) for endpoint in endpoints]
-        self.skipped: dict[Endpoint, OffsiteError] = {}
+    workspace: Workspace
+    resolved: ResolvedJob
+    probes: dict[Endpoint, Pending[Probe]]
 
-    def _probe(self, endpoint: Endpoint, request: Json) -> Json:
-        answer: Json = self.workspace.channel(endpoint).call(requests.launch.probe(**request))
-        try:
-            support.check(self.resolved, answer)
-        except UsageError as error:
-            answer.pop("offer", None)
-            answer["error"] = encode_error(error)
-        return answer
+    @property
+    def endpoints(self) -> list[Endpoint]:
+        return list(self.probes)
 
-    def probe_of(self, endpoint: Endpoint) -> Json | None:
-        alone = self.narrowed(endpoint)
-        return next((answer for _, answer in alone.answers()), None) if alone else None
-
-    def answers(self) -> Iterator[tuple[Endpoint, Json]]:
-        for endpoint, pending in zip(self.endpoints, self._pending, strict=True):
-            answer = pending.outcome()
-            if isinstance(answer, OffsiteError):
-                self.skipped[endpoint] = self._with_suggestion(answer, endpoint)
-                continue
-            if "error" in answer:
-                self.skipped[endpoint] = error_from(endpoint, answer["error"])
-            yield endpoint, answer
+    def answers(self) -> Iterator[tuple[Endpoint, Probe]]:
+        for endpoint, pending in self.probes.items():
+            if not isinstance(probe := pending.outcome(), OffsiteError):
+                yield endpoint, probe
 
     def fitting(self) -> Iterator[Candidate]:
         """In order of preference. Where the default is a GPU, a host that has none is a last resort."""
         without_gpus = []
         any_gpus = False
-        for endpoint, answer in self.answers():
-            if "offer" in answer and answer["offer"]["capacity"]:
-                if answer["offer"]["gpus"] is None:
-                    without_gpus.append(Candidate(self.resolved, endpoint, answer))
+        for endpoint, probe in self.answers():
+            if (offer := probe.get("offer")) and offer["capacity"]:
+                if offer["gpus"] is None:
+                    without_gpus.append(Candidate(self.resolved, endpoint, probe, offer))
                 else:
                     any_gpus = True
-                    yield Candidate(self.resolved, endpoint, answer)
+                    yield Candidate(self.resolved, endpoint, probe, offer)
         if not any_gpus:
             yield from without_gpus
 
@@ -90,24 +68,14 @@ class Pool:
                 second_best.append(candidate)
         yield from second_best
 
-    def narrowed(self, endpoint: Endpoint) -> "Pool | None":
-        """The same answers, from that one host, if it is in the pool."""
-        for own, pending in zip(self.endpoints, self._pending, strict=True):
-            if own.key == endpoint.key:
-                alone = copy.copy(self)
-                alone.endpoints, alone._pending, alone.skipped = [own], [pending], {}
-                return alone
-        return None
-
-    def problems(self) -> dict[Endpoint, OffsiteError]:
+    def problems(self) -> Iterator[tuple[Endpoint, OffsiteError]]:
         """The hosts that are known by now to be of no use."""
-        for endpoint, pending in zip(self.endpoints, self._pending, strict=True):
-            answer = pending.outcome() if pending.is_done else {}
-            if isinstance(answer, OffsiteError) or "error" in answer:
-                self.skipped.setdefault(
-                    endpoint, answer if isinstance(answer, OffsiteError) else error_from(endpoint, answer["error"])
-                )
-        return self.skipped
+        for endpoint, pending in self.probes.items():
+            probe = pending.outcome() if pending.is_done else None
+            if isinstance(probe, OffsiteError):
+                yield endpoint, self._with_suggestion(probe, endpoint)
+            elif probe and "error" in probe:
+                yield endpoint, error_from(endpoint, probe["error"])
 
     def _with_suggestion(self, error: OffsiteError, endpoint: Endpoint) -> OffsiteError:
         if error.code != "unknown_host" or self.resolved.target.configured:
@@ -116,11 +84,39 @@ class Pool:
         return UsageError(error.fact, error.evidence, f"Did you mean {near}?" if near else error.hint, error.code)
 
 
-def shortest_queue(pools: Sequence[Pool]) -> Candidate:
+def probe_hosts(
+    workspace: Workspace, resolved: ResolvedJob, endpoints: Sequence[Endpoint], name: str, compare: bool
+) -> HostPool:
+    job, target, gpus = job_record(resolved.job), target_record(resolved.target), resolved.gpus
+    project = workspace.project.name
+    request = requests.launch.probe(project=project, name=name, job=job, target=target, gpus=gpus, compare=compare)
+
+    def ask(endpoint: Endpoint) -> Probe:
+        probe = workspace.channel(endpoint).call(request)
+        try:
+            support.check(resolved, probe)
+        except UsageError as error:
+            probe.pop("offer", None)
+            probe["error"] = encode_error(error)
+        return probe
+
+    return HostPool(workspace, resolved, {endpoint: Pending(ask, endpoint) for endpoint in endpoints})
+
+
+def narrowed(pools: Sequence[HostPool], endpoint: Endpoint) -> HostPool | None:
+    """The first pool that has this host, with its answer alone."""
+    hosts = ((pool, own) for pool in pools for own in pool.probes if own.key == endpoint.key)
+    return next((pool._replace(probes={own: pool.probes[own]}) for pool, own in hosts), None)
+
+
+def first_free(pools: Sequence[HostPool]) -> Candidate | None:
+    return next((candidate for pool in pools for candidate in pool.free()), None)
+
+
+def shortest_queue(pools: Sequence[HostPool]) -> Candidate:
     """On the first target that fits. Raises the reason if none ever will."""
     for pool in pools:
-        candidates = list(pool.fitting())
-        if candidates:
+        if candidates := list(pool.fitting()):
             return min(candidates, key=lambda each: each.offer["waiting"] / each.offer["capacity"])
     raise why_nowhere(pools)
 
@@ -141,17 +137,17 @@ def share_out(
     return shares
 
 
-def why_nowhere(pools: Sequence[Pool]) -> OffsiteError:
+def why_nowhere(pools: Sequence[HostPool]) -> OffsiteError:
     answers = [(endpoint, answer) for pool in pools for endpoint, answer in pool.answers() if "offer" in answer]
-    skipped = {endpoint: error for pool in pools for endpoint, error in pool.skipped.items()}
+    skipped = {endpoint: error for pool in pools for endpoint, error in pool.problems()}
     if not answers and (len(skipped) == 1 or {error.code for error in skipped.values()} == {"unsupported"}):
         return next(iter(skipped.values()))
     lines = [f"{endpoint.host}: {answer['offer']['why'] or 'could take it'}" for endpoint, answer in answers]
-    evidence = "\n".join([*lines, *(describe_skip(endpoint, error) for endpoint, error in skipped.items())])
+    evidence = "\n".join([*lines, *(describe_problem(endpoint, error) for endpoint, error in skipped.items())])
     if not answers:
         return UnreachableError("No host can be used.", evidence, "`offsite doctor` checks each one.", "no_host")
     fits = sum(1 for _, answer in answers if answer["offer"]["capacity"])
-    if fits >= (1 if answers[0][1]["spreads"] else pools[0].resolved.job.nodes):
+    if fits >= (1 if answers[0][1]["is_cluster"] else pools[0].resolved.job.nodes):
         hint = "`offsite gpus` shows who has them. Without --no-queue, a run on one node waits its turn."
         return BusyError("It cannot start now.", evidence, hint, "no_free_gpus")
     hint = "Ask for less, or choose another target. `offsite gpus` shows what there is."
@@ -168,9 +164,3 @@ def _describe_request(resolved: ResolvedJob) -> str:
     parts += [f"with the ids {','.join(map(str, job.gpu_ids))}"] if job.gpu_ids and job.force else []
     parts += [f"on each of {job.nodes} nodes"] if job.nodes > 1 else []
     return f"The request for {' '.join(parts)}"
-
-
-def describe_skip(endpoint: Endpoint, error: OffsiteError) -> str:
-    return f"{endpoint.host}: " + " ".join(
-        [error.fact.removeprefix(f"{endpoint.host}: "), *error.evidence.splitlines()[-2:]]
-    )

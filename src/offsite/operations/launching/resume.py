@@ -1,37 +1,41 @@
-"""Plans the next attempt of ended runs."""
+"""Plans the next attempt of ended runs, and says what its user may not expect of it."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 import msgspec
 
+from offsite.channel import requests
 from offsite.channel.reporter import Reporter
 from offsite.config.flags import merge
 from offsite.config.keys import Target
-from offsite.operations.planning.resolved_job import Request, with_scripts
+from offsite.operations.planning.resolved_job import JobRequest, snapshot_for, with_scripts
 from offsite.operations.runs.find import LocatedRun
-from offsite.shared.errors import UnreachableError, UsageError
-from offsite.shared.wire import Json
+from offsite.shared.errors import OffsiteError, UnreachableError, UsageError
+from offsite.shared.schema import Table
+from offsite.shared.tree.entries import read_tree
+from offsite.shared.tree.snapshots import code_of
 
 from .launch import Launch, LaunchOptions
 
 # These were meant for one launch, and are not carried into the next.
 ONE_TIME_FLAGS = ("attempts", "force", "on", "name")
+NAMES_SHOWN = 6
 
 
 def plan_resume(
-    runs: Sequence[LocatedRun],
-    flags: Json,
-    arguments: list[str],
-    sync: bool,
-    options: LaunchOptions,
-    reporter: Reporter,
+    runs: list[LocatedRun], flags: Table, arguments: list[str], sync: bool, options: LaunchOptions, reporter: Reporter
 ) -> Launch:
     """Of a sweep, only the trials that have ended without success."""
     workspace = runs[0].workspace
-    name = runs[0].name if len(runs) == 1 else runs[0].name.partition("/")[0]
-    runs = [_ready(found, reporter, options) for found in _unfinished(runs)]
+    name = runs[0].name if len(runs) == 1 else runs[0].group
+    if len(runs) > 1:
+        runs = [run for run in runs if run.status["ended"] and run.status["state"] != "succeeded"]
+    if not runs:
+        raise UsageError("Every trial has succeeded or is still live.", "", "To run one again, resume it by its name.")
+    runs = [_ready(run, reporter, options) for run in runs]
     spec = runs[0].spec()
-    stored = Request(**spec["request"], excerpts=spec.get("excerpts", {}))
+    stored = JobRequest(**spec["request"], excerpts=spec["excerpts"])
     flags = merge({}, flags)
     kept = {key: value for key, value in stored.flags.items() if key not in ONE_TIME_FLAGS}
     # --sync means today's files, so the job's table is read again too.
@@ -48,43 +52,60 @@ def plan_resume(
     return Launch(workspace, request, options, reporter).plan_resume(name, runs, targets, spec, sync)
 
 
-def _unfinished(runs: Sequence[LocatedRun]) -> list[LocatedRun]:
-    if len(runs) == 1:
-        return list(runs)
-    again = [found for found in runs if found.status["ended"] and found.status["state"] != "succeeded"]
-    if not again:
-        raise UsageError("Every trial has succeeded or is still live.", "", "To run one again, resume it by its name.")
-    return again
+def resume_notices(launch: Launch, is_sweep: bool) -> Iterator[str]:
+    if edited := _edited_since(launch):
+        yield (
+            f"warning: {_some(edited)} {'has' if len(edited) == 1 else 'have'} changed since {launch.name} was sent. "
+            "It resumes with its own, earlier code; add --sync to send today's."
+        )
+    if is_sweep and (stopped := [run.name for run in launch.earlier if run.status["state"] == "stopped"]):
+        yield f"The trials that were stopped run again too: {_some(stopped)}. To avoid that, resume others by name."
 
 
-def _ready(found: LocatedRun, reporter: Reporter, options: LaunchOptions) -> LocatedRun:
-    status = found.require_readable().status
+def _ready(run: LocatedRun, reporter: Reporter, options: LaunchOptions) -> LocatedRun:
+    status = run.require_readable().status
     if not status["reachable"]:
-        fact = f"{found.name} is on {status['host']}, which does not answer."
+        fact = f"{run.name} is on {status['host']}, which does not answer."
         raise UnreachableError(fact, status["message"] or "", "Try again when it is back.", "unreachable")
     if not status["ended"]:
-        hint = f"Follow it with `offsite logs -f {found.name}`, or stop it first."
-        raise UsageError(f"{found.name} is still {status['state']}.", "", hint, "live")
+        hint = f"Follow it with `offsite logs -f {run.name}`, or stop it first."
+        raise UsageError(f"{run.name} is still {status['state']}.", "", hint, "live")
     if status.get("_moved") and not options.dry_run:
         from offsite.operations.results.move import finish_move
 
-        return finish_move(found, reporter)
-    return found
+        return finish_move(run, reporter)
+    return run
 
 
 def _own_targets(runs: Sequence[LocatedRun]) -> list[Target]:
     """The hosts that the runs are on, their other ranks' hosts, and for more ranks the rest of the target."""
     workspace = runs[0].workspace
     targets: dict[str, Target] = {}
-    for found in runs:
-        target = workspace.home_target(found.endpoint, found.status["_place"])
+    for run in runs:
+        target = workspace.home_target(run.endpoint, run.status["_place"])
         target = targets.setdefault(target.name, target)
         if target.hosts:
-            pool = workspace.config.targets.get(target.name) if found.status.get("_ranks") else None
-            hosts = [
-                found.endpoint.host,
-                *(endpoint.host for endpoint, _ in found.ranks()),
-                *(pool.hosts if pool else []),
-            ]
+            pool = workspace.config.targets.get(target.name) if run.status.get("_ranks") else None
+            hosts = [run.endpoint.host, *(endpoint.host for endpoint, _ in run.ranks()), *(pool.hosts if pool else [])]
             targets[target.name] = msgspec.structs.replace(target, hosts=list(dict.fromkeys([*target.hosts, *hosts])))
     return list(targets.values())
+
+
+def _some(names: list[str]) -> str:
+    more = len(names) - NAMES_SHOWN
+    return ", ".join(names[:NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def _edited_since(launch: Launch) -> list[str]:
+    """For a `resume` that keeps the run's code: the changed files, then the new and the deleted. Empty if unknown."""
+    spec, resolved = launch.submission.kept, launch.resolved
+    if not spec or not spec["snapshot"] or resolved.job.ref:
+        return []
+    with contextlib.suppress(OffsiteError):  # neither today's files nor this answer are needed to resume
+        today = snapshot_for(resolved.job, launch.workspace.project, resolved.request.script)
+        if today and today.id != spec["snapshot"]:
+            request = requests.tree.snapshot_entries(store=spec["store"], snapshot=spec["snapshot"])
+            then, now = code_of(read_tree(launch.earlier[0].channel.stream(request))), today.entries
+            changed = [path for path in now if path in then and then[path].content != now[path].content]
+            return [*sorted(changed), *sorted(now.keys() ^ then.keys())]
+    return []

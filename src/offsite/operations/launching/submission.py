@@ -9,177 +9,194 @@ from offsite.channel import requests
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.parallel import all_of
 from offsite.channel.reporter import Reporter
+from offsite.config.flags import merge
+from offsite.config.targets import target_record
 from offsite.operations.inputs.data import send_data
 from offsite.operations.inputs.dependency_files import dependency_files
 from offsite.operations.inputs.environments import before_launch, choose_environment, default_index
 from offsite.operations.inputs.snapshot import Snapshot, send_snapshot
-from offsite.operations.planning import resolved_job
+from offsite.operations.planning.resolved_job import ResolvedJob, config_name, job_record, read_secrets, snapshot_for
 from offsite.operations.runs import names
 from offsite.operations.runs.find import LocatedRun, accept, runs_named
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import OffsiteError, UnreachableError
-from offsite.shared.schema import Gpus, LaunchFields, Spec
-from offsite.shared.wire import Json
+from offsite.shared.replies.launch import Launched, RunDraft
+from offsite.shared.schema import CodeFields, Git, Gpus, LaunchFields, PlannedRun, RankGroupSpec, Spec, Table
 
 from .placement import Candidate
 
+LISTED_PATHS = 200
 
-class Submission:
-    """`earlier` is the spec of a resumed run, whose code is kept."""
 
-    def __init__(self, workspace: Workspace, reporter: Reporter, earlier: Spec | None, fresh: bool) -> None:
-        self.workspace, self.reporter, self.earlier, self.fresh = workspace, reporter, earlier, fresh
-        self.subfolder = workspace.project.subfolder
+class LaunchSubmission:
+    def __init__(self, workspace: Workspace, reporter: Reporter, fresh: bool) -> None:
+        self.workspace, self.project, self.reporter, self.fresh = workspace, workspace.project, reporter, fresh
+        self.kept: Spec | None = None  # of a run that is resumed with its own code
+        self.subfolder = self.project.subfolder
         self.launch = names.new_id()
         self.sent_files = self.sent_bytes = 0
         self.environment: str | None = None
         self.gpus: Gpus | None = None
         self.notices: list[str] = []
         self._snapshots: dict[str, Snapshot | None] = {}
-        self._delivered: dict[Endpoint, Json] = {}
+        self._delivered: dict[Endpoint, LaunchFields] = {}
 
-    def snapshot(self, resolved: resolved_job.ResolvedJob) -> Snapshot | None:
+    def snapshot(self, resolved: ResolvedJob) -> Snapshot | None:
         job = resolved.job
         key = repr((job.ref, job.in_place, job.data, job.env_file, job.config, job.requirements, job.cwd, job.command))
         if key not in self._snapshots:
-            project = self.workspace.project
-            self._snapshots[key] = (
-                None if self.earlier else resolved_job.snapshot_for(job, project, resolved.request.script)
-            )
+            self._snapshots[key] = None if self.kept else snapshot_for(job, self.project, resolved.request.script)
         return self._snapshots[key]
 
     def note_move(self, arrived: LocatedRun) -> None:
         """A move brings the run's own versions of its data, which the next attempt then uses."""
-        if self.earlier and self.earlier["data"]:
+        if self.kept and self.kept["data"]:
             spec = arrived.spec()
-            self.earlier = {**self.earlier, "place": spec["place"], "data": spec["data"]}
+            self.kept = {**self.kept, "place": spec["place"], "data": spec["data"]}
 
-    def common(self, resolved: resolved_job.ResolvedJob, endpoint: Endpoint, scheduler: str, gpus: Gpus | None) -> Json:
-        """The fields that the launch's runs share on one host."""
-        project, snapshot = self.workspace.project, self.snapshot(resolved)
-        if self.earlier:
-            code = {field: self.earlier[field] for field in ("snapshot", "git", "skipped", "subfolder", "config")}
-            code["dependency_files"] = self.earlier["dependency_files"]
-            code["nest"] = self.earlier.get("nest", "")
-        else:
-            code, sent = (
-                resolved_job.code_fields(resolved.job, project, snapshot),
-                snapshot.entries if snapshot else {},
-            )
-            code["subfolder"] = self.subfolder
-            if snapshot:
-                code.update(git=code["git"] | snapshot.git, nest=snapshot.nest)
-                self.notices += [notice for notice in snapshot.notices if notice not in self.notices]
-            code["dependency_files"] = dependency_files(sent)
+    def common(self, resolved: ResolvedJob, endpoint: Endpoint, scheduler: str, gpus: Gpus | None) -> LaunchFields:
+        request, script, target = resolved.request, resolved.request.script, resolved.target
+        snapshot, code = self.snapshot(resolved), self._code(resolved)
         checkout = Path(snapshot.top) if snapshot else None
         job, self.environment = choose_environment(
-            resolved.job,
-            resolved.target,
-            code["dependency_files"],
-            project.root,
-            code["subfolder"],
-            self.earlier,
-            checkout,
+            resolved.job, target, code["dependency_files"], self.project.root, code["subfolder"], self.kept, checkout
         )
         self.gpus = gpus
-        fields = resolved_job.common_fields(resolved._replace(job=job), project)
+        given = merge(merge(request.table, request.table.get("per_target", {}).get(target.name, {})), request.flags)
         return {
-            **fields,
             **code,
-            "default_index": default_index() if self.environment else None,
-            "guessed_requirements": job.requirements != resolved.job.requirements,
+            "project": self.project.name,
             "launch": self.launch,
             "place": endpoint.location(),
             "scheduler": scheduler,
+            "job": job_record(job),
+            "target": target_record(target),
+            "request": {
+                "job_name": request.job_name,
+                "table": _less_grid(request.table),
+                "flags": _less_grid(request.flags),
+                "arguments": request.arguments,
+                "script": script,
+            },
+            "command": resolved.command,
+            "command_name": os.path.basename(script["path"]) if script else names.command_name(resolved.command),
+            "script": script["path"] if script else None,
+            "script_text": script["text"] if script else None,
+            "from_script": [key for key in script["keys"] if key not in given] if script else [],
+            "calls_srun": resolved.calls_srun,
+            "excerpts": request.excerpts,
+            "vars": job.vars,
+            "words": {},
+            "config_text": None,
             "gpus": gpus,
+            "data": {},
+            "default_index": default_index() if self.environment else None,
+            "guessed_requirements": job.requirements != resolved.job.requirements,
+            "rank": 0,
+            "gang": {},
         }
 
     def start(
-        self, candidate: Candidate, runs: Sequence[Json], may_queue: bool, parallel: int | None = None
+        self, host: Candidate, planned: list[PlannedRun], may_queue: bool, parallel: int | None = None
     ) -> list[LocatedRun]:
-        common = self.deliver(candidate, runs[0])
+        common = self.deliver(host, planned[0])
         if parallel:
             common = {**common, "job": {**common["job"], "parallel": parallel}}
-        if candidate.resolved.job.nodes > 1:
+        if host.resolved.job.nodes > 1:
             common = {**common, "gang": {"token": os.urandom(16).hex()}}
-        return accept(self.workspace, candidate.endpoint, self._request(candidate, common, runs, may_queue)["views"])
+        return accept(self.workspace, host.endpoint, self._request(host, common, planned, may_queue)["statuses"])
 
-    def start_ranks(self, candidates: Sequence[Candidate], run: Json) -> list[LocatedRun]:
+    def start_ranks(self, hosts: Sequence[Candidate], planned: PlannedRun) -> list[LocatedRun]:
         """One run on several plain hosts: all of them, or none."""
-        commons = all_of(lambda each: self.deliver(each, run), candidates)
-        gang = {"token": os.urandom(16).hex(), "places": [each.endpoint.location() for each in candidates]}
-        reply = self._request(candidates[0], {**commons[0], "gang": gang}, [run], may_queue=False)
-        (found,) = accept(self.workspace, candidates[0].endpoint, reply["views"])
-        if found.status["ended"]:
-            return [found]
-        gang.update(leader=reply["leader"], folder=reply["folder"], work=reply["work"])
-        follower = {**run, "after": found.status["attempt"] - 1}
+        commons = all_of(lambda host: self.deliver(host, planned), hosts)
+        group: RankGroupSpec = {"token": os.urandom(16).hex(), "places": [host.endpoint.location() for host in hosts]}
+        reply = self._request(hosts[0], {**commons[0], "gang": group}, [planned], may_queue=False)
+        (run,) = accept(self.workspace, hosts[0].endpoint, reply["statuses"])
+        if run.status["ended"]:
+            return [run]
+        group.update(reply["gang"])
+        follower: PlannedRun = {**planned, "after": run.status["attempt"] - 1}
 
         def start_rank(rank: int) -> None:
-            self._request(candidates[rank], {**commons[rank], "gang": gang, "rank": rank}, [follower], may_queue=False)
+            self._request(hosts[rank], {**commons[rank], "gang": group, "rank": rank}, [follower], may_queue=False)
 
         try:
-            all_of(start_rank, range(1, len(candidates)))
+            all_of(start_rank, range(1, len(hosts)))
         except BaseException:
             from offsite.operations.runs.control import remove, stop
 
             with contextlib.suppress(OffsiteError):
-                stopped = stop([found], self.reporter, settle=False)
-                if not run["after"]:
+                stopped = stop([run], self.reporter, settle=False)
+                if not planned["after"]:
                     remove(stopped, self.reporter, tell_provider=False)
             raise
-        return [found]
+        return [run]
 
-    def deliver(self, candidate: Candidate, run: Json) -> Json:
-        """Everything but the request to start. Returns the shared fields of the spec."""
-        resolved, endpoint, probe = candidate
+    def deliver(self, host: Candidate, first: PlannedRun) -> LaunchFields:
+        """Everything but the request to start."""
+        resolved, endpoint, probe, offer = host
         if endpoint in self._delivered:
             return self._delivered[endpoint]
-        channel, snapshot = self.workspace.channel(endpoint), self.snapshot(resolved)
-        common = self.common(resolved, endpoint, probe["scheduler"], candidate.offer["gpus"])
+        channel, snapshot, kept = self.workspace.channel(endpoint), self.snapshot(resolved), self.kept
+        common = self.common(resolved, endpoint, probe["scheduler"], offer["gpus"])
         self.workspace.remember(resolved.provider, endpoint)
-        common["data"] = self._data(candidate)
+        if kept and kept["job"]["data"] == resolved.job.data and kept["place"] == endpoint.location():
+            common["data"] = kept["data"]
+        else:
+            common["data"] = send_data(channel, resolved.job, self.project, probe["data_store"], self.reporter)
         if snapshot:
-            sent = send_snapshot(channel, snapshot, probe["store"], probe["known"], self.reporter)
+            sent = send_snapshot(channel, snapshot, probe["store"], probe["snapshots"], self.reporter)
             self.sent_files += sent.files
             self.sent_bytes += sent.bytes
-        first = {**common, **run}
-        before_launch(channel, first, self.reporter, resolved_job.read_secrets(resolved.job, self.workspace.project))
-        common.update({field: first[field] for field in first if field not in run})
+        draft: RunDraft = {**common, **first}
+        before_launch(channel, draft, self.reporter, read_secrets(resolved.job, self.project))  # type: ignore[arg-type]
         self._delivered[endpoint] = common
         return common
 
-    def _data(self, candidate: Candidate) -> Json:
-        resolved, endpoint, probe = candidate
-        earlier = self.earlier
-        if earlier and earlier["job"]["data"] == resolved.job.data and earlier["place"] == endpoint.location():
-            return dict(earlier["data"])
-        return send_data(
-            self.workspace.channel(endpoint), resolved.job, self.workspace.project, probe["data_store"], self.reporter
-        )
-
-    def _request(self, candidate: Candidate, common: LaunchFields, runs: Sequence[Json], may_queue: bool) -> Json:
-        secrets = resolved_job.read_secrets(candidate.resolved.job, self.workspace.project)
-        request = {
-            "common": common,
-            "runs": list(runs),
-            "secrets": secrets,
-            "may_queue": may_queue,
-            "fresh": self.fresh,
+    def _code(self, resolved: ResolvedJob) -> CodeFields:
+        if kept := self.kept:
+            return {
+                "snapshot": kept["snapshot"],
+                "git": kept["git"],
+                "skipped": kept["skipped"],
+                "subfolder": kept["subfolder"],
+                "nest": kept["nest"],
+                "config": kept["config"],
+                "dependency_files": kept["dependency_files"],
+            }
+        snapshot = self.snapshot(resolved) or Snapshot()  # in place, nothing is sent
+        self.notices += [notice for notice in snapshot.notices if notice not in self.notices]
+        git: Git = {"commit": snapshot.commit, "changed": snapshot.changed[:LISTED_PATHS], **snapshot.git}  # type: ignore[typeddict-item]
+        return {
+            "snapshot": snapshot.id or None,
+            "git": git if snapshot.id else None,
+            "skipped": snapshot.skipped[:LISTED_PATHS],
+            "subfolder": self.subfolder,
+            "nest": snapshot.nest,
+            "config": config_name(resolved.job, self.project),
+            "dependency_files": dependency_files(snapshot.entries),
         }
+
+    def _request(self, host: Candidate, common: LaunchFields, runs: list[PlannedRun], may_queue: bool) -> Launched:
+        secrets, fresh = read_secrets(host.resolved.job, self.project), self.fresh
+        request = requests.launch.start(common=common, runs=runs, secrets=secrets, may_queue=may_queue, fresh=fresh)
         try:
-            reply: Json = self.workspace.channel(candidate.endpoint).call(requests.launch.start(**request))
+            reply = self.workspace.channel(host.endpoint).call(request)
         except UnreachableError as error:
-            reply = self._look_again(candidate.endpoint, runs, error)
+            reply = self._look_again(host.endpoint, runs[0]["name"].partition("/")[0], error)
         self.notices += reply["notices"]
         return reply
 
-    def _look_again(self, endpoint: Endpoint, runs: Sequence[Json], error: OffsiteError) -> Json:
+    def _look_again(self, endpoint: Endpoint, name: str, error: OffsiteError) -> Launched:
         """The reply was lost, so the launch may have happened. It is never sent a second time."""
-        name = runs[0]["name"].partition("/")[0]
-        listing = runs_named(self.workspace, name, [endpoint])
-        ours = [found.status for found in listing.runs if found.status.get("_launch") == self.launch]
+        runs, unreachable = runs_named(self.workspace, name, [endpoint])
+        ours = [run.status for run in runs if run.status.get("_launch") == self.launch]
         if ours and not ours[0].get("_ranks"):
-            return {"views": ours, "notices": []}
+            return {"statuses": ours, "notices": [], "gang": {}}
         hint = f"It may or may not have started. `offsite show {name}` will tell, once the host answers."
-        raise UnreachableError(error.fact, error.evidence, hint if listing.silent or ours else error.hint, error.code)
+        raise UnreachableError(error.fact, error.evidence, hint if unreachable or ours else error.hint, error.code)
+
+
+def _less_grid(keys: Table) -> Table:
+    """Each trial has its own settings. With the whole grid in each, records would grow quadratically."""
+    return {key: value for key, value in keys.items() if key != "grid"}

@@ -3,6 +3,7 @@
 import os
 import posixpath
 import re
+import shlex
 from collections.abc import Iterator
 
 import msgspec
@@ -12,10 +13,9 @@ from offsite.config.keys import Job
 from offsite.config.project import Project
 from offsite.config.text import read_text
 from offsite.shared.commands.batch_scripts import marker_of_script, unset_in_script
-from offsite.shared.commands.scheduler_options import Option, directives_in
+from offsite.shared.commands.scheduler_options import directives_in
 from offsite.shared.errors import UsageError
-from offsite.shared.schema import BatchScript
-from offsite.shared.wire import Json
+from offsite.shared.schema import BatchScript, Command
 
 INDEX = "array_index"
 INDEX_VARIABLES = ("SLURM_ARRAY_TASK_ID", "PBS_ARRAYID", "PBS_ARRAY_INDEX")
@@ -31,7 +31,7 @@ _PORTABLE = {
 }
 
 
-def read_batch_script(project: Project, word: str, name: str) -> Json | None:
+def read_batch_script(project: Project, word: str, name: str) -> BatchScript | None:
     """`name` is the script's path in the work folder."""
     path = project.find(word)
     keys = directives.read_script(path)
@@ -60,11 +60,14 @@ def read_batch_script(project: Project, word: str, name: str) -> Json | None:
     }
 
 
-def start_words(script: BatchScript, job: Job) -> list[str]:
-    """The script's path is from the folder where the job starts."""
-    if not job.cwd or job.cwd.startswith(("/", "~", "$")):
-        return list(script["start"])
-    return [*script["start"][:-1], posixpath.relpath(script["path"], job.cwd)]
+def script_command(command: Command, script: BatchScript, job: Job) -> Command:
+    """With the words that run the script in place of its name. Its path is from the folder where the job starts."""
+    start = script["start"]
+    if job.cwd and not job.cwd.startswith(("/", "~", "$")):
+        start = [*start[:-1], posixpath.relpath(script["path"], job.cwd)]
+    if isinstance(command, str):
+        return " ".join([shlex.join(start), *command.split(None, 1)[1:]])
+    return [*start, *command[1:]]
 
 
 def array_as_sweep(job: Job, script: BatchScript | None) -> tuple[Job, list[str]]:
@@ -86,8 +89,8 @@ def array_as_sweep(job: Job, script: BatchScript | None) -> tuple[Job, list[str]
     return job, [f"The array {written} runs as a sweep. Each trial has its index in {name}."]
 
 
-def has_more_than_an_array(scheduler_args: list[str]) -> bool:
-    return bool(_ARRAY_OPTION.sub("", " ".join(scheduler_args)).strip())
+def is_only_an_array(scheduler_args: list[str]) -> bool:
+    return not _ARRAY_OPTION.sub("", " ".join(scheduler_args)).strip()
 
 
 def unapplied_directives(script: BatchScript, job: Job, scheduler: str, target: str) -> Iterator[str]:
@@ -96,27 +99,19 @@ def unapplied_directives(script: BatchScript, job: Job, scheduler: str, target: 
     own = {"slurm": "#SBATCH", "pbs": "#PBS"}.get(scheduler)
     if own and directives_in(script["text"], own):
         return
-    left = [each.text for each in directives_in(script["text"], marker) if not _is_portable(each, marker)]
-    if left:
+    options = directives_in(script["text"], marker)
+    if left := [option.text for option in options if not _PORTABLE[marker].fullmatch(option.name)]:
         yield f"These {marker} options have no effect on {target}: {', '.join(left)}"
     # A single run says this itself, but a trial's notes are seen only in its log.
-    unset = unset_in_script({"script_text": script["text"]}, job.env) if job.grid or job.sweep else []
+    unset = unset_in_script({"script_text": script["text"]}, job.env) if job.grid or job.sweep else []  # type: ignore[typeddict-item]
     if folders := [name for name in unset if re.search("TMPDIR|SCRATCH|JOBFS", name)]:
         yield f"warning: The script reads {', '.join(folders)}, which {target} may not set. Name a folder with --env."
 
 
 def check_several_nodes(script: BatchScript, job: Job, excerpts: dict[str, str], target: str) -> str:
     """Without its scheduler, a script cannot reach its other nodes. Returns the notice for one that does not try."""
-    used = re.search(r"\b(srun|scontrol|pbsdsh|PBS_NODEFILE)\b", "\n".join([*excerpts.values(), _body(script)]))
-    if used:
+    body = re.sub(r"(?m)^[ \t]*#.*", "", script["text"])
+    if used := re.search(r"\b(srun|scontrol|pbsdsh|PBS_NODEFILE)\b", "\n".join([*excerpts.values(), body])):
         fact = f"{script['given']} reaches its {job.nodes} nodes through {used[1]}, which {target} does not have."
         raise UsageError(fact, "", "Run it on a cluster of its own kind, or pass --nodes 1.", "unsupported")
     return f"{os.path.basename(script['path'])} starts once on each of the {job.nodes} nodes, not only on the first."
-
-
-def _body(script: BatchScript) -> str:
-    return re.sub(r"(?m)^[ \t]*#.*", "", script["text"])
-
-
-def _is_portable(option: Option, marker: str) -> bool:
-    return bool(_PORTABLE[marker].fullmatch(option.name))

@@ -2,37 +2,31 @@
 
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
-
-import msgspec
+from typing import Literal
 
 from offsite.config.keys import Job
 from offsite.shared.commands import launchers
-from offsite.shared.commands.launchers import MASK, Command, Launcher
-from offsite.shared.schema import Gpus
+from offsite.shared.commands.launchers import MASK, Launcher
+from offsite.shared.schema import Command, Gpus
 
 # DeepSpeed's count is not corrected but dropped, on the host.
 CORRECTED = ("torchrun", "accelerate")
 
 
-class Agreed(NamedTuple):
-    command: Command
-    gpus: Gpus | None
-    notices: list[str]
-
-
-def agree(command: Command, job: Job, excerpts: dict[str, str], is_local: bool) -> Agreed:
-    """An explicit --gpus corrects the command. Otherwise the command says how many it needs."""
+def reconcile(
+    command: Command, job: Job, excerpts: dict[str, str], is_local: bool
+) -> tuple[Command, Gpus | None, list[str]]:
+    """An explicit --gpus corrects the command. Otherwise the command says how many it needs. Returns notices too."""
     text = launchers.as_text(command)
     counting = [each for each in launchers.launchers_in(text) if each.name != "mpirun" and "cpu" not in each.options]
     written = next(filter(None, (_per_node(each, job.nodes, excerpts) for each in counting)), None)
     if job.gpus is None:
         chosen = None if is_local else launchers.card_count(launchers.device_choices(text))
-        count = int(written) if written and written.isdigit() else chosen or (written and not is_local and "all")
-        if count:
-            return Agreed(command, {"count": count, "type": None, "implied": True}, [])
+        every: Literal["all", 0] = "all" if written and not is_local else 0
+        if count := int(written) if written and written.isdigit() else chosen or every:
+            return command, {"count": count, "type": None, "implied": True}, []
         wanted = job.gpu_ids or job.gpu_memory
-        return Agreed(command, {"count": len(job.gpu_ids) or 1, "type": None} if wanted else None, [])
+        return command, {"count": len(job.gpu_ids) or 1, "type": None} if wanted else None, []
     edits, notices = [], []
     for launcher in counting if job.gpus.count else ():
         setting = launcher.processes
@@ -40,17 +34,17 @@ def agree(command: Command, job: Job, excerpts: dict[str, str], is_local: bool) 
         if setting and is_per_node and _per_node(launcher, job.nodes, {}) not in (None, str(job.gpus.count)):
             edits += [(setting.value_start, setting.end, "{{gpus}}")] if launcher.name in CORRECTED else []
             notices.append(f"The command's {setting.written} is changed to match --gpus {job.gpus.count}.")
-    return Agreed(launchers.edited(command, edits), msgspec.to_builtins(job.gpus), notices)
+    return launchers.edited(command, edits), {"count": job.gpus.count, "type": job.gpus.type}, notices
 
 
 def conflicts(command: Command, excerpts: dict[str, str], gpus: Gpus | None, copies: int) -> Iterator[str]:
     """Notices, once it is known which `gpus` the run gets, and on how many nodes its command starts."""
     own = launchers.as_text(command)
     for where, text in {"The command": own, **excerpts}.items():
-        found = launchers.launchers_in(text)
+        used = launchers.launchers_in(text)
         if gpus is not None:
-            yield from _device_conflicts(where, text, found, is_command=text is own)
-        for launcher in found:
+            yield from _device_conflicts(where, text, used, is_command=text is own)
+        for launcher in used:
             written = _per_node(launcher, copies, excerpts)
             is_fitted = text is own and launcher.processes and launcher.name != "mpirun" and copies == 1
             count = gpus["count"] if gpus else 0
@@ -66,12 +60,12 @@ def conflicts(command: Command, excerpts: dict[str, str], gpus: Gpus | None, cop
                 )
 
 
-def _device_conflicts(where: str, text: str, found: list[Launcher], is_command: bool) -> Iterator[str]:
+def _device_conflicts(where: str, text: str, used: list[Launcher], is_command: bool) -> Iterator[str]:
     choices = [choice.written for choice in launchers.device_choices(text)]
     if is_command and launchers.can_ignore_choices(text):
         yield f"The command's {choices[0]} is ignored, and it gets the run's GPUs. --gpu-ids asks for certain cards."
         choices = []
-    for launcher in (each for each in found if each.name == "deepspeed"):
+    for launcher in (each for each in used if each.name == "deepspeed"):
         if launcher.processes and is_command and not launcher.option(launchers.ACROSS_NODES):
             yield f"{launcher.processes.written} is left out, because with it DeepSpeed ignores the run's {MASK}."
         elif launcher.processes:

@@ -6,15 +6,13 @@ import re
 import shlex
 from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from offsite.operations.inputs.snapshot import Snapshot
 from offsite.shared.errors import UsageError
+from offsite.shared.schema import Command
 from offsite.shared.tree.entries import parents
 
-if TYPE_CHECKING:
-    from offsite.operations.inputs.snapshot import Snapshot
-
-    from .resolved_job import ResolvedJob
+from .resolved_job import ResolvedJob
 
 _PREFIX = re.compile(r"\w+=.*|env|exec|time|nohup|srun|uv|poetry|run", re.DOTALL)
 _LAUNCHERS = ("torchrun", "deepspeed", "accelerate")
@@ -22,7 +20,7 @@ _PLAIN_PATH = re.compile(r"[\w.][\w./+@, -]*")
 
 
 def check_script(
-    resolved: "ResolvedJob", snapshot: "Snapshot | None", root: Path, subfolder: str, continues: bool
+    resolved: ResolvedJob, snapshot: Snapshot | None, root: Path, subfolder: str, continues: bool
 ) -> list[str]:
     """Refuses what is plainly a slip, and returns a warning for the rest. An earlier attempt may have left the file."""
     job = resolved.job
@@ -54,7 +52,7 @@ def check_script(
     return [f"warning: {fact} {hint}"]
 
 
-def script_of(command: str | list[str]) -> tuple[str | None, bool]:
+def script_of(command: Command) -> tuple[str | None, bool]:
     """The file that the first program is given to run, and whether it is named as a module. None if in doubt."""
     words = _first_words(command) if isinstance(command, str) else list(command)
     while words and _PREFIX.fullmatch(words[0]):

@@ -10,13 +10,16 @@ from offsite.config.keys import Job
 from offsite.config.project import Project
 from offsite.operations.runs import names
 from offsite.shared.commands.launchers import as_text, launchers_in
+from offsite.shared.errors import UsageError
+from offsite.shared.replies.launch import Probe
 from offsite.shared.schema import NO_SCHEDULER, Gpus
-from offsite.shared.wire import Json
 
 from . import gpu_requests
 from .features import keys_without_effect, refuse_unsupported
 from .resolved_job import ResolvedJob
 from .script_excerpts import ARRAY_INDEX
+
+QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
 
 
 def backend_at(resolved: ResolvedJob, scheduler: str) -> Backend:
@@ -24,11 +27,11 @@ def backend_at(resolved: ResolvedJob, scheduler: str) -> Backend:
     return resolved.provider.backend if scheduler == NO_SCHEDULER else backend_of(scheduler)
 
 
-def check(resolved: ResolvedJob, probe: Json) -> None:
+def check(resolved: ResolvedJob, probe: Probe) -> None:
     """Raises if the host that answered the probe would do something other than what was asked."""
     job, script, name = resolved.job, resolved.request.script, resolved.target.name
     refuse_unsupported(job, resolved.target, backend_at(resolved, probe["scheduler"]))
-    if script and job.nodes > 1 and not probe["spreads"]:
+    if script and job.nodes > 1 and not probe["is_cluster"]:
         from .batch_scripts import check_several_nodes
 
         check_several_nodes(script, job, resolved.request.excerpts, name)
@@ -37,16 +40,20 @@ def check(resolved: ResolvedJob, probe: Json) -> None:
 def notices(resolved: ResolvedJob, scheduler: str, is_cluster: bool, gpus: Gpus | None) -> Iterator[str]:
     """For the target that was chosen."""
     job, script, name = resolved.job, resolved.request.script, resolved.target.name
-    asked = job if is_cluster else _less_array(job)
-    yield from keys_without_effect(asked, resolved.target, backend_at(resolved, scheduler))
+    if job.scheduler_args and not is_cluster:
+        from .batch_scripts import is_only_an_array
+
+        if is_only_an_array(job.scheduler_args):  # which is a sweep on any target
+            job = msgspec.structs.replace(job, scheduler_args=[])
+    yield from keys_without_effect(job, resolved.target, backend_at(resolved, scheduler))
     runs_once = is_cluster and (script or resolved.calls_srun)
     yield from gpu_requests.conflicts(resolved.command, resolved.request.excerpts, gpus, 1 if runs_once else job.nodes)
     if script:
-        from . import batch_scripts
+        from .batch_scripts import check_several_nodes, unapplied_directives
 
-        yield from batch_scripts.unapplied_directives(script, job, scheduler, name)
+        yield from unapplied_directives(script, job, scheduler, name)
         if job.nodes > 1 and not is_cluster:
-            yield batch_scripts.check_several_nodes(script, job, resolved.request.excerpts, name)
+            yield check_several_nodes(script, job, resolved.request.excerpts, name)
     yield from _unread_scripts(resolved)
 
 
@@ -64,13 +71,16 @@ def unexpanded_variables(job: Job, project: Project) -> Iterator[str]:
         )
 
 
-def _less_array(job: Job) -> Job:
-    """An array in `scheduler_args` is a sweep on any target."""
-    if not job.scheduler_args:
-        return job
-    from .batch_scripts import has_more_than_an_array
-
-    return job if has_more_than_an_array(job.scheduler_args) else msgspec.structs.replace(job, scheduler_args=[])
+def check_resume_args(resolved: ResolvedJob) -> Iterator[str]:
+    """Without {{resume_args}} they go to the end of a shell string. A trainer that misses them would start over."""
+    command = resolved.command
+    if resolved.job.resume_args and isinstance(command, str) and "{{resume_args}}" not in command:
+        operators = re.findall(r"&&|\|\||[|;\n]", QUOTED.sub("", command).strip())
+        hint = "Write {{resume_args}} where they belong."
+        if operators[-1:] == ["|"]:
+            raise UsageError("resume_args would go to the last program of a pipe.", command, hint, "resume_args")
+        if operators:
+            yield f"resume_args go to the last of the job's commands. If that is not the trainer: {hint}"
 
 
 def _unread_scripts(resolved: ResolvedJob) -> Iterator[str]:

@@ -7,10 +7,9 @@ import msgspec
 
 from offsite.config.keys import EnvironmentKeys, Job
 from offsite.config.sweeps.trials import Sweep, as_text
+from offsite.operations.runs.names import varying_keys
 from offsite.shared.commands.placeholders import PLACEHOLDER
 from offsite.shared.errors import UsageError
-
-from .trials import varying_keys
 
 KEYS_NAMED = 8
 _BUILT_IN = {"name", "id", "attempt", "output", "gpus", "checkpoint", "config", "flags", "overrides"}
@@ -37,11 +36,11 @@ def placeholders_of(job: Job) -> set[str]:
     return in_command | (elsewhere - {"flags", "overrides"})
 
 
-def check_placeholders(job: Job, used: set[str], settings: list[dict[str, str]], endpoints: list[str]) -> None:
+def check_placeholders(job: Job, used: set[str], settings: list[dict[str, str]], origins: list[str]) -> None:
     for key in filter(used.__contains__, varying_keys(settings)):
         if key in _BUILT_IN:
             raise UsageError(f"The sweep sets `{key}`, but offsite fills {{{{{key}}}}} itself.", hint="Rename the key.")
-        for values, where in zip(settings, endpoints, strict=True):
+        for values, where in zip(settings, origins, strict=True):
             if key not in values and key not in job.vars:
                 hint = f"Add it to the entry, or give a default with --set {key}=VALUE."
                 raise UsageError(f"{where} has no `{key}`, which the command uses.", hint=hint)

@@ -2,12 +2,15 @@
 
 import json
 import re
-from collections import Counter
 from typing import NamedTuple
 
 from offsite.config.documents import flatten
 from offsite.config.keys import Job
 from offsite.config.project import Project
+from offsite.config.sweeps.files import MAX_SETTINGS_BYTES, too_large
+from offsite.config.sweeps.trials import as_json, as_text, read_sweep
+
+from . import sweep_checks
 
 
 class Trial(NamedTuple):
@@ -22,11 +25,6 @@ def trials_for(job: Job, project: Project, warnings: list[str] | None = None) ->
     """Empty when the job is no sweep. Every trial is checked before any is returned, and `warnings` is added to."""
     if not job.sweep and not job.grid:
         return []
-    from offsite.config.sweeps.files import MAX_SETTINGS_BYTES, too_large
-    from offsite.config.sweeps.trials import as_json, as_text, read_sweep
-
-    from . import sweep_checks
-
     used = sweep_checks.placeholders_of(job)
     sweep = read_sweep(project.find(job.sweep) if job.sweep else None, job.grid, used)
     width = max(2, len(str(len(sweep.trials) - 1)))
@@ -47,11 +45,6 @@ def trials_for(job: Job, project: Project, warnings: list[str] | None = None) ->
     if warnings is not None:
         warnings += sweep_checks.warnings_for(job, used, settings, sweep)
     return trials
-
-
-def varying_keys(settings: list[dict[str, str]]) -> list[str]:
-    counts = Counter(pair for each in settings for pair in each.items())
-    return list(dict.fromkeys(key for (key, _), count in counts.items() if count < len(settings)))
 
 
 def _hydra(value: str) -> str:

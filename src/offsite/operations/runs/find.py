@@ -3,16 +3,19 @@
 import re
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
+from offsite.backends.provider import Provider
 from offsite.channel import requests
 from offsite.channel.connection import Channel
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.parallel import in_parallel
 from offsite.channel.reporter import Reporter
+from offsite.config.text import nearest
 from offsite.shared.errors import OffsiteError, UnreachableError, UsageError
+from offsite.shared.replies.status import RunUpdate
 from offsite.shared.schema import RunRef, RunStatus, Spec
-from offsite.shared.wire import Json, Request
+from offsite.shared.wire import Request
 
 from .workspace import Workspace
 
@@ -23,10 +26,11 @@ FIELDS = (
     *("gpu_ids", "job_id", "command_name", "tmux_name", "wandb_run_name", "reachable"),
     *("created_at", "launched_at", "started_at", "ended_at", "deadline", "estimated_start"),
 )
+UNKNOWN = cast(RunStatus, dict.fromkeys(FIELDS))  # a run whose records cannot be read has only a few of them
 
 
 class LocatedRun(NamedTuple):
-    """A run, and a place where its records can be read. The view's keys that begin with _ are not for users."""
+    """A run, and where its records can be read."""
 
     workspace: Workspace
     endpoint: Endpoint
@@ -34,29 +38,36 @@ class LocatedRun(NamedTuple):
 
     @property
     def name(self) -> str:
-        return str(self.status["name"])
+        return self.status["name"]
+
+    @property
+    def group(self) -> str:
+        """Its sweep's name, or else its own."""
+        return self.name.partition("/")[0]
 
     @property
     def ref(self) -> RunRef:
-        """How a request names the run."""
         return {"project": self.workspace.project.name, "name": self.name, "id": self.status["id"], "rank": 0}
 
     @property
     def channel(self) -> Channel:
         return self.workspace.channel(self.endpoint)
 
+    @property
+    def provider(self) -> Provider:
+        return self.workspace.provider_of(self.endpoint)
+
     def ranks(self) -> list[tuple[Endpoint, RunRef]]:
-        """The place and the ref of each further rank that keeps records on a host of its own."""
-        described = self.status.get("_ranks") or []
-        return [
-            (self.workspace.endpoint_of(each), {**self.ref, "rank": rank}) for rank, each in enumerate(described, 1)
-        ]
+        """Each further rank that keeps records on a host of its own."""
+        ranks = enumerate(self.status.get("_ranks") or [], 1)
+        return [(self.workspace.endpoint_of(location), {**self.ref, "rank": rank}) for rank, location in ranks]
 
     def spec(self) -> Spec:
         """The latest attempt's settings."""
         return self.channel.call(requests.status.spec(ref=self.ref))
 
-    def public(self) -> Json:
+    def public(self) -> dict[str, object]:
+        """The status, as --json has it."""
         return {key: value for key, value in self.status.items() if not key.startswith("_")}
 
     def unreached(self, error: OffsiteError) -> "LocatedRun":
@@ -67,53 +78,47 @@ class LocatedRun(NamedTuple):
 
     def require_readable(self) -> "LocatedRun":
         if self.status.get("_unreadable"):
-            raise OffsiteError(str(self.status["message"]), code=self.status["reason"])
+            raise OffsiteError(str(self.status["message"]), code=self.status["reason"] or "")
         return self
 
 
-class Listing(NamedTuple):
+class RunListing(NamedTuple):
     runs: list[LocatedRun]  # oldest first
-    silent: dict[Endpoint, OffsiteError]
+    unreachable: dict[Endpoint, OffsiteError]
 
 
 def accept(
     workspace: Workspace, endpoint: Endpoint, statuses: Sequence[RunStatus], whole: bool = False
 ) -> list[LocatedRun]:
-    """Takes in a host's views. A name becomes a folder here, so one that offsite would not make is dropped."""
+    """Takes in a host's statuses. A name becomes a folder here, so one that offsite would not make is dropped."""
     provider = workspace.provider_of(endpoint)
-    sound = [
-        status for status in statuses if isinstance(status, dict) and STORED_NAME.fullmatch(str(status.get("name")))
-    ]
-    complete = [provider.add_cloud_status(endpoint, {**dict.fromkeys(FIELDS), **status}) for status in sound]
+    valid = [each for each in statuses if isinstance(each, dict) and STORED_NAME.fullmatch(str(each.get("name")))]
+    complete = [provider.add_cloud_status(endpoint, {**UNKNOWN, **status}) for status in valid]
     if not workspace.client.options.dry_run:
         workspace.index.note(endpoint, complete, whole=whole)
     return [LocatedRun(workspace, endpoint, status) for status in complete]
 
 
-def list_runs(workspace: Workspace, on: str | None = None, everything: bool = False) -> Listing:
+def list_runs(workspace: Workspace, on: str | None = None, everything: bool = False) -> RunListing:
     request = requests.status.listing(project=workspace.project.name, recent=None if everything else RECENT_RUNS)
     listing = _ask(workspace, workspace.endpoints(on), request, whole=True)
     if everything:
         return listing
-    by_end = sorted(listing.runs, key=lambda found: found.status["ended_at"] or 0, reverse=True)
-    recent = list(dict.fromkeys(_group(found) for found in by_end if found.status["ended"]))[:RECENT_RUNS]
-    shown = {*recent, *(_group(found) for found in listing.runs if not found.status["ended"])}
-    return listing._replace(runs=[found for found in listing.runs if _group(found) in shown])
+    by_end = sorted(listing.runs, key=lambda run: run.status["ended_at"] or 0, reverse=True)
+    recent = list(dict.fromkeys(run.group for run in by_end if run.status["ended"]))[:RECENT_RUNS]
+    shown = {*recent, *(run.group for run in listing.runs if not run.status["ended"])}
+    return listing._replace(runs=[run for run in listing.runs if run.group in shown])
 
 
-def runs_named(workspace: Workspace, name: str, endpoints: Sequence[Endpoint]) -> Listing:
+def runs_named(workspace: Workspace, name: str, endpoints: Sequence[Endpoint]) -> RunListing:
     """The run with exactly this name, or the trials of this sweep."""
     listing = _ask(workspace, endpoints, requests.status.named(project=workspace.project.name, name=name))
-    return listing._replace(runs=[found for found in listing.runs if _is_called(found.status, name)])
+    return listing._replace(runs=[run for run in listing.runs if _is_called(run.status, name)])
 
 
 def last_seen_at(workspace: Workspace, name: str) -> list[Endpoint]:
-    endpoints = workspace.fixed_endpoints()
-    return [
-        endpoint
-        for endpoint in endpoints
-        if any(_is_called(status, name) for status in workspace.index.statuses(endpoint))
-    ]
+    seen = workspace.index.statuses
+    return [each for each in workspace.fixed_endpoints() if any(_is_called(status, name) for status in seen(each))]
 
 
 def select(workspace: Workspace, wanted: str | None, on: str | None = None, exact: bool = False) -> list[LocatedRun]:
@@ -122,172 +127,161 @@ def select(workspace: Workspace, wanted: str | None, on: str | None = None, exac
         hinted = [] if on else last_seen_at(workspace, wanted)
         runs = runs_named(workspace, wanted, hinted).runs
         # One run that answers for itself is the whole answer. A sweep may have more trials elsewhere.
-        if not (
-            len(runs) == 1 and runs[0].name == wanted and not runs[0].status.get("_moved") and _is_firsthand(runs[0])
-        ):
+        if [run.name for run in runs] != [wanted] or runs[0].status.get("_moved") or not _is_on_own_host(runs[0]):
             runs = runs_named(workspace, wanted, workspace.endpoints(on)).runs
         if runs:
-            return _one_of(arrived(runs), wanted)
+            return _one_of(list(map(follow_move, runs)), wanted)
     listing = list_runs(workspace, on, everything=wanted is not None)
     if wanted is None and listing.runs:
-        latest = max(listing.runs, key=lambda found: found.status["launched_at"] or 0)
-        return arrived([found for found in listing.runs if _group(found) == _group(latest)])
-    matches = [found for found in listing.runs if found.status["id"] == wanted]
+        latest = max(listing.runs, key=lambda run: run.status["launched_at"] or 0)
+        return [follow_move(run) for run in listing.runs if run.group == latest.group]
+    matches = [run for run in listing.runs if run.status["id"] == wanted]
     if wanted and not exact:
-        matches = matches or [found for found in listing.runs if found.status["wandb_run_name"] == wanted]
+        matches = matches or [run for run in listing.runs if run.status["wandb_run_name"] == wanted]
         matches = matches or [
-            f for f in listing.runs if f.name.startswith(wanted) or str(f.status["id"]).startswith(wanted)
+            run for run in listing.runs if run.name.startswith(wanted) or str(run.status["id"]).startswith(wanted)
         ]
-    if len({_group(found) for found in matches}) > 1:
+    if len({run.group for run in matches}) > 1:
         raise UsageError(f"Several runs match {wanted}.", _names(matches), "Give the whole name.", "ambiguous")
     if matches:
-        return arrived(matches)
+        return list(map(follow_move, matches))
     raise _no_such_run(workspace, wanted, listing)
 
 
 def select_one(workspace: Workspace, wanted: str | None, on: str | None = None, exact: bool = False) -> LocatedRun:
     runs = select(workspace, wanted, on, exact)
     if len(runs) > 1:
-        raise UsageError(f"{_group(runs[0])} is a sweep.", _names(runs), "Name one of its trials.", "ambiguous")
+        raise UsageError(f"{runs[0].group} is a sweep.", _names(runs), "Name one of its trials.", "ambiguous")
     return runs[0].require_readable()
 
 
-def refresh(found: LocatedRun) -> LocatedRun:
+def refresh(run: LocatedRun) -> LocatedRun:
     """The same run as it is now, wherever it is now."""
-    workspace = found.workspace
     for everywhere in (False, True):
-        endpoints = workspace.endpoints() if everywhere else [found.endpoint]
-        same = [f for f in runs_named(workspace, found.name, endpoints).runs if f.status["id"] == found.status["id"]]
-        if same and (same[0].status["reachable"] or not workspace.provider_of(found.endpoint).makes_machines):
-            return arrived(same)[0]
-    return same[0] if same else select(workspace, found.status["id"], exact=True)[0]
+        same = _same_run(run, run.workspace.endpoints() if everywhere else [run.endpoint])
+        if same and (same.status["reachable"] or not run.provider.makes_machines):
+            return follow_move(same)
+    return same or select(run.workspace, run.status["id"], exact=True)[0]
 
 
-def make_readable(found: LocatedRun, reporter: Reporter) -> LocatedRun:
+def make_readable(run: LocatedRun, reporter: Reporter) -> LocatedRun:
     """The same run, where its files can be read. May start a stopped machine."""
-    workspace = found.workspace
-    provider = workspace.provider_of(found.endpoint)
-    endpoint = provider.make_readable(found, reporter)
-    if endpoint == found.endpoint:
-        return found
-    listing = runs_named(workspace, found.name, workspace.adopt(provider, [endpoint]))
-    same = next((each for each in listing.runs if each.status["id"] == found.status["id"]), None)
+    endpoint = run.provider.make_readable(run, reporter)
+    if endpoint == run.endpoint:
+        return run
+    listing = runs_named(run.workspace, run.name, run.workspace.adopt(run.provider, [endpoint]))
+    same = next((each for each in listing.runs if each.status["id"] == run.status["id"]), None)
     if not same:
-        fact = f"{found.status['host']} went away before it had saved {found.name}."
-        raise listing.silent.get(endpoint) or OffsiteError(fact, "", "Launch it again.", "machine_gone")
+        fact = f"{run.status['host']} went away before it had saved {run.name}."
+        raise listing.unreachable.get(endpoint) or OffsiteError(fact, "", "Launch it again.", "machine_gone")
     return same
 
 
-def after_relocation(found: LocatedRun) -> LocatedRun:
-    """A waiting run that its launching client is taking to another host is in neither place for a moment."""
-    deadline = time.monotonic() + found.endpoint.timeout
+def after_relocation(run: LocatedRun) -> LocatedRun:
+    """A waiting run that its launching client is taking to another host is on neither for a moment."""
+    deadline = time.monotonic() + run.endpoint.timeout
     while time.monotonic() < deadline:
-        for each in runs_named(found.workspace, found.name, found.workspace.endpoints()).runs:
-            if each.status["id"] == found.status["id"] and each.status["reason"] != "relocated":
-                return each
+        same = _same_run(run, run.workspace.endpoints())
+        if same and same.status["reason"] != "relocated":
+            return same
         time.sleep(0.2)
-    raise OffsiteError(f"{found.name} has left the queue of {found.endpoint.host}.", "", "See `offsite ps`.", "no_run")
+    raise OffsiteError(f"{run.name} has left the queue of {run.endpoint.host}.", "", "See `offsite ps`.", "no_run")
 
 
 def by_endpoint(runs: Sequence[LocatedRun]) -> list[list[LocatedRun]]:
     groups: dict[Endpoint, list[LocatedRun]] = {}
-    for found in runs:
-        groups.setdefault(found.endpoint, []).append(found)
+    for run in runs:
+        groups.setdefault(run.endpoint, []).append(run)
     return list(groups.values())
 
 
 def distinct(runs: Sequence[LocatedRun]) -> list[LocatedRun]:
     """Hosts that share a disk all report a run, and so do the two ends of a move."""
 
-    def trust(found: LocatedRun) -> tuple[object, ...]:
-        status = found.status
+    def preference(run: LocatedRun) -> tuple[object, ...]:
+        status = run.status
         current = not status.get("_moved") and status["reason"] != "relocated"
-        return current, status["attempt"] or 0, bool(status["reachable"]), _is_firsthand(found)
+        return current, status["attempt"] or 0, bool(status["reachable"]), _is_on_own_host(run)
 
-    best = {found.status["id"] or (found.name, found.endpoint): found for found in sorted(runs, key=trust)}
-    return sorted(best.values(), key=lambda found: (found.status["created_at"] or 0, found.name))
+    best = {run.status["id"] or (run.name, run.endpoint): run for run in sorted(runs, key=preference)}
+    return sorted(best.values(), key=lambda run: (run.status["created_at"] or 0, run.name))
+
+
+def follow_move(run: LocatedRun) -> LocatedRun:
+    """A move that was cut short is still reported from its source."""
+    visited = {run.endpoint}
+    while moved := run.status.get("_moved"):
+        try:
+            endpoint = run.workspace.endpoint_of(moved["place"])
+        except OffsiteError:
+            break
+        if endpoint in visited or not (there := _same_run(run, [endpoint])):
+            break
+        visited.add(endpoint)
+        run = there
+    return run
+
+
+def statuses_from(channel: Channel, request: Request[None, RunUpdate]) -> list[RunStatus]:
+    return [status for update, _ in channel.stream(request) for status in update["views"]]
+
+
+def describe_problem(endpoint: Endpoint, error: OffsiteError) -> str:
+    host = f"{endpoint.host}: "
+    return host + " ".join([error.fact.removeprefix(host), *error.evidence.splitlines()[-2:]])
 
 
 def _ask(
-    workspace: Workspace, endpoints: Sequence[Endpoint], request: Request[None, Json], whole: bool = False
-) -> Listing:
-    def statuses_at(endpoint: Endpoint) -> list[Json]:
-        items = workspace.channel(endpoint).stream(request)
-        return [status for item, _ in items for status in item["views"]]
-
-    runs: list[LocatedRun] = []
-    silent = {}
-    for endpoint, answer in zip(endpoints, in_parallel(statuses_at, endpoints), strict=True):
+    workspace: Workspace, endpoints: Sequence[Endpoint], request: Request[None, RunUpdate], whole: bool = False
+) -> RunListing:
+    answers = in_parallel(lambda endpoint: statuses_from(workspace.channel(endpoint), request), endpoints)
+    runs, unreachable = [], {}
+    for endpoint, answer in zip(endpoints, answers, strict=True):
         if isinstance(answer, OffsiteError):
-            silent[endpoint] = answer
-            runs += [
-                LocatedRun(workspace, endpoint, status).unreached(answer)
-                for status in workspace.index.statuses(endpoint)
-            ]
+            unreachable[endpoint] = answer
+            last_seen = workspace.index.statuses(endpoint)
+            runs += [LocatedRun(workspace, endpoint, status).unreached(answer) for status in last_seen]
         else:
             runs += accept(workspace, endpoint, answer, whole=whole)
         if endpoint.is_local and (trouble := workspace.provider_of(endpoint).trouble):
-            silent[endpoint] = trouble
-    return Listing(distinct(runs), silent)
+            unreachable[endpoint] = trouble
+    return RunListing(distinct(runs), unreachable)
 
 
-def arrived(runs: list[LocatedRun]) -> list[LocatedRun]:
-    """Follows moves. A move that was cut short is still reported from its source."""
-    arrived = []
-    for found in runs:
-        visited = {found.endpoint}
-        while found.status.get("_moved"):
-            try:
-                endpoint = found.workspace.endpoint_of(found.status["_moved"]["place"])
-            except OffsiteError:
-                break
-            there = [] if endpoint in visited else runs_named(found.workspace, found.name, [endpoint]).runs
-            visited.add(endpoint)
-            same = [each for each in there if each.status["id"] == found.status["id"]]
-            if not same:
-                break
-            found = same[0]
-        arrived.append(found)
-    return arrived
+def _same_run(run: LocatedRun, endpoints: Sequence[Endpoint]) -> LocatedRun | None:
+    named = runs_named(run.workspace, run.name, endpoints).runs
+    return next((each for each in named if each.status["id"] == run.status["id"]), None)
 
 
 def _one_of(runs: list[LocatedRun], wanted: str) -> list[LocatedRun]:
     """Two clients that could not see each other may have used one name on different hosts."""
-    live = [found for found in runs if found.name == wanted and found.status["ended"] is False]
+    live = [run for run in runs if run.name == wanted and run.status["ended"] is False]
     if len(live) > 1:
-        ids = ", ".join(f"{found.status['id']} on {found.status['host']}" for found in live)
-        raise UsageError(
-            f"Several live runs are called {wanted}.", ids, "Give the id in place of the name.", "ambiguous"
-        )
-    return live or sorted({found.name: found for found in runs}.values(), key=lambda found: found.name)
+        ids = ", ".join(f"{run.status['id']} on {run.status['host']}" for run in live)
+        hint = "Give the id in place of the name."
+        raise UsageError(f"Several live runs are called {wanted}.", ids, hint, "ambiguous")
+    return live or sorted({run.name: run for run in runs}.values(), key=lambda run: run.name)
 
 
-def _no_such_run(workspace: Workspace, wanted: str | None, listing: Listing) -> OffsiteError:
-    from offsite.config.text import nearest
-
+def _no_such_run(workspace: Workspace, wanted: str | None, listing: RunListing) -> OffsiteError:
     project = workspace.project.name
     fact = f"Project {project} has no run called {wanted}" if wanted is not None else f"Project {project} has no runs"
-    if listing.silent:
-        evidence = "\n".join(f"{error.fact} {error.evidence}" for error in listing.silent.values())
-        return UnreachableError(
-            f"{fact} on the hosts that answered.", evidence, "Try again when they are back.", "no_run"
-        )
-    near = nearest(wanted or "", {_group(found) for found in listing.runs})
+    if listing.unreachable:
+        evidence = "\n".join(f"{error.fact} {error.evidence}" for error in listing.unreachable.values())
+        hint = "Try again when they are back."
+        return UnreachableError(f"{fact} on the hosts that answered.", evidence, hint, "no_run")
+    near = nearest(wanted or "", {run.group for run in listing.runs})
     hint = f"Did you mean {near}?" if near else "See `offsite ps --all`. For a host that is not configured, add --on."
     return UsageError(f"{fact}.", "", hint if wanted else "Start one with `offsite run COMMAND`.", "no_run")
 
 
-def _is_firsthand(found: LocatedRun) -> bool:
-    return bool(found.status["host"] == found.endpoint.host)
+def _is_on_own_host(run: LocatedRun) -> bool:
+    return run.status["host"] == run.endpoint.host
 
 
 def _is_called(status: RunStatus, name: str) -> bool:
-    return bool(status["name"] == name or status["name"].startswith(name + "/"))
-
-
-def _group(found: LocatedRun) -> str:
-    return found.name.partition("/")[0]
+    return status["name"] == name or status["name"].startswith(name + "/")
 
 
 def _names(runs: Sequence[LocatedRun]) -> str:
-    return ", ".join(found.name for found in runs[:8]) + (", ..." if len(runs) > 8 else "")
+    return ", ".join(run.name for run in runs[:8]) + (", ..." if len(runs) > 8 else "")

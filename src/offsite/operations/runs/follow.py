@@ -7,19 +7,20 @@ from offsite.channel import requests
 from offsite.channel.parallel import all_of
 from offsite.channel.reporter import Reporter
 from offsite.shared.errors import OffsiteError, UnreachableError
-from offsite.shared.wire import Json
+from offsite.shared.replies.status import OutputPosition
 
 from .find import LocatedRun, accept, after_relocation, by_endpoint, refresh
 
 LONGEST_RETRY_SECONDS = 15.0
+OWN_EXITS = ("exited", "cut_checkpoint", "command_not_found", "not_executable")  # reasons with the job's own status
 
 
 class Follower:
     """Remembers how far the output has been read, so that it can go on without a gap or a repeat."""
 
-    def __init__(self, found: LocatedRun, reporter: Reporter, attempt: int | None = None, offset: int = 0) -> None:
-        self.found, self.reporter = found, reporter
-        self.position: Json = {"attempt": attempt or found.status["attempt"], "notes": 0, "log": offset}
+    def __init__(self, run: LocatedRun, reporter: Reporter, attempt: int | None = None, offset: int = 0) -> None:
+        self.run, self.reporter = run, reporter
+        self.position: OutputPosition = {"attempt": attempt or run.status["attempt"], "notes": 0, "log": offset}
 
     def read(self, last: int | None = None) -> None:
         """What is there now, up to attempt `last`."""
@@ -30,27 +31,27 @@ class Follower:
         self, last: int | None = None, seconds: float | None = None, until: Callable[[LocatedRun], bool] | None = None
     ) -> LocatedRun:
         """Until the run or attempt `last` ends, `seconds` have passed, or `until` holds."""
-        link = _Link(self.reporter, seconds)
+        connection = _Reconnector(self.reporter, seconds)
         while True:
             try:
-                for _ in self._stream(last, live=True, patience=link.patience):
-                    link.is_up()
-                    if until and until(self.found):
+                for _ in self._stream(last, live=True, patience=connection.patience):
+                    connection.is_up()
+                    if until and until(self.run):
                         break
-                return self.found
+                return self.run
             except OffsiteError as error:
-                (self.found,) = link.recover([self.found], error)
-                if link.patience == 0:
-                    return self.found
+                (self.run,) = connection.recover([self.run], error)
+                if connection.patience == 0:
+                    return self.run
 
     def _stream(self, last: int | None, live: bool, patience: float | None) -> Iterator[None]:
-        found = self.found
-        request = {"ref": found.ref, "position": self.position, "last": last, "live": live, "patience": patience}
-        for item, data in found.channel.stream(requests.status.follow(**request)):
+        run = self.run
+        request = requests.status.follow(ref=run.ref, position=self.position, last=last, live=live, patience=patience)
+        for item, data in run.channel.stream(request):
             if "views" in item:
-                (news,) = accept(found.workspace, found.endpoint, item["views"])
-                self.reporter.changed(self.found.status, _require_news(news).status)
-                self.found = news
+                (now,) = accept(run.workspace, run.endpoint, item["views"])
+                self.reporter.changed(self.run.status, _require_current(now).status)
+                self.run = now
             else:
                 (self.reporter.output if item["stream"] == "log" else self.reporter.notes)(data)
                 self.position = item["position"]
@@ -61,56 +62,51 @@ def wait(runs: Sequence[LocatedRun], reporter: Reporter, seconds: float | None =
     """The runs once all have ended, or as they are when `seconds` have passed."""
 
     def wait_at(group: list[LocatedRun]) -> list[LocatedRun]:
-        link = _Link(reporter, seconds)
-        known = {found.status["id"]: found for found in group}
-        while live := [found for found in known.values() if found.status["ended"] is False]:
+        connection = _Reconnector(reporter, seconds)
+        known = {run.status["id"]: run for run in group}
+        while live := [run for run in known.values() if run.status["ended"] is False]:
             first = live[0]
             try:
-                refs = [found.ref for found in live if found.endpoint == first.endpoint]
+                refs = [run.ref for run in live if run.endpoint == first.endpoint]
                 with first.workspace.client.borrow(first.endpoint) as channel:
-                    for item, _ in channel.stream(requests.status.watch(refs=refs, patience=link.patience)):
-                        link.is_up()
-                        for found in accept(first.workspace, first.endpoint, item["views"]):
-                            _require_news(found)
-                            reporter.changed(known[found.status["id"]].status, found.status)
-                            known[found.status["id"]] = found
+                    for item, _ in channel.stream(requests.status.watch(refs=refs, patience=connection.patience)):
+                        connection.is_up()
+                        for run in map(_require_current, accept(first.workspace, first.endpoint, item["views"])):
+                            reporter.changed(known[run.status["id"]].status, run.status)
+                            known[run.status["id"]] = run
             except OffsiteError as error:
-                known.update((found.status["id"], found) for found in link.recover(live, error))
-            if link.patience == 0:
+                known.update((run.status["id"], run) for run in connection.recover(live, error))
+            if connection.patience == 0:
                 break
         return list(known.values())
 
     groups = by_endpoint(runs)
     # In this thread where that will do, so that Ctrl-C ends the waiting too.
     waited = [wait_at(groups[0])] if len(groups) == 1 else all_of(wait_at, groups)
-    now = {found.status["id"]: found for group in waited for found in group}
-    return [now[found.status["id"]] for found in runs]
+    now = {run.status["id"]: run for group in waited for run in group}
+    return [now[run.status["id"]] for run in runs]
 
 
 def exit_status(runs: Sequence[LocatedRun]) -> int:
     """The job's own where it ended by itself. For a sweep, that of the first trial that did not succeed."""
-    if any(found.status["ended"] is False for found in runs):
+    if any(run.status["ended"] is False for run in runs):
         return 75
-    status = next((found.status for found in runs if found.status["state"] != "succeeded"), None)
+    status = next((run.status for run in runs if run.status["state"] != "succeeded"), None)
     if status is None:
         return 0
-    if (
-        status["state"] == "failed"
-        and status["exit_code"]
-        and status["reason"] in ("exited", "cut_checkpoint", "command_not_found", "not_executable")
-    ):
-        return int(status["exit_code"])
+    if status["state"] == "failed" and status["exit_code"] and status["reason"] in OWN_EXITS:
+        return status["exit_code"]
     return 124 if status["state"] == "timed_out" else 125
 
 
-def _require_news(found: LocatedRun) -> LocatedRun:
+def _require_current(run: LocatedRun) -> LocatedRun:
     """Neither a record that is being removed nor a relocation is the run's end."""
-    if found.require_readable().status["reason"] == "relocated":
-        raise OffsiteError(f"{found.name} is moving to another host.", code="no_run")
-    return found
+    if run.require_readable().status["reason"] == "relocated":
+        raise OffsiteError(f"{run.name} is moving to another host.", code="no_run")
+    return run
 
 
-class _Link:
+class _Reconnector:
     """Tries again, more and more slowly, and tells the user once."""
 
     def __init__(self, reporter: Reporter, seconds: float | None) -> None:
@@ -137,6 +133,6 @@ class _Link:
         pause = min(0.2 * 2 ** min(self._failures, 10), LONGEST_RETRY_SECONDS)
         time.sleep(pause if self.patience is None else min(pause, self.patience))
         self._failures += 1
-        if runs[0].workspace.provider_of(runs[0].endpoint).makes_machines:
-            return [refresh(found) for found in runs]  # the machine may have gone, leaving its records elsewhere
-        return [found.unreached(error) for found in runs]
+        if runs[0].provider.makes_machines:
+            return [refresh(run) for run in runs]  # the machine may have gone, leaving its records elsewhere
+        return [run.unreached(error) for run in runs]

@@ -6,16 +6,23 @@ import os
 import threading
 import time
 from collections.abc import Sequence
+from typing import TypedDict
 
-from offsite.channel.endpoint import Endpoint
+from offsite.channel.endpoint import Endpoint, StoredEndpoint
 from offsite.config.folders import user_folder
 from offsite.shared import files
-from offsite.shared.schema import RunStatus
-from offsite.shared.wire import Json
+from offsite.shared.schema import RunStatus, Table
 
 FORMAT = 1
 ENDED_RUNS_KEPT = 200
 LAUNCH_SECONDS = 24 * 3600
+
+
+class _IndexFile(TypedDict, total=False):
+    format: int
+    place: StoredEndpoint
+    target: Table
+    runs: list[RunStatus]
 
 
 class Index:
@@ -31,7 +38,7 @@ class Index:
                 endpoints.append(Endpoint.from_json(record["place"]))
         return endpoints
 
-    def machine_targets(self) -> list[Json]:
+    def machine_targets(self) -> list[Table]:
         """The keys of targets whose machines come and go, as of their last launch."""
         return [record["target"] for record in self._records(".target.json") if "target" in record]
 
@@ -39,24 +46,22 @@ class Index:
         """Before a launch, so that its run is found even if this client is killed."""
         self._write(self._path(endpoint.key, ".place.json"), {"place": endpoint.to_json()})
 
-    def remember_target(self, identity: tuple[str, object], target: Json) -> None:
+    def remember_target(self, identity: tuple[str, object], target: Table) -> None:
         self._write(self._path(identity, ".target.json"), {"target": target})
 
-    def statuses(self, endpoint: Endpoint) -> list[Json]:
-        return list(self._read(self._path(endpoint.key, ".runs.json")).get("runs", []))
+    def statuses(self, endpoint: Endpoint) -> list[RunStatus]:
+        return self._read(self._path(endpoint.key, ".runs.json")).get("runs", [])
 
-    def all_statuses(self) -> list[Json]:
+    def all_statuses(self) -> list[RunStatus]:
         return [status for record in self._records(".runs.json") for status in record.get("runs", [])]
 
     def note(
         self, endpoint: Endpoint, statuses: Sequence[RunStatus], gone: Sequence[str] = (), whole: bool = False
     ) -> None:
-        """`whole` means that every live run of the place is among `views`."""
+        """`whole` means that every live run of the endpoint is among `statuses`."""
         with self._changing:
             before = self.statuses(endpoint)
-            known = {
-                status["id"]: status for status in before if status["id"] not in gone and (status["ended"] or not whole)
-            }
+            known = {each["id"]: each for each in before if each["id"] not in gone and (each["ended"] or not whole)}
             known.update((status["id"], status) for status in statuses)
             if whole and not statuses:
                 known = {}
@@ -67,13 +72,13 @@ class Index:
                 self._write(self._path(endpoint.key, ".runs.json"), {"runs": kept})
 
     def forget(self, endpoint: Endpoint, ids: Sequence[str]) -> None:
-        """Also the place, if these were its last runs."""
+        """Also the endpoint, if these were its last runs."""
         self.note(endpoint, [], gone=ids)
         if not self.statuses(endpoint):
             files.remove(self._path(endpoint.key, ".place.json"))
 
     def _expire(self, endpoint: Endpoint) -> None:
-        """A place with no runs is not asked again, unless a launch may be under way there."""
+        """An endpoint with no runs is not asked again, unless a launch may be under way there."""
         path = self._path(endpoint.key, ".place.json")
         with contextlib.suppress(OSError):
             if time.time() - os.stat(path).st_mtime > LAUNCH_SECONDS:
@@ -82,15 +87,15 @@ class Index:
     def _path(self, key: object, suffix: str) -> str:
         return os.path.join(self._folder, hashlib.sha256(repr(key).encode()).hexdigest()[:16] + suffix)
 
-    def _records(self, suffix: str) -> list[Json]:
+    def _records(self, suffix: str) -> list[_IndexFile]:
         names = sorted(name for name in files.list_folder(self._folder) if name.endswith(suffix))
         return [self._read(os.path.join(self._folder, name)) for name in names]
 
-    def _read(self, path: str) -> Json:
-        record = files.read_cache(path) or {}
+    def _read(self, path: str) -> _IndexFile:
+        record: _IndexFile = files.read_cache(path) or {}
         return record if record.get("format") == FORMAT else {}
 
-    def _write(self, path: str, record: Json) -> None:
+    def _write(self, path: str, record: _IndexFile) -> None:
         with contextlib.suppress(OSError):
             if (files.read_cache(path) or {}).get("format", FORMAT) == FORMAT:
                 files.make_private_folder(self._folder)

@@ -1,10 +1,12 @@
-"""Names for runs and for their commands."""
+"""Names for runs and for their commands, and what tells trials apart."""
 
 import os
 import re
 import shlex
+from collections import Counter
 
 from offsite.shared.errors import UsageError
+from offsite.shared.schema import Command
 
 ADJECTIVES = """
 amber bold brave bright brisk calm clear clever cool cosy crisp deft eager early fair fancy fast fine firm fond free
@@ -38,7 +40,7 @@ def check_name(name: str) -> str:
     return name
 
 
-def split_command(command: str | list[str]) -> list[str]:
+def split_command(command: Command) -> list[str]:
     if not isinstance(command, str):
         return command
     try:
@@ -47,7 +49,7 @@ def split_command(command: str | list[str]) -> list[str]:
         return command.split()
 
 
-def command_name(command: str | list[str]) -> str:
+def command_name(command: Command) -> str:
     """What a person would call it: `src.train.bc` for `python -m src.train.bc`, `train` for `python train.py`."""
     words = [word for word in split_command(command) if not re.match(r"\w+=", word)] or ["command"]
     start = next((at for at, word in enumerate(words) if PYTHON.fullmatch(os.path.basename(word))), None)
@@ -62,3 +64,8 @@ def command_name(command: str | list[str]) -> str:
         if word == "-c":
             break
     return os.path.basename(words[start])
+
+
+def varying_keys(settings: list[dict[str, str]]) -> list[str]:
+    counts = Counter(pair for each in settings for pair in each.items())
+    return list(dict.fromkeys(key for (key, _), count in counts.items() if count < len(settings)))

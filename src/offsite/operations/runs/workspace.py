@@ -1,4 +1,4 @@
-"""A project as one command sees it: its configuration, its index, and the places where its runs may be."""
+"""A project as one command sees it: its configuration, its index, and the hosts where its runs may be."""
 
 import contextlib
 import os
@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 
+from offsite.backends.hosts import SSH
 from offsite.backends.provider import Provider, provider_for
 from offsite.channel.client import Client
 from offsite.channel.connection import Channel
@@ -16,7 +17,7 @@ from offsite.config.load import load
 from offsite.config.targets import keys_of, with_keys
 from offsite.shared import paths
 from offsite.shared.errors import UsageError
-from offsite.shared.wire import Json
+from offsite.shared.schema import Location
 
 from .index import Index
 
@@ -41,7 +42,7 @@ class Workspace:
         return self._providers[endpoint]
 
     def adopt(self, provider: Provider, endpoints: list[Endpoint]) -> list[Endpoint]:
-        """Notes which provider these places came from."""
+        """Notes which provider these endpoints came from."""
         self._providers.update(dict.fromkeys(endpoints, provider))
         return endpoints
 
@@ -53,17 +54,17 @@ class Workspace:
             self.index.remember_endpoint(endpoint)
 
     def target_of(self, endpoint: Endpoint) -> Target:
-        """Today's keys for the place's target, narrowed to its host."""
+        """Today's keys for the endpoint's target, narrowed to its host."""
         if endpoint in self._providers and self._providers[endpoint].makes_machines:
             return self._providers[endpoint].target
         target = self.config.targets.get(endpoint.target)
         if target is None or target.kind != endpoint.kind:
-            kind = {"name": endpoint.target, "kind": endpoint.kind, "configured": endpoint.kind != "ssh"}
-            target = msgspec.convert(kind, Target)
-            target = msgspec.structs.replace(target, scratch=endpoint.scratch, timeout=endpoint.timeout)
+            is_bare = endpoint.kind == SSH.kind  # and so may turn out to have a scheduler
+            target = Target(name=endpoint.target, kind=endpoint.kind, configured=not is_bare)
+            target.scratch, target.timeout = endpoint.scratch, endpoint.timeout
         return msgspec.structs.replace(target, hosts=[] if endpoint.is_local else [endpoint.host], root=endpoint.root)
 
-    def home_target(self, endpoint: Endpoint, recorded: Json) -> Target:
+    def home_target(self, endpoint: Endpoint, recorded: Location) -> Target:
         """As `target_of`, for the target that a run was launched on: several can share one login and root."""
         name = recorded["target"]
         if name != endpoint.target and not self.provider_of(endpoint).makes_machines:
@@ -87,32 +88,27 @@ class Workspace:
 
     def endpoints(self, on: str | None = None) -> list[Endpoint]:
         """Each login and root once."""
-        endpoints = [
-            endpoint for provider in self.providers(on) for endpoint in self.adopt(provider, provider.endpoints())
-        ]
+        endpoints = [endpoint for each in self.providers(on) for endpoint in self.adopt(each, each.endpoints())]
         hosts = {endpoint.transport for endpoint in endpoints}
         endpoints += [endpoint for endpoint in self.index.endpoints() if not on or endpoint.transport in hosts]
         return _each_once(endpoints if on else endpoints + self._local_if_used())
 
     def fixed_endpoints(self) -> list[Endpoint]:
-        """As `places`, less cloud machines, which it would take a request to list."""
+        """As `endpoints`, less cloud machines, which it would take a request to list."""
         configured = [endpoint for each in self.providers() if not each.makes_machines for endpoint in each.endpoints()]
         return _each_once([*configured, *self.index.endpoints(), *self._local_if_used()])
 
-    def endpoint_of(self, description: Json) -> Endpoint:
-        """The place that a record names. How to reach it is never taken from the record."""
-        for candidates in (self._adopted, self.index.endpoints, self.endpoints):
+    def endpoint_of(self, location: Location) -> Endpoint:
+        """The endpoint that a record names. How to reach it is never taken from the record."""
+        for candidates in (self._providers.copy, self.index.endpoints, self.endpoints):
             for endpoint in candidates():
-                if (endpoint.host, endpoint.root) == (description["host"], description["root"]):
+                if (endpoint.host, endpoint.root) == (location["host"], location["root"]):
                     return endpoint
-        target = self.config.find_targets(str(description["host"]))[0]
+        target = self.config.find_targets(location["host"])[0]
         endpoints = self.provider(target).endpoints()
         if not endpoints:
-            raise UsageError(f"{description['host']} is no longer there.", code="no_host")
+            raise UsageError(f"{location['host']} is no longer there.", code="no_host")
         return endpoints[0]
-
-    def _adopted(self) -> list[Endpoint]:
-        return list(self._providers)
 
     def _local_if_used(self) -> list[Endpoint]:
         (local,) = self.provider(self.config.find_targets("local")[0]).endpoints()

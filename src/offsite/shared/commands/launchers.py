@@ -5,12 +5,13 @@ A command is handled as one text, in which NUL stands between the words of a lis
 
 import os
 import re
-from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple, Union
+from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
+
+from offsite.shared.schema import Command
 
 from .placeholders import open_quote
 
 MASK = "CUDA_VISIBLE_DEVICES"
-Command = Union[str, List[str]]
 Edit = Tuple[int, int, str]  # what takes the place of text[start:end]
 
 _GAP = r"(?:[ \t\0]|\\\n)+"

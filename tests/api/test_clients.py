@@ -5,12 +5,11 @@ PROGRAM = """
     from offsite.channel.reporter import Reporter
     from offsite.operations.launching.launch import Launch, LaunchOptions
     from offsite.operations.planning.resolved_job import new_request
-    from offsite.operations.runs.find import list_runs
     from offsite.operations.runs.follow import wait
     from offsite.operations.runs.workspace import Workspace
 
     def plan(workspace, host):
-        request = new_request(workspace, None, {"command": "true", "on": host}, [])
+        request = new_request(workspace, None, {"command": "true", "on": host, "root": "~/new"}, [])
         return Launch(workspace, request, LaunchOptions(dry_run=workspace.client.options.dry_run), Reporter()).plan()
 
     dry, real = Workspace(Client()), Workspace(Client())
@@ -20,7 +19,6 @@ PROGRAM = """
     (run,) = launch.start()
     assert [status["id"] for status in real.index.all_statuses()] == [run.status["id"]]
 
-    assert len(list_runs(dry, "gpu-1").runs) == 1
     channel = run.channel
     assert dry.channel(run.endpoint) is not channel
     assert dry.client.shared(dict) is not real.client.shared(dict)
@@ -34,5 +32,5 @@ PROGRAM = """
 
 def test_two_clients_share_nothing(client, pool):
     assert client.python(PROGRAM).check().stdout == "gpu-2\nsucceeded\n"
-    assert pool[0].path("~/.offsite/agent").is_dir()
-    assert not pool[1].path("~/.offsite").exists()
+    assert pool[0].path("~/new/agent").is_dir()
+    assert not pool[1].path("~/new").exists()

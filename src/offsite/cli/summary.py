@@ -9,10 +9,8 @@ from typing import TYPE_CHECKING
 import click
 
 from offsite.channel import requests
-from offsite.shared.commands.placeholders import fill_text
 from offsite.shared.errors import OffsiteError
 from offsite.shared.schema import Command, Gpus
-from offsite.shared.sizes import format_size
 
 from .console import STATE_COLOURS, Console, gpus_held, plain, print_fields, print_json, say, styled
 
@@ -46,6 +44,8 @@ def is_sweep(runs: Sequence["LocatedRun"], name: str | None) -> bool:
 
 
 def print_launched(launch: "Launch") -> None:
+    from offsite.config.units import format_size
+
     status, name, submission = launch.runs[0].status, launch.name, launch.submission
     hosts = ", ".join(dict.fromkeys(host for run in launch.runs for host in run.status["hosts"]))
     what = f"{len(launch.runs)} trials" if len(launch.runs) > 1 else f"attempt {status['attempt']}"
@@ -119,6 +119,7 @@ def print_ends(runs: Sequence["LocatedRun"], with_tail: bool = False) -> None:
 def _commands(launch: "Launch", gpus: Gpus | None) -> Fields:
     """As they would run. What only the host knows, such as {{output}}, stays as it is written."""
     from offsite.operations.reports.details import command_text
+    from offsite.shared.commands.placeholders import fill_text
 
     job, lines = launch.resolved.job, []
     known = {"gpus": str(gpus["count"])} if gpus and isinstance(gpus["count"], int) else {}
@@ -147,7 +148,7 @@ def _listed(paths: list[str]) -> str:
 
 
 def _fields(launch: "Launch", sent: str) -> Fields:
-    from offsite.config.units import format_duration
+    from offsite.config.units import format_duration, format_size
 
     resolved = launch.resolved
     job, snapshot = resolved.job, launch.submission.snapshot(resolved)

@@ -7,8 +7,9 @@ import re
 import pytest
 from lab import SAMPLES
 
-from offsite.agent.gpus.nvidia import GPU_FIELDS, PROCESS_FIELDS, is_type, read_gpus
+from offsite.agent.gpus.availability import is_type, read_gpus
 from offsite.shared.errors import OffsiteError
+from offsite.shared.nvidia import GPU_FIELDS, PROCESS_FIELDS
 
 HEADLESS = {
     "titanx-old.gpu.csv": "index,uuid,name,temperature.gpu,utilization.gpu,memory.used,memory.total",

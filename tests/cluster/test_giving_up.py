@@ -9,7 +9,7 @@ from lab import wait_until
 
 from offsite.agent.runs.saving_lock import turn_to_save
 from offsite.agent.schedulers.batch import job_evidence
-from offsite.agent.schedulers.batch.listing import ENDED, Listed
+from offsite.agent.schedulers.batch.listing import ENDED, ListedJob
 from offsite.shared import files, processes
 from offsite.shared.records.endings import make_end
 from offsite.shared.records.run_folder import Attempt, RunFolder
@@ -26,7 +26,7 @@ def age(path):
 
 
 def test_a_job_on_a_failed_node_is_gone_only_when_its_pulse_is(attempt):
-    job = Listed("1", ENDED, cause="node_lost", ended=time.time() - 600)
+    job = ListedJob("1", ENDED, cause="node_lost", ended=time.time() - 600)
     files.touch(attempt.file("pulse"))
     assert not job_evidence.has_settled(attempt, job)
     age(attempt.file("pulse"))

@@ -16,8 +16,9 @@ def asked(form, script="", gpu_flag=None, flags=None, **job):
     """`job` is what the script's directives came to, and `flags` override it."""
     job = msgspec.structs.asdict(Job()) | job | (flags or {})
     spec = {"name": "7 c(4,2*7)/00", "job": job, "gpus": job["gpus"], "script_text": script}
-    spec |= {"target": {"gpu_flag": gpu_flag, "cluster_command": None}, "from_script": set(KEYS) - set(flags or ())}
-    request = slurm_request(spec) if form == "sbatch" else pbs_request(spec, form)
+    spec["from_script"] = set(KEYS) - set(flags or ())
+    target = {"gpu_flag": gpu_flag, "cluster_command": None}
+    request = slurm_request(spec, target) if form == "sbatch" else pbs_request(spec, form, gpu_flag)
     return request._replace(options=" ".join(option.text for option in request.options))
 
 

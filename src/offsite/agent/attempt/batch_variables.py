@@ -2,8 +2,9 @@
 
 import os
 import re
-from typing import Dict, Mapping, Optional
+from typing import Dict, Mapping
 
+from offsite.agent.schedulers import scheduler_of
 from offsite.shared import host
 from offsite.shared.commands.batch_scripts import marker_of_script
 from offsite.shared.commands.scheduler_options import directives_in
@@ -24,16 +25,17 @@ def variables(attempt: Attempt, gpu_count: int) -> Dict[str, str]:
     folders = {name: os.path.normpath(folder) for name in (*FOLDER_VARIABLES.values(), *OTHER_FOLDER_VARIABLES)}
     if not spec["script"]:
         # Without it, `cd $SLURM_SUBMIT_DIR` goes home, and runs whatever lies there.
-        text = str([spec["command"], spec.get("excerpts")])
+        text = str([spec["command"], spec["excerpts"]])
         return {name: value for name, value in folders.items() if name in text}
-    marker = marker_of_script(spec["script_text"])
+    text = spec["script_text"] or ""
+    marker = marker_of_script(text)
     made = (_slurm if marker == "#SBATCH" else _pbs)(spec, attempt.number, gpu_count)
     real = {name: os.environ[name] for name in made if name in os.environ and spec["scheduler"] != NO_SCHEDULER}
-    found = real if marker == "#SBATCH" and spec["scheduler"] == "slurm" else dict(made, **real)
+    values = real if marker == scheduler_of(spec).native_marker else {**made, **real}
     if "SLURM_ARRAY_TASK_ID" in spec["job"]["env"]:
-        found["SLURM_ARRAY_JOB_ID"] = real.get("SLURM_ARRAY_JOB_ID") or _number(spec["launch"], 0)
-    used = {name: value for name, value in folders.items() if name in spec["script_text"]}
-    return dict(found, **dict(used, **{FOLDER_VARIABLES[marker]: folders[FOLDER_VARIABLES[marker]]}))
+        values["SLURM_ARRAY_JOB_ID"] = real.get("SLURM_ARRAY_JOB_ID") or _number(spec["launch"], 0)
+    used = {name: path for name, path in folders.items() if name in text or name == FOLDER_VARIABLES[marker]}
+    return {**values, **used}
 
 
 def _slurm(spec: Spec, number: int, gpu_count: int) -> Dict[str, str]:
@@ -43,7 +45,7 @@ def _slurm(spec: Spec, number: int, gpu_count: int) -> Dict[str, str]:
     nodes = int(re.split(r"\D", asked.get("--nodes") or asked.get("-N") or "1")[0] or 1)
     tasks = int(asked.get("--ntasks-per-node") or -(-int(asked.get("--ntasks") or 1) // nodes))
     total = tasks * job["nodes"] if asked.get("--ntasks") or asked.get("--ntasks-per-node") else None
-    found: Dict[str, object] = {
+    values: Dict[str, object] = {
         "JOB_ID JOBID": _number(spec["id"], number),
         "ARRAY_JOB_ID": os.environ.get("SLURM_ARRAY_JOB_ID") if is_under_slurm(spec) else None,
         "JOB_NAME": asked.get("--job-name") or spec["name"].partition("/")[0],
@@ -65,18 +67,18 @@ def _slurm(spec: Spec, number: int, gpu_count: int) -> Dict[str, str]:
         "JOB_PARTITION": job["partition"],
         "JOB_ACCOUNT": job["account"],
     }
-    return dict(_spread("SLURM_", found), SLURMD_NODENAME=node)
+    return {**_prefixed("SLURM_", values), "SLURMD_NODENAME": node}
 
 
 def _pbs(spec: Spec, number: int, gpu_count: int) -> Dict[str, str]:
-    job, text = spec["job"], spec["script_text"]
-    name: Optional[str] = dict(directives_in(text, "#PBS")).get("-N")
+    job, text = spec["job"], spec["script_text"] or ""
+    name = dict(directives_in(text, "#PBS")).get("-N")
     cpus = job["cpus"] or 1
     # Torque lists a node once for each core, and PBS Pro once for each MPI process.
     written = re.search(r"(?m)^#PBS.*\b(?:(ppn)=|mpiprocs=(\d+))", text)
     slots = (cpus if written.group(1) else int(written.group(2))) if written else 1
-    found: Dict[str, object] = {
-        "JOBID": "{}.offsite".format(_number(spec["id"], number)),
+    values: Dict[str, object] = {
+        "JOBID": _number(spec["id"], number) + ".offsite",
         "JOBNAME": name or spec["name"].partition("/")[0],
         "NODEFILE": _node_file(spec, slots) if "PBS_NODEFILE" in text else None,
         "NUM_NODES": job["nodes"],
@@ -89,11 +91,11 @@ def _pbs(spec: Spec, number: int, gpu_count: int) -> Dict[str, str]:
         "O_HOST": host.hostname(),
         "ENVIRONMENT": "PBS_BATCH",
     }
-    return dict(_spread("PBS_", found), NCPUS=str(cpus))
+    return {**_prefixed("PBS_", values), "NCPUS": str(cpus)}
 
 
-def _spread(prefix: str, found: Mapping[str, object]) -> Dict[str, str]:
-    return {prefix + name: str(value) for names, value in found.items() for name in names.split() if value is not None}
+def _prefixed(prefix: str, table: Mapping[str, object]) -> Dict[str, str]:
+    return {prefix + name: str(value) for names, value in table.items() for name in names.split() if value is not None}
 
 
 def _number(word: str, offset: int) -> str:

@@ -4,7 +4,7 @@ import hashlib
 import os
 from typing import Dict, List
 
-from offsite.shared import files, paths
+from offsite.shared import files, nvidia, paths
 from offsite.shared.schema import NO_SCHEDULER, Spec
 
 _SRUN = r"""#!/bin/sh
@@ -50,10 +50,10 @@ shared=${shared:-$SLURM_GPUS_PER_TASK}
 export SLURM_NTASKS="$tasks" SLURM_NPROCS="$tasks" SLURM_STEP_NUM_TASKS="$tasks" SLURM_STEP_NUM_NODES=1
 export SLURM_STEP_NODELIST="$(uname -n)" SLURM_STEP_ID=0 SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NODEID=0
 [ "$tasks" = 1 ] && exec "$@"
-task=0 started= each=${shared#*:} all=${CUDA_VISIBLE_DEVICES:-$(seq -s, 0 63)}
+task=0 started= each=${shared#*:} all=${@MASK@:-$(seq -s, 0 63)}
 while [ "$task" -lt "$tasks" ]; do
     cards=$((task * ${each:-0} + 1))-$((task * ${each:-0} + ${each:-0}))
-    [ -z "$each" ] || export CUDA_VISIBLE_DEVICES="$(echo "$all," | cut -d, -f"$cards")"
+    [ -z "$each" ] || export @MASK@="$(echo "$all," | cut -d, -f"$cards")"
     SLURM_PROCID=$task SLURM_LOCALID=$task "$@" &
     started="$started $!" task=$((task + 1))
 done
@@ -71,7 +71,7 @@ while [ -n "$started" ]; do
     [ -z "$started" ] || sleep 1
 done
 exit "$worst"
-"""
+""".replace("@MASK@", nvidia.MASK)
 # Scripts ask it for the name of their first node.
 _SCONTROL = """#!/bin/sh
 case "$1 $2" in "show hostname"*) exec uname -n ;; esac
@@ -81,7 +81,7 @@ exit 2
 
 
 def is_under_slurm(spec: Spec) -> bool:
-    return bool(spec["scheduler"] != NO_SCHEDULER and "SLURM_JOB_ID" in os.environ)
+    return spec["scheduler"] != NO_SCHEDULER and "SLURM_JOB_ID" in os.environ
 
 
 def with_srun(spec: Spec, words: List[str]) -> List[str]:

@@ -4,6 +4,7 @@ The kernel lets one process at a time bind a name, shows the names to every user
 die. Under `offsite/UUID/` there is `claim`, `by/WHO/NONCE` for each holder, and `wait/TICKET` for each waiting run.
 """
 
+import contextlib
 import errno
 import os
 import re
@@ -16,9 +17,13 @@ if TYPE_CHECKING:
     import socket
 
 
-class Listing:
-    def __init__(self, names: Set[str]) -> None:
-        self.names = names
+class Claims:
+    """The claims and the tickets of this moment."""
+
+    def __init__(self) -> None:
+        self.names: Set[str] = set()
+        with contextlib.suppress(OSError), open("/proc/net/unix", "rb") as table:
+            self.names = {name.decode() for name in re.findall(rb"(?m) @offsite/([!-~]+)$", table.read())}
 
     def holders(self, uuid: str) -> List[str]:
         labels = sorted(rest.split("/")[0].replace("+", "/") for rest in self._under(uuid + "/by/"))
@@ -31,26 +36,18 @@ class Listing:
         return [name[len(prefix) :] for name in self.names if name.startswith(prefix)]
 
 
-def listing() -> Listing:
-    try:
-        with open("/proc/net/unix", "rb") as table:
-            return Listing({name.decode() for name in re.findall(rb" @offsite/([!-~]+)$", table.read(), re.MULTILINE)})
-    except OSError:
-        return Listing(set())
-
-
 def claim(uuid: str, run_name: str, force: bool) -> Optional[List["socket.socket"]]:
     """The sockets to hold, or None if the GPU is taken."""
     exclusive = _bind(uuid + "/claim")
     if exclusive is None and not force:
         return None
-    label = re.sub(r"[^!-~]", "_", "{}:{}".format(host.user_name(os.getuid()), run_name.replace("/", "+")))
+    label = re.sub(r"[^!-~]", "_", f"{host.user_name(os.getuid())}:{run_name.replace('/', '+')}")
     shown = _bind(f"{uuid}/by/{label[:44]}/{files.unique_word()[:6]}")
     return [held for held in (exclusive, shown) if held]
 
 
 class Ticket:
-    """A place in the queue for each GPU that would do. Tickets sort by age."""
+    """A position in the queue for each GPU that would do. Tickets sort by age."""
 
     def __init__(self, uuids: Iterable[str]) -> None:
         # Unlike the wall clock, this one is never set back.

@@ -5,12 +5,10 @@ import os
 import time
 from typing import List, Optional, Sequence, Set
 
-from offsite.shared import processes
+from offsite.shared import nvidia, processes
 from offsite.shared.errors import OffsiteError
 from offsite.shared.records.run_folder import Attempt
-from offsite.shared.wire import Json
-
-from .nvidia import read_gpus
+from offsite.shared.replies.gpus import Gpu
 
 
 def sample_gpus(attempt: Attempt, own_uuids: Optional[Sequence[str]], reported: Set[str]) -> None:
@@ -18,20 +16,20 @@ def sample_gpus(attempt: Attempt, own_uuids: Optional[Sequence[str]], reported: 
     if not own_uuids:
         return
     with contextlib.suppress(OffsiteError, OSError):
-        cards = read_gpus(10, 0)
+        cards = nvidia.read_gpus(10)
         _report_strays(attempt, [card for card in cards if card["uuid"] not in {*own_uuids, *reported}], reported)
         _record_use(attempt, [card for card in cards if card["uuid"] in own_uuids])
 
 
-def _record_use(attempt: Attempt, cards: List[Json]) -> None:
+def _record_use(attempt: Attempt, cards: List[Gpu]) -> None:
     """One line of time, percent in use and MiB, from which `show` and `top` tell whether the GPUs are idle."""
     if cards and all(card["utilization"] is not None for card in cards):
-        use = sum(card["utilization"] for card in cards) // len(cards)
+        use = sum(card["utilization"] or 0 for card in cards) // len(cards)
         with open(attempt.file("gpu-use"), "a", encoding="ascii") as samples:
-            samples.write("{:.0f} {} {}\n".format(time.time(), use, sum(c["memory_used_mib"] or 0 for c in cards)))
+            samples.write(f"{time.time():.0f} {use} {sum(card['memory_used_mib'] or 0 for card in cards)}\n")
 
 
-def _report_strays(attempt: Attempt, others: List[Json], reported: Set[str]) -> None:
+def _report_strays(attempt: Attempt, others: List[Gpu], reported: Set[str]) -> None:
     """The launch cannot see a choice of cards that is made in a Makefile, a config file or an imported module."""
     in_use = [card for card in others if card["processes"]]
     job = set(processes.descendants(processes.table(), os.getpid())) if in_use else set()
@@ -39,8 +37,6 @@ def _report_strays(attempt: Attempt, others: List[Json], reported: Set[str]) -> 
         if any(process["pid"] in job for process in card["processes"]):
             reported.add(card["uuid"])
             attempt.note(
-                "warning: The job is using GPU #{}, which is not the run's and may be someone else's. Something in it "
-                "overrides CUDA_VISIBLE_DEVICES. Remove that, and ask for certain cards with --gpu-ids.".format(
-                    card["index"]
-                )
+                f"warning: The job is using GPU #{card['index']}, which is not the run's and may be someone else's. "
+                f"Something in it overrides {nvidia.MASK}. Remove that, and ask for certain cards with --gpu-ids."
             )

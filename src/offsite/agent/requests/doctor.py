@@ -1,4 +1,4 @@
-"""Checks that a host is ready for runs. Each finding has `check`, `status` (ok, warning or fault), `detail`, `cure`."""
+"""Checks that a host is ready for runs."""
 
 import contextlib
 import glob
@@ -7,17 +7,18 @@ import platform
 import re
 import sys
 from collections import Counter
-from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple
+from typing import Dict, Iterator, Optional
 
+from offsite.agent.environments.builder import EnvironmentBuilder, Order
+from offsite.agent.environments.containers.engines import choose_engine
 from offsite.agent.schedulers import choose_scheduler, scheduler_named
-from offsite.agent.schedulers.detection import cluster_here, is_in_a_job, refusal
-from offsite.shared import files, host, paths
+from offsite.agent.schedulers.detection import refusal_of
+from offsite.shared import files, host, nvidia, paths
 from offsite.shared.errors import OffsiteError, as_error
-from offsite.shared.findings import fault_from, finding
-from offsite.shared.schema import JobKeys, Spec, TargetKeys
+from offsite.shared.replies.findings import Finding, Severity, fault_from, finding
+from offsite.shared.schema import JobKeys, TargetKeys
 from offsite.shared.sizes import format_size
 from offsite.shared.tools import find_tool, run_tool
-from offsite.shared.wire import Json
 
 from .server import Session, request
 
@@ -30,78 +31,70 @@ _LOGIND_FOLDERS = ("/usr/lib/systemd", "/usr/local/lib/systemd", "/run/systemd",
 
 
 @request
-def examine(session: Session[Any], *, target: TargetKeys, job: JobKeys, needs_container: bool) -> None:
+def examine(session: Session[Finding], *, target: TargetKeys, job: JobKeys, needs_container: bool) -> None:
     """Streams findings. A check that fails does not keep the others from running."""
     name = choose_scheduler(target)
     is_cluster = scheduler_named(name, target).queues_attempts
-    checks: List[Tuple[str, Callable[[], Iterator[Json]]]] = [
-        ("python", _python),
-        ("scheduler", lambda: _cluster(name, target)) if is_cluster else ("gpus", lambda: _gpus(name, target)),
-        (
-            "containers",
-            lambda: _containers({"job": job, "target": target, "scratch": session.root}, needs_container, is_cluster),
-        ),
-        ("disk", lambda: _disk("root", session.root, session.timeout)),
-        ("disk", lambda: _disk("scratch", target["scratch"], session.timeout)),
-        ("disk", lambda: _disk("archive", target["archive"], session.timeout)),
-        ("disk", _temporary_disk),
-        ("logout", lambda: _logout(is_cluster, session.timeout)),
+    checks = [  # generators, so none has begun
+        ("python", _python()),
+        ("scheduler", _cluster(name, target)) if is_cluster else ("gpus", _gpus(name, target)),
+        ("containers", _containers(job, target, session.root, needs_container, is_cluster)),
+        ("disk", _disk("root", session.root, session.timeout)),
+        ("disk", _disk("scratch", target["scratch"], session.timeout)),
+        ("disk", _disk("archive", target["archive"], session.timeout)),
+        ("disk", _temporary_disk()),
+        ("logout", _logout(is_cluster, session.timeout)),
     ]
     for check, findings in checks:
         try:
-            for each in findings():
+            for each in findings:
                 session.send(each)
         except Exception as error:
             session.send(fault_from(check, as_error(error)))
 
 
-def _python() -> Iterator[Json]:
+def _python() -> Iterator[Finding]:
     remark = "" if find_tool("python") else "; outside an environment, write python3: there is no `python`"
     yield finding("python", "ok", f"{platform.python_version()} at {sys.executable}{remark}")
     if not find_tool("bash"):
         yield finding("bash", "fault", "bash is not on the PATH.", "Install it: string commands and set-up need it.")
 
 
-def _cluster(name: str, target: TargetKeys) -> Iterator[Json]:
+def _cluster(name: str, target: TargetKeys) -> Iterator[Finding]:
     survey = scheduler_named(name, target).survey()
     partitions = survey.get("partitions") or []
     if survey["error"]:
         cure = "Check the target's `kind` and `host`. If they are right, the scheduler is down: ask its administrator."
         yield finding("scheduler", "fault", survey["error"], cure)
         return
-    yield finding("scheduler", "ok", "{} answers: {}".format(name, ", ".join(each["name"] for each in partitions)))
-    counts = ["{gpus_total} in {name}".format(**each) for each in partitions if each["gpus_total"]]
+    yield finding("scheduler", "ok", f"{name} answers: " + ", ".join(each["name"] for each in partitions))
+    counts = [f"{each['gpus_total']} in {each['name']}" for each in partitions if each["gpus_total"]]
     cure = "Check that this is the right cluster. Jobs without GPUs will run."
     yield finding("gpus", "ok" if counts else "warning", ", ".join(counts) or "The scheduler lists no GPUs.", cure)
 
 
-def _gpus(name: str, target: TargetKeys) -> Iterator[Json]:
-    cluster = None if target["configured"] or is_in_a_job() else cluster_here(target["timeout"])
-    if cluster and not cluster.kind:
-        yield fault_from("scheduler", refusal(cluster, target["kind"] == "local"))
+def _gpus(name: str, target: TargetKeys) -> Iterator[Finding]:
+    refusal = refusal_of(target)
+    if refusal:
+        yield fault_from("scheduler", refusal)
     survey = scheduler_named(name, target).survey()
     gpus = survey["gpus"]
     if survey["error"]:
         cure = "Ask the host's administrator to check the driver; after an update it needs a reboot."
         yield finding("gpus", "fault", survey["error"], cure)
     elif not gpus:
-        yield finding(
-            "gpus", "warning", "No NVIDIA GPU was found.", "If it has one, install the driver and nvidia-smi."
-        )
+        yield finding("gpus", "warning", nvidia.NONE_FOUND, nvidia.INSTALL_HINT)
     else:
-        models = ", ".join("{1} x {0}".format(*each) for each in Counter(gpu["name"] for gpu in gpus).items())
-        yield finding("gpus", "ok", "{}; {} free".format(models, sum(gpu["free"] for gpu in gpus)))
+        models = ", ".join(f"{count} x {model}" for model, count in Counter(gpu["name"] for gpu in gpus).items())
+        yield finding("gpus", "ok", f"{models}; {sum(gpu['free'] for gpu in gpus)} free")
     for gpu in (gpu for gpu in gpus if gpu["fault"]):
-        status = "fault" if gpu["fault"].startswith("broken") else "warning"
+        status: Severity = "fault" if str(gpu["fault"]).startswith("broken") else "warning"
         cure = "Runs go to the other GPUs. Tell the host's administrator."
-        yield finding("gpus", status, "GPU {index} is skipped: {fault}".format(**gpu), cure)
+        yield finding("gpus", status, f"GPU {gpu['index']} is skipped: {gpu['fault']}", cure)
 
 
-def _containers(spec: Spec, needed: bool, is_cluster: bool) -> Iterator[Json]:
-    from offsite.agent.environments.builder import EnvironmentBuilder, Order
-    from offsite.agent.environments.containers.engines import choose_engine
-
-    keys = dict(spec["job"], image="any")
+def _containers(job: JobKeys, target: TargetKeys, scratch: str, needed: bool, is_cluster: bool) -> Iterator[Finding]:
+    keys: JobKeys = {**job, "image": "any"}
     if not needed:
         # Only Docker is tried: it is often there but not allowed, while merely asking Podman leaves a process behind.
         keys["container_tool"] = keys["container_tool"] or "docker"
@@ -109,6 +102,7 @@ def _containers(spec: Spec, needed: bool, is_cluster: bool) -> Iterator[Json]:
         if "docker" not in installed:
             yield finding("containers", "ok", "{}; no job needs one".format(", ".join(installed) or "no tool"))
             return
+    spec = {"job": job, "target": target, "scratch": scratch}  # all that the choice of a tool reads
     order = Order(spec, None, dict(os.environ), {}, [], lambda _: None, "", False)  # type: ignore[arg-type]
     try:
         yield finding("containers", "ok", choose_engine(EnvironmentBuilder(order, keys)).name)
@@ -118,10 +112,10 @@ def _containers(spec: Spec, needed: bool, is_cluster: bool) -> Iterator[Json]:
             yield finding("containers", "warning", error.evidence, cure)
         else:
             # A cluster's compute nodes, or its modules, may have what the login node lacks.
-            yield dict(fault_from("containers", error), status="warning" if is_cluster else "fault")
+            yield fault_from("containers", error, "warning" if is_cluster else "fault")
 
 
-def _disk(key: str, setting: Optional[str], timeout: float) -> Iterator[Json]:
+def _disk(key: str, setting: Optional[str], timeout: float) -> Iterator[Finding]:
     if not setting or "://" in setting:
         return
     folder = existing = paths.expand(setting)
@@ -131,14 +125,14 @@ def _disk(key: str, setting: Optional[str], timeout: float) -> Iterator[Json]:
     yield from _quotas(key, existing, timeout)
 
 
-def _temporary_disk() -> Iterator[Json]:
+def _temporary_disk() -> Iterator[Finding]:
     folder = os.environ.get("TMPDIR") or "/tmp"
     room = _room("temporary", folder, folder, "Clear it, or give jobs another with --env TMPDIR=FOLDER.")
     if room["status"] == "fault":
         yield room
 
 
-def _room(key: str, folder: str, existing: str, cure: str) -> Json:
+def _room(key: str, folder: str, existing: str, cure: str) -> Finding:
     """A real write also meets the quotas that no tool here reports."""
     probe = os.path.join(existing, ".offsite-doctor-" + files.unique_word())
     try:
@@ -151,28 +145,30 @@ def _room(key: str, folder: str, existing: str, cure: str) -> Json:
         with contextlib.suppress(OSError):
             os.unlink(probe)
     free = files.free_bytes(existing)
-    status = "ok" if free is None or free >= LITTLE_BYTES else "warning" if free >= LEAST_BYTES else "fault"
+    status: Severity = "ok" if free is None or free >= LITTLE_BYTES else "warning" if free >= LEAST_BYTES else "fault"
     left = "can be written" if free is None else f"has {format_size(free)} free"
     return finding("disk", status, f"{key} {folder} {left}", cure)
 
 
-def _quotas(key: str, folder: str, timeout: float) -> Iterator[Json]:
+def _quotas(key: str, folder: str, timeout: float) -> Iterator[Finding]:
     mount = os.path.realpath(folder)
     while not os.path.ismount(mount):
         mount = os.path.dirname(mount)
     user = host.user_name(os.getuid())
     tools = (["quota", "-w", "-p", "--show-mntpoint", "--hide-device"], ["lfs", "quota", "-q", "-u", user, mount])
-    for place, *numbers in (row for words in tools for row in _QUOTA_ROW.findall(run_tool(words, timeout).stdout)):
+    for mounted_at, *numbers in (row for words in tools for row in _QUOTA_ROW.findall(run_tool(words, timeout).stdout)):
         kib, soft_kib, hard_kib, count, soft_count, hard_count = map(int, numbers)
-        limits = [(kib * 1024, (soft_kib or hard_kib) * 1024, format_size), (count, soft_count or hard_count, _files)]
-        for used, limit, worded in limits if place == mount else []:
+        space = (kib * 1024, (soft_kib or hard_kib) * 1024, format_size)
+        for used, limit, worded in (
+            [space, (count, soft_count or hard_count, lambda n: f"{n} files")] if mounted_at == mount else []
+        ):
             if limit:
-                status = "fault" if used >= limit else "warning" if used >= limit * NEARLY_FULL else "ok"
+                status: Severity = "fault" if used >= limit else "warning" if used >= limit * NEARLY_FULL else "ok"
                 detail = f"{worded(used)} of {worded(limit)} used on {mount} ({key})"
                 yield finding("quota", status, detail, MORE_ROOM.format(key))
 
 
-def _logout(is_cluster: bool, timeout: float) -> Iterator[Json]:
+def _logout(is_cluster: bool, timeout: float) -> Iterator[Finding]:
     if is_cluster:
         yield finding("logout", "ok", "jobs belong to the scheduler")
         return
@@ -182,11 +178,9 @@ def _logout(is_cluster: bool, timeout: float) -> Iterator[Json]:
     if not kills or user in settings.get("KillExcludeUsers", "root").split():
         yield finding("logout", "ok", "jobs outlive the login")
         return
-    cure = "Ask the administrator to add KillExcludeUsers={} to /etc/systemd/logind.conf. Lingering is not enough."
-    detail = "Logging out kills your jobs: systemd-logind has {} set.".format(
-        "KillOnlyUsers" if only else "KillUserProcesses"
-    )
-    yield finding("logout", "fault", detail, cure.format(user))
+    cure = f"Ask the administrator to add KillExcludeUsers={user} to /etc/systemd/logind.conf. Lingering is not enough."
+    setting = "KillOnlyUsers" if only else "KillUserProcesses"
+    yield finding("logout", "fault", f"Logging out kills your jobs: systemd-logind has {setting} set.", cure)
 
 
 def _logind_settings(timeout: float) -> Dict[str, str]:
@@ -207,7 +201,3 @@ def _logind_settings(timeout: float) -> Dict[str, str]:
         if reply.stdout.startswith("b "):
             settings["KillUserProcesses"] = reply.stdout[2:].strip()
     return settings
-
-
-def _files(count: int) -> str:
-    return f"{count} files"

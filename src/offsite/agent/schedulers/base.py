@@ -1,17 +1,22 @@
 """What every scheduler answers."""
 
 import abc
-from typing import Callable, Dict, List, NamedTuple, Optional, Sequence
+import importlib
+from typing import Callable, Dict, List, NamedTuple, Optional, Sequence, Type
 
 from offsite.shared import host
 from offsite.shared.records.run_folder import Attempt
-from offsite.shared.schema import End, Gpus, JobKeys, Spec, TargetKeys
-from offsite.shared.wire import Json
+from offsite.shared.replies.gpus import Survey
+from offsite.shared.schema import NO_SCHEDULER, End, Gpus, JobKeys, Spec, TargetKeys
 
 
 def keeper_command(run_path: str, number: str, launch: str) -> List[str]:
     """What a job script execs. The last three words are these arguments, so a script may compute them."""
     return host.agent_command("offsite.agent.attempt.keeper", run_path, number, launch)
+
+
+def count_of(gpus: Optional[Gpus], available: int = 0) -> int:
+    return 0 if gpus is None else available if gpus["count"] == "all" else gpus["count"]
 
 
 class Offer(NamedTuple):
@@ -30,7 +35,7 @@ class JobObservation(NamedTuple):
 
     alive: Optional[bool]  # False only on proof that it is gone; None if the scheduler did not answer
     message: Optional[str] = None  # why it waits, or why there was no answer
-    end: Optional[End] = None  # if it is gone: `make_end` of what the scheduler says happened
+    end: Optional[End] = None  # if it is gone: what the scheduler says happened
     job_id: Optional[str] = None
     estimated_start: Optional[float] = None
     reason: Optional[str] = None  # a stable code for why it waits
@@ -83,16 +88,21 @@ class Scheduler(abc.ABC):
     # Whether further attempts wait in the scheduler as jobs of their own, and so outlive a node. Otherwise the
     # keeper starts them.
     queues_attempts = True
+    native_marker = ""  # a batch script with these directives gets all of its variables from the scheduler itself
 
     def __init__(self, target: TargetKeys) -> None:
         self.target = target
-        self.timeout: float = target["timeout"]
+        self.timeout = target["timeout"]
 
     # On the host that the client reaches.
 
+    @classmethod
+    def detect(cls, command: str, timeout: float) -> bool:
+        """Whether this host, which has the command that detection.py names, is a login node of this scheduler."""
+        return True
+
     @abc.abstractmethod
-    def survey(self) -> Json:
-        """For `offsite gpus`: `gpus` (a list), `error`, and for a cluster `partitions`."""
+    def survey(self) -> Survey: ...
 
     @abc.abstractmethod
     def offer(self, job: JobKeys, gpus: Optional[Gpus], compare: bool) -> Offer:
@@ -120,9 +130,8 @@ class Scheduler(abc.ABC):
     def observe(self, attempts: Sequence[Attempt]) -> List[JobObservation]:
         """One query for all. An attempt with no submission has a launcher that died, perhaps after submitting."""
 
-    @abc.abstractmethod
-    def interrupt(self, attempts: Sequence[Attempt]) -> None:
-        """Sends SIGUSR2 to the keepers, so that they look for a stop request now."""
+    def interrupt(self, attempts: Sequence[Attempt]) -> None:  # noqa: B027
+        """May send SIGUSR2 to the keepers, so that they look for a stop request now. Otherwise they soon do."""
 
     @abc.abstractmethod
     def cancel(self, attempts: Sequence[Attempt], running_too: bool) -> None:
@@ -139,9 +148,20 @@ class Scheduler(abc.ABC):
         """Waits for the attempt's turn. None if it was withdrawn meanwhile."""
 
     @abc.abstractmethod
-    def explain_termination(self, attempt: Attempt) -> Json:
-        """`make_end` for a SIGTERM that offsite did not send."""
+    def explain_termination(self, attempt: Attempt) -> End:
+        """For a SIGTERM that offsite did not send."""
 
-    def explain_disappearance(self, attempt: Attempt) -> Optional[Json]:
-        """`make_end` for an attempt that wrote no end, asked by the job that was queued to follow it."""
+    def explain_disappearance(self, attempt: Attempt) -> Optional[End]:
+        """For an attempt that wrote no end, asked by the job that was queued to follow it."""
         return self.observe([attempt])[0].end
+
+
+def scheduler_class(name: str) -> Optional[Type[Scheduler]]:
+    module = "offsite.agent.schedulers.direct" if name == NO_SCHEDULER else f"offsite.backends.{name}.agent.scheduler"
+    try:
+        kind: Type[Scheduler] = importlib.import_module(module).SCHEDULER
+    except ModuleNotFoundError as error:
+        if not module.startswith(error.name or " "):
+            raise
+        return None
+    return kind

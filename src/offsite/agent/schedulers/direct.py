@@ -6,28 +6,27 @@ import signal
 import time
 from typing import TYPE_CHECKING, Dict, List, Optional, Sequence
 
-from offsite.agent.gpus import claims, nvidia
+from offsite.agent.gpus import claims
+from offsite.agent.gpus.availability import read_gpus, suitable
 from offsite.agent.runs.cloud_machine import cloud_machine
-from offsite.shared import host, processes
+from offsite.shared import host, nvidia, processes
 from offsite.shared.errors import BusyError, OffsiteError
 from offsite.shared.records.endings import make_end
 from offsite.shared.records.run_folder import Attempt
-from offsite.shared.schema import Gpus, JobKeys, Spec
-from offsite.shared.wire import Json
+from offsite.shared.replies.gpus import Gpu, Survey
+from offsite.shared.schema import End, Gpus, JobKeys, Spec
 
-from .base import Allocation, JobObservation, Offer, Scheduler
+from .base import Allocation, JobObservation, Offer, Scheduler, count_of
 
 if TYPE_CHECKING:
     import socket
-
-    from .detection import Cluster
 
 LOOK_SECONDS = 0.25
 ASK_DRIVER_SECONDS = 3.0
 
 
 class Claimed(Allocation):
-    def __init__(self, cards: Optional[List[Json]], sockets: List["socket.socket"]) -> None:
+    def __init__(self, cards: Optional[List[Gpu]], sockets: List["socket.socket"]) -> None:
         """`cards` is None if no GPUs were asked for, and the job then sees what the host shows it."""
         super().__init__()
         self.cards = cards
@@ -41,7 +40,7 @@ class Claimed(Allocation):
 
     def adjust(self, env: Dict[str, str]) -> None:
         if self.gpu_ids is not None:
-            env.update(CUDA_VISIBLE_DEVICES=",".join(map(str, self.gpu_ids)), CUDA_DEVICE_ORDER="PCI_BUS_ID")
+            env.update(nvidia.mask_for(self.gpu_ids))
 
     def release(self) -> None:
         claims.release(self.sockets)
@@ -51,18 +50,19 @@ class Direct(Scheduler):
     queues_attempts = False
     _reserved: Optional[Claimed] = None
 
-    def survey(self) -> Json:
+    def survey(self) -> Survey:
         try:
             return {"gpus": self._read(), "error": None}
         except OffsiteError as error:
             return {"gpus": [], "error": " ".join([error.fact, *error.evidence.splitlines()[:2]])}
 
     def offer(self, job: JobKeys, gpus: Optional[Gpus], compare: bool) -> Offer:
-        cluster = None if self.target["configured"] else self._login_node()
-        if cluster and not cluster.kind:
-            from .detection import refusal
+        if not self.target["configured"]:
+            from .detection import refusal_of
 
-            raise refusal(cluster, self.target["kind"] == "local")
+            refusal = refusal_of(self.target)
+            if refusal:
+                raise refusal
         if gpus is not None and gpus["count"] == 0:
             return Offer(1, 1, gpus=gpus)
         if gpus is None and self.target["kind"] == "local":
@@ -80,7 +80,7 @@ class Direct(Scheduler):
 
     def reserve(self, spec: Spec, may_queue: bool) -> None:
         self._reserved = self._try_to_claim(spec, None)
-        if self._reserved is None and not may_queue:
+        if self._reserved is None and spec["gpus"] and not may_queue:
             why = _offer(self._read(), spec["job"], spec["gpus"]).why
             raise BusyError("The GPUs are taken.", why, "Leave out --no-queue to wait for them.", "no_free_gpus")
 
@@ -102,22 +102,25 @@ class Direct(Scheduler):
             owner = processes.identify(dispatcher.process.pid)
             for attempt in attempts:
                 attempt.record_submission({"owner": owner}, sync=False)
-            turns = [[attempt.run.path, attempt.number, attempt.spec["launch"]] for attempt in attempts]
-            orders = {"turns": turns, "reserved": reserved and {"cards": reserved.cards}}
-            dispatcher.hand_over(orders, reserved.descriptors if reserved else ())
+            turns = [(attempt.run.path, attempt.number, attempt.spec["launch"]) for attempt in attempts]
+            dispatch = standby.Dispatch(turns=turns, reserved={"cards": reserved.cards} if reserved else None)
+            dispatcher.hand_over(dispatch, reserved.descriptors if reserved else ())
         finally:
             if reserved:
                 reserved.release()
         if reserved is None:
             attempts[0].update_progress(waits=True)
-        with contextlib.suppress(OffsiteError):  # the run has been handed over
-            cluster = self._login_node() if self.target["kind"] == "local" else None
-            if cluster:
-                return [f"This looks like a login node of {cluster.name}, so keep the job small."]
+        if self.target["kind"] == "local":
+            from .detection import login_node
+
+            with contextlib.suppress(OffsiteError):  # the run has been handed over
+                cluster = login_node(self.timeout)
+                if cluster:
+                    return [f"This looks like a login node of {cluster.name}, so keep the job small."]
         return []
 
     def observe(self, attempts: Sequence[Attempt]) -> List[JobObservation]:
-        return [self._sight(attempt) for attempt in attempts]
+        return [self._observation(attempt) for attempt in attempts]
 
     def interrupt(self, attempts: Sequence[Attempt]) -> None:
         for attempt in attempts:
@@ -139,17 +142,17 @@ class Direct(Scheduler):
             while os.path.isdir(attempt.path) and not attempt.started():
                 if attempt.stop_requested():
                     return Allocation()  # for the keeper to record the stop
-                names = claims.listing().names
+                names = claims.Claims().names
                 if names != seen or time.monotonic() - asked_at > ASK_DRIVER_SECONDS:
                     seen, asked_at = names, time.monotonic()
                     try:
                         claimed = self._try_to_claim(spec, ticket)
-                        if claimed:
+                        if claimed or not spec["gpus"]:
                             return claimed
                         cards = self._read()
-                        fitting = nvidia.suitable(cards, spec["gpus"]["type"], spec["job"])
+                        fitting = suitable(cards, spec["gpus"]["type"], spec["job"])
                         ticket = ticket or claims.Ticket(card["uuid"] for card in fitting)
-                        why = "Waiting for GPUs: {}.".format(_offer(cards, spec["job"], spec["gpus"]).why)
+                        why = f"Waiting for GPUs: {_offer(cards, spec['job'], spec['gpus']).why}."
                     except OffsiteError as error:
                         why = f"Waiting for the driver: {error.fact} {error.evidence}"
                     if why != said:
@@ -162,34 +165,29 @@ class Direct(Scheduler):
             if ticket:
                 ticket.close()
 
-    def explain_termination(self, attempt: Attempt) -> Json:
+    def explain_termination(self, attempt: Attempt) -> End:
         machine = cloud_machine(self.target)
         message = "Something on the host ended offsite's supervisor: a shutdown, a logout or a kill."
         return (machine and machine.explain_termination(attempt)) or make_end("terminated", message)
 
-    def _login_node(self) -> "Optional[Cluster]":
-        from .detection import cluster_here, is_in_a_job
-
-        return None if is_in_a_job() else cluster_here(self.timeout)
-
-    def _read(self) -> List[Json]:
-        # Short of the client's own limit, so that it is nvidia-smi that gets the blame.
-        return nvidia.read_gpus(self.timeout * 0.9, self.target["gpu_busy_percent"])
+    def _read(self) -> List[Gpu]:
+        # Short of the client's own limit, so that it is the driver that gets the blame.
+        return read_gpus(self.timeout * 0.9, self.target["gpu_busy_percent"])
 
     def _try_to_claim(self, spec: Spec, ticket: Optional[claims.Ticket]) -> Optional[Claimed]:
         request, force = spec["gpus"], spec["job"]["force"]
         if request is None or request["count"] == 0:
             return Claimed(None if request is None else [], [])
-        fitting = nvidia.suitable(self._read(), request["type"], spec["job"])
-        wanted = max(1, len(fitting)) if request["count"] == "all" else request["count"]
-        queue = claims.listing()
+        fitting = suitable(self._read(), request["type"], spec["job"])
+        wanted = count_of(request, max(1, len(fitting)))
+        queue = claims.Claims()
 
-        def is_ours(card: Json) -> bool:
+        def is_ours(card: Gpu) -> bool:
             earlier = [name for name in queue.tickets(card["uuid"]) if ticket is None or name < ticket.name]
-            return bool(force or (card["free"] and not earlier))
+            return force or (card["free"] and not earlier)
 
         available = list(filter(is_ours, fitting))
-        taken: List[Json] = []
+        taken: List[Gpu] = []
         sockets: List[socket.socket] = []
         for card in available if len(available) >= wanted else ():
             held = claims.claim(card["uuid"], spec["name"], force)
@@ -201,22 +199,22 @@ class Direct(Scheduler):
         claims.release(sockets)
         return None
 
-    def _sight(self, attempt: Attempt) -> JobObservation:
-        started, status = attempt.started(), attempt.progress()
+    def _observation(self, attempt: Attempt) -> JobObservation:
+        started, progress = attempt.started(), attempt.progress()
         if started:
-            owners = [started.get("keeper"), status.get("supervisor")]
+            owners = [started.get("keeper"), progress.get("supervisor")]
         elif attempt.number > attempt.first.number:
-            owners = [(Attempt(attempt.run, attempt.number - 1).started()).get("keeper")]
+            owners = [Attempt(attempt.run, attempt.number - 1).started().get("keeper")]
         else:
             owners = [(attempt.submission() or {}).get("owner")]
         known = [owner for owner in owners if owner] or [attempt.spec["launcher"]]
         alive = [processes.is_alive(owner) for owner in known]
         if None in alive:
-            return JobObservation(None, "It was started on another machine, {}.".format(known[0]["machine"].split()[0]))
+            return JobObservation(None, f"It was started on another machine, {known[0]['machine'].split()[0]}.")
         if any(alive) and any(owners):
             if started:
                 return JobObservation(True)
-            return JobObservation(True, status.get("message") or "Waiting for its turn.", reason="waiting_for_gpus")
+            return JobObservation(True, progress.get("message") or "Waiting for its turn.", reason="waiting_for_gpus")
         if attempt.started() != started:
             return JobObservation(True)  # it changed hands while we looked
         if known[0]["boot"] != host.boot():
@@ -225,31 +223,25 @@ class Direct(Scheduler):
         return JobObservation(False, end=make_end("supervisor_killed", message))
 
 
-def _offer(cards: List[Json], job: JobKeys, request: Json) -> Offer:
-    fitting = nvidia.suitable(cards, request["type"], job)
-    wanted = max(1, len(fitting)) if request["count"] == "all" else request["count"]
+def _offer(cards: List[Gpu], job: JobKeys, request: Gpus) -> Offer:
+    fitting = suitable(cards, request["type"], job)
+    wanted = count_of(request, max(1, len(fitting)))
     indices = [card["index"] for card in fitting]
     if len(fitting) < wanted or (job["force"] and not set(job["gpu_ids"]).issubset(indices)):
         return Offer(0, 0, "it has " + _inventory(cards), request)
     free = [card["index"] for card in fitting if job["force"] or (card["free"] and not card["waiting"])]
-    busy = [
-        "GPU {} {}".format(c["index"], c["why"] or "promised to a waiting run")
-        for c in fitting
-        if c["index"] not in free
-    ]
-    why = "{} needed, {} free ({})".format(wanted, len(free), "; ".join(busy))
+    busy = [f"GPU {c['index']} {c['why'] or 'promised to a waiting run'}" for c in fitting if c["index"] not in free]
+    why = f"{wanted} needed, {len(free)} free ({'; '.join(busy)})"
     waiting = max(card["waiting"] for card in fitting)
     return Offer(len(fitting) // wanted, len(free) // wanted, why, request, set(job["gpu_ids"]).issubset(free), waiting)
 
 
-def _inventory(cards: List[Json]) -> str:
-    kinds = [
-        "{} ({})".format(card["name"], card["fault"] or "{:.0f} GiB".format(card["memory_total_mib"] / 1024))
-        for card in cards
-    ]
+def _inventory(cards: List[Gpu]) -> str:
+    sizes = [card["fault"] or f"{(card['memory_total_mib'] or 0) / 1024:.0f} GiB" for card in cards]
+    kinds = [f"{card['name']} ({size})" for card, size in zip(cards, sizes)]
     text = ", ".join(f"{kinds.count(kind)} x {kind}" for kind in sorted(set(kinds))) or "no GPUs"
-    mask = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return text if mask is None or not cards else f"{text}, narrowed by CUDA_VISIBLE_DEVICES={mask}"
+    mask = os.environ.get(nvidia.MASK)
+    return text if mask is None or not cards else f"{text}, narrowed by {nvidia.MASK}={mask}"
 
 
 SCHEDULER = Direct

@@ -1,6 +1,6 @@
 """Starts a dispatcher ahead of its launch, so that its Python is up when the client's request arrives.
 
-It is handed GPU claims and then its orders through a socket. If the agent ends first, it gets none and exits.
+It is handed GPU claims and then its launch through a socket. If the agent ends first, it gets none and exits.
 """
 
 import array
@@ -9,16 +9,27 @@ import json
 import os
 import socket
 import subprocess
-from typing import Any, List, Sequence, Tuple
+from typing import List, Optional, Sequence, Tuple
 
 from offsite.shared import files, host
+from offsite.shared.compat import TypedDict
+from offsite.shared.replies.gpus import Gpu
 
 MOST_DESCRIPTORS = 253  # Linux's limit for one message
 
 
+class Reservation(TypedDict):
+    cards: Optional[List[Gpu]]
+
+
+class Dispatch(TypedDict):
+    turns: List[Tuple[str, int, str]]  # each run's folder, attempt and launch
+    reserved: Optional[Reservation]  # for the first of them
+
+
 class Standby:
     def __init__(self) -> None:
-        self._line, theirs = socket.socketpair()
+        self._socket, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
                 host.agent_command("offsite.agent.attempt.dispatcher"),
@@ -29,12 +40,12 @@ class Standby:
                 cwd="/",
             )
 
-    def hand_over(self, orders: Any, descriptors: Sequence[int]) -> None:
+    def hand_over(self, dispatch: Dispatch, descriptors: Sequence[int]) -> None:
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))] if descriptors else []
         # If it has died, its runs are found gone, and the log says why.
-        with contextlib.suppress(ConnectionError), self._line:
-            self._line.sendmsg([b" "], rights)
-            self._line.sendall(files.json_bytes(orders))
+        with contextlib.suppress(ConnectionError), self._socket:
+            self._socket.sendmsg([b" "], rights)
+            self._socket.sendall(files.json_bytes(dispatch))
 
 
 _waiting: List[Standby] = []
@@ -50,7 +61,7 @@ def take() -> Standby:
     return _waiting.pop()
 
 
-def await_orders() -> Tuple[Any, List[int]]:
+def await_orders() -> Tuple[Optional[Dispatch], List[int]]:
     """In the dispatcher: what was handed over, or None."""
     descriptors = array.array("i")
     with socket.fromfd(0, socket.AF_UNIX, socket.SOCK_STREAM) as line, line.makefile("rb") as rest:

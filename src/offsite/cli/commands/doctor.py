@@ -4,7 +4,7 @@ import click
 
 from offsite.cli.common import command, json_option, on_option, workspace
 from offsite.cli.console import plain, print_json, say, styled
-from offsite.shared.wire import Json
+from offsite.shared.replies.findings import HostFindings
 
 COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
 INDENT = "\n" + " " * 23
@@ -35,7 +35,7 @@ def doctor(on: str | None, as_json: bool) -> int:
     return 125 if faulty else 0
 
 
-def _print_host(host: Json) -> None:
+def _print_host(host: HostFindings) -> None:
     name = host["host"] or host["target"]
     click.echo(styled(name, bold=True) + ("" if name == host["target"] else plain(f" (target {host['target']})")))
     for check in host["checks"]:

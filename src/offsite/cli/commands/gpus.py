@@ -4,7 +4,8 @@ import click
 
 from offsite.cli.common import command, json_option, on_option, workspace
 from offsite.cli.console import Cell, print_json, print_table
-from offsite.shared.wire import Json
+from offsite.config.units import format_duration
+from offsite.shared.replies.gpus import Gpu, HostGpus, PartitionSummary
 
 
 @command("gpus")
@@ -28,7 +29,7 @@ def gpus(on: str | None, as_json: bool) -> None:
         print_table(["CLUSTER", "PARTITION", "GPU", "FREE", "NODES", "RUNNING", "WAITING", "LIMIT"], partitions)
 
 
-def _gpu_rows(host: Json) -> list[list[Cell]]:
+def _gpu_rows(host: HostGpus) -> list[list[Cell]]:
     if not host["gpus"]:
         return [[host["host"], "-", "-", "-", "-", (host["error"], "red") if host["error"] else "no GPUs"]]
     return [
@@ -44,19 +45,16 @@ def _gpu_rows(host: Json) -> list[list[Cell]]:
     ]
 
 
-def _waiting(gpu: Json) -> str:
+def _waiting(gpu: Gpu) -> str:
     return f"; {gpu['waiting']} waiting" if gpu.get("waiting") else ""
 
 
-def _partition_row(host: Json, partition: Json) -> list[Cell]:
-    from offsite.config.units import format_duration
-
-    free = f"{_known(partition['gpus_free'])} / {_known(partition['gpus_total'])}"
-    counts = [_known(partition[field]) for field in ("nodes", "running", "pending")]
-    limit = partition["time_limit"]
-    shown_limit = format_duration(limit) if isinstance(limit, int | float) else limit or "-"
-    return [host["host"], partition["name"], partition["gpu_type"] or "-", free, *counts, shown_limit]
+def _partition_row(host: HostGpus, partition: PartitionSummary) -> list[Cell]:
+    free = f"{partition['gpus_free']} / {partition['gpus_total']}"
+    counts = map(str, (partition["nodes"], partition["running"], partition["pending"]))
+    limit = "-" if partition["time_limit"] is None else format_duration(partition["time_limit"])
+    return [host["host"], partition["name"], partition["gpu_type"] or "-", free, *counts, limit]
 
 
-def _known(value: object) -> str:
+def _known(value: int | None) -> str:
     return "?" if value is None else str(value)

@@ -1,6 +1,7 @@
 """Asks targets whether they are ready."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import msgspec
 
@@ -12,14 +13,14 @@ from offsite.config.keys import Job
 from offsite.config.targets import target_record
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import OffsiteError
-from offsite.shared.findings import fault_from, finding
-from offsite.shared.wire import Json
+from offsite.shared.replies.findings import Finding, HostFindings, fault_from, finding
+from offsite.shared.schema import JobKeys, Table
 
 
-def check_targets(workspace: Workspace, on: str | None) -> Iterator[Json]:
-    """For each host: `target`, `host`, `ok` and `checks`. All are asked at once. By default, every configured one."""
+def check_targets(workspace: Workspace, on: str | None) -> Iterator[HostFindings]:
+    """All hosts are asked at once. By default, those of every configured target."""
     config = workspace.config
-    pending: list[Pending[Json]] = []
+    pending: list[Pending[HostFindings]] = []
     for name in [on] if on else config.target_names or ["local"]:
         try:
             providers = workspace.providers(name)
@@ -33,9 +34,7 @@ def check_targets(workspace: Workspace, on: str | None) -> Iterator[Json]:
                 pending.append(Pending(_check_cloud, provider))
             else:
                 endpoints = workspace.adopt(provider, provider.endpoints())
-                pending += [
-                    Pending(lambda endpoint: _check_host(workspace, endpoint), endpoint) for endpoint in endpoints
-                ]
+                pending += [Pending(partial(_check_host, workspace), endpoint) for endpoint in endpoints]
     for each in pending:
         outcome = each.outcome()
         if isinstance(outcome, OffsiteError):
@@ -43,28 +42,26 @@ def check_targets(workspace: Workspace, on: str | None) -> Iterator[Json]:
         yield outcome
 
 
-def _check_host(workspace: Workspace, endpoint: Endpoint) -> Json:
+def _check_host(workspace: Workspace, endpoint: Endpoint) -> HostFindings:
     target = workspace.target_of(endpoint)
     tables = [{**target.defaults, **table} for table in _jobs_for(workspace, endpoint)] or [target.defaults]
     in_containers = [table for table in tables if table.get("image") or table.get("dockerfile")]
-    request = {
-        "target": target_record(target),
-        "needs_container": bool(in_containers),
-        "job": {**msgspec.to_builtins(Job()), "container_tool": (in_containers or tables)[0].get("container_tool")},
-    }
-    checks: list[Json] = []
+    job: JobKeys = msgspec.to_builtins(Job())
+    job["container_tool"] = (in_containers or tables)[0].get("container_tool")
+    request = requests.doctor.examine(target=target_record(target), job=job, needs_container=bool(in_containers))
+    checks: list[Finding] = []
     try:
         channel = workspace.channel(endpoint)
         channel.call(requests.status.hello())
         checks.append(finding("login", "ok", endpoint.transport.describe(endpoint.host)))
-        for item, _ in channel.stream(requests.doctor.examine(**request)):
+        for item, _ in channel.stream(request):
             checks.append(item)
     except OffsiteError as error:
         checks.append(fault_from("python" if error.code == "no_python" else "host" if checks else "login", error))
     return _entry(endpoint.target, endpoint.host, checks)
 
 
-def _jobs_for(workspace: Workspace, endpoint: Endpoint) -> list[Json]:
+def _jobs_for(workspace: Workspace, endpoint: Endpoint) -> list[Table]:
     """The tables of the jobs that go there by default, or that name no target."""
     tables = map(workspace.config.job_table, workspace.config.job_names)
     return [
@@ -74,7 +71,7 @@ def _jobs_for(workspace: Workspace, endpoint: Endpoint) -> list[Json]:
     ]
 
 
-def _check_cloud(provider: Provider) -> Json:
+def _check_cloud(provider: Provider) -> HostFindings:
     try:
         checks = [finding("cloud", "ok", line) for line in provider.check()]
         checks += [finding("cloud", "warning", warning.fact, warning.hint) for warning in provider.warnings()]
@@ -83,5 +80,5 @@ def _check_cloud(provider: Provider) -> Json:
     return _entry(provider.target.name, None, checks)
 
 
-def _entry(target: str, host: str | None, checks: list[Json]) -> Json:
+def _entry(target: str, host: str | None, checks: list[Finding]) -> HostFindings:
     return {"target": target, "host": host, "ok": all(each["status"] != "fault" for each in checks), "checks": checks}

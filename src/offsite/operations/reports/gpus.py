@@ -6,7 +6,7 @@ from offsite.channel.parallel import all_of
 from offsite.config.targets import target_record
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import OffsiteError
-from offsite.shared.wire import Json
+from offsite.shared.replies.gpus import HostGpus, Survey
 
 
 def gpu_endpoints(workspace: Workspace, on: str | None) -> list[Endpoint]:
@@ -20,17 +20,17 @@ def gpu_endpoints(workspace: Workspace, on: str | None) -> list[Endpoint]:
     return [endpoint for endpoint in endpoints if hosts.get(endpoint.transport) is endpoint]
 
 
-def survey_host(workspace: Workspace, endpoint: Endpoint) -> Json:
-    """One entry of `offsite gpus --json`."""
+def survey_host(workspace: Workspace, endpoint: Endpoint) -> HostGpus:
     declared = workspace.target_of(endpoint)
     target = target_record(declared)
     target["defaults"] = {"cluster": declared.defaults.get("cluster")}
-    entry = {"host": endpoint.host, "target": endpoint.target, "reachable": True, "error": None, "gpus": []}
     try:
-        return {**entry, **workspace.channel(endpoint).call(requests.status.survey(target=target))}
+        reply: Survey = workspace.channel(endpoint).call(requests.status.survey(target=target))
     except OffsiteError as error:
-        return {**entry, "reachable": False, "error": " ".join([error.fact, *error.evidence.splitlines()[-2:]])}
+        why = " ".join([error.fact, *error.evidence.splitlines()[-2:]])
+        return {"host": endpoint.host, "target": endpoint.target, "reachable": False, "error": why, "gpus": []}
+    return {"host": endpoint.host, "target": endpoint.target, "reachable": True, **reply}
 
 
-def survey(workspace: Workspace, on: str | None) -> list[Json]:
+def survey(workspace: Workspace, on: str | None) -> list[HostGpus]:
     return all_of(lambda endpoint: survey_host(workspace, endpoint), gpu_endpoints(workspace, on))

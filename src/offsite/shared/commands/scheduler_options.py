@@ -6,8 +6,6 @@ import shlex
 from typing import List, NamedTuple, Optional, Sequence
 
 from offsite.shared.errors import UsageError
-from offsite.shared.schema import Spec
-from offsite.shared.wire import Json
 
 
 class Option(NamedTuple):
@@ -29,14 +27,6 @@ class Option(NamedTuple):
         return self.name + ("=" if self.name.startswith("--") else " ") + shlex.quote(self.value)
 
 
-class Request(NamedTuple):
-    """What every job of a launch asks for."""
-
-    name: str
-    options: List[Option]
-    notices: List[str]
-
-
 def parse_options(words: Sequence[str]) -> List[Option]:
     """Takes --name=value, --name value, -x value and -xvalue."""
     options: List[Option] = []
@@ -54,25 +44,11 @@ def parse_options(words: Sequence[str]) -> List[Option]:
     return options
 
 
-def directives_of(spec: Spec, marker: str) -> List[Option]:
-    return directives_in(spec.get("script_text") or "", marker)
-
-
-def directives_in(script: str, marker: str) -> List[Option]:
+def directives_in(script: Optional[str], marker: str) -> List[Option]:
     """The options up to the first command. Line by line, or one without a value would take the next line's word."""
-    head = re.split(r"(?m)^[ \t]*[^#\s]", script, maxsplit=1)[0]
+    head = re.split(r"(?m)^[ \t]*[^#\s]", script or "", maxsplit=1)[0]
     lines = re.findall(rf"(?m)^{re.escape(marker)}[ \t]+(.*)", head)
     return [option for line in lines for option in parse_options(shlex.split(line, comments=True))]
-
-
-def asked_keys(spec: Spec, directives: Sequence[Option]) -> Json:
-    """The job's keys and GPUs, less the values that only repeat the script's directives."""
-    repeated = (spec.get("from_script") or ()) if directives else ()
-    return {key: None if key in repeated else value for key, value in dict(spec["job"], gpus=spec["gpus"]).items()}
-
-
-def last_value(options: Sequence[Option], name: str) -> Optional[str]:
-    return next((option.value for option in reversed(options) if option.name == name), None)
 
 
 def split(options: Sequence[Option], name: str) -> List[Option]:
@@ -87,21 +63,16 @@ def joined(options: Sequence[Option], name: str) -> List[Option]:
     return [option for option in options if option.name != name] + ([Option(name, ",".join(values))] if values else [])
 
 
-def left_out(options: Sequence[Option]) -> List[str]:
-    text = "Left out, because offsite keeps the log and queues the jobs itself: "
-    return [text + ", ".join(option.text for option in options)] if options else []
+def seconds_in(text: str) -> Optional[float]:
+    """Of [D-][[H:]M:]S. None for words such as UNLIMITED."""
+    match = re.fullmatch(r"(?:(\d+)-)?(?:(?:(\d+):)?(\d+):)?(\d+)", text.strip())
+    return float(sum(int(n or 0) * unit for n, unit in zip(match.groups(), (86400, 3600, 60, 1)))) if match else None
 
 
 def clock(seconds: float) -> str:
     """Always the full form, rounded up: each scheduler reads shorter ones in its own way."""
     whole = math.ceil(seconds)
     return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}"
-
-
-def seconds_in(text: str) -> Optional[float]:
-    """Of [D-][[H:]M:]S. None for words such as UNLIMITED."""
-    match = re.fullmatch(r"(?:(\d+)-)?(?:(?:(\d+):)?(\d+):)?(\d+)", text.strip())
-    return float(sum(int(n or 0) * unit for n, unit in zip(match.groups(), (86400, 3600, 60, 1)))) if match else None
 
 
 def in_units(size: int, megabytes: str, gigabytes: str) -> str:

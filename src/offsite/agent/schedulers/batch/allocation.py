@@ -1,55 +1,50 @@
 """What a batch job has been given, read from its variables on a compute node."""
 
 import os
-import re
-import shlex
 import threading
-from typing import Dict, List, Optional, Sequence
+from typing import Dict, List, Optional
 
+from offsite.agent.gpus.availability import suitable
 from offsite.agent.runs.spec import starts_own_tasks
-from offsite.agent.schedulers.base import Allocation
-from offsite.agent.schedulers.direct import Claimed
-from offsite.backends.slurm.agent.grace import Listener, grace_seconds
-from offsite.backends.slurm.agent.replies import expand_hosts
+from offsite.agent.schedulers.base import Allocation, count_of
+from offsite.agent.schedulers.direct import Claimed, Direct
+from offsite.shared import host, nvidia
 from offsite.shared.errors import OffsiteError
 from offsite.shared.records.run_folder import Attempt
-from offsite.shared.schema import Spec
-from offsite.shared.tools import find_tool, run_tool
+from offsite.shared.schema import Gpus, JobKeys
 
-from .job_script import START_VARIABLE, in_login_shell
-from .unnamed_gpus import claim_cards
-
-# Frameworks that see these expect to be one of srun's tasks, and start no workers of their own.
-_TASK_VARIABLES = re.compile(
-    r"SLURM_(N?TASKS\w*|NPROCS|PROCID|LOCALID|NODEID|GTIDS|STEP\w*|TASK_PID|SRUN_\w+|LAUNCH_\w+|CPU_BIND\w*)$|PMIX?_"
-)
-# A sweep's place in offsite's own array. A script would take it for an index of its own.
-_ARRAY_VARIABLES = re.compile(r"SLURM_ARRAY_TASK_|PBS_ARRAY(ID|_INDEX)$")
+from .job_script import START_VARIABLE
 
 
 class BatchAllocation(Allocation):
-    def __init__(self, attempt: Attempt, job_id: str, hosts: List[str], cards: str) -> None:
+    empty_mask = ""  # what the scheduler writes in the mask of a job that has no GPUs
+
+    def __init__(self, attempt: Attempt, job_id: str, hosts: List[str], cards: str = "") -> None:
         """`cards` are the GPUs as the host numbers them, if the scheduler tells that apart from the job's own mask."""
         super().__init__()
-        self.spec: Spec = attempt.spec
+        self.spec = attempt.spec
         self.job_id, self.hosts, self.starts_ranks = job_id, hosts, True
         self.released = threading.Event()
         self.claimed: Optional[Claimed] = None
-        mask = os.environ.get("CUDA_VISIBLE_DEVICES")
-        asked = (self.spec["gpus"] or {}).get("count")
-        self.mask = "" if asked == 0 else (cards or None) if mask is None else mask.replace("NoDevFiles", "")
+        mask, gpus = os.environ.get(nvidia.MASK), self.spec["gpus"]
+        wants_none = gpus and not gpus["count"]
+        self.mask = "" if wants_none else (cards or None) if mask is None else mask.replace(self.empty_mask, "")
         entries = [entry for entry in ((self.mask and (cards or self.mask)) or "").split(",") if entry]
-        self.gpu_count = len(entries) if self.mask is not None else asked or 0
+        self.gpu_count = len(entries) if self.mask is not None else count_of(gpus)
         self.gpu_ids = [int(entry) for entry in entries] if entries and all(map(str.isdigit, entries)) else None
-        if entries and self.gpu_ids is None:
+        if self.gpu_ids:
+            self.gpu_uuids = nvidia.uuids_of(self.gpu_ids, self.spec["target"]["timeout"])
+        elif entries or not self.gpu_count:
             self.gpu_uuids = entries
-        elif not self.gpu_count:
-            self.gpu_uuids = []
-        elif self.gpu_ids:
-            self.gpu_uuids = _uuids_of(self.gpu_ids, self.spec["target"]["timeout"])
+
+    def gpus_asked_for(self) -> int:
+        """On each node."""
+        return count_of(self.spec["gpus"])
 
     def claim_unnamed_gpus(self, attempt: Attempt, leader: Attempt) -> None:
-        self.claimed = claim_cards(attempt, leader) if self.mask is None else None
+        """Where a scheduler only counts GPUs and names none, a job claims its cards on each node as on a plain host."""
+        if self.mask is None and self.gpus_asked_for():
+            self.claimed = _claim_cards(attempt, leader, self.gpus_asked_for())
         if self.claimed:
             self.gpu_count, self.descriptors = self.claimed.gpu_count, self.claimed.descriptors
             self.gpu_ids, self.gpu_uuids = self.claimed.gpu_ids, self.claimed.gpu_uuids
@@ -59,14 +54,7 @@ class BatchAllocation(Allocation):
             self.claimed.adjust(env)
         env.pop(START_VARIABLE, None)
         if self.mask is not None:
-            env["CUDA_VISIBLE_DEVICES"] = self.mask
-        # Scripts go to the folder that they were submitted from.
-        env.update({name: self.spec["cwd"] for name in ("SLURM_SUBMIT_DIR", "PBS_O_WORKDIR") if name in env})
-        if "SLURM_JOB_ID" in env:
-            env["SLURM_EXPORT_ENV"] = "ALL"
-        hidden = [_ARRAY_VARIABLES] if starts_own_tasks(self.spec) else [_ARRAY_VARIABLES, _TASK_VARIABLES]
-        for name in [name for name in env if any(pattern.match(name) for pattern in hidden)]:
-            del env[name]
+            env[nvidia.MASK] = self.mask
 
     def release(self) -> None:
         self.released.set()
@@ -74,102 +62,33 @@ class BatchAllocation(Allocation):
             self.claimed.release()
 
 
-class SlurmAllocation(BatchAllocation):
-    def __init__(self, attempt: Attempt, may_be_preempted: bool, warning: Optional[str] = None) -> None:
-        env = os.environ
-        job_id = env.get("SLURM_JOB_ID", "")
-        if "SLURM_ARRAY_TASK_ID" in env:
-            job_id = "{}_{}".format(env["SLURM_ARRAY_JOB_ID"], env["SLURM_ARRAY_TASK_ID"])
-        hosts = expand_hosts(env.get("SLURM_JOB_NODELIST", ""))
-        if "SLURM_STEP_ID" not in env:
-            hosts.sort(key=lambda name: name != env.get("SLURMD_NODENAME"))
-        super().__init__(attempt, job_id, hosts, env.get("SLURM_STEP_GPUS") or env.get("SLURM_JOB_GPUS", ""))
-        if env.get("SLURM_JOB_END_TIME", "").isdigit():
-            self.deadline = float(env["SLURM_JOB_END_TIME"])
-        self.may_be_preempted = may_be_preempted
-        self.listener: Optional[Listener] = None
-        if (may_be_preempted or warning) and self.spec["rank"] == 0:  # the other ranks are steps themselves
-            self.listener = Listener(job_id, hosts[0], self.spec["target"]["timeout"], warning)
-
-    def preemption_descriptor(self) -> Optional[int]:
-        return self.listener.descriptor if self.listener else None
-
-    def preemption(self) -> Optional[float]:
-        if self.listener:
-            return self.listener.seconds_left()
-        return grace_seconds(self.job_id or "", self.spec["target"]["timeout"]) if self.may_be_preempted else None
-
-    def take_warning(self) -> bool:
-        if not self.listener:
-            return False
-        was_warned, self.listener.was_warned = self.listener.was_warned, False
-        return was_warned
-
-    def signal_steps(self, number: int) -> bool:
-        words = ["scancel", f"--signal={number:d}", self.job_id or ""]
-        try:
-            return run_tool(words, self.spec["target"]["timeout"]).status == 0
-        except OffsiteError:
-            return False
-
-    def rank_command(self, rank: int, words: Sequence[str]) -> List[str]:
-        # Slurm 22.05 and 23.02 do not hand --cpus-per-task down to steps.
-        cpus = os.environ.get("SLURM_CPUS_PER_TASK")
-        return [*one_task_on(self.hosts[rank], self.spec), *(["--cpus-per-task=" + cpus] if cpus else []), *words]
-
-
-class PbsAllocation(BatchAllocation):
-    def __init__(self, attempt: Attempt, by_name: bool) -> None:
-        """Torque's pbsdsh takes a host's name, and PBS Pro's a line of the node file."""
-        from .suspension import follow_session
-
-        follow_session(attempt)  # first, so that its processes inherit no claim and no thread
-        self.by_name = by_name
-        self.slots = _lines_of(os.environ.get("PBS_NODEFILE"))
-        here = os.uname().nodename.partition(".")[0]
-        cards = (line.rpartition("-gpu") for line in _lines_of(os.environ.get("PBS_GPUFILE")))
-        own = ",".join(sorted((n for name, _, n in cards if name.partition(".")[0] == here), key=int))
-        hosts = sorted(set(self.slots), key=self.slots.index)
-        super().__init__(attempt, os.environ.get("PBS_JOBID", ""), hosts, own)
-
-    def rank_command(self, rank: int, words: Sequence[str]) -> List[str]:
-        host, pbsdsh = self.hosts[rank], find_tool("pbsdsh")
-        words = ["/usr/bin/env", *in_login_shell(words, "")]
-        if not pbsdsh:
-            return over_ssh(host, words, terminal=False)
-        return (
-            [pbsdsh, "-h", host, *words] if self.by_name else [pbsdsh, "-n", str(self.slots.index(host)), "--", *words]
-        )
-
-
-def one_task_on(host: str, spec: Spec, srun: str = "srun") -> List[str]:
-    one = ["--nodes=1", "--ntasks=1", "--ntasks-per-node=1", "--nodelist=" + host]
-    count = (spec["gpus"] or {}).get("count")
-    if count and (spec["target"]["gpu_flag"] or "").lstrip("-") == "gpus":
-        # Or else the step asks this one node for the whole job's GPUs.
-        one.append(f"--gpus={count}")
-    return [srun, "--overlap", "--export=ALL", "--mpi=none", "--quiet", *one]
-
-
-def over_ssh(host: str, words: Sequence[str], terminal: bool) -> List[str]:
-    mode = ["-tt"] if terminal else ["-T", "-o", "BatchMode=yes"]
-    return ["ssh", *mode, "--", host, " ".join(map(shlex.quote, words))]
-
-
-def _lines_of(path: Optional[str]) -> List[str]:
+def _claim_cards(attempt: Attempt, leader: Attempt, wanted: int) -> Optional[Claimed]:
+    """Waits until they are free. None if there is nothing to choose from, or the run was stopped meanwhile."""
+    spec, node = attempt.spec, "Node " + host.hostname()
+    direct = Direct(spec["target"])
+    survey = direct.survey()
+    job: JobKeys = {**spec["job"], "gpu_ids": [], "gpu_memory": None, "force": False}
+    cards = suitable(survey["gpus"], None, job)
+    if not cards:
+        why = survey["error"] or f"{nvidia.TOOL} lists none that can be claimed."
+        leader.note(f"{node}: the scheduler named no GPUs, so the job sees what the node shows. {why}")
+        return None
+    if len(cards) < wanted:
+        leader.note(f"{node} shows only {len(cards)} usable GPUs, and {wanted} were asked for.")
+    if starts_own_tasks(spec) and job["nodes"] > 1 and len(cards) > wanted:
+        leader.note("The scheduler named no GPUs. offsite has claimed them on the first node, but not on the others.")
+    # A job that has the whole node, or that a cgroup confines, sees only its own cards and has no others to wait for.
+    job["force"] = len(cards) <= wanted and not any(card["fault"] for card in survey["gpus"])
+    for card in (card for card in cards if job["force"] and not card["free"]):
+        leader.note(f"{node}: GPU {card['index']} is the job's own, but it is not free: {card['why']}.")
+    kind = spec["gpus"]["type"] if spec["gpus"] else None
+    kind = kind if len(suitable(cards, kind, job)) >= wanted else None  # a site has its own names for types
+    request: Gpus = {"count": min(wanted, len(cards)), "type": kind}
+    own = Attempt(attempt.run, attempt.number, {**spec, "job": job, "gpus": request})
     try:
-        with open(path or "", encoding="utf-8") as file:
-            return file.read().split()
-    except OSError:
-        return []
-
-
-def _uuids_of(ids: List[int], timeout: float) -> List[str]:
-    """A container daemon is outside the job, where the job's GPU 0 may be another card."""
-    try:
-        listing = run_tool(["nvidia-smi", "--query-gpu=index,uuid", "--format=csv,noheader,nounits"], timeout).stdout
-    except OffsiteError:
-        listing = ""
-    visible = dict(re.findall(r"(?m)^(\d+), (\S+)$", listing))
-    # A job that is confined to its cards sees only those, numbered from 0.
-    return list(visible.values()) if len(visible) == len(ids) else [visible.get(str(n), str(n)) for n in ids]
+        direct.reserve(own.spec, may_queue=False)
+        return direct.take_reserved()
+    except OffsiteError as error:
+        leader.note(f"{node}: waiting for GPUs, which the scheduler counts as free. {error.evidence}")
+    claimed = direct.allocate(own)
+    return claimed if isinstance(claimed, Claimed) else None

@@ -3,18 +3,17 @@
 import contextlib
 import os
 import time
-from typing import Optional
+from typing import Callable, List, NamedTuple, Optional, cast
 
 from offsite.agent.runs.disk_cache import disk_delay
 from offsite.agent.runs.heartbeat import HEARTBEAT_SECONDS, age_of
 from offsite.shared import files, paths
 from offsite.shared.records.endings import make_end
 from offsite.shared.records.run_folder import Attempt
-from offsite.shared.schema import Spec
-from offsite.shared.wire import Json
+from offsite.shared.schema import End, Spec, Submission
 
 from .job_script import NOT_SHARED
-from .listing import Listed, end_by, launch_tag
+from .listing import ListedJob, end_by, launch_tag
 
 # How long a job must be missing from the queue, and silent, before it counts as gone.
 SILENCE_SECONDS = 10.0
@@ -22,28 +21,45 @@ SILENCE_SECONDS = 10.0
 MISSED_BEATS_SECONDS = 2.5 * HEARTBEAT_SECONDS
 
 
+class BatchHandle(Submission):
+    """A launch is a chain of jobs, or of arrays: link k runs its attempt k, if attempt k - 1 warrants it."""
+
+    cluster: Optional[str]
+    jobs: List[str]  # the id of each link
+    index: Optional[int]  # the run's element in each, if they are arrays
+    part: int  # which of the launch's arrays it is in
+    name: str  # of the jobs
+    at: float
+
+
+class QueuedJob(NamedTuple):
+    attempt: Attempt
+    handle: BatchHandle
+    link: int
+
+    @property
+    def tag(self) -> str:
+        return launch_tag(self.attempt.spec["launch"], self.handle["part"], self.link)
+
+    def log(self) -> Optional[str]:
+        """The end of what the scheduler and the job's script printed; None if there is no such file."""
+        name = self.tag + ".log" + ("" if self.handle["index"] is None else f"-{self.handle['index']}")
+        try:
+            with open(os.path.join(launch_folder(self.attempt.spec), name), "rb") as file:
+                file.seek(max(0, os.fstat(file.fileno()).st_size - 8192))
+                return file.read().decode("utf-8", "replace")
+        except OSError:
+            return None
+
+
+def job_of(attempt: Attempt) -> Optional[QueuedJob]:
+    """None until its submission is recorded."""
+    handle = cast(Optional[BatchHandle], attempt.submission())
+    return QueuedJob(attempt, handle, attempt.number - attempt.spec["first_attempt"]) if handle else None
+
+
 def launch_folder(spec: Spec) -> str:
     return paths.launch_folder(spec["root"], spec["project"], spec["launch"])
-
-
-def link_of(attempt: Attempt) -> int:
-    """Which job of the launch's chain runs the attempt."""
-    return int(attempt.number - attempt.spec["first_attempt"])
-
-
-def tag_of(attempt: Attempt, handle: Json, link: Optional[int] = None) -> str:
-    return launch_tag(attempt.spec["launch"], handle["part"], link_of(attempt) if link is None else link)
-
-
-def job_log(attempt: Attempt, handle: Json) -> Optional[str]:
-    """The end of what the scheduler and the job's script printed; None if there is no such file."""
-    name = tag_of(attempt, handle) + ".log" + ("" if handle["index"] is None else "-{}".format(handle["index"]))
-    try:
-        with open(os.path.join(launch_folder(attempt.spec), name), "rb") as file:
-            file.seek(max(0, os.fstat(file.fileno()).st_size - 8192))
-            return file.read().decode("utf-8", "replace")
-    except OSError:
-        return None
 
 
 def has_run(attempt: Attempt) -> bool:
@@ -56,7 +72,7 @@ def record_cause(attempt: Attempt, cause: str) -> None:
         files.replace_json(attempt.file("told.json"), {"cause": cause}, sync=False)
 
 
-def has_settled(attempt: Attempt, job: Optional[Listed]) -> bool:
+def has_settled(attempt: Attempt, job: Optional[ListedJob]) -> bool:
     """Whether a job that is over, or not listed at all, can no longer turn out to have an end or to be alive."""
     delay, silence = disk_delay(attempt.path), age_of(attempt.file("pulse"))
     # A node that the scheduler cannot reach may still reach the disk, and run the job.
@@ -75,10 +91,12 @@ def has_settled(attempt: Attempt, job: Optional[Listed]) -> bool:
     return (silence or 0) >= patience
 
 
-def post_mortem(attempt: Attempt, job: Optional[Listed], log: Optional[str], logged: Optional[str]) -> Json:
-    """The end of an attempt whose job is gone and wrote none. `logged` is the cause that its log gives."""
+def infer_end(queued: QueuedJob, job: Optional[ListedJob], cause_in_log: Callable[[str], Optional[str]]) -> End:
+    """The end of an attempt whose job is gone and wrote none."""
+    attempt, log = queued.attempt, queued.log()
     said = f"job {job.id}: {job.state}" if job else ""
-    causes = [logged, job.cause if job else None, (files.read_cache(attempt.file("told.json")) or {}).get("cause")]
+    told = (files.read_cache(attempt.file("told.json")) or {}).get("cause")
+    causes = [cause_in_log(log or ""), job.cause if job else None, told]
     # Every end from outside looks like a cancel, until something says more.
     cause = min(filter(None, causes), key=lambda cause: cause == "cancelled", default=None)
     if cause:
@@ -90,17 +108,17 @@ def post_mortem(attempt: Attempt, job: Optional[Listed], log: Optional[str], log
         return _explained("vanished", "The job ended without a record of how.", evidence)
     share = "Set the target's `root` to a folder that the login node and the compute nodes share."
     if NOT_SHARED in (log or "") or (job and log is None):
-        fact = "The job could not start: the compute node cannot see or write {}.".format(attempt.spec["root"])
+        fact = f"The job could not start: the compute node cannot see or write {attempt.spec['root']}."
         return _explained("root_not_shared", fact, evidence, share)
     if evidence:
         hint = "Check that a login shell starts without errors on the compute nodes, and that they have Python 3."
         return _explained("job_failed", "The job ended before it reached the command.", evidence, hint)
     fact = "The scheduler no longer knows the job, and it never started."
-    guess = "It may have been cancelled, or the compute nodes cannot see {}.".format(attempt.spec["root"])
+    guess = f"It may have been cancelled, or the compute nodes cannot see {attempt.spec['root']}."
     return _explained("never_started", fact + " " + guess, "", share)
 
 
-def _explained(reason: str, fact: str, evidence: str, hint: str = "") -> Json:
+def _explained(reason: str, fact: str, evidence: str, hint: str = "") -> End:
     """The parts are kept beside the whole message, so that a line of a log is never taken for the cure."""
     message = "\n".join(filter(None, (fact, evidence, hint)))
-    return dict(make_end(reason, message), evidence=evidence, hint=hint)
+    return {**make_end(reason, message), "evidence": evidence, "hint": hint}

@@ -1,11 +1,13 @@
-"""What a batch scheduler says of its jobs and nodes, in terms common to all of them."""
+"""What a batch scheduler says of its jobs and nodes, in a form common to all of them."""
 
 import re
 from typing import Dict, List, NamedTuple, Optional, Sequence
 
+from offsite.agent.schedulers.base import count_of
+from offsite.shared.errors import UsageError
 from offsite.shared.records.endings import make_end
-from offsite.shared.schema import Gpus, JobKeys
-from offsite.shared.wire import Json
+from offsite.shared.replies.gpus import Gpu, PartitionSummary
+from offsite.shared.schema import End, Gpus, JobKeys
 
 WAITING, RUNNING, ENDED = "waiting", "running", "ended"
 
@@ -18,7 +20,7 @@ _CAUSES = {
 }
 
 
-class Listed(NamedTuple):
+class ListedJob(NamedTuple):
     """A job, or one element of an array."""
 
     id: str
@@ -54,7 +56,7 @@ class Partition(NamedTuple):
     pending: int
 
 
-def end_by(cause: str, evidence: str = "") -> Json:
+def end_by(cause: str, evidence: str = "") -> End:
     return make_end(cause, _CAUSES[cause] + (f" ({evidence})" if evidence else ""))
 
 
@@ -64,11 +66,11 @@ def launch_tag(launch: str, part: int, link: int) -> str:
 
 
 def tag_in(text: str) -> str:
-    found = re.findall(r"[./](\w{8}-\d+-\d+)(?![\w-])", text)
-    return str(found[-1]) if found else ""
+    tags: List[str] = re.findall(r"[./](\w{8}-\d+-\d+)(?![\w-])", text)
+    return tags[-1] if tags else ""
 
 
-def describe_partition(partition: Partition) -> Json:
+def describe_partition(partition: Partition) -> PartitionSummary:
     kinds = sorted({kind for node in partition.nodes for kind in node.gpus if kind})
     return {
         "name": partition.name,
@@ -82,7 +84,7 @@ def describe_partition(partition: Partition) -> Json:
     }
 
 
-def describe_gpus(partitions: Sequence[Partition]) -> List[Json]:
+def describe_gpus(partitions: Sequence[Partition]) -> List[Gpu]:
     """A scheduler tells how many of a node's cards are taken. It does not tell which, or their memory."""
     nodes = {node.name: node for partition in partitions for node in partition.nodes}
     cards = [
@@ -91,19 +93,36 @@ def describe_gpus(partitions: Sequence[Partition]) -> List[Json]:
         for kind, count in node.gpus.items()
         for number in range(count)
     ]
-    unknown = {"memory_used_mib": None, "memory_total_mib": None}
     return [
-        dict(unknown, index=n, node=node, name=kind or "GPU", free=free) for n, (node, kind, free) in enumerate(cards)
+        Gpu(index=n, node=node, name=kind or "GPU", free=free, memory_used_mib=None, memory_total_mib=None)
+        for n, (node, kind, free) in enumerate(cards)
     ]
+
+
+def resolve_gpus(gpus: Gpus, partitions: Sequence[Partition]) -> Gpus:
+    """Gives a type its spelling here, and a number to `all`."""
+    cards = {card for partition in partitions for node in partition.nodes for card in node.gpus.items()}
+    kind = gpus["type"]
+    if kind:
+        kinds = sorted({name for name, _ in cards})
+        matches = [name for name in kinds if name.lower() == kind.lower()] or [n for n in kinds if kind in n.lower()]
+        if len(matches) > 1:
+            fact = f"The cluster has several types of GPU called {kind}."
+            raise UsageError(fact, ", ".join(matches), "Name one of them in full.", "ambiguous_gpu")
+        kind = matches[0] if matches else kind
+    most = max([number for name, number in cards if not name or kind in (None, name)], default=0)
+    if gpus["count"] == "all" and not most and not gpus.get("implied"):
+        raise UsageError("The partition has no such GPUs.", "", "See `offsite gpus`, and give --partition.", "no_gpus")
+    return {**gpus, "count": count_of(gpus, most), "type": kind}
 
 
 def room_in(partition: Partition, job: JobKeys, gpus: Optional[Gpus]) -> int:
     """How many such runs would fit on what is idle now."""
-    places = []
+    on_each_node = []
     for node in partition.nodes:
         fits = node.free_cpus // (job["cpus"] or 1) if node.up else 0
-        if gpus and gpus["count"]:
+        if gpus and count_of(gpus):
             free = sum(n for kind, n in node.free_gpus.items() if not kind or gpus["type"] in (None, kind))
-            fits = min(fits, free // gpus["count"])
-        places.append(fits)
-    return sum(places) if job["nodes"] == 1 else int(sum(map(bool, places)) // job["nodes"])
+            fits = min(fits, free // count_of(gpus))
+        on_each_node.append(fits)
+    return sum(on_each_node) if job["nodes"] == 1 else sum(map(bool, on_each_node)) // job["nodes"]

@@ -1,27 +1,25 @@
 """Queues one launch: an array for its runs, and after it one more for each further attempt."""
 
+import contextlib
 import os
 import re
 import time
-from typing import TYPE_CHECKING, List, NamedTuple, Optional, Sequence, Tuple
+from typing import List, Sequence, Tuple
 
 from offsite.agent.schedulers.base import keeper_command
 from offsite.shared import files
-from offsite.shared.commands.scheduler_options import Option
+from offsite.shared.commands.scheduler_options import Option, clock
 from offsite.shared.errors import BusyError, OffsiteError, UnreachableError, UsageError
 from offsite.shared.schema import Spec
 from offsite.shared.tools import Reply
-from offsite.shared.wire import Json
 
-from .job_evidence import launch_folder
-from .job_script import in_login_shell, job_script, submitter_variables
+from .interface import BatchInterface, Slot
+from .job_evidence import BatchHandle, launch_folder
+from .job_script import in_login_shell, job_script
 from .listing import launch_tag
 
-if TYPE_CHECKING:
-    from .scheduler import BatchScheduler
-
 LARGEST_ARRAY = 1000
-_ARRAY_REFUSED = re.compile(r"(?i)invalid job array|array.*(exceed|too large|limit)|illegal -J|job array")
+# By the words of a refusal. The first that matches counts.
 _REFUSALS = [
     (r"timed out|connect|[Uu]nable to contact|[Cc]ommunication", UnreachableError, "Try again later."),
     (
@@ -43,31 +41,12 @@ _REFUSALS = [
 ]
 
 
-class Slot(NamedTuple):
-    """What sets one job of a launch apart from the others."""
-
-    name: str
-    tag: str
-    size: int  # more than one makes an array
-    throttle: Optional[int]
-    after: List[str]
-    after_arrays: bool
-
-    @property
-    def indices(self) -> str:
-        return f"0-{self.size - 1}" + (f"%{self.throttle}" if self.throttle else "")
-
-    @property
-    def tagged_name(self) -> str:
-        return self.name + "." + self.tag
-
-
 class ArrayRefusedError(Exception):
     pass
 
 
-class Launch:
-    def __init__(self, scheduler: "BatchScheduler", specs: Sequence[Spec], folders: Sequence[str]) -> None:
+class BatchSubmission:
+    def __init__(self, scheduler: BatchInterface, specs: Sequence[Spec], folders: Sequence[str]) -> None:
         self.scheduler, self.specs, self.folders = scheduler, specs, folders
         self.spec = specs[0]
         self.request = scheduler.request(self.spec)
@@ -77,13 +56,13 @@ class Launch:
             fact = "A scheduler reads % in a log's path as a pattern."
             raise UsageError(fact, self.folder, "Choose a `root` without it.", "bad_value")
         self.links = self.spec["last_attempt"] - self.spec["first_attempt"] + 1
-        self.size = min(len(specs), LARGEST_ARRAY if scheduler.has_arrays else 1)
+        self.size = min(len(specs), LARGEST_ARRAY if scheduler.has_arrays() else 1)
         self.parts: List[Tuple[range, List[str]]] = []  # the runs of each array, and the ids of its chain
 
     def render(self) -> str:
         return self._job(range(self.size), 0, 0, [])[2]
 
-    def queue(self) -> List[Json]:
+    def queue(self) -> List[BatchHandle]:
         """A handle for each run. No job gets past `allocate` until its handle is recorded."""
         files.make_private_folder(self.folder)
         start = 0
@@ -95,15 +74,20 @@ class Launch:
             except ArrayRefusedError:
                 # Sites limit arrays in several ways, and not all of them can be asked.
                 self.size = (len(runs) + 1) // 2
-        shared = dict(self.scheduler.site(), name=self.request.name, at=time.time())
+        cluster, name = self.scheduler.cluster, self.request.name
+        handle = BatchHandle(cluster=cluster, name=name, at=time.time(), part=0, jobs=[], index=None)
+        handle = self.scheduler.extend_handle(handle)
         return [
-            dict(shared, part=part, jobs=ids, index=index if len(runs) > 1 else None)
+            {**handle, "part": part, "jobs": ids, "index": index if len(runs) > 1 else None}
             for part, (runs, ids) in enumerate(self.parts)
-            for index in range(len(runs))
+            for index in self._indices(runs)
         ]
 
     def queued(self) -> List[str]:
         return [job_id for _, ids in self.parts for job_id in ids][::-1]
+
+    def _indices(self, runs: range) -> range:
+        return range(self.scheduler.first_index, self.scheduler.first_index + len(runs))
 
     def _queue_part(self, runs: range) -> None:
         part = len(self.parts)
@@ -125,22 +109,24 @@ class Launch:
         tag = launch_tag(self.spec["launch"], part, link)
         throttle = parallel if parallel and parallel < len(runs) else None
         arrays = any(len(each) > 1 and set(ids) & set(after) for each, ids in self.parts)
-        slot = Slot(self.request.name, tag, len(runs), throttle, list(after), arrays)
+        slot = Slot(self.request.name, tag, self._indices(runs), throttle, list(after), arrays)
         options = self.scheduler.job_options(self.request.options, slot)
         # Over ssh the session's PATH is the site's own. On the login node it is the submitter's.
         path = self.scheduler.commands.folder
         path += os.pathsep + os.environ.get("PATH", os.defpath) if self.spec["target"]["hosts"] else ""
         turns = [(self.folders[n], str(self.specs[n]["first_attempt"] + link), self.spec["launch"]) for n in runs]
-        commands = [in_login_shell(keeper_command(*turn), path) for turn in turns]
-        return slot, options, job_script(self.scheduler.marker, options, self.spec["root"], commands)
+        commands = {index: in_login_shell(keeper_command(*turn), path) for index, turn in zip(slot.indices, turns)}
+        directives = [f"{self.scheduler.marker} {option.text}" for option in options]
+        return slot, options, job_script(directives, self.spec["root"], self.scheduler.array_index, commands)
 
     def _hand_over(self, slot: Slot, options: List[Option], script: str, may_split: bool) -> str:
         scheduler, name = self.scheduler, slot.tag + ".sh"
         files.replace_bytes(os.path.join(self.folder, name), os.fsencode(script), sync=False)
         files.touch(os.path.join(self.folder, "submitting"))
-        env = submitter_variables(scheduler.commands.env, self.spec["job"]["secrets"], options)
-        # Also as arguments, which outrank a profile's variables, and which every qsub heeds.
-        words = [*scheduler.submit_words, *(word for option in options for word in option.words), name]
+        lists = [option.value or "" for option in options if option.name == scheduler.export_option]
+        exported = [item.partition("=")[0] for item in ",".join(lists).split(",")]
+        env = scheduler.commands.submitter_variables(self.spec["job"]["secrets"], exported)
+        words = scheduler.submit_command(name, [word for option in options for word in option.words])
         try:
             reply = scheduler.commands.run(words, env, self.folder)
         except UnreachableError as error:
@@ -149,27 +135,33 @@ class Launch:
         if job_id:
             self.notices += [line for line in reply.stderr.splitlines() if line.strip() and line not in self.notices]
             return job_id
-        if may_split and slot.size > 1 and _ARRAY_REFUSED.search(reply.words):
+        if may_split and len(slot.indices) > 1 and re.search(scheduler.array_refusal, reply.words):
             raise ArrayRefusedError
         # A busy controller can report a failure for a job that it took.
-        try:
+        with contextlib.suppress(UnreachableError):
             job_id = scheduler.look_up(slot)
-        except UnreachableError:
-            job_id = None
         if job_id:
             return job_id
-        raise self._refusal(words[0], reply)
+        raise self._refusal(reply)
 
-    def _refusal(self, tool: str, reply: Reply) -> OffsiteError:
-        # Slurm's qsub repeats its whole command, and PBS adds its usage.
-        said = re.sub(r"(?s)^There was an error running.*?the output was:\s*'(.*)'$|\nusage: .*", r"\1", reply.words)
+    def _refusal(self, reply: Reply) -> OffsiteError:
+        tool, said = self.scheduler.submit_tool, self.scheduler.complaint(reply.words)
         if reply.status == 0:
             return OffsiteError(f"{tool} named no job, and none is queued.", said, "Try again.", "no_job_id")
         kind, cure = next((kind, cure) for pattern, kind, cure in _REFUSALS if re.search(pattern, said))
         if kind is UnreachableError:
             fact = "The scheduler did not confirm the job. If it appears after all, it will exit at once."
             return UnreachableError(fact, said, cure, "no_answer")
-        offered = self.scheduler.inventory() if kind is UsageError else ""
+        offered = self._inventory() if kind is UsageError else ""
         # A refusal is the site's answer, not a mistake on the command line.
         error = BusyError if kind is BusyError else OffsiteError
         return error(f"{tool} refused the job.", said, "\n".join(filter(None, (cure, offered))), "refused")
+
+    def _inventory(self) -> str:
+        lines = [
+            f"  {each['name']}: {each['nodes']} nodes, {each['gpus_total']} GPUs"
+            + (f" ({each['gpu_type']})" if each["gpu_type"] else "")
+            + (", up to " + clock(each["time_limit"]) if each["time_limit"] else "")
+            for each in self.scheduler.survey()["partitions"][:20]
+        ]
+        return "\n".join(["The cluster has:", *lines]) if lines else ""

@@ -4,7 +4,7 @@ import re
 import time
 from typing import Dict, List, Optional, Set, Tuple
 
-from offsite.agent.schedulers.batch.listing import ENDED, RUNNING, WAITING, Listed, Node, Partition, tag_in
+from offsite.agent.schedulers.batch.listing import ENDED, RUNNING, WAITING, ListedJob, Node, Partition, tag_in
 from offsite.shared.commands.scheduler_options import seconds_in
 
 from .request import OVER_SLURM, PRO, TORQUE
@@ -27,8 +27,8 @@ def form_in(version: str) -> str:
 
 
 def parse_submission(stdout: str) -> Optional[str]:
-    found = re.findall(r"(?m)^(\d+(?:\[\])?(?:\.[\w.-]+)?)[ \t\r]*$", stdout)
-    return str(found[-1]) if found else None
+    matches: List[str] = re.findall(r"(?m)^(\d+(?:\[\])?(?:\.[\w.-]+)?)[ \t\r]*$", stdout)
+    return matches[-1] if matches else None
 
 
 def number_of(job_id: str) -> str:
@@ -46,7 +46,7 @@ def parse_records(text: str, heading: str) -> Dict[str, Attributes]:
     return records
 
 
-def parse_jobs(text: str, form: str) -> List[Listed]:
+def parse_jobs(text: str, form: str) -> List[ListedJob]:
     return [_job(job_id, attributes, form) for job_id, attributes in parse_records(text, "Job Id:").items()]
 
 
@@ -74,7 +74,7 @@ def parse_partitions(nodes: str, queues: str) -> List[Partition]:
     return partitions
 
 
-def _job(job_id: str, values: Attributes, form: str) -> Listed:
+def _job(job_id: str, values: Attributes, form: str) -> ListedJob:
     state, name = values.get("job_state", "?"), values.get("Job_Name", "")
     index = re.search(r"\[(\d+)\]", job_id)
     # Torque adds the index to an element's name.
@@ -83,7 +83,7 @@ def _job(job_id: str, values: Attributes, form: str) -> Listed:
     status = values.get("Exit_status") or values.get("exit_status")
     limit = seconds_in(values.get("Resource_List.walltime", ""))
     reason, message = _explain_wait(state, values) if phase == WAITING else (None, values.get("comment"))
-    return Listed(
+    return ListedJob(
         job_id,
         phase,
         "state {}{}".format(state, ", exit status " + status if status else ""),

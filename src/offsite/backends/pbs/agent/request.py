@@ -1,32 +1,28 @@
 """Turns a run's settings into qsub's options, in the words of one of PBS's three forms."""
 
-import collections
 import re
 from typing import Dict, List, Optional, Sequence
 
+from offsite.agent.schedulers.batch.request import AskedKeys, JobRequest, asked_keys, last_value, left_out, overlay
 from offsite.shared.commands.scheduler_options import (
     Option,
-    Request,
-    asked_keys,
     clock,
-    directives_of,
+    directives_in,
     in_units,
     joined,
-    last_value,
-    left_out,
     parse_options,
     split,
 )
 from offsite.shared.errors import UsageError
-from offsite.shared.schema import JobKeys, Spec
+from offsite.shared.schema import Spec
 
 PRO, TORQUE, OVER_SLURM = "pro", "torque", "slurm"
 _OURS = ("-o", "-e", "-j", "-k", "-J", "-t", "-r", "-d", "-w", "-V", "-S", "-I", "-z")
 Resources = Dict[str, Optional[str]]
 
 
-def pbs_request(spec: Spec, form: str) -> Request:
-    script = split(directives_of(spec, "#PBS"), "-l")
+def pbs_request(spec: Spec, form: str, gpu_flag: Optional[str]) -> JobRequest:
+    script = split(directives_in(spec["script_text"], "#PBS"), "-l")
     raw = split(parse_options(spec["job"]["scheduler_args"]), "-l")
     unwanted = [option for option in script if option.name in _OURS or is_dependency(option)]
     unwanted_raw = [option for option in raw if option.name in _OURS]
@@ -36,12 +32,12 @@ def pbs_request(spec: Spec, form: str) -> Request:
     if any(_subject(option) in foreign for option in options):
         # Written for another form, so its sizes are said anew.
         options = [option for option in options if _subject(option) not in (*foreign, "-l mem")]
-        job.update((key, asked_keys(spec, [])[key]) for key in ("nodes", "cpus", "gpus", "memory"))
-    options = _from_keys(job, spec["job"]["nodes"], options, form, spec["target"]["gpu_flag"])
-    options = _overlay(options, [option for option in raw if option not in unwanted_raw])
+        job = asked_keys(spec, script, said_anew=("nodes", "cpus", "gpus", "memory"))
+    options = _from_keys(job, spec["job"]["nodes"], options, form, gpu_flag)
+    options = overlay(options, [option for option in raw if option not in unwanted_raw], _subject)
     # The client has made a sweep of the script's array, and has dealt with its folder.
     notices = left_out([option for option in unwanted if option.name not in ("-J", "-t", "-d")] + unwanted_raw)
-    if job["gpus"] and job["gpus"]["type"] and "{type}" not in (spec["target"]["gpu_flag"] or ""):
+    if job.gpus and job.gpus["type"] and "{type}" not in (gpu_flag or ""):
         notices.append("PBS has no common word for a GPU's type. Choose it by `partition`, `cluster` or `gpu_flag`.")
     for option in options if form == OVER_SLURM else ():
         # Slurm's own qsub pastes values into a shell command.
@@ -50,14 +46,14 @@ def pbs_request(spec: Spec, form: str) -> Request:
             raise UsageError("This qsub cannot pass on such a value.", option.text, hint, "bad_value")
     name = re.sub(r"[^A-Za-z0-9_-]", "_", last_value(options, "-N") or spec["name"].partition("/")[0])[:40]
     options = joined([option for option in options if option.name != "-N"], "-l")
-    return Request(name if name[0].isalpha() else "run" + name, options, notices)
+    return JobRequest(name if name[0].isalpha() else "run" + name, options, notices)
 
 
 def is_dependency(option: Option) -> bool:
     return _subject(option) == "-W depend"
 
 
-def _from_keys(job: JobKeys, nodes: int, script: List[Option], form: str, gpu_flag: Optional[str]) -> List[Option]:
+def _from_keys(job: AskedKeys, nodes: int, script: List[Option], form: str, gpu_flag: Optional[str]) -> List[Option]:
     """A node's sizes are in `select` for PBS Pro and in `nodes` for the others. The script's are edited in place."""
     word = "select" if form == PRO else "nodes"
     written = next((option.value or "" for option in reversed(script) if _subject(option) == "-l " + word), "")
@@ -65,25 +61,23 @@ def _from_keys(job: JobKeys, nodes: int, script: List[Option], form: str, gpu_fl
     count, *parts = first.split(":") if first and "=" not in first.split(":")[0] else ["1", *first.split(":")]
     chunk = _resources(parts)
     before = (count, dict(chunk))
-    whole: Resources = collections.OrderedDict()
-    if job["nodes"] and (count.isdigit() or nodes > 1):
+    whole: Resources = {}
+    if job.nodes and (count.isdigit() or nodes > 1):
         count = str(nodes)
-    if job["cpus"]:
-        chunk["ncpus" if form == PRO else "ppn"] = str(job["cpus"])
-    if job["gpus"]:
+    if job.cpus:
+        chunk["ncpus" if form == PRO else "ppn"] = str(job.cpus)
+    if job.gpus:
         template = gpu_flag or ("ngpus" if form == PRO else "gpus")
         template = template if "=" in template else template + "={count}"
-        items = [item for item in template.split(":") if job["gpus"]["type"] or "{type}" not in item]
-        text = (
-            ":".join(items).replace("{count}", str(job["gpus"]["count"])).replace("{type}", job["gpus"]["type"] or "")
-        )
+        items = [item for item in template.split(":") if job.gpus["type"] or "{type}" not in item]
+        text = ":".join(items).replace("{count}", str(job.gpus["count"])).replace("{type}", job.gpus["type"] or "")
         wanted = _resources(text.split(":"))
-        chunk = collections.OrderedDict(item for item in chunk.items() if item[0] not in ("gpus", "ngpus", *wanted))
-        chunk.update(wanted if job["gpus"]["count"] else {})
+        chunk = {name: value for name, value in chunk.items() if name not in ("gpus", "ngpus", *wanted)}
+        chunk.update(wanted if job.gpus["count"] else {})
         script = [option for option in script if _subject(option) not in ("-l gpus", "-l ngpus")]
-    if job["memory"]:
+    if job.memory:
         # Torque counts memory for the whole job.
-        size = in_units(job["memory"] * (nodes if form == TORQUE else 1), "mb", "gb")
+        size = in_units(job.memory * (nodes if form == TORQUE else 1), "mb", "gb")
         (chunk if form == PRO else whole)["mem"] = size
         script = [option for option in script if _subject(option) not in ("-l mem", "-l pmem")]
     if (count, dict(chunk)) != before:
@@ -95,17 +89,12 @@ def _from_keys(job: JobKeys, nodes: int, script: List[Option], form: str, gpu_fl
         whole[word] = ":".join([count, *_words(chunk)]) + plus + other_chunks
         if form == PRO and nodes > 1 and "-l place" not in map(_subject, script):
             whole["place"] = "scatter"
-    if job["time"]:
-        whole["walltime"] = clock(job["time"])
-    if job["qos"]:
-        whole["qos"] = job["qos"]
-    named = [Option(name, job[key]) for name, key in (("-q", "partition"), ("-A", "account")) if job[key]]
-    return _overlay(script, named + [Option("-l", item) for item in _words(whole)])
-
-
-def _overlay(under: List[Option], over: List[Option]) -> List[Option]:
-    replaced = set(map(_subject, over))
-    return [option for option in under if _subject(option) not in replaced] + over
+    if job.time:
+        whole["walltime"] = clock(job.time)
+    if job.qos:
+        whole["qos"] = job.qos
+    named = [option for option in (Option("-q", job.partition), Option("-A", job.account)) if option.value]
+    return overlay(script, named + [Option("-l", item) for item in _words(whole)], _subject)
 
 
 def _subject(option: Option) -> str:
@@ -114,7 +103,7 @@ def _subject(option: Option) -> str:
 
 def _resources(items: Sequence[str]) -> Resources:
     parts = (item.partition("=") for item in items if item)
-    return collections.OrderedDict((name, value if equals else None) for name, equals, value in parts)
+    return {name: value if equals else None for name, equals, value in parts}
 
 
 def _words(resources: Resources) -> List[str]:

@@ -1,26 +1,29 @@
 """The commands of PBS Pro and OpenPBS, of Torque, and of the sites that put Torque's in front of Slurm."""
 
 import contextlib
-import math
 import os
 import re
 from typing import List, Optional, Sequence
 
-from offsite.agent.schedulers.batch.allocation import BatchAllocation, PbsAllocation, SlurmAllocation, over_ssh
-from offsite.agent.schedulers.batch.commands import Commands
-from offsite.agent.schedulers.batch.listing import ENDED, Listed, Partition
-from offsite.agent.schedulers.batch.scheduler import BatchScheduler, no_answer
-from offsite.agent.schedulers.batch.submission import Slot
-from offsite.agent.schedulers.detection import GRID_ENGINE_VERSION
+from offsite.agent.schedulers.batch.allocation import BatchAllocation
+from offsite.agent.schedulers.batch.commands import Commands, no_answer
+from offsite.agent.schedulers.batch.interface import Slot
+from offsite.agent.schedulers.batch.job_evidence import BatchHandle
+from offsite.agent.schedulers.batch.listing import ENDED, ListedJob, Partition
+from offsite.agent.schedulers.batch.request import JobRequest
+from offsite.agent.schedulers.detection import GRID_ENGINE_VERSION, beside, is_imitation
+from offsite.agent.schedulers.login_shell import find_command
+from offsite.backends.slurm.agent.allocation import SlurmAllocation
+from offsite.backends.slurm.agent.common import CLUSTERS_VARIABLE, CommonHandle, SlurmKeys, SlurmOrPbs, array_range
 from offsite.backends.slurm.agent.scheduler import Slurm
-from offsite.shared.commands.scheduler_options import Option, Request
+from offsite.shared.commands.scheduler_options import Option
 from offsite.shared.errors import UnreachableError, UsageError
 from offsite.shared.host import user_name
 from offsite.shared.records.run_folder import Attempt
 from offsite.shared.schema import Spec
-from offsite.shared.wire import Json
 
 from . import replies
+from .allocation import PbsAllocation
 from .replies import ids_called, number_of
 from .request import OVER_SLURM, PRO, TORQUE, is_dependency, pbs_request
 
@@ -28,20 +31,41 @@ _FORMS = {"pro": PRO, "pbspro": PRO, "openpbs": PRO, "torque": TORQUE, "slurm": 
 _SWAP = "module swap cluster/{{cluster}} || module load cluster/{{cluster}}"
 
 
-class Pbs(BatchScheduler):
+class PbsKeys(SlurmKeys):
+    pbs_form: Optional[str]
+
+
+class PbsHandle(CommonHandle):
+    form: str
+
+
+class Pbs(SlurmOrPbs):
+    target: PbsKeys
+    handle: Optional[PbsHandle]
+    submit_tool = "qsub"
     marker = "#PBS"
-    submit_words = ("qsub",)
+    array_index = "${SLURM_ARRAY_TASK_ID:-${PBS_ARRAY_INDEX:-$PBS_ARRAYID}}"
+    export_option = "-v"
+    array_refusal = SlurmOrPbs.array_refusal + "|illegal -J"
     _form: Optional[str] = None
+
+    @classmethod
+    def detect(cls, command: str, timeout: float) -> bool:
+        bsub = find_command("bsub")
+        has_other = (bsub and not is_imitation(bsub)) or find_command("condor_submit")
+        return not is_imitation(command) and (beside(command, "pbsnodes") or not has_other)
 
     @property
     def form(self) -> str:
+        if self.handle:
+            return self.handle["form"]
         if self._form is None and self.target["pbs_form"]:
             if self.target["pbs_form"] not in _FORMS:
                 raise UsageError("There is no such `pbs_form`.", self.target["pbs_form"], "Use pro, torque or slurm.")
             self._form = _FORMS[self.target["pbs_form"]]
         if self._form is None:
             version = self.commands.ask("qstat", "--version").words
-            grid_engine = GRID_ENGINE_VERSION.search(version)
+            grid_engine = re.search(GRID_ENGINE_VERSION, version)
             if grid_engine:
                 hint = "offsite cannot submit to it: start a job there, and run offsite inside it."
                 evidence = version[grid_engine.start() :].splitlines()[0]
@@ -58,41 +82,41 @@ class Pbs(BatchScheduler):
         behind._commands, behind.names_cluster = self.commands, False
         return behind
 
-    @property
     def has_arrays(self) -> bool:
         return self.form != OVER_SLURM or self.slurm is not None
 
     def open_commands(self) -> Commands:
         # On the login node, the cluster is the one that the user has swapped to.
         self.cluster = self.cluster or _loaded_cluster(os.environ.get("LOADEDMODULES", ""))
-        commands = Commands("qsub", self.timeout, True, self.selection(_SWAP))
+        commands = self.commands_for_cluster(True, _SWAP)
         self.cluster = self.cluster or _loaded_cluster(commands.env.get("LOADEDMODULES", ""))
         return commands
 
-    def site(self) -> Json:
-        behind = self.slurm
-        return dict(super().site(), form=self.form, preempts=bool(behind and behind.may_preempt()))
+    def extend_handle(self, handle: BatchHandle) -> PbsHandle:
+        clusters, preempts = self.commands.env.get(CLUSTERS_VARIABLE, ""), bool(self.slurm and self.slurm.may_preempt())
+        return {**handle, "steering": clusters, "form": self.form, "preempts": preempts}
 
-    def at_site(self, handle: Json) -> "Pbs":
-        other = Pbs(self.target)
-        other.cluster, other._steering, other._form = handle["cluster"], handle.get("steering"), handle["form"]
-        return other
-
-    def request(self, spec: Spec) -> Request:
-        return pbs_request(spec, self.form)
+    def request(self, spec: Spec) -> JobRequest:
+        return pbs_request(spec, self.form, self.target["gpu_flag"])
 
     def job_options(self, asked: List[Option], slot: Slot) -> List[Option]:
-        options = [Option("-N", slot.tagged_name), *(o for o in asked if not (slot.after and is_dependency(o)))]
+        options = [
+            Option("-N", f"{slot.name}.{slot.tag}"),
+            *(o for o in asked if not (slot.after and is_dependency(o))),
+        ]
         log = slot.tag + ".log"
-        if slot.size > 1:
-            options.append(Option("-J" if self.form == PRO else "-t", slot.indices))
+        if len(slot.indices) > 1:
+            options.append(Option("-J" if self.form == PRO else "-t", array_range(slot)))
             log += {PRO: "-^array_index^", TORQUE: "", OVER_SLURM: "-%a"}[self.form]
         if slot.after:
             kind = "afteranyarray" if self.form == TORQUE and slot.after_arrays else "afterany"
             options.append(Option("-W", ":".join(["depend=" + kind, *slot.after])))
         # Before 2021, PBS Pro refuses an array that may not be rerun. A rerun finds its attempt started, and exits.
-        rerun = [] if slot.size > 1 and self.form == PRO else [Option("-r", "n")]
+        rerun = [] if len(slot.indices) > 1 and self.form == PRO else [Option("-r", "n")]
         return [*options, Option("-j", "oe"), Option("-o", log), *rerun]
+
+    def submit_command(self, script: str, options: List[str]) -> List[str]:
+        return ["qsub", *options, script]  # every qsub heeds arguments, and not every one a script's directives
 
     def accepted(self, stdout: str) -> Optional[str]:
         job_id = replies.parse_submission(stdout)
@@ -104,16 +128,14 @@ class Pbs(BatchScheduler):
         if self.form == OVER_SLURM:
             jobs = replies.parse_jobs(self.commands.ask("qstat", "-f").stdout, self.form)
             return next((job.id for job in jobs if job.tag == slot.tag and job.phase != ENDED), None)
-        found = self.answer("qselect", "-u", user_name(os.getuid()), "-N", slot.tagged_name).split()
-        return re.sub(r"\[\d+\]", "[]", found[0]) if found else None
+        ids = self.commands.answer("qselect", "-u", user_name(os.getuid()), "-N", f"{slot.name}.{slot.tag}").split()
+        return re.sub(r"\[\d+\]", "[]", ids[0]) if ids else None
 
-    def element(self, job_id: str, index: Optional[int]) -> str:
-        if index is None:
-            return job_id
+    def element(self, job_id: str, index: int) -> str:
         return job_id.replace("[]", f"[{index}]") if "[]" in job_id else f"{job_id}_{index}"
 
-    def list_jobs(self, ids: Sequence[str], history: bool) -> List[Listed]:
-        jobs: List[Listed] = []
+    def list_jobs(self, ids: Sequence[str], history: bool) -> List[ListedJob]:
+        jobs: List[ListedJob] = []
         if self.slurm:
             try:
                 jobs = self.slurm.list_jobs(ids, history)
@@ -136,28 +158,31 @@ class Pbs(BatchScheduler):
     def partitions(self) -> List[Partition]:
         if self.slurm:
             return self.slurm.partitions()
-        return replies.parse_partitions(self.answer("pbsnodes", "-a"), self.answer("qstat", "-f", "-Q"))
+        return replies.parse_partitions(
+            self.commands.answer("pbsnodes", "-a"), self.commands.answer("qstat", "-f", "-Q")
+        )
 
-    def allocation(self, attempt: Attempt, handle: Json) -> BatchAllocation:
+    def allocation(self, attempt: Attempt) -> BatchAllocation:
         if self.form == OVER_SLURM and "SLURM_JOB_ID" in os.environ:
-            return SlurmAllocation(attempt, handle.get("preempts", False))
+            return SlurmAllocation(attempt, self.handle)
         return PbsAllocation(attempt, by_name=self.form == TORQUE)
 
     def granted(self, seconds: float) -> float:
-        return super().granted(seconds) if self.form == OVER_SLURM else math.ceil(seconds)
+        return Slurm(self.target).granted(seconds) if self.form == OVER_SLURM else super().granted(seconds)
 
     def cause_in_log(self, text: str) -> Optional[str]:
         return replies.cause_in_log(text) or Slurm(self.target).cause_in_log(text)
 
-    def cause_of_warning(self, job: Listed, spec: Spec) -> Optional[str]:
+    def cause_of_warning(self, job: ListedJob, spec: Spec) -> Optional[str]:
         if self.slurm:
-            return self.slurm.cause_of_warning(job, dict(spec, script_text=None))
+            return self.slurm.cause_of_warning(job, {**spec, "script_text": None})
         return "preempted" if "preempt" in (job.message or "").lower() else None
 
     def join(self, spec: Spec, job_id: str, host: str, words: Sequence[str], terminal: bool) -> List[str]:
-        return self.slurm.join(spec, job_id, host, words, terminal) if self.slurm else over_ssh(host, words, terminal)
+        join = self.slurm.join if self.slurm else super().join
+        return join(spec, job_id, host, words, terminal)
 
-    def _qstat(self, ids: Sequence[str], history: bool) -> List[Listed]:
+    def _qstat(self, ids: Sequence[str], history: bool) -> List[ListedJob]:
         # Never -x first: where history is off, it answers nothing even for a running job.
         words = ["-f", *(["-t"] if any("[" in job_id for job_id in ids) else [])]
         reply = self.commands.ask("qstat", *words, *ids)

@@ -44,7 +44,7 @@ def may_preempt(configuration: Optional[str]) -> bool:
             return True
         for name in re.findall(r"(?im)^\s*include\s+(\S+)", text):
             pattern = os.path.join(os.path.dirname(paths[0]), name)
-            paths += [found for found in glob.glob(pattern) or [pattern] if found not in paths]
+            paths += [each for each in glob.glob(pattern) or [pattern] if each not in paths]
     return False
 
 
@@ -62,9 +62,8 @@ def grace_seconds(job_id: str, timeout: float, was_signalled: bool = False) -> O
 
 
 class Listener:
-    def __init__(self, job_id: str, node: str, timeout: float, warning: Optional[str]) -> None:
+    def __init__(self, node: str, warning: Optional[str]) -> None:
         """`warning` is the signal that the steps get before the limit, as `trap` names it."""
-        self.job_id, self.timeout = job_id, timeout
         self.was_signalled = self.was_warned = False
         step = [*_IDLE_STEP, "--nodelist=" + node, "sh", "-c", _LISTEN, "sh", warning or ""]
         self._step = subprocess.Popen(
@@ -78,11 +77,7 @@ class Listener:
         self.descriptor: Optional[int] = self._step.stdout.fileno()
         os.set_blocking(self.descriptor, False)
 
-    def seconds_left(self) -> Optional[float]:
-        self._hear()
-        return grace_seconds(self.job_id, self.timeout, self.was_signalled)
-
-    def _hear(self) -> None:
+    def hear(self) -> None:
         try:
             said = b"" if self.descriptor is None else os.read(self.descriptor, 4096)
         except BlockingIOError:

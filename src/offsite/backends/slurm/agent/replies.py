@@ -5,7 +5,7 @@ import re
 import time
 from typing import Dict, List, Optional, Tuple
 
-from offsite.agent.schedulers.batch.listing import ENDED, RUNNING, WAITING, Listed, Node, Partition, tag_in
+from offsite.agent.schedulers.batch.listing import ENDED, RUNNING, WAITING, ListedJob, Node, Partition, tag_in
 from offsite.shared.commands.scheduler_options import seconds_in
 
 # The tag is in both the comment and the script's path, since a site's plugins may rewrite either.
@@ -48,11 +48,11 @@ _KILLS = {"TIME LIMIT": "time_limit", "PREEMPTION": "preempted", "NODE FAILURE":
 def parse_submission(stdout: str) -> Optional[Tuple[str, Optional[str]]]:
     """The job's id and cluster. Only a whole line counts, since sites print notices around it."""
     pattern = r"(?m)^(?:Submitted batch job )?(\d+)(?:(?:;| on cluster )([\w.-]+))?[ \t\r]*$"
-    found = re.findall(pattern, stdout)
-    return (found[-1][0], found[-1][1] or None) if found else None
+    matches = re.findall(pattern, stdout)
+    return (matches[-1][0], matches[-1][1] or None) if matches else None
 
 
-def parse_queue(text: str) -> List[Listed]:
+def parse_queue(text: str) -> List[ListedJob]:
     jobs = []
     for row in _rows(text, 9):
         job_id, state, reason, submitted, start, end, limit, name, comment = row
@@ -66,7 +66,7 @@ def parse_queue(text: str) -> List[Listed]:
     return jobs
 
 
-def parse_accounting(text: str) -> List[Listed]:
+def parse_accounting(text: str) -> List[ListedJob]:
     """Running out of memory can show on a step alone."""
     rows = _rows(text, 6)
     starved = {row[0].partition(".")[0] for row in rows if row[1].startswith("OUT_OF_ME")}
@@ -84,16 +84,16 @@ def explain_wait(reason: str) -> Tuple[str, str]:
 
 def cause_in_log(text: str) -> Optional[str]:
     """Slurm writes why it ends a job to the job's standard error, just before the signal."""
-    found = re.findall(r"\*\*\* JOB \S+ ON \S+ CANCELLED AT \S+ ?(.*?) ?\*\*\*", text)
-    if not found:
+    matches = re.findall(r"\*\*\* JOB \S+ ON \S+ CANCELLED AT \S+ ?(.*?) ?\*\*\*", text)
+    if not matches:
         return None
     # A requeue is how many sites preempt.
-    why = found[-1].upper().replace("JOB REQUEUE", "PREEMPTION")
+    why = matches[-1].upper().replace("JOB REQUEUE", "PREEMPTION")
     return next(cause for words, cause in _KILLS.items() if words in why)
 
 
 def parse_partitions(nodes: str, load: str) -> List[Partition]:
-    members: Dict[str, List[Node]] = collections.OrderedDict()
+    members: Dict[str, List[Node]] = {}
     limits = {}
     for row in (line.split() for line in nodes.splitlines()):
         if len(row) == 7 and row[4].count("/") == 3:
@@ -147,11 +147,11 @@ def _rows(text: str, width: int) -> List[List[str]]:
     return [row for row in rows if len(row) == width and row[0][:1].isdigit()]
 
 
-def _job(job_id: str, state: str, name: str, submitted: str, end: str) -> Listed:
+def _job(job_id: str, state: str, name: str, submitted: str, end: str) -> ListedJob:
     word = re.split(r"[ +]", state)[0]
     phase = ENDED if word in _ENDS else RUNNING if word in ("RUNNING", "COMPLETING") else WAITING
     index = job_id.partition("_")[2]
-    return Listed(
+    return ListedJob(
         job_id,
         phase,
         state,

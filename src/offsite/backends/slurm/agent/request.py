@@ -4,21 +4,21 @@ import math
 import re
 from typing import List, Optional, Sequence
 
+from offsite.agent.schedulers.base import count_of
+from offsite.agent.schedulers.batch.request import AskedKeys, JobRequest, asked_keys, last_value, left_out, overlay
 from offsite.shared.commands.scheduler_options import (
     Option,
-    Request,
-    asked_keys,
     clock,
-    directives_of,
+    directives_in,
     in_units,
     joined,
-    last_value,
-    left_out,
     parse_options,
     split,
 )
 from offsite.shared.errors import UsageError
-from offsite.shared.schema import Gpus, JobKeys, Spec
+from offsite.shared.schema import Gpus, Spec
+
+from .common import SlurmKeys
 
 _LETTERS = {
     "-A": "--account",
@@ -48,20 +48,20 @@ _RIVALS = {
 }
 
 
-def slurm_request(spec: Spec) -> Request:
-    script = _spelled_out(directives_of(spec, "#SBATCH"))
+def slurm_request(spec: Spec, target: SlurmKeys) -> JobRequest:
+    script = _spelled_out(directives_in(spec["script_text"], "#SBATCH"))
     raw = _spelled_out(parse_options(spec["job"]["scheduler_args"]))
     # A script's dependency names jobs of the day when it was written.
     unwanted = [option for option in script if _OURS.match(option.name) or option.name == "--dependency"]
     unwanted_raw = [option for option in raw if _OURS.match(option.name)]
     options = [option for option in script if option not in unwanted]
-    options = _overlay(options, _from_keys(spec, asked_keys(spec, script), options, raw))
+    options = _overlay(options, _from_keys(asked_keys(spec, script), spec["job"]["nodes"], target, options, raw))
     options = _overlay(options, [option for option in raw if option not in unwanted_raw])
     name = last_value(options, "--job-name") or spec["name"].partition("/")[0]
     options = joined([option for option in options if option.name != "--job-name"], "--gres")
     # The client has made a sweep of an array, and has dealt with the script's folder.
     dropped = [o for o in unwanted if o.name not in ("--chdir", "--workdir")] + unwanted_raw
-    return Request(name.replace("|", "-"), options, left_out([o for o in dropped if o.name != "--array"]))
+    return JobRequest(name.replace("|", "-"), options, left_out([o for o in dropped if o.name != "--array"]))
 
 
 def warning_seconds(spec: Spec) -> Optional[float]:
@@ -76,36 +76,38 @@ def warning_seconds(spec: Spec) -> Optional[float]:
 def signal_for_steps(spec: Spec) -> Optional[str]:
     """The signal of a `--signal` that spares the batch script, if the job starts a step that will get it."""
     asked = re.fullmatch(r"(?:R:)?(?:SIG)?(\w+)(?:@\d+)?", (_signal_option(spec) or "").upper())
-    has_steps = re.search(r"\bsrun\b", "{} {}".format(spec.get("script_text"), spec["command"]))
+    has_steps = re.search(r"\bsrun\b", f"{spec['script_text']} {spec['command']}")
     return asked.group(1) if asked and has_steps else None
 
 
 def _signal_option(spec: Spec) -> Optional[str]:
-    return last_value(directives_of(spec, "#SBATCH") + parse_options(spec["job"]["scheduler_args"]), "--signal")
+    return last_value(
+        directives_in(spec["script_text"], "#SBATCH") + parse_options(spec["job"]["scheduler_args"]), "--signal"
+    )
 
 
-def _from_keys(spec: Spec, job: JobKeys, script: List[Option], raw: List[Option]) -> List[Option]:
-    options = [Option("--" + key, job[key]) for key in ("partition", "account", "qos") if job[key]]
-    if job["cluster"] and not spec["target"]["cluster_command"]:
-        options.append(Option("--clusters", job["cluster"]))
-    nodes = spec["job"]["nodes"]
+def _from_keys(job: AskedKeys, nodes: int, target: SlurmKeys, script: List[Option], raw: List[Option]) -> List[Option]:
+    named = [Option("--partition", job.partition), Option("--account", job.account), Option("--qos", job.qos)]
+    options = [option for option in named if option.value]
+    if job.cluster and not target["cluster_command"]:
+        options.append(Option("--clusters", job.cluster))
     script_nodes = int(re.split(r"\D", last_value(script, "--nodes") or "1")[0] or 1)
     source, among = (raw, nodes) if any(o.name.startswith("--ntasks") for o in raw) else (script, script_nodes)
     total_tasks = last_value(source, "--ntasks")
     tasks = int(last_value(source, "--ntasks-per-node") or math.ceil(int(total_tasks or 1) / among))
-    if job["nodes"] and nodes != script_nodes:
+    if job.nodes and nodes != script_nodes:
         options.append(Option("--nodes", str(nodes)))
         options.append(
             Option("--ntasks", str(tasks * nodes)) if total_tasks else Option("--ntasks-per-node", str(tasks))
         )
-    if job["gpus"]:
-        options += _gpus(job["gpus"], nodes, spec["target"]["gpu_flag"])
-    if job["cpus"]:
-        options.append(Option("--cpus-per-task", str(math.ceil(job["cpus"] / tasks))))
-    if job["memory"]:
-        options.append(Option("--mem", in_units(job["memory"], "M", "G")))
-    if job["time"]:
-        options.append(Option("--time", clock(job["time"])))
+    if job.gpus:
+        options += _gpus(job.gpus, nodes, target["gpu_flag"])
+    if job.cpus:
+        options.append(Option("--cpus-per-task", str(math.ceil(job.cpus / tasks))))
+    if job.memory:
+        options.append(Option("--mem", in_units(job.memory, "M", "G")))
+    if job.time:
+        options.append(Option("--time", clock(job.time)))
     return options
 
 
@@ -116,17 +118,13 @@ def _gpus(gpus: Gpus, nodes: int, flag: Optional[str]) -> List[Option]:
         raise UsageError("Slurm has no such `gpu_flag`.", str(flag), hint, "bad_value")
     if not gpus["count"]:
         return [Option("--gpus", "0")]
-    amount = "{}{}".format(
-        gpus["type"] + ":" if gpus["type"] else "", gpus["count"] * (nodes if style == "gpus" else 1)
-    )
+    amount = (gpus["type"] + ":" if gpus["type"] else "") + str(count_of(gpus) * (nodes if style == "gpus" else 1))
     return [Option("--" + style, "gpu:" + amount if style == "gres" else amount)]
 
 
 def _overlay(under: List[Option], over: List[Option]) -> List[Option]:
     """`--gpus=0` removes a request for GPUs and is not passed on."""
-    replaced = {_family(option) for option in over}
-    kept = [option for option in under if _family(option) not in replaced] + over
-    return [option for option in kept if option != Option("--gpus", "0")]
+    return [option for option in overlay(under, over, _family) if option != Option("--gpus", "0")]
 
 
 def _family(option: Option) -> str:

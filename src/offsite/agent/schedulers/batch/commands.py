@@ -19,6 +19,7 @@ class Commands:
     # The job keeps these: what a fresh login has, and what the scheduler needs to find its server.
     kept_in_job = r"HOME|USER|LOGNAME|SHELL|LANG|LC_\w+|TZ|KRB5CCNAME"
     query_variables: Mapping[str, str] = {}
+    if_missing = "Check the target's `kind` and `host`."
 
     def __init__(self, tool: str, timeout: float, login: bool, selection: str = "", as_at_login: bool = False) -> None:
         """With `as_at_login`, the tool that a login shell finds is preferred to this process's own."""
@@ -33,8 +34,7 @@ class Commands:
         path = self.find(tool)
         if not path:
             fact = f"{tool} is not on this host, not even in a login shell."
-            hint = "Check the target's `kind` and `host`, or set `cluster_command` to what makes it available."
-            raise UsageError(fact, "PATH=" + self.env.get("PATH", ""), hint, "no_scheduler")
+            raise UsageError(fact, "PATH=" + self.env.get("PATH", ""), self.if_missing, "no_scheduler")
         self.folder = os.path.dirname(path)
 
     def find(self, tool: str) -> Optional[str]:

@@ -2,10 +2,11 @@
 
 import abc
 import math
-from typing import List, NamedTuple, Optional, Sequence
+from typing import List, NamedTuple, Optional, Sequence, Tuple, Type
 
 from offsite.agent.schedulers.base import Scheduler
 from offsite.shared.commands.scheduler_options import Option
+from offsite.shared.errors import OffsiteError
 from offsite.shared.records.run_folder import Attempt
 from offsite.shared.schema import Spec, TargetKeys
 
@@ -36,7 +37,8 @@ class BatchInterface(Scheduler):
     array_index: str  # shell text for an element's index, in its job
     first_index = 0
     export_option = ""  # the one that names variables for the job to get from its submitter
-    array_refusal = r"(?i)invalid job array|array.*(exceed|too large|limit)|job array"
+    array_refusal = r"(?i)array"  # in a refusal that a smaller array may avoid
+    refusals: Sequence[Tuple[str, Type[OffsiteError], str]] = ()  # a pattern, its kind and its cure; the first counts
 
     def __init__(self, target: TargetKeys, handle: Optional[BatchHandle] = None) -> None:
         super().__init__(target)

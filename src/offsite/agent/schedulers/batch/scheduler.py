@@ -191,7 +191,7 @@ class BatchScheduler(BatchInterface):
         scheduler = self._holding(job)
         cause = self.cause_in_log(job.log() or "")
         job_evidence.record_cause(job.attempt, cause or "cancelled")
-        # Newer Slurm logs a preemption in the words of a cancel.
+        # A scheduler may log a preemption in the words of a cancel.
         listed = None if cause not in (None, "cancelled") else scheduler._listed(job)
         if listed and listed.start and listed.limit and time.time() >= listed.start + listed.limit:
             cause = "time_limit"

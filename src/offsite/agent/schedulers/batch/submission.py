@@ -19,26 +19,8 @@ from .job_script import in_login_shell, job_script
 from .listing import launch_tag
 
 LARGEST_ARRAY = 1000
-# By the words of a refusal. The first that matches counts.
-_REFUSALS = [
-    (r"timed out|connect|[Uu]nable to contact|[Cc]ommunication", UnreachableError, "Try again later."),
-    (
-        r"MaxSubmit|[Mm]aximum number of jobs|would exceed .*limit|temporarily",
-        BusyError,
-        "Wait for some of your jobs to end, or queue fewer: each attempt of each run is a job.",
-    ),
-    (r"(?i)account|\bqos\b(?!.*polic)", UsageError, "Check `account` and `qos`, and the limits that come with them."),
-    (r"(?i)time limit|walltime", UsageError, "Ask for less --time, and add --attempts to carry on from a checkpoint."),
-    (r"(?i)partition|unknown queue", UsageError, "Choose another --partition."),
-    (r"(?i)gres|gpu", UsageError, "Check --gpus, or set the target's `gpu_flag` to the site's way of asking."),
-    (r"(?i)cluster|database", UsageError, "Check `cluster`, or set the target's `cluster_command`."),
-    (
-        r"(?i)configuration|memory|resource|node|cpu",
-        UsageError,
-        "Ask for fewer --gpus, --cpus or --nodes, or less --memory.",
-    ),
-    (r"", UsageError, "See the script with --dry-run. `scheduler_args` adds what the site requires."),
-]
+_NO_CONTACT = (r"timed out|connect|[Uu]nable to contact|[Cc]ommunication", UnreachableError, "Try again later.")
+_OTHER = (r"", UsageError, "See the script with --dry-run. `scheduler_args` adds what the site requires.")
 
 
 class ArrayRefusedError(Exception):
@@ -148,7 +130,8 @@ class BatchSubmission:
         tool, said = self.scheduler.submit_tool, self.scheduler.complaint(reply.words)
         if reply.status == 0:
             return OffsiteError(f"{tool} named no job, and none is queued.", said, "Try again.", "no_job_id")
-        kind, cure = next((kind, cure) for pattern, kind, cure in _REFUSALS if re.search(pattern, said))
+        refusals = [_NO_CONTACT, *self.scheduler.refusals, _OTHER]
+        kind, cure = next((kind, cure) for pattern, kind, cure in refusals if re.search(pattern, said))
         if kind is UnreachableError:
             fact = "The scheduler did not confirm the job. If it appears after all, it will exit at once."
             return UnreachableError(fact, said, cure, "no_answer")

@@ -46,7 +46,6 @@ class Pbs(SlurmOrPbs):
     marker = "#PBS"
     array_index = "${SLURM_ARRAY_TASK_ID:-${PBS_ARRAY_INDEX:-$PBS_ARRAYID}}"
     export_option = "-v"
-    array_refusal = SlurmOrPbs.array_refusal + "|illegal -J"
     _form: Optional[str] = None
 
     @classmethod

@@ -11,6 +11,7 @@ from offsite.agent.schedulers.batch.job_evidence import BatchHandle
 from offsite.agent.schedulers.batch.scheduler import BatchScheduler
 from offsite.shared.commands.placeholders import fill_shell
 from offsite.shared.compat import NotRequired
+from offsite.shared.errors import BusyError, UsageError
 from offsite.shared.schema import TargetKeys
 
 # Sends Slurm's commands to another cluster, all but sacct.
@@ -21,6 +22,23 @@ _TASK_VARIABLES = re.compile(
 )
 # A trial's index in offsite's own array. A script would take it for an index of its own.
 _ARRAY_VARIABLES = re.compile(r"SLURM_ARRAY_TASK_|PBS_ARRAY(ID|_INDEX)$")
+_REFUSALS = (
+    (
+        r"MaxSubmit|[Mm]aximum number of jobs|would exceed .*limit|temporarily",
+        BusyError,
+        "Wait for some of your jobs to end, or queue fewer: each attempt of each run is a job.",
+    ),
+    (r"(?i)account|\bqos\b(?!.*polic)", UsageError, "Check `account` and `qos`, and the limits that come with them."),
+    (r"(?i)time limit|walltime", UsageError, "Ask for less --time, and add --attempts to carry on from a checkpoint."),
+    (r"(?i)partition|unknown queue", UsageError, "Choose another --partition."),
+    (r"(?i)gres|gpu", UsageError, "Check --gpus, or set the target's `gpu_flag` to the site's way of asking."),
+    (r"(?i)cluster|database", UsageError, "Check `cluster`, or set the target's `cluster_command`."),
+    (
+        r"(?i)configuration|memory|resource|node|cpu",
+        UsageError,
+        "Ask for fewer --gpus, --cpus or --nodes, or less --memory.",
+    ),
+)
 
 
 class SlurmKeys(TargetKeys):
@@ -40,11 +58,14 @@ class SlurmCommands(Commands):
     )
     kept_in_job = rf"{Commands.kept_in_job}|SLURM_CONF(_SERVER)?|{CLUSTERS_VARIABLE}|PBS_CONF_FILE"
     query_variables = {"SLURM_TIME_FORMAT": "%s"}  # noqa: RUF012
+    if_missing = "Check the target's `kind` and `host`, or set `cluster_command` to what makes it available."
 
 
 class SlurmOrPbs(BatchScheduler):
     target: SlurmKeys
     handle: Optional[CommonHandle]
+    refusals = _REFUSALS
+    array_refusal = r"(?i)invalid job array|array.*(exceed|too large|limit)|illegal -J|job array"
 
     def commands_for_cluster(self, login: bool, selection: str = "", as_at_login: bool = False) -> Commands:
         """`selection` is the shell text that chooses the cluster, unless the target has its own."""

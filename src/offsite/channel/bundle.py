@@ -1,5 +1,6 @@
 """The agent's source, as it is sent to hosts."""
 
+import contextlib
 import functools
 import hashlib
 import importlib.util
@@ -9,6 +10,7 @@ import zlib
 from collections.abc import Iterator
 
 from offsite.shared import host
+from offsite.shared.errors import UsageError
 
 # Anything older cannot even parse the loader, and Python 2 has already refused its options.
 LOADER_CODE = "import sys;exec(eval(sys.stdin.buffer.readline()))"
@@ -22,8 +24,8 @@ class Bundle:
         top = host.agent_folder()
         parts = ["shared", "agent", *(f"backends/{name}/agent" for name in os.listdir(f"{top}/backends"))]
         folders = {f"offsite/{part}": f"{top}/{part}" for part in parts}
-        if package and (found := importlib.util.find_spec(package)) and found.origin:
-            folders[f"offsite/backends/{kind}/agent"] = os.path.dirname(found.origin)
+        if package:
+            folders[f"offsite/backends/{kind}/agent"] = package_folder(package)
         self.sources = dict(sorted(file for name, folder in folders.items() for file in _sources(name, folder)))
         digest = hashlib.sha256()
         for name, source in self.sources.items():
@@ -36,6 +38,15 @@ class Bundle:
     @functools.cached_property
     def packed(self) -> bytes:
         return zlib.compress(json.dumps({name: source.decode() for name, source in self.sources.items()}).encode())
+
+
+def package_folder(package: str) -> str:
+    """Raises if it is not there: an agent without a back end's scheduler would train on its login node."""
+    with contextlib.suppress(ImportError):
+        if (spec := importlib.util.find_spec(package)) and spec.origin and spec.submodule_search_locations:
+            return os.path.dirname(spec.origin)
+    fact = f"A back end's `agent_package`, {package}, is not an installed package."
+    raise UsageError(fact, "", "Upgrade that back end, or uninstall it.", "bad_backend")
 
 
 def _sources(package: str, top: str) -> Iterator[tuple[str, bytes]]:

@@ -66,9 +66,11 @@ class Endpoint(NamedTuple):
     @classmethod
     def from_json(cls, data: StoredEndpoint) -> "Endpoint":
         """Only for what this client stored itself: a transport runs commands, so a host must not supply one."""
+        if package := data.get("agent_package"):
+            pkgutil.resolve_name(package.partition(".")[0])  # raises ImportError once the back end is uninstalled
         if "ssh" in data:
             transport = Ssh(data["ssh"]) if data["ssh"] else Local()
         else:
             transport = pkgutil.resolve_name(data["transport"])(data["address"])
         where = data["target"], data["kind"], data["host"], data["root"], data["scratch"]
-        return cls(*where, transport, data["timeout"], data.get("agent_package"))
+        return cls(*where, transport, data["timeout"], package)

@@ -4,6 +4,7 @@ Fixtures (lab/fixtures.py). What a test adds is removed after it, and any stray 
     lab      the Lab                   client   a Client, on a laptop of its own, that logs in as alice
     host     "gpu-1" with 4 GPUs       pool     "gpu-1" to "gpu-3" with 2 GPUs each
     slurm    a Slurm, wiped            site     a Site for each kind of target in lab.sites.KINDS
+The kind `spool` comes from another package: see backends/fixtures.py.
 
 Lab(rtt_ms=0), also a context manager:
     add_host(name, gpus=0 | 4 | [Gpu(...)], shared_home=False, python="system" | "3.6" | None, bashrc="",

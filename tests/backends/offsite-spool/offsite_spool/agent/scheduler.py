@@ -1,0 +1,85 @@
+"""The commands of `spool`."""
+
+import os
+from collections.abc import Sequence
+
+from offsite.agent.schedulers.batch.allocation import BatchAllocation
+from offsite.agent.schedulers.batch.commands import Commands
+from offsite.agent.schedulers.batch.interface import Slot
+from offsite.agent.schedulers.batch.listing import ENDED, RUNNING, WAITING, ListedJob, Node, Partition
+from offsite.agent.schedulers.batch.request import JobRequest
+from offsite.agent.schedulers.batch.scheduler import BatchScheduler
+from offsite.shared import host, nvidia
+from offsite.shared.commands.scheduler_options import Option
+from offsite.shared.records.run_folder import Attempt
+from offsite.shared.schema import Spec, TargetKeys
+
+from .replies import parse_jobs
+
+
+class SpoolKeys(TargetKeys):
+    spool_slots: int
+
+
+class SpoolCommands(Commands):
+    harmful = Commands.harmful + "|SPOOL_JOB|SPOOL_INDEX"
+
+
+class Spool(BatchScheduler):
+    target: SpoolKeys
+    submit_tool = "spool"
+    marker = "#SPOOL"
+    array_index = "$SPOOL_INDEX"
+    first_index = 1
+
+    def open_commands(self) -> Commands:
+        return SpoolCommands("spool", self.timeout, login=False)
+
+    def request(self, spec: Spec) -> JobRequest:
+        return JobRequest(spec["name"].partition("/")[0], [Option("--slots", str(self.target["spool_slots"]))], [])
+
+    def job_options(self, asked: list[Option], slot: Slot) -> list[Option]:
+        options = [*asked, Option("--name", f"{slot.name}.{slot.tag}"), Option("--log", slot.tag + ".log")]
+        if len(slot.indices) > 1:
+            options.append(Option("--array", f"1-{slot.indices[-1]}"))
+        if slot.throttle:
+            options.append(Option("--slots", str(min(slot.throttle, self.target["spool_slots"]))))
+        if slot.after:
+            options.append(Option("--after", ",".join(slot.after)))
+        return options
+
+    def submit_command(self, script: str, options: list[str]) -> list[str]:
+        return ["sh", "-c", 'exec spool submit "$@" <"$0"', script, *options]
+
+    def accepted(self, stdout: str) -> str | None:
+        return stdout.strip() if stdout.strip().isdigit() else None
+
+    def look_up(self, slot: Slot) -> str | None:
+        live = (job for job in self.list_jobs([], history=False) if job.tag == slot.tag and job.phase != ENDED)
+        return next((job.id.partition(".")[0] for job in live), None)
+
+    def element(self, job_id: str, index: int) -> str:
+        return f"{job_id}.{index}"
+
+    def list_jobs(self, ids: Sequence[str], history: bool) -> list[ListedJob]:
+        return parse_jobs(self.commands.answer("spool", "list"))
+
+    def remove(self, ids: Sequence[str]) -> None:
+        self.commands.answer("spool", "cancel", *ids)
+
+    def partitions(self) -> list[Partition]:
+        phases = [job.phase for job in self.list_jobs([], history=False)]
+        gpus = nvidia.read_gpus(self.timeout)
+        idle = sum(not gpu["processes"] for gpu in gpus)
+        slots = max(0, self.target["spool_slots"] - phases.count(RUNNING))
+        node = Node(host.hostname(), up=True, gpus={"": len(gpus)}, free_gpus={"": idle}, free_cpus=slots)
+        return [Partition("spool", True, None, [node], phases.count(RUNNING), phases.count(WAITING))]
+
+    def allocation(self, attempt: Attempt) -> BatchAllocation:
+        return BatchAllocation(attempt, os.environ["SPOOL_JOB"], [host.hostname()])
+
+    def join(self, spec: Spec, job_id: str, host: str, words: Sequence[str], terminal: bool) -> list[str]:
+        return list(words)  # there is no other node
+
+
+SCHEDULER = Spool

@@ -15,7 +15,7 @@ from .commands import Commands
 from .job_evidence import BatchHandle
 from .job_script import over_ssh
 from .listing import ListedJob, Partition
-from .request import JobRequest
+from .request import BatchRequest
 
 
 class Slot(NamedTuple):
@@ -55,7 +55,7 @@ class BatchInterface(Scheduler):
     def open_commands(self) -> Commands: ...
 
     @abc.abstractmethod
-    def request(self, spec: Spec) -> JobRequest: ...
+    def request(self, spec: Spec) -> BatchRequest: ...
 
     @abc.abstractmethod
     def job_options(self, asked: List[Option], slot: Slot) -> List[Option]:

@@ -6,7 +6,7 @@ from offsite.shared.commands.scheduler_options import Option
 from offsite.shared.schema import Gpus, Spec
 
 
-class JobRequest(NamedTuple):
+class BatchRequest(NamedTuple):
     """What every job of a launch asks for."""
 
     name: str

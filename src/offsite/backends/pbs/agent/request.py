@@ -3,7 +3,7 @@
 import re
 from typing import Dict, List, Optional, Sequence
 
-from offsite.agent.schedulers.batch.request import AskedKeys, JobRequest, asked_keys, last_value, left_out, overlay
+from offsite.agent.schedulers.batch.request import AskedKeys, BatchRequest, asked_keys, last_value, left_out, overlay
 from offsite.shared.commands.scheduler_options import (
     Option,
     clock,
@@ -21,7 +21,7 @@ _OURS = ("-o", "-e", "-j", "-k", "-J", "-t", "-r", "-d", "-w", "-V", "-S", "-I",
 Resources = Dict[str, Optional[str]]
 
 
-def pbs_request(spec: Spec, form: str, gpu_flag: Optional[str]) -> JobRequest:
+def pbs_request(spec: Spec, form: str, gpu_flag: Optional[str]) -> BatchRequest:
     script = split(directives_in(spec["script_text"], "#PBS"), "-l")
     raw = split(parse_options(spec["job"]["scheduler_args"]), "-l")
     unwanted = [option for option in script if option.name in _OURS or is_dependency(option)]
@@ -46,7 +46,7 @@ def pbs_request(spec: Spec, form: str, gpu_flag: Optional[str]) -> JobRequest:
             raise UsageError("This qsub cannot pass on such a value.", option.text, hint, "bad_value")
     name = re.sub(r"[^A-Za-z0-9_-]", "_", last_value(options, "-N") or spec["name"].partition("/")[0])[:40]
     options = joined([option for option in options if option.name != "-N"], "-l")
-    return JobRequest(name if name[0].isalpha() else "run" + name, options, notices)
+    return BatchRequest(name if name[0].isalpha() else "run" + name, options, notices)
 
 
 def is_dependency(option: Option) -> bool:

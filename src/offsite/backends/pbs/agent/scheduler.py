@@ -10,7 +10,7 @@ from offsite.agent.schedulers.batch.commands import Commands, no_answer
 from offsite.agent.schedulers.batch.interface import Slot
 from offsite.agent.schedulers.batch.job_evidence import BatchHandle
 from offsite.agent.schedulers.batch.listing import ENDED, ListedJob, Partition
-from offsite.agent.schedulers.batch.request import JobRequest
+from offsite.agent.schedulers.batch.request import BatchRequest
 from offsite.agent.schedulers.detection import GRID_ENGINE_VERSION, beside, is_imitation
 from offsite.agent.schedulers.login_shell import find_command
 from offsite.backends.slurm.agent.allocation import SlurmAllocation
@@ -95,7 +95,7 @@ class Pbs(SlurmOrPbs):
         clusters, preempts = self.commands.env.get(CLUSTERS_VARIABLE, ""), bool(self.slurm and self.slurm.may_preempt())
         return {**handle, "steering": clusters, "form": self.form, "preempts": preempts}
 
-    def request(self, spec: Spec) -> JobRequest:
+    def request(self, spec: Spec) -> BatchRequest:
         return pbs_request(spec, self.form, self.target["gpu_flag"])
 
     def job_options(self, asked: List[Option], slot: Slot) -> List[Option]:

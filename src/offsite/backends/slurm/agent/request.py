@@ -5,7 +5,7 @@ import re
 from typing import List, Optional, Sequence
 
 from offsite.agent.schedulers.base import count_of
-from offsite.agent.schedulers.batch.request import AskedKeys, JobRequest, asked_keys, last_value, left_out, overlay
+from offsite.agent.schedulers.batch.request import AskedKeys, BatchRequest, asked_keys, last_value, left_out, overlay
 from offsite.shared.commands.scheduler_options import (
     Option,
     clock,
@@ -48,7 +48,7 @@ _RIVALS = {
 }
 
 
-def slurm_request(spec: Spec, target: SlurmKeys) -> JobRequest:
+def slurm_request(spec: Spec, target: SlurmKeys) -> BatchRequest:
     script = _spelled_out(directives_in(spec["script_text"], "#SBATCH"))
     raw = _spelled_out(parse_options(spec["job"]["scheduler_args"]))
     # A script's dependency names jobs of the day when it was written.
@@ -61,7 +61,7 @@ def slurm_request(spec: Spec, target: SlurmKeys) -> JobRequest:
     options = joined([option for option in options if option.name != "--job-name"], "--gres")
     # The client has made a sweep of an array, and has dealt with the script's folder.
     dropped = [o for o in unwanted if o.name not in ("--chdir", "--workdir")] + unwanted_raw
-    return JobRequest(name.replace("|", "-"), options, left_out([o for o in dropped if o.name != "--array"]))
+    return BatchRequest(name.replace("|", "-"), options, left_out([o for o in dropped if o.name != "--array"]))
 
 
 def warning_seconds(spec: Spec) -> Optional[float]:

@@ -9,7 +9,7 @@ from offsite.agent.schedulers.batch.commands import Commands, no_answer
 from offsite.agent.schedulers.batch.interface import Slot
 from offsite.agent.schedulers.batch.job_evidence import BatchHandle
 from offsite.agent.schedulers.batch.listing import ENDED, ListedJob, Partition
-from offsite.agent.schedulers.batch.request import JobRequest, last_value
+from offsite.agent.schedulers.batch.request import BatchRequest, last_value
 from offsite.agent.schedulers.detection import ask_beside
 from offsite.shared.commands.scheduler_options import Option
 from offsite.shared.commands.srun import one_task_on
@@ -60,7 +60,7 @@ class Slurm(SlurmOrPbs):
         is_elsewhere = self.cluster or self.commands.env.get(CLUSTERS_VARIABLE)
         return bool(is_elsewhere) or may_preempt(_configuration(self.commands.env))
 
-    def request(self, spec: Spec) -> JobRequest:
+    def request(self, spec: Spec) -> BatchRequest:
         return slurm_request(spec, self.target)
 
     def job_options(self, asked: List[Option], slot: Slot) -> List[Option]:

@@ -1,12 +1,14 @@
 """Reads what `spool list` prints."""
 
+from typing import List
+
 from offsite.agent.schedulers.batch.listing import ENDED, RUNNING, WAITING, ListedJob, tag_in
 
 # A state that is not known here counts as waiting, because only proof may end a run.
 PHASES = {"running": RUNNING, "done": ENDED, "cancelled": ENDED}
 
 
-def parse_jobs(text: str) -> list[ListedJob]:
+def parse_jobs(text: str) -> List[ListedJob]:
     jobs = []
     for job_id, state, name in (line.split("|", 2) for line in text.splitlines()):
         index = job_id.partition(".")[2]

@@ -1,13 +1,13 @@
 """The commands of `spool`."""
 
 import os
-from collections.abc import Sequence
+from typing import List, Optional, Sequence
 
 from offsite.agent.schedulers.batch.allocation import BatchAllocation
 from offsite.agent.schedulers.batch.commands import Commands
 from offsite.agent.schedulers.batch.interface import Slot
 from offsite.agent.schedulers.batch.listing import ENDED, RUNNING, WAITING, ListedJob, Node, Partition
-from offsite.agent.schedulers.batch.request import JobRequest
+from offsite.agent.schedulers.batch.request import BatchRequest
 from offsite.agent.schedulers.batch.scheduler import BatchScheduler
 from offsite.shared import host, nvidia
 from offsite.shared.commands.scheduler_options import Option
@@ -35,10 +35,10 @@ class Spool(BatchScheduler):
     def open_commands(self) -> Commands:
         return SpoolCommands("spool", self.timeout, login=False)
 
-    def request(self, spec: Spec) -> JobRequest:
-        return JobRequest(spec["name"].partition("/")[0], [Option("--slots", str(self.target["spool_slots"]))], [])
+    def request(self, spec: Spec) -> BatchRequest:
+        return BatchRequest(spec["name"].partition("/")[0], [Option("--slots", str(self.target["spool_slots"]))], [])
 
-    def job_options(self, asked: list[Option], slot: Slot) -> list[Option]:
+    def job_options(self, asked: List[Option], slot: Slot) -> List[Option]:
         options = [*asked, Option("--name", f"{slot.name}.{slot.tag}"), Option("--log", slot.tag + ".log")]
         if len(slot.indices) > 1:
             options.append(Option("--array", f"1-{slot.indices[-1]}"))
@@ -48,26 +48,26 @@ class Spool(BatchScheduler):
             options.append(Option("--after", ",".join(slot.after)))
         return options
 
-    def submit_command(self, script: str, options: list[str]) -> list[str]:
+    def submit_command(self, script: str, options: List[str]) -> List[str]:
         return ["sh", "-c", 'exec spool submit "$@" <"$0"', script, *options]
 
-    def accepted(self, stdout: str) -> str | None:
+    def accepted(self, stdout: str) -> Optional[str]:
         return stdout.strip() if stdout.strip().isdigit() else None
 
-    def look_up(self, slot: Slot) -> str | None:
+    def look_up(self, slot: Slot) -> Optional[str]:
         live = (job for job in self.list_jobs([], history=False) if job.tag == slot.tag and job.phase != ENDED)
         return next((job.id.partition(".")[0] for job in live), None)
 
     def element(self, job_id: str, index: int) -> str:
         return f"{job_id}.{index}"
 
-    def list_jobs(self, ids: Sequence[str], history: bool) -> list[ListedJob]:
+    def list_jobs(self, ids: Sequence[str], history: bool) -> List[ListedJob]:
         return parse_jobs(self.commands.answer("spool", "list"))
 
     def remove(self, ids: Sequence[str]) -> None:
         self.commands.answer("spool", "cancel", *ids)
 
-    def partitions(self) -> list[Partition]:
+    def partitions(self) -> List[Partition]:
         phases = [job.phase for job in self.list_jobs([], history=False)]
         gpus = nvidia.read_gpus(self.timeout)
         idle = sum(not gpu["processes"] for gpu in gpus)
@@ -78,7 +78,7 @@ class Spool(BatchScheduler):
     def allocation(self, attempt: Attempt) -> BatchAllocation:
         return BatchAllocation(attempt, os.environ["SPOOL_JOB"], [host.hostname()])
 
-    def join(self, spec: Spec, job_id: str, host: str, words: Sequence[str], terminal: bool) -> list[str]:
+    def join(self, spec: Spec, job_id: str, host: str, words: Sequence[str], terminal: bool) -> List[str]:
         return list(words)  # there is no other node
 
 

@@ -17,6 +17,7 @@ def test_bad_usage_and_the_plan_need_no_login(client, cloud, lab):
         ("--on gce --time 1h --gpus t4 -o max_cost=20", "prices"),
         ("--on gce --time 1h --gpus v100", "boot_image"),
         ("--on gce --time 1h -o subnetwork=regions/x", "projects/PROJECT/regions/REGION/subnetworks/NAME"),
+        ("--on gce --time 1h --nodes 2", "one node"),
         ("--on tpu --time 1h --tpu v4-8 -o disk=500GB", "100 GiB"),
         ("--on tpu --time 1h --tpu v4-8 -o boot_image=a/b -o disk_type=pd-ssd", "`boot_image` and `disk_type`"),
         ("--on tpu --time 1h --tpu v4-7", "multiples of 32"),
@@ -29,8 +30,12 @@ def test_bad_usage_and_the_plan_need_no_login(client, cloud, lab):
     options = f"--on tpu --tpu v4-32 -o lifetime=2h -o archive={ARCHIVE} -o prices.v4=2 --dry-run"
     assert "$32.00 an hour, at most $64.00" in client.run("run", *options.split(), "true").check().stdout
     options = "--on gce --time 1h -o runtime=x -o queued=true --dry-run"
-    plan = client.run("run", *options.split(), "true").check().stdout
-    assert "`runtime` is ignored" in plan and "`queued` is ignored" in plan
+    for words in (["run", *options.split(), "true"], ["vm", "create", "box", *options.split()]):
+        plan = client.run(*words).check().output
+        assert "`runtime` has no effect on gce" in plan and "`queued` is ignored" in plan
+    client.run("vm", "create", "box", *options.split(), "-o", "nodes=2").refused(2, "one node")
+    options = "--on tpu --tpu v4-8 --time 1h --force --dry-run"
+    assert "`force` has no effect on tpu" in client.run("run", *options.split(), "true").check().output
     assert not cloud.requests and not (lab.board / "gcloud.calls").exists()
 
 

@@ -8,24 +8,27 @@ from lab.google.tpu import check_node, workers_of
 
 BODIES = """
 import itertools, json
+from offsite.backends.google.compute import catalog
+from offsite.backends.provider import provider_for
+from offsite.channel.client import Client
 from offsite.config.keys import GpuRequest, Job, Target
-from offsite.providers.google import catalog, instances, nodes, order
+
+def request(job, runs, kind, archive=None, **keys):
+    provider = provider_for(Target(name="t", kind=kind, archive=archive, backend_keys=keys), "project", Client())
+    made = provider.request(job, runs)
+    return made, provider.machines.fleet_in("p").body(made, "us-east1-b", "key")
 
 IMAGES = {"v100": "lab-project/proprietary-driver"}
 vms, tpus = [], []
 sizes = [(None, 0), *((name, count) for name, family in catalog.GPUS.items() for count in family.machines)]
 for (name, count), spot, archive in itertools.product(sizes, (False, True), (None, "gs://bucket")):
     job = Job(gpus=GpuRequest(count, name), spot=spot, time=3600, attempts=2)
-    made = order.vm_order(job, Target(name="t", kind="gce", archive=archive, boot_image=IMAGES.get(name)), 3)
-    vms.append([count, archive, instances.instance_body(made, "p", "us-east1-b", "key")])
+    vms.append([count, archive, request(job, 3, "gce", archive, boot_image=IMAGES.get(name))[1]])
 for series in ("n1", "n4", "c4", "c4a", "c4d"):
-    target = Target(name="t", kind="gce", machine_type=series + "-standard-4")
-    made = order.vm_order(Job(time=3600, attempts=2), target, 3)
-    vms.append([0, None, instances.instance_body(made, "p", "us-east1-b", "key")])
+    vms.append([0, None, request(Job(time=3600, attempts=2), 3, "gce", machine_type=series + "-standard-4")[1]])
 for name, spot, queued in itertools.product(("v2-8", "v4-32", "v5e-4", "v5p-16", "v6e-16"), *[(False, True)] * 2):
-    target = Target(name="t", kind="tpu", archive="gs://bucket", queued=queued)
-    made = order.tpu_order(Job(tpu=name, spot=spot, time=60), target, 1)
-    tpus.append([made.tpu.workers, queued, nodes.Nodes(None, "p").body(made, "us-east1-b", "key")])
+    made, body = request(Job(tpu=name, spot=spot, time=60), 1, "tpu", "gs://bucket", queued=queued)
+    tpus.append([made.shape.workers, queued, body])
 print(json.dumps([vms, tpus]))
 """
 
@@ -52,11 +55,10 @@ def test_every_machine_in_the_catalog_keeps_googles_rules(client, cloud):
 TRANSFERS = f"""
 import os, pathlib
 from offsite.backends.google.agent import bucket
-from offsite.backends.google.agent.rest import Rest
-from offsite.providers.google import gcloud
+from offsite.backends.google.gcloud import Login
 
 bucket.CHUNK = 2**18
-store = bucket.Bucket(Rest(gcloud.token), gcloud.endpoint("storage"), "{ARCHIVE}")
+store = Login().bucket("{ARCHIVE}")
 for name in ("a b/large#1", "a b/small?", "a b/z"):
     store.upload(name, "large" if "large" in name else "small")
 for name, blob in store.list("a b/").items():
@@ -82,18 +84,20 @@ def test_transfers_outlast_every_passing_fault(client, cloud):
 
 PATIENCES = f"""
 import threading
-from offsite.agent.errors import UnreachableError
-from offsite.providers.google.machines import Login, bucket_at
+from offsite.backends.google.gcloud import Login
+from offsite.shared.errors import UnreachableError
+
+login = Login()
 
 def hurried():
     try:
-        bucket_at("{ARCHIVE}", Login().rest.within(0.1)).list("")
+        login.within(0.1).bucket("{ARCHIVE}").list("")
     except UnreachableError:
         print("gave up")
 
 thread = threading.Thread(target=hurried)
 thread.start()
-print(bucket_at("{ARCHIVE}", Login().rest).read("missing"))
+print(login.bucket("{ARCHIVE}").read("missing"))
 thread.join()
 """
 
@@ -128,3 +132,8 @@ def test_a_failed_download_leaves_no_file(client, cloud, fault):
     assert ("damaged" if fault == "damage" else "no storage.objects.get access") in stderr
     assert len(cloud.calls("objects.get")) == 1
     assert not list((client.project / "back").iterdir())
+
+
+def test_the_client_loads_nothing_of_the_agent(client, cloud):
+    code = "import sys, offsite.backends.google.gce, offsite.backends.google.tpu; print(*sys.modules)"
+    assert "offsite.agent" not in client.python(code).check().stdout.split()

@@ -8,7 +8,7 @@ from lab import PYTHON, bash, gate, wait_until
 
 from offsite.agent.backup.rotation import outstanding
 from offsite.backends.google.agent import pod, rate_limit
-from offsite.backends.google.agent.bucket import Blob
+from offsite.shared.stores.base import Blob
 from offsite.shared.tree.entries import FILE, Entry
 
 
@@ -156,23 +156,23 @@ def test_a_pod_waits_for_a_busy_worker_but_not_for_a_silent_one(clock):
     assert second.others_are_done()
 
 
-IMPATIENT_CARETAKER = """
+IMPATIENT_MONITOR = """
 import os
-from offsite.backends.google.agent import machine_monitor as caretaker, pod
+from offsite.backends.google.agent import machine_monitor as monitor, pod
 
-pod.SILENCE_SECONDS, caretaker.RETRY_SECONDS, caretaker.LINGER_SECONDS = 0, 0.1, 0
-caretaker.main([os.path.expanduser("~/.offsite")])
+pod.SILENCE_SECONDS, monitor.RETRY_SECONDS, monitor.LINGER_SECONDS = 0, 0.1, 0
+monitor.main([os.path.expanduser("~/.offsite")])
 """
 
 
 @pytest.mark.parametrize("survivor", [0, 1])
-def test_a_pod_ends_itself_when_only_one_caretaker_is_left(client, cloud, targets, lab, survivor):
+def test_a_pod_ends_itself_when_only_one_monitor_is_left(client, cloud, targets, lab, survivor):
     name = client.detach("--on", "pod", "--name", "fit", *bash(gate(), "touch outputs/model"))["host"]
     client.close()
     workers = [guest.host for guest in cloud.guests[name]]
     for worker in workers:
         worker.kill("agent.machine_monitor")
-    workers[survivor].spawn(PYTHON, "-c", IMPATIENT_CARETAKER, user="offsite", env={"GCE_METADATA_HOST": cloud.address})
+    workers[survivor].spawn(PYTHON, "-c", IMPATIENT_MONITOR, user="offsite", env={"GCE_METADATA_HOST": cloud.address})
     lab.open_gate()
 
     cloud.wait_for()

@@ -65,7 +65,7 @@ def test_a_follower_carries_on_from_what_was_saved_in_a_shutdown(client, cloud, 
     assert cloud.machines() == {}
 
 
-def test_the_caretaker_logs_what_it_could_not_do(client, cloud, targets, lab):
+def test_the_monitor_logs_what_it_could_not_do(client, cloud, targets, lab):
     name = client.detach("--on", "vm", *bash(gate()))["host"]
     cloud.denied_to_machines = {"storage", "compute.instances.stop"}
     lab.open_gate()

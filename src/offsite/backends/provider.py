@@ -16,7 +16,6 @@ from offsite.config.backends import backend_of
 from offsite.config.keys import Job, Target
 from offsite.shared.errors import OffsiteError
 from offsite.shared.schema import RunStatus
-from offsite.shared.wire import Json
 
 
 class RunAt(Protocol):
@@ -35,7 +34,7 @@ class RunAt(Protocol):
 class Provider:
     """This class serves hosts that are simply there. A provider that makes machines overrides the rest."""
 
-    trouble: OffsiteError | None = None  # why `places` could give only what was last known
+    trouble: OffsiteError | None = None  # why `endpoints` could give only what was last known
 
     def __init__(self, target: Target, project: str, client: Client) -> None:
         """`target` is of the class that the back end declares."""
@@ -77,13 +76,13 @@ class Provider:
     def abandon(self, launch: str, reporter: Reporter) -> None:
         """The launch failed or was interrupted, at any point after `acquire` began."""
 
-    def add_cloud_status(self, endpoint: Endpoint, status: RunStatus) -> Json:
-        """Adds what only the provider knows to a run's view, such as a preemption or the cost so far."""
+    def add_cloud_status(self, endpoint: Endpoint, status: RunStatus) -> RunStatus:
+        """Adds what only the provider knows to a run's status, such as a preemption or the cost so far."""
         return status
 
-    def make_readable(self, found: RunAt, reporter: Reporter) -> Endpoint:
+    def make_readable(self, run: RunAt, reporter: Reporter) -> Endpoint:
         """Where a run's files can be read, for `pull`, `resume` and `rm`. May start a stopped machine."""
-        return found.endpoint
+        return run.endpoint
 
     def release_machines(self, runs: Sequence[RunAt], results_home: bool, reporter: Reporter) -> None:
         """These runs have ended, and were followed, pulled, stopped or moved away. Their machines may now go."""
@@ -91,7 +90,7 @@ class Provider:
     def forget(self, runs: Sequence[RunAt], reporter: Reporter) -> None:
         """The user has removed these runs."""
 
-    def carries_on(self, found: RunAt) -> bool:
+    def carries_on(self, run: RunAt) -> bool:
         """Whether a following client should resume a run whose machine has gone, and which has attempts left."""
         return False
 

@@ -12,10 +12,9 @@ from typing import Collection, Dict, Iterable, List, Set, Tuple
 from offsite.agent.results.checkpoints import cut_locations, newest_checkpoint
 from offsite.agent.results.latest import open_for_writing
 from offsite.shared.records.run_folder import Attempt
+from offsite.shared.stores.backups import RESULTS
 from offsite.shared.tree.entries import FILES, LINK, Entry, Tree, parents
 from offsite.shared.tree.source import Source
-
-from .run_backup import RESULTS
 
 QUIET_SECONDS = 1.0  # a younger file of a live run may be half written
 LONGEST_WRITE = 600.0  # a folder that has been busy for longer is not one checkpoint
@@ -32,16 +31,18 @@ def half_written(attempt: Attempt, source: Source, sent: Tree) -> Set[str]:
     def is_open(path: str) -> bool:
         return os.path.realpath(source.locate(path)) in writing
 
-    found = {path for path, age in ages.items() if 0 <= age < QUIET_SECONDS}
-    found.update(path for path, entry in results.items() if entry.size < sent.get(path, entry).size and is_open(path))
+    partial = {path for path, age in ages.items() if 0 <= age < QUIET_SECONDS}
+    partial.update(path for path, entry in results.items() if entry.size < sent.get(path, entry).size and is_open(path))
     newest = newest_checkpoint(attempt.spec, attempt.number)
     if newest:
         top = os.path.join(attempt.spec["cwd"], newest)
         spellings = (os.path.normpath(top) + "/", os.path.realpath(top) + "/")
         parts = [path for path in results if (source.locate(path) + "/").startswith(spellings)]
-        if any(path in found or is_open(path) for path in parts) and all(ages[path] < LONGEST_WRITE for path in parts):
-            found.update(parts)
-    return found
+        if any(path in partial or is_open(path) for path in parts) and all(
+            ages[path] < LONGEST_WRITE for path in parts
+        ):
+            partial.update(parts)
+    return partial
 
 
 def cut_off(attempt: Attempt, source: Source) -> Set[str]:
@@ -81,7 +82,7 @@ def outstanding(earlier: Tree, now: Tree, unfinished: Collection[str]) -> Tree:
 
 
 def former_links(earlier: Tree, now: Tree, unfinished: Collection[str]) -> Tree:
-    """A link such as last.ckpt moves on only once the bucket has what it leads to."""
+    """A link such as last.ckpt moves on only once the store has what it leads to."""
     in_flux = _with_parents(unfinished)
     return {
         path: earlier[path]

@@ -1,27 +1,18 @@
-"""What of a run must outlive its machine: a manifest that holds the small records, and the files that it lists.
-
-A file's path says what it is: `records/` (logs), `code/` (the snapshot) or `results/`.
-"""
+"""Lists what of a run goes into its backup. shared/stores/backups.py describes the result."""
 
 import os
-from typing import Dict, List, NamedTuple
+from typing import Dict, List
 
 from offsite.agent.results.listing import list_results
 from offsite.shared import files
 from offsite.shared.records import run_folder
+from offsite.shared.stores.backups import CODE, RECORDS, RESULTS, MachineRecord, Manifest, RunBackup
 from offsite.shared.tree import layout, snapshots
 from offsite.shared.tree.entries import FILES, Tree, entry_of, scan
 from offsite.shared.tree.source import Source
-from offsite.shared.wire import Json
 
-RECORDS, CODE, RESULTS = "records/", "code/", "results/"
 # Secrets never leave the machine, and a copy has neither code among its results nor the same paths.
 LEFT_OUT = ("secrets-", layout.RECORD, "summary.json", "reserve", ".")
-
-
-class RunBackup(NamedTuple):
-    manifest: Json
-    source: Source
 
 
 def all_runs(root: str) -> List[run_folder.RunFolder]:
@@ -33,7 +24,7 @@ def all_runs(root: str) -> List[run_folder.RunFolder]:
     return [run for parent in parents for run in run_folder.folders_in(parent) if run.numbers()]
 
 
-def pack(run: run_folder.RunFolder, machine: Json, with_results: bool = True) -> RunBackup:
+def pack(run: run_folder.RunFolder, machine: MachineRecord, with_results: bool = True) -> RunBackup:
     # Read first: if these records show an end, the files below are final.
     attempt = run.latest()
     ended, spec = attempt.end() is not None, attempt.spec
@@ -41,11 +32,8 @@ def pack(run: run_folder.RunFolder, machine: Json, with_results: bool = True) ->
     locations: Dict[str, str] = {}
     problems: Dict[str, str] = {}
     for path, entry in scan(run.path, problems):
-        if (
-            entry.kind not in FILES
-            or path.endswith(".tmp")
-            or any(step.startswith(LEFT_OUT) for step in path.split("/"))
-        ):
+        is_left_out = path.endswith(".tmp") or any(step.startswith(LEFT_OUT) for step in path.split("/"))
+        if entry.kind not in FILES or is_left_out:
             continue
         if path.endswith(".json"):
             with open(os.path.join(run.path, path), encoding="utf-8", errors="replace") as record:
@@ -53,12 +41,8 @@ def pack(run: run_folder.RunFolder, machine: Json, with_results: bool = True) ->
         else:
             locations[RECORDS + path] = os.path.join(run.path, path)
     if with_results and spec["snapshot"]:
-        locations.update(
-            {
-                CODE + path: os.path.join(spec["store"], path)
-                for path in snapshots.files_of(spec["store"], spec["snapshot"])
-            }
-        )
+        for path in snapshots.files_of(spec["store"], spec["snapshot"]):
+            locations[CODE + path] = os.path.join(spec["store"], path)
     entries: Tree = {}
     for path, location in locations.items():
         found = entry_of(location, os.stat(location))
@@ -69,8 +53,16 @@ def pack(run: run_folder.RunFolder, machine: Json, with_results: bool = True) ->
         problems.update(results.problems)
         for path, entry in results.entries.items():
             entries[RESULTS + path], locations[RESULTS + path] = entry, results.locate(path)
-    manifest = {key: spec[key] for key in ("id", "name", "project", "rank")}
-    if not spec["rank"]:
-        manifest["name"] = run.name  # it may have been set aside
-    manifest.update(format=run_folder.FORMAT, machine=machine, attempt=attempt.number, ended=ended, records=texts)
+    manifest = Manifest(
+        format=run_folder.FORMAT,
+        id=spec["id"],
+        name=spec["name"] if spec["rank"] else run.name,  # it may have been set aside
+        project=spec["project"],
+        rank=spec["rank"],
+        machine=machine,
+        attempt=attempt.number,
+        ended=ended,
+        complete=False,
+        records=texts,
+    )
     return RunBackup(manifest, Source(entries, locations.__getitem__, problems))

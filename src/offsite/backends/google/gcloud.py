@@ -1,13 +1,21 @@
 """What offsite takes from gcloud: its settings, which are only read, and a token."""
 
 import configparser
+import copy
+import functools
+import getpass
 import os
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-from offsite.shared.errors import OffsiteError
+from offsite.shared.errors import OffsiteError, UsageError
+
+from . import GoogleTarget
+from .agent.bucket import Bucket
+from .agent.rest import Rest
 
 ENDPOINTS = {
     "compute": "https://compute.googleapis.com/compute/v1/",
@@ -18,18 +26,55 @@ ENDPOINTS = {
 ANSWER_SECONDS = 60
 
 
-def setting(section: str, key: str) -> str:
-    """Read from gcloud's variables and files, because starting gcloud takes a second."""
-    return os.environ.get(f"CLOUDSDK_{section}_{key}".upper()) or _configuration().get(section, key, fallback="")
+class Login:
+    """A client has one, since its providers come and go. The token and the settings are fetched at their first use."""
 
+    def __init__(self) -> None:
+        self.rest = Rest(_token)
+        self._configuration = functools.cache(_configuration)
 
-def caller() -> str:
-    """Whose the token is. In a chain of impersonated accounts, that is the last."""
-    return setting("auth", "impersonate_service_account").rpartition(",")[2].strip() or setting("core", "account")
+    def within(self, patience: float) -> "Login":
+        other = copy.copy(self)
+        other.rest = self.rest.within(patience)
+        return other
 
+    def setting(self, section: str, key: str) -> str:
+        """Read from gcloud's variables and files, because starting gcloud takes a second."""
+        variable = os.environ.get(f"CLOUDSDK_{section}_{key}".upper())
+        return variable or self._configuration().get(section, key, fallback="")
 
-def endpoint(api: str) -> str:
-    return (setting("api_endpoint_overrides", api) or ENDPOINTS[api]).rstrip("/") + "/"
+    def caller(self) -> str:
+        """Whose the token is. In a chain of impersonated accounts, that is the last."""
+        chain = self.setting("auth", "impersonate_service_account")
+        return chain.rpartition(",")[2].strip() or self.setting("core", "account")
+
+    def owner(self) -> str:
+        """Tells one person's machines from a colleague's in the same project."""
+        return re.sub(r"[^a-z0-9_-]", "_", (self.setting("core", "account") or getpass.getuser()).lower())[:63]
+
+    def endpoint(self, api: str) -> str:
+        return (self.setting("api_endpoint_overrides", api) or ENDPOINTS[api]).rstrip("/") + "/"
+
+    def bucket(self, url: str) -> Bucket:
+        return Bucket(self.rest, self.endpoint("storage"), url)
+
+    def project(self, target: GoogleTarget) -> str:
+        project = target.gcp_project or self.setting("core", "project")
+        if not re.fullmatch(r"[a-z0-9][-a-z0-9.:]*", project):
+            fact = f"{project!r} is not a Google Cloud project id." if project else "No Google Cloud project is chosen."
+            hint = f"Set `gcp_project` for target {target.name!r}, or run `gcloud config set project ID`."
+            raise UsageError(fact, "", hint)
+        return project
+
+    def zones(self, target: GoogleTarget, required: bool = False) -> list[str]:
+        zones = target.zones or self.setting("compute", "zone").split()
+        for zone in zones:
+            if not re.fullmatch(r"[a-z]+-[a-z]+[0-9]+-[a-z0-9]+", zone):
+                raise UsageError(f"{zone!r} is not a zone.", "", "Write it as in us-central1-a.")
+        if required and not zones:
+            hint = f"Set `zones` for target {target.name!r}, or run `gcloud config set compute/zone ZONE`."
+            raise UsageError("No Google Cloud zone is chosen.", "", hint)
+        return zones
 
 
 def program() -> str:
@@ -40,7 +85,7 @@ def program() -> str:
     return path
 
 
-def token() -> str:
+def _token() -> str:
     words = [program(), "auth", "print-access-token"]
     try:
         done = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=ANSWER_SECONDS)

@@ -7,7 +7,7 @@ from offsite.channel.client import Client
 from offsite.channel.endpoint import Endpoint
 from offsite.shared.errors import OffsiteError
 
-from .agent.machine_monitor import HOLD_SECONDS
+from .agent.monitor_files import HOLD_SECONDS
 from .requests import cloud
 
 

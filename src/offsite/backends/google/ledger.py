@@ -7,37 +7,38 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from offsite.backends.kept_machines import WorkerAddresses
 from offsite.config.folders import user_folder
 from offsite.shared import files, processes
 
-from .machine import MachineSettings, Worker
+from .compute.machine import MachineSettings
 
 
-class Entry(Struct, kw_only=True):
+class LedgerEntry(Struct, kw_only=True):
     name: str
     kind: str
     project: str
     zone: str
-    terms: MachineSettings
+    settings: MachineSettings = msgspec.field(name="terms")
     written: float
     seen: str | None = None  # its last state; once Google has shown it, its absence means that it is gone
     login: str = ""  # empty until keys have been exchanged
     login_expires: float = 0
     started: float = 0
-    workers: list[Worker] = []
+    workers: list[WorkerAddresses] = []
     removed: list[str] = []  # ids of runs that were removed while it was stopped
     instances: list[str] = []  # each worker, as IAP names it
     is_opaque: bool = False  # it is stopped without a bucket, and Google does not say which runs it holds
 
     @property
     def folder(self) -> Path:
-        return _home() / f"{self.name}-{self.terms.id}"
+        return user_folder("state") / "machines" / f"{self.name}-{self.settings.id}"
 
     def save(self) -> None:
         files.make_private_folder(str(self.folder))
         files.replace_bytes(str(self.folder / "entry.json"), msgspec.json.encode(self))
 
-    def intend(self) -> None:
+    def record_intent(self) -> None:
         """Before the create request."""
         self.save()
         if os.name == "posix":
@@ -57,33 +58,24 @@ class Entry(Struct, kw_only=True):
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
-def entries() -> list[Entry]:
+def entries() -> list[LedgerEntry]:
     found = []
-    for path in sorted(_home().glob("*/entry.json")):
+    for path in sorted(user_folder("state").glob("machines/*/entry.json")):
         try:
-            found.append(msgspec.json.decode(path.read_bytes(), type=Entry))
+            found.append(msgspec.json.decode(path.read_bytes(), type=LedgerEntry))
         except (OSError, msgspec.DecodeError):
             continue  # another command is removing it; labels find the machine anyway
     return found
 
 
-def reminder(entry: Entry) -> str | None:
+def reminder(entry: LedgerEntry) -> str | None:
     """For a machine that only a person ends. Google is not asked, so that every command can say it."""
-    terms = entry.terms
-    disk = f"its disk costs ${terms.disk_monthly:.2f} a month" if terms.disk_monthly else "it holds quota"
-    if terms.keep:
+    settings, disk = entry.settings, entry.settings.idle_bill()
+    if settings.keep:
         return f"{entry.name} is stopped, and {disk}. See `offsite vm list`." if entry.seen == "stopped" else None
-    if terms.archive and entry.seen != "stopped":
+    if settings.archive and entry.seen != "stopped":
         return None
     if entry.is_opaque and entry.seen == "stopped":
         cure = f"`offsite vm start {entry.name}` fetches them for `offsite pull`, and `offsite vm delete` then ends it"
         return f"{entry.name} is stopped, and {disk}. Google does not say which runs it holds: {cure}."
     return f"{entry.name} stays until `offsite pull` has brought its results home; even when stopped, {disk}."
-
-
-def state_folder() -> Path:
-    return user_folder("state")
-
-
-def _home() -> Path:
-    return state_folder() / "machines"

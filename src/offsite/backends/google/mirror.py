@@ -1,7 +1,7 @@
 """Runs whose machine is off or gone, copied into a local root so that the ordinary agent answers for them.
 
 projects/PROJECT/runs/NAME/    the records, with their paths pointed at the folders below
-files/ID.RANK/                 manifest.json, and the parcel's records/ (logs), code/ and results/
+files/ID.RANK/                 manifest.json, and the backup's records/ (logs), code/ and results/
 """
 
 import glob
@@ -13,8 +13,6 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from offsite.agent.backup.run_backup import RECORDS
-from offsite.agent.backup.upload import files_folder, manifests_folder, object_name, stored_manifest
 from offsite.channel.connection import Channel
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.reporter import Reporter
@@ -23,27 +21,26 @@ from offsite.shared import files
 from offsite.shared.errors import OffsiteError
 from offsite.shared.records import run_folder
 from offsite.shared.records.endings import make_end
-from offsite.shared.schema import RunRef
+from offsite.shared.schema import End, RunRef
+from offsite.shared.stores import backups
+from offsite.shared.stores.backups import RECORDS, MachineRecord, Manifest, stored_manifest
+from offsite.shared.stores.base import Blob, Store, in_threads
 from offsite.shared.tree import layout
 from offsite.shared.tree.disk import Folder
 from offsite.shared.tree.entries import FILES, FOLDER, LINK, PROGRAM, Entry, Tree, checked, refusal, scan, stays_inside
 from offsite.shared.tree.receiver import Receiver, listed, require_all
-from offsite.shared.wire import Json
 
-from .agent.bucket import Blob, in_streams
-from .agent.rest import Rest
-from .machines import bucket_at
 from .requests import cloud
 
 ONE_FOLDER = re.compile(r"[^/\\\0.][^/\\\0]*")
 
 
-class Mirror:
+class RunMirror:
     """A manifest with a `generation` is the bucket's. Any other came straight from the machine."""
 
-    def __init__(self, endpoint: Endpoint, project: str, rest: Rest) -> None:
+    def __init__(self, endpoint: Endpoint, project: str, open_store: Callable[[str], Store]) -> None:
         self.endpoint = endpoint
-        self._rest = rest
+        self._open_store = open_store
         self._project = project
         self._files = Path(endpoint.root, "files")
         self._archives = Path(endpoint.root, "archives.json")
@@ -57,48 +54,52 @@ class Mirror:
         if archive and archive not in self.archives():
             files.replace_json(str(self._archives), {"urls": [*self.archives(), archive]})
 
-    def manifest(self, run_id: str) -> Json | None:
+    def manifest(self, run_id: str) -> Manifest | None:
         return files.read_cache(str(self._files / f"{run_id}.0" / "manifest.json"))
 
-    def is_news(self, manifest: Json) -> bool:
+    def is_newer(self, manifest: Manifest) -> bool:
         known = files.read_cache(str(self.folder(manifest) / "manifest.json"))
-        if not known or _worth(manifest) != _worth(known):
-            return not known or _worth(manifest) > _worth(known)
+        if not known or _progress(manifest) != _progress(known):
+            return not known or _progress(manifest) > _progress(known)
         return ("generation" in manifest) == ("generation" in known) and manifest != known
 
-    def manifests(self) -> list[Json]:
-        found = (files.read_cache(str(path)) for path in self._files.glob("*/manifest.json"))
-        return [manifest for manifest in found if manifest]
+    def manifests(self, pattern: str = "*") -> list[Manifest]:
+        paths = self._files.glob(f"{pattern}/manifest.json")
+        return [manifest for path in paths if (manifest := files.read_cache(str(path)))]
 
-    def folder(self, manifest: Json) -> Path:
+    def folder(self, manifest: Manifest) -> Path:
         """Also the check on a manifest, which a machine wrote."""
         name = f"{manifest['id']}.{int(manifest['rank'])}"
         if not ONE_FOLDER.fullmatch(name) or not ONE_FOLDER.fullmatch(manifest["name"].replace("/", "+")):
             raise refusal((name, manifest["name"]))
         return self._files / name
 
-    def refresh(self, archive: str, running: set[str], preempted: set[str], is_off: Callable[[Json], bool]) -> None:
+    def refresh(
+        self, archive: str, running: set[str], preempted: set[str], is_off: Callable[[MachineRecord], bool]
+    ) -> None:
         """Takes in the records and logs of a bucket's runs, but for those whose machine answers for itself.
 
         A run with no recorded end is taken in only once `is_off` has shown that of its machine.
         """
-        bucket, folder = bucket_at(archive, self._rest), manifests_folder(self._project)
+        bucket, folder = self._open_store(archive), backups.manifests_folder(self._project)
         known = {self.folder(m).name + ".json": m for m in self.manifests() if m.get("bucket") == archive}
         blobs = bucket.list(folder)
         files.make_private_folder(self.endpoint.root)
 
-        def take(name: str) -> Json | None:
-            generation = blobs[name].generation
-            text = None if known.get(name, {}).get("generation") == generation else bucket.read(folder + name)
+        def take(name: str) -> Manifest | None:
+            generation = blobs[name].version
+            text = None if name in known and known[name].get("generation") == generation else bucket.read(folder + name)
             try:
-                manifest: Json = {**json.loads(text or b""), "generation": generation, "bucket": archive}
+                manifest: Manifest = json.loads(text or b"")
+                manifest = {**manifest, "generation": generation, "bucket": archive}
                 machine = manifest["machine"]
-                if machine["id"] in running or machine["target"] != self.endpoint.target or not self.is_news(manifest):
+                if machine["id"] in running or machine["target"] != self.endpoint.target or not self.is_newer(manifest):
                     return None
                 if not manifest["ended"]:
                     if not is_off(machine):
                         return None
-                    manifest |= stored_manifest(bucket, manifest)  # it may have saved its end on the way down
+                    if last := stored_manifest(bucket, manifest):  # it may have saved its end on the way down
+                        manifest |= last
                     if manifest["machine"]["id"] != machine["id"]:
                         return None
             except (ValueError, TypeError, KeyError):
@@ -106,59 +107,59 @@ class Mirror:
             self._download(manifest, RECORDS, Reporter())
             return manifest
 
-        for manifest in filter(None, in_streams(take, blobs)):
+        for manifest in filter(None, in_threads(take, blobs)):
             self.adopt(manifest, manifest["machine"]["id"] in preempted)
         for name in known.keys() - blobs.keys():
             self._drop(known[name])  # removed from another laptop
 
-    def copy(self, channel: Channel, ref: RunRef, machine: Json, reporter: Reporter) -> None:
+    def copy(self, channel: Channel, ref: RunRef, machine: MachineRecord, reporter: Reporter) -> None:
         """All of an ended run, checksummed, straight from its machine."""
-        source = RemoteSource(channel, cloud.list_parcel(run=ref, machine=machine))
-        manifest = {**source.facts["manifest"], "machine": machine, "complete": True}
+        source = RemoteSource(channel, cloud.list_backup(run=ref, machine=machine))
+        manifest: Manifest = source.facts["manifest"]
+        manifest |= {"machine": machine, "complete": True}
         home = str(self.folder(manifest))
         files.make_private_folder(self.endpoint.root)
         _prune(home, source.entries, "")
         require_all(transfer(source, Receiver(home), reporter, ref["name"]).problems, "the results")
         self.adopt(manifest)
 
-    def adopt(self, manifest: Json, preempted: bool = False) -> None:
+    def adopt(self, manifest: Manifest, preempted: bool = False) -> None:
         """Lays out a run's records. An attempt that they leave open went with its machine."""
         home, run = self.folder(manifest), self._run(manifest)
         home.mkdir(parents=True, exist_ok=True)
-        draft = run_folder.RunFolder(
-            os.path.join(os.path.dirname(self._usual_folder(manifest).path), ".new-" + files.unique_word())
-        )
+        usual = self._usual_folder(manifest).path
+        draft = run_folder.RunFolder(os.path.join(os.path.dirname(usual), ".new-" + files.unique_word()))
         files.make_private_folder(draft.path)
         if (home / RECORDS).is_dir():
             shutil.copytree(home / RECORDS, draft.path, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*"))
         for path, text in manifest["records"].items():
             file = Path(draft.path, checked((path, "f", 0, 0, ""))[0])
             file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_text(self._repointed(text, home) if file.name == "spec.json" else text, encoding="utf-8")
+            file.write_text(self._with_local_paths(text, home) if file.name == "spec.json" else text, encoding="utf-8")
         attempt = draft.latest()
         if attempt.end() is None:
             files.create_json(attempt.file("end.json"), _missing_end(manifest["machine"], preempted))
-        layout.record(draft.path, layout.Laid(attempt.spec["snapshot"], {}))
+        layout.record(draft.path, layout.Laid(attempt.spec["snapshot"], {}))  # type: ignore[arg-type]  # SCHEMA: Optional
         if run:
             if run.top().number > draft.top().number and run.top().moved():
                 shutil.copytree(run.top().path, run_folder.Attempt(draft, run.top().number).path)  # the mark of a move
             run_folder.discard(run.path)
-        self._file(draft, run.path if run else self._usual_folder(manifest).path)
+        self._move_in(draft, run.path if run else usual)
         files.replace_json(str(home / "manifest.json"), manifest)
 
     def fetch(self, run_id: str, reporter: Reporter) -> None:
         """Downloads a run's results and code."""
-        for manifest in self._of(run_id):
+        for manifest in self._ranks(run_id):
             name, machine = manifest["name"], manifest["machine"]
             if "generation" not in manifest:
                 if manifest["complete"]:
                     continue
-                stored = machine["archive"] and stored_manifest(bucket_at(machine["archive"], self._rest), manifest)
-                if not stored:
-                    why = "before its first upload" if machine["archive"] else "which had no bucket"
+                archive = machine["archive"]
+                if not archive or not (stored := stored_manifest(self._open_store(archive), manifest)):
+                    why = "before its first upload" if archive else "which had no bucket"
                     fact = f"The files of {name} went with {machine['name']}, {why}."
                     raise OffsiteError(fact, "", "Launch it anew with --fresh.", "machine_gone")
-                manifest = {**stored, "bucket": machine["archive"]}
+                manifest = {**stored, "bucket": archive}
             self._download(manifest, "", reporter)
             if not manifest["complete"]:
                 node = f" on node {manifest['rank']}" if manifest["rank"] else ""
@@ -169,27 +170,23 @@ class Mirror:
 
     def is_whole(self, run_id: str) -> bool:
         """Whether the last upload or copy of each rank has finished."""
-        return all(manifest["complete"] for manifest in self._of(run_id))
+        return all(manifest["complete"] for manifest in self._ranks(run_id))
 
     def publish_move(self, run_id: str) -> None:
         """Tells the bucket, and so other laptops, that a run has moved on from here."""
-        for manifest in self._of(run_id):
+        for manifest in self._ranks(run_id):
             run = self._run(manifest)
             if "generation" in manifest and run and run.top().moved():
                 for file in Path(run.top().path).iterdir():
                     manifest["records"][file.relative_to(run.path).as_posix()] = file.read_text(encoding="utf-8")
-                name = manifests_folder(self._project) + self.folder(manifest).name + ".json"
+                name = backups.manifests_folder(self._project) + self.folder(manifest).name + ".json"
                 # If the run's new machine has already written here, its word stands.
-                bucket_at(manifest["bucket"], self._rest).write_if(
-                    name, files.json_bytes(manifest), manifest["generation"]
-                )
+                self._open_store(manifest["bucket"]).write_if(name, files.json_bytes(manifest), manifest["generation"])
 
     def remove(self, run_id: str, archive: str | None) -> None:
-        """The results in the bucket stay, as in any archive."""
-        for url in filter(None, {archive, *(manifest.get("bucket") for manifest in self._of(run_id))}):
-            for part in ("runs", "files"):
-                bucket_at(url, self._rest).delete_all(f".offsite/{self._project}/{part}/{run_id}.")
-        for manifest in self._of(run_id):
+        for url in filter(None, {archive, *(manifest.get("bucket") for manifest in self._ranks(run_id))}):
+            backups.delete_backup(self._open_store(url), self._project, run_id)
+        for manifest in self._ranks(run_id):
             self._drop(manifest)
 
     def downloads(self) -> list[Path]:
@@ -197,44 +194,44 @@ class Mirror:
         homes = (self.folder(manifest) for manifest in self.manifests() if "generation" in manifest)
         return [home / part for home in homes for part in ("code", "results") if (home / part).is_dir()]
 
-    def _of(self, run_id: str) -> list[Json]:
-        found = (files.read_cache(str(path)) for path in self._files.glob(f"{glob.escape(run_id)}.*/manifest.json"))
-        return list(filter(None, found))
+    def _ranks(self, run_id: str) -> list[Manifest]:
+        return self.manifests(f"{glob.escape(run_id)}.*")
 
-    def _usual_folder(self, manifest: Json) -> run_folder.RunFolder:
+    def _usual_folder(self, manifest: Manifest) -> run_folder.RunFolder:
         if manifest["rank"]:
             return run_folder.rank_of(self.endpoint.root, self._project, manifest["id"], manifest["rank"])
         return run_folder.run_named(self.endpoint.root, self._project, manifest["name"])
 
-    def _run(self, manifest: Json) -> run_folder.RunFolder | None:
+    def _run(self, manifest: Manifest) -> run_folder.RunFolder | None:
         """Under its name, or set aside."""
         usual = self._usual_folder(manifest)
-        if (usual.identity() or {}).get("id") == manifest["id"]:
+        if _id_of(usual) == manifest["id"]:
             return usual
         aside = (run for run in run_folder.folders_in(os.path.dirname(usual.path)) if "~" in run.name)
-        return next((run for run in aside if (run.identity() or {}).get("id") == manifest["id"]), None)
+        return next((run for run in aside if _id_of(run) == manifest["id"]), None)
 
-    def _file(self, draft: run_folder.RunFolder, path: str) -> None:
+    def _move_in(self, draft: run_folder.RunFolder, path: str) -> None:
         """Of two runs with one name, the earlier is set aside."""
         other = run_folder.RunFolder(path)
-        ours, theirs = draft.identity() or {}, other.identity()
-        if theirs and theirs["id"] != ours["id"]:
+        ours, theirs = draft.identity(), other.identity()
+        if theirs and not ours:
+            raise draft.damaged("its backup has no run.json")
+        if ours and theirs and theirs["id"] != ours["id"]:
             earlier, identity = (other, theirs) if theirs["created"] < ours["created"] else (draft, ours)
             name, slash, trial = other.name.partition("/")
-            aside = run_folder.run_named(
-                self.endpoint.root, self._project, f"{name}~{identity['id'][:6]}{slash}{trial}"
-            )
+            name = f"{name}~{identity['id'][:6]}{slash}{trial}"
+            aside = run_folder.run_named(self.endpoint.root, self._project, name)
             run_folder.rename_if_free(earlier.path, aside.path, sync=False)
         if os.path.isdir(draft.path):
             run_folder.rename_if_free(draft.path, path, sync=False)
         files.remove_tree(draft.path)
 
-    def _drop(self, manifest: Json) -> None:
+    def _drop(self, manifest: Manifest) -> None:
         if run := self._run(manifest):
             run_folder.discard(run.path)
         files.remove_tree(str(self.folder(manifest)))
 
-    def _repointed(self, text: str, home: Path) -> str:
+    def _with_local_paths(self, text: str, home: Path) -> str:
         spec = json.loads(text)
         work = str(home / "results")
 
@@ -243,35 +240,27 @@ class Mirror:
             return os.path.normpath(os.path.join(work, otherwise if steps.startswith("..") else steps))
 
         spec.update(output=within(spec["output"], "outputs"), cwd=within(spec["cwd"], ""), store=str(home / "code"))
-        spec.update(
-            work=work,
-            root=self.endpoint.root,
-            scratch=self.endpoint.root,
-            archive=None,
-            in_place=False,
-            fixed_output=False,
-        )
+        root = self.endpoint.root
+        spec.update(work=work, root=root, scratch=root, archive=None, in_place=False, fixed_output=False)
         if (spec.get("gang") or {}).get("places"):
             spec["gang"]["places"] = [self.endpoint.location() for _ in spec["gang"]["places"]]
         return json.dumps(spec)
 
-    def _download(self, manifest: Json, prefix: str, reporter: Reporter) -> None:
+    def _download(self, manifest: Manifest, prefix: str, reporter: Reporter) -> None:
         """Makes the files under `prefix` what the manifest lists."""
-        bucket, home = bucket_at(manifest["bucket"], self._rest), Folder(str(self.folder(manifest)))
+        bucket, home = self._open_store(manifest["bucket"]), Folder(str(self.folder(manifest)))
         os.makedirs(home.location, exist_ok=True)
         entries: Tree = {path: entry for path, entry in map(checked, manifest["files"]) if path.startswith(prefix)}
         present = _prune(home.location, entries, prefix)
         wanted = {path: entry for path, entry in entries.items() if not _same(entry, present.get(path))}
         blobs: dict[str, Blob] = {}
-        for folder in {
-            manifest["results"] if path.startswith("results/") else files_folder(manifest) for path in wanted
-        }:
+        for folder in {backups.object_folder(manifest, path) for path in wanted}:
             blobs |= {folder + name: blob for name, blob in bucket.list(folder).items()}
         for path in wanted:
             home.make(path.rpartition("/")[0])
 
         def fetch(path: str) -> int:
-            entry, name = wanted[path], object_name(manifest, path)
+            entry, name = wanted[path], backups.object_name(manifest, path)
             if entry.kind == LINK and stays_inside(path.partition("/")[2], entry.content):
                 home.link(entry.content, path)
             elif entry.kind in FILES and name in blobs:
@@ -283,9 +272,8 @@ class Mirror:
                 reporter.note(f"{bucket.url}/{name} has been removed from the bucket.")
             return entry.size
 
-        total = sum(entry.size for entry in wanted.values())
-        with reporter.transfer("from the bucket", total) as advance:
-            for size in in_streams(fetch, wanted):
+        with reporter.transfer("from the bucket", sum(entry.size for entry in wanted.values())) as advance:
+            for size in in_threads(fetch, wanted):
                 advance(size)
 
 
@@ -298,15 +286,20 @@ def _prune(home: str, entries: Tree, prefix: str) -> Tree:
     return present
 
 
-def _worth(manifest: Json) -> tuple[int, bool, bool]:
+def _id_of(run: run_folder.RunFolder) -> str | None:
+    identity = run.identity()
+    return identity["id"] if identity else None
+
+
+def _progress(manifest: Manifest) -> tuple[int, bool, bool]:
     return manifest["attempt"], manifest["ended"], manifest["complete"]
 
 
-def _same(entry: Entry, found: Entry | None) -> bool:
-    return bool(found and (found.content == entry.content if entry.kind == LINK else found == entry))
+def _same(entry: Entry, present: Entry | None) -> bool:
+    return bool(present and (present.content == entry.content if entry.kind == LINK else present == entry))
 
 
-def _missing_end(machine: Json, preempted: bool) -> Json:
+def _missing_end(machine: MachineRecord, preempted: bool) -> End:
     if preempted or machine["spot"]:
         end = make_end("preempted", f"Google took back {machine['name']}.")
     else:

@@ -4,25 +4,28 @@ import abc
 import contextlib
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
 
-from offsite.backends.provider import Provider, RunAt
+from offsite.backends.kept_machines import KeptMachine, MachineProvider
+from offsite.backends.provider import RunAt
 from offsite.channel.client import Client
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.reporter import Reporter
 from offsite.config.keys import Job
 from offsite.shared.errors import OffsiteError, UsageError, as_error
 from offsite.shared.schema import RunStatus
-from offsite.shared.wire import Json
+from offsite.shared.stores.backups import MachineRecord
 
 from . import GoogleTarget, ledger
-from .agent.machine_monitor import upload_margin
-from .agent.rest import Rest
-from .compute.machine_request import Order, bucket_url, check_name, machine_name, zones_to_try
-from .machine import Fleet, Machine, MachineSettings
-from .machines import Login, Machines, bucket_at, worker_name
+from .agent.monitor_files import upload_margin
+from .compute.fleet import Fleet
+from .compute.machine import Machine, MachineSettings
+from .compute.machine_request import MachineRequest, bucket_url, check_name, machine_name
+from .gcloud import Login
+from .kept_machines import GoogleKeptMachine
+from .machines import Machines, machine_record, worker_name
 from .requests import cloud
 from .retention import retention_warnings
 from .saved_runs import SavedRuns
@@ -30,40 +33,37 @@ from .saved_runs import SavedRuns
 FIRST_SAVE_SECONDS = 3.0
 
 
-class GoogleProvider(Provider, abc.ABC):
+class GoogleProvider(MachineProvider):
     target: GoogleTarget
+    fleet_class: type[Fleet]
 
     def __init__(self, target: GoogleTarget, project: str, client: Client) -> None:
         super().__init__(target, project, client)
-        rest = client.shared(Login).rest
-        self.machines = Machines(target, self.fleet, client, rest)
-        self.saved = SavedRuns(self.machines, project)
-        self._impatient = Machines(
-            target, self.fleet, client, rest.within(target.timeout)
-        )  # for commands that only read
+        self.login = client.shared(Login)
+        self.machines = Machines(target, self.fleet_class, client, self.login)
+        self.saved_runs = SavedRuns(self.machines, project)
+        # For commands that only read.
+        self._impatient = Machines(target, self.fleet_class, client, self.login.within(target.timeout))
         self._asked = Job()  # the job before `adapt`
-        self._order: Order | None = None
+        self._request: MachineRequest | None = None
         self._machine: Machine | None = None
 
     @abc.abstractmethod
-    def fleet(self, rest: Rest, project: str) -> Fleet: ...
-
-    @abc.abstractmethod
-    def order(self, job: Job, runs: int) -> Order:
+    def request(self, job: Job, runs: int) -> MachineRequest:
         """With no runs, for a machine that is to live for exactly `time`."""
 
     @abc.abstractmethod
     def fit(self, job: Job, shape: str, is_new: bool) -> Job:
         """The job as it runs on a machine of that shape."""
 
-    def equip(self, job: Job, machine: Machine, reporter: Reporter) -> None:
+    def prepare(self, job: Job, machine: Machine, reporter: Reporter) -> None:
         """Completes the job with what only the machine can tell."""
         # torchrun would pass a shutdown's SIGHUP on to its workers, which would die of it before they have saved.
         job.env.setdefault("PET_SIGNALS_TO_HANDLE", "SIGTERM,SIGINT,SIGQUIT")
         if job.container_tool not in (None, "docker", "sudo docker") or not (job.image or job.dockerfile):
             return
-        needs = {"for_gpus": bool(machine.terms.gpus), "for_builds": bool(job.dockerfile)}
-        workers = self.machines.ask(machine, cloud.provide_docker(**needs))
+        request = cloud.provide_docker(for_gpus=machine.settings.gpus > 0, for_builds=bool(job.dockerfile))
+        workers = self.machines.ask(machine, request)
         if any(worker["installed"] for worker in workers):
             reporter.note("The boot image had no Docker, so it was installed.")
         if why := next((worker["no_buildkit"] for worker in workers if worker["no_buildkit"]), None):
@@ -78,43 +78,38 @@ class GoogleProvider(Provider, abc.ABC):
 
     def adapt(self, job: Job) -> Job:
         self._asked = job
-        terms = self._kept_terms(job)
-        return self.fit(job, (terms or self.order(job, 1).terms).shape, is_new=not terms)
+        settings = self._kept_settings(job)
+        return self.fit(job, (settings or self.request(job, 1).settings).shape, is_new=not settings)
 
     def describe(self, job: Job, runs: int) -> list[str]:
-        terms = None if self._order else self._kept_terms(job)
-        if not terms:
-            return (self._order or self.order(self._asked, runs)).lines
-        return [f"{job.vm} ({terms.shape}), kept" + (f", ${terms.hourly:.2f} an hour" if terms.hourly else "")]
+        settings = None if self._request else self._kept_settings(job)
+        if not settings:
+            return (self._request or self.request(self._asked, runs)).lines
+        return [f"{job.vm} ({settings.shape}), kept" + (f", ${settings.hourly:.2f} an hour" if settings.hourly else "")]
 
     def acquire(self, job: Job, launch: str, names: Sequence[str], reporter: Reporter) -> list[Endpoint]:
         machine = self.machines.named(job.vm) if job.vm else None
-        if machine and not (machine.terms.keep and machine.terms.target == self.target.name):
-            hint = f"Use --on {machine.terms.target}." if machine.terms.keep else "Make one with `offsite vm create`."
+        if machine and not (machine.settings.keep and machine.settings.target == self.target.name):
+            hint = (
+                f"Use --on {machine.settings.target}."
+                if machine.settings.keep
+                else "Make one with `offsite vm create`."
+            )
             raise UsageError(f"{job.vm} is not a kept machine of target {self.target.name}.", "", hint, "no_vm")
         if not machine and job.vm and not job.keep:
             raise _no_machine(job.vm)
         if not machine or machine.state == "preempted":
-            self._order = (
-                self.order(_like(self._asked, machine.terms), 0) if machine else self.order(self._asked, len(names))
-            )
-            self._order.name = job.vm or machine_name(names[0], self._order.terms.id)
+            asked, runs = (_like(self._asked, machine.settings), 0) if machine else (self._asked, len(names))
+            self._request = self.request(asked, runs)
+            self._request.name = job.vm or machine_name(names[0], self._request.settings.id)
             self._empty_stopped(names, reporter)
-            machine = self.create(self._order, reporter)
+            machine = self.machines.make(self._request, reporter)
         self._machine = machine
-        self.saved.mirror.remember(machine.terms.archive)
+        self.saved_runs.mirror.remember(machine.settings.archive)
         self._machine, endpoints = self.machines.await_ready(machine, reporter)
-        self.equip(job, self._machine, reporter)
+        self.prepare(job, self._machine, reporter)
         self.machines.entry(machine).hand_over()
         return endpoints
-
-    def create(self, order: Order, reporter: Reporter) -> Machine:
-        """A dead TPU keeps its quota, so those go first."""
-        noted = [entry for entry in self.machines.noted() if not entry.terms.keep or entry.name == order.name]
-        for machine in self.machines.visible(noted):
-            if machine.state == "preempted":
-                self.machines.delete(machine, reporter)
-        return self.machines.make(order, reporter)
 
     def launched(self, launch: str, runs: Sequence[RunAt], reporter: Reporter) -> None:
         assert self._machine
@@ -123,12 +118,12 @@ class GoogleProvider(Provider, abc.ABC):
             # So that the runs are found even if the machine goes at once.
             self.machines.ask(self._machine, cloud.save(patience=FIRST_SAVE_SECONDS))
         self.machines.release(self._machine)
-        if self._machine.terms.keep and self._order:
-            reporter.note(how_to_reach(self._machine))
+        if self._machine.settings.keep and self._request:
+            reporter.note(_how_to_reach(self._machine))
 
     def abandon(self, launch: str, reporter: Reporter) -> None:
-        """A machine that holds a run is left to its caretaker."""
-        machine, order = self._machine, self._order
+        """A machine that holds a run is left to its monitor."""
+        machine, request = self._machine, self._request
         if machine:
             has_runs = self.machines.is_held(machine)
             with contextlib.suppress(OffsiteError):
@@ -136,12 +131,40 @@ class GoogleProvider(Provider, abc.ABC):
             self.machines.release(machine)
             if has_runs:
                 return
-        if order:
-            self.withdraw(order, reporter)
+        if request:
+            self._withdraw(request, reporter)
 
-    def withdraw(self, order: Order, reporter: Reporter) -> None:
-        with self._naming_leftovers(order.name, order.terms, reporter):
-            self.machines.withdraw(order, reporter)
+    def _withdraw(self, request: MachineRequest, reporter: Reporter) -> None:
+        with self._naming_leftovers(request.name, request.settings, reporter):
+            self.machines.withdraw(request, reporter)
+
+    # Kept machines.
+
+    def list_machines(self) -> tuple[list[KeptMachine], list[OffsiteError]]:
+        (machines, denied), errors = self.machines.listing(), []
+        for entry, error in denied:
+            fact = f"{entry.name} in {entry.zone} cannot be looked up, and may still be billed."
+            hint = f"Look for it in Google's console. If it is gone, remove the folder {entry.folder}."
+            errors.append(OffsiteError(fact, error.evidence, hint, error.code))
+        return [GoogleKeptMachine(machine, self.saved_runs) for machine in machines], errors
+
+    def plan_machine(self, job: Job) -> list[str]:
+        check_name(job.vm or "")
+        return self.request(job, 0).lines
+
+    def create_machine(self, job: Job, remember: Callable[[], None], reporter: Reporter) -> KeptMachine:
+        request = self.request(job, 0)
+        existing = self.machines.named(request.name)
+        if existing and existing.state != "preempted":
+            raise UsageError(f"There already is a machine called {job.vm}.", "", "Choose another name.", "name_taken")
+        remember()
+        try:
+            machine, _ = self.machines.await_ready(self.machines.make(request, reporter), reporter)
+        except BaseException:
+            self._withdraw(request, reporter)
+            raise
+        reporter.note(_how_to_reach(machine))
+        return GoogleKeptMachine(machine, self.saved_runs)
 
     # Reading.
 
@@ -153,89 +176,84 @@ class GoogleProvider(Provider, abc.ABC):
         except (OffsiteError, OSError) as error:
             self.trouble = as_error(error)
             self.trouble.fact += f" {self.trouble.hint}"  # a listing prints no hints
-            return self.saved.last_endpoints()
+            return self.saved_runs.last_endpoints()
 
-    def add_cloud_status(self, endpoint: Endpoint, status: RunStatus) -> Json:
+    def add_cloud_status(self, endpoint: Endpoint, status: RunStatus) -> RunStatus:
         if not endpoint.is_local:
             entry = self.machines.entry_named(status["host"])
-            facts = entry and self.machines.facts(entry)
+            record = machine_record(entry) if entry else None
         else:
-            facts = (self.saved.mirror.manifest(str(status["id"])) or {}).get("machine")
+            record = self._record_of(str(status["id"]))  # a damaged run may have no id
             status["hosts"] = [worker_name(status["host"], worker) for worker in range(len(status["hosts"] or []))]
-            if facts and facts["archive"]:
-                status["upload_complete"] = self.saved.mirror.is_whole(str(status["id"]))
-        if not facts:
+            if record and record["archive"]:
+                status["upload_complete"] = self.saved_runs.mirror.is_whole(status["id"])
+        if not record:
             return status
         # A kept machine's other hours are not this run's.
-        since = (status["started_at"] or status["created_at"]) if facts["keep"] else facts["started"]
-        terms = MachineSettings(hourly=facts["hourly"], disk_monthly=facts["disk_monthly"])
-        cost = terms.cost((status["ended_at"] or time.time()) - (since or facts["started"]))
-        return {
-            **status,
-            "zone": facts["zone"],
-            "machine_type": facts["shape"],
-            "price_per_hour": facts["hourly"],
-            "cost": cost,
-        }
+        since = (status["started_at"] or status["created_at"]) if record["keep"] else record["started"]
+        prices = MachineSettings(hourly=record["hourly"], disk_monthly=record["disk_monthly"])
+        cost = prices.cost((status["ended_at"] or time.time()) - (since or record["started"]))
+        zone, shape = record["zone"], record["shape"]
+        return {**status, "zone": zone, "machine_type": shape, "price_per_hour": prices.hourly, "cost": cost}
 
-    def make_readable(self, found: RunAt, reporter: Reporter) -> Endpoint:
-        if not found.endpoint.is_local and not found.status["ended"]:
-            return found.endpoint  # nobody would settle it, so it must not be held
-        run_id, machine = found.status["id"], self._machine_of(found)
-        was_there = bool(machine or not found.endpoint.is_local)
-        machine = machine and self.saved.hold_or_outlast(machine)
+    def make_readable(self, run: RunAt, reporter: Reporter) -> Endpoint:
+        if not run.endpoint.is_local and not run.status["ended"]:
+            return run.endpoint  # nobody would release it, so it must not be held
+        run_id, machine = run.status["id"], self._machine_of(run)
+        was_there = bool(machine or not run.endpoint.is_local)
+        machine = machine and self.saved_runs.hold_or_await_end(machine)
         if was_there and not (machine and machine.state == "running"):
-            self.saved.endpoints()  # takes in what it saved last
-        if machine and machine.state == "stopped" and not self.saved.has_whole(run_id, found.status["attempt"]):
+            self.saved_runs.endpoints()  # takes in what it saved last
+        if machine and machine.state == "stopped" and not self.saved_runs.has_whole(run.status):
             machine, _ = self.machines.await_ready(machine, reporter, for_job=False)
         if machine and machine.state == "running":
             statuses = self.machines.ask(machine, cloud.runs())[0]
-            if machine.terms.keep or machine.terms.archive or not all(status.get("ended") for status in statuses):
+            if machine.settings.keep or machine.settings.archive or not all(status.get("ended") for status in statuses):
                 return self.machines.endpoints(machine)[0]
             try:
-                self.saved.copy_all(machine, statuses, reporter)  # it is about to go, so fetch once, for good
+                self.saved_runs.copy_all(machine, statuses, reporter)  # it is about to go, so fetch once, for good
             except OffsiteError as error:
                 if error.code != "incomplete":
                     raise
                 return self.machines.endpoints(machine)[0]  # for what can be had
-        self.saved.mirror.fetch(run_id, reporter)
-        return self.saved.mirror.endpoint
+        self.saved_runs.mirror.fetch(run_id, reporter)
+        return self.saved_runs.mirror.endpoint
 
     # The end.
 
     def release_machines(self, runs: Sequence[RunAt], results_home: bool, reporter: Reporter) -> None:
-        for found in runs:
-            self.saved.mirror.publish_move(found.status["id"])
-        for found in {found.status["host"]: found for found in runs}.values():
-            entry = self.machines.entry_named(found.status["host"])
-            with self._naming_leftovers(found.status["host"], entry.terms if entry else None, reporter):
-                if machine := entry and self._machine_of(found):
-                    self._let_go(machine, results_home, reporter)
+        for run in runs:
+            self.saved_runs.mirror.publish_move(run.status["id"])
+        for run in {run.status["host"]: run for run in runs}.values():
+            entry = self.machines.entry_named(run.status["host"])
+            with self._naming_leftovers(run.status["host"], entry.settings if entry else None, reporter):
+                if machine := entry and self._machine_of(run):
+                    self._release(machine, results_home, reporter)
 
-    def carries_on(self, found: RunAt) -> bool:
+    def carries_on(self, run: RunAt) -> bool:
         """After host maintenance, say. Not after its lifetime, which is the limit on the cost."""
-        facts = (self.saved.mirror.manifest(found.status["id"]) or {}).get("machine")
-        if not facts or time.time() > facts["deadline"] - upload_margin(facts):
+        record = self._record_of(run.status["id"])
+        if not record or time.time() > record["deadline"] - upload_margin(record):
             return False
-        return bool((facts["archive"] and not facts["keep"]) or self._machine_of(found))
+        return bool((record["archive"] and not record["keep"]) or self._machine_of(run))
 
     def forget(self, runs: Sequence[RunAt], reporter: Reporter) -> None:
-        machines = {found.status["host"]: self._machine_of(found) for found in runs}
-        for found in runs:
-            machine = machines[found.status["host"]]
-            self.saved.mirror.remove(found.status["id"], machine.terms.archive if machine else None)
+        machines = {run.status["host"]: self._machine_of(run) for run in runs}
+        for run in runs:
+            machine = machines[run.status["host"]]
+            self.saved_runs.mirror.remove(run.status["id"], machine.settings.archive if machine else None)
             if machine:
                 entry = self.machines.entry(machine)
-                entry.removed = [*entry.removed, found.status["id"]]
+                entry.removed = [*entry.removed, run.status["id"]]
                 entry.save()
         for machine in filter(None, machines.values()):
-            with self._naming_leftovers(machine.name, machine.terms, reporter):
-                self._let_go(machine, False, reporter)
+            with self._naming_leftovers(machine.name, machine.settings, reporter):
+                self._release(machine, False, reporter)
 
     def clean(self, dry_run: bool, reporter: Reporter) -> list[str]:
         lines = []
-        self.saved.endpoints()
-        for machine in self.machines.all():
+        self.saved_runs.endpoints()
+        for machine in self.machines.listing().machines:
             if self._is_leftover(machine):
                 lines.append(f"deleted {machine.name} ({machine.status}; {machine.bill()})")
                 if not dry_run:
@@ -243,7 +261,7 @@ class GoogleProvider(Provider, abc.ABC):
             else:
                 cure = f"`offsite vm delete {machine.name}` ends it"
                 reporter.note(f"{machine.name} ({machine.status}) is left, and {machine.bill()}; {cure}.")
-        for folder in self.saved.mirror.downloads():
+        for folder in self.saved_runs.mirror.downloads():
             lines.append(f"removed {folder}, which the bucket also has")
             if not dry_run:
                 shutil.rmtree(folder)
@@ -251,40 +269,39 @@ class GoogleProvider(Provider, abc.ABC):
 
     def check(self) -> list[str]:
         machines = self._impatient
-        count = sum(machine.project == machines.fleet.project for machine in machines.all())
+        count = sum(machine.project == machines.fleet.project for machine in machines.listing().machines)
         lines = [f"logged in; project {machines.fleet.project} answers, and has {count} machine(s) of yours"]
-        lines.append(f"zones: {', '.join(zones_to_try(self.target))}")
+        lines.append(f"zones: {', '.join(self.login.zones(self.target, required=True))}")
         if archive := bucket_url(self.target):
-            bucket_at(archive, machines.rest).list(".offsite/machines/")
+            machines.login.bucket(archive).list(".offsite/machines/")
             lines.append(f"{archive} can be read")
         return lines
 
     def warnings(self) -> list[OffsiteError]:
         archive = bucket_url(self.target)
-        return retention_warnings(bucket_at(archive, self._impatient.rest)) if archive else []
+        return retention_warnings(self._impatient.login.bucket(archive)) if archive else []
 
     def reminders(self) -> list[str]:
         return list(filter(None, map(ledger.reminder, self.machines.noted())))
 
     def _empty_stopped(self, names: Sequence[str], reporter: Reporter) -> None:
         """A run that goes on leaves its stopped machine first: the quota may not allow both to run at once."""
-        stopped = [entry for entry in self.machines.noted() if entry.seen == "stopped" and not entry.terms.keep]
+        stopped = [entry for entry in self.machines.noted() if entry.seen == "stopped" and not entry.settings.keep]
         for machine in self.machines.visible(stopped):
-            copied = [m for m in self.saved.mirror.manifests() if m["machine"]["id"] == machine.terms.id]
-            held = (*self.saved.notices(machine), *copied)
+            held = (*self.saved_runs.notices(machine), *self.saved_runs.copied_from(machine))
             runs = [m for m in held if m["project"] == self.project and m["name"] in names]
-            if not all(self.saved.has_whole(manifest["id"], manifest["attempt"]) for manifest in runs):
+            if not all(map(self.saved_runs.has_whole, runs)):
                 machine, _ = self.machines.await_ready(machine, reporter, for_job=False)
-                self._let_go(machine, True, reporter)
-                self.saved.endpoints()  # takes in what it has just uploaded
+                self._release(machine, True, reporter)
+                self.saved_runs.endpoints()  # takes in what it has just uploaded
 
-    def _let_go(self, machine: Machine, results_home: bool, reporter: Reporter) -> None:
-        """Deletes it if nothing would be lost. Otherwise its caretaker stops it."""
+    def _release(self, machine: Machine, results_home: bool, reporter: Reporter) -> None:
+        """Deletes it if nothing would be lost. Otherwise its monitor stops it."""
         try:
-            now = None if machine.terms.keep else self.saved.hold_or_outlast(machine)
-            if now and (
-                self._is_spent(now) if now.state != "running" else self._make_safe(now, results_home, reporter)
-            ):
+            now = None if machine.settings.keep else self.saved_runs.hold_or_await_end(machine)
+            if not now:
+                return
+            if self._make_safe(now, results_home, reporter) if now.state == "running" else self._is_disposable(now):
                 self.machines.delete(now, reporter)
         finally:
             self.machines.release(machine)
@@ -293,37 +310,35 @@ class GoogleProvider(Provider, abc.ABC):
         statuses = [status for worker in self.machines.ask(machine, cloud.runs()) for status in worker]
         if any(status.get("ended") is False for status in statuses):
             return False
-        if machine.terms.archive:
+        if archive := machine.settings.archive:
             try:
                 self.machines.ask(machine, cloud.save())
                 return True
             except OffsiteError as error:
-                reporter.note(f"The upload to {machine.terms.archive} is not complete. {error.fact} {error.evidence}")
-                if not (results_home and machine.terms.can_stop):
+                reporter.note(f"The upload to {archive} is not complete. {error.fact} {error.evidence}")
+                if not (results_home and machine.settings.can_stop):
                     reporter.note(f"{machine.name} stays for that reason, and is billed. See `offsite vm list`.")
-        if (results_home or not statuses) and machine.terms.can_stop:
-            self.saved.copy_all(machine, statuses, reporter)
+        if (results_home or not statuses) and machine.settings.can_stop:
+            self.saved_runs.copy_all(machine, statuses, reporter)
             return True
         return False
 
-    def _is_spent(self, machine: Machine) -> bool:
+    def _is_disposable(self, machine: Machine) -> bool:
         """For one that is not running: whether all that its disk holds is known to be elsewhere, or unwanted."""
         if machine.state != "stopped":
             return machine.state == "preempted"
-        manifests, removed = self.saved.notices(machine), self.machines.entry(machine).removed
-        return bool(manifests) and all(
-            m["id"] in removed or self.saved.has_whole(m["id"], m["attempt"]) for m in manifests
-        )
+        manifests, removed = self.saved_runs.notices(machine), self.machines.entry(machine).removed
+        wanted = [manifest for manifest in manifests if manifest["id"] not in removed]
+        return bool(manifests) and all(map(self.saved_runs.has_whole, wanted))
 
     def _is_leftover(self, machine: Machine) -> bool:
-        if machine.state == "preempted" or machine.terms.keep:
+        if machine.state == "preempted" or machine.settings.keep:
             return machine.state == "preempted"
-        entry = self.machines.entry(machine)
-        if entry.is_abandoned():
+        if self.machines.entry(machine).is_abandoned():
             return True
-        return machine.terms.target == self.target.name and self._is_spent(machine)
+        return machine.settings.target == self.target.name and self._is_disposable(machine)
 
-    def _kept_terms(self, job: Job) -> MachineSettings | None:
+    def _kept_settings(self, job: Job) -> MachineSettings | None:
         """Of the machine that `vm` names. Google is asked only if this laptop has never seen it."""
         if not job.vm:
             return None
@@ -332,27 +347,29 @@ class GoogleProvider(Provider, abc.ABC):
         known = entry or (None if job.keep else self.machines.named(job.vm))
         if not known and not job.keep:
             raise _no_machine(job.vm)
-        return known.terms if known else None
+        return known.settings if known else None
 
-    def _machine_of(self, found: RunAt) -> Machine | None:
+    def _machine_of(self, run: RunAt) -> Machine | None:
         """A later machine of the same name is not the run's."""
-        entry = self.machines.entry_named(found.status["host"])
-        manifest = self.saved.mirror.manifest(found.status["id"]) if found.endpoint.is_local else None
-        if not entry or (manifest and manifest["machine"]["id"] != entry.terms.id):
-            return None
-        return self.machines.own(entry)
+        entry = self.machines.entry_named(run.status["host"])
+        record = self._record_of(run.status["id"]) if run.endpoint.is_local else None
+        return self.machines.own(entry) if entry and (not record or record["id"] == entry.settings.id) else None
+
+    def _record_of(self, run_id: str) -> MachineRecord | None:
+        manifest = self.saved_runs.mirror.manifest(run_id)
+        return manifest["machine"] if manifest else None
 
     @contextlib.contextmanager
-    def _naming_leftovers(self, name: str, terms: MachineSettings | None, reporter: Reporter) -> Iterator[None]:
+    def _naming_leftovers(self, name: str, settings: MachineSettings | None, reporter: Reporter) -> Iterator[None]:
         """A failed clean-up must not hide the run's own outcome, nor pass in silence."""
         try:
             yield
         except OffsiteError as error:
-            price = f" at ${terms.hourly:.2f} an hour" if terms and terms.hourly else ""
+            price = f" at ${settings.hourly:.2f} an hour" if settings and settings.hourly else ""
             reporter.note(f"{name} may still be running{price}. {error.fact} {error.evidence}\nSee `offsite vm list`.")
 
 
-def how_to_reach(machine: Machine) -> str:
+def _how_to_reach(machine: Machine) -> str:
     name = machine.name
     return (
         f"{name} is kept; {machine.bill()}. Use it with `offsite run --vm {name}` or `offsite vm ssh {name}`,"
@@ -360,9 +377,9 @@ def how_to_reach(machine: Machine) -> str:
     )
 
 
-def _like(job: Job, terms: MachineSettings) -> Job:
+def _like(job: Job, settings: MachineSettings) -> Job:
     """For a kept TPU that was preempted, and is made again."""
-    return msgspec.structs.replace(job, tpu=terms.shape, spot=terms.spot, time=terms.lifetime, keep=True)
+    return msgspec.structs.replace(job, tpu=settings.shape, spot=settings.spot, time=settings.lifetime, keep=True)
 
 
 def _no_machine(name: str) -> UsageError:

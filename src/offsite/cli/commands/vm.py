@@ -1,18 +1,26 @@
 """`vm`: kept cloud machines."""
 
 import time
-from typing import Any
+from typing import Any, TypedDict
 
 import click
 
-from offsite.backends.google import kept_machines
+from offsite.backends.kept_machines import MachineStatus
 from offsite.cli.common import command, json_option, on_option, workspace
 from offsite.cli.console import Console, print_error, print_fields, print_json, print_table, say
 from offsite.cli.options import flags_from
 from offsite.config.units import format_duration
-from offsite.shared.wire import Json
+from offsite.operations.planning.features import keys_without_effect, refuse_unsupported
+from offsite.operations.runs import machines
+
+from .inside import enter
 
 name_argument = click.argument("name")
+
+
+class MachinePlan(TypedDict):
+    name: str
+    plan: list[str]
 
 
 @command("create")
@@ -27,16 +35,14 @@ name_argument = click.argument("name")
 @json_option
 def create(name: str, dry_run: bool, as_json: bool, **options: Any) -> None:
     """Make a machine for `offsite run --vm NAME`."""
-    provider, order = kept_machines.plan(workspace(), name, flags_from(options))
-    for line in order.lines:
+    provider, job = machines.resolve_machine(workspace(), name, flags_from(options))
+    refuse_unsupported(job, provider.target, provider.backend)
+    lines = [*provider.plan_machine(job), *keys_without_effect(job, provider.target, provider.backend)]
+    for line in lines:
         click.echo(line, err=as_json or not dry_run)
-    value = (
-        {"name": name, "plan": order.lines}
-        if dry_run
-        else kept_machines.create(workspace(), provider, order, Console()).public()
-    )
+    machine = None if dry_run else provider.create_machine(job, lambda: workspace().remember(provider), Console())
     if as_json:
-        print_json(value)
+        print_json(machine.status() if machine else MachinePlan(name=name, plan=lines))
 
 
 @command("list")
@@ -44,13 +50,13 @@ def create(name: str, dry_run: bool, as_json: bool, **options: Any) -> None:
 @json_option
 def list_machines(on: str | None, as_json: bool) -> int:
     """List the machines that offsite has made for you, with their cost."""
-    found, errors = kept_machines.find_all(workspace(), on)
-    machines = [owned.public() for owned in found]
+    listed, errors = machines.list_machines(workspace(), on)
+    statuses = [machine.status() for machine in listed]
     if as_json:
-        print_json(machines)
-    elif machines:
+        print_json(statuses)
+    elif statuses:
         columns = ("name", "state", "type", "zone", "price", "so far", "ends")
-        print_table([c.upper() for c in columns], [[_fields(each)[c] for c in columns] for each in machines])
+        print_table([c.upper() for c in columns], [[_fields(each)[c] for c in columns] for each in statuses])
     elif not errors:
         say("There are no machines.")
     return max(map(print_error, {str(error): error for error in errors}.values()), default=0)
@@ -62,7 +68,7 @@ def list_machines(on: str | None, as_json: bool) -> int:
 @json_option
 def describe(name: str, on: str | None, as_json: bool) -> None:
     """Show one machine."""
-    machine = kept_machines.find_named(workspace(), name, on).public()
+    machine = machines.find_machine(workspace(), name, on).status()
     if as_json:
         print_json(machine)
     else:
@@ -74,7 +80,7 @@ def describe(name: str, on: str | None, as_json: bool) -> None:
 @on_option
 def start(name: str, on: str | None) -> None:
     """Start a stopped machine. Its lifetime counts afresh."""
-    kept_machines.find_named(workspace(), name, on).start(Console())
+    machines.find_machine(workspace(), name, on).start(Console())
 
 
 @command("stop")
@@ -82,7 +88,7 @@ def start(name: str, on: str | None) -> None:
 @on_option
 def stop(name: str, on: str | None) -> None:
     """Stop a machine and its runs. Its disk stays, and is billed."""
-    kept_machines.find_named(workspace(), name, on).stop(Console())
+    machines.find_machine(workspace(), name, on).stop(Console())
 
 
 @command("delete")
@@ -91,8 +97,8 @@ def stop(name: str, on: str | None) -> None:
 @on_option
 def delete(names: tuple[str, ...], force: bool, on: str | None) -> None:
     """Delete machines with their disks. Results that are neither pulled nor in a bucket go with them."""
-    for owned in [kept_machines.find_named(workspace(), name, on) for name in dict.fromkeys(names)]:
-        owned.delete(Console(), force)
+    for machine in [machines.find_machine(workspace(), name, on) for name in dict.fromkeys(names)]:
+        machine.delete(Console(), force)
 
 
 @command("ssh")
@@ -102,8 +108,6 @@ def delete(names: tuple[str, ...], force: bool, on: str | None) -> None:
 @on_option
 def ssh(name: str, words: tuple[str, ...], worker: str | None, on: str | None) -> int:
     """Open a shell on a machine, or run a command there. A single word goes to bash."""
-    from .inside import enter
-
     return enter(None, name, on, worker, ["bash", "-c", *words] if len(words) == 1 else words)
 
 
@@ -114,9 +118,9 @@ vm = click.Group(
 )
 
 
-def _fields(machine: Json) -> dict[str, str]:
-    def dollars(key: str, unit: str = "") -> str:
-        return "?" if machine[key] is None else f"${machine[key]:.2f}{unit}"
+def _fields(machine: MachineStatus) -> dict[str, str]:
+    def dollars(amount: float | None, unit: str = "") -> str:
+        return "?" if amount is None else f"${amount:.2f}{unit}"
 
     left = machine["deadline"] and format_duration(round(max(0, machine["deadline"] - time.time())))
     return {
@@ -128,7 +132,9 @@ def _fields(machine: Json) -> dict[str, str]:
         "zone": machine["zone"],
         "workers": ", ".join(each["external_ip"] or each["internal_ip"] for each in machine["workers"]),
         "archive": machine["archive"] or "",
-        "price": dollars("price_per_hour", "/h") if left else dollars("disk_price_per_month", "/month"),
-        "so far": dollars("cost"),
+        "price": dollars(machine["price_per_hour"], "/h")
+        if left
+        else dollars(machine["disk_price_per_month"], "/month"),
+        "so far": dollars(machine["cost"]),
         "ends": f"{machine['at_deadline']} in {left}" if left else "",
     }

@@ -1,1 +1,1 @@
-"""Google Cloud as a machine sees it. The client shares `rest` and `bucket`."""
+"""Google Cloud as a machine sees it. The client shares the modules that import nothing of offsite.agent."""

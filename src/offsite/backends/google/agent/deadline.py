@@ -1,6 +1,6 @@
 """A TPU's startup script: it ends the node at its lifetime, since Google offers no deadline for TPUs.
 
-It travels alone, in the create request, so it imports nothing of offsite. The caretaker borrows its metadata calls.
+It travels alone, in the create request, so it imports nothing of offsite. The monitor borrows its metadata calls.
 """
 
 import json

@@ -1,8 +1,8 @@
 """What a run needs of Google on a machine that offsite made: its shutdown, and its registries."""
 
 import re
-import subprocess
 import time
+from subprocess import PIPE, STDOUT, TimeoutExpired, run
 from typing import Dict, List, Optional
 
 from offsite.agent.runs.cloud_machine import CloudMachine
@@ -23,7 +23,7 @@ class GoogleMachine(CloudMachine):
     def explain_termination(self, attempt: Attempt) -> Optional[End]:
         """If the machine is shutting down, its monitor is about to say so."""
         monitor, give_up = MonitorFiles(attempt.spec["root"]), time.monotonic() + EXPLANATION_SECONDS
-        while monitor.is_tended() and not attempt.stop_requested() and time.monotonic() < give_up:
+        while monitor.is_running() and not attempt.stop_requested() and time.monotonic() < give_up:
             time.sleep(0.05)
         return attempt.stop_requested()
 
@@ -38,15 +38,8 @@ class GoogleMachine(CloudMachine):
         try:
             token = deadline.token()
             agent_log.hide([token])
-            done = subprocess.run(
-                words,
-                input=token.encode(),
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                env=env,
-                timeout=LOGIN_SECONDS,
-            )
-        except (OSError, subprocess.TimeoutExpired) as error:
+            done = run(words, input=token.encode(), stdout=PIPE, stderr=STDOUT, env=env, timeout=LOGIN_SECONDS)
+        except (OSError, TimeoutExpired) as error:
             return str(error)
         return done.stdout.decode("utf-8", "replace").strip() or "it failed" if done.returncode else ""
 

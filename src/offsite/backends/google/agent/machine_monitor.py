@@ -1,16 +1,12 @@
-"""The one process that knows that this is a cloud machine. It saves the runs, and ends the machine after the last.
-
-Its orders: `machine` (id, name, target, spot, deadline, ...), `worker` of `workers`, `keep`, `ending` (delete or
-stop), `requests` (see `Fleet.own_requests`), and `archive` with the `storage` address.
-"""
+"""The one process that knows that this is a cloud machine. It saves the runs, and ends the machine after the last."""
 
 import os
 import threading
 import time
 from typing import List, Optional
 
-from offsite.agent.backup.run_backup import all_runs
-from offsite.agent.backup.upload import Uploader, post_notices
+from offsite.agent.backup.run_backup import all_runs, pack
+from offsite.agent.backup.upload import Uploader
 from offsite.agent.lifecycle import run_status
 from offsite.agent.lifecycle.stopping import stop_runs
 from offsite.agent.runs.spec import grace_of
@@ -18,41 +14,35 @@ from offsite.shared import agent_log, files
 from offsite.shared.errors import OffsiteError, as_error, encode_error
 from offsite.shared.records.endings import make_end
 from offsite.shared.records.run_folder import Attempt
-from offsite.shared.schema import JobKeys
-from offsite.shared.wire import Json
+from offsite.shared.schema import End, JobKeys, RunStatus
+from offsite.shared.stores.backups import MachineRecord
 
 from . import deadline
 from .bucket import Bucket
-from .monitor_files import MonitorFiles
-from .pod import BEAT_SECONDS, Pod
+from .monitor_files import HOLD_SECONDS, EndAction, MonitorFiles, SaveAnswer, upload_margin
+from .notices import post_notices
+from .pod import HEARTBEAT_SECONDS, Pod
 from .rate_limit import RateLimit
 from .rest import Rest
 from .shutdown import Shutdown
 
-LOOK_SECONDS = 0.3
-HOLD_SECONDS = 60.0  # a closed laptop's connection can stay open for hours, so a hold must be renewed
+POLL_SECONDS = 0.3
 LINGER_SECONDS = 30.0  # for a connected client to see the last end, and to take a hold
-PARTING_SECONDS = 1.0
+CLOSING_SECONDS = 1.0
 LONGEST_SAVE_PAUSE = 60.0
-LONGEST_MARGIN = 300.0
 RESCUE_SECONDS = 90.0  # for Google to stop the machine before its deadline
 RETRY_SECONDS = 10.0
 NOTICE_PATIENCE = 70.0  # a rate limit refills each minute
 
 
-def bucket_of(orders: Json, rest: Rest) -> Optional[Bucket]:
-    return Bucket(rest, orders["storage"], orders["archive"]) if orders["archive"] else None
+def any_live(statuses: List[RunStatus]) -> bool:
+    return any(status.get("ended") is False for status in statuses)
 
 
-def upload_margin(machine: Json) -> float:
-    """The time before its deadline that a machine keeps for the last upload."""
-    return float(min(LONGEST_MARGIN, machine["lifetime"] / 5))
-
-
-def stop_time(machine: Json, job: JobKeys) -> float:
+def stop_time(machine: MachineRecord, job: JobKeys) -> float:
     """When a job must be told to stop, for its grace to be over before the last upload."""
     grace = grace_of(job, machine["lifetime"] if job["grace"] is None else None)
-    return float(machine["deadline"] - upload_margin(machine) - min(grace, job["time"] or grace))
+    return machine["deadline"] - upload_margin(machine) - min(grace, job["time"] or grace)
 
 
 def main(arguments: List[str]) -> int:
@@ -62,17 +52,17 @@ def main(arguments: List[str]) -> int:
 
 class _MachineMonitor:
     def __init__(self, root: str) -> None:
-        self.root, self.desk = root, MonitorFiles(root)
-        self.orders = files.read_json(self.desk.orders) or {}
-        self.machine: Json = self.orders["machine"]
+        self.root, self.paths = root, MonitorFiles(root)
+        self.settings = self.paths.read_settings()
+        self.machine, archive = self.settings["machine"], self.settings["archive"]
         self.rest = Rest(deadline.token)
-        self.bucket = bucket_of(self.orders, self.rest)
-        self.uploader = self.bucket and Uploader(self.bucket, self.machine, self.orders["can_stop"])
-        worker, workers = self.orders["worker"], self.orders["workers"]
+        self.bucket = Bucket(self.rest, self.settings["storage"], archive) if archive else None
+        self.uploader = self.bucket and Uploader(self.bucket, self.machine, self.settings["can_stop"])
+        worker, workers = self.settings["worker"], self.settings["workers"]
         self.pod = Pod(self.bucket, self.machine["id"], worker, workers) if self.bucket and workers > 1 else None
-        self.last_call: float = self.machine["deadline"] - upload_margin(self.machine)
+        self.last_upload_at = self.machine["deadline"] - upload_margin(self.machine)
         self.shutdown = Shutdown(self.machine)
-        self.last_end: Optional[Json] = None  # of every live run, once the machine is going
+        self.last_end: Optional[End] = None  # of every live run, once the machine is going
         self.notices = RateLimit()
         self.listened_at = 0.0
         self.needed_at = time.time()
@@ -80,19 +70,16 @@ class _MachineMonitor:
     def run(self) -> None:
         self.shutdown.listen()
         # In threads of their own, because an upload can take minutes.
-        for duty in (self._enforce_limits, self._heed_shutdown, self._keep_disk_from_deadline, self._show_life):
-            threading.Thread(target=duty, daemon=True).start()
+        for task in (self._enforce_limits, self._watch_shutdown, self._keep_disk_from_deadline, self._send_heartbeats):
+            threading.Thread(target=task, daemon=True).start()
         seen, answered, changed_at, saved_at = None, None, 0.0, 0.0
         while True:
             try:
                 now = time.monotonic()
-                found = run_status.observe(all_runs(self.root))
-                asked = files.read_cache(self.desk.asked)
-                news = [
-                    asked,
-                    [(view["id"], view.get("attempt"), view.get("state"), view.get("_moved")) for view in found],
-                ]
-                live = any(view.get("ended") is False for view in found)
+                statuses = run_status.observe(all_runs(self.root))
+                asked = files.read_cache(self.paths.asked)
+                state = asked, [[each.get(key) for key in ("id", "attempt", "state", "_moved")] for each in statuses]
+                live = any_live(statuses)
                 if live:
                     self.needed_at = time.time()
                     if self.pod:
@@ -101,23 +88,24 @@ class _MachineMonitor:
                     self._save()
                     self._post_contents()
                     return
-                elif self._is_in_charge() and self._may_close():
+                elif self._is_leader() and self._may_close():
                     self._close()
                     return
                 # Often while a run is young or the machine is about to go, and then once a minute.
                 pause = 1.0 if self.shutdown.is_preempted else min(max(1.0, (now - changed_at) / 5), LONGEST_SAVE_PAUSE)
-                is_due = news != seen or (live and self.bucket and now - saved_at > pause)
+                is_due = state != seen or (live and self.bucket and now - saved_at > pause)
                 if is_due and (self.bucket or asked != answered or self.notices.is_due()):
                     error = self._save()
-                    files.replace_json(self.desk.saved, {"asked": asked, "error": error and encode_error(error)}, False)
-                    seen, changed_at, saved_at = news, changed_at if news == seen else now, time.monotonic()
+                    answer: SaveAnswer = {"asked": asked, "error": encode_error(error) if error else None}
+                    files.replace_json(self.paths.saved, answer, sync=False)
+                    seen, changed_at, saved_at = state, changed_at if state == seen else now, time.monotonic()
                     if error and self.bucket and (asked != answered or self.notices.is_due()):
                         self._post_contents()
                     answered = asked
-            except Exception as failure:  # without its caretaker the machine would bill until its deadline
+            except Exception as failure:  # without its monitor the machine would bill until its deadline
                 agent_log.record(failure, "looking after the runs")
                 time.sleep(RETRY_SECONDS)
-            time.sleep(LOOK_SECONDS)
+            time.sleep(POLL_SECONDS)
 
     def _enforce_limits(self) -> None:
         while True:
@@ -125,28 +113,24 @@ class _MachineMonitor:
             with agent_log.logged("stopping the runs ahead of the machine's end"):
                 if self.last_end:
                     stop_runs(all_runs(self.root), self.last_end)
-                elif self._has_overdue_run():
+                elif any(time.time() > stop_time(self.machine, each.spec["job"]) for each in self._live_attempts()):
                     message = "{} reached its lifetime, less the time for the job's grace and the last upload."
-                    end = make_end("lifetime", message.format(self.machine["name"]))
-                    stop_runs(all_runs(self.root), end)
+                    stop_runs(all_runs(self.root), make_end("lifetime", message.format(self.machine["name"])))
 
-    def _heed_shutdown(self) -> None:
+    def _watch_shutdown(self) -> None:
         """Never waits for a run to end, as `_enforce_limits` does."""
         while True:
             with agent_log.logged("preparing for a shutdown"):
-                self.last_end = self.shutdown.look()
+                self.last_end = self.shutdown.poll()
                 if self.last_end:
                     if self.shutdown.has_begun:
-                        files.touch(self.desk.closing)
+                        files.touch(self.paths.closing)
                     live = self._live_attempts()
                     for attempt in live:
                         attempt.request_stop(self.last_end)
                     if self.bucket:  # without one the disk stays, and the job may use every second
                         self.shutdown.end_grace(live)
-            time.sleep(LOOK_SECONDS if self.shutdown.is_signalled else 1.0)
-
-    def _has_overdue_run(self) -> bool:
-        return any(time.time() > stop_time(self.machine, attempt.spec["job"]) for attempt in self._live_attempts())
+            time.sleep(POLL_SECONDS if self.shutdown.is_signalled else 1.0)
 
     def _live_attempts(self) -> List[Attempt]:
         live = []
@@ -159,36 +143,36 @@ class _MachineMonitor:
 
     def _keep_disk_from_deadline(self) -> None:
         """The deadline deletes a machine even in the middle of its last upload. A stopped one has no deadline."""
-        if self.orders["ending"] != "delete" or not self.orders["can_stop"]:
+        if self.settings["ending"] != "delete" or not self.settings["can_stop"]:
             return
         while time.time() < self.machine["deadline"] - min(RESCUE_SECONDS, upload_margin(self.machine) / 2):
-            time.sleep(LOOK_SECONDS)
-        if all_runs(self.root) and not os.path.exists(self.desk.closed):
+            time.sleep(POLL_SECONDS)
+        if all_runs(self.root) and not os.path.exists(self.paths.closed):
             self._post_contents()
             self._end("stop")
 
-    def _show_life(self) -> None:
-        while self.pod and not self.orders["keep"]:
-            time.sleep(BEAT_SECONDS)
+    def _send_heartbeats(self) -> None:
+        while self.pod and not self.settings["keep"]:
+            time.sleep(HEARTBEAT_SECONDS)
             with agent_log.logged("telling the pod that this worker is alive"):
                 self.pod.beat()
 
     def _is_needed(self) -> bool:
-        if self.orders["keep"] or self.desk.is_signed(self.desk.holds, HOLD_SECONDS):
+        if self.settings["keep"] or self.paths.has_session(self.paths.holds, HOLD_SECONDS):
             self.needed_at = time.time()
         elif time.time() > self.needed_at + LINGER_SECONDS:
             return False
-        elif all_runs(self.root) and not self.desk.is_signed(self.desk.visits, float("inf")):
+        elif all_runs(self.root) and not self.paths.has_session(self.paths.visits, float("inf")):
             return False  # with no run yet, its client may only have lost the connection
-        return time.time() < self.last_call
+        return time.time() < self.last_upload_at
 
     def _may_close(self) -> bool:
         if self._is_needed():
             return False
-        # A client signs and then looks for this file, so one of the two sees the other.
-        files.touch(self.desk.closing)
-        if self._is_needed() or any(view.get("ended") is False for view in run_status.observe(all_runs(self.root))):
-            files.remove(self.desk.closing)
+        # A client records its hold and then looks for this file, so one of the two sees the other.
+        files.touch(self.paths.closing)
+        if self._is_needed() or any_live(run_status.observe(all_runs(self.root))):
+            files.remove(self.paths.closing)
             return False
         return True
 
@@ -205,17 +189,17 @@ class _MachineMonitor:
 
     def _post(self) -> None:
         self.notices.count()
-        post_notices(all_runs(self.root), self.machine)
+        post_notices([pack(run, self.machine, with_results=False) for run in all_runs(self.root)])
 
     def _post_contents(self) -> None:
         """So that clients know what the disk holds, and whether it can go, should the machine stop."""
-        if self.orders["can_stop"]:
+        if self.settings["can_stop"]:
             with agent_log.logged("posting the runs' records"):
                 self._post()
 
     def _close(self) -> None:
         """Results that are not in the bucket keep their disk: the machine stops, or if it cannot, keeps trying."""
-        can_stop = self.orders["can_stop"]
+        can_stop = self.settings["can_stop"]
         error = self._save()
         if self.bucket:
             retry_until = 0 if can_stop else self.machine["deadline"]
@@ -227,23 +211,23 @@ class _MachineMonitor:
         self._await_other_workers()
         if error:
             self._post_contents()
-        ending = "stop" if error and can_stop else self.orders["ending"]
-        if not self.orders["keep"] and not all_runs(self.root):
+        ending: EndAction = "stop" if error and can_stop else self.settings["ending"]
+        if not self.settings["keep"] and not all_runs(self.root):
             ending = "delete"  # its client went before anything was launched
-        self._end(ending, PARTING_SECONDS)  # for a reader that has just been let in
+        self._end(ending, CLOSING_SECONDS)  # for a reader that has just been let in
 
-    def _end(self, ending: str, pause: float = 0.0) -> None:
-        method, url = self.orders["requests"][ending]
-        files.touch(self.desk.closed)
+    def _end(self, ending: EndAction, pause: float = 0.0) -> None:
+        method, url = self.settings["requests"][ending]
+        files.touch(self.paths.closed)
         time.sleep(pause)
         while not self.shutdown.is_signalled:
             with agent_log.logged(f"asking Google to {ending} the machine"):
                 self.rest.call(method, url)
             time.sleep(RETRY_SECONDS)
 
-    def _is_in_charge(self) -> bool:
+    def _is_leader(self) -> bool:
         """Worker 0 ends a pod. The others report that they have saved, and step in if it falls silent."""
-        if not self.orders["worker"]:
+        if not self.settings["worker"]:
             return True
         if not self.pod or self._is_needed():
             return False
@@ -260,9 +244,9 @@ class _MachineMonitor:
     def _await_other_workers(self) -> None:
         while self.pod and all_runs(self.root) and time.time() < self.machine["deadline"]:
             with agent_log.logged("waiting for the other workers"):
-                if self.orders["worker"] or self.pod.others_are_done():
+                if self.settings["worker"] or self.pod.others_are_done():
                     break
-            time.sleep(LOOK_SECONDS if time.time() < self.needed_at + LINGER_SECONDS else RETRY_SECONDS)
+            time.sleep(POLL_SECONDS if time.time() < self.needed_at + LINGER_SECONDS else RETRY_SECONDS)
         if self.pod:
             with agent_log.logged("removing the pod's reports"):
                 self.pod.clear()

@@ -7,9 +7,9 @@ import threading
 import time
 from typing import Dict, Tuple
 
-from .bucket import Bucket
+from offsite.shared.stores.base import Store
 
-BEAT_SECONDS = 60.0
+HEARTBEAT_SECONDS = 60.0
 SILENCE_SECONDS = 600.0
 
 
@@ -20,9 +20,9 @@ def reports_folder(machine_id: str) -> str:
 class Pod:
     """As one worker sees it. Worker 0 never reports, so the others end the pod only if it falls silent."""
 
-    def __init__(self, bucket: Bucket, machine_id: str, worker: int, workers: int) -> None:
+    def __init__(self, store: Store, machine_id: str, worker: int, workers: int) -> None:
         self.has_reported = False
-        self._bucket, self._folder, self._own = bucket, reports_folder(machine_id), str(worker)
+        self._store, self._folder, self._own = store, reports_folder(machine_id), str(worker)
         self._others = [str(other) for other in range(workers) if other != worker]
         self._heard: Dict[str, Tuple[str, float]] = {}  # each worker's last beat, and when it was first seen
         self._writing = threading.Lock()
@@ -30,23 +30,23 @@ class Pod:
     def beat(self) -> None:
         with self._writing:
             if not self.has_reported:
-                self._bucket.write(self._folder + self._own + ".alive", b"")
+                self._store.write(self._folder + self._own + ".alive", b"")
 
     def report(self) -> None:
-        self._bucket.write(self._folder + self._own, b"")
+        self._store.write(self._folder + self._own, b"")
         self.has_reported = True
 
     def retract(self) -> None:
         if self.has_reported:
-            self._bucket.delete(self._folder + self._own)
+            self._store.delete(self._folder + self._own)
             self.has_reported = False
 
     def others_are_done(self) -> bool:
-        """A worker that has restarted, or was never reached, has no caretaker and would be awaited for ever."""
-        listed, now = self._bucket.list(self._folder), time.monotonic()
+        """A worker that has restarted, or was never reached, has no monitor and would be awaited for ever."""
+        listed, now = self._store.list(self._folder), time.monotonic()
         awaited = [other for other in self._others if other not in listed]
         for other in awaited:
-            beat = listed[other + ".alive"].generation if other + ".alive" in listed else ""
+            beat = listed[other + ".alive"].version if other + ".alive" in listed else ""
             if other not in self._heard or self._heard[other][0] != beat:
                 self._heard[other] = (beat, now)
         return all(now - self._heard[other][1] > SILENCE_SECONDS for other in awaited)
@@ -54,4 +54,4 @@ class Pod:
     def clear(self) -> None:
         with self._writing:
             self.has_reported = True
-            self._bucket.delete_all(self._folder)
+            self._store.delete_all(self._folder)

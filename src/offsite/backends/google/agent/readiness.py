@@ -8,10 +8,10 @@ from typing import List, Optional
 from offsite.agent.gpus import nvidia
 from offsite.shared import files, processes
 from offsite.shared.errors import BusyError, OffsiteError
-from offsite.shared.wire import Json
 
 from . import deadline, packages
-from .machine_monitor import bucket_of
+from .bucket import Bucket
+from .monitor_files import MonitorSettings
 from .rest import ApiError, Rest
 
 TPU_DEVICES = ("/dev/accel[0-9]*", "/dev/vfio/[0-9]*")
@@ -31,9 +31,9 @@ def waiting_for(gpu_count: int) -> Optional[str]:
     return None
 
 
-def check_rights(orders: Json) -> None:
-    rest, name = Rest(deadline.token), orders["machine"]["name"]
-    method, url, needed = orders["requests"]["test"]
+def check_rights(settings: MonitorSettings) -> None:
+    rest, name = Rest(deadline.token), settings["machine"]["name"]
+    method, url, needed = settings["requests"]["test"]
     try:
         held = rest.call(method, url, needed).get("permissions", [])
         evidence = ", ".join(sorted(set(needed["permissions"]) - set(held))) if needed else ""
@@ -44,15 +44,17 @@ def check_rights(orders: Json) -> None:
     if evidence:
         hint = "Give its service account {}, keep cloud-platform among its `scopes`, or set another `service_account`."
         fact = f"{name} would not be able to delete itself, so nothing was started."
-        raise OffsiteError(fact, evidence, hint.format(orders["requests"]["role"]), "cannot_self_delete")
-    bucket, trial = bucket_of(orders, rest), ".offsite/machines/{}.{}".format(orders["machine"]["id"], orders["worker"])
+        raise OffsiteError(fact, evidence, hint.format(settings["requests"]["role"]), "cannot_self_delete")
+    if not settings["archive"]:
+        return
+    bucket = Bucket(rest, settings["storage"], settings["archive"])
+    probe = f".offsite/machines/{settings['machine']['id']}.{settings['worker']}"
     try:
-        if bucket:
-            bucket.write(trial, b"")
-            bucket.delete(trial)  # replacing an object takes this right too
+        bucket.write(probe, b"")
+        bucket.delete(probe)  # replacing an object takes this right too
     except ApiError as error:
         hint = "Check `archive`, and give its service account roles/storage.objectAdmin on the bucket."
-        fact = "{} cannot write to {}, so nothing was started.".format(name, orders["archive"])
+        fact = f"{name} cannot write to {settings['archive']}, so nothing was started."
         raise OffsiteError(fact, error.evidence, hint, "bucket_denied") from None
 
 

@@ -1,5 +1,6 @@
 """Google's REST conventions: bearer tokens, retries, pages, and errors told apart."""
 
+import contextlib
 import copy
 import json
 import random
@@ -7,11 +8,11 @@ import re
 import threading
 import time
 import urllib.parse
-from typing import Any, Callable, Dict, Iterator, Optional
+from typing import Any, Callable, Dict, Iterator, Optional, TypeVar
 
 from offsite.shared import agent_log
 from offsite.shared.errors import OffsiteError, UnreachableError
-from offsite.shared.wire import Json
+from offsite.shared.schema import Table
 
 PATIENCE = 90.0  # for how long a request is tried again; a rate limit refills each minute
 FIRST_PAUSE = 0.25
@@ -23,64 +24,72 @@ CLOSED_ZONE = (
     r"|read access to project .* was denied"  # the TPU API's words for a zone
 )
 
+Result = TypeVar("Result")
+
 
 class ApiError(OffsiteError):
     """Google answered, and the answer was no. `reason` is its own word for why."""
 
     def __init__(self, status: int, reason: str, message: str) -> None:
-        evidence = f"{status} {reason}: {message}"
         if status == 401:
-            super().__init__(
-                "Google Cloud did not accept the login.", evidence, "Run `gcloud auth login`.", "logged_out"
-            )
+            fact, hint, code = "Google Cloud did not accept the login.", "Run `gcloud auth login`.", "logged_out"
         elif status == 403 and reason != "quotaExceeded":
+            fact, code = "Google Cloud denied a permission.", "permission_denied"
             hint = "Ask an owner of the project for the permission named above, or to enable the API."
-            super().__init__("Google Cloud denied a permission.", evidence, hint, "permission_denied")
         else:
+            fact, code = "Google Cloud refused a request.", "cloud_refused"
             hint = "Check the target's keys against the message above."
-            super().__init__("Google Cloud refused a request.", evidence, hint, "cloud_refused")
+        super().__init__(fact, f"{status} {reason}: {message}", hint, code)
         self.status = status
         self.reason = reason
         self.message = message
 
     @property
-    def exhausted(self) -> bool:
+    def is_exhausted(self) -> bool:
         """The TPU API answers 429 also for a full quota or zone, which waiting does not cure."""
         is_rate = re.search(r"(?i)per ?(minute|second)", self.message)
         return self.status == 429 and not is_rate and bool(re.search(r"(?i)quota limit|capacity", self.message))
 
     @property
-    def bars_zone(self) -> bool:
+    def is_closed_zone(self) -> bool:
         """The zone does not exist, or is closed to the project."""
         return self.status < 500 and bool(re.search(CLOSED_ZONE, self.message))
 
     @property
-    def passing(self) -> bool:
-        if self.exhausted:
-            return False
-        return self.status in (408, 429) or self.status >= 500 or self.reason in RATE_LIMITS
+    def is_transient(self) -> bool:
+        return not self.is_exhausted and (self.status in (408, 429) or self.status >= 500 or self.reason in RATE_LIMITS)
 
 
-class _Login:
-    """One token for all threads."""
+@contextlib.contextmanager
+def ignoring(status: int) -> Iterator[None]:
+    """As `suppress`, for one HTTP status."""
+    try:
+        yield
+    except ApiError as error:
+        if error.status != status:
+            raise
 
-    def __init__(self, new_token: Callable[[], str]) -> None:
-        self._new_token = new_token
-        self._token = ""
+
+class _Token:
+    """One for all threads."""
+
+    def __init__(self, fetch: Callable[[], str]) -> None:
+        self._fetch = fetch
+        self._value = ""
         self._lock = threading.Lock()
 
-    def token(self, rejected: str = "") -> str:
+    def get(self, rejected: str = "") -> str:
         with self._lock:
-            if self._token in ("", rejected):
-                self._token = self._new_token()
-                agent_log.hide([self._token])
-            return self._token
+            if self._value in ("", rejected):
+                self._value = self._fetch()
+                agent_log.hide([self._value])
+            return self._value
 
 
 class Rest:
     def __init__(self, new_token: Callable[[], str]) -> None:
         self._patience = PATIENCE
-        self._login = _Login(new_token)
+        self.token = _Token(new_token)
 
     def within(self, patience: float) -> "Rest":
         """The same login, with requests that are given up after `patience` seconds."""
@@ -88,25 +97,18 @@ class Rest:
         other._patience = patience
         return other
 
-    def log_in(self) -> None:
-        self._login.token()
-
-    def call(self, method: str, url: str, body: Optional[Json] = None, wait: float = 0.0, **query: Any) -> Json:
+    def call(self, method: str, url: str, body: Optional[Table] = None, wait: float = 0.0, **query: Any) -> Table:
         """Every caller makes its request safe to repeat. `wait` is how long the server may hold it."""
         data = json.dumps(body).encode() if body is not None else None if method == "GET" else b""
-        headers = {"Content-Type": "application/json"}
-        return self.send(method, with_query(url, **query), data, headers, read_json, wait)  # type: ignore[no-any-return]
+        return self.send(method, with_query(url, **query), data, {"Content-Type": "application/json"}, read_json, wait)
 
-    def find(self, url: str, **query: Any) -> Optional[Json]:
+    def find(self, url: str, **query: Any) -> Optional[Table]:
         """None only when Google says that there is no such thing: a failed query raises."""
-        try:
+        with ignoring(404):
             return self.call("GET", url, **query)
-        except ApiError as error:
-            if error.status == 404:
-                return None
-            raise
+        return None
 
-    def pages(self, url: str, **query: Any) -> Iterator[Json]:
+    def pages(self, url: str, **query: Any) -> Iterator[Table]:
         while True:
             page = self.call("GET", url, **query)
             yield page
@@ -120,9 +122,9 @@ class Rest:
         url: str,
         data: Optional[bytes],
         headers: Dict[str, str],
-        read: Callable[[Any], Any],
+        read: Callable[[Any], Result],
         wait: float = 0.0,
-    ) -> Any:
+    ) -> Result:
         """Returns read(response). A reply that breaks off is asked for again, so `read` may run more than once."""
         import http.client
         import urllib.request
@@ -130,7 +132,7 @@ class Rest:
         give_up = time.monotonic() + self._patience
         pause, rejected = FIRST_PAUSE, ""
         while True:
-            token = self._login.token(rejected)
+            token = self.token.get(rejected)
             request = urllib.request.Request(url, data, headers, method=method)
             request.add_unredirected_header("Authorization", "Bearer " + token)
             try:
@@ -140,13 +142,13 @@ class Rest:
                 if error.status == 401 and not rejected:
                     rejected = token
                     continue
-                if not error.passing:
+                if not error.is_transient:
                     raise
                 last = error.evidence
             except (OSError, http.client.HTTPException) as error:
                 last = str(error) or type(error).__name__
             if time.monotonic() + pause > give_up:
-                evidence = "{} {}: {}".format(method, url.split("?")[0], last)
+                evidence = f"{method} {url.split('?')[0]}: {last}"
                 raise UnreachableError("Google Cloud gave no answer.", evidence, "Try again later.", "unreachable")
             time.sleep(pause * random.uniform(0.5, 1.0))
             pause = min(2 * pause, LONGEST_PAUSE)
@@ -157,7 +159,7 @@ def with_query(url: str, **query: Any) -> str:
     return url + ("&" if "?" in url else "?") + urllib.parse.urlencode(given, doseq=True) if given else url
 
 
-def read_json(response: Any) -> Json:
+def read_json(response: Any) -> Table:
     try:
         return dict(json.loads(response.read().decode() or "{}"))
     except (ValueError, TypeError):

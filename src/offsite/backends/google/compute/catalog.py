@@ -14,18 +14,9 @@ PRICES_DATE = "2026-11"
 # US dollars, on demand, US regions. By the hour for a machine type, or for one chip of a TPU generation.
 PRICES = {
     "g2-standard-8": 0.85,
-    "a2-highgpu-1g": 3.67,
-    "a2-highgpu-2g": 2 * 3.67,
-    "a2-highgpu-4g": 4 * 3.67,
-    "a2-highgpu-8g": 8 * 3.67,
-    "a2-ultragpu-1g": 5.07,
-    "a2-ultragpu-2g": 2 * 5.07,
-    "a2-ultragpu-4g": 4 * 5.07,
-    "a2-ultragpu-8g": 8 * 5.07,
-    "a3-highgpu-1g": 88.49 / 8,
-    "a3-highgpu-2g": 88.49 / 4,
-    "a3-highgpu-4g": 88.49 / 2,
-    "a3-highgpu-8g": 88.49,
+    **{f"a2-highgpu-{gpus}g": gpus * 3.67 for gpus in (1, 2, 4, 8)},
+    **{f"a2-ultragpu-{gpus}g": gpus * 5.07 for gpus in (1, 2, 4, 8)},
+    **{f"a3-highgpu-{gpus}g": gpus * 88.49 / 8 for gpus in (1, 2, 4, 8)},
     "v4": 3.22,
     "v5litepod": 1.20,
     "v5p": 4.20,
@@ -67,10 +58,12 @@ class VmShape(NamedTuple):
     gpu_type: str = ""
     gpus: int = 0
     accelerator: str = ""
+    disk_gib: int = 200
+    disk_type: str = ""
+    image: str = ""
 
-    @property
-    def disk_type(self) -> str:
-        return "hyperdisk-balanced" if HYPERDISK_ONLY.fullmatch(self.machine_type) else "pd-balanced"
+    def is_flex_start(self, spot: bool) -> bool:
+        return not spot and bool(SPOT_ONLY.fullmatch(self.machine_type))
 
 
 def vm_shape(request: GpuRequest | None, memory: int | None, machine_type: str | None) -> VmShape:
@@ -90,9 +83,8 @@ def vm_shape(request: GpuRequest | None, memory: int | None, machine_type: str |
         return VmShape(PLAIN_MACHINE)
     name = request.type.lower().removeprefix("nvidia-").removeprefix("tesla-")
     if name not in GPUS:
-        raise UsageError(
-            f"Google Cloud has no GPU type {request.type!r}.", "", f"Choose from: {', '.join(GPUS)}.", "gpu_type"
-        )
+        hint = f"Choose from: {', '.join(GPUS)}."
+        raise UsageError(f"Google Cloud has no GPU type {request.type!r}.", "", hint, "gpu_type")
     if name == "a100" and (memory or 0) > GPUS[name].memory_gib * 2**30:
         name = "a100-80gb"
     family = GPUS[name]

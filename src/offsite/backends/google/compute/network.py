@@ -3,9 +3,10 @@
 import re
 
 from offsite.backends.google import GoogleTarget
-from offsite.backends.google.machine import ZoneRefused, region
 from offsite.shared.errors import OffsiteError, UsageError
-from offsite.shared.wire import Json
+from offsite.shared.schema import Table
+
+from .machine import ZoneRefused, region
 
 NAME = r"[a-z]([-a-z0-9]*[a-z0-9])?"
 FORMS = {"network": "projects/{}/global/networks/{}", "subnetwork": "projects/{}/regions/{}/subnetworks/{}"}
@@ -19,7 +20,7 @@ def check_network(target: GoogleTarget) -> None:
             raise UsageError(f"{value!r} does not name a {key}.", "", f"Write its name, or {path}.")
 
 
-def network_paths(target: GoogleTarget, project: str, zone: str) -> Json:
+def network_paths(target: GoogleTarget, project: str, zone: str) -> Table:
     """A subnetwork's name is looked for in the zone's region, and in the project of a shared network."""
     network, subnetwork = target.network, target.subnetwork
     if not subnetwork:

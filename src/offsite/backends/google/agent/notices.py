@@ -1,0 +1,38 @@
+"""Where no bucket has them, the records and the ends of the logs stay readable as a guest attribute of the VM."""
+
+import base64
+import json
+import zlib
+from typing import List
+
+from offsite.shared.errors import OffsiteError
+from offsite.shared.stores.backups import Manifest, RunBackup
+
+from . import deadline
+
+NAMESPACE, KEY = "offsite", "runs"
+MOST_BYTES = 2**18
+LOG_TAIL = 2**14
+LOG_IS_CUT = "[offsite: the VM is stopped, so this is only the end of the log; `offsite pull` fetches the rest]\n"
+
+
+def post_notices(backups: List[RunBackup]) -> None:
+    for tail in (LOG_TAIL, 0):
+        text = base64.b64encode(zlib.compress(json.dumps([_with_logs(backup, tail) for backup in backups]).encode()))
+        if len(text) <= MOST_BYTES:
+            deadline.metadata(f"instance/guest-attributes/{NAMESPACE}/{KEY}", text)
+            return
+    raise OffsiteError("The records are too large for a guest attribute.")
+
+
+def read_notices(text: str) -> List[Manifest]:
+    return list(json.loads(zlib.decompressobj().decompress(base64.b64decode(text), 2**26)))
+
+
+def _with_logs(backup: RunBackup, tail: int) -> Manifest:
+    texts = dict(backup.manifest["records"])
+    for path, entry in backup.source.entries.items():
+        with open(backup.source.locate(path), "rb") as log:
+            log.seek(max(0, entry.size - tail))
+            texts[path.partition("/")[2]] = LOG_IS_CUT * (entry.size > tail) + log.read(tail).decode(errors="replace")
+    return {**backup.manifest, "records": texts, "files": []}

@@ -1,0 +1,1 @@
+"""Object stores, and how a run's backup is laid out in one."""

@@ -63,7 +63,7 @@ def test_a_run_is_backed_up_once_and_its_results_outlast_its_removal(with_store,
         assert saved["complete"] and saved["machine"] == {"id": "machine"}
         assert store.read("fit/outputs/model") == b"weights\\n"
         assert store.read(backups.object_name(saved, "records/attempts/1/log")) == b"trained\\n"
-        assert store.read(backups.object_name(saved, "code/memory_store.py"))
+        assert store.list(backups.object_name(saved, backups.CODE))
 
         save()
         assert store.list("") == objects

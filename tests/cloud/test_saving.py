@@ -140,17 +140,17 @@ def test_a_pod_waits_for_a_busy_worker_but_not_for_a_silent_one(clock):
     )
     first, second, _silent = (pod.Pod(bucket, "id", worker, 3) for worker in range(3))
     for _ in range(3):
-        second.beat()
+        second.heartbeat()
         assert not first.others_are_done()
         clock.now += pod.SILENCE_SECONDS
     second.report()
     assert first.others_are_done()
     second.retract()
-    second.beat()
+    second.heartbeat()
     assert not first.others_are_done()
 
     for _ in range(3):
-        first.beat()
+        first.heartbeat()
         assert not second.others_are_done()
         clock.now += pod.SILENCE_SECONDS + 1
     assert second.others_are_done()

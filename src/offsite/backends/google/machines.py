@@ -64,18 +64,18 @@ class Machines:
         """A machine stays in its project when gcloud's or the target's changes."""
         return self._fleet_class(self.login, project)
 
-    def noted(self) -> list[LedgerEntry]:
+    def entries(self) -> list[LedgerEntry]:
         return [e for e in ledger.entries() if (e.kind, e.settings.target) == (self.target.kind, self.target.name)]
 
     def entry_named(self, name: str) -> LedgerEntry | None:
         """Not the note of a request that brought no machine."""
-        return next((entry for entry in self.noted() if entry.name == name and entry.seen), None)
+        return next((entry for entry in self.entries() if entry.name == name and entry.seen), None)
 
     def listing(self) -> MachineListing:
         """This user's machines in the target's project, found by label, and those noted in any other."""
-        noted, denied = self.noted(), []
-        zones = sorted({*self.login.zones(self.target), *(e.zone for e in noted if e.project == self.fleet.project)})
-        known = {entry.settings.id for entry in noted}
+        entries, denied = self.entries(), []
+        zones = sorted({*self.login.zones(self.target), *(e.zone for e in entries if e.project == self.fleet.project)})
+        known = {entry.settings.id for entry in entries}
         try:
             found = [m for m in self.fleet.machines(zones) if m.owner == self.login.owner() or m.id in known]
         except OffsiteError as error:
@@ -83,10 +83,10 @@ class Machines:
             if self.target.configured or error.code not in ("permission_denied", "cloud_refused"):
                 raise
             found = []
-        for entry in noted:
+        for entry in entries:
             try:
                 # A list can lag, or leave out a zone that does not answer.
-                machine = next((m for m in found if m.id == entry.settings.id), None) or self.own(entry)
+                machine = next((m for m in found if m.id == entry.settings.id), None) or self.get(entry)
             except ApiError as error:
                 # A zone or a project that has been closed to the user must not block the others.
                 if error.status == 401:
@@ -107,12 +107,12 @@ class Machines:
         """Those that exist, where Google will say so."""
         for entry in entries:
             with contextlib.suppress(ApiError):
-                if machine := self.own(entry):
+                if machine := self.get(entry):
                     yield machine
 
     def named(self, name: str) -> Machine | None:
-        noted = self.visible(e for e in self.noted() if (e.name, e.project) == (name, self.fleet.project))
-        return next(noted, None) or next((m for m in self.listing().machines if m.name == name), None)
+        entries = self.visible(e for e in self.entries() if (e.name, e.project) == (name, self.fleet.project))
+        return next(entries, None) or next((m for m in self.listing().machines if m.name == name), None)
 
     def entry(self, machine: Machine) -> LedgerEntry:
         """Also notes the machine's state, for the reminders."""
@@ -127,7 +127,7 @@ class Machines:
 
     def make(self, request: MachineRequest, reporter: Reporter) -> Machine:
         """Tries the zones in order. Whatever is raised, the ledger names all that may exist."""
-        for machine in self.visible(e for e in self.noted() if not e.settings.keep or e.name == request.name):
+        for machine in self.visible(e for e in self.entries() if not e.settings.keep or e.name == request.name):
             if machine.state == "preempted":  # a dead TPU keeps its quota
                 self.delete(machine, reporter)
         zones = self.login.zones(self.target, required=True)
@@ -155,7 +155,7 @@ class Machines:
                 reporter.note(error.fact)
                 refusals[zone] = error
                 continue
-            return self._now(entry)
+            return self._require(entry)
         last = list(refusals.values())[-1]
         evidence = "\n".join(f"{zone}: {error.evidence}" for zone, error in refusals.items())
         fact = f"No zone could provide a {request.settings.shape}."
@@ -163,8 +163,8 @@ class Machines:
 
     def withdraw(self, request: MachineRequest, reporter: Reporter) -> None:
         """Deletes what an interrupted `make` may have made."""
-        for entry in (entry for entry in self.noted() if entry.settings.id == request.settings.id):
-            if machine := self.own(entry):
+        for entry in (entry for entry in self.entries() if entry.settings.id == request.settings.id):
+            if machine := self.get(entry):
                 self.delete(machine, reporter)
             elif not entry.seen:
                 reporter.note(f"{entry.name} was asked for, and may still appear. `offsite clean` would delete it.")
@@ -275,7 +275,7 @@ class Machines:
                     if waited > 30 and error.fact != said:
                         reporter.note(f"Waiting. {error.fact}")
                         said = error.fact
-            machine = self._now(entry)
+            machine = self._require(entry)
         raise AssertionError
 
     def is_held(self, machine: Machine) -> bool:
@@ -303,7 +303,7 @@ class Machines:
     def stop(self, machine: Machine, reporter: Reporter) -> None:
         self.fleet_in(machine.project).stop(machine)
         self.release(machine)
-        machine = self._now(self.entry(machine))
+        machine = self._require(self.entry(machine))
         reporter.note(f"Stopped {machine.name}; {machine.bill()}.")
 
     def delete(self, machine: Machine, reporter: Reporter) -> None:
@@ -325,19 +325,19 @@ class Machines:
         machine = self.fleet_in(project).get(zone, name)
         return machine if machine and machine.id == identity else None
 
-    def own(self, entry: LedgerEntry) -> Machine | None:
+    def get(self, entry: LedgerEntry) -> Machine | None:
         return self.look_up(entry.project, entry.zone, entry.name, entry.settings.id)
 
     def refresh(self, entry: LedgerEntry) -> Machine | None:
         """The machine as it is now, with the ledger brought up to date."""
-        machine = self.own(entry)
+        machine = self.get(entry)
         if machine:
             self.entry(machine)
         else:
             entry.forget()
         return machine
 
-    def _now(self, entry: LedgerEntry) -> Machine:
+    def _require(self, entry: LedgerEntry) -> Machine:
         if machine := self.refresh(entry):
             return machine
         raise _gone(entry.name, "deleted")

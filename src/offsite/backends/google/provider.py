@@ -74,7 +74,7 @@ class GoogleProvider(MachineProvider):
     # A launch.
 
     def has_machine(self, name: str) -> bool:
-        return any(entry.name == name for entry in self.machines.noted())
+        return any(entry.name == name for entry in self.machines.entries())
 
     def adapt(self, job: Job) -> Job:
         self._asked = job
@@ -282,11 +282,11 @@ class GoogleProvider(MachineProvider):
         return retention_warnings(self._impatient.login.bucket(archive)) if archive else []
 
     def reminders(self) -> list[str]:
-        return list(filter(None, map(ledger.reminder, self.machines.noted())))
+        return list(filter(None, map(ledger.reminder, self.machines.entries())))
 
     def _empty_stopped(self, names: Sequence[str], reporter: Reporter) -> None:
         """A run that goes on leaves its stopped machine first: the quota may not allow both to run at once."""
-        stopped = [entry for entry in self.machines.noted() if entry.seen == "stopped" and not entry.settings.keep]
+        stopped = [entry for entry in self.machines.entries() if entry.seen == "stopped" and not entry.settings.keep]
         for machine in self.machines.visible(stopped):
             held = (*self.saved_runs.notices(machine), *self.saved_runs.copied_from(machine))
             runs = [m for m in held if m["project"] == self.project and m["name"] in names]
@@ -353,7 +353,7 @@ class GoogleProvider(MachineProvider):
         """A later machine of the same name is not the run's."""
         entry = self.machines.entry_named(run.status["host"])
         record = self._record_of(run.status["id"]) if run.endpoint.is_local else None
-        return self.machines.own(entry) if entry and (not record or record["id"] == entry.settings.id) else None
+        return self.machines.get(entry) if entry and (not record or record["id"] == entry.settings.id) else None
 
     def _record_of(self, run_id: str) -> MachineRecord | None:
         manifest = self.saved_runs.mirror.manifest(run_id)

@@ -77,7 +77,7 @@ class SavedRuns:
 
     def last_endpoints(self) -> list[Endpoint]:
         """When Google cannot be asked. A failed query is no proof that a machine is gone."""
-        known = [endpoint for entry in self.machines.noted() for endpoint in self.machines.last_endpoints(entry)]
+        known = [endpoint for entry in self.machines.entries() for endpoint in self.machines.last_endpoints(entry)]
         return [*known, self.mirror.endpoint]
 
     def notices(self, machine: Machine) -> list[Manifest]:

@@ -64,7 +64,7 @@ class _MachineMonitor:
         self.shutdown = Shutdown(self.machine)
         self.last_end: Optional[End] = None  # of every live run, once the machine is going
         self.notices = RateLimit()
-        self.listened_at = 0.0
+        self.pod_checked_at = 0.0
         self.needed_at = time.time()
 
     def run(self) -> None:
@@ -155,7 +155,7 @@ class _MachineMonitor:
         while self.pod and not self.settings["keep"]:
             time.sleep(HEARTBEAT_SECONDS)
             with agent_log.logged("telling the pod that this worker is alive"):
-                self.pod.beat()
+                self.pod.heartbeat()
 
     def _is_needed(self) -> bool:
         if self.settings["keep"] or self.paths.has_session(self.paths.holds, HOLD_SECONDS):
@@ -236,9 +236,9 @@ class _MachineMonitor:
             if error:
                 raise error
             self.pod.report()
-        if time.time() < self.listened_at + RETRY_SECONDS:
+        if time.time() < self.pod_checked_at + RETRY_SECONDS:
             return False
-        self.listened_at = time.time()
+        self.pod_checked_at = time.time()
         return self.pod.others_are_done()
 
     def _await_other_workers(self) -> None:

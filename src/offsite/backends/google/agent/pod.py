@@ -24,10 +24,10 @@ class Pod:
         self.has_reported = False
         self._store, self._folder, self._own = store, reports_folder(machine_id), str(worker)
         self._others = [str(other) for other in range(workers) if other != worker]
-        self._heard: Dict[str, Tuple[str, float]] = {}  # each worker's last beat, and when it was first seen
+        self._heartbeats: Dict[str, Tuple[str, float]] = {}  # each worker's last beat, and when it was first seen
         self._writing = threading.Lock()
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         with self._writing:
             if not self.has_reported:
                 self._store.write(self._folder + self._own + ".alive", b"")
@@ -47,9 +47,9 @@ class Pod:
         awaited = [other for other in self._others if other not in listed]
         for other in awaited:
             beat = listed[other + ".alive"].version if other + ".alive" in listed else ""
-            if other not in self._heard or self._heard[other][0] != beat:
-                self._heard[other] = (beat, now)
-        return all(now - self._heard[other][1] > SILENCE_SECONDS for other in awaited)
+            if other not in self._heartbeats or self._heartbeats[other][0] != beat:
+                self._heartbeats[other] = (beat, now)
+        return all(now - self._heartbeats[other][1] > SILENCE_SECONDS for other in awaited)
 
     def clear(self) -> None:
         with self._writing:

@@ -5,17 +5,16 @@ import tomllib
 import pytest
 from lab import REPO
 
-from offsite.agent.environments import KEYS
+from offsite.agent.environments.base import KEYS
 from offsite.agent.environments.containers.dockerfile import image_inputs
 from offsite.config.keys import EnvironmentKeys, Job, Target
-from offsite.config.project import Project as Folder
+from offsite.config.project import Project
 from offsite.operations.inputs.dependency_files import dependency_files
 from offsite.operations.inputs.environments import choose_environment, paths_beside
 from offsite.operations.inputs.requirements import Export, requirements_text
 from offsite.shared.dependencies import manifests, toml
-from offsite.shared.dependencies.conda import split_pip
-from offsite.shared.dependencies.project import Project
-from offsite.shared.dependencies.requirements import Requirements
+from offsite.shared.dependencies.project import ProjectFiles
+from offsite.shared.dependencies.requirements import Requirements, split_pip
 from offsite.shared.errors import OffsiteError
 from offsite.shared.tree.entries import Entry
 
@@ -44,7 +43,7 @@ def project_with(folder, files):
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return Project(str(folder))
+    return ProjectFiles(str(folder))
 
 
 def read(folder, files, extras=()):
@@ -232,7 +231,7 @@ def test_the_tool_that_the_command_begins_with_does_the_building(tmp_path, tool,
 )
 def test_wheel_folders_and_the_paths_of_path_dependencies_are_sent(tmp_path, files):
     project_with(tmp_path, {**files, "2nd/b.whl": ""})
-    assert paths_beside(Job(), Folder("p", tmp_path / "top", "")) == ["../2nd"]
+    assert paths_beside(Job(), Project("p", tmp_path / "top", "")) == ["../2nd"]
 
 
 def test_an_ignored_lock_and_an_absolute_path_are_named(tmp_path):
@@ -250,8 +249,8 @@ def test_a_path_that_only_the_lock_names_counts_among_the_local_code(tmp_path):
 def test_a_path_outside_the_project_is_sent_or_else_the_launch_is_refused(tmp_path):
     project_with(tmp_path, {"top/requirements.txt": "-e ../lib\n../w.whl", "lib/setup.py": ""})
     root = tmp_path / "top"
-    assert paths_beside(Job(), Folder("p", root, "")) == ["../lib"]
-    assert paths_beside(Job(requirements=False), Folder("p", root, "")) == []
+    assert paths_beside(Job(), Project("p", root, "")) == ["../lib"]
+    assert paths_beside(Job(requirements=False), Project("p", root, "")) == []
     with pytest.raises(OffsiteError, match=r"depends on \.\./w\.whl, which does not exist"):
         choose_environment(Job(), Target(name="t", kind="ssh"), ["requirements.txt"], root)
 

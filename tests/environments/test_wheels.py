@@ -75,5 +75,5 @@ def test_uv_is_fetched_for_a_host_of_another_platform(shelf):
 
 def test_the_default_index_is_pips_own_and_not_this_machines_mirror(shelf, monkeypatch):
     monkeypatch.setenv("PIP_INDEX_URL", "https://mirror.example.org/other")
-    address = urlsplit(default_index.__wrapped__())
+    address = urlsplit(default_index())
     assert (address.scheme, address.path) == ("https", "/simple")

@@ -6,16 +6,16 @@ One shell takes these steps, and the variables that it ends with become the job'
 import os
 import re
 from shlex import quote
-from typing import Dict, List, NamedTuple, Type
+from typing import List, NamedTuple, Optional, Tuple, Type
 
 from offsite.shared import paths
 from offsite.shared.dependencies.digest import digest
 from offsite.shared.errors import OffsiteError
 from offsite.shared.tools import find_tool
-from offsite.shared.wire import Json
 
-from . import USES_CONDA, USES_MODULES
+from .base import USES_CONDA, USES_MODULES
 from .builder import EnvironmentBuilder, Unavailable, write_program
+from .cache import BuildRecord
 
 CONDA_HOMES = [
     *("~/" + name for name in ("miniforge3", "mambaforge", "miniconda3", "anaconda3", "miniconda", "anaconda")),
@@ -72,7 +72,7 @@ for offsite_file in {0}/etc/conda/activate.d/*.sh; do [ ! -r "$offsite_file" ] |
 NOT_THE_JOBS = re.compile(r"offsite_.*|_|SHLVL|PWD|OLDPWD|OFFSITE_PROJECT_DIR")
 
 
-class Step(NamedTuple):
+class ShellStep(NamedTuple):
     script: str
     fact: str = ""  # without one, the step cannot fail
     hint: str = ""
@@ -80,19 +80,20 @@ class Step(NamedTuple):
     error: Type[OffsiteError] = OffsiteError
 
 
-def module_steps(builder: EnvironmentBuilder) -> List[Step]:
+def module_steps(builder: EnvironmentBuilder) -> List[ShellStep]:
     names = list(builder.keys["modules"])
     if builder.keys["modules_file"]:
         names += re.sub("#.*", "", builder.project.text(builder.keys["modules_file"], "`modules_file`")).split()
-    steps = [Step(LOG_IN)] if names or builder.keys["activate"] or re.search(USES_MODULES, _shell_text(builder)) else []
+    logs_in = names or builder.keys["activate"] or re.search(USES_MODULES, _shell_text(builder))
+    steps = [ShellStep(LOG_IN)] if logs_in else []
     if names:
         hint = "Unset `modules` for this target, or define `module` in your login profile."
-        steps.append(Step(FIND_MODULES, "This host has no `module` command.", hint, "no_modules", Unavailable))
+        steps.append(ShellStep(FIND_MODULES, "This host has no `module` command.", hint, "no_modules", Unavailable))
     elif steps:
-        steps.append(Step(FIND_MODULES))
+        steps.append(ShellStep(FIND_MODULES))
     for name in names:
         hint = "`module spider {}` on the host lists what there is.".format(name.partition("/")[0])
-        steps.append(Step("module load " + quote(name), f"Module {name} did not load.", hint, "no_module"))
+        steps.append(ShellStep("module load " + quote(name), f"Module {name} did not load.", hint, "no_module"))
     return steps
 
 
@@ -103,125 +104,117 @@ def _shell_text(builder: EnvironmentBuilder) -> str:
 
 def _located(builder: EnvironmentBuilder, path: str) -> str:
     """A relative path is looked for in the work folder, then in the home folder."""
-    in_work = os.path.normpath(os.path.join(builder.spec["work"], path))
-    return in_work if path[0] not in "~$" and os.path.lexists(in_work) else paths.expand(path)
+    located = builder.locate(path)
+    return located if os.path.lexists(located) else paths.expand(path)
 
 
-def conda_steps(builder: EnvironmentBuilder, name: str) -> List[Step]:
+def conda_steps(builder: EnvironmentBuilder, name: str) -> List[ShellStep]:
     fact = f"There is no conda environment {name} on this host."
     hint = 'See `conda env list` there, or build one with requirements = "environment.yml".'
     if "/" in name:
-        return [Step(ENTER_PREFIX.format(quote(_located(builder, name))), fact, hint, "no_conda_env", Unavailable)]
+        return [ShellStep(ENTER_PREFIX.format(quote(_located(builder, name))), fact, hint, "no_conda_env", Unavailable)]
     # A login profile is where a conda in an unusual place is set up, and the list of environments knows other condas'.
     find = f"{{ {FIND_CONDA}\n}} || {{ {LOG_IN}\n{LEAVE_OTHERS}\n{FIND_CONDA}\n}}"
     listed = "grep -m1 -x {} ~/.conda/environments.txt".format(quote(".*/" + name))
     enter = 'conda activate {} || {{ offsite_prefix=$({}) && conda activate "$offsite_prefix"; }}'
     no_tool = "Give the environment's path as `conda`, or name the module that provides conda in `modules`."
     return [
-        Step(find, "This host has no conda, mamba or micromamba.", no_tool, "no_conda", Unavailable),
-        Step(enter.format(quote(name), listed), fact, hint, "no_conda_env", Unavailable),
+        ShellStep(find, "This host has no conda, mamba or micromamba.", no_tool, "no_conda", Unavailable),
+        ShellStep(enter.format(quote(name), listed), fact, hint, "no_conda_env", Unavailable),
     ]
 
 
-def own_steps(builder: EnvironmentBuilder) -> List[Step]:
+def own_steps(builder: EnvironmentBuilder) -> List[ShellStep]:
     keys, text = builder.keys, _shell_text(builder)
-    steps = [Step(LEAVE_OTHERS)] if keys["conda"] or keys["venv"] or re.search(r"activate\b", text) else []
+    steps = [ShellStep(LEAVE_OTHERS)] if keys["conda"] or keys["venv"] or re.search(r"activate\b", text) else []
     if re.search(USES_CONDA, text):
-        steps.append(Step(FIND_CONDA))
+        steps.append(ShellStep(FIND_CONDA))
     for line in keys["activate"]:
         script = 'cd "$OFFSITE_PROJECT_DIR" && eval ' + quote(line)
-        steps.append(Step(script, "An `activate` line failed: " + line, "Try it in a login shell on the host."))
+        steps.append(ShellStep(script, "An `activate` line failed: " + line, "Try it in a login shell on the host."))
     if keys["conda"]:
         steps += conda_steps(builder, keys["conda"])
     if keys["venv"]:
         venv = _located(builder, keys["venv"])
         script = '[ -x {0}/bin/python ] && export VIRTUAL_ENV={0} PATH={0}/bin:"$PATH"'.format(quote(venv))
         hint = "Give its path on the host, or have one built with `requirements`."
-        steps.append(Step(script, f"There is no virtual environment at {venv}.", hint, "no_venv", Unavailable))
+        steps.append(ShellStep(script, f"There is no virtual environment at {venv}.", hint, "no_venv", Unavailable))
     if keys["python"]:
         name = re.sub(r"^(?=\d)", "python", keys["python"])
         name = _located(builder, name) if "/" in name else name
-        script = (
-            'offsite_python=$(command -v {0} || PATH=$PATH:~/.local/bin uv python find {0}) && [ -x "$offsite_python" ]'
-        )
+        find = "command -v {0} || PATH=$PATH:~/.local/bin uv python find {0}".format(quote(name))
+        script = f'offsite_python=$({find}) && [ -x "$offsite_python" ]'
         hint = "Give the path of one on the host as `python`, or load it with `modules`."
-        fact = f"There is no interpreter {name}."
-        steps.append(Step(script.format(quote(name)), fact, hint, "no_python", Unavailable))
+        steps.append(ShellStep(script, f"There is no interpreter {name}.", hint, "no_python", Unavailable))
     return steps
 
 
-def activate(builder: EnvironmentBuilder, steps: List[Step]) -> Dict[str, str]:
-    """Takes the steps, and returns what the shell found: `python`, and the `first` that was there before."""
+def activate(builder: EnvironmentBuilder, steps: List[ShellStep]) -> Tuple[str, str]:
+    """Takes the steps, and returns the Python that the shell finds after them, and the one that it found before."""
     find_python = "$(command -v python3 || command -v python)"
     lines = ["exec 3>&1 1>&2", "offsite_python= offsite_first=" + find_python]
     for step in steps:
         on_failure = "exit 1" if step.fact else ":"
         lines += ["printf . >&3", f"eval {quote(step.script)} 3>&- || {on_failure}", "set +eu"]
-    lines += [
-        "export offsite_first offsite_python=${offsite_python:-" + find_python + "}",
-        "printf '\\0' >&3; env -0 >&3",
-    ]
+    lines.append("export offsite_first offsite_python=${offsite_python:-" + find_python + "}")
+    lines.append("printf '\\0' >&3; env -0 >&3")
     either_shell = 'command -v bash >/dev/null && exec bash -c "$0"; eval "$0"'
     top = builder.top() if builder.keys["activate"] else "/"
     reply = builder.run(["/bin/sh", "-c", either_shell, "\n".join(lines)], capture=True, OFFSITE_PROJECT_DIR=top)
     taken, finished, listing = reply.stdout.partition("\0")
     if not finished:
-        failed = steps[min(len(taken), len(steps)) - 1] if taken and steps else Step("")
-        if builder.container and not failed.fact:
-            raise builder.container.start_failure(reply)
-        raise failed.error(failed.fact or "The login profile ended the shell.", reply.stderr, failed.hint, failed.code)
+        failed = steps[min(len(taken), len(steps)) - 1] if taken and steps else ShellStep("")
+        if not failed.fact:
+            raise builder.start_failure(reply)
+        raise failed.error(failed.fact, reply.stderr, failed.hint, failed.code)
     after = {name: value for name, _, value in (item.partition("=") for item in listing.split("\0")) if name}
     builder.env = {name: value for name, value in after.items() if not NOT_THE_JOBS.fullmatch(name)}
-    for name, value in builder.order.variables.items():
+    for name, value in builder.request.variables.items():
         # The job's own variables stand, unless a step has only added folders to one.
         if f":{value}:" not in f":{builder.env.get(name)}:":
             builder.env[name] = value
     # A profile or a module that sets the mask would put the job on GPUs that it was not given.
-    given = {} if builder.container else dict(builder.order.inherited, **builder.order.variables)
+    given = {} if builder.in_container else {**builder.inherited, **builder.request.variables}
     builder.env.update({name: given[name] for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER") if name in given})
-    return {"python": after.get("offsite_python", ""), "first": after.get("offsite_first", "")}
+    return after.get("offsite_python", ""), after.get("offsite_first", "")
 
 
 def enter_existing(builder: EnvironmentBuilder) -> None:
     keys, packages_before = builder.keys, builder.env.get("PYTHONPATH")
-    steps = ([] if builder.container else module_steps(builder)) + own_steps(builder)
-    found: Dict[str, str] = {}
+    steps = ([] if builder.in_container else module_steps(builder)) + own_steps(builder)
+    found: Optional[Tuple[str, str]] = None
 
-    def first_time(_: str) -> Json:
-        found.update(activate(builder, steps))
+    def first_time(_: str) -> BuildRecord:
+        nonlocal found
+        found = activate(builder, steps)
         return {}
 
     if keys["activate"]:
         # Tools such as vsc-venv install at their first call, which runs that start together must not all make.
         entry = builder.entry("activate", keys["activate"], builder.project.mentioned(keys["activate"]))
-        if builder.order.may_build:
+        if builder.request.may_build:
             builder.obtain(entry, "what `activate` sets up", first_time)
-    if not steps and not builder.container:  # a shell would have nothing to do
+    if not steps and not builder.in_container:  # a shell would have nothing to do
         path = builder.env.get("PATH", os.defpath)
-        found = dict.fromkeys(("python", "first"), find_tool("python3", path) or find_tool("python", path) or "")
-    found = found or activate(builder, steps)
-    builder.python = found["python"] or None
-    moved = found["python"] != found["first"] and not keys["python"]
-    given = keys["conda"] or keys["venv"] or builder.container
+        python = first = find_tool("python3", path) or find_tool("python", path) or ""
+    else:
+        python, first = found or activate(builder, steps)
+    builder.python = python or None
+    moved = python != first and not keys["python"]
+    given = keys["conda"] or keys["venv"] or builder.in_container
     builder.layered = bool(given or moved or builder.env.get("PYTHONPATH") != packages_before)
-    real = os.path.realpath(builder.python) if builder.python and not builder.container else None
-    builder.inputs.append(
-        [
-            builder.python,
-            real,
-            builder.layered,
-            builder.env.get("LOADEDMODULES") if keys["modules"] or keys["modules_file"] else None,
-        ]
-    )
-    if keys["python"] and builder.python:
-        _stand_in_front(builder, builder.python)
+    real = os.path.realpath(python) if python and not builder.in_container else None
+    loaded = builder.env.get("LOADEDMODULES") if keys["modules"] or keys["modules_file"] else None
+    builder.inputs.append([builder.python, real, builder.layered, loaded])
+    if keys["python"] and python:
+        _make_default_python(builder, python)
 
 
-def _stand_in_front(builder: EnvironmentBuilder, python: str) -> None:
+def _make_default_python(builder: EnvironmentBuilder, python: str) -> None:
     """Makes `python` and `python3` mean this interpreter. A link to it would lose its venv."""
     if os.path.dirname(python) not in ("/usr/bin", "/bin"):
         builder.put_first("PATH", os.path.dirname(python))
-    folder = builder.shelf("python-" + digest(python))
+    folder = builder.kept_folder("python-" + digest(python))
     for program in (os.path.join(folder, name) for name in ("python", "python3")):
         if not os.access(program, os.X_OK):
             write_program(program, f'#!/bin/sh\nexec {quote(python)} "$@"\n')

@@ -1,30 +1,30 @@
-"""Puts an environment together from its keys, lowest layer first, and chooses among `environments`."""
+"""Puts an environment together from its keys, lowest layer first, and chooses among `environments`.
 
-import contextlib
+Containers, builds and `prepare` are imported on use, since a launch that only activates something needs none.
+"""
+
 import os
-from typing import Dict, Iterator, List, Tuple
+import pkgutil
+from typing import Dict, List, cast
 
-from offsite.shared import files
 from offsite.shared.commands.placeholders import fill_shell, fill_text
 from offsite.shared.dependencies.project import project_of
 from offsite.shared.dependencies.tools import needs_uv
-from offsite.shared.records import run_folder
-from offsite.shared.schema import Spec
-from offsite.shared.wire import Json
+from offsite.shared.records.run_folder import read_secrets
+from offsite.shared.schema import EnvironmentKeys, PlacedSpec
 
-from . import KEYS, Context, hardware, import_roots
+from . import hardware
 from .activation import activate, enter_existing, module_steps
-from .builder import EnvironmentBuilder, Order, Unavailable
-from .cache import cache_folder
+from .base import KEYS, Context, import_roots
+from .builder import BuildRequest, EnvironmentBuilder, Unavailable
 from .installers.venvs import LATE_PATH
 
 SHELL_KEYS = ("activate", "setup", "prepare")
 
 
-def choices(spec: Spec) -> List[Tuple[str, Json]]:
-    """Each of `environments`, laid over the job's own keys. A job that names an image has chosen already."""
+def _keys_for(spec: PlacedSpec, table: EnvironmentKeys) -> EnvironmentKeys:
+    """One of `environments`, laid over the job's own keys, with its placeholders filled."""
     job, values = spec["job"], spec["vars"]
-    tables = {} if job["image"] or job["dockerfile"] else job["environments"]
 
     def filled(key: str, value: object) -> object:
         if isinstance(value, str):
@@ -33,124 +33,93 @@ def choices(spec: Spec) -> List[Tuple[str, Json]]:
             return {name: filled(key, item) for name, item in value.items()}
         return [filled(key, item) for item in value] if isinstance(value, list) else value
 
-    def laid_over(key: str, table: Json) -> object:
-        if key == "build_args":
-            return dict(job[key], **table.get(key, {}))
-        return job[key] if table.get(key) in (None, []) or job[key] is False else table[key]
-
-    return [
-        (name, {key: filled(key, laid_over(key, table)) for key in KEYS})
-        for name, table in (tables or {"": {}}).items()
-    ]
+    own = {key: value for key, value in table.items() if value not in (None, []) and job.get(key) is not False}
+    merged = {**job, **own, "build_args": {**job["build_args"], **table["build_args"]}}
+    return cast(EnvironmentKeys, {key: filled(key, merged[key]) for key in KEYS})  # each value keeps its type
 
 
-def assemble(order: Order, keys: Json) -> EnvironmentBuilder:
-    builder = EnvironmentBuilder(order, keys)
+def assemble(request: BuildRequest, keys: EnvironmentKeys) -> EnvironmentBuilder:
+    builder = EnvironmentBuilder(request, keys)
     if keys["image"] or keys["dockerfile"]:
-        from .containers.container import Container
+        from .containers.container import ContainerBuilder
 
         if keys["modules"] or keys["modules_file"]:
             activate(builder, module_steps(builder))
-        builder.container = Container(builder)
-        builder.env = builder.container.variables()
+        builder = ContainerBuilder(builder)
     enter_existing(builder)
-    if needs_uv(order.spec):
-        from .installers.uv import offer_to_command
+    if needs_uv(request.spec):
+        from .installers.base import offer_uv_to_command
 
-        offer_to_command(builder)
+        offer_uv_to_command(builder)
     own: List[str] = []
     if keys["requirements"] or keys["setup"]:
         from .building import Build
 
         own = Build(builder).apply()
-    _put_on_import_path(builder, import_roots(order.spec, [".", *own]))
-    builder.facts.update(python=builder.python)
+    _put_on_import_path(builder, import_roots(request.spec, [".", *own]))
+    builder.facts["python"] = builder.python
     return builder
 
 
 def _put_on_import_path(builder: EnvironmentBuilder, roots: List[str]) -> None:
     """A folder goes last if it would hide a package that was asked for, as src/evaluate.py would."""
-    import pkgutil
-
     # Such lines may have installed an older copy of the project, which must not win.
-    taken = [] if builder.keys["setup"] or builder.keys["prepare"] else builder.taken_names
+    taken = [] if builder.keys["setup"] or builder.keys["prepare"] else builder.installed_modules
     late = [root for root in roots if taken and any(each.name in taken for each in pkgutil.iter_modules([root]))]
     builder.put_first("PYTHONPATH", *(root for root in roots if root not in late))
     builder.env.update({LATE_PATH: ":".join(late)} if late else {})
 
 
-def first_that_works(order: Order, among: List[Tuple[str, Json]]) -> EnvironmentBuilder:
+def first_that_works(request: BuildRequest) -> EnvironmentBuilder:
+    """A job that names an image has chosen already, and so has one that is running."""
+    job, chosen = request.spec["job"], (request.running or {}).get("name")
+    tables = {} if job["image"] or job["dockerfile"] else job["environments"]
+    choices = {name: _keys_for(request.spec, table) for name, table in (tables or {"": job}).items()}
     passed_over = []
-    for name, keys in among:
+    for name, keys in choices.items():
+        if chosen not in (None, name):
+            continue
+        # The pinning stays for the job to inherit, unless this choice is given up.
+        node = keys["numa_node"] if request.context else None
+        cpus_before = None if node is None else hardware.pin_to_numa_node(node)
         try:
-            with _pinned(order, keys):
-                builder = assemble(order, keys)
+            builder = assemble(request, keys)
         except Unavailable as error:
+            if cpus_before:
+                os.sched_setaffinity(0, cpus_before)
             if not name:
                 raise
-            passed_over.append(
-                "{}: {}".format(name, "; ".join([error.fact.rstrip("."), *error.evidence.splitlines()[-5:]]))
-            )
-            order.say("Not using environment " + passed_over[-1])
+            passed_over.append(name + ": " + "; ".join([error.fact.rstrip("."), *error.evidence.splitlines()[-5:]]))
+            request.say("Not using environment " + passed_over[-1])
         else:
-            builder.facts.update(name=name or None)
+            builder.facts["name"] = name or None
             return builder
+    fact = "None of the job's `environments` works on this host."
     hint = "Install one of the missing tools on the host, or add an environment that needs none."
-    raise Unavailable(
-        "None of the job's `environments` works on this host.", "\n".join(passed_over), hint, "no_environment"
-    )
+    raise Unavailable(fact, "\n".join(passed_over), hint, "no_environment")
 
 
-@contextlib.contextmanager
-def _pinned(order: Order, keys: Json) -> Iterator[None]:
-    """The pinning stays for the job to inherit, unless this choice is given up."""
-    if keys["numa_node"] is None or not order.context:
-        yield
-        return
-    before = hardware.pin_to_numa_node(keys["numa_node"])
-    try:
-        yield
-    except Unavailable:
-        os.sched_setaffinity(0, before)
-        raise
-
-
-def order_for(context: Context, variables: Dict[str, str], may_build: bool) -> Order:
-    attempt = context.attempt
-    secrets = list(run_folder.read_secrets(attempt).values())
-    say = attempt.note if may_build else lambda _: None
-    return Order(
-        attempt.spec, project_of(attempt.spec), context.inherited, variables, secrets, say, "", may_build, context
-    )
+def _request_for(context: Context, variables: Dict[str, str], may_build: bool) -> BuildRequest:
+    spec, secrets = context.attempt.spec, list(read_secrets(context.attempt).values())
+    say = context.attempt.note if may_build else lambda _: None
+    return BuildRequest(spec, project_of(spec), context.inherited, variables, secrets, say, "", may_build, context)
 
 
 def prepare(context: Context, variables: Dict[str, str]) -> EnvironmentBuilder:
-    builder = first_that_works(order_for(context, variables, may_build=True), choices(context.attempt.spec))
-    spec = context.attempt.spec
-    if builder.keys["prepare"] and not (spec.get("leader_folder") or spec["gang"].get("shares_work")):  # rank 0 has
+    builder, attempt = first_that_works(_request_for(context, variables, may_build=True)), context.attempt
+    is_prepared_by_rank_0 = attempt.spec["leader_folder"] or attempt.spec["gang"].get("shares_work")
+    if builder.keys["prepare"] and not is_prepared_by_rank_0:
         from .preparing import prepare_code
 
-        prepare_code(builder, context.attempt)
+        prepare_code(builder, attempt)
     facts = builder.facts
-    parts = [facts["name"], "{image} under {tool}".format(**facts) if builder.container else None, facts["python"]]
-    context.attempt.note("Environment: " + (", ".join(filter(None, parts)) or "no Python"))
-    context.attempt.update_progress(environment=facts)
+    parts = [facts["name"], "{image} under {tool}".format(**facts) if builder.in_container else None, facts["python"]]
+    attempt.note("Environment: " + (", ".join(filter(None, parts)) or "no Python"))
+    attempt.update_progress(environment=facts)
     return builder
 
 
-def revisit(context: Context, variables: Dict[str, str]) -> EnvironmentBuilder:
+def join(context: Context, variables: Dict[str, str]) -> EnvironmentBuilder:
     """The choice that the attempt made, if it got that far."""
     facts = context.attempt.progress().get("environment")
-    among = [choice for choice in choices(context.attempt.spec) if (facts or {}).get("name") in (None, choice[0])]
-    return first_that_works(order_for(context, variables, may_build=False)._replace(running=facts), among)
-
-
-@contextlib.contextmanager
-def temporary_folder(scratch: str) -> Iterator[str]:
-    """Made by whoever needs it."""
-    path = os.path.join(cache_folder(scratch), "launch-" + files.unique_word())
-    try:
-        yield path
-    finally:
-        if os.path.exists(path):
-            files.remove_tree(path)
+    return first_that_works(_request_for(context, variables, may_build=False)._replace(running=facts))

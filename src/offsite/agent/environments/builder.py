@@ -7,21 +7,19 @@ import os
 import re
 import select
 import subprocess
-from typing import TYPE_CHECKING, Callable, Deque, Dict, List, NamedTuple, Optional, Sequence
+from typing import Callable, Deque, Dict, List, NamedTuple, Optional, Sequence
 
-from offsite.shared import files
+from offsite.shared import files, paths
 from offsite.shared.dependencies.digest import digest
-from offsite.shared.dependencies.project import Project
+from offsite.shared.dependencies.project import ProjectFiles
 from offsite.shared.errors import OffsiteError
-from offsite.shared.schema import Spec
+from offsite.shared.replies.environments import Missing
+from offsite.shared.schema import EnvironmentFacts, EnvironmentKeys, PlacedSpec
 from offsite.shared.tools import Reply, find_tool
-from offsite.shared.wire import Json
 
-from . import Command, Context, Environment, hardware, put_first
-from .cache import Entry, cache_folder
-
-if TYPE_CHECKING:
-    from .containers.container import Container
+from . import hardware
+from .base import Context, Environment, ExecCommand, put_first
+from .cache import BuildRecord, CacheEntry, cache_folder
 
 LAST_LINES = 20
 CACHE_VARIABLES = {
@@ -34,6 +32,8 @@ CACHE_VARIABLES = {
     "APPTAINER_CACHEDIR": "apptainer",
     "SINGULARITY_CACHEDIR": "apptainer",
 }
+
+Make = Callable[[str], BuildRecord]  # builds in an empty folder
 
 
 class Unavailable(OffsiteError):
@@ -49,39 +49,43 @@ class NotBuilt(OffsiteError):
 
 
 class NoIndex(OffsiteError):
-    """There is nowhere to install from. `wanted` is what a client can fetch in the host's place."""
+    """There is nowhere to install from."""
 
-    wanted: Optional[Json] = None
+    missing: Optional[Missing] = None
 
 
-class Order(NamedTuple):
-    """What is asked for. Before a launch there is no `context`."""
+class BuildRequest(NamedTuple):
+    """Before a launch there is no `context`."""
 
-    spec: Spec
-    project: Project
+    spec: PlacedSpec
+    project: ProjectFiles
     inherited: Dict[str, str]
     variables: Dict[str, str]
     secrets: List[str]  # values to keep out of notes and records
     say: Callable[[str], None]
-    temporary: str  # a path that is removed afterwards
+    temporary: str  # a folder that is made by whoever needs it, and removed afterwards
     may_build: bool
     context: Optional[Context] = None
     may_ask_for_wheels: bool = False
     announce: Optional[Callable[[str], None]] = None  # for what a launch must say, even if it builds nothing
-    running: Optional[Json] = None  # for one who joins a job: the facts of its environment
+    running: Optional[EnvironmentFacts] = None  # for one who joins a job
+
+
+Order = BuildRequest  # MERGE: agent/requests/doctor.py still has this name
 
 
 class EnvironmentBuilder(Environment):
-    def __init__(self, order: Order, keys: Json) -> None:
-        self.order, self.keys = order, keys
-        self.spec, self.project = order.spec, order.project
-        self.env = dict(order.inherited, **order.variables)
-        self.container: Optional[Container] = None
+    in_container = False
+
+    def __init__(self, request: BuildRequest, keys: EnvironmentKeys) -> None:
+        super().__init__(request.spec, request.inherited)
+        self.request, self.keys, self.project, self.context = request, keys, request.project, request.context
+        self.env = {**request.inherited, **request.variables}
         self.python: Optional[str] = None
         self.layered = False  # whether the interpreter comes with packages that the job counts on
-        self.unaided = False  # whether the host installed the packages with no wheels from a client
-        self.taken_names: List[str] = []  # the modules of a build that has none of the project's own code
-        self.facts: Json = {}
+        self.self_sufficient = False  # whether the host installed the packages with no wheels from a client
+        self.installed_modules: List[str] = []  # the modules of a build that has none of the project's own code
+        self.facts: EnvironmentFacts = {}
         self.fresh = bool(self.spec["job"]["env"].get("OFFSITE_REBUILD"))
         # Everything that the layers so far depend on, but for the CPU type.
         self.inputs: List[object] = [hardware.system(), self.spec["job"]["cluster"]]
@@ -89,12 +93,14 @@ class EnvironmentBuilder(Environment):
             for name, folder in CACHE_VARIABLES.items():
                 self.env.setdefault(name, os.path.join(self.spec["scratch"], "caches", folder))
 
-    def wrap(self, words: Sequence[str], variables: Dict[str, str], terminal: bool = False) -> Command:
-        given = self.order.variables
-        env = dict(self.env, **{name: value for name, value in variables.items() if given.get(name) != value})
-        if self.container:
-            return self.container.job_command(words, env, self.spec["cwd"], terminal)
-        return Command(list(words), env)
+    def wrap(self, words: Sequence[str], variables: Dict[str, str], terminal: bool = False) -> ExecCommand:
+        given = self.request.variables
+        changed = {name: value for name, value in variables.items() if given.get(name) != value}
+        return ExecCommand(list(words), {**self.env, **changed})
+
+    def start_failure(self, reply: Reply) -> OffsiteError:
+        """For a shell that ended outside any step that can fail."""
+        return OffsiteError("The login profile ended the shell.", reply.stderr, "", "activation_failed")
 
     def put_first(self, name: str, *folders: str) -> None:
         put_first(self.env, name, *folders)
@@ -104,10 +110,15 @@ class EnvironmentBuilder(Environment):
         usual = [os.path.expanduser(folder) for folder in (*folders, "~/.local/bin", "~/bin")]
         return find_tool(name, ":".join([self.env.get("PATH", os.defpath), *usual]))
 
+    def locate(self, path: str) -> str:
+        """A path in the job's keys, which counts from the work folder."""
+        in_work = os.path.normpath(os.path.join(self.spec["work"], path))
+        return paths.expand(path) if path.startswith(("~", "$")) else in_work
+
     def checkout(self, folder: str) -> str:
         """The project's files for a build, which may ask git for a version."""
-        code, git = self.project.checkout(folder), self.spec["git"] or {}
-        if self.spec["in_place"] or not git.get("describe"):
+        code, git = self.project.checkout(folder), self.spec["git"]
+        if self.spec["in_place"] or not git or not git.get("describe"):
             return code
         if self.run(["/bin/sh", "-c", "command -v git"], capture=True).status:
             # Many images have no git. setuptools-scm then reads this file, as it does in a release's archive.
@@ -121,34 +132,26 @@ class EnvironmentBuilder(Environment):
 
     def top(self) -> str:
         """A folder that has the project's files."""
-        return self.spec["work"] if self.order.context else self.checkout(self.order.temporary)
+        return self.spec["work"] if self.context else self.checkout(self.request.temporary)
 
     def say(self, text: str) -> None:
-        self.order.say(self._masked(text))
+        self.request.say(self._masked(text))
 
     def _masked(self, text: str) -> str:
-        for secret in self.order.secrets:
+        for secret in self.request.secrets:
             text = text.replace(secret, "****") if len(secret) > 3 else text
         return re.sub(r"(?<=://)[^/@\s]+@", "****@", text)
 
     def run(self, words: Sequence[str], cwd: str = "/", capture: bool = False, **variables: str) -> Reply:
         """Runs a step in the environment so far. See `execute`."""
-        env = dict(self.env, **variables)
-        command = self.container.step_command(words, env, cwd) if self.container else Command(list(words), env)
-        return self.execute(command, cwd, capture)
+        return self.execute(ExecCommand(list(words), {**self.env, **variables}), cwd, capture)
 
-    def execute(self, command: Command, cwd: str = "/", capture: bool = False) -> Reply:
+    def execute(self, command: ExecCommand, cwd: str, capture: bool) -> Reply:
         """Shows the output as it comes, and returns its last lines as `stderr`. `capture` keeps stdout apart."""
-        pipe = subprocess.PIPE
+        words, env = command
+        stdout, stderr = subprocess.PIPE, subprocess.PIPE if capture else subprocess.STDOUT
         try:
-            process = subprocess.Popen(
-                command.words,
-                env=command.env,
-                cwd=cwd,
-                stdin=subprocess.DEVNULL,
-                stdout=pipe,
-                stderr=pipe if capture else subprocess.STDOUT,
-            )
+            process = subprocess.Popen(words, env=env, cwd=cwd, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr)
         except (FileNotFoundError, PermissionError) as error:
             return Reply(127, "", str(error))
         with process:
@@ -172,35 +175,35 @@ class EnvironmentBuilder(Environment):
             *lines, pending = (pending + chunks.get(shown, b"") + (b"" if pipes else b"\n")).split(b"\n")
             for line in filter(None, (each.rstrip().rpartition(b"\r")[2] for each in lines)):
                 last.append(self._masked(line.decode("utf-8", "replace")))
-                self.order.say(last[-1])
+                self.request.say(last[-1])
         return Reply(process.wait(), os.fsdecode(captured), "\n".join(last))
 
-    def entry(self, kind: str, *inputs: object) -> Entry:
+    def entry(self, kind: str, *inputs: object) -> CacheEntry:
         """Adds to what the environment depends on, and names the result in the cache."""
         self.inputs.append(inputs)
-        return Entry(self.spec["scratch"], f"{kind}-{digest(self.inputs)}-{digest(hardware.processor())[:4]}")
+        return CacheEntry(self.spec["scratch"], f"{kind}-{digest(self.inputs)}-{digest(hardware.processor())[:4]}")
 
-    def cached(self, entry: Entry, usable: Callable[[Json], bool] = bool) -> Optional[Json]:
+    def cached(self, entry: CacheEntry, usable: Callable[[], bool] = lambda: True) -> Optional[BuildRecord]:
         # One who only joins a running job takes its environment as it has become.
-        built = entry.ready(whole=self.order.may_build or not self.order.context)
-        if not built or (self.fresh and built.get("launch") != self.spec["launch"]) or not usable(built):
+        built = entry.ready(whole=self.request.may_build or not self.context)
+        if not built or (self.fresh and built.get("launch") != self.spec["launch"]) or not usable():
             return None
-        entry.mark_used(self.order.context.attempt.path if self.order.context else None)
+        entry.mark_used(self.context.attempt.path if self.context else None)
         return built
 
     def obtain(
-        self, entry: Entry, what: str, make: Callable[[str], Json], usable: Callable[[Json], bool] = bool
-    ) -> Json:
+        self, entry: CacheEntry, what: str, make: Make, usable: Callable[[], bool] = lambda: True
+    ) -> BuildRecord:
         """The record of the entry's build, which is made now if there is none."""
 
-        def announced(folder: str) -> Json:
+        def announced(folder: str) -> BuildRecord:
             if entry.lost:
                 self.say(f"The earlier build has lost files, such as {entry.lost}.")
             self.say(f"Building {what}.")
-            return dict(make(folder), launch=self.spec["launch"])
+            return {**make(folder), "launch": self.spec["launch"]}
 
         built = self.cached(entry, usable)
-        if not built and self.order.may_build:
+        if not built and self.request.may_build:
             entry.build(announced, lambda: not self.cached(entry, usable), self.say)
             built = self.cached(entry)
         if not built:
@@ -208,20 +211,20 @@ class EnvironmentBuilder(Environment):
             raise NotBuilt(fact, entry.path, "`offsite env build` builds it.", "not_built")
         return built
 
-    def obtain_or_borrow(self, entry: Entry, what: str, make: Callable[[str], Json]) -> Json:
+    def obtain_or_borrow(self, entry: CacheEntry, what: str, make: Make) -> BuildRecord:
         """A compute node with no network can only take what the login node has built."""
         try:
             return self.obtain(entry, what, make)
         except (NoIndex, NoTool, NotBuilt):
-            others = glob.glob(glob.escape(entry.path.rpartition("-")[0]) + "-*") if self.order.context else []
+            others = glob.glob(glob.escape(entry.path.rpartition("-")[0]) + "-*") if self.context else []
             for path in sorted(others):
-                built = self.cached(Entry(self.spec["scratch"], os.path.basename(path)))
+                built = self.cached(CacheEntry(self.spec["scratch"], os.path.basename(path)))
                 if built:
                     self.say(f"This node cannot build {what}, and uses one made for another CPU type.")
                     return built
             raise
 
-    def shelf(self, name: str) -> str:
+    def kept_folder(self, name: str) -> str:
         """A folder in the cache that needs no build. It is collected once unused."""
         path = os.path.join(cache_folder(self.spec["scratch"]), name)
         files.make_private_folder(path)

@@ -4,22 +4,24 @@ import os
 from typing import List, Optional
 
 from offsite.shared import files
+from offsite.shared.compat import Literal
 from offsite.shared.dependencies import indexes, manifests
 from offsite.shared.dependencies.tools import tool_in
 from offsite.shared.records.run_folder import Attempt
-from offsite.shared.wire import Json
+from offsite.shared.schema import EnvironmentFacts
 
-from . import KEYS
+from .base import KEYS
 from .builder import EnvironmentBuilder, NotBuilt, NoTool, require
-from .cache import Entry
-from .installers import own_code, venvs
-from .installers.base import Installer, installer_for
+from .cache import BuildRecord, CacheEntry, read_record
+from .installers import conda, own_code, venvs
 from .installers.pip import Pip
+from .installers.registry import installer_for
 
 LIST_MODULES = "import pkgutil; print(*(name for _, name, _ in pkgutil.iter_modules()))"
+ShellKey = Literal["setup", "prepare"]
 
 
-def run_lines(builder: EnvironmentBuilder, key: str, folder: str) -> None:
+def run_lines(builder: EnvironmentBuilder, key: ShellKey, folder: str) -> None:
     """The lines share one shell, which stops at the first failure."""
     script = "\n".join("{ " + line + "\n} || exit" if "\n" not in line else line for line in builder.keys[key])
     either_shell = 'command -v bash >/dev/null && exec bash -ec "$0"; set -e; eval "$0"'
@@ -30,17 +32,13 @@ def run_lines(builder: EnvironmentBuilder, key: str, folder: str) -> None:
 class Build:
     def __init__(self, builder: EnvironmentBuilder) -> None:
         self.builder, self.path = builder, builder.keys["requirements"]
-        self.installer: Optional[Installer] = None
+        self.installer = installer_for(builder, self.path) if self.path else None
 
     def apply(self) -> List[str]:
         """Returns the folders of the project that hold its own packages."""
         builder = self.builder
-        try:
-            self.installer = installer_for(builder, self.path) if self.path else None
-        except (ValueError, TypeError, AttributeError, KeyError) as error:  # a value of the wrong shape
-            raise manifests.unreadable(self.path, error) from None
-        if builder.order.running is not None:
-            return self._join(builder.order.running)
+        if builder.request.running is not None:
+            return self._join(builder.request.running)
         python = builder.python
         if self.installer:
             self.installer.choose_python()
@@ -56,16 +54,16 @@ class Build:
     def _pass_over(self, error: NoTool) -> None:
         assert self.installer
         called = tool_in(self.builder.spec["command"])
-        if called and not self.builder.container and not self.builder.find(called):
+        if called and not self.builder.in_container and not self.builder.find(called):
             raise error  # the command itself could not start
-        if not self.builder.spec.get("guessed_requirements") and not self.installer.second_best():
-            raise error
         self.installer = self.installer.second_best()
+        if not self.installer and not self.builder.spec["guessed_requirements"]:
+            raise error
         self.path = self.installer.path if self.installer else None
         instead = "pip installs the dependencies under [project]" if self.installer else "the host is used as it is"
         notice = f"{error.fact} Its files are passed over, and {instead}. {error.hint}"
-        (self.builder.order.announce or self.builder.say)(notice)
-        self.builder.facts.update(passed_over=error.fact)
+        (self.builder.request.announce or self.builder.say)(notice)
+        self.builder.facts["passed_over"] = error.fact
 
     def _apply(self) -> List[str]:
         builder, setup, installer = self.builder, self.builder.keys["setup"], self.installer
@@ -79,58 +77,58 @@ class Build:
                 installer.check()
             raise
         self._enter(built)
-        builder.facts.update(built=built["folder"])
-        builder.unaided = bool(installer and not (built.get("wheels") or built.get("offline")))
+        builder.facts["built"] = built["folder"]
+        builder.self_sufficient = bool(installer and not (built.get("wheels") or built.get("offline")))
         if installer and built.get("editable"):
             own_code.provide(installer, built)
-        return list(built.get("own", []))
+        return built.get("own", [])
 
-    def _from_first_release(self, entry: Entry) -> Optional[Json]:
+    def _from_first_release(self, entry: CacheEntry) -> Optional[BuildRecord]:
         """Release 0.1.0 named its builds otherwise. A run that has one keeps it, or its versions would change."""
-        builder, context = self.builder, self.builder.order.context
+        builder, context = self.builder, self.builder.context
         if not context or context.attempt.number == 1 or not isinstance(self.installer, Pip):
             return None
         last = Attempt(context.attempt.run, context.attempt.number - 1)
-        folder = (last.progress().get("environment") or {}).get("built")
-        if not folder or any(last.spec[field] != builder.spec[field] for field in ("snapshot", "place", "vars")):
+        folder = last.progress().get("environment", {}).get("built")
+        if not folder or any(last.spec.get(key) != builder.spec.get(key) for key in ("snapshot", "place", "vars")):
             return None
         name = os.path.basename(os.path.dirname(folder))
-        is_same_job = all(last.spec["job"][key] == builder.spec["job"][key] for key in (*KEYS, "environments"))
+        is_same_job = all(last.spec["job"].get(key) == builder.spec["job"].get(key) for key in (*KEYS, "environments"))
         is_same_cpu = name.rpartition("-")[2] == entry.name.rpartition("-")[2]
-        built = builder.cached(Entry(builder.spec["scratch"], name)) if is_same_job and is_same_cpu else None
-        return dict(built, own=self.installer.own) if built and "own" not in built and built.get("packages") else None
+        built = builder.cached(CacheEntry(builder.spec["scratch"], name)) if is_same_job and is_same_cpu else None
+        return {**built, "own": self.installer.own} if built and "own" not in built and built.get("packages") else None
 
-    def _join(self, facts: Json) -> List[str]:
+    def _join(self, facts: EnvironmentFacts) -> List[str]:
         """The very build that the job has, which an earlier release may have named otherwise."""
         if not facts.get("built"):
             return []
         folder = facts["built"]
-        record = files.read_cache(os.path.join(os.path.dirname(folder), "ready.json"))
+        record = read_record(os.path.dirname(folder))
         if not record or not os.path.isdir(folder):
             raise NotBuilt("The run's environment has gone.", folder, "`offsite resume` builds it again.", "not_built")
         if facts.get("passed_over") and self.installer:
             self.installer = self.installer.second_best()
-        self._enter(dict(record, folder=folder))
+        self._enter({**record, "folder": folder})
         if facts.get("own_packages"):
             own_code.enter(self.builder, facts["own_packages"])
-        return list(record.get("own", self.installer.own if self.installer else []))
+        return record.get("own", self.installer.own if self.installer else [])
 
-    def _make(self, folder: str) -> Json:
+    def _make(self, folder: str) -> BuildRecord:
         builder = self.builder
         before = dict(builder.env), builder.python, builder.layered
-        built: Json = {"folder": folder}
+        built: BuildRecord = {"folder": folder}
         try:
             code = builder.checkout(folder)
             if self.installer:
                 built.update(self.installer.install(folder, code))
             if built.get("venv"):
                 venv = built["venv"]
-                for facts in filter(None, (manifests.package_facts(builder.project, own) for own in built["own"])):
-                    venvs.register(venv, facts)
+                for table in filter(None, (manifests.package_table(builder.project, own) for own in built["own"])):
+                    venvs.register(venv, table)
                 packages = os.path.relpath(venvs.site_packages(venv) or "", folder)
-                built.update(venv=os.path.relpath(venv, folder), packages=packages, layered=builder.layered)
+                built.update({"venv": os.path.relpath(venv, folder), "packages": packages, "layered": builder.layered})
             if self.installer and not before[2]:  # a layer below may have a stale copy of the project
-                built["modules"] = self._modules(built.get("venv") or "conda", folder)
+                built["modules"] = self._modules(os.path.join(folder, built.get("venv") or "conda"))
             if builder.keys["setup"]:
                 self._enter(built)
                 builder.env.update(indexes.host_settings(builder.env))
@@ -142,18 +140,15 @@ class Build:
             builder.env, builder.python, builder.layered = before
         return built
 
-    def _modules(self, prefix: str, folder: str) -> List[str]:
-        prefix = os.path.join(folder, prefix)
+    def _modules(self, prefix: str) -> List[str]:
         if not venvs.site_packages(prefix):
             return []
         return self.builder.run([venvs.python_of(prefix), "-I", "-c", LIST_MODULES], capture=True).stdout.split()
 
-    def _enter(self, built: Json) -> None:
+    def _enter(self, built: BuildRecord) -> None:
         builder, folder = self.builder, built["folder"]
-        builder.taken_names = built.get("modules", [])
+        builder.installed_modules = built.get("modules", [])
         if built.get("conda"):
-            from .installers import conda
-
             conda.enter(builder, folder)
         if built.get("packages") and not built.get("keeps_code"):
             venv = os.path.join(folder, built.get("venv", "venv"))

@@ -9,25 +9,64 @@ KIND-KEY/users/       links to the attempts that used it
 import contextlib
 import os
 import re
+import threading
 import time
-from typing import Callable, Dict, Iterator, List, Optional, Tuple
+from typing import Callable, Dict, Iterator, List, Mapping, Optional, Tuple
 
+from offsite.agent.runs.heartbeat import start_heartbeat
 from offsite.shared import files, host, processes
+from offsite.shared.compat import TypedDict
 from offsite.shared.dependencies.digest import digest
+from offsite.shared.schema import ProcessId
 from offsite.shared.tools import run_tool
-from offsite.shared.wire import Json
 
-HEARTBEAT_SECONDS = 5
 STALE_SECONDS = 120  # NFS may hide a heartbeat for a minute
 UNUSED_DAYS = 30
+
+Inventory = Dict[str, Tuple[int, str]]  # each folder's time and names
+
+
+class BuildRecord(TypedDict, total=False):
+    """ready.json, and the `folder` of its build."""
+
+    build: str
+    folder: str
+    inventory: Inventory
+    launch: str
+    days: int  # how long it is kept unused
+    machine: str  # the only one that can run its `removal`
+    removal: List[str]
+    # Of an environment.
+    venv: str
+    packages: str
+    layered: bool
+    modules: List[str]
+    own: List[str]  # the project's folders for the import path
+    editable: Mapping[str, Optional[str]]  # those among them that need a build, each with its marker
+    wheels: Optional[str]  # those that a client had to send
+    offline: bool
+    keeps_code: bool
+    # For one installer each.
+    conda: bool
+    poetry: str
+    uv: str
+    index: Optional[str]
+    pixi: str
+    hook: str
+    code: str
+    nest: str  # of own packages: where the project lay in the copy that was built
 
 
 def cache_folder(scratch: str) -> str:
     return os.path.join(scratch, "environments")
 
 
-def _inventory(build: str) -> Dict[str, Tuple[int, str]]:
-    """Each folder's time and names. The time is 0 if a deletion could still fall in the same clock tick."""
+def read_record(entry_path: str) -> Optional[BuildRecord]:
+    return files.read_cache(os.path.join(entry_path, "ready.json"))
+
+
+def _inventory(build: str) -> Inventory:
+    """A folder's time is 0 if a deletion could still fall in the same clock tick."""
     found = {}
     for parent, folders, names in os.walk(build):
         folders[:] = [name for name in folders if name != "__pycache__"]
@@ -37,7 +76,7 @@ def _inventory(build: str) -> Dict[str, Tuple[int, str]]:
     return found
 
 
-def _first_lost(build: str, inventory: Json) -> Optional[str]:
+def _first_lost(build: str, inventory: Inventory) -> Optional[str]:
     """A deletion changes its folder's time, so this looks at each folder but at no file."""
     for path, (changed, names) in inventory.items():
         folder = os.path.join(build, path)
@@ -50,23 +89,23 @@ def _first_lost(build: str, inventory: Json) -> Optional[str]:
     return None
 
 
-class Entry:
+class CacheEntry:
     def __init__(self, scratch: str, name: str) -> None:
         self.name = name
         self.path = os.path.join(cache_folder(scratch), name)
         self._ready = os.path.join(self.path, "ready.json")
         self.lost: Optional[str] = None  # a file that the last build was found to lack
 
-    def ready(self, whole: bool = True) -> Optional[Json]:
+    def ready(self, whole: bool = True) -> Optional[BuildRecord]:
         """What the build returned, and its `folder`. None also if it must be `whole`, and a purge has taken a file."""
-        built = files.read_cache(self._ready)
+        built = read_record(self.path)
         if not built:
             return None
         folder, inventory = os.path.join(self.path, built["build"]), built.pop("inventory", {})
         self.lost = _first_lost(folder, inventory if whole and inventory else {"": (0, "")})
-        return None if self.lost else dict(built, folder=folder)
+        return None if self.lost else {**built, "folder": folder}
 
-    def build(self, make: Callable[[str], Json], wanted: Callable[[], bool], say: Callable[[str], None]) -> None:
+    def build(self, make: Callable[[str], BuildRecord], wanted: Callable[[], bool], say: Callable[[str], None]) -> None:
         """Calls `make` with an empty folder, if that is still `wanted` once no one else is building."""
         files.make_private_folder(self.path)
         with self._locked(say):
@@ -81,7 +120,7 @@ class Entry:
                 files.remove_tree(folder)
                 raise
             files.sync_disk(folder)
-            files.replace_json(self._ready, dict(built, build=name, inventory=_inventory(folder)))
+            files.replace_json(self._ready, {**built, "build": name, "inventory": _inventory(folder)})
 
     def mark_used(self, attempt_folder: Optional[str]) -> None:
         with contextlib.suppress(OSError):
@@ -90,7 +129,7 @@ class Entry:
                 files.make_private_folder(os.path.join(self.path, "users"))
                 os.symlink(attempt_folder, os.path.join(self.path, "users", digest(attempt_folder)))
 
-    def _newest_lock(self) -> Tuple[int, Optional[Json], float]:
+    def _newest_lock(self) -> Tuple[int, Optional[ProcessId], float]:
         """Its number, its holder and its last heartbeat."""
         endings = (name[len("lock.") :] for name in files.list_folder(self.path) if name.startswith("lock."))
         number = max((int(ending) for ending in endings if ending.isdigit()), default=0)
@@ -102,8 +141,6 @@ class Entry:
 
     @contextlib.contextmanager
     def _locked(self, say: Callable[[str], None]) -> Iterator[None]:
-        import threading
-
         last_seen, since = None, 0.0
         while True:
             number, holder, beat = self._newest_lock()
@@ -113,7 +150,7 @@ class Entry:
             alive = processes.is_alive(holder) if holder else False
             if alive or (alive is None and time.monotonic() - since < STALE_SECONDS):
                 if holder and last_seen is None:
-                    say("Waiting for another run on {} to build {}.".format(holder["machine"].split()[0], self.name))
+                    say(f"Waiting for another run on {holder['machine'].split()[0]} to build {self.name}.")
                 last_seen = (number, beat)
                 time.sleep(0.2)
                 continue
@@ -121,13 +158,7 @@ class Entry:
             if files.create_json(lock, processes.identify()):
                 break
         released = threading.Event()
-
-        def keep_beating() -> None:
-            while not released.wait(HEARTBEAT_SECONDS):
-                with contextlib.suppress(OSError):
-                    os.utime(lock)
-
-        threading.Thread(target=keep_beating, daemon=True).start()
+        start_heartbeat(lock, released)
         try:
             yield
         finally:
@@ -141,7 +172,7 @@ class Entry:
         alive = processes.is_alive(holder) if holder else False
         if alive or (alive is None and time.time() - beat < 3600):
             return []
-        built = files.read_cache(self._ready) or {}
+        built = read_record(self.path) or {}
         users = [os.path.join(self.path, "users", name) for name in files.list_folder(os.path.join(self.path, "users"))]
         in_use = any(os.path.isdir(user) and not os.path.exists(os.path.join(user, "end.json")) for user in users)
         days = built.get("days", UNUSED_DAYS)
@@ -150,16 +181,14 @@ class Entry:
             return [(self.path, f"unused for {days} days")]
         if in_use and built:
             return []  # perhaps in an earlier build, which a purge or `env build --fresh` has replaced
-        tries = [
-            name for name in os.listdir(self.path) if re.fullmatch("[0-9a-f]{8}", name) and name != built.get("build")
-        ]
+        tries = {name for name in os.listdir(self.path) if re.fullmatch("[0-9a-f]{8}", name)} - {built.get("build", "")}
         return [(os.path.join(self.path, name), "unfinished or replaced") for name in sorted(tries)]
 
 
 def collect(scratch: str, dry_run: bool) -> List[str]:
     lines = []
     for name in sorted(files.list_folder(cache_folder(scratch))):
-        entry = Entry(scratch, name)
+        entry = CacheEntry(scratch, name)
         for folder, why in entry.leftovers() if os.path.isdir(entry.path) else []:
             lines.append("{} environment {} ({})".format("would remove" if dry_run else "removed", folder, why))
             if dry_run:

@@ -3,47 +3,52 @@
 import contextlib
 import os
 import shutil
-from typing import Dict, List
+from typing import List
 
+from offsite.agent.results.listing import list_results
 from offsite.shared import files
+from offsite.shared.compat import TypedDict
 from offsite.shared.dependencies.digest import digest
 from offsite.shared.records.run_folder import Attempt
 from offsite.shared.tree.disk import Folder
 from offsite.shared.tree.entries import FILES, FOLDER, LINK, Entry, Tree, hash_file, holds, scan, status_of
 from offsite.shared.tree.layout import PREPARED, Work, laid_out
 from offsite.shared.tree.receiver import matches
-from offsite.shared.wire import Json
 
 from .builder import EnvironmentBuilder
 from .building import run_lines
+from .cache import BuildRecord
 
 LINKED_FROM_BYTES = 8 * 2**20
 KEPT_DAYS = 3  # each edit of the code makes another
 
 
+class PreparedFiles(TypedDict):
+    code: str  # a digest of the snapshot and the lines
+    files: Tree  # each entry is stored as a list
+
+
 def prepare_code(builder: EnvironmentBuilder, attempt: Attempt) -> None:
     spec, work = builder.spec, builder.spec["work"]
-    inputs = (builder.keys["prepare"], spec["snapshot"], sorted((spec.get("data") or {}).values()))
+    inputs = (builder.keys["prepare"], spec["snapshot"], sorted(spec["data"].values()))
     entry = builder.entry("prepared", *inputs, spec["launch"] if spec["in_place"] else None)
     what = "this code with `prepare`"
-    if spec["in_place"]:
-
-        def in_place(folder: str) -> Json:
-            run_lines(builder, "prepare", work)
-            return {"days": KEPT_DAYS}
-
-        builder.obtain(entry, what, in_place)
-        return
-    stamp = os.path.join(attempt.run.path, "prepared.json")
-    has_it = (files.read_cache(stamp) or {}).get("as") == [entry.name, work]
-    products = _Products(builder, attempt)
     made_here: List[str] = []
+    products = None if spec["in_place"] else _Products(builder, attempt)
 
-    def make(folder: str) -> Json:
-        _copy_all(work, folder, products.make(), may_link=False)
+    def make(folder: str) -> BuildRecord:
+        if products:
+            _copy_all(work, folder, products.make(), may_link=False)
+        else:
+            run_lines(builder, "prepare", work)
         made_here.append(folder)
         return {"days": KEPT_DAYS}
 
+    if not products:
+        builder.obtain(entry, what, make)
+        return
+    stamp_file, stamp = os.path.join(attempt.run.path, "prepared.json"), {"as": [entry.name, work]}
+    has_it = files.read_cache(stamp_file) == stamp
     # What an earlier build left here would be missing from the list of what this one made, so it is not kept.
     built = builder.cached(entry) if attempt.number > 1 else builder.obtain(entry, what, make)
     if built and not made_here:
@@ -51,7 +56,7 @@ def prepare_code(builder: EnvironmentBuilder, attempt: Attempt) -> None:
     elif not built and not (has_it and products.are_there()):
         products.make()
     products.record()
-    files.replace_json(stamp, {"as": [entry.name, work]}, sync=False)
+    files.replace_json(stamp_file, stamp, sync=False)
 
 
 class _Products:
@@ -61,35 +66,33 @@ class _Products:
     """
 
     def __init__(self, builder: EnvironmentBuilder, attempt: Attempt) -> None:
-        self._shop, self._attempt = builder, attempt
+        self._builder, self._attempt = builder, attempt
         self._work = Work(builder.spec["work"], attempt.note)
         self._record = os.path.join(attempt.run.path, PREPARED)
         self._code = digest(builder.keys["prepare"], builder.spec["snapshot"])
-        self._laid = laid_out(attempt.run.path)
-        earlier = files.read_cache(self._record) or {"code": None, "files": {}}
+        self._layout = laid_out(attempt.run.path)
+        earlier: PreparedFiles = files.read_cache(self._record) or {"code": "", "files": {}}
         self._same_code = earlier["code"] == self._code
-        self._made: Tree = {path: Entry(*row) for path, row in earlier["files"].items()}
+        self._made = {path: Entry(*row) for path, row in earlier["files"].items()}
 
     def _jobs_own(self) -> Tree:
-        from offsite.agent.results.listing import list_results
-
         if self._attempt.number == 1:
             return {}
-        results = list_results(self._shop.spec, self._attempt.run.path, everything=True)
+        results = list_results(self._attempt.spec, self._attempt.run.path, everything=True)
         return {
             path: entry
             for path, entry in results.entries.items()
             if entry.kind != FOLDER and results.locate(path) == self._work.at(path)
-            if not (path in self._made and matches(self._work, path, self._made[path]))
+            if not self._is_as_made(path)
         }
+
+    def _is_as_made(self, path: str) -> bool:
+        return path in self._made and matches(self._work, path, self._made[path])
 
     def _is_undone(self, path: str) -> bool:
         """After a purge it is missing, or has been laid out again as plain code."""
         location = self._work.at(path)
-        if not status_of(location):
-            return True
-        is_as_made = path in self._made and matches(self._work, path, self._made[path])
-        return not is_as_made and self._laid.is_code(path, location)
+        return not status_of(location) or (not self._is_as_made(path) and self._layout.is_code(path, location))
 
     def are_there(self) -> bool:
         return not any(map(self._is_undone, self._made))
@@ -107,22 +110,19 @@ class _Products:
 
     def make(self) -> Tree:
         """Runs the lines. The job's versions of what they wrote last time are copied aside first."""
-        work = self._work
-        at_risk = {
-            path: entry for path, entry in self._jobs_own().items() if path in self._made and entry.kind in FILES
-        }
-        aside = {path: work.at(work.aside(path)) for path in at_risk}
+        work, own = self._work, self._jobs_own()
+        aside = {path: work.at(work.aside(path)) for path in own if path in self._made and own[path].kind in FILES}
         for path, copy in aside.items():
             os.makedirs(os.path.dirname(copy), exist_ok=True)
             shutil.copy2(work.at(path), copy)
         before = _listing(work.location)
         try:
-            run_lines(self._shop, "prepare", work.location)
+            run_lines(self._builder, "prepare", work.location)
             after = _listing(work.location)
         finally:
             work.forget()
             for path, copy in aside.items():
-                if self._same_code or _is_same(copy, at_risk[path], work.at(path)):
+                if self._same_code or _is_same(copy, own[path], work.at(path)):
                     work.put(copy, path)
                     with contextlib.suppress(OSError):
                         os.removedirs(os.path.dirname(copy))
@@ -141,32 +141,32 @@ def _is_same(location: str, entry: Entry, other: str) -> bool:
     return holds(other, entry._replace(content=hash_file(location, entry.size)) if entry.kind in FILES else entry)
 
 
-def _listing(folder: str) -> Dict[str, Entry]:
+def _listing(folder: str) -> Tree:
     # `git status` rewrites the index.
     return dict(scan(folder, {}, leave_out=lambda path, *_: os.path.basename(path) == ".git"))
 
 
-def _copy_all(source: str, destination: str, entries: Dict[str, Entry], may_link: bool) -> None:
+def _copy_all(source: str, destination: str, entries: Tree, may_link: bool) -> None:
     folder = Folder(destination)
     for path, entry in entries.items():
-        _copy(source, folder, path, entry, may_link)
+        if entry.kind == FOLDER:
+            folder.make(path)
+        elif entry.kind == LINK:
+            folder.link(entry.content, path)
+        else:
+            _copy_file(os.path.join(source, path), folder, path, may_link and entry.size >= LINKED_FROM_BYTES)
     folder.tidy([])
 
 
-def _copy(source: str, destination: Folder, path: str, entry: Entry, may_link: bool) -> None:
+def _copy_file(origin: str, destination: Folder, path: str, link: bool) -> None:
     """Times are kept, so that make and cargo find nothing to do. Large files are shared, and so made read-only."""
-    origin = os.path.join(source, path)
-    if entry.kind == FOLDER:
-        return destination.make(path)
-    if entry.kind == LINK:
-        return destination.link(entry.content, path)
     staged = destination.create(0o600)
     staged.discard()
-    if may_link and entry.size >= LINKED_FROM_BYTES:
+    if link:
         with contextlib.suppress(OSError):
             os.chmod(origin, os.stat(origin).st_mode & 0o555)
             os.link(origin, staged.location)
     if not os.path.exists(staged.location):
         shutil.copy2(origin, staged.location)
     destination.put(staged.location, path)
-    return files.remove(staged.location)  # a rename onto another link to the same file leaves both
+    files.remove(staged.location)  # a rename onto another link to the same file leaves both

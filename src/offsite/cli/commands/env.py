@@ -7,8 +7,9 @@ import click
 
 from offsite.cli import summary
 from offsite.cli.common import command, completer, json_option, workspace
-from offsite.cli.console import Console, print_json, say
+from offsite.cli.console import Console, print_error, print_json, say
 from offsite.cli.options import flags_from, job_options
+from offsite.shared.errors import OffsiteError
 
 job_argument = click.argument("job", required=False, metavar="[JOB]", shell_complete=completer("jobs"))
 
@@ -23,13 +24,11 @@ def build(job: str | None, fresh: bool, as_json: bool, **options: Any) -> int:
 
     JOB defaults to the first in offsite.toml.
     """
-    from offsite.cli.console import print_error
     from offsite.operations.launching.follow_launch import follow_launch
     from offsite.operations.launching.launch import Launch, LaunchOptions
     from offsite.operations.launching.prebuild import build_requests, job_or_first
     from offsite.operations.runs.control import remove
     from offsite.operations.runs.follow import exit_status
-    from offsite.shared.errors import OffsiteError
 
     console, status, started, ended = Console(stdout_is_taken=True), 0, [], []
     for request in build_requests(workspace(), job_or_first(workspace(), job), flags_from(options), fresh):
@@ -40,15 +39,15 @@ def build(job: str | None, fresh: bool, as_json: bool, **options: Any) -> int:
         except OffsiteError as error:
             status = print_error(error)
     for launch in started:
-        (found,) = follow_launch(launch, console)
-        ended.append(found)
-        if found.status["state"] == "succeeded":
-            remove([found], console)
-            say(f"{found.status['host']} is ready.")
+        (run,) = follow_launch(launch, console)
+        ended.append(run)
+        if run.status["state"] == "succeeded":
+            remove([run], console)
+            say(f"{run.status['host']} is ready.")
         else:
-            summary.print_ends([found])
+            summary.print_ends([run])
     if as_json:
-        print_json([found.public() for found in ended])
+        print_json([run.public() for run in ended])
     return status or exit_status(ended)
 
 
@@ -64,16 +63,12 @@ def export(job: str | None, to: str | None, provided: tuple[str, ...], check: bo
     from offsite.operations.inputs.requirements import plan_export
     from offsite.operations.launching.prebuild import job_or_first
 
-    plan = plan_export(
-        workspace(), job_or_first(workspace(), job), flags_from(options), Path(to) if to else None, provided
-    )
+    job = job_or_first(workspace(), job)
+    plan = plan_export(workspace(), job, flags_from(options), Path(to) if to else None, provided)
     if check:
         changes = plan.changes()
-        say(
-            f"{changes}\n{plan.path} is out of date. Run this without --check."
-            if changes
-            else f"{plan.path} is current."
-        )
+        stale = f"{changes}\n{plan.path} is out of date. Run this without --check."
+        say(stale if changes else f"{plan.path} is current.")
         return int(bool(changes))
     if plan.path is None:
         click.echo(plan.text, nl=False)

@@ -6,9 +6,10 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
+from offsite.config.keys import Job
 from offsite.shared.dependencies import manifests
 from offsite.shared.dependencies.manifests import dig, folder_of, join, upwards
-from offsite.shared.dependencies.project import Project
+from offsite.shared.dependencies.project import ProjectFiles
 from offsite.shared.dependencies.requirements import Requirements
 from offsite.shared.dependencies.tools import tool_in
 from offsite.shared.errors import OffsiteError, UsageError
@@ -21,19 +22,18 @@ LISTS_PACKAGES = re.compile(
 )
 CONDA_FILES = ("environment.yml", "environment.yaml")
 PART_OF_A_PROJECT = ("pyproject.toml", "setup.py")
-TOOLS_FILES = {"uv": ("uv.lock",), "poetry": ("poetry.lock",), "pixi": ("pixi.toml", "pixi.lock")}
-# A file with a value of the wrong shape is reported by the host, which reads it too.
-UNREADABLE = (OffsiteError, OSError, ValueError, TypeError, AttributeError, KeyError)
+UNREADABLE = (OffsiteError, OSError, *manifests.WRONG_SHAPE)  # the host reads the file too, and reports it
 
 
-class Code(Project):
+class LaunchFiles(ProjectFiles):
     """A launch's files. With `--ref`, they are in a `checkout`, but for those outside the project's `root`."""
 
-    def __init__(self, root: Path, checkout: Path | None, start: str, command: object) -> None:
+    def __init__(self, root: Path, checkout: Path | None, subfolder: str, job: Job) -> None:
         super().__init__(str(root))
         self.root, self._checkout = root, checkout or root
-        self.start = start  # the folder in which the command starts
-        self.called = tool_in(command)
+        start = posixpath.normpath(job.cwd or subfolder)
+        self.start = "." if start.startswith(("/", "~", "$", "..")) else start  # the command's, if in the project
+        self.called = tool_in(job.command)
 
     def _base(self, path: str) -> str:
         return str(self.root if is_outside(path) else self._checkout)
@@ -48,7 +48,7 @@ def dependency_files(entries: Mapping[str, Entry]) -> dict[str, str]:
     return {path: entry.content for path, entry in entries.items() if LISTS_PACKAGES.fullmatch(path)}
 
 
-def nearest_file(project: Code, is_sent: Callable[[str], bool]) -> str | None:
+def nearest_file(project: LaunchFiles, is_sent: Callable[[str], bool]) -> str | None:
     """The first that can be built from, in the folder where the command starts or else above it."""
     for folder in upwards(project.start):
         listed, tool = _kind_of_pyproject(project, folder)
@@ -62,7 +62,7 @@ def nearest_file(project: Code, is_sent: Callable[[str], bool]) -> str | None:
     return None
 
 
-def _kind_of_pyproject(project: Project, folder: str) -> tuple[bool, str]:
+def _kind_of_pyproject(project: ProjectFiles, folder: str) -> tuple[bool, str]:
     """Whether it has dependencies under [project], and whose file it is."""
     path = join(folder, "pyproject.toml")
     with contextlib.suppress(*UNREADABLE):
@@ -73,46 +73,43 @@ def _kind_of_pyproject(project: Project, folder: str) -> tuple[bool, str]:
     return False, "pip"
 
 
-def tool_of(project: Code, path: str) -> str:
+def tool_of(project: LaunchFiles, path: str) -> str:
     with contextlib.suppress(*UNREADABLE):
         return manifests.tool_for(project, join(path), project.called)
     return "pip"
 
 
-def _drawn_on(project: Code, path: str) -> tuple[list[str], list[str]]:
+def _drawn_on(project: LaunchFiles, path: str) -> tuple[list[str], list[str]]:
     """The files that a build from `path` reads, and the local code that it installs."""
     tool, folder = tool_of(project, path), folder_of(path)
     with contextlib.suppress(*UNREADABLE):
-        if tool in TOOLS_FILES:
+        if names := [name for name, owner in manifests.TOOL_FILES.items() if owner == tool]:
             top = manifests.workspace_top(project, folder)
-            return [join(top, name) for name in TOOLS_FILES[tool]], list(manifests.local_paths(project, folder))
+            return [join(top, name) for name in names], list(manifests.local_paths(project, folder))
         needs = Requirements(project, path, project.start)
         if tool == "conda":
-            from offsite.shared.dependencies.conda import split_pip
-
-            needs.add_lines(split_pip(project.text(path, ""))[1], folder, needs.lines)
+            needs.read_conda()
         else:
             needs.read([])
         return needs.files, list(needs.paths)
     return [], []
 
 
-def outside_paths(project: Code, path: str) -> list[str]:
+def outside_paths(project: LaunchFiles, path: str) -> list[str]:
     """What a build from `path` needs from beyond the project's top, and is there to be sent."""
     files, code = _drawn_on(project, path)
     return sorted(each for each in {*files, *code} if is_outside(each) and (project.root / each).exists())
 
 
-def require_outside_paths(project: Code, path: str) -> None:
+def require_outside_paths(project: LaunchFiles, path: str) -> None:
     for each in _drawn_on(project, path)[1]:
         if is_outside(each) and not (project.root / each).exists():
             hint = "Put it there, correct the path, or use the host as it is with -o requirements=false."
-            raise UsageError(
-                f"{path} depends on {each}, which does not exist.", str(project.root / each), hint, "no_file"
-            )
+            fact = f"{path} depends on {each}, which does not exist."
+            raise UsageError(fact, str(project.root / each), hint, "no_file")
 
 
-def passed_over(project: Code, chosen: str | None, sent: Collection[str]) -> list[str]:
+def passed_over(project: LaunchFiles, chosen: str | None, sent: Collection[str]) -> list[str]:
     """The nearest first."""
     files, code = _drawn_on(project, chosen) if chosen else ([], [])
     used = {join(chosen or "."), *files, *(join(folder, name) for folder in code for name in PART_OF_A_PROJECT)}
@@ -125,7 +122,7 @@ def passed_over(project: Code, chosen: str | None, sent: Collection[str]) -> lis
     return sorted(others, key=distance)
 
 
-def _lists_any(project: Code, path: str) -> bool:
+def _lists_any(project: LaunchFiles, path: str) -> bool:
     """These names are also those of files that hold only settings."""
     name = posixpath.basename(path)
     signs = {"pyproject.toml": rb"dependenc|\bdynamic\b", "setup.py": rb"require|scm_version|\*\*"}
@@ -135,7 +132,7 @@ def _lists_any(project: Code, path: str) -> bool:
     return True
 
 
-def not_sent(project: Code, chosen: str, sent: Collection[str]) -> list[str]:
+def not_sent(project: LaunchFiles, chosen: str, sent: Collection[str]) -> list[str]:
     """A line for each thing that the build would use at home, and will not have."""
     files, code = _drawn_on(project, chosen)
     locks = [path for path in files if path.endswith(".lock") and path not in sent and project.has(path)]

@@ -2,9 +2,9 @@
 
 import contextlib
 import os
-import posixpath
 import re
 import shlex
+import subprocess
 import sys
 import time
 from collections.abc import Collection
@@ -21,11 +21,13 @@ from offsite.config.keys import EnvironmentKeys, Job, Target
 from offsite.config.project import Project
 from offsite.operations.runs.index import Index
 from offsite.shared.dependencies.tools import needs_uv, tool_in
-from offsite.shared.errors import UsageError, decode_error, encode_error
+from offsite.shared.errors import UsageError
 from offsite.shared.files import replace_bytes, touch
-from offsite.shared.schema import Spec
+from offsite.shared.replies.environments import LookAhead
+from offsite.shared.schema import DraftSpec, Spec
 from offsite.shared.tree.entries import hash_text
-from offsite.shared.wire import Json
+
+from . import dependency_files as files
 
 Keys = TypeVar("Keys", bound=EnvironmentKeys)
 
@@ -33,38 +35,20 @@ NAMED_FILES = 6
 TOOL_NAMES = {"uv": " by uv", "poetry": " by Poetry", "pixi": " by pixi"}
 TRUSTED_SECONDS = 3600
 # Each of these says where the packages come from.
-DECIDING_KEYS = (
-    "python",
-    "venv",
-    "conda",
-    "modules",
-    "modules_file",
-    "activate",
-    "image",
-    "dockerfile",
-    "environments",
-)
-
-
-def _start(job: Job, subfolder: str) -> str:
-    """The folder in which the command starts, if that is in the project."""
-    folder = posixpath.normpath(job.cwd or subfolder)
-    return "." if folder.startswith(("/", "~", "$", "..")) else folder
+DECIDING_KEYS = ("python", "venv", "conda", "modules", "modules_file", "activate", "image", "dockerfile")
 
 
 def _leaves_it_open(job: Job) -> bool:
-    return job.requirements is None and not any(getattr(job, key) for key in DECIDING_KEYS)
+    return job.requirements is None and not job.environments and not any(getattr(job, key) for key in DECIDING_KEYS)
 
 
 def paths_beside(job: Job, project: Project, checkout: Path | None = None) -> list[str]:
     """The path dependencies outside the project, which are sent with it. A local run may be moved later."""
-    from .dependency_files import Code, nearest_file, outside_paths
-
-    code = Code(project.root, checkout, _start(job, project.subfolder), job.command)
-    files = [keys.requirements for keys in (job, *job.environments.values())]
+    code = files.LaunchFiles(project.root, checkout, project.subfolder, job)
+    named = [keys.requirements for keys in (job, *job.environments.values())]
     if _leaves_it_open(job):
-        files.append(nearest_file(code, code.has))
-    return sorted({path for file in files if file for path in outside_paths(code, file)})
+        named.append(files.nearest_file(code, code.has))
+    return sorted({path for file in named if file for path in files.outside_paths(code, file)})
 
 
 def choose_environment(
@@ -82,17 +66,13 @@ def choose_environment(
     `checkout` has the files of the job's `ref`.
     """
     if target.kind == "local" and not job.in_place:
-        job = _anchored(job, project_root)
-        job = replace(
-            job, environments={name: _anchored(keys, project_root) for name, keys in job.environments.items()}
-        )
-    line = describe(job)
+        environments = {name: _anchored(keys, project_root) for name, keys in job.environments.items()}
+        job = replace(_anchored(job, project_root), environments=environments)
+    line = _describe(job)
     is_settled = job.requirements is False or job.environments or job.dockerfile
     if not paths or is_settled or (target.kind == "local" and not job.requirements):
         return job, line
-    from . import dependency_files as files
-
-    code = files.Code(project_root, checkout, _start(job, subfolder), job.command)
+    code = files.LaunchFiles(project_root, checkout, subfolder, job)
     kept = earlier["job"]["requirements"] if earlier else None
     if _leaves_it_open(job) and (found := kept or files.nearest_file(code, paths.__contains__)):
         job, tool = replace(job, requirements=found), TOOL_NAMES.get(files.tool_of(code, found), "")
@@ -124,12 +104,11 @@ def _anchored(keys: Keys, project_root: Path) -> Keys:
     return replace(keys, **{key: str(path) for key, path in meant.items() if path.exists()})
 
 
-def describe(job: Job) -> str | None:
+def _describe(job: Job) -> str | None:
     if job.environments and not (job.image or job.dockerfile):
         return "the first that works of " + ", ".join(job.environments)
-    parts = [
-        f"{key} {value}" for key in ("image", "dockerfile", "conda", "venv", "python") if (value := getattr(job, key))
-    ]
+    keys = ("image", "dockerfile", "conda", "venv", "python")
+    parts = [f"{key} {value}" for key in keys if (value := getattr(job, key))]
     if modules := [*job.modules, *filter(None, [job.modules_file])]:
         parts.append("modules " + " ".join(modules))
     if job.requirements:
@@ -142,8 +121,6 @@ def default_index() -> str | None:
     file = user_folder("cache") / "default-index"
     with contextlib.suppress(OSError):
         return file.read_text("ascii") or None
-    import subprocess
-
     words, env = [sys.executable, "-m", "pip", "--isolated", "download", "--help"], {"PIP_CONFIG_FILE": os.devnull}
     said = subprocess.run(words, env=os.environ | env | {"COLUMNS": "500"}, capture_output=True, text=True).stdout
     found = re.search(r"--index-url[^(]*\(default\s+(https://[^\s)]+)", said)
@@ -154,21 +131,20 @@ def default_index() -> str | None:
     return found[1] if found else None
 
 
-def _stamp_of(spec: Spec) -> Path:
-    keys = EnvironmentKeys.__struct_fields__
-    asked = [spec["place"], spec["dependency_files"], spec["job"]["environments"], *(spec["job"][key] for key in keys)]
+def _stamp_of(spec: DraftSpec) -> Path:
+    job, keys = spec["job"], EnvironmentKeys.__struct_fields__
+    asked = [spec["place"], spec["dependency_files"], job["environments"], *map(job.get, keys)]
     return user_folder("cache") / "unaided" / hash_text(ascii([*asked, tool_in(spec["command"])]), 32)
 
 
-def _was_cut_off(spec: Spec) -> bool:
+def _was_cut_off(spec: DraftSpec) -> bool:
     return any(status.get("reason") == "no_index" for status in Index(spec["project"]).all_statuses())
 
 
-def before_launch(channel: Channel, spec: Spec, reporter: Reporter, secrets: dict[str, str]) -> None:
+def before_launch(channel: Channel, spec: DraftSpec, reporter: Reporter, secrets: dict[str, str]) -> None:
     """Does now what the job may be unable to do later, for want of a network."""
-    job = spec["job"]
-    keys = ("requirements", "setup", "image")
-    if not any(table.get(key) for table in (job, *job["environments"].values()) for key in keys) and not needs_uv(spec):
+    tables = (spec["job"], *spec["job"]["environments"].values())
+    if not any(keys["requirements"] or keys["setup"] or keys["image"] for keys in tables) and not needs_uv(spec):
         return
     # A plain host that installs for itself needs nothing from here, and is not asked again for a while.
     stamp = _stamp_of(spec)
@@ -176,26 +152,25 @@ def before_launch(channel: Channel, spec: Spec, reporter: Reporter, secrets: dic
         if 0 <= time.time() - stamp.stat().st_mtime < TRUSTED_SECONDS and not _was_cut_off(spec):
             return
 
-    def look_ahead(wheels_sent: bool) -> Json:
+    def look_ahead(wheels_sent: bool) -> LookAhead:
         stream = channel.stream(requests.environments.look_ahead(draft=spec, secrets=secrets, wheels_sent=wheels_sent))
         for line, _ in stream:
-            reporter.note(str(line))
-        return stream.reply or {}
+            reporter.note(line)
+        return stream.reply
 
     answer = look_ahead(wheels_sent=False)
-    try:
-        if "program" in answer.get("wheels", {}):
-            from .wheels import send_uv
+    if "missing" in answer:
+        from . import wheels  # slow to load
 
-            send_uv(channel, answer["wheels"], reporter)
-            answer = look_ahead(wheels_sent=False)
-        if "wheels" in answer:
-            from .wheels import send_wheels
-
-            send_wheels(channel, answer["wheels"], reporter)
-            answer = look_ahead(wheels_sent=True) if answer["builds"] else {}
-    except UsageError as error:
-        answer = {"error": encode_error(error)}
+        try:
+            if answer["missing"]["is_uv"]:
+                wheels.send_uv(channel, answer["missing"], reporter)
+                answer = look_ahead(wheels_sent=False)
+            if "missing" in answer:
+                wheels.send_wheels(channel, answer["missing"], default_index() or "", reporter)
+                answer = look_ahead(wheels_sent=True) if answer["builds"] else {}
+        except UsageError as error:
+            answer = {"error": str(error)}
     for notice in answer.get("notices", []):
         reporter.note(notice)
     if answer.get("self_sufficient"):
@@ -203,4 +178,4 @@ def before_launch(channel: Channel, spec: Spec, reporter: Reporter, secrets: dic
             stamp.parent.mkdir(parents=True, exist_ok=True)
         touch(str(stamp))
     if "error" in answer:
-        reporter.note(f"{decode_error(answer['error'])}\nThe run will try for itself, and will probably fail.")
+        reporter.note(f"{answer['error']}\nThe run will try for itself, and will probably fail.")

@@ -23,9 +23,9 @@ from offsite.config.folders import user_folder
 from offsite.shared.dependencies.digest import digest
 from offsite.shared.dependencies.indexes import EXTRA_OPTIONS, INDEX_OPTIONS, plain, split_options
 from offsite.shared.errors import UsageError
+from offsite.shared.replies.environments import Missing, Platform, WantedWheels
 from offsite.shared.tree.receiver import require_all
 from offsite.shared.tree.source import source_of
-from offsite.shared.wire import Json
 
 # The host writes the request, so nothing in it may name a local file or make this machine run a package's code.
 FROM_AN_INDEX = re.compile(
@@ -36,7 +36,7 @@ UV_GLIBCS = (17, 28, *range(31, 41))  # those that --python-platform can name
 WEB = ("http://", "https://")
 
 
-def platform_tags(wanted: Json) -> list[str]:
+def platform_tags(wanted: Platform) -> list[str]:
     machine = wanted["machine"]
     if wanted["macos"]:
         return ["macosx_{}_{}_{}".format(*[*wanted["macos"].split("."), "0"][:2], machine)]
@@ -46,7 +46,7 @@ def platform_tags(wanted: Json) -> list[str]:
     return [f"{tag}_{machine}" for tag in [*tags, "linux"]]
 
 
-def _uv_platform(wanted: Json) -> str:
+def _uv_platform(wanted: Platform) -> str:
     machine = wanted["machine"].replace("arm64", "aarch64")
     if not wanted["glibc"]:
         return f"{machine}-apple-darwin" if wanted["macos"] else f"{machine}-unknown-linux-musl"
@@ -54,7 +54,7 @@ def _uv_platform(wanted: Json) -> str:
     return f"{machine}-manylinux_2_{max((each for each in UV_GLIBCS if each <= minor), default=17)}"
 
 
-def _run(wanted: Json, words: Sequence[str], **listings: Sequence[str]) -> str:
+def _run(wanted: Platform, words: Sequence[str], **listings: Sequence[str]) -> str:
     """In a folder that holds only the `listings`, so that no project's settings apply."""
     with tempfile.TemporaryDirectory() as folder:
         for name, lines in listings.items():
@@ -75,7 +75,7 @@ def _index_options(options: list[str]) -> list[str]:
     return [f"{flag}={value}" for flag, value in found if value.startswith(WEB)] + ["--pre"] * ("--pre" in options)
 
 
-def _pips_indexes(wanted: Json) -> list[str]:
+def _pips_indexes(wanted: Platform) -> list[str]:
     """Where pip looks on this machine, as options for uv, which reads none of its settings."""
     listed = _run(wanted, [sys.executable, "-m", "pip", "config", "list"])
     settings: dict[str, str] = {}
@@ -99,7 +99,7 @@ def _not_from_an_index(evidence: str) -> UsageError:
     return UsageError("Only wheels from an index can be fetched for a host.", evidence, hint, "no_wheels")
 
 
-def _fetch(wanted: Json, pinned: Sequence[str], options: Sequence[str], folder: Path) -> None:
+def _fetch(wanted: Platform, pinned: Sequence[str], options: Sequence[str], folder: Path) -> None:
     _require_plain(pinned)
     words = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:", f"--dest={folder}"]
     words += [f"--python-version={wanted['python']}", *(f"--platform={tag}" for tag in platform_tags(wanted))]
@@ -107,8 +107,10 @@ def _fetch(wanted: Json, pinned: Sequence[str], options: Sequence[str], folder: 
         _run(wanted, [*words, *options, "--requirement=pinned"], pinned=pinned)
 
 
-def download(wanted: Json, lines: Sequence[str], constraints: Sequence[str], folder: Path) -> None:
+def download(wanted: WantedWheels, lines: Sequence[str], constraints: Sequence[str], folder: Path) -> None:
     """uv chooses the versions, since pip would decide `; sys_platform == "linux"` by this machine."""
+    if not lines:
+        return
     _require_plain(lines)
     options, own = _index_options(wanted["options"]), _pips_indexes(wanted)
     if any(option.startswith("--index-url=") for option in options):
@@ -121,10 +123,8 @@ def download(wanted: Json, lines: Sequence[str], constraints: Sequence[str], fol
     _fetch(wanted, chosen.splitlines(), options, folder)
 
 
-def download_locked(wanted: Json, folder: Path) -> None:
+def download_locked(wanted: WantedWheels, default_index: str, folder: Path) -> None:
     """Each package comes from the index that the lock has for it. uv checks the hashes on the host."""
-    from .environments import default_index
-
     by_index: dict[str, list[str]] = {}
     for package in wanted["locked"]:
         if package["marker"] and not Marker(package["marker"]).evaluate(wanted["markers"]):
@@ -132,31 +132,29 @@ def download_locked(wanted: Json, folder: Path) -> None:
         if package["kind"] != "registry" or not package["source"].startswith(WEB):
             raise _not_from_an_index(f"{package['name']} comes from {plain(package['source'])}")
         by_index.setdefault(package["source"], []).append(f"{package['name']}=={package['version']}")
-    configured = {plain(option.partition("=")[2]) for option in _pips_indexes(wanted)} | {plain(default_index() or "")}
+    configured = {plain(option.partition("=")[2]) for option in _pips_indexes(wanted)} | {plain(default_index)}
     for index, pinned in by_index.items():
         # pip's own settings may have a mirror of it, or its password.
         _fetch(wanted, pinned, [] if plain(index) in configured else [f"--index-url={index}"], folder)
 
 
-def send_wheels(channel: Channel, wanted: Json, reporter: Reporter) -> None:
-    reporter.note(f"{channel.endpoint.host}: {wanted['why']} Fetching its wheels here.")
-    request = {key: value for key, value in wanted.items() if key not in ("folder", "why")}
-    folder = user_folder("cache") / "wheels" / digest(request)
+def send_wheels(channel: Channel, missing: Missing, default_index: str, reporter: Reporter) -> None:
+    reporter.note(f"{channel.endpoint.host}: {missing['why']} Fetching its wheels here.")
+    wanted = missing["wanted"]
+    folder = user_folder("cache") / "wheels" / digest(wanted)
     if wanted.get("locked"):
-        download_locked(wanted, folder)
-    for lines, constraints in ((wanted.get("lines"), wanted.get("constraints", [])), (wanted.get("tools"), [])):
-        if lines:
-            download(wanted, lines, constraints, folder)
+        download_locked(wanted, default_index, folder)
+    download(wanted, wanted.get("lines", []), wanted.get("constraints", []), folder)
+    download(wanted, wanted.get("tools", []), [], folder)
     try:
-        if wanted["builds"]:
-            download(wanted, wanted["builds"], [], folder)
+        download(wanted, wanted["builds"], [], folder)
     except UsageError:  # most projects run from the import path all the same
         reporter.note(f"What the project's own build needs could not be fetched: {', '.join(wanted['builds'])}.")
     folder.mkdir(parents=True, exist_ok=True)
-    _send(channel, folder, wanted["folder"], "the wheels", reporter)
+    _send(channel, folder, missing["folder"], "the wheels", reporter)
 
 
-def fetch_uv(wanted: Json) -> Path:
+def fetch_uv(wanted: Platform) -> Path:
     """A folder with uv for the host's platform, of the version that came with offsite."""
     installed, tags = importlib.metadata.distribution("uv"), platform_tags(wanted)
     folder = user_folder("cache") / "uv" / digest(installed.version, tags)
@@ -178,14 +176,14 @@ def fetch_uv(wanted: Json) -> Path:
     return folder
 
 
-def send_uv(channel: Channel, wanted: Json, reporter: Reporter) -> None:
-    reporter.note(f"{channel.endpoint.host}: {wanted['why']} Sending it from here.")
+def send_uv(channel: Channel, missing: Missing, reporter: Reporter) -> None:
+    reporter.note(f"{channel.endpoint.host}: {missing['why']} Sending it from here.")
     try:
-        folder = fetch_uv(wanted)
+        folder = fetch_uv(missing["wanted"])
     except UsageError as error:
         hint = "Put uv in ~/.local/bin there."
         raise UsageError("uv could not be fetched for the host.", error.evidence, hint, "no_uv") from None
-    _send(channel, folder, wanted["folder"], "uv", reporter)
+    _send(channel, folder, missing["folder"], "uv", reporter)
 
 
 def _send(channel: Channel, folder: Path, destination: str, what: str, reporter: Reporter) -> None:

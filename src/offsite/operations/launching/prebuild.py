@@ -4,7 +4,7 @@ from offsite.config.flags import merge
 from offsite.operations.planning.resolved_job import Request, new_request, resolve_job
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import UsageError
-from offsite.shared.wire import Json
+from offsite.shared.schema import Table
 
 BUILD_SECONDS = 3600
 # They would make it a sweep, tie it to a real run's name or output, or change its command.
@@ -15,10 +15,10 @@ def job_or_first(workspace: Workspace, name: str | None) -> str | None:
     return name or next(iter(workspace.config.job_names), None)
 
 
-def build_requests(workspace: Workspace, job_name: str | None, flags: Json, fresh: bool) -> list[Request]:
+def build_requests(workspace: Workspace, job_name: str | None, flags: Table, fresh: bool) -> list[Request]:
     """One for each host of a pool, and one for a cluster."""
 
-    def trimmed(table: Json) -> Json:
+    def trimmed(table: Table) -> Table:
         return {key: value for key, value in table.items() if key not in UNWANTED_KEYS}
 
     fixed = {"command": ["true"], "attempts": 1, "env": {"OFFSITE_REBUILD": "1"} if fresh else {}}
@@ -31,15 +31,15 @@ def build_requests(workspace: Workspace, job_name: str | None, flags: Json, fres
         if resolved.provider.makes_machines and not resolved.job.vm:
             hint = "Name a kept machine with --vm."
             raise UsageError(f"{target.name} makes new machines for each launch, so a build would be lost.", "", hint)
-        own: Json = {"output": ""}
+        own: Table = {"output": ""}
         if (resolved.job.time or 0) > BUILD_SECONDS and "time" not in flags:
             own["time"] = "1h"  # a short job waits less
         # A cluster's GPU nodes may have other CPUs, and often admit only jobs that ask for a GPU.
         if not {"scheduler", "machines"} & resolved.provider.backend.supports and not resolved.job.partition:
             own |= {"gpus": "0", "gpu_ids": [], "gpu_memory": "", "nodes": 1}
-        endpoints: list[Json] = [
+        choices: list[Table] = [
             {"on": target.name, "hosts": [host]} if target.configured else {"on": host} for host in target.hosts
         ]
-        for endpoint in endpoints or [{"on": target.name}]:
-            requests.append(request._replace(flags=merge(request.flags, {**own, **endpoint})))
+        for choice in choices or [{"on": target.name}]:
+            requests.append(request._replace(flags=merge(request.flags, {**own, **choice})))
     return requests

@@ -5,7 +5,9 @@ import os
 import re
 from typing import Dict, List, Optional, Sequence, Tuple
 
-from offsite.shared.wire import Json
+from offsite.shared.schema import Table
+
+from .toml import parse
 
 INDEX_OPTIONS = ("-i", "--index-url", "--default-index")
 EXTRA_OPTIONS = ("--extra-index-url", "--index")
@@ -28,7 +30,7 @@ def split_options(options: Sequence[str], names: Sequence[str]) -> Tuple[List[st
 
 def host_settings(env: Dict[str, str]) -> Dict[str, str]:
     """The host's mirror, as variables: uv reads none of pip's settings, and a container none of the host's."""
-    import configparser
+    import configparser  # a launch on the client needs neither this nor `probe`'s modules
 
     home = os.path.expanduser("~")
     config = env.get("XDG_CONFIG_HOME") or home + "/.config"
@@ -36,16 +38,10 @@ def host_settings(env: Dict[str, str]) -> Dict[str, str]:
     folders = ("/etc/xdg/pip", "/etc", home + "/.pip", config + "/pip")
     with contextlib.suppress(configparser.Error, UnicodeError):
         parser.read([*(folder + "/pip.conf" for folder in folders), env.get("PIP_CONFIG_FILE", "")])
-    found = {
-        key.replace("_", "-"): value
-        for name in ("global", "install")
-        if name in parser
-        for key, value in parser.items(name)
-    }
+    sections = filter(parser.has_section, ("global", "install"))
+    found = {key.replace("_", "-"): value for name in sections for key, value in parser.items(name)}
     index = env.get("PIP_INDEX_URL") or found.get("index-url")
-    uv_index = (
-        env.get("UV_DEFAULT_INDEX") or env.get("UV_INDEX_URL") or _uv_index(config + "/uv/uv.toml", "/etc/uv/uv.toml")
-    )
+    uv_index = env.get("UV_DEFAULT_INDEX") or env.get("UV_INDEX_URL") or _uv_index(config)
     settings = {"PIP_INDEX_URL": index or uv_index, "UV_INDEX_URL": None if uv_index else index}
     trusted = env.get("PIP_TRUSTED_HOST") or found.get("trusted-host")
     settings.update(PIP_TRUSTED_HOST=trusted, UV_INSECURE_HOST=env.get("UV_INSECURE_HOST") or trusted)
@@ -55,16 +51,14 @@ def host_settings(env: Dict[str, str]) -> Dict[str, str]:
     return {name: value for name, value in settings.items() if value}
 
 
-def _uv_index(*paths: str) -> Optional[str]:
-    from .toml import parse
-
-    for path in paths:
+def _uv_index(config: str) -> Optional[str]:
+    for path in (config + "/uv/uv.toml", "/etc/uv/uv.toml"):
         with contextlib.suppress(OSError, ValueError), open(path, encoding="utf-8") as file:
             return next((index["url"] for index in uv_indexes(parse(file.read())) if index.get("default")), None)
     return None
 
 
-def uv_indexes(settings: Json) -> List[Json]:
+def uv_indexes(settings: Table) -> List[Table]:
     """Those in a uv.toml, or in the [tool.uv] of a pyproject.toml."""
     found = [index for index in settings.get("index", []) if isinstance(index, dict) and "url" in index]
     found += [{"url": url} for key in ("extra-index-url", "find-links") for url in settings.get(key, [])]
@@ -77,7 +71,8 @@ def plain(address: str) -> str:
 
 
 def why_unreachable(options: Sequence[str], env: Dict[str, str], default_index: str) -> Optional[str]:
-    """None if there is somewhere to install from. `env` includes the host's settings."""
+    """None if there is somewhere to install from."""
+    env = {**env, **host_settings(env)}
     if "--no-index" in options or env.get("PIP_NO_INDEX"):
         return None
     main = [env.get("PIP_INDEX_URL", default_index), *split_options(options, INDEX_OPTIONS)[0]][-1]
@@ -101,9 +96,8 @@ def probe(address: str, env: Dict[str, str]) -> Optional[str]:
     if lower.get(parts.scheme + "_proxy") or lower.get("all_proxy") or lower.get("pip_proxy"):
         return None  # only the installer can tell what a proxy lets through
     try:
-        socket.create_connection(
-            (parts.hostname, parts.port or {"http": 80, "https": 443}[parts.scheme]), PROBE_SECONDS
-        ).close()
+        port = parts.port or {"http": 80, "https": 443}[parts.scheme]
+        socket.create_connection((parts.hostname, port), PROBE_SECONDS).close()
     except (OSError, ValueError) as error:
         return f"{parts.hostname}: {error}"
     return None

@@ -8,13 +8,14 @@ import glob
 import posixpath
 import re
 from fnmatch import fnmatchcase
-from typing import Any, Dict, Iterator, List, Optional, Tuple
+from typing import Any, Dict, Iterable, Iterator, List, Optional
 
 from offsite.shared.errors import OffsiteError
-from offsite.shared.wire import Json
+from offsite.shared.schema import Table
 
 from .indexes import uv_indexes
-from .project import Project
+from .project import ProjectFiles
+from .toml import parse
 
 DEPENDENCY_FILE = re.compile(
     r"(?:.*/)?(?:.*(?:requirements|constraints).*\.(?:txt|in)|pyproject\.toml|setup\.(?:py|cfg)|.*\.lock|"
@@ -26,6 +27,7 @@ LOCKED_PATH = {
     "poetry.lock": r'(?m)^type = "(directory|file)"\s+url = "(.*?)"',
 }
 SETTINGS_FILES = (*TOOL_FILES, "uv.toml", "poetry.toml", ".pixi/config.toml")
+WRONG_SHAPE = (ValueError, TypeError, AttributeError, KeyError)  # what a value of the wrong shape in a file leads to
 
 
 def join(*parts: str) -> str:
@@ -59,18 +61,16 @@ def unreadable(path: str, error: Exception) -> OffsiteError:
     return OffsiteError(f"{path} cannot be read.", str(error), "Correct it.", "bad_requirements")
 
 
-def document(project: Project, folder: str, name: str = "pyproject.toml") -> Json:
+def document(project: ProjectFiles, folder: str, name: str = "pyproject.toml") -> Table:
     """Empty if there is no such file."""
-    from .toml import parse
-
     path = join(folder, name)
     try:
-        return parse(project.text(path, "`requirements`")) if project.has(path) else {}
+        return parse(project.text_if_any(path))
     except ValueError as error:
         raise unreadable(path, error) from None
 
 
-def tool_for(project: Project, path: str, called: str = "") -> str:
+def tool_for(project: ProjectFiles, path: str, called: str = "") -> str:
     """One of uv, poetry, pixi, conda and pip. `called` is the tool that the job's command begins with."""
     folder, name = folder_of(path), posixpath.basename(path)
     if name != "pyproject.toml":
@@ -86,15 +86,14 @@ def tool_for(project: Project, path: str, called: str = "") -> str:
     if is_pixis:
         return "pixi"
     uv_keys = set(dig(tools, "uv") or ()) - {"package", "build-backend", "cache-keys", "managed"}
-    is_uvs = bool(uv_keys) or project.has(join(folder, "uv.toml"))
     if project.has(join(folder, "poetry.lock")):
         return "poetry"
-    if is_uvs:
+    if uv_keys or project.has(join(folder, "uv.toml")):
         return "uv"
     return "poetry" if any(dig(tools, "poetry", key) for key in ("dependencies", "group", "source")) else "pip"
 
 
-def members(project: Project, top: str) -> List[str]:
+def members(project: ProjectFiles, top: str) -> List[str]:
     """The folders of the uv workspace whose root is `top`, but for that one."""
     table = dig(document(project, top), "tool", "uv", "workspace")
     left_out = [join(glob.escape(project.located(top)), pattern) for pattern in dig(table, "exclude") or ()]
@@ -103,7 +102,7 @@ def members(project: Project, top: str) -> List[str]:
     return sorted(each for each in found if not any(fnmatchcase(project.located(each), name) for name in left_out))
 
 
-def workspace_top(project: Project, folder: str) -> str:
+def workspace_top(project: ProjectFiles, folder: str) -> str:
     """As for uv, only the nearest pyproject.toml above can claim a folder. It may lie outside the project."""
     above = folder
     while project.located(above) != "/":
@@ -114,7 +113,7 @@ def workspace_top(project: Project, folder: str) -> str:
     return folder
 
 
-def local_paths(project: Project, folder: str) -> Dict[str, bool]:
+def local_paths(project: ProjectFiles, folder: str) -> Dict[str, bool]:
     """The folder, its workspace, and the local code that those depend on, each with whether it is editable."""
     top = workspace_top(project, folder)
     found = dict.fromkeys([folder, top, *members(project, top)], True)
@@ -127,14 +126,16 @@ def local_paths(project: Project, folder: str) -> Dict[str, bool]:
                 pending += [] if path in found else [path]
                 found[path] = bool(found.get(path) or table.get("editable") or table.get("develop"))
     # A lock also knows of paths that are written as addresses, or computed by a build.
-    for kind, written in [*_locked_paths(project, top), *_wheel_folders(project, top)]:
+    locks = ((pattern, project.text_if_any(join(top, name))) for name, pattern in LOCKED_PATH.items())
+    locked = sorted({each for pattern, text in locks for each in re.findall(pattern, text)})
+    for kind, written in [*locked, *(("registry", index["url"]) for index in declared_indexes(project, [top], top))]:
         path = project.plain(join(top, written))
         if not _is_absolute(path) and path not in found and project.versions(path, deep=kind == "registry"):
             found[path] = kind == "editable"
     return found
 
 
-def absolute_paths(project: Project, folders: List[str]) -> List[str]:
+def absolute_paths(project: ProjectFiles, folders: List[str]) -> List[str]:
     """Path dependencies that cannot be sent."""
     written = (table["path"] for folder in folders for table in _path_tables(_sources(project, folder)))
     return sorted(set(filter(_is_absolute, written)))
@@ -144,25 +145,19 @@ def _is_absolute(path: str) -> bool:
     return path.startswith("/") or ":" in path
 
 
-def _locked_paths(project: Project, top: str) -> List[Tuple[str, str]]:
-    found: List[Tuple[str, str]] = []
-    for name, pattern in LOCKED_PATH.items():
-        found += re.findall(pattern, (project.read(join(top, name)) or b"").decode("utf-8", "replace"))
-    return sorted(set(found))
+def declared_indexes(project: ProjectFiles, folders: Iterable[str], top: str) -> List[Table]:
+    """Those that the folders of a workspace give uv. Some are folders of wheels."""
+    tables = [*(dig(document(project, each), "tool", "uv") for each in folders), document(project, top, "uv.toml")]
+    return [index for table in filter(None, tables) for index in uv_indexes(table)]
 
 
-def _wheel_folders(project: Project, top: str) -> List[Tuple[str, str]]:
-    tables = (dig(document(project, top), "tool", "uv") or {}, document(project, top, "uv.toml"))
-    return [("registry", index["url"]) for table in tables for index in uv_indexes(table)]
-
-
-def _sources(project: Project, folder: str) -> List[object]:
+def _sources(project: ProjectFiles, folder: str) -> List[object]:
     tools, pixi = document(project, folder).get("tool"), document(project, folder, "pixi.toml")
     poetry = [dig(tools, "poetry", key) for key in ("dependencies", "dev-dependencies", "group")]
     return [dig(tools, "uv", "sources"), *poetry, dig(tools, "pixi"), pixi]
 
 
-def _path_tables(value: object) -> Iterator[Json]:
+def _path_tables(value: object) -> Iterator[Table]:
     """All three tools write such a dependency as `name = { path = "..." }`."""
     if isinstance(value, dict):
         for item in value.values():
@@ -177,7 +172,7 @@ def _path_tables(value: object) -> Iterator[Json]:
             yield from _path_tables(item)
 
 
-def require_paths(project: Project, paths: Dict[str, bool], named_by: str) -> None:
+def require_paths(project: ProjectFiles, paths: Dict[str, bool], named_by: str) -> None:
     for path in paths:
         if not (project.has(join(path, "pyproject.toml")) or project.versions(path, deep=not paths[path])):
             fact = f"{named_by} depends on {path}, which is not among the project's files."
@@ -185,7 +180,7 @@ def require_paths(project: Project, paths: Dict[str, bool], named_by: str) -> No
             raise OffsiteError(fact, "", hint, "no_file")
 
 
-def fingerprint(project: Project, paths: Dict[str, bool]) -> List[object]:
+def fingerprint(project: ProjectFiles, paths: Dict[str, bool]) -> List[object]:
     """What the installed packages depend on. Editable code, and the settings of other tools, are not part of it."""
     found: List[object] = []
     for path, editable in sorted(paths.items()):
@@ -204,21 +199,21 @@ def fingerprint(project: Project, paths: Dict[str, bool]) -> List[object]:
     return found
 
 
-def spells_out_dependencies(whole: Json) -> bool:
+def spells_out_dependencies(whole: Table) -> bool:
     dynamic = dig(whole, "project", "dynamic") or ()
     return bool(whole.get("project")) and not {"dependencies", "optional-dependencies"} & set(dynamic)
 
 
-def package_facts(project: Project, folder: str) -> Optional[Json]:
-    """Its name, version and scripts, if they can be told without a build."""
+def package_table(project: ProjectFiles, folder: str) -> Optional[Table]:
+    """The table with its name, version and scripts, if they can be told without a build."""
     whole = document(project, folder)
     table = dict(dig(whole, "tool", "poetry") or {}, **whole.get("project", {}))
     if not table.get("name") or ("version" in table.get("dynamic", ()) and not table.get("version")):
         return None
-    return {key: table.get(key) for key in ("name", "version", "scripts")}
+    return table
 
 
-def has_build_system(project: Project, folder: str) -> bool:
+def has_build_system(project: ProjectFiles, folder: str) -> bool:
     whole = document(project, folder)
     if dig(whole, "tool", "poetry", "package-mode") is False or dig(whole, "tool", "uv", "package") is False:
         return False
@@ -226,9 +221,9 @@ def has_build_system(project: Project, folder: str) -> bool:
     return bool(whole.get("build-system")) or is_dynamic or project.has(join(folder, "setup.py"))
 
 
-def build_requirements(project: Project, folders: List[str]) -> List[str]:
+def build_requirements(project: ProjectFiles, folders: List[str]) -> List[str]:
     lines: List[str] = []
-    for folder in folders:
+    for folder in (each for each in folders if not each.endswith((".whl", ".tar.gz", ".zip"))):
         lines += dig(document(project, folder), "build-system", "requires") or ["setuptools", "wheel"]
     # These two ask for it only once an editable build has begun.
     return sorted({*lines, *(["editables"] if {"hatchling", "pdm-backend"} & set(map(name_of, lines)) else [])})

@@ -1,7 +1,6 @@
 """The project's files as they were sent, read without laying them out."""
 
 import glob
-import json
 import os
 import posixpath
 import re
@@ -10,10 +9,13 @@ from typing import Dict, Iterable, List, Optional
 
 from offsite.shared import files
 from offsite.shared.errors import OffsiteError
-from offsite.shared.schema import Spec
+from offsite.shared.schema import PlacedSpec
+from offsite.shared.tree.snapshots import Contents, lay_out
+
+from .encoding import decode_text
 
 
-class Project:
+class ProjectFiles:
     """Paths count from the project's top. This class reads a folder that is used in place."""
 
     is_small = False  # whether every file can be listed in no time
@@ -62,32 +64,31 @@ class Project:
         """Where a build finds the files. They are put under FOLDER/code unless they are somewhere already."""
         return self._work
 
-    def text(self, path: str, key: str) -> str:
+    def text(self, path: str, key: str = "`requirements`") -> str:
         content = self.read(path)
         if content is None:
             hint = "Paths count from the project's top, and files that git ignores are not sent."
             raise OffsiteError(f"{path} is not among the project's files.", "named by " + key, hint, "no_file")
-        # `pip freeze > requirements.txt` writes UTF-16 in PowerShell.
-        return content.decode(json.detect_encoding(content), "replace").replace("\r\n", "\n")
+        return decode_text(content)
+
+    def text_if_any(self, path: str) -> str:
+        return self.text(path) if self.has(path) else ""
 
     def mentioned(self, lines: Iterable[str]) -> List[Dict[str, str]]:
         """The versions of the files that shell lines name."""
         words = {word for line in lines for word in re.findall(r"[\w.][\w./+-]*", re.sub(r"\$\{?\w+\}?/", " ", line))}
         paths = sorted(os.path.normpath(word) for word in words)
-        return [
-            found for found in (self.versions(path, deep=False) for path in paths) if set(found) <= set(paths) and found
-        ]
+        versions = (self.versions(path, deep=False) for path in paths)
+        return [found for found in versions if found and set(found) <= set(paths)]
 
 
-class _Snapshot(Project):
+class _SnapshotFiles(ProjectFiles):
     is_small = True
 
-    def __init__(self, spec: Spec) -> None:
-        from offsite.shared.tree.snapshots import Contents
-
-        super().__init__(os.path.join(spec["store"], spec.get("nest") or ""))
-        self._spec = spec
-        self._contents = Contents(spec["store"], spec["snapshot"])
+    def __init__(self, spec: PlacedSpec) -> None:
+        super().__init__(os.path.join(spec["store"], spec["nest"]))
+        self._spec, self._id = spec, spec["snapshot"] or ""
+        self._contents = Contents(spec["store"], self._id)
 
     def read(self, path: str) -> Optional[bytes]:
         path = os.path.normpath(path)
@@ -108,9 +109,9 @@ class _Snapshot(Project):
 
     def glob(self, pattern: str) -> List[str]:
         whole, name = os.path.normpath(os.path.join(glob.escape(self.located(".")), pattern)), os.path.basename(pattern)
-        places = {path: self.located(path) for path in self._contents.entries if fnmatchcase(path, "*" + name)}
-        found = (path for path, place in places.items() if fnmatchcase(place, whole.replace("**/", "*")))
-        return [path for path in found if "**" in pattern or places[path].count("/") == whole.count("/")]
+        located = {path: self.located(path) for path in self._contents.entries if fnmatchcase(path, "*" + name)}
+        found = (path for path, location in located.items() if fnmatchcase(location, whole.replace("**/", "*")))
+        return [path for path in found if "**" in pattern or located[path].count("/") == whole.count("/")]
 
     def versions(self, path: str, deep: bool = True) -> Dict[str, str]:
         path, entries = os.path.normpath(path), self._contents.entries
@@ -121,13 +122,11 @@ class _Snapshot(Project):
         return {name: entries[name].content for name in inside if not name.startswith(prefix + "../")}
 
     def checkout(self, folder: str) -> str:
-        from offsite.shared.tree.snapshots import lay_out
-
-        code = os.path.normpath(os.path.join(folder, "code", self._spec.get("nest") or ""))
+        code = os.path.normpath(os.path.join(folder, "code", self._spec["nest"]))
         files.make_private_folder(folder)
-        lay_out(self._spec["store"], self._spec["snapshot"], code, folder, lambda _: None)
+        lay_out(self._spec["store"], self._id, code, folder, lambda _: None)
         return code
 
 
-def project_of(spec: Spec) -> Project:
-    return Project(spec["work"]) if spec["in_place"] else _Snapshot(spec)
+def project_of(spec: PlacedSpec) -> ProjectFiles:
+    return ProjectFiles(spec["work"]) if spec["in_place"] else _SnapshotFiles(spec)

@@ -3,25 +3,14 @@
 import posixpath
 import re
 import shlex
-from typing import Dict, List, Optional, Sequence, Set, Tuple
+from typing import Dict, List, Sequence, Set, Tuple
 
 from offsite.shared.errors import OffsiteError
-from offsite.shared.wire import Json
+from offsite.shared.schema import Table
 
-from .manifests import DEPENDENCY_FILE as DEPENDENCY_FILE
-from .manifests import (
-    dig,
-    document,
-    fingerprint,
-    folder_of,
-    join,
-    local_paths,
-    name_of,
-    spells_out_dependencies,
-    unreadable,
-    upwards,
-)
-from .project import Project
+from . import manifests
+from .manifests import dig, document, folder_of, join, name_of
+from .project import ProjectFiles
 
 LONG_OPTIONS = {
     "-r": "--requirement",
@@ -37,11 +26,11 @@ WHOLE_FILE_OPTION = re.compile(r"\s(?:-[if]|--index-url|--extra-index-url|--find
 class Requirements:
     """`start` is the folder in which the command starts."""
 
-    def __init__(self, project: Project, path: str, start: str = ".") -> None:
+    def __init__(self, project: ProjectFiles, path: str, start: str = ".") -> None:
         self._project, self._path = project, join(path)
         self._seen: Set[Tuple[str, ...]] = set()
         # Where one would run pip by hand, and so where paths in the lines count from.
-        self.folder = folder_of(path) if folder_of(path) in upwards(start) else "."
+        self.folder = folder_of(path) if folder_of(path) in manifests.upwards(start) else "."
         self.arguments: List[str] = []  # for pip
         self.files: List[str] = []  # every requirements file that it will read
         self.lines: List[str] = []
@@ -57,11 +46,11 @@ class Requirements:
 
     def inputs(self) -> List[object]:
         lists = [self.arguments, self.lines, self.constraints, self.options]
-        return [self.folder, *lists, fingerprint(self._project, self.paths)]
+        return [self.folder, *lists, manifests.fingerprint(self._project, self.paths)]
 
     def read(self, extras: Sequence[str]) -> "Requirements":
         folder, name = folder_of(self._path), posixpath.basename(self._path)
-        self._project.text(self._path, "`requirements`")
+        self._project.text(self._path)
         try:
             if name not in ("pyproject.toml", "setup.py", "setup.cfg"):
                 self._add_listing(self._path, self.lines)
@@ -71,23 +60,26 @@ class Requirements:
             listed = len(self.lines)
             self._add_own(folder, extras)
             if folder in self.unlisted:
-                self.arguments += ["--editable", self._argument(folder, extras)]
+                chosen = "[{}]".format(",".join(extras)) if extras else ""
+                self.arguments += ["--editable", "./" + posixpath.relpath(folder, self.folder) + chosen]
             else:
                 self.arguments += self.lines[listed:]
-        except (ValueError, TypeError, AttributeError, KeyError) as error:  # a value of the wrong shape
-            raise unreadable(self._path, error) from None
+        except manifests.WRONG_SHAPE as error:
+            raise manifests.unreadable(self._path, error) from None
         return self
 
-    def _argument(self, path: str, extras: Sequence[str]) -> str:
-        return "./" + posixpath.relpath(path, self.folder) + ("[{}]".format(",".join(extras)) if extras else "")
+    def read_conda(self) -> Tuple[str, List[str]]:
+        """The pip section of an environment.yml may name own code. Returns as `split_pip` does."""
+        text, lines = split_pip(self._project.text(self._path))
+        self._add_lines(lines, folder_of(self._path), self.lines)
+        return text, lines
 
-    def add_lines(self, lines: Sequence[str], folder: str, into: List[str]) -> None:
+    def _add_lines(self, lines: Sequence[str], folder: str, into: List[str]) -> None:
         """`folder` is where the files that they include are looked for."""
         for line in filter(None, (re.sub(r"(^|\s)#.*", "", line).strip() for line in lines)):
             option = re.fullmatch(r"(--[\w-]+|-\w)[\s=]*(.*)", line)
-            flag, value = (
-                (LONG_OPTIONS.get(option.group(1), option.group(1)), option.group(2)) if option else ("", line)
-            )
+            flag, value = option.groups() if option else ("", line)
+            flag = LONG_OPTIONS.get(flag, flag)
             if flag in ("--requirement", "--constraint") and "://" not in value:
                 self._add_listing(join(folder, value), self.constraints if flag == "--constraint" else into)
             elif flag not in ("", "--editable"):
@@ -100,16 +92,16 @@ class Requirements:
 
     def _add_wheel_folder(self, folder: str, written: str) -> None:
         """pip looks beside the file first."""
-        places = (join(each, written) for each in (folder, self.folder) if not re.search(r"^[/~]|[:$]", written))
-        path = next((each for each in places if self._project.versions(each, deep=False)), None)
+        folders = (join(each, written) for each in (folder, self.folder) if not re.search(r"^[/~]|[:$]", written))
+        path = next((each for each in folders if self._project.versions(each, deep=False)), None)
         if path and path != ".":
             self.paths.setdefault(path, False)
 
     def _add_listing(self, path: str, into: List[str]) -> None:
         if self._is_new(path, str(into is self.lines)):
             self.files.append(path)
-            text = self._project.text(path, "`requirements`").replace("\\\n", " ")
-            self.add_lines(text.splitlines(), folder_of(path), into)
+            text = self._project.text(path).replace("\\\n", " ")
+            self._add_lines(text.splitlines(), folder_of(path), into)
 
     def _is_new(self, *key: str) -> bool:
         new = key not in self._seen
@@ -135,12 +127,12 @@ class Requirements:
             return
         path, whole = join(folder, "pyproject.toml"), document(self._project, folder)
         if not self._project.has(join(folder, "setup.py")):
-            self._project.text(path, "`requirements`")
+            self._project.text(path)
         self.paths[folder] = True
         if self._has_sources(folder):
-            self.paths = dict(local_paths(self._project, folder), **self.paths)
+            self.paths = {**manifests.local_paths(self._project, folder), **self.paths}
         groups = whole.get("dependency-groups") or {}
-        if not spells_out_dependencies(whole) and (not groups or whole.get("project")):
+        if not manifests.spells_out_dependencies(whole) and (not groups or whole.get("project")):
             self.unlisted.append(folder)
             return
         wanted = list(dig(whole, "project", "dependencies") or [])
@@ -158,18 +150,38 @@ class Requirements:
     def _has_sources(self, folder: str) -> bool:
         return bool(dig(document(self._project, folder), "tool", "uv", "sources"))
 
-    def folder_with_sources(self) -> Optional[str]:
-        """Own code whose dependencies only uv can find. pip would look for a workspace's members on an index."""
-        return next(filter(self._has_sources, self.own), None)
+    def has_uv_sources(self) -> bool:
+        """Whether only uv can find own code's dependencies. pip would look for a workspace's members on an index."""
+        return any(map(self._has_sources, self.own))
 
 
-def _extra(whole: Json, name: str, path: str, depth: int = 0) -> List[str]:
+def _extra(whole: Table, name: str, path: str, depth: int = 0) -> List[str]:
     choices = {**(whole.get("dependency-groups") or {}), **(dig(whole, "project", "optional-dependencies") or {})}
     listed = {name_of(key): value for key, value in choices.items()}.get(name_of(name))
     if listed is None or depth > len(choices):
         evidence = "it has: " + (", ".join(sorted(choices)) or "none")
         raise OffsiteError(f"{path} has no extra `{name}`.", evidence, "Correct `extras`.", "bad_requirements")
-    nested = (
-        [item] if isinstance(item, str) else _extra(whole, item["include-group"], path, depth + 1) for item in listed
-    )
-    return [line for lines in nested for line in lines]
+    lines: List[str] = []
+    for item in listed:
+        lines += [item] if isinstance(item, str) else _extra(whole, item["include-group"], path, depth + 1)
+    return lines
+
+
+def split_pip(text: str) -> Tuple[str, List[str]]:
+    """An environment.yml without its pip section, name and prefix, and that section's lines."""
+    kept: List[str] = []
+    pip: List[str] = []
+    depth = None
+    for line in text.splitlines():
+        content = re.sub(r"(^|\s)#.*", "", line).strip()
+        indent = len(line) - len(line.lstrip())
+        opening = re.fullmatch(r"-\s*pip\s*:\s*(?:\[(.*)\])?", content)
+        if opening:
+            depth = indent
+            pip += re.findall(r'"[^"]*"|\'[^\']*\'|[^,\s][^,]*', opening.group(1) or "")
+        elif depth is not None and (indent > depth or not content):
+            pip.append(content[1:].strip())
+        else:
+            depth = None
+            kept += [] if re.match(r"(name|prefix)\s*:", line) else [line]
+    return "\n".join(kept) + "\n", [re.sub(r"^([\"'])(.*)\1$", r"\2", line) for line in pip if line]

@@ -1,4 +1,7 @@
-"""Reads pyproject.toml and uv.lock, since Python has no reader before 3.11. Numbers and dates stay text."""
+"""Reads TOML on hosts, whose Python has no reader before 3.11. Numbers and dates stay text, and so enter cache keys.
+
+The client cannot parse in its place: it never sees a host's uv.toml, a folder used in place, or a resumed run's code.
+"""
 
 import re
 from typing import Any, Dict, List, Optional, Pattern

@@ -10,16 +10,17 @@ import re
 from shlex import quote
 from typing import Dict, List, Optional, Sequence
 
-from offsite.agent.environments import Command, container_record
+from offsite.agent.environments.base import ExecCommand, container_record
 from offsite.agent.environments.builder import EnvironmentBuilder
 from offsite.agent.environments.cache import cache_folder
 from offsite.shared import files, host, paths, processes
+from offsite.shared.compat import TypedDict
 from offsite.shared.errors import OffsiteError
 from offsite.shared.records.run_folder import Attempt
 from offsite.shared.records.work_folder import copy_top
 from offsite.shared.tools import Reply, run_tool
 
-from .engines import ENGINES, Engine, Launch, Mount, choose_engine
+from .engines import ENGINES, ContainerSpec, Engine, Mount, choose_engine
 
 MARKER = "OFFSITE_CONTAINER"
 FROM_THE_HOST = re.compile(r"(?i)(https?|no|all)_proxy|TERM|TZ|PIP_(EXTRA_)?INDEX_URL")
@@ -36,80 +37,70 @@ exit $?
 _shells: Dict[str, Optional[int]] = {}
 
 
-class Container:
-    def __init__(self, builder: EnvironmentBuilder) -> None:
-        context, spec = builder.order.context, builder.spec
-        self._shop = builder
-        self.engine = choose_engine(builder)
+class ContainerRecord(TypedDict):
+    engine: str
+    tool: List[str]
+
+
+class ContainerBuilder(EnvironmentBuilder):
+    """Its `env` is what is added to the image's variables. `on_host` finds the tool and the image."""
+
+    in_container = True
+
+    def __init__(self, on_host: EnvironmentBuilder) -> None:
+        super().__init__(on_host.request, on_host.keys)
+        context, variables = self.context, self.request.variables
+        self.engine = choose_engine(on_host)
         # The job's variables are not for the tool: its HOME or PATH would mislead it.
-        self._host_env = {name: value for name, value in builder.env.items() if name not in builder.order.variables}
-        self._host_env.update(
-            {name: value for name, value in builder.order.inherited.items() if name not in self._host_env}
-        )
-        self._host_env.update(self.engine.tool_variables(builder))
-        self.image, identity = self.engine.obtain_image(builder)
-        builder.inputs = [os.uname().machine, identity]
-        builder.facts.update(image=self.image, tool=self.engine.name)
+        not_the_jobs = {name: value for name, value in on_host.env.items() if name not in variables}
+        self._host_env = {**self.inherited, **not_the_jobs, **self.engine.tool_variables(self)}
+        self.image, identity = self.engine.obtain_image(on_host)
+        self.inputs = [os.uname().machine, identity]
+        self.facts = {"image": self.image, "tool": self.engine.name}
         self._label = label_of(context.attempt) if context else "offsite-" + files.unique_word()
-        self._folder = (
-            container_record(context.attempt)[: -len(".json")] if context else builder.order.temporary + "/start"
-        )
-        self._home = paths.container_home(spec["scratch"], spec["project"])
-        self._mounts = self._find_mounts()
-        if context and builder.order.may_build:
-            files.replace_json(
-                container_record(context.attempt), {"engine": self.engine.name, "tool": self.engine.tool}
-            )
-
-    def variables(self) -> Dict[str, str]:
-        """What is added to the image's own."""
-        builder, user = self._shop, host.user_name(os.getuid())
-        kept = {name: value for name, value in builder.env.items() if FROM_THE_HOST.fullmatch(name)}
-        given = {name: value for name, value in builder.order.variables.items() if name != "CUDA_VISIBLE_DEVICES"}
+        self._folder = _scripts_folder(context.attempt) if context else self.request.temporary + "/start"
+        home, user = paths.container_home(self.spec["scratch"], self.spec["project"]), host.user_name(os.getuid())
+        self._mounts = self._find_mounts(home)
+        if context and self.request.may_build:
+            record: ContainerRecord = {"engine": self.engine.name, "tool": self.engine.tool}
+            files.replace_json(container_record(context.attempt), record)
+        kept = {name: value for name, value in on_host.env.items() if FROM_THE_HOST.fullmatch(name)}
         # The image has no account for the user, and libraries then look at these.
-        return {
-            "HOME": self._home,
-            "USER": user,
-            "LOGNAME": user,
-            **kept,
-            **given,
-            **self.engine.gpu_variables(builder),
-        }
+        self.env = self._with_gpus({"HOME": home, "USER": user, "LOGNAME": user, **kept, **variables})
 
-    def _find_mounts(self) -> List[Mount]:
-        spec, context = self._shop.spec, self._shop.order.context
-        own = [cache_folder(spec["scratch"]), self._home, self._folder]
-        for folder in own:
+    def _with_gpus(self, env: Dict[str, str]) -> Dict[str, str]:
+        unmasked = {name: value for name, value in env.items() if name != "CUDA_VISIBLE_DEVICES"}
+        return {**unmasked, **self.engine.gpu_variables(self)}
+
+    def _find_mounts(self, home: str) -> List[Mount]:
+        spec, context = self.spec, self.context
+        writable = [cache_folder(spec["scratch"]), home, self._folder]
+        for folder in writable:
             files.make_private_folder(folder)
-        writable = [*own, *([copy_top(spec), spec["output"]] if context else [self._shop.order.temporary])]
+        writable += [copy_top(context.attempt.spec), spec["output"]] if context else [self.request.temporary]
         writable += [spec["work"]] if spec["in_place"] else []
-        writable += (spec.get("data") or {}).values() if context else []  # read-only files, but for LMDB's lock
-        mounts = [Mount(path, path, "") for path in sorted(set(writable)) if os.path.exists(path)]
-        for text in self._shop.keys["mounts"]:
+        writable += spec["data"].values() if context else []  # read-only files, but for LMDB's lock
+        mounts = {path: Mount(path, path, "") for path in sorted(writable) if os.path.exists(path)}
+        for text in self.keys["mounts"]:
             source, _, rest = text.partition(":")
             target, _, options = ("", "", rest) if rest in ("ro", "rw") else rest.partition(":")
-            source = paths.expand(source) if source.startswith(("~", "$")) else os.path.join(spec["work"], source)
-            source = os.path.normpath(source)
+            source = self.locate(source)
             if os.path.exists(source):
                 target = os.path.normpath(os.path.join(spec["work"], target or source))
-                mounts = [mount for mount in mounts if mount.target != target] + [Mount(source, target, options)]
+                mounts[target] = Mount(source, target, options)
             elif context:  # Docker would make it, as root
-                raise OffsiteError(
-                    f"There is no {source} to mount.",
-                    "mounts: " + text,
-                    "Make it, or correct `mounts`.",
-                    "no_mount",
-                )
-        for mount in mounts:
+                hint = "Make it, or correct `mounts`."
+                raise OffsiteError(f"There is no {source} to mount.", "mounts: " + text, hint, "no_mount")
+        for mount in mounts.values():
             if ":" in mount.source or ("," in mount.source and self.engine.splits_on_commas):
                 fact = f"{self.engine.name} cannot mount {mount.source}."
                 raise OffsiteError(fact, "the path holds a colon or a comma", "Choose another folder.", "no_mount")
-        return sorted(mounts, key=lambda mount: mount.target)
+        return [mounts[target] for target in sorted(mounts)]
 
     def _script(self, words: Sequence[str], env: Dict[str, str], cwd: str) -> str:
         # What the tool sets for itself is put back as the job has it outside.
-        own, outside = self.engine.own_variables(), self._shop.order.inherited
-        env = dict({name: outside[name] for name in own if name in outside}, **env)
+        own = self.engine.own_variables
+        env = {**{name: self.inherited[name] for name in own if name in self.inherited}, **env}
         names = [name for name in env if re.fullmatch(r"[A-Za-z_]\w*", name) and name != "HOSTNAME"]
         lines = ["unset " + " ".join(own)] if own else []
         exports = "\n".join(lines + [f"export {name}={quote(env[name])}" for name in names])
@@ -121,38 +112,39 @@ class Container:
         files.write_new(path, os.fsencode(START.format(exports=exports, cwd=quote(cwd), command=command)), sync=False)
         return path
 
-    def _run(self, name: str, script: str, terminal: bool) -> Command:
-        launch = Launch(self.image, name, self._label, self._mounts, ["/bin/sh", script], terminal)
-        return Command(self.engine.run_words(self._shop, launch), self._host_env)
+    def _start(self, script: str, terminal: bool = False, is_job: bool = False) -> ExecCommand:
+        name = self._label if is_job else self._label + "-" + files.unique_word()[:6]
+        container = ContainerSpec(self.image, name, self._label, self._mounts, ["/bin/sh", script], terminal)
+        return ExecCommand(self.engine.run_words(self, container), self._host_env)
 
-    def step_command(self, words: Sequence[str], env: Dict[str, str], cwd: str) -> Command:
-        return self._run(self._label + "-" + files.unique_word()[:6], self._script(words, env, cwd), False)
+    def run(self, words: Sequence[str], cwd: str = "/", capture: bool = False, **variables: str) -> Reply:
+        return self.execute(self._start(self._script(words, {**self.env, **variables}, cwd)), cwd, capture)
 
-    def job_command(self, words: Sequence[str], env: Dict[str, str], cwd: str, terminal: bool) -> Command:
-        env = {name: value for name, value in env.items() if name != "CUDA_VISIBLE_DEVICES"}
-        env.update(self.engine.gpu_variables(self._shop))
-        if self._shop.order.may_build:
-            return self._run(self._label, self._script(words, dict(env, **{MARKER: self._label}), cwd), terminal)
+    def wrap(self, words: Sequence[str], variables: Dict[str, str], terminal: bool = False) -> ExecCommand:
+        env, cwd = self._with_gpus(super().wrap(words, variables).env), self.spec["cwd"]
+        if self.request.may_build:
+            return self._start(self._script(words, {**env, MARKER: self._label}, cwd), terminal, is_job=True)
         script = self._script(words, env, cwd)
         joining = self.engine.join_words(self._label, ["/bin/sh", script], terminal)
-        if joining:
-            return Command(joining, self._host_env)
-        return self._run(self._label + "-" + files.unique_word()[:6], script, terminal)
+        return ExecCommand(joining, self._host_env) if joining else self._start(script, terminal)
 
     def start_failure(self, reply: Reply) -> OffsiteError:
         hint = "Check `container_args` and `mounts`. The image needs /bin/sh and env."
         if re.search(r"(?i)device driver|CDI|nvidia", reply.stderr):
             hint = "The host needs the NVIDIA Container Toolkit, and for Podman its CDI file. --gpus 0 runs without."
-        fact = f"{self.engine.name} could not start {self.image}."
-        return OffsiteError(fact, reply.stderr, hint, "container_failed")
+        return OffsiteError(f"{self.engine.name} could not start {self.image}.", reply.stderr, hint, "container_failed")
 
 
 def label_of(attempt: Attempt) -> str:
     return "offsite-{}-{}-{}".format(attempt.spec["id"], attempt.number, re.sub(r"[^\w.-]", "", host.hostname()))
 
 
+def _scripts_folder(attempt: Attempt) -> str:
+    return container_record(attempt)[: -len(".json")]
+
+
 def _recorded_engine(attempt: Attempt) -> Optional[Engine]:
-    record = files.read_cache(container_record(attempt))
+    record: Optional[ContainerRecord] = files.read_cache(container_record(attempt))
     return ENGINES[record["engine"]](record["tool"]) if record else None
 
 
@@ -188,7 +180,7 @@ def signal_roots(attempt: Attempt, pids: List[int], number: int) -> None:
 def clean_up(attempt: Attempt) -> None:
     engine = _recorded_engine(attempt)
     failure = engine.remove_containers(label_of(attempt)) if engine else None
-    files.remove_tree(container_record(attempt)[: -len(".json")])
+    files.remove_tree(_scripts_folder(attempt))
     if failure:
         attempt.note(f"The container {label_of(attempt)} may be left on {host.hostname()}: {failure}")
     else:

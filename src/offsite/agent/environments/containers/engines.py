@@ -7,9 +7,8 @@ import shlex
 import tempfile
 from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple, Type
 
-from offsite.agent.environments import Command
 from offsite.agent.environments.builder import EnvironmentBuilder, NotBuilt, Unavailable, require
-from offsite.agent.environments.cache import Entry
+from offsite.agent.environments.cache import BuildRecord, CacheEntry
 from offsite.agent.runs.cloud_machine import cloud_machine
 from offsite.agent.schedulers import scheduler_of
 from offsite.agent.schedulers.batch.allocation import one_task_on
@@ -17,9 +16,10 @@ from offsite.shared import files, host, paths
 from offsite.shared.dependencies.digest import digest
 from offsite.shared.errors import OffsiteError, UnreachableError
 from offsite.shared.tools import Reply, run_tool
-from offsite.shared.wire import Json
 
-PATIENCE = 60
+from .dockerfile import image_inputs
+
+TIMEOUT = 60
 
 
 class Mount(NamedTuple):
@@ -31,7 +31,7 @@ class Mount(NamedTuple):
         return ":".join(filter(None, self))
 
 
-class Launch(NamedTuple):
+class ContainerSpec(NamedTuple):
     image: str
     name: str
     label: str  # shared by the containers of an attempt
@@ -42,7 +42,7 @@ class Launch(NamedTuple):
 
 def gpus_of(builder: EnvironmentBuilder) -> List[str]:
     """The job's GPUs by UUID, since a job's index 0 need not be the host's; or "all"."""
-    context, mask = builder.order.context, builder.order.inherited.get("CUDA_VISIBLE_DEVICES")
+    context, mask = builder.context, builder.inherited.get("CUDA_VISIBLE_DEVICES")
     if not context:
         return []
     if context.gpu_uuids is not None:
@@ -61,6 +61,7 @@ class Engine(abc.ABC):
     name = ""
     programs: Tuple[str, ...] = ()
     splits_on_commas = True
+    own_variables: Sequence[str] = ()  # those that the tool sets in the container, and that would mislead the job
 
     def __init__(self, tool: List[str]) -> None:
         self.tool = tool
@@ -74,23 +75,15 @@ class Engine(abc.ABC):
         """What to run, and what tells this image from another of the same name."""
 
     @abc.abstractmethod
-    def run_words(self, builder: EnvironmentBuilder, launch: Launch) -> List[str]: ...
+    def run_words(self, builder: EnvironmentBuilder, container: ContainerSpec) -> List[str]: ...
 
     def gpu_variables(self, builder: EnvironmentBuilder) -> Dict[str, str]:
         """By default the container sees what the job sees, and keeps its mask."""
-        return {
-            name: value
-            for name, value in builder.order.inherited.items()
-            if name.startswith("CUDA_") and "DEVICE" in name
-        }
+        return {name: value for name, value in builder.inherited.items() if re.match("CUDA_.*DEVICE", name)}
 
     def tool_variables(self, builder: EnvironmentBuilder) -> Dict[str, str]:
         """What the tool itself is started with, over the host's variables."""
         return {}
-
-    def own_variables(self) -> Sequence[str]:
-        """Those that the tool sets in the container, and that would mislead the job."""
-        return ()
 
     def first_process(self, name: str) -> Optional[int]:
         """The host's id for process 1 of a running container."""
@@ -104,9 +97,9 @@ class Engine(abc.ABC):
         """Returns why it failed. By default a container is only processes, which end with the attempt."""
         return None
 
-    def _ask(self, *words: str, env: Optional[Dict[str, str]] = None) -> Reply:
+    def _ask(self, *words: str) -> Reply:
         try:
-            return run_tool([*self.tool, *words], PATIENCE, env, "/")
+            return run_tool([*self.tool, *words], TIMEOUT, cwd="/")
         except UnreachableError as error:
             return Reply(1, "", error.fact)
 
@@ -118,7 +111,7 @@ class Docker(Engine):
     _rootless = False
 
     def obstacle(self, builder: EnvironmentBuilder) -> Optional[str]:
-        if _is_file(builder.keys["image"] or ""):
+        if _is_file(_image(builder)):
             return "it cannot run an image that is a file"
         reply = self._ask("images", "--quiet", "--filter=label=offsite")
         reply = reply if reply.status else self._ask_security()
@@ -134,16 +127,12 @@ class Docker(Engine):
         return None if reply.status else reply.stdout.strip()
 
     def obtain_image(self, builder: EnvironmentBuilder) -> Tuple[str, object]:
-        image = re.sub("^docker://", "", builder.keys["image"] or "") or self._build(builder)
+        image = re.sub("^docker://", "", _image(builder)) or self._build(builder)
         identity = self._identity(image)
         if identity is None or builder.fresh:
             self._require_node(builder, image)
             hint = self._log_in(builder)
-            pulled = (
-                None
-                if image.startswith("localhost/")
-                else builder.execute(Command([*self.tool, "pull", "--", image], builder.env))
-            )
+            pulled = None if image.startswith("localhost/") else builder.run([*self.tool, "pull", "--", image])
             identity = self._identity(image)
             if identity is None:
                 raise no_image(image, pulled.stderr if pulled else "", hint)
@@ -154,7 +143,7 @@ class Docker(Engine):
         machine, keys = cloud_machine(builder.spec["target"]), builder.keys
         if not machine:
             return ""
-        dockerfile = "" if keys["image"] else builder.project.text(keys["dockerfile"], "`dockerfile`")
+        dockerfile = "" if keys["image"] else builder.project.text(keys["dockerfile"] or "", "`dockerfile`")
         registries = machine.registries(keys["image"], dockerfile, keys["build_args"])
         for registry in registries:
             failure = machine.log_in(registry, self.tool, builder.env)
@@ -165,17 +154,15 @@ class Docker(Engine):
     @staticmethod
     def _require_node(builder: EnvironmentBuilder, what: str) -> None:
         """An engine's images stay on its own host, so there is no use in making them before the launch."""
-        if not (builder.order.context and builder.order.may_build):
+        if not (builder.context and builder.request.may_build):
             raise NotBuilt(f"This host does not have {what}.", "", "`offsite env build` gets it.", "not_built")
 
     def _build(self, builder: EnvironmentBuilder) -> str:
-        from .dockerfile import image_inputs
-
-        path, arguments = builder.keys["dockerfile"], builder.keys["build_args"]
+        path, arguments = builder.keys["dockerfile"] or "", builder.keys["build_args"]
         key = digest(image_inputs(builder.project, path), arguments)
         tag = "localhost/offsite:" + key
 
-        def make(folder: str) -> Json:
+        def make(folder: str) -> BuildRecord:
             self._require_node(builder, "an image of " + path)
             self._log_in(builder)
             code = builder.project.checkout(folder)
@@ -185,19 +172,20 @@ class Docker(Engine):
             words += ["--tag", tag, "--file", os.path.join(code, path)]
             words += ["--no-cache"] if builder.fresh else []
             words += ["--build-arg={}={}".format(*item) for item in arguments.items()]
-            reply = builder.execute(Command([*words, code], builder.env))
+            reply = builder.run([*words, code])
             require(reply, f"The image of {path} did not build.", "Correct the step that the lines above name.")
             files.remove_tree(os.path.join(folder, "code"))
             return {"machine": host.machine(), "removal": [*self.tool, "rmi", tag]}
 
-        entry = Entry(builder.spec["scratch"], f"image-{key}-{digest(host.machine(), self.name)[:6]}")
-        builder.obtain(entry, "an image of " + path, make, lambda _: self._identity(tag) is not None)
+        entry = CacheEntry(builder.spec["scratch"], f"image-{key}-{digest(host.machine(), self.name)[:6]}")
+        builder.obtain(entry, "an image of " + path, make, lambda: self._identity(tag) is not None)
         return tag
 
-    def run_words(self, builder: EnvironmentBuilder, launch: Launch) -> List[str]:
+    def run_words(self, builder: EnvironmentBuilder, container: ContainerSpec) -> List[str]:
         own = builder.keys["container_args"]
-        words = [*self.tool, "run", "--rm", "--interactive", "--pull=never", "--entrypoint=" + launch.words[0]]
-        words += ["--name=" + launch.name, "--label=offsite=" + launch.label, *(["--tty"] if launch.terminal else [])]
+        words = [*self.tool, "run", "--rm", "--interactive", "--pull=never", "--entrypoint=" + container.words[0]]
+        words += ["--name=" + container.name, "--label=offsite=" + container.label]
+        words += ["--tty"] if container.terminal else []
         words += [] if _has_option(own, "--network", "--net", "-p", "--publish") else ["--network=host"]
         # Data loaders pass batches through /dev/shm, which is otherwise 64 MB. A Linux host allows half its memory.
         half_of_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
@@ -205,22 +193,13 @@ class Docker(Engine):
         words += [] if _has_option(own, "--user", "-u", "--userns") else self._user_options()
         words += [] if _has_option(own, "--gpus") else self._gpu_options(gpus_of(builder))
         words += [] if _has_option(own, "--cpuset-cpus") else self._cpu_options()
-        return [
-            *words,
-            *(f"--volume={mount}" for mount in launch.mounts),
-            *own,
-            "--",
-            launch.image,
-            *launch.words[1:],
-        ]
+        words += [f"--volume={mount}" for mount in container.mounts]
+        return [*words, *own, "--", container.image, *container.words[1:]]
 
     def _user_options(self) -> List[str]:
         if self._rootless:
             return ["--user=0:0"]  # who is the user, seen from outside
-        return [
-            f"--user={os.getuid()}:{os.getgid()}",
-            *(f"--group-add={gid}" for gid in os.getgroups()),
-        ]
+        return [f"--user={os.getuid()}:{os.getgid()}", *(f"--group-add={gid}" for gid in os.getgroups())]
 
     def _gpu_options(self, gpus: List[str]) -> List[str]:
         if not gpus:
@@ -279,8 +258,8 @@ class Podman(Docker):
         complaint = next((line for line in said.splitlines()[::-1] if "nvidia.com/gpu" in line), None)
         return complaint and "it cannot give a container GPUs (see `nvidia-ctk cdi list`): " + complaint
 
-    def run_words(self, builder: EnvironmentBuilder, launch: Launch) -> List[str]:
-        words, at = super().run_words(builder, launch), len(self.tool) + 1
+    def run_words(self, builder: EnvironmentBuilder, container: ContainerSpec) -> List[str]:
+        words, at = super().run_words(builder, container), len(self.tool) + 1
         return [*words[:at], "--stop-timeout=0", *words[at:]]  # or `rm --force` waits 10 s; its --time is new in 4.0
 
     def _ask_security(self) -> Reply:
@@ -303,64 +282,69 @@ class Apptainer(Engine):
     programs = ("apptainer", "singularity")
 
     def obstacle(self, builder: EnvironmentBuilder) -> Optional[str]:
-        return None if builder.keys["image"] else "it cannot build a Dockerfile"
+        return None if _image(builder) else "it cannot build a Dockerfile"
 
     def obtain_image(self, builder: EnvironmentBuilder) -> Tuple[str, object]:
-        image = builder.keys["image"]
+        image = _image(builder)
         if _is_file(image):
             return _image_file(builder, image)
         if image.startswith("localhost/"):
             raise no_image(image, "only Docker or Podman can have it")
 
-        def make(folder: str) -> Json:
+        def make(folder: str) -> BuildRecord:
             source = image if re.match(r"[\w-]+://|(docker|oci)-archive:", image) else "docker://" + image
-            env = dict({"APPTAINER_TMPDIR": folder, "SINGULARITY_TMPDIR": folder}, **builder.env)  # /tmp is often small
-            reply = builder.execute(Command([*self.tool, "pull", os.path.join(folder, "image.sif"), source], env))
+            # /tmp is often small.
+            env = {name: builder.env.get(name, folder) for name in ("APPTAINER_TMPDIR", "SINGULARITY_TMPDIR")}
+            reply = builder.run([*self.tool, "pull", os.path.join(folder, "image.sif"), source], "/", False, **env)
             if reply.status:
                 raise no_image(image, reply.stderr)
             return {}
 
-        entry = Entry(builder.spec["scratch"], "image-" + digest(image, os.uname().machine))
+        entry = CacheEntry(builder.spec["scratch"], "image-" + digest(image, os.uname().machine))
         path = os.path.join(builder.obtain(entry, "a copy of " + image, make)["folder"], "image.sif")
         return path, path
 
-    def run_words(self, builder: EnvironmentBuilder, launch: Launch) -> List[str]:
+    def run_words(self, builder: EnvironmentBuilder, container: ContainerSpec) -> List[str]:
         # Packages in the home folder's .local would shadow the image's.
         words = [*self.tool, "exec", "--cleanenv", "--no-home", "--pwd=/", *(["--nv"] if gpus_of(builder) else [])]
-        words += [f"--bind={mount}" for mount in launch.mounts]
-        return [*words, *builder.keys["container_args"], launch.image, *launch.words]
+        words += [f"--bind={mount}" for mount in container.mounts]
+        return [*words, *builder.keys["container_args"], container.image, *container.words]
 
 
 class Pyxis(Engine):
     name = "pyxis"
     programs = ("srun",)
+    _STEP = "NTASKS NTASKS_PER_NODE TASKS_PER_NODE NPROCS PROCID LOCALID NODEID GTIDS STEP_ID STEPID STEP_NODELIST"
+    # With them Lightning takes itself for one of srun's tasks. A hook of enroot's adds the last three.
+    own_variables = (*("SLURM_" + name for name in _STEP.split()), "RANK", "LOCAL_RANK", "WORLD_SIZE")
 
     def obstacle(self, builder: EnvironmentBuilder) -> Optional[str]:
         if "--container-image" not in self._ask("--help").stdout:
             return "srun has no --container-image"
-        if not builder.keys["image"] or builder.keys["image"].endswith(".sif"):
+        if not _image(builder) or _image(builder).endswith(".sif"):
             return "it takes an image from a registry, or a squashfs file"
-        return None if "SLURM_JOB_ID" in builder.env or not builder.order.context else "the run is not a Slurm job"
+        return None if "SLURM_JOB_ID" in builder.env or not builder.context else "the run is not a Slurm job"
 
     def obtain_image(self, builder: EnvironmentBuilder) -> Tuple[str, object]:
-        if not builder.order.context:
+        if not builder.context:
             raise NotBuilt("pyxis starts containers only in a job.")
-        if _is_file(builder.keys["image"]):
-            return _image_file(builder, builder.keys["image"])
+        if _is_file(_image(builder)):
+            return _image_file(builder, _image(builder))
         # Older enroot reaches Docker Hub only if no registry is named.
-        image = re.sub(r"^(docker://)?((index\.)?docker\.io[/#])?", "", builder.keys["image"])
+        image = re.sub(r"^(docker://)?((index\.)?docker\.io[/#])?", "", _image(builder))
         image = re.sub(r"^([^/#]*[.:][^/#]*)/", r"\1#", image)
         return image, image
 
-    def run_words(self, builder: EnvironmentBuilder, launch: Launch) -> List[str]:
-        given = builder.order.inherited
-        step = one_task_on(given.get("SLURMD_NODENAME", host.hostname()), builder.spec)[1:]
-        words = [*self.tool, *step, "--unbuffered", *(["--pty"] if launch.terminal else [])]
+    def run_words(self, builder: EnvironmentBuilder, container: ContainerSpec) -> List[str]:
+        assert builder.context
+        given = builder.inherited
+        step = one_task_on(given.get("SLURMD_NODENAME", host.hostname()), builder.context.attempt.spec)[1:]
+        words = [*self.tool, *step, "--unbuffered", *(["--pty"] if container.terminal else [])]
         words += ["--cpus-per-task=" + given["SLURM_CPUS_ON_NODE"]] if "SLURM_CPUS_ON_NODE" in given else []
         # With a name, the image is imported once for all the steps of the job.
-        words += ["--container-image=" + launch.image, "--container-name=" + launch.label, "--no-container-mount-home"]
-        words += ["--container-mounts=" + ",".join(map(str, launch.mounts))]
-        return [*words, *builder.keys["container_args"], *launch.words]
+        words += ["--container-image=" + container.image, "--container-name=" + container.label]
+        words += ["--no-container-mount-home", "--container-mounts=" + ",".join(map(str, container.mounts))]
+        return [*words, *builder.keys["container_args"], *container.words]
 
     def tool_variables(self, builder: EnvironmentBuilder) -> Dict[str, str]:
         """enroot adds the driver only if these ask for it, and only NVIDIA's own images set them."""
@@ -368,19 +352,14 @@ class Pyxis(Engine):
             "NVIDIA_VISIBLE_DEVICES": "all" if gpus_of(builder) else "void",  # the job's mask narrows them
             "NVIDIA_DRIVER_CAPABILITIES": "compute,utility,video,graphics",
         }
-        return {name: builder.order.variables.get(name, value) for name, value in wanted.items()}
-
-    def own_variables(self) -> Sequence[str]:
-        """With them Lightning takes itself for one of srun's tasks. A hook of enroot's adds the last three."""
-        slurm = "NTASKS NTASKS_PER_NODE TASKS_PER_NODE NPROCS PROCID LOCALID NODEID GTIDS STEP_ID STEPID STEP_NODELIST"
-        return [*("SLURM_" + name for name in slurm.split()), "RANK", "LOCAL_RANK", "WORLD_SIZE"]
+        return {name: builder.request.variables.get(name, value) for name, value in wanted.items()}
 
     def remove_containers(self, label: str) -> Optional[str]:
         """pyxis keeps a container that has a name, unless the site has its epilog remove it under another."""
         # It ignores the folders that a user has chosen for enroot, which would then look in the wrong place.
         env = {name: value for name, value in os.environ.items() if not re.fullmatch(r"ENROOT_\w+_PATH", name)}
         try:
-            reply = run_tool(["enroot", "remove", "-f", "pyxis_" + label], 10 * PATIENCE, env, "/")
+            reply = run_tool(["enroot", "remove", "-f", "pyxis_" + label], 10 * TIMEOUT, env, "/")
         except UnreachableError as error:
             return error.fact
         return reply.words if reply.status and "No such file" not in reply.words else None
@@ -389,16 +368,16 @@ class Pyxis(Engine):
 ENGINES: Dict[str, Type[Engine]] = {engine.name: engine for engine in (Docker, Podman, Apptainer, Pyxis)}
 
 
+def _image(builder: EnvironmentBuilder) -> str:
+    return builder.keys["image"] or ""
+
+
 def _is_file(image: str) -> bool:
     return image.startswith(("/", "~", "$", ".")) or image.endswith((".sif", ".simg", ".sqsh"))
 
 
 def _image_file(builder: EnvironmentBuilder, image: str) -> Tuple[str, object]:
-    path = (
-        paths.expand(image)
-        if image.startswith(("~", "$"))
-        else os.path.normpath(os.path.join(builder.spec["work"], image))
-    )
+    path = builder.locate(image)
     if not os.path.exists(path):
         raise no_image(image, "there is no " + path)
     real = os.path.realpath(path)

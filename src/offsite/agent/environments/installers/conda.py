@@ -4,14 +4,12 @@ import os
 import re
 from typing import List, Optional
 
-from offsite.agent.environments.activation import CONDA_HOMES, LEAVE_OTHERS, Step, activate, conda_steps
+from offsite.agent.environments.activation import CONDA_HOMES, LEAVE_OTHERS, ShellStep, activate, conda_steps
 from offsite.agent.environments.builder import EnvironmentBuilder, NoIndex, Unavailable, require
+from offsite.agent.environments.cache import BuildRecord
 from offsite.shared import files
-from offsite.shared.dependencies.conda import split_pip
 from offsite.shared.dependencies.manifests import folder_of, join
-from offsite.shared.dependencies.requirements import Requirements
 from offsite.shared.errors import OffsiteError
-from offsite.shared.wire import Json
 
 from . import venvs
 from .pip import Pip
@@ -23,7 +21,7 @@ def find_conda(builder: EnvironmentBuilder) -> Optional[str]:
     folders = [os.path.dirname(builder.env[name]) for name in ("MAMBA_EXE", "CONDA_EXE") if builder.env.get(name)]
     folders += [home + "/bin" for home in CONDA_HOMES]
     for name in ("micromamba", "mamba", "conda"):
-        if builder.container:
+        if builder.in_container:
             found = builder.run(["sh", "-c", "command -v " + name], capture=True).stdout.strip()
         else:
             found = builder.find(name, *folders) or ""
@@ -39,39 +37,35 @@ def create(builder: EnvironmentBuilder, text: str, prefix: str, what: str) -> No
         raise Unavailable("This host has no conda, mamba or micromamba.", "needed for " + what, hint, "no_conda")
     listing = prefix + ".yml"
     files.write_new(listing, text.encode("utf-8"), sync=False)
-    reply = builder.run(
-        [tool, "env", "create", "--prefix", prefix, "--file", listing], CONDA_ALWAYS_YES="true", MAMBA_ALWAYS_YES="true"
-    )
+    words = [tool, "env", "create", "--prefix", prefix, "--file", listing]
+    reply = builder.run(words, CONDA_ALWAYS_YES="true", MAMBA_ALWAYS_YES="true")
     hint = "Correct the package or the channel that the lines above name."
     try:
         require(reply, f"The conda environment of {what} was not made.", hint)
     except OffsiteError as error:
-        cut_off = re.search(NETWORK_FAILURE, error.evidence) and builder.order.context
+        cut_off = re.search(NETWORK_FAILURE, error.evidence) and builder.context
         raise NoIndex(error.fact, error.evidence, error.hint, error.code) if cut_off else error from None
 
 
 def enter(builder: EnvironmentBuilder, folder: str) -> None:
-    builder.python = activate(builder, [Step(LEAVE_OTHERS), *conda_steps(builder, folder + "/conda")])["python"]
+    builder.python = activate(builder, [ShellStep(LEAVE_OTHERS), *conda_steps(builder, folder + "/conda")])[0]
 
 
 class Conda(Pip):
     """The file's pip section is a layer on top, so that own code in it is treated as in a requirements file."""
 
-    def _read(self, needs: Requirements) -> Requirements:
-        self._text, self._pip_lines = split_pip(self.project.text(self.path, "`requirements`"))
-        needs.add_lines(self._pip_lines, folder_of(self.path), needs.lines)
-        return needs
+    chooses_python = True
+
+    def _read(self) -> None:
+        self._text, self._pip_lines = self.needs.read_conda()
 
     def inputs(self) -> List[object]:
         return [self._text, *super().inputs()]
 
-    def choose_python(self) -> None:
-        """The file does."""
-
     def check(self) -> None:
         """Its Python is not known until it is built."""
 
-    def install(self, folder: str, code: str) -> Json:
+    def install(self, folder: str, code: str) -> BuildRecord:
         prefix = os.path.join(folder, "conda")
         create(self.builder, self._text, prefix, self.path)
         if venvs.site_packages(prefix):
@@ -85,6 +79,6 @@ class Conda(Pip):
         files.write_new(listing, "\n".join(self._pip_lines).encode("utf-8"), sync=False)
         self.needs.arguments = ["--requirement", listing]
         try:
-            return dict(super().install(folder, code), conda=True)
+            return {**super().install(folder, code), "conda": True}
         finally:
             files.remove(listing)

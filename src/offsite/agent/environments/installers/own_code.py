@@ -4,6 +4,7 @@ They are built once, apart from the environment that runs share, and where there
 what the build made: the packages' metadata and commands, and files such as _version.py or a compiled extension.
 """
 
+import functools
 import os
 import re
 import shutil
@@ -11,14 +12,14 @@ from shlex import quote
 from typing import List
 
 from offsite.agent.environments.builder import EnvironmentBuilder, NotBuilt, require
+from offsite.agent.environments.cache import BuildRecord
 from offsite.shared import files
 from offsite.shared.dependencies import manifests
 from offsite.shared.dependencies.digest import digest
-from offsite.shared.dependencies.project import Project
+from offsite.shared.dependencies.project import ProjectFiles
 from offsite.shared.errors import OffsiteError
 from offsite.shared.tree.by_products import OWN_PACKAGES
-from offsite.shared.tree.entries import FILES, Entry, Tree, scan
-from offsite.shared.wire import Json
+from offsite.shared.tree.entries import FILES, Tree, scan
 
 from . import venvs
 from .base import Installer
@@ -32,16 +33,14 @@ CACHE_TAG = b"Signature: 8a477f597d28d172789f06886806bc55\n"
 KEPT_DAYS = 7
 
 
-def provide(installer: Installer, built: Json) -> None:
+def provide(installer: Installer, built: BuildRecord) -> None:
     builder, folders = installer.builder, sorted(built["editable"])
     work = builder.spec["work"] if builder.spec["in_place"] else None
     entry = builder.entry("own", built["folder"], work, *(_inputs(builder, folder) for folder in folders))
     try:
-        made = builder.obtain_or_borrow(
-            entry, "the project's own package", lambda folder: _make(installer, built, folder)
-        )
+        made = builder.obtain_or_borrow(entry, "the project's own package", functools.partial(_make, installer, built))
     except NotBuilt:
-        if builder.order.context:
+        if builder.context:
             raise
         return
     except OffsiteError as error:
@@ -49,10 +48,10 @@ def provide(installer: Installer, built: Json) -> None:
             raise
         builder.say(error.fact + " The project's code is put on the import path without a build.")
         return
-    if builder.order.context:
-        prefix = os.path.join(made["folder"], "prefix") if work else _bring(made, builder.spec["work"])
+    if builder.context:
+        prefix = os.path.join(made["folder"], "prefix") if work else _copy_into(made, builder.spec["work"])
         enter(builder, prefix)
-        builder.facts.update(own_packages=prefix)
+        builder.facts["own_packages"] = prefix
 
 
 def enter(builder: EnvironmentBuilder, prefix: str) -> None:
@@ -63,17 +62,17 @@ def enter(builder: EnvironmentBuilder, prefix: str) -> None:
         builder.put_first("PATH", os.path.join(prefix, "bin"))
 
 
-def _is_computed(project: Project, folder: str) -> bool:
+def _is_computed(project: ProjectFiles, folder: str) -> bool:
     """Whether its version comes from git, or from its code."""
     plugin = manifests.dig(manifests.document(project, folder), "tool", "poetry-dynamic-versioning")
-    return bool(plugin) or not manifests.package_facts(project, folder)
+    return bool(plugin) or not manifests.package_table(project, folder)
 
 
-def _needs_its_build(project: Project, folder: str) -> bool:
+def _needs_its_build(project: ProjectFiles, folder: str) -> bool:
     return _is_computed(project, folder) or project.has(manifests.join(folder, "setup.py"))
 
 
-def _may_hold_version(project: Project, path: str) -> bool:
+def _may_hold_version(project: ProjectFiles, path: str) -> bool:
     name = os.path.basename(path).lower()
     return "version" in name or (name.endswith("__.py") and b"version" in (project.read(path) or b"").lower())
 
@@ -90,10 +89,11 @@ def _inputs(builder: EnvironmentBuilder, folder: str) -> List[object]:
     whole = manifests.document(project, folder)
     tools = {name: table for name, table in (whole.get("tool") or {}).items() if name not in ("ruff", "mypy", "pytest")}
     packages = sorted({os.path.dirname(path) for path in versions if path.endswith(".py")})
-    return [folder, counted, tools, packages, (builder.spec["git"] or {}).get("state") if computed else None]
+    git = builder.spec["git"]
+    return [folder, counted, tools, packages, git.get("state") if git and computed else None]
 
 
-def _make(installer: Installer, built: Json, folder: str) -> Json:
+def _make(installer: Installer, built: BuildRecord, folder: str) -> BuildRecord:
     builder, tree = installer.builder, os.path.join(folder, "code")
     code, prefix = builder.checkout(folder), os.path.join(folder, "prefix")
     before = _listing(tree)
@@ -116,14 +116,13 @@ def _make(installer: Installer, built: Json, folder: str) -> Json:
 
 
 def _listing(folder: str) -> Tree:
-    def leave_out(path: str, location: str, entry: Entry) -> bool:
-        return os.path.basename(path) in BY_PRODUCTS
-
-    found = scan(folder, {}, leave_out=leave_out) if os.path.isdir(folder) else ()
+    if not os.path.isdir(folder):
+        return {}
+    found = scan(folder, {}, leave_out=lambda path, *_: os.path.basename(path) in BY_PRODUCTS)
     return {path: entry for path, entry in found if entry.kind in FILES}
 
 
-def _bring(made: Json, work: str) -> str:
+def _copy_into(made: BuildRecord, work: str) -> str:
     """Copies a build into a work folder, and returns where its packages are. Several nodes may do so at once."""
     build, own = made["folder"], os.path.join(work, OWN_PACKAGES)
     top = os.path.normpath(os.path.join(work, os.path.relpath(".", made["nest"])))

@@ -3,18 +3,18 @@
 import glob
 import os
 import shutil
-from typing import Dict, List, Optional, Sequence
+from typing import List, Optional, Sequence
 from urllib.parse import quote
 
 from offsite.agent.environments.builder import EnvironmentBuilder, require
+from offsite.agent.environments.cache import BuildRecord
 from offsite.shared.dependencies import indexes, manifests
 from offsite.shared.dependencies.requirements import Requirements
+from offsite.shared.replies.environments import WantedWheels
 from offsite.shared.tools import Reply
-from offsite.shared.wire import Json
 
 from . import venvs
-from .base import CUT_OFF
-from .uv import UvUser
+from .base import CUT_OFF, Installer, require_install
 
 UV_OPTIONS = (
     *("--index", "--default-index", "--index-strategy", "--torch-backend", "--prerelease", "--resolution"),
@@ -24,27 +24,25 @@ UV_OPTIONS = (
 QUIET_PIP = {"PIP_DISABLE_PIP_VERSION_CHECK": "1", "PIP_USER": "0", "PIP_NO_INPUT": "1"}
 
 
-class Pip(UvUser):
+class Pip(Installer):
     """uv takes pip's place only where the job asks for something that pip does not know."""
+
+    chooses_python = False
 
     def __init__(self, builder: EnvironmentBuilder, path: str) -> None:
         super().__init__(builder, path)
-        self.needs = self._read(
-            Requirements(builder.project, path, os.path.relpath(builder.spec["cwd"], builder.spec["work"]))
-        )
+        self.needs = Requirements(builder.project, path, os.path.relpath(builder.spec["cwd"], builder.spec["work"]))
+        self._read()
         self.folder, self.paths = self.needs.folder, self.needs.paths
-        self._options: List[str] = self.needs.options + builder.keys["pip_args"]
+        self._options = self.needs.options + builder.keys["pip_args"]
         asks_for_uv = any(word.partition("=")[0] in UV_OPTIONS for word in builder.keys["pip_args"])
-        self._with_uv = asks_for_uv or bool(self.needs.folder_with_sources())
+        self._with_uv = asks_for_uv or self.needs.has_uv_sources()
 
-    def _read(self, needs: Requirements) -> Requirements:
-        return needs.read(self.builder.keys["extras"])
+    def _read(self) -> None:
+        self.needs.read(self.builder.keys["extras"])
 
     def inputs(self) -> List[object]:
         return self.needs.inputs()
-
-    def choose_python(self) -> None:
-        self.take_pinned_python()
 
     def check(self) -> None:
         self._find_wheels(self.why_offline(self._options))
@@ -53,17 +51,17 @@ class Pip(UvUser):
         needs, facts = self.needs, self.describe()
         tools = [] if (self._with_uv and self.uv()) or facts["pip"] else ["pip"]
         built = [path for path, own in self.paths.items() if not own or manifests.has_build_system(self.project, path)]
-        lines, builds = (needs.lines, self.build_requirements(built)) if offline else ([], [])
+        lines, builds = (needs.lines, manifests.build_requirements(self.project, built)) if offline else ([], [])
         if not (lines or tools or builds):
             return None
-        wanted = dict(facts["platform"], lines=lines, tools=tools, builds=builds)
-        wanted.update(constraints=needs.constraints, options=self._options)
+        wanted: WantedWheels = {**facts["platform"], "lines": lines, "tools": tools, "builds": builds}
+        wanted.update({"constraints": needs.constraints, "options": self._options})
         return self.sent_wheels(wanted, CUT_OFF if offline else "This host has no pip.", offline or "")
 
     def _run(self, python: str, words: Sequence[str], code: str, venv: Optional[str] = None) -> Reply:
         cwd, settings = os.path.join(code, self.folder), indexes.host_settings(self.builder.env)
         if not self._with_uv:
-            variables: Dict[str, str] = dict(settings, **QUIET_PIP)
+            variables = {**settings, **QUIET_PIP}
             if "--no-index" in words:  # `setup_requires` starts another pip, which sees only variables
                 links = indexes.split_options(words, ["--find-links"])[0]
                 links = ["file://" + quote(link) if os.path.isabs(link) else link for link in links]
@@ -74,7 +72,7 @@ class Pip(UvUser):
         variables = {"UV_INDEX_STRATEGY": self.builder.env.get("UV_INDEX_STRATEGY", "unsafe-best-match")}  # as pip does
         return self.fill_with_uv(venv, words, cwd, **variables) if venv else self.run_uv(words, cwd, False, **variables)
 
-    def install(self, folder: str, code: str) -> Json:
+    def install(self, folder: str, code: str) -> BuildRecord:
         builder, facts, venv = self.builder, self.describe(), os.path.join(folder, "venv")
         offline = self.why_offline(self._options)
         wheels, python = self._find_wheels(offline), venvs.python_of(venv)
@@ -86,9 +84,7 @@ class Pip(UvUser):
             notice = "Only a build can tell what the package in {} needs, so none of that was sent. List it in {}."
             builder.say(notice.format("the project's top" if path == "." else path, "requirements.txt"))
         created = builder.run([facts["python"], "-m", "venv", "--without-pip", venv])
-        require(
-            created, "{} cannot make a virtual environment.".format(facts["python"]), "Choose another with `python`."
-        )
+        require(created, facts["python"] + " cannot make a virtual environment.", "Choose another with `python`.")
         sent = glob.glob(glob.escape(wheels) + "/pip-*.whl") if wheels else []
         pip = facts["pip"] or next(iter(sent), None)
         venvs.connect(venv, facts["packages"] if builder.layered else [], pip, self.uv() if self._with_uv else None)
@@ -100,28 +96,19 @@ class Pip(UvUser):
             if offline:
                 options = indexes.split_options(options, indexes.INDEX_OPTIONS + indexes.EXTRA_OPTIONS)[1]
                 options += ["--no-index", *(["--find-links", wheels] if wheels else [])]
-            self.require_install(self._run(python, [*options, *self.needs.arguments], code, venv))
+            require_install(self._run(python, [*options, *self.needs.arguments], code, venv))
         installed = self.take_out_own(venv, code)
         own = self.own if not self._with_uv else sorted({*installed, self.folder} & set(self.own))
         editable = [each for each in own if each in installed or manifests.has_build_system(self.project, each)]
-        return {
-            "venv": venv,
-            "own": own,
-            "editable": dict.fromkeys(editable),
-            "wheels": wheels,
-            "offline": bool(offline) or "--no-index" in self._options,
-        }
+        no_index = bool(offline) or "--no-index" in self._options
+        return {"venv": venv, "own": own, "editable": dict.fromkeys(editable), "wheels": wheels, "offline": no_index}
 
-    def take_out_own(self, venv: str, code: str) -> List[str]:
+    def uninstall(self, python: str, names: List[str]) -> Reply:
         if self._with_uv:
-            return super().take_out_own(venv, code)
-        found = venvs.installed_from(venv, code, self.own)
-        if found:
-            words = [venvs.python_of(venv), "-m", "pip", "uninstall", "--quiet", "--yes", *found]
-            self.require_install(self.builder.run(words, "/", False, **QUIET_PIP))
-        return sorted(set(found.values()))
+            return super().uninstall(python, names)
+        return self.builder.run([python, "-m", "pip", "uninstall", "--quiet", "--yes", *names], "/", False, **QUIET_PIP)
 
-    def install_editable(self, built: Json, code: str, words: Sequence[str]) -> Reply:
+    def install_editable(self, built: BuildRecord, code: str, words: Sequence[str]) -> Reply:
         assert self.builder.python
         named = [
             flag + "=" + value

@@ -5,38 +5,37 @@ import os
 import re
 from typing import List, Optional
 
-from offsite.agent.environments.activation import LEAVE_OTHERS, Step, activate
+from offsite.agent.environments.activation import LEAVE_OTHERS, ShellStep, activate
 from offsite.agent.environments.builder import EnvironmentBuilder, NoIndex, NoTool, require
-from offsite.agent.environments.cache import Entry
+from offsite.agent.environments.cache import BuildRecord, CacheEntry
 from offsite.shared import files
 from offsite.shared.dependencies import manifests
 from offsite.shared.dependencies.digest import digest
 from offsite.shared.dependencies.manifests import dig, join
-from offsite.shared.dependencies.project import Project
+from offsite.shared.dependencies.project import ProjectFiles
 from offsite.shared.dependencies.tools import text_of
 from offsite.shared.errors import OffsiteError
-from offsite.shared.wire import Json
+from offsite.shared.schema import Table
 
 from . import conda, venvs
 from .base import Installer
 from .pip import Pip
-from .uv import UvUser
 
 HINT = "Put pixi or micromamba in ~/.local/bin there."
 PIXI_ITSELF = "channels: [conda-forge, nodefaults]\ndependencies: [pixi]\n"
 PIXI_RUN = re.compile(r"\s*pixi +run +(?:--frozen +)?(?:(?:-e|--environment)[ =]([\w-]+) +)?(?:--frozen +)?[^-\s]")
 
 
-class Pixi(UvUser):
+class Pixi(Installer):
     def __init__(self, builder: EnvironmentBuilder, path: str) -> None:
         super().__init__(builder, path)
         self.paths = manifests.local_paths(self.project, self.folder)
-        self._entry = Entry(builder.spec["scratch"], "pixi-" + digest(builder.inputs))
+        self._entry = CacheEntry(builder.spec["scratch"], "pixi-" + digest(builder.inputs))
         if len(builder.keys["extras"]) > 1:
             hint = "Name one of its [environments], which may combine several features."
             raise OffsiteError("`extras` has several names, and pixi takes one.", self.path, hint, "bad_requirements")
         self._run = PIXI_RUN.match(text_of(builder.spec["command"]))
-        self._names: List[str] = [self._run.group(1)] if self._run and self._run.group(1) else builder.keys["extras"]
+        self._names = [self._run.group(1)] if self._run and self._run.group(1) else builder.keys["extras"]
 
     def second_best(self) -> Optional[Installer]:
         is_plain = self.path.endswith("pyproject.toml") and len(self.paths) == 1
@@ -47,7 +46,7 @@ class Pixi(UvUser):
         return [self.folder, self._names, *super().inputs()[2:]]
 
     def _hosts_pixi(self) -> Optional[str]:
-        return None if self.builder.container else self.builder.find("pixi", "~/.pixi/bin")
+        return None if self.builder.in_container else self.builder.find("pixi", "~/.pixi/bin")
 
     def _missing(self, evidence: str) -> NoTool:
         fact = f"pixi, which {self.path} needs, is not on this host and could not be fetched."
@@ -59,7 +58,7 @@ class Pixi(UvUser):
         if len(self.paths) > 1 or manifests.has_build_system(self.project, self.folder):
             self.uv()  # for the project's own packages
 
-    def _fetch(self, folder: str) -> Json:
+    def _fetch(self, folder: str) -> BuildRecord:
         try:
             conda.create(self.builder, PIXI_ITSELF, os.path.join(folder, "conda"), "pixi")
         except OffsiteError as error:
@@ -69,7 +68,7 @@ class Pixi(UvUser):
         os.symlink("../conda/bin/pixi", os.path.join(folder, "bin", "pixi"))
         return {}
 
-    def install(self, folder: str, code: str) -> Json:
+    def install(self, folder: str, code: str) -> BuildRecord:
         builder, cwd = self.builder, join(code, self.folder)
         self.check()
         manifests.require_paths(self.project, self.paths, self.path)
@@ -78,41 +77,40 @@ class Pixi(UvUser):
         choice = ["--environment=" + name for name in self._names]
         lock = join(self.folder, "pixi.lock")
         reply = builder.run([pixi, "install", *choice], cwd, PIXI_NO_PROGRESS="true")
-        if reply.status and builder.order.context and re.search(conda.NETWORK_FAILURE + "|error sending", reply.stderr):
+        if reply.status and builder.context and re.search(conda.NETWORK_FAILURE + "|error sending", reply.stderr):
             hint = "Give this host a proxy or a mirror in pixi's settings. Nothing can be sent for pixi."
             raise NoIndex("pixi cannot reach an address that it needs.", reply.stderr, hint, "no_index")
         require(reply, "`pixi install` failed.", "Correct the package or the channel that the lines above name.")
-        if self.project.has(lock) and self.project.read(lock) != Project(code).read(lock):
+        if self.project.has(lock) and self.project.read(lock) != ProjectFiles(code).read(lock):
             builder.say(f"{lock} is out of date, so pixi has updated a copy of it. Run `pixi lock`.")
         words = [pixi, "shell-hook", "--frozen", "--shell=bash", "--change-ps1=false", *choice]
-        hook = require(
-            builder.run(words, cwd, capture=True), "`pixi shell-hook` failed.", "Try it on your machine."
-        ).stdout
-        built = {"hook": hook.replace(builder.env.get("PATH", os.defpath), "$PATH"), "code": code, "pixi": pixi}
-        prefix = re.findall(r"""(?m)^export CONDA_PREFIX=['"]?(.*?)['"]?$""", hook)[0]
+        reply = require(builder.run(words, cwd, capture=True), "`pixi shell-hook` failed.", "Try it on your machine.")
+        hook = reply.stdout.replace(builder.env.get("PATH", os.defpath), "$PATH")
+        built: BuildRecord = {"hook": hook, "code": code, "pixi": pixi, "keeps_code": True}
+        prefix = re.findall(r"""(?m)^export CONDA_PREFIX=['"]?(.*?)['"]?$""", reply.stdout)[0]
         if builder.spec["in_place"] or not venvs.site_packages(prefix):
-            return dict(built, keeps_code=True)
+            return built
         editable = self.take_out_own(prefix, code)
         venvs.connect(prefix, [])
-        return dict(built, keeps_code=True, venv=prefix, own=editable, editable=dict.fromkeys(editable))
+        return {**built, "venv": prefix, "own": editable, "editable": dict.fromkeys(editable)}
 
-    def enter(self, built: Json) -> None:
+    def enter(self, built: BuildRecord) -> None:
         builder = self.builder
         if "hook" not in built:
             return
         # The packages stay in the build's copy of the project. Whatever else is named there is the run's own.
         in_build = re.compile(re.escape(os.path.realpath(built["code"])) + r"""(?![^\s:'"]*/\.pixi/)""")
-        hook = in_build.sub(lambda _: builder.spec["work"], built["hook"]) if builder.order.context else built["hook"]
-        steps = [Step(LEAVE_OTHERS), Step(hook, "pixi's environment was not activated.", "Try `pixi shell`.")]
-        builder.python = activate(builder, steps)["python"] or None
+        hook = in_build.sub(lambda _: builder.spec["work"], built["hook"]) if builder.context else built["hook"]
+        steps = [ShellStep(LEAVE_OTHERS), ShellStep(hook, "pixi's environment was not activated.", "Try `pixi shell`.")]
+        builder.python = activate(builder, steps)[0] or None
         self.offer(built["pixi"])
-        if builder.order.context and not builder.spec["in_place"]:
-            self._lend(join(built["code"], self.folder, ".pixi/envs"))
+        if builder.context and not builder.spec["in_place"]:
+            self._link_environments(join(built["code"], self.folder, ".pixi/envs"))
 
-    def _lend(self, envs: str) -> None:
+    def _link_environments(self, envs: str) -> None:
         """`pixi run` would otherwise install again in the work folder, and on a node with no network."""
         link = join(self.builder.spec["work"], self.folder, ".pixi/envs")
-        if self.builder.order.may_build and os.path.islink(link) and not self._stays_in_one_environment():
+        if self.builder.request.may_build and os.path.islink(link) and not self._stays_in_one_environment():
             files.remove(link)  # from an earlier attempt, and pixi must not install through it
         if os.path.islink(envs) or not self._stays_in_one_environment():
             return
@@ -136,6 +134,6 @@ class Pixi(UvUser):
         return bool(self._run.group(1)) or not any(name in reached for table in features for name in _tasks(table))
 
 
-def _tasks(table: Json) -> Json:
+def _tasks(table: Table) -> Table:
     tables = [table, *(table.get("target") or {}).values()]
     return {name: task for each in tables for name, task in (each.get("tasks") or {}).items()}

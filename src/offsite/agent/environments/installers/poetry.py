@@ -2,43 +2,40 @@
 
 import os
 import re
-from typing import Dict, List, Optional, Set, Tuple
+from typing import List, Optional, Set, Tuple
 
 from offsite.agent.environments.builder import EnvironmentBuilder, NoTool, require
-from offsite.agent.environments.cache import Entry
+from offsite.agent.environments.cache import BuildRecord, CacheEntry
 from offsite.shared.dependencies import indexes, manifests
 from offsite.shared.dependencies.digest import digest
 from offsite.shared.dependencies.manifests import dig, join, name_of
-from offsite.shared.dependencies.project import Project
-from offsite.shared.wire import Json
+from offsite.shared.dependencies.project import ProjectFiles
+from offsite.shared.schema import Table
 
 from . import venvs
 from .base import Installer
 from .pip import Pip
-from .uv import UvUser
 
 HINT = "Install Poetry there, or export a requirements file and name it as `requirements`."
 
 
-class Poetry(UvUser):
+class Poetry(Installer):
+    chooses_python = False
+
     def __init__(self, builder: EnvironmentBuilder, path: str) -> None:
         super().__init__(builder, path)
         self.project.text(join(self.folder, "pyproject.toml"), self.path)
         self.paths = manifests.local_paths(self.project, self.folder)
         self._whole = manifests.document(self.project, self.folder)
-        self._sources: List[Json] = dig(self._whole, "tool", "poetry", "source") or []
-        self._entry = Entry(builder.spec["scratch"], "poetry-" + digest(builder.inputs))
-        self._is_pinned = False
-
-    def choose_python(self) -> None:
-        self._is_pinned = self.take_pinned_python()
+        self._sources: List[Table] = dig(self._whole, "tool", "poetry", "source") or []
+        self._entry = CacheEntry(builder.spec["scratch"], "poetry-" + digest(builder.inputs))
 
     def second_best(self) -> Optional[Installer]:
         is_plain = dig(self._whole, "project", "dependencies") and len(self.paths) == 1 and not self._sources
         return Pip(self.builder, join(self.folder, "pyproject.toml")) if is_plain else None
 
     def _hosts_poetry(self) -> Optional[str]:
-        return None if self.builder.container else self.builder.find("poetry")
+        return None if self.builder.in_container else self.builder.find("poetry")
 
     def _primary(self) -> List[str]:
         """The indexes that the project has in PyPI's place."""
@@ -54,23 +51,29 @@ class Poetry(UvUser):
             raise NoTool(fact, why_offline, hint, "no_poetry")
         self.uv()
 
-    def _fetch(self, folder: str) -> Json:
+    def _fetch(self, folder: str) -> BuildRecord:
         """Only the program is on the job's PATH, and not the Python that runs it."""
-        places = {"UV_TOOL_DIR": folder + "/tools", "UV_TOOL_BIN_DIR": folder + "/bin"}
+        folders = {"UV_TOOL_DIR": folder + "/tools", "UV_TOOL_BIN_DIR": folder + "/bin"}
         words = ["tool", "install", "--quiet", *self.mirror_options(), "poetry"]
-        reply = self.builder.run([self.uv(), *words], "/", False, **indexes.host_settings(self.builder.env), **places)
+        reply = self.builder.run([self.uv(), *words], "/", False, **indexes.host_settings(self.builder.env), **folders)
         if reply.status:
             fact = f"Poetry, which {self.path} needs, is not on this host and could not be fetched."
             raise NoTool(fact, reply.stderr, HINT, "no_poetry")
         return {}
 
-    def install(self, folder: str, code: str) -> Json:
+    def install(self, folder: str, code: str) -> BuildRecord:
         builder, cwd = self.builder, os.path.join(code, self.folder)
         self.check()
         manifests.require_paths(self.project, self.paths, self.path)
         poetry = self._hosts_poetry() or builder.obtain(self._entry, "Poetry", self._fetch)["folder"] + "/bin/poetry"
         builder.say("Installing with Poetry.")
-        variables = self._variables(folder)
+        variables = {
+            **indexes.host_settings(builder.env),
+            "POETRY_VIRTUALENVS_CREATE": "true",
+            "POETRY_VIRTUALENVS_IN_PROJECT": "false",
+            "POETRY_VIRTUALENVS_PATH": os.path.join(folder, "poetry"),
+            "POETRY_KEYRING_ENABLED": "false",  # it would wait for a desktop's password prompt
+        }
 
         def run(*words: str) -> str:
             # With either variable, Poetry would install into the environment that it names.
@@ -79,14 +82,15 @@ class Poetry(UvUser):
             reply = builder.run(command, cwd, words[:2] == ("env", "info"), **variables)
             return require(reply, f"`poetry {words[0]}` failed.", hint).stdout.strip()
 
-        if builder.python and (builder.keys["python"] or builder.layered or self._is_pinned):
+        if builder.python and (builder.keys["python"] or builder.layered or self.is_pinned):
             run("env", "use", builder.python)
         mirror = self._mirror()
         if mirror and not builder.spec["in_place"]:
             locked = _locked(self.project, self.folder)
             run("source", "add", "--priority=primary", "mirror", mirror)
-            run("lock", *(["--no-update"] if re.search(r"\bversion 1\.", self._version(poetry)) else []))
-            changed = ", ".join(sorted({name for name, _ in locked ^ _locked(Project(code), self.folder)}))
+            version = builder.run([poetry, "--version"], capture=True).stdout
+            run("lock", *(["--no-update"] if re.search(r"\bversion 1\.", version) else []))
+            changed = ", ".join(sorted({name for name, _ in locked ^ _locked(ProjectFiles(code), self.folder)}))
             if locked and changed:
                 builder.say("poetry.lock is out of date, or this host's mirror differs. These changed: " + changed)
         run("install", "--no-root", *self._choice())
@@ -97,21 +101,9 @@ class Poetry(UvUser):
         own = sorted({self.folder, *editable})
         return {"venv": venv, "own": own, "editable": dict.fromkeys(editable), "poetry": poetry}
 
-    def _version(self, poetry: str) -> str:
-        return self.builder.run([poetry, "--version"], capture=True).stdout
-
-    def _variables(self, folder: str) -> Dict[str, str]:
-        return dict(
-            indexes.host_settings(self.builder.env),
-            POETRY_VIRTUALENVS_CREATE="true",
-            POETRY_VIRTUALENVS_IN_PROJECT="false",
-            POETRY_VIRTUALENVS_PATH=os.path.join(folder, "poetry"),
-            POETRY_KEYRING_ENABLED="false",  # it would wait for a desktop's password prompt
-        )
-
     def _mirror(self) -> Optional[str]:
         """Poetry reads none of pip's settings."""
-        if self._primary() or not indexes.probe(self.builder.spec.get("default_index") or "", self.builder.env):
+        if self._primary() or not indexes.probe(self.builder.spec["default_index"] or "", self.builder.env):
             return None
         named = indexes.split_options(self.builder.keys["pip_args"], indexes.INDEX_OPTIONS)[0]
         return named[-1] if named else indexes.host_settings(self.builder.env).get("PIP_INDEX_URL")
@@ -121,10 +113,9 @@ class Poetry(UvUser):
         groups = {name_of(name) for table in tables for name in table or ()}
         return [("--with=" if name_of(name) in groups else "--extras=") + name for name in self.builder.keys["extras"]]
 
-    def enter(self, built: Json) -> None:
+    def enter(self, built: BuildRecord) -> None:
         self.offer(built.get("poetry"))
 
 
-def _locked(project: Project, folder: str) -> Set[Tuple[str, str]]:
-    text = (project.read(join(folder, "poetry.lock")) or b"").decode("utf-8", "replace")
-    return set(re.findall(r'(?m)^name = "(.*)"\s+version = "(.*)"', text))
+def _locked(project: ProjectFiles, folder: str) -> Set[Tuple[str, str]]:
+    return set(re.findall(r'(?m)^name = "(.*)"\s+version = "(.*)"', project.text_if_any(join(folder, "poetry.lock"))))

@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 
 from offsite.agent.environments.builder import write_program
 from offsite.shared import files
-from offsite.shared.wire import Json
+from offsite.shared.schema import Table
 
 OWN_PACKAGES = "OFFSITE_OWN_PACKAGES"
 ADD_OWN_PACKAGES = (
@@ -34,11 +34,7 @@ def connect(venv: str, below: List[str], pip: Optional[str] = None, uv: Optional
     """Lets the venv see each run's own packages and the folders `below`, and gives it a `pip` command."""
     packages = site_packages(venv)
     assert packages
-    lines = [
-        ADD_OWN_PACKAGES,
-        *(f"import site; site.addsitedir({folder!a})" for folder in below),
-        ADD_LATE_PATH,
-    ]
+    lines = [ADD_OWN_PACKAGES, *(f"import site; site.addsitedir({folder!a})" for folder in below), ADD_LATE_PATH]
     if (pip or uv) and not os.path.exists(os.path.join(venv, "bin", "pip")):
         if pip and not pip.endswith(".whl"):
             os.mkdir(os.path.join(venv, "lent"))
@@ -86,9 +82,9 @@ def installed_from(venv: str, code: str, own: List[str]) -> Dict[str, str]:
     return {name: folders[origin] for name, origin in origins.items() if origin in folders}
 
 
-def register(venv: str, facts: Json) -> None:
+def register(venv: str, package: Table) -> None:
     """Gives own code that is not built its version and its commands, which hold none of that code."""
-    name, version = facts["name"], facts["version"] or "0"
+    name, version = package["name"], package.get("version") or "0"
     packages = site_packages(venv)
     assert packages
     folder = os.path.join(packages, "{}-{}.dist-info".format(name.replace("-", "_"), version))
@@ -96,7 +92,7 @@ def register(venv: str, facts: Json) -> None:
     metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
     for part, text in (("METADATA", metadata), ("RECORD", "")):
         files.replace_bytes(os.path.join(folder, part), text.encode("utf-8"), sync=False)
-    for command, target in (facts["scripts"] or {}).items():
+    for command, target in (package.get("scripts") or {}).items():
         if isinstance(target, str):
             module, _, function = target.replace(" ", "").partition(":")
             call = quote(ENTRY_POINT.format(module, function, command))

@@ -20,7 +20,7 @@ def built_entry(scratch, name, say=print):
         os.utime(folder + "/lib", (5, 5))
         return {}
 
-    entry = cache.Entry(str(scratch), name)
+    entry = cache.CacheEntry(str(scratch), name)
     entry.build(make, lambda: not entry.ready(), say)
     return entry
 

@@ -95,7 +95,7 @@ class Run:
         """The output so far, of the latest attempt by default."""
         collected = _Collector()
         with _client.task("ask"):
-            follow.Follower(self._now(), collected, attempt).read(last=attempt)
+            follow.OutputFollower(self._now(), collected, attempt).read(last=attempt)
         return b"".join(collected.pieces).decode("utf-8", "replace")
 
     def pull(self, to: str | os.PathLike[str] | None = None, *, latest: str | None = None) -> Path:
@@ -178,7 +178,7 @@ def runs(name: str | None = None, *, on: str | None = None, all: bool = False) -
 def gpus(on: str | None = None) -> list[dict[str, Any]]:
     """As `offsite gpus --json`."""
     with _client.task("ask"):
-        return survey(Workspace(_client), on)
+        return [dict(host) for host in survey(Workspace(_client), on)]
 
 
 class _Collector(Reporter):

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from offsite.config.backends import built_in
 from offsite.config.directives import read_script
 from offsite.config.documents import parse_toml
-from offsite.config.env_files import read_env_file
 from offsite.config.files import written_keys
 from offsite.config.flags import parse_overrides
 from offsite.config.keys import GpuRequest
 from offsite.config.units import format_duration, format_size, parse_duration, parse_gpus, parse_size
 from offsite.config.values import read_value
+from offsite.operations.inputs.env_files import read_env_file
 from offsite.shared.errors import UsageError
 
 quick = settings(max_examples=60, deadline=None, database=None)

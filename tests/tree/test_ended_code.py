@@ -11,7 +11,7 @@ from offsite.agent.results import listing
 from offsite.agent.results.code_removal import remove_code
 from offsite.shared import files
 from offsite.shared.records.run_folder import Attempt, RunFolder
-from offsite.shared.tree.layout import Laid
+from offsite.shared.tree.layout import LayoutRecord
 
 CODE = {"train.py": "code", "lib/a.py": "a", "lib/deep/b.py": "b", "table.csv": "1", "conf/run.yaml": "lr"}
 
@@ -107,14 +107,14 @@ def test_a_killed_removal_loses_nothing(run, monkeypatch, new_code):
 def test_a_pull_that_races_with_the_removal_lists_only_results(run, monkeypatch):
     job = run().start(CODE)
     write(job.work, {"model.pt": "w"})
-    is_code = Laid.is_code
+    is_code = LayoutRecord.is_code
 
     def after_the_removal(*args):
         monkeypatch.undo()
         end(job)
         return is_code(*args)
 
-    monkeypatch.setattr(Laid, "is_code", after_the_removal)
+    monkeypatch.setattr(LayoutRecord, "is_code", after_the_removal)
     assert job.results() == ["model.pt"] == left(job)
 
 

@@ -49,14 +49,14 @@ def commit(folder, files, count=1):
 
 @pytest.fixture
 def copy(tmp_path, channel):
-    def laid_out(root, snapshot=None, **options):
+    def read_layout(root, snapshot=None, **options):
         snapshot, store = snapshot or take(root, **options), tmp_path / "store"
         send(channel, snapshot, store)
         work = tmp_path / "host/work" / snapshot.nest
         code.lay_out(str(store), snapshot.id, str(work), str(store), print)
         return work
 
-    return laid_out
+    return read_layout
 
 
 @pytest.fixture

@@ -58,6 +58,10 @@ class Provider:
         """Refuses bad usage and fills in what the machines imply, such as `nodes`. Needs no login or network."""
         return job
 
+    def decides_gpus(self, job: Job) -> bool:
+        """Whether the keys name a machine, so that a resumed run does not ask for the GPUs that it had."""
+        return False
+
     def has_machine(self, name: str) -> bool:
         """Whether it keeps a machine of that name. From local files only."""
         return False

@@ -10,7 +10,7 @@ from collections.abc import Generator, Iterable, Iterator
 from typing import Any, Generic
 
 from offsite.shared.errors import OffsiteError, decode_error
-from offsite.shared.wire import Frame, Item, Json, Reply, Request
+from offsite.shared.wire import Frame, Item, Reply, Request
 
 from . import requests
 from .agent_process import AgentProcess
@@ -54,7 +54,7 @@ class Channel:
         self.closed = False
         self._bundle, self._options = bundle, options
         self._unanswered: deque[tuple[str, float]] = deque()  # each request's name, and when it was sent
-        self._opening: Json | None = None  # the first request, sent again if the login has to be
+        self._opening: dict[str, object] | None = None  # the first request, sent again if the login has to be
         self._logins = 0
         self._turn = threading.RLock()
         self._process = AgentProcess(endpoint, bundle, prompt=False, dry_run=options.dry_run)
@@ -121,7 +121,7 @@ class Channel:
     def _send(self, request: Request[object, object], items: Items | None) -> None:
         if self.closed:
             raise self._process.failure().error
-        message = {"op": request.name, "args": request.arguments}
+        message: dict[str, object] = {"op": request.name, "args": request.arguments}
         if items is not None and not self._process.greeted.is_set():
             self.call(requests.status.hello())  # a stream can be neither repeated nor held back by the loader
         if not self._process.greeted.is_set():
@@ -170,7 +170,7 @@ class Channel:
         return True
 
 
-def error_from(endpoint: Endpoint, data: Json) -> OffsiteError:
+def error_from(endpoint: Endpoint, data: dict[str, str]) -> OffsiteError:
     """An agent's error. It does not know what the user calls its host."""
     error = decode_error(data)
     if not endpoint.is_local and endpoint.host not in error.fact:

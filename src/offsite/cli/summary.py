@@ -102,11 +102,11 @@ def print_ends(runs: Sequence["LocatedRun"], with_tail: bool = False) -> None:
     (run,) = runs
     status = run.status
     if with_tail and status["started_at"]:
-        from offsite.operations.runs.follow import Follower
+        from offsite.operations.runs.follow import OutputFollower
 
         with contextlib.suppress(OffsiteError):
             offset = run.channel.call(requests.status.tail(ref=run.ref, attempt=status["attempt"], lines=15))
-            Follower(run, Console(stdout_is_taken=True), offset=offset).read()
+            OutputFollower(run, Console(stdout_is_taken=True), offset=offset).read()
     state = styled(status["state"], STATE_COLOURS.get(status["state"], "red"), bold=True)
     say(f"{run.name} {state}" + (f": {plain(status['message'])}" if status["message"] else "."))
     if status["state"] not in ("succeeded", "stopped") and status["ended"]:

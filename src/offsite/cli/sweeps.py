@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import TypedDict
 
 from offsite.config.units import format_duration
-from offsite.operations.planning.trials import varying_keys
 from offsite.operations.reports.ranking import Ranking, TrialResult, rank_trials
 from offsite.operations.runs.find import LocatedRun, last_seen_at, runs_named
+from offsite.operations.runs.names import varying_keys
 
 from .console import Cell, plain, print_json, print_table, say, state_cell, styled
 

@@ -49,7 +49,7 @@ FEATURES: dict[FeatureName, Feature] = {
     ),
     "gpu_claims": Feature(
         "Lets you choose among the GPUs",
-        "where the scheduler chooses the GPUs",
+        "where offsite does not choose the GPUs",
         keys=("gpu_ids", "gpu_memory", "force", "gpu_busy_percent"),
     ),
     "tmux": Feature(
@@ -79,6 +79,7 @@ class Backend(NamedTuple):
     account_key: str | None = None  # the one that names a cloud's account, as `hosts` names other targets' machines
     takes_hosts: bool = True
     provider: str = "offsite.backends.provider:Provider"
+    directive: str | None = None  # how the lines begin that its scheduler reads in a script, such as "#SBATCH"
     machine_class: str | None = None  # the agent's CloudMachine, if it makes machines
     agent_package: str | None = None  # of a back end in another package: what is sent to hosts with the agent
 
@@ -120,5 +121,6 @@ def _check_keys(backend: Backend, others: Iterable[Backend]) -> None:
 def backend_of(kind: str) -> Backend:
     backends = built_in() if kind in built_in() else installed()
     if kind not in backends:
-        raise UsageError(f"{kind[:80]!r} is not a kind of target.", hint=suggestion(kind, backends))
+        hint = f"{suggestion(kind, backends)} If it comes from another package, install that beside offsite."
+        raise UsageError(f"{kind[:80]!r} is not a kind of target.", hint=hint)
     return backends[kind]

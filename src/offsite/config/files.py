@@ -82,6 +82,8 @@ def _job(table: object, where: str) -> Table:
 
 
 def _target(table: object, where: str) -> Table:
+    if kind := as_table(table, where).get("kind"):
+        read_kind(kind, where)  # first: without its back end, its own keys are unknown too
     target = _checked(table, written_keys(backends_for(table)), where)
     if "kind" in target:
         target["kind"] = read_kind(target["kind"], where)

@@ -6,10 +6,12 @@ import json
 import os
 import sys
 import time
-from typing import Any, List, Optional
+from typing import Any, List, Optional, TypeVar
 
 DEAD_LOCK_SECONDS = 30.0
 _NO_HARD_LINKS = (errno.EPERM, errno.EACCES, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EMLINK, errno.EXDEV)
+
+Record = TypeVar("Record")
 
 
 def unique_word() -> str:
@@ -111,11 +113,15 @@ def read_json(path: str) -> Optional[Any]:
 
 
 def read_cache(path: str) -> Optional[Any]:
-    """For files that can be done without: a damaged one counts as absent."""
+    """For files that can be done without: None if it is absent or damaged."""
     try:
         return read_json(path)
     except (ValueError, OSError):
         return None
+
+
+def read_cache_or(path: str, default: Record) -> Record:
+    return read_cache(path) or default
 
 
 def touch(path: str) -> None:

@@ -1,4 +1,4 @@
-"""All that offsite knows of NVIDIA's GPUs: the variables that choose them, and how nvidia-smi is asked and read."""
+"""What offsite knows of NVIDIA's GPUs: the variables that choose them, nvidia-smi, and what containers need."""
 
 import os
 import re
@@ -11,6 +11,13 @@ from .tools import abandon_tool, await_tool, run_tool, start_tool
 MASK, ORDER = "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"
 TOOL = "nvidia-smi"
 NONE_FOUND, INSTALL_HINT = "No NVIDIA GPU was found.", "If it has one, install the driver and nvidia-smi."
+DEVICE_FILE = "/dev/nvidiactl"
+CDI_KIND, CDI_LISTING = "nvidia.com/gpu", "nvidia-ctk cdi list"  # how Podman names them
+RUNTIME_DEVICES = "NVIDIA_VISIBLE_DEVICES"  # for NVIDIA's container runtime: "all", or "void" for none
+RUNTIME_CAPABILITIES = {"NVIDIA_DRIVER_CAPABILITIES": "compute,utility,video,graphics"}
+RUNTIME_FAILURE = r"(?i)device driver|CDI|nvidia"
+RUNTIME_HINT = "The host needs the NVIDIA Container Toolkit, and for Podman its CDI file. --gpus 0 runs without."
+DEVICE_VARIABLES = "CUDA_.*DEVICE"
 GPU_FIELDS = "index,uuid,name,memory.total,memory.used,utilization.gpu"
 PROCESS_FIELDS = "gpu_uuid,pid,used_memory,process_name"
 _BROKEN = ("[Unknown Error]", "[GPU requires reset]", "[GPU is lost]")
@@ -20,6 +27,10 @@ _UNIFIED_MEMORY = r"\b(GB10|Orin|Thor)\b"
 def mask_for(indices: Iterable[int]) -> Dict[str, str]:
     """The variables that show a job these cards, as nvidia-smi numbers them."""
     return {MASK: ",".join(map(str, indices)), ORDER: "PCI_BUS_ID"}
+
+
+def short_name(name: str) -> str:
+    return re.sub("^(NVIDIA )?(GeForce )?", "", name)
 
 
 def is_visible(gpu: Gpu) -> bool:

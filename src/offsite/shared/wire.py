@@ -9,7 +9,6 @@ from typing import IO, Any, Dict, Generic, Mapping, Tuple, TypeVar
 
 from .errors import OffsiteError
 
-Json = Any
 Frame = Tuple[Any, bytes]  # whoever reads a message knows its type
 
 HEADER = struct.Struct("!II")

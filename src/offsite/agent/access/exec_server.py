@@ -17,7 +17,7 @@ import threading
 import time
 from typing import IO, List, Optional
 
-from offsite.agent.environments import Command
+from offsite.agent.environments import ExecCommand
 from offsite.shared import files, host, processes
 from offsite.shared.errors import OffsiteError, as_error, encode_error
 from offsite.shared.relay import PIECE, STDERR, STDIN, STDOUT, Message, Relay, in_background, read_message
@@ -98,7 +98,7 @@ class _ExecServer:
         if self._job:
             command = self._job.command(words, variables, bool(size))
         else:
-            command = Command(words, {**os.environ, **variables})
+            command = ExecCommand(words, {**os.environ, **variables})
         if size:
             self._terminal, device = os.openpty()
             self._resize(size)
@@ -199,7 +199,7 @@ def _write_all(descriptor: int, data: bytes) -> None:
         data = data[os.write(descriptor, data) :]
 
 
-def _cannot_run(command: Command, error: OSError) -> OffsiteError:
+def _cannot_run(command: ExecCommand, error: OSError) -> OffsiteError:
     word = command.words[0]
     if error.errno != errno.ENOENT:
         hint = "Give it a #! line and chmod +x, or start it through its interpreter."

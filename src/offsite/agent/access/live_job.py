@@ -43,7 +43,7 @@ class LiveJob:
         if not borrows:
             self._inherit()
 
-    def command(self, words: List[str], more: Dict[str, str], terminal: bool) -> environments.Command:
+    def command(self, words: List[str], more: Dict[str, str], terminal: bool) -> environments.ExecCommand:
         """Also changes to the job's folder."""
         attempt, values = self.attempt, self._given["values"]
         os.chdir(attempt.spec["cwd"])

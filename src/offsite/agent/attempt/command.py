@@ -12,6 +12,7 @@ from offsite.shared.commands.batch_scripts import unset_in_script
 from offsite.shared.commands.placeholders import fill_shell, fill_text, fill_words
 from offsite.shared.commands.torchrun import shell_under_torchrun, words_under_torchrun
 from offsite.shared.errors import OffsiteError
+from offsite.shared.nvidia import MASK
 from offsite.shared.records.run_folder import Attempt, read_secrets
 from offsite.shared.records.work_folder import git_variables
 from offsite.shared.schema import JobStart, Spec
@@ -62,7 +63,7 @@ def variables_for(attempt: Attempt, values: Dict[str, str], start: Optional[JobS
             attempt.note(f"The script reads {', '.join(unset)}, which this target does not set.")
     own = {**{name: fill_text(value, values) for name, value in job["env"].items()}, **read_secrets(attempt)}
     if spec["gpus"] is not None:
-        own.pop(launchers.MASK, None)  # it would point at GPUs that others have claimed
+        own.pop(MASK, None)  # it would point at GPUs that others have claimed
     resumable = job["checkpoint"] or job["resume_args"] or spec["last_attempt"] > spec["first_attempt"]
     if resumable and start and attempt.number > 1 and spec["rank"] == 0:
         from . import wandb_runs

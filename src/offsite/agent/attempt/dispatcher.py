@@ -22,7 +22,7 @@ def main(arguments: List[str]) -> int:
     for module in ("ctypes", "fcntl"):  # every run needs them, and there is time until the launch arrives
         with contextlib.suppress(ImportError):
             importlib.import_module(module)
-    orders, claims = standby.await_orders()
+    orders, claims = standby.await_dispatch()
     if orders is None:
         return 0
     turns = orders["turns"]

@@ -17,10 +17,10 @@ from offsite.agent.results.checkpoints import checkpoint_to_resume
 from offsite.agent.runs.spec import marker_of
 from offsite.agent.schedulers.base import Allocation
 from offsite.shared import files, processes
-from offsite.shared.commands.launchers import MASK
 from offsite.shared.commands.placeholders import fill_text
 from offsite.shared.compat import TypedDict
 from offsite.shared.errors import OffsiteError, as_error
+from offsite.shared.nvidia import MASK
 from offsite.shared.records.endings import end_by_error
 from offsite.shared.records.run_folder import Attempt, read_secrets
 from offsite.shared.schema import End, Given, JobStart

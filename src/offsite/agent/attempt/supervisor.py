@@ -17,7 +17,7 @@ from offsite.agent.schedulers.base import Allocation
 from offsite.agent.schedulers.batch.listing import end_by
 from offsite.shared import files, processes
 from offsite.shared.errors import as_error
-from offsite.shared.logs.lines import NameFinder, why_it_failed
+from offsite.shared.logs.lines import WandbNameFinder, why_it_failed
 from offsite.shared.records.endings import end_by_error, make_end
 from offsite.shared.records.run_folder import Attempt, read_secrets
 from offsite.shared.schema import End, Progress
@@ -76,7 +76,7 @@ class Supervisor:
             from offsite.agent.runs import tmux
 
             self.terminal = tmux.Terminal(attempt, self.log)
-        self.wandb = NameFinder(attempt.log)
+        self.wandb = WandbNameFinder(attempt.log)
         self.new_progress: Progress = {}
         self.pid = 0
         self.runner_pipe: Optional[socket.socket] = None

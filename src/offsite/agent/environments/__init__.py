@@ -7,9 +7,8 @@ from offsite.shared import processes
 from offsite.shared.records.run_folder import Attempt
 
 from .base import Context as Context
-from .base import Environment, ExecCommand, container_record, uses_host_as_it_is
-
-Command = ExecCommand  # MERGE: agent/access/ still has this name
+from .base import Environment, container_record, uses_host_as_it_is
+from .base import ExecCommand as ExecCommand
 
 
 def prepare(context: Context, variables: Dict[str, str]) -> Environment:

@@ -8,7 +8,7 @@ import re
 from shlex import quote
 from typing import List, NamedTuple, Optional, Tuple, Type
 
-from offsite.shared import paths
+from offsite.shared import nvidia, paths
 from offsite.shared.dependencies.digest import digest
 from offsite.shared.errors import OffsiteError
 from offsite.shared.tools import find_tool
@@ -175,7 +175,7 @@ def activate(builder: EnvironmentBuilder, steps: List[ShellStep]) -> Tuple[str, 
             builder.env[name] = value
     # A profile or a module that sets the mask would put the job on GPUs that it was not given.
     given = {} if builder.in_container else {**builder.inherited, **builder.request.variables}
-    builder.env.update({name: given[name] for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER") if name in given})
+    builder.env.update({name: given[name] for name in (nvidia.MASK, nvidia.ORDER) if name in given})
     return after.get("offsite_python", ""), after.get("offsite_first", "")
 
 

@@ -71,9 +71,6 @@ class BuildRequest(NamedTuple):
     running: Optional[EnvironmentFacts] = None  # for one who joins a job
 
 
-Order = BuildRequest  # MERGE: agent/requests/doctor.py still has this name
-
-
 class EnvironmentBuilder(Environment):
     in_container = False
 

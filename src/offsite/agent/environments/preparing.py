@@ -12,7 +12,7 @@ from offsite.shared.dependencies.digest import digest
 from offsite.shared.records.run_folder import Attempt
 from offsite.shared.tree.disk import Folder
 from offsite.shared.tree.entries import FILES, FOLDER, LINK, Entry, Tree, hash_file, holds, scan, status_of
-from offsite.shared.tree.layout import PREPARED, Work, laid_out
+from offsite.shared.tree.layout import PREPARED, WorkFolder, read_layout
 from offsite.shared.tree.receiver import matches
 
 from .builder import EnvironmentBuilder
@@ -67,11 +67,11 @@ class _Products:
 
     def __init__(self, builder: EnvironmentBuilder, attempt: Attempt) -> None:
         self._builder, self._attempt = builder, attempt
-        self._work = Work(builder.spec["work"], attempt.note)
+        self._work = WorkFolder(builder.spec["work"], attempt.note)
         self._record = os.path.join(attempt.run.path, PREPARED)
         self._code = digest(builder.keys["prepare"], builder.spec["snapshot"])
-        self._layout = laid_out(attempt.run.path)
-        earlier: PreparedFiles = files.read_cache(self._record) or {"code": "", "files": {}}
+        self._layout = read_layout(attempt.run.path)
+        earlier: PreparedFiles = files.read_cache_or(self._record, {"code": "", "files": {}})
         self._same_code = earlier["code"] == self._code
         self._made = {path: Entry(*row) for path, row in earlier["files"].items()}
 

@@ -9,7 +9,7 @@ import sys
 from collections import Counter
 from typing import Dict, Iterator, Optional
 
-from offsite.agent.environments.builder import EnvironmentBuilder, Order
+from offsite.agent.environments.builder import BuildRequest, EnvironmentBuilder
 from offsite.agent.environments.containers.engines import choose_engine
 from offsite.agent.schedulers import choose_scheduler, scheduler_named
 from offsite.agent.schedulers.detection import refusal_of
@@ -103,7 +103,7 @@ def _containers(job: JobKeys, target: TargetKeys, scratch: str, needed: bool, is
             yield finding("containers", "ok", "{}; no job needs one".format(", ".join(installed) or "no tool"))
             return
     spec = {"job": job, "target": target, "scratch": scratch}  # all that the choice of a tool reads
-    order = Order(spec, None, dict(os.environ), {}, [], lambda _: None, "", False)  # type: ignore[arg-type]
+    order = BuildRequest(spec, None, dict(os.environ), {}, [], lambda _: None, "", False)  # type: ignore[arg-type]
     try:
         yield finding("containers", "ok", choose_engine(EnvironmentBuilder(order, keys)).name)
     except OffsiteError as error:

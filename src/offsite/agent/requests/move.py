@@ -64,7 +64,7 @@ def describe(session: Session, *, run: RunRef) -> MoveSource:
     attempt = _last_attempt(folder)
     spec, snapshot = attempt.spec, attempt.spec["snapshot"] or ""
     has_code = not spec["in_place"] and snapshots.has_snapshot(spec["store"], snapshot)
-    if has_code and layout.laid_out(folder.path).snapshot != snapshot:
+    if has_code and layout.read_layout(folder.path).snapshot != snapshot:
         # The attempt ended before it began. Results are told from code by the code that the run will get.
         snapshots.lay_out(spec["store"], snapshot, spec["work"], folder.path, attempt.note)
     return {
@@ -81,7 +81,7 @@ def describe(session: Session, *, run: RunRef) -> MoveSource:
 def read_code(session: Session, *, store: str, snapshot: str) -> None:
     """Streamed to it: paths. Answers with their contents, end to end."""
     wanted = [path for batch, _ in session.items() for path in batch]
-    with contextlib.closing(snapshots.Contents(store, snapshot)) as contents:
+    with contextlib.closing(snapshots.SnapshotReader(store, snapshot)) as contents:
         for part in itertools.chain.from_iterable(map(contents.read, wanted)):
             session.send(None, part)
 
@@ -124,7 +124,7 @@ def list_history(session: Session[List[Row]], *, run: RunRef, attempt: int, with
 def depart(session: Session, *, run: RunRef, attempt: int, destination: Location) -> None:
     """The point of no return: from here on only the destination can continue."""
     folder = run_folder.locate(session.root, run)
-    record: Moved = {"format": run_folder.FORMAT, "place": destination}  # type: ignore[typeddict-unknown-key]  # SCHEMA: Moved.format
+    record: Moved = {"format": run_folder.FORMAT, "place": destination}
     if not folder.take_slot(attempt + 1, "moved.json", record) and Attempt(folder, attempt + 1).moved() != record:
         fact = f"Run {folder.name} was resumed or moved by someone else meanwhile."
         raise BusyError(fact, "", f"See `offsite show {folder.name}`.", "live")
@@ -184,8 +184,8 @@ def prepare(
 @request
 def lay_out(session: Session, *, run: RunRef, spec: Spec, draft: str, shared_records: bool) -> List[str]:
     """Answers with its notices."""
-    if not shared_records and not layout.laid_out(draft).code:
-        layout.record(draft, layout.laid_out(_own_folder(session, run).path))
+    if not shared_records and not layout.read_layout(draft).code:
+        layout.record(draft, layout.read_layout(_own_folder(session, run).path))
     notices: List[str] = []
     if spec["snapshot"] and snapshots.has_snapshot(spec["store"], spec["snapshot"]):
         snapshots.lay_out(spec["store"], spec["snapshot"], spec["work"], draft, notices.append)
@@ -198,7 +198,7 @@ class _MoveReceiver(Receiver):
     def __init__(self, folder: str, draft: str, left_at: Optional[float]) -> None:
         super().__init__(folder)
         self._draft, self._left_at = draft, left_at
-        self._shared_folder = layout.Work(folder, lambda _: None)
+        self._shared_folder = layout.WorkFolder(folder, lambda _: None)
 
     def place(self, path: str, entry: Entry, staged: str) -> str:
         if not os.path.isdir(self._draft):  # the run may be going again, and its files newer than these

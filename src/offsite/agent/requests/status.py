@@ -9,9 +9,9 @@ from offsite.agent.schedulers import choose_scheduler, scheduler_named, schedule
 from offsite.shared import files
 from offsite.shared.records import run_folder
 from offsite.shared.records.run_folder import Attempt, RunFolder
+from offsite.shared.replies.gpus import Survey
 from offsite.shared.replies.status import OutputPosition, RunUpdate
 from offsite.shared.schema import RunRef, RunStatus, Spec, TargetKeys, TrialFields
-from offsite.shared.wire import Json
 
 from .server import Session, request
 
@@ -27,7 +27,7 @@ def hello(session: Session) -> None:
 
 
 @request
-def survey(session: Session, *, target: TargetKeys) -> Json:
+def survey(session: Session, *, target: TargetKeys) -> Survey:
     session.answer_soon()
     return scheduler_named(choose_scheduler(target), target).survey()
 

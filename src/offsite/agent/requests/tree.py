@@ -14,7 +14,6 @@ from offsite.shared.tree.entries import Row, Tree, Value, listing_packets, read_
 from offsite.shared.tree.packets import PacketHeader, WantRows, read_wants, want_packets
 from offsite.shared.tree.receiver import Receiver
 from offsite.shared.tree.source import Source, Walk, source_of
-from offsite.shared.wire import Json
 
 from .server import Session, request
 
@@ -51,10 +50,6 @@ def send_listing(session: Session[List[Row]], source: Source) -> ListingReply:
     _source_of_session[session] = source
     _send(session, listing_packets(source.listing()))
     return {"problems": dict(itertools.islice(source.problems.items(), MOST_PROBLEMS))}
-
-
-def offer(session: Session[List[Row]], source: Source, **facts: object) -> Json:
-    return {**facts, **send_listing(session, source)}
 
 
 def _send_latest(

@@ -11,7 +11,7 @@ from offsite.shared.commands.placeholders import fill_text
 from offsite.shared.paths import is_inside
 from offsite.shared.schema import Spec
 from offsite.shared.tree.entries import Tree
-from offsite.shared.tree.layout import EARLIER_NODES, SET_ASIDE, laid_out
+from offsite.shared.tree.layout import EARLIER_NODES, SET_ASIDE, read_layout
 from offsite.shared.tree.newest import SavedPath, innermost, newest_first, saved_at
 
 # What is set aside, what other nodes have left, and a trial's settings.
@@ -54,7 +54,7 @@ class _SentFiles:
 
     def __init__(self, spec: Spec, state_folder: str) -> None:
         self._work = os.path.realpath(spec["work"])
-        self._layout = None if spec["in_place"] else laid_out(state_folder)
+        self._layout = None if spec["in_place"] else read_layout(state_folder)
         self._versions: Dict[str, Tree] = {}
 
     def include(self, saved: SavedPath) -> bool:

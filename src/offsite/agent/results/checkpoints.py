@@ -14,7 +14,7 @@ from offsite.shared.paths import is_inside
 from offsite.shared.records import run_folder
 from offsite.shared.records.run_folder import Attempt
 from offsite.shared.schema import End, Spec
-from offsite.shared.tree.layout import Work
+from offsite.shared.tree.layout import WorkFolder
 from offsite.shared.tree.newest import SavedPath, first_whole
 from offsite.shared.tree.truncation import is_truncated
 
@@ -172,7 +172,7 @@ def has_succeeded(attempt: Attempt) -> bool:
 
 
 def _record(attempt: Attempt) -> CheckpointRecord:
-    return files.read_cache(attempt.file(RECORD)) or {}
+    return files.read_cache_or(attempt.file(RECORD), {})
 
 
 def _history(attempt: Attempt, latest: int) -> List[Attempt]:
@@ -205,7 +205,7 @@ def _set_aside(attempt: Attempt, path: str) -> None:
     above = os.path.dirname(location)
     top = next((folder for folder in (spec["work"], spec["output"]) if is_inside(above, folder)), above)
     inner = os.path.relpath(location, top)
-    work = Work(top, attempt.note)
+    work = WorkFolder(top, attempt.note)
     try:
         work.put(location, work.aside(inner))
     except OSError as error:

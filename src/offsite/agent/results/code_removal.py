@@ -17,7 +17,7 @@ from offsite.shared.schema import Spec
 from offsite.shared.tree.by_products import OWN_PACKAGES, is_by_product
 from offsite.shared.tree.disk import Folder, try_unlink
 from offsite.shared.tree.entries import FILES, FOLDER, LINK, PROGRAM, Entry, holds, parents, scan
-from offsite.shared.tree.layout import Laid, is_data_link, laid_out, record
+from offsite.shared.tree.layout import LayoutRecord, is_data_link, read_layout, record
 from offsite.shared.tree.repository import remove_repository
 from offsite.shared.tree.snapshots import has_snapshot
 
@@ -29,7 +29,7 @@ def remove_code(attempt: Attempt, dry_run: bool = False) -> int:
     spec, state = attempt.spec, attempt.run.path
     if spec["in_place"] or spec["leader_folder"] or spec["gang"].get("shares_work"):
         return 0
-    layout = laid_out(state)
+    layout = read_layout(state)
     if not layout.snapshot or not has_snapshot(spec["store"], layout.snapshot) or has_vanished(spec, state):
         return 0
     work = Folder(spec["work"])
@@ -55,11 +55,11 @@ def remove_code(attempt: Attempt, dry_run: bool = False) -> int:
     _remove_folders(spec, work, [*layout.code, *(folder + "/" for folder in layout.folders)])
     top = copy_top(spec) + "/"
     if all(entry.kind == FOLDER or is_data_link(top + path) for path, entry in scan(top, {})):
-        record(state, Laid(layout.snapshot, {}, removed=True))  # or release 0.1.0 would take this for a purge
+        record(state, LayoutRecord(layout.snapshot, {}, removed=True))  # or release 0.1.0 would take this for a purge
     return len(times)
 
 
-def _unchanged(layout: Laid, work: Folder, or_empty: bool) -> Dict[str, int]:
+def _unchanged(layout: LayoutRecord, work: Folder, or_empty: bool) -> Dict[str, int]:
     """Files, with their times. Links stay, since results may lie behind them."""
     times = {}
     for path, (entry,) in layout.code.items():
@@ -71,7 +71,7 @@ def _unchanged(layout: Laid, work: Folder, or_empty: bool) -> Dict[str, int]:
     return times
 
 
-def _other_files(spec: Spec, layout: Laid, unchanged: Dict[str, int]) -> Dict[str, Entry]:
+def _other_files(spec: Spec, layout: LayoutRecord, unchanged: Dict[str, int]) -> Dict[str, Entry]:
     """The links that the job has made, by location, and one file if it has made or changed any."""
 
     def leave_out(path: str, location: str, entry: Entry) -> bool:

@@ -11,7 +11,7 @@ from offsite.shared.records.work_folder import copy_top
 from offsite.shared.schema import Spec
 from offsite.shared.tree.by_products import is_by_product
 from offsite.shared.tree.entries import FILES, FOLDER, Entry, scan
-from offsite.shared.tree.layout import DATA_FOLDER, Laid
+from offsite.shared.tree.layout import DATA_FOLDER, LayoutRecord
 from offsite.shared.tree.source import LEADS_OUT
 
 MOST_LOOKS = 5000  # a link may lead to a data set of millions of files
@@ -51,7 +51,7 @@ def leading_to_results(
     return found
 
 
-def written_above(spec: Spec, layout: Laid) -> Dict[str, str]:
+def written_above(spec: Spec, layout: LayoutRecord) -> Dict[str, str]:
     """Of a copy that begins above the project, as its repository does. Builds write beside a path dependency's code."""
     top, work = copy_top(spec), spec["work"]
     if top == work or not layout.snapshot:

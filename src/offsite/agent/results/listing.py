@@ -8,14 +8,14 @@ from typing import Callable, Dict, List, Optional, Tuple
 from offsite.shared.commands.placeholders import fill_text
 from offsite.shared.compat import NotRequired, TypedDict
 from offsite.shared.errors import OffsiteError
-from offsite.shared.files import create_json, list_folder, read_cache, replace_json
+from offsite.shared.files import create_json, list_folder, read_cache_or, replace_json
 from offsite.shared.paths import is_inside
 from offsite.shared.records.work_folder import copy_top
 from offsite.shared.schema import Spec
 from offsite.shared.tree.by_products import is_by_product
 from offsite.shared.tree.disk import Folder
 from offsite.shared.tree.entries import FILES, FOLDER, LINK, OUTPUT_LOCK, Entry, Tree, glob_matcher, parents, scan
-from offsite.shared.tree.layout import EARLIER_NODES, PURGED_AFTER, SET_ASIDE, is_data_link, laid_out
+from offsite.shared.tree.layout import EARLIER_NODES, PURGED_AFTER, SET_ASIDE, is_data_link, read_layout
 from offsite.shared.tree.receiver import Outcome, Receiver, copy, listed, require_all, split_problems
 from offsite.shared.tree.repository import is_ours
 from offsite.shared.tree.source import LEADS_OUT, VANISHED, Source
@@ -64,7 +64,7 @@ def output_is_apart(spec: Spec) -> bool:
 def list_results(spec: Spec, state_folder: str, resumable: bool = False, everything: bool = False) -> Source:
     """Newest first. `resumable` adds the checkpoints; `everything` also what only `results` leaves out."""
     job, work, output = spec["job"], spec["work"], spec["output"]
-    layout = laid_out(state_folder)
+    layout = read_layout(state_folder)
     checkpoints = [job["checkpoint"]] if job["checkpoint"] and (resumable or everything) else []
     asked_for = _matcher(spec, [*job["results"], *checkpoints, "/" + SET_ASIDE, "/" + EARLIER_NODES.format("*")])
     is_data = glob_matcher(job["data"] if spec["in_place"] else (), anywhere=False)
@@ -153,7 +153,7 @@ def _archive_names(spec: Spec, run_id: str = "") -> List[str]:
 
 
 def _owner(top: str) -> ArchiveOwner:
-    return read_cache(os.path.join(top, OWNER)) or {}
+    return read_cache_or(os.path.join(top, OWNER), {})
 
 
 def _own_archive(spec: Spec) -> Optional[str]:
@@ -189,7 +189,7 @@ def _claim_archive(spec: Spec) -> str:
 
 
 def _contents(top: str) -> ArchiveContents:
-    return read_cache(os.path.join(top, CONTENTS)) or {"snapshot": None, "paths": []}
+    return read_cache_or(os.path.join(top, CONTENTS), {"snapshot": None, "paths": []})
 
 
 def archive(spec: Spec, state_folder: str) -> Optional[Outcome]:
@@ -202,7 +202,7 @@ def archive(spec: Spec, state_folder: str) -> Optional[Outcome]:
     purge_line = (time.time() - PURGED_AFTER) * 10**9
     job_had_all = _contents(top).get("restored")
     deleted = {path for path, entry in missing.items() if job_had_all and entry.mtime > purge_line}
-    contents: ArchiveContents = {"snapshot": laid_out(state_folder).snapshot, "paths": [*source.entries, *missing]}
+    contents: ArchiveContents = {"snapshot": read_layout(state_folder).snapshot, "paths": [*source.entries, *missing]}
     replace_json(os.path.join(top, CONTENTS), contents)
     outcome = copy(source, Receiver(top, checks_space=False))  # the newest files may still fit
     links, failed = split_problems(outcome.problems, LEADS_OUT)
@@ -221,7 +221,7 @@ def _purged(spec: Spec, state_folder: str, present: Tree) -> Source:
     top = _own_archive(spec)
     if not top:
         return Source({}, str)
-    folder, contents, layout = Folder(top), _contents(top), laid_out(state_folder)
+    folder, contents, layout = Folder(top), _contents(top), read_layout(state_folder)
     entries = {}
     for path in contents["paths"]:
         is_newer_code = path in layout.code and contents["snapshot"] != layout.snapshot
@@ -233,7 +233,7 @@ def _purged(spec: Spec, state_folder: str, present: Tree) -> Source:
 
 def has_vanished(spec: Spec, state_folder: str) -> bool:
     """Whether the work folder was there, and is no more. A purge may leave its empty folders."""
-    work, layout = spec["work"], laid_out(state_folder)
+    work, layout = spec["work"], read_layout(state_folder)
     if layout.removed and not layout.left_files:
         return not os.path.isdir(work)
     if layout.code and layout.snapshot:

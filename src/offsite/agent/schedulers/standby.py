@@ -61,7 +61,7 @@ def take() -> Standby:
     return _waiting.pop()
 
 
-def await_orders() -> Tuple[Optional[Dispatch], List[int]]:
+def await_dispatch() -> Tuple[Optional[Dispatch], List[int]]:
     """In the dispatcher: what was handed over, or None."""
     descriptors = array.array("i")
     with socket.fromfd(0, socket.AF_UNIX, socket.SOCK_STREAM) as line, line.makefile("rb") as rest:

@@ -32,17 +32,17 @@ class TpuTarget(GoogleTarget, kw_only=True):
 
 _DESCRIPTIONS = {
     "gcp_project": "The Google Cloud project. Default: gcloud's.",
-    "zones": "Zones to try in order.",
+    "zones": "The zones to try, in order. Default: gcloud's zone.",
     "labels": "Labels for the machine.",
-    "service_account": "The service account of the machine.",
-    "scopes": "Access scopes of the machine.",
-    "network": "The VPC network of the machine. Default: default.",
-    "subnetwork": "Its subnetwork, by name or as projects/P/regions/R/subnetworks/NAME.",
+    "service_account": "The service account that the machine runs as. Default: the project's default one.",
+    "scopes": "The machine's access scopes. Default: `cloud-platform`.",
+    "network": "The VPC network that the machine joins. Default: `default`.",
+    "subnetwork": "The machine's subnetwork, by name or as `projects/P/regions/R/subnetworks/NAME`.",
     "iap": "Connect through Identity-Aware Proxy.",
     "queued": "Ask for the TPU as a queued resource, or let a Flex-start VM wait longer.",
-    "lifetime": "The longest time for the whole machine.",
-    "max_cost": "The most that a launch may cost, in US dollars.",
-    "prices": "Your own prices, in US dollars an hour.",
+    "lifetime": "The machine is ended after this long. Default: `time` for every attempt, plus 30 minutes.",
+    "max_cost": "A launch is refused if its estimated cost could exceed this many US dollars.",
+    "prices": "Your own US dollar prices: a machine type's hour, a TPU chip's hour, or a GiB-month of `disk`.",
 }
 GCE = Backend(
     "gce",
@@ -51,9 +51,9 @@ GCE = Backend(
     descriptions={
         **_DESCRIPTIONS,
         "machine_type": "The machine type. Default: one that fits the GPUs.",
-        "boot_image": "The boot image or image family.",
-        "disk": "The size of the boot disk, such as 200GB.",
-        "disk_type": "The type of the boot disk.",
+        "boot_image": "The machine's image, as `PROJECT/FAMILY`. Default: one that fits the GPUs.",
+        "disk": "The size of a VM's boot disk. Default: `200GB`.",
+        "disk_type": "The type of a VM's boot disk. Default: one that fits the machine type.",
     },
     pinned=("gcp_project", "service_account", "scopes"),
     account_key="gcp_project",

@@ -139,7 +139,7 @@ class RunMirror:
         attempt = draft.latest()
         if attempt.end() is None:
             files.create_json(attempt.file("end.json"), _missing_end(manifest["machine"], preempted))
-        layout.record(draft.path, layout.Laid(attempt.spec["snapshot"], {}))  # type: ignore[arg-type]  # SCHEMA: Optional
+        layout.record(draft.path, layout.LayoutRecord(attempt.spec["snapshot"], {}))
         if run:
             if run.top().number > draft.top().number and run.top().moved():
                 shutil.copytree(run.top().path, run_folder.Attempt(draft, run.top().number).path)  # the mark of a move

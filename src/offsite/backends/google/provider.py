@@ -73,6 +73,9 @@ class GoogleProvider(MachineProvider):
 
     # A launch.
 
+    def decides_gpus(self, job: Job) -> bool:
+        return bool(self.target.backend_keys.get("machine_type") or job.vm or job.tpu)
+
     def has_machine(self, name: str) -> bool:
         return any(entry.name == name for entry in self.machines.entries())
 

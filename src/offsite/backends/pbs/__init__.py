@@ -10,8 +10,9 @@ class PbsTarget(SlurmTarget, kw_only=True):
 PBS = SLURM._replace(
     kind="pbs",
     target=PbsTarget,
+    directive="#PBS",
     descriptions={
         **SLURM.descriptions,
-        "pbs_form": "The site's PBS: pro, torque, or slurm for Torque's commands over Slurm. Default: detected.",
+        "pbs_form": "`pro`, `torque`, or `slurm` for Torque's commands in front of Slurm. Default: detected.",
     },
 )

@@ -14,8 +14,9 @@ SLURM = Backend(
     supports=frozenset({"scheduler", "limits", "several_nodes"}),
     target=SlurmTarget,
     descriptions={
-        "cluster_command": "The shell line that selects {{cluster}}, or that makes the scheduler's commands available.",
-        "gpu_flag": "How GPUs are asked for. Slurm: gres (default), gpus-per-node or gpus. PBS: the resource's name.",
+        "cluster_command": "A shell line that selects `{{cluster}}`, or makes the scheduler's commands available.",
+        "gpu_flag": "How GPUs are asked for. Slurm: `gres`, `gpus-per-node` or `gpus`. PBS: a resource or pattern.",
     },
+    directive="#SBATCH",
     pinned=("cluster_command",),
 )

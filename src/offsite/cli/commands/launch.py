@@ -140,13 +140,13 @@ class _LaunchFlow:
         return status
 
     def _confirm(self, launch: "Launch") -> int:
-        from offsite.operations.runs.follow import Follower, exit_status, wait
+        from offsite.operations.runs.follow import OutputFollower, exit_status, wait
 
         def has_name(run: "LocatedRun") -> bool:
             return bool(run.status["wandb_run_name"] and run.status["state"] == "running")
 
         if self.confirm and len(launch.runs) == 1:
-            launch.runs[0] = Follower(launch.runs[0], Reporter()).follow(seconds=self.confirm, until=has_name)
+            launch.runs[0] = OutputFollower(launch.runs[0], Reporter()).follow(seconds=self.confirm, until=has_name)
         elif self.confirm:
             launch.runs = wait(launch.runs, Reporter(), self.confirm)
         # Without --confirm, how quickly a started command fails must not decide the exit status.

@@ -7,12 +7,13 @@ import time
 import click
 import msgspec
 
+from offsite.cli.cause import cause_fields
 from offsite.cli.common import command, json_option, on_option, run_argument, workspace
 from offsite.cli.console import gpus_held, print_fields, print_json, state_cell, styled
 from offsite.cli.sweeps import print_ranking
 from offsite.config.units import format_duration, format_size
 from offsite.operations.reports.details import RunReport, describe, idle_warning
-from offsite.operations.runs.find import LocatedRun, select
+from offsite.operations.runs.find import select
 from offsite.shared.schema import RunStatus
 
 Fields = list[tuple[str, object]]
@@ -39,23 +40,6 @@ def show(name: str | None, on: str | None, metric: str | None, as_csv: bool, as_
         print_json({**msgspec.to_builtins(describe(runs[0])), **runs[0].public()})
     else:
         _print_report(runs[0].status, describe(runs[0]))
-
-
-def print_cause(run: LocatedRun) -> None:
-    """After a run has failed and its message has been printed: what there is to add, on stderr."""
-    said = run.status["message"] or ""
-    fields = [
-        (name, "\n".join(line for line in text.splitlines() if line[:300] not in said))
-        for name, text in cause_fields(describe(run))
-    ]
-    print_fields(fields, to_stderr=True)
-
-
-def cause_fields(report: RunReport) -> list[tuple[str, str]]:
-    if not (cause := report.cause):
-        return []
-    hints = [("hint", f"{hint.cure}\n(because of: {hint.evidence[0]})") for hint in report.hints or []]
-    return [("cause", cause.summary), ("evidence", "\n".join(cause.evidence)), ("cure", cause.cure), *hints]
 
 
 def _print_report(status: RunStatus, report: RunReport) -> None:

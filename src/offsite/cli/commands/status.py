@@ -65,7 +65,7 @@ def ps(name: str | None, on: str | None, everything: bool, as_json: bool) -> Non
 def logs(name: str | None, follow: bool, attempt: int | None, tail: int | None, on: str | None) -> None:
     """Print a run's output. For a sweep, each trial's in turn."""
     from offsite.operations.runs.find import select
-    from offsite.operations.runs.follow import Follower
+    from offsite.operations.runs.follow import OutputFollower
 
     runs = select(workspace(), name, on)
     for run in runs:
@@ -78,7 +78,7 @@ def logs(name: str | None, follow: bool, attempt: int | None, tail: int | None, 
         # Between attempts, the one that has just ended has the last words.
         shown = attempt or status["attempt"] - (status["state"] == "queued" and status["attempt"] > 1 and not follow)
         offset = 0 if tail is None else run.channel.call(requests.status.tail(ref=run.ref, attempt=shown, lines=tail))
-        follower = Follower(run, Console(), shown, offset)
+        follower = OutputFollower(run, Console(), shown, offset)
         if follow:
             follower.follow(last=attempt)
         else:

@@ -9,7 +9,8 @@ from offsite.cli.console import gpus_cell, note_cell, plain, state_cell
 from offsite.config.units import format_duration
 from offsite.operations.reports import details
 from offsite.operations.runs.find import LocatedRun
-from offsite.shared.wire import Json
+from offsite.shared import nvidia
+from offsite.shared.replies.gpus import Gpu, HostGpus, PartitionSummary
 
 from .poller import RunDetails
 
@@ -25,7 +26,7 @@ def joined(lines: list[Text]) -> Text:
     return Text("\n", no_wrap=True, overflow="ellipsis").join(lines)
 
 
-def gpu_lines(surveys: list[Json], compact: bool) -> list[Text]:
+def gpu_lines(surveys: list[HostGpus], compact: bool) -> list[Text]:
     """`compact` leaves out the model and the bar."""
     width = max((len(host["host"]) for host in surveys), default=0)
     models = max((len(_model(gpu)) for host in surveys for gpu in host["gpus"]), default=0)
@@ -73,19 +74,18 @@ def bars(values: Sequence[float], low: float, high: float, width: int, height: i
     return joined([Text(row) for row in rows])
 
 
-def _model(gpu: Json) -> str:
-    return str(gpu["name"]).removeprefix("NVIDIA ").removeprefix("GeForce ")
+def _model(gpu: Gpu) -> str:
+    return nvidia.short_name(gpu["name"])
 
 
-def _gpu(gpu: Json, model_width: int) -> Text:
+def _gpu(gpu: Gpu, model_width: int) -> Text:
     used, total, use = gpu["memory_used_mib"], gpu["memory_total_mib"], gpu.get("utilization")
-    is_known = used is not None and total
     line = safe(f"{gpu['index']} ")
     if model_width:
-        filled = min(BAR_WIDTH, round(BAR_WIDTH * used / total)) if is_known else 0
+        filled = min(BAR_WIDTH, round(BAR_WIDTH * used / total)) if used and total else 0
         line += safe(f" {_model(gpu):{model_width}}  ") + safe("━" * filled, "cyan")
         line += safe("─" * (BAR_WIDTH - filled), "dim")
-    memory = f"{used / 1024:.0f}/{total / 1024:.0f} GB" if is_known else "?"
+    memory = f"{used / 1024:.0f}/{total / 1024:.0f} GB" if used is not None and total else "?"
     line += safe(f" {memory:>9} {'?' if use is None else use:>4}%  ")
     if gpu["free"]:
         return line + safe("free", "green")
@@ -95,7 +95,7 @@ def _gpu(gpu: Json, model_width: int) -> Text:
     return line + why + safe(f"  {programs}", "dim")
 
 
-def _partition(partition: Json) -> Text:
+def _partition(partition: PartitionSummary) -> Text:
     count = partition["gpus_free"]
     free = safe(f"{count} of {partition['gpus_total']} free", "green" if count else None)
     jobs = f", {partition['running']} running, {partition['pending']} waiting"

@@ -14,8 +14,8 @@ from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import OffsiteError, as_error
 from offsite.shared.logs.lines import CAUSE_BYTES
 from offsite.shared.relay import in_background
+from offsite.shared.replies.gpus import HostGpus
 from offsite.shared.schema import RunStatus
-from offsite.shared.wire import Json
 
 LOG_SECONDS, HOST_SECONDS = 1.0, 2.0
 CLUSTER_SECONDS = 15.0  # a scheduler is a shared resource
@@ -54,7 +54,7 @@ class Poller:
         for host in self._hosts.values():
             host.wake.set()
 
-    def surveys(self) -> list[Json]:
+    def surveys(self) -> list[HostGpus]:
         """As `offsite gpus --json`, with `reachable` None for a host that has yet to answer."""
         return [host.survey for host in self._hosts.values() if host.has_gpus]
 
@@ -101,7 +101,13 @@ class Poller:
 class HostPoller:
     def __init__(self, poller: Poller, endpoint: Endpoint, has_gpus: bool) -> None:
         self.poller, self.endpoint, self.has_gpus = poller, endpoint, has_gpus
-        self.survey: Json = {"host": endpoint.host, "reachable": None, "error": None, "gpus": []}
+        self.survey: HostGpus = {
+            "host": endpoint.host,
+            "target": endpoint.target,
+            "reachable": None,
+            "error": None,
+            "gpus": [],
+        }
         self.runs = self._last_seen()
         self._details: RunDetails | None = None
         self.wake = threading.Event()
@@ -122,7 +128,7 @@ class HostPoller:
                     self._fetch_details(chosen)
             except Exception as error:
                 problem = as_error(error)
-                self.survey = {**self.survey, "reachable": False, "gpus": [], "partitions": None}
+                self.survey = {**self.survey, "reachable": False, "gpus": [], "partitions": []}
                 self.survey["error"] = f"{problem.fact} {problem.hint}"
                 self.runs = self._last_seen()
                 # Repeated failed logins get an address banned.

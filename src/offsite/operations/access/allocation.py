@@ -7,11 +7,11 @@ from offsite.channel.reporter import Reporter
 from offsite.config.flags import merge
 from offsite.operations.launching.follow_launch import bring_home
 from offsite.operations.launching.launch import Launch, LaunchOptions
-from offsite.operations.planning.resolved_job import Request, new_request
+from offsite.operations.planning.resolved_job import JobRequest, new_request
 from offsite.operations.runs import names
 from offsite.operations.runs.control import stop
 from offsite.operations.runs.find import LocatedRun, runs_named
-from offsite.operations.runs.follow import Follower
+from offsite.operations.runs.follow import OutputFollower
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import OffsiteError, UsageError
 from offsite.shared.schema import HOLD_VARIABLE, Table
@@ -56,7 +56,7 @@ def allocation(
     try:
         (run,) = launch.start()
         on_launch(launch)
-        run = Follower(run, reporter).follow(until=lambda now: now.status["state"] == "running")
+        run = OutputFollower(run, reporter).follow(until=lambda now: now.status["state"] == "running")
         if run.status["ended"]:
             fact, hint = f"{run.name} ended before it was ready.", f"See `offsite show {run.name}`."
             raise OffsiteError(fact, run.status["message"] or "", hint, run.status["reason"] or "")
@@ -67,7 +67,7 @@ def allocation(
         _release(launch, reporter)
 
 
-def _request(workspace: Workspace, job_name: str | None, flags: Table, purpose: str) -> Request:
+def _request(workspace: Workspace, job_name: str | None, flags: Table, purpose: str) -> JobRequest:
     for key in ("command", "sweep", "grid", "tmux", "attempts", "checkpoint", "resume_args", "parallel"):
         if key in flags:
             raise UsageError(f"`{purpose}` has no use for {key}.", "", "Leave it out, or use `offsite run`.")
@@ -80,13 +80,13 @@ def _request(workspace: Workspace, job_name: str | None, flags: Table, purpose: 
     if "per_target" in table:
         table["per_target"] = {target: inherited(keys) for target, keys in table["per_target"].items()}
     table = merge({"env": {HOLD_VARIABLE: str(HOLD_SECONDS)}}, table)
-    return Request(job_name, table, merge({"name": f"{purpose}-{names.new_name()}", **flags}, _FIXED), [])
+    return JobRequest(job_name, table, merge({"name": f"{purpose}-{names.new_name()}", **flags}, _FIXED), [])
 
 
 def _release(launch: Launch, reporter: Reporter) -> None:
     job = launch.resolved.job
     try:
-        runs = stop(launch.runs or _started_unseen(launch), reporter, settle=False)
+        runs = stop(launch.runs or _started_unseen(launch), reporter, release=False)
     except OffsiteError as error:
         reporter.note(f"{error.fact} {launch.name} ends by itself within {job.env[HOLD_VARIABLE]} s, once it runs.")
         return

@@ -15,6 +15,7 @@ from offsite.channel.endpoint import Endpoint
 from offsite.channel.reporter import Reporter
 from offsite.channel.tunnel import Tunnel
 from offsite.operations.runs.find import LocatedRun
+from offsite.operations.runs.machines import machine_endpoints
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import BusyError, OffsiteError, UnreachableError, UsageError
 from offsite.shared.relay import PIECE, STDERR, STDIN, STDOUT, ExecOptions, in_background
@@ -71,12 +72,7 @@ def workers_of_run(run: LocatedRun) -> list[WorkerHandle]:
 
 
 def workers_of_machine(workspace: Workspace, name: str, on: str | None) -> list[WorkerHandle]:
-    from offsite.backends.google.kept_machines import find_named
-
-    provider, machine = find_named(workspace, name, on)
-    if endpoints := provider.machines.checked_endpoints(machine):
-        return [WorkerHandle(workspace.client, name, endpoint) for endpoint in endpoints]
-    raise UsageError(f"{name} is {machine.state}.", "", f"Try `offsite vm start {name}`.", "not_running")
+    return [WorkerHandle(workspace.client, name, endpoint) for endpoint in machine_endpoints(workspace, name, on)]
 
 
 def choose(workers: list[WorkerHandle], wanted: str | None, several: bool) -> list[WorkerHandle]:

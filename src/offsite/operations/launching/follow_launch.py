@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from offsite.channel.reporter import Reporter
 from offsite.operations.runs.find import LocatedRun, by_endpoint
-from offsite.operations.runs.follow import Follower, wait
+from offsite.operations.runs.follow import OutputFollower, wait
 from offsite.shared.errors import OffsiteError
-from offsite.shared.records.endings import ending_of
+from offsite.shared.records.endings import who_retries
 
 from .launch import Launch, LaunchOptions
 from .relocation import may_relocate, relocate
@@ -60,7 +60,7 @@ def bring_home(runs: Sequence[LocatedRun], reporter: Reporter, pull_results: boo
 
 
 def _follow(launch: Launch, reporter: Reporter, first_attempt: int) -> None:
-    follower = Follower(launch.runs[0], reporter, first_attempt)
+    follower = OutputFollower(launch.runs[0], reporter, first_attempt)
     while may_relocate(launch) and (follower.run.status["state"], follower.run.status["attempt"]) == ("queued", 1):
         run = follower.follow(seconds=LOOK_ELSEWHERE_SECONDS)
         if run.status["state"] == "queued" and run.status["reachable"]:
@@ -70,7 +70,5 @@ def _follow(launch: Launch, reporter: Reporter, first_attempt: int) -> None:
 
 def _is_interrupted(run: LocatedRun) -> bool:
     status = run.status
-    retried_by = ending_of(status["reason"]).retried_by
-    if not retried_by or status["attempt"] >= status["last_attempt"]:
-        return False
+    retried_by = who_retries(status["reason"], status["attempt"], status["last_attempt"])
     return "client" in retried_by or ("provider" in retried_by and run.provider.carries_on(run))

@@ -164,7 +164,7 @@ class Launch:
             from offsite.operations.runs.control import stop
 
             self.reporter.note(f"Stopping the live {self.name}.")
-            stopped = {run.name: run for run in stop(live, self.reporter, settle=False)}
+            stopped = {run.name: run for run in stop(live, self.reporter, release=False)}
             existing = [stopped.get(run.name, run) for run in existing]
         if not options.fresh:
             self.earlier = planned_runs.carry_on(self.name, existing, self.planned, options.dry_run, self.reporter)
@@ -230,7 +230,7 @@ class Launch:
 
     def _move_earlier(self, pools: Sequence[HostPool], hosts: dict[Endpoint, Candidate], may_queue: bool) -> None:
         """Those that are on none of `hosts` go to one more, which is added."""
-        from offsite.operations.results.move import carry
+        from offsite.operations.results.move import move_run
 
         chosen = _free_host(pools, may_queue) or shortest_queue(pools)
         for position, run in enumerate(self.earlier):
@@ -241,7 +241,7 @@ class Launch:
                 if source.endpoint.key == chosen.endpoint.key:  # a stopped machine that has been started again
                     self.earlier[position] = source._replace(endpoint=chosen.endpoint)
                 else:
-                    self.earlier[position] = carry(source, chosen.endpoint, self.reporter)
+                    self.earlier[position] = move_run(source, chosen.endpoint, self.reporter)
                     provider.release_machines([source], True, self.reporter)
                     self.submission.note_move(self.earlier[position])
         hosts[chosen.endpoint] = chosen
@@ -270,10 +270,10 @@ class Launch:
     def _start_ranks(self, ranks: list[Candidate]) -> list[LocatedRun]:
         if not self.earlier:
             return self.submission.start_ranks(ranks, self.planned[0])
-        from offsite.operations.results.move import ranks_equipped
+        from offsite.operations.results.move import preparing_ranks
 
         others, keeps_code = [each.endpoint for each in ranks[1:]], bool(self.submission.kept)
-        with ranks_equipped(self.earlier[0], others, keeps_code, self.reporter):
+        with preparing_ranks(self.earlier[0], others, keeps_code, self.reporter):
             return self.submission.start_ranks(ranks, self.planned[0])
 
     def _ranks_with(self, leader: Candidate) -> list[Candidate]:

@@ -1,7 +1,7 @@
 """Builds a job's environment ahead of time, as a run that does nothing. It is then built where jobs run."""
 
 from offsite.config.flags import merge
-from offsite.operations.planning.resolved_job import Request, new_request, resolve_job
+from offsite.operations.planning.resolved_job import JobRequest, new_request, resolve_job
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import UsageError
 from offsite.shared.schema import Table
@@ -15,7 +15,7 @@ def job_or_first(workspace: Workspace, name: str | None) -> str | None:
     return name or next(iter(workspace.config.job_names), None)
 
 
-def build_requests(workspace: Workspace, job_name: str | None, flags: Table, fresh: bool) -> list[Request]:
+def build_requests(workspace: Workspace, job_name: str | None, flags: Table, fresh: bool) -> list[JobRequest]:
     """One for each host of a pool, and one for a cluster."""
 
     def trimmed(table: Table) -> Table:

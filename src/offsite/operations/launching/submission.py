@@ -126,7 +126,7 @@ class LaunchSubmission:
             from offsite.operations.runs.control import remove, stop
 
             with contextlib.suppress(OffsiteError):
-                stopped = stop([run], self.reporter, settle=False)
+                stopped = stop([run], self.reporter, release=False)
                 if not planned["after"]:
                     remove(stopped, self.reporter, tell_provider=False)
             raise
@@ -149,7 +149,7 @@ class LaunchSubmission:
             self.sent_files += sent.files
             self.sent_bytes += sent.bytes
         draft: RunDraft = {**common, **first}
-        before_launch(channel, draft, self.reporter, read_secrets(resolved.job, self.project))  # type: ignore[arg-type]
+        before_launch(channel, draft, self.reporter, read_secrets(resolved.job, self.project))
         self._delivered[endpoint] = common
         return common
 
@@ -166,7 +166,7 @@ class LaunchSubmission:
             }
         snapshot = self.snapshot(resolved) or Snapshot()  # in place, nothing is sent
         self.notices += [notice for notice in snapshot.notices if notice not in self.notices]
-        git: Git = {"commit": snapshot.commit, "changed": snapshot.changed[:LISTED_PATHS], **snapshot.git}  # type: ignore[typeddict-item]
+        git: Git = {"commit": snapshot.commit, "changed": snapshot.changed[:LISTED_PATHS], **snapshot.git}
         return {
             "snapshot": snapshot.id or None,
             "git": git if snapshot.id else None,

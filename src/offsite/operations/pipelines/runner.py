@@ -17,7 +17,7 @@ from offsite.operations.launching.follow_launch import bring_home
 from offsite.operations.results.pull import RESULTS
 from offsite.operations.runs import names
 from offsite.operations.runs.find import LocatedRun, select
-from offsite.operations.runs.follow import Follower, exit_status, wait
+from offsite.operations.runs.follow import OutputFollower, exit_status, wait
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared import files
 from offsite.shared.commands.placeholders import PLACEHOLDER, fill_text
@@ -201,7 +201,11 @@ def _expire(records: dict[str, TaskRecord], tasks: Iterable[Task]) -> None:
 
 def _rejoin(runs: list[LocatedRun], reporter: Reporter) -> int:
     reporter.note(f"Rejoining {runs[0].name.partition('/')[0]}.")
-    runs = wait(runs, reporter) if len(runs) > 1 else [Follower(runs[0], reporter, runs[0].status["attempt"]).follow()]
+    runs = (
+        wait(runs, reporter)
+        if len(runs) > 1
+        else [OutputFollower(runs[0], reporter, runs[0].status["attempt"]).follow()]
+    )
     job = runs[0].spec()["job"]
     bring_home(runs, reporter, job["pull"] and not job["in_place"])
     return exit_status(runs)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import msgspec
 
 from offsite.config import directives
+from offsite.config.backends import Backend
 from offsite.config.keys import Job
 from offsite.config.project import Project
 from offsite.config.text import read_text
@@ -93,11 +94,10 @@ def is_only_an_array(scheduler_args: list[str]) -> bool:
     return not _ARRAY_OPTION.sub("", " ".join(scheduler_args)).strip()
 
 
-def unapplied_directives(script: BatchScript, job: Job, scheduler: str, target: str) -> Iterator[str]:
+def unapplied_directives(script: BatchScript, job: Job, backend: Backend, target: str) -> Iterator[str]:
     """On a target that has another scheduler than the script was written for, or none."""
     marker = marker_of_script(script["text"])
-    own = {"slurm": "#SBATCH", "pbs": "#PBS"}.get(scheduler)
-    if own and directives_in(script["text"], own):
+    if backend.directive and directives_in(script["text"], backend.directive):
         return
     options = directives_in(script["text"], marker)
     if left := [option.text for option in options if not _PORTABLE[marker].fullmatch(option.name)]:

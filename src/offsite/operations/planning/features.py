@@ -28,7 +28,7 @@ def keys_without_effect(job: Job, target: Target, backend: Backend) -> Iterator[
     lacking = {name: feature for name, feature in FEATURES.items() if name not in backend.supports}
     why = {key: feature.lack for feature in lacking.values() for key in feature.keys}
     for other in backends_for(target.backend_keys):
-        reasons = (feature.lack for name, feature in lacking.items() if name in other.supports)
+        reasons = (lacking[name].lack for name in other.supports & lacking.keys() if name in ("machines", "scheduler"))
         reason = next(reasons, f"which is of kind {backend.kind}")
         why.update({key: reason for key in other.keys if key not in backend.keys})
     given = _given(job, target)

@@ -6,7 +6,8 @@ from typing import Literal
 
 from offsite.config.keys import Job
 from offsite.shared.commands import launchers
-from offsite.shared.commands.launchers import MASK, Launcher
+from offsite.shared.commands.launchers import Launcher
+from offsite.shared.nvidia import MASK
 from offsite.shared.schema import Command, Gpus
 
 # DeepSpeed's count is not corrected but dropped, on the host.

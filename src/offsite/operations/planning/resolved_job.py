@@ -37,9 +37,6 @@ class JobRequest(NamedTuple):
     excerpts: dict[str, str] = {}  # noqa: RUF012
 
 
-Request = JobRequest  # RENAME: until prebuild.py and allocation.py use the new name
-
-
 class ResolvedJob(NamedTuple):
     """A request as it applies to one target."""
 
@@ -100,9 +97,9 @@ def resolve_job(workspace: Workspace, request: JobRequest, target: Target, held:
     if extra := request.arguments:
         command = f"{command.rstrip()} {shlex.join(extra)}" if isinstance(command, str) else [*command, *extra]
     command, gpus, notices = gpu_requests.reconcile(command, job, request.excerpts, target.kind == "local")
-    if gpus is None and held and held["count"] and not (target.backend_keys.get("machine_type") or job.vm or job.tpu):
-        gpus = {"count": held["count"], "type": None, "implied": True}
     provider = workspace.provider(target)
+    if gpus is None and held and held["count"] and not provider.decides_gpus(job):
+        gpus = {"count": held["count"], "type": None, "implied": True}
     refuse_unsupported(job, target, provider.backend)
     if provider.makes_machines:
         asked = GpuRequest(gpus["count"], gpus["type"]) if gpus else None
@@ -117,7 +114,7 @@ def read_secrets(job: Job, project: Project) -> dict[str, str]:
     """Whatever an env file holds is treated as a secret too."""
     secrets: dict[str, str] = {}
     for path in job.env_file:
-        from offsite.config.env_files import read_env_file
+        from offsite.operations.inputs.env_files import read_env_file
 
         secrets.update(read_env_file(project.find(path)))
     secrets = {name: value for name, value in secrets.items() if name not in job.env}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from offsite.config.project import Project
 from offsite.config.text import read_text
-from offsite.shared.commands.launchers import MASK
+from offsite.shared.nvidia import MASK
 
 LARGEST_FILE, MOST_FILES, MOST_TEXT = 2**20, 20, 4000
 ARRAY_INDEX = "SLURM_ARRAY_TASK_ID|PBS_ARRAYID|PBS_ARRAY_INDEX|SGE_TASK_ID|LSB_JOBINDEX"

@@ -45,13 +45,14 @@ def notices(resolved: ResolvedJob, scheduler: str, is_cluster: bool, gpus: Gpus 
 
         if is_only_an_array(job.scheduler_args):  # which is a sweep on any target
             job = msgspec.structs.replace(job, scheduler_args=[])
-    yield from keys_without_effect(job, resolved.target, backend_at(resolved, scheduler))
+    backend = backend_at(resolved, scheduler)
+    yield from keys_without_effect(job, resolved.target, backend)
     runs_once = is_cluster and (script or resolved.calls_srun)
     yield from gpu_requests.conflicts(resolved.command, resolved.request.excerpts, gpus, 1 if runs_once else job.nodes)
     if script:
         from .batch_scripts import check_several_nodes, unapplied_directives
 
-        yield from unapplied_directives(script, job, scheduler, name)
+        yield from unapplied_directives(script, job, backend, name)
         if job.nodes > 1 and not is_cluster:
             yield check_several_nodes(script, job, resolved.request.excerpts, name)
     yield from _unread_scripts(resolved)
@@ -61,7 +62,7 @@ def unexpanded_variables(job: Job, project: Project) -> Iterator[str]:
     """By name only, since a value may be a secret. Hydra's ${oc.env:X} and the like are no shell's references."""
     names = [name for name, value in job.env.items() if re.search(r"\$\{?[A-Z_]+\b|\$\(|^~/", value)]
     for path in job.env_file:
-        from offsite.config.env_files import names_with_references
+        from offsite.operations.inputs.env_files import names_with_references
 
         names += [name for name in names_with_references(project.find(path)) if name not in job.env]
     if names:

@@ -9,7 +9,6 @@ from offsite.config.keys import Job
 from offsite.config.project import Project
 from offsite.config.sweeps.files import MAX_SETTINGS_BYTES, too_large
 from offsite.config.sweeps.trials import as_json, as_text, read_sweep
-from offsite.operations.runs.names import varying_keys as varying_keys  # RENAME: until cli/sweeps.py looks there
 
 from . import sweep_checks
 

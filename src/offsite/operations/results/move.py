@@ -31,7 +31,7 @@ from offsite.shared.wire import Request
 from .pull import PrefixedSource, note_paths
 
 
-def carry(run: LocatedRun, destination: Endpoint, reporter: Reporter) -> LocatedRun:
+def move_run(run: LocatedRun, destination: Endpoint, reporter: Reporter) -> LocatedRun:
     """The run at the destination, where an ordinary next attempt can start. The source keeps its files."""
     run = finish_move(run, reporter)
     if run.endpoint == destination:
@@ -57,7 +57,7 @@ def finish_move(run: LocatedRun, reporter: Reporter) -> LocatedRun:
 
 
 @contextlib.contextmanager
-def ranks_equipped(
+def preparing_ranks(
     run: LocatedRun, endpoints: Sequence[Endpoint], same_code: bool, reporter: Reporter
 ) -> Iterator[None]:
     """Wraps the start of a further attempt on several plain hosts, of which `endpoints` are ranks 1 and up.

@@ -21,7 +21,7 @@ class Cleaned(TypedDict):
     error: str | None
 
 
-def stop(runs: Sequence[LocatedRun], reporter: Reporter, settle: bool = True, force: bool = False) -> list[LocatedRun]:
+def stop(runs: Sequence[LocatedRun], reporter: Reporter, release: bool = True, force: bool = False) -> list[LocatedRun]:
     """Returns once they are gone. With `force`, one that cannot be checked is recorded as lost."""
 
     def stop_at(group: list[LocatedRun]) -> list[LocatedRun]:
@@ -39,7 +39,7 @@ def stop(runs: Sequence[LocatedRun], reporter: Reporter, settle: bool = True, fo
     # Rank 0 has told the others. This reaches any that it could not.
     ranks = _ranks_of(live)
     in_parallel(lambda rank: live[0].workspace.channel(rank[0]).call(requests.control.stop(refs=[rank[1]])), ranks)
-    for group in by_endpoint(stopped) if settle else []:
+    for group in by_endpoint(stopped) if release else []:
         group[0].provider.release_machines(group, False, reporter)
     now = {run.status["id"]: run for run in stopped}
     return [now.get(run.status["id"], run) for run in runs]
@@ -68,7 +68,7 @@ def remove_by_force(runs: Sequence[LocatedRun], reporter: Reporter) -> None:
     """Stops them first. Those on a host that does not answer are only forgotten by this client."""
     for group in by_endpoint(runs):
         try:
-            remove(stop(group, reporter, settle=False, force=True), reporter)
+            remove(stop(group, reporter, release=False, force=True), reporter)
         except UnreachableError as error:
             if any(run.status["reachable"] for run in group) or group[0].provider.makes_machines:
                 raise

@@ -15,7 +15,7 @@ LONGEST_RETRY_SECONDS = 15.0
 OWN_EXITS = ("exited", "cut_checkpoint", "command_not_found", "not_executable")  # reasons with the job's own status
 
 
-class Follower:
+class OutputFollower:
     """Remembers how far the output has been read, so that it can go on without a gap or a repeat."""
 
     def __init__(self, run: LocatedRun, reporter: Reporter, attempt: int | None = None, offset: int = 0) -> None:

@@ -92,7 +92,7 @@ class Index:
         return [self._read(os.path.join(self._folder, name)) for name in names]
 
     def _read(self, path: str) -> _IndexFile:
-        record: _IndexFile = files.read_cache(path) or {}
+        record: _IndexFile = files.read_cache_or(path, {})
         return record if record.get("format") == FORMAT else {}
 
     def _write(self, path: str, record: _IndexFile) -> None:

@@ -1,4 +1,4 @@
-"""What a command says about processes and GPUs: its launcher's options, and a CUDA_VISIBLE_DEVICES of its own.
+"""What a command says about processes and GPUs: its launcher's options, and a GPU mask of its own.
 
 A command is handled as one text, in which NUL stands between the words of a list.
 """
@@ -7,11 +7,11 @@ import os
 import re
 from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
 
+from offsite.shared.nvidia import MASK
 from offsite.shared.schema import Command
 
 from .placeholders import open_quote
 
-MASK = "CUDA_VISIBLE_DEVICES"
 Edit = Tuple[int, int, str]  # what takes the place of text[start:end]
 
 _GAP = r"(?:[ \t\0]|\\\n)+"

@@ -10,7 +10,7 @@ from typing import Dict, Iterable, List, Optional
 from offsite.shared import files
 from offsite.shared.errors import OffsiteError
 from offsite.shared.schema import PlacedSpec
-from offsite.shared.tree.snapshots import Contents, lay_out
+from offsite.shared.tree.snapshots import SnapshotReader, lay_out
 
 from .encoding import decode_text
 
@@ -88,7 +88,7 @@ class _SnapshotFiles(ProjectFiles):
     def __init__(self, spec: PlacedSpec) -> None:
         super().__init__(os.path.join(spec["store"], spec["nest"]))
         self._spec, self._id = spec, spec["snapshot"] or ""
-        self._contents = Contents(spec["store"], self._id)
+        self._contents = SnapshotReader(spec["store"], self._id)
 
     def read(self, path: str) -> Optional[bytes]:
         path = os.path.normpath(path)

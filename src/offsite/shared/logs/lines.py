@@ -59,7 +59,7 @@ def _cause(log: str, status: Optional[int], secrets: Iterable[str]) -> "Cause":
     return cause_in_log(log_lines(data), status)
 
 
-class NameFinder:
+class WandbNameFinder:
     def __init__(self, log: str) -> None:
         self._log = log
         self._offset = 0

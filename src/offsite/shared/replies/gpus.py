@@ -50,4 +50,4 @@ class HostGpus(Survey):
 
     host: str
     target: str
-    reachable: bool
+    reachable: Optional[bool]  # None only in `top`, until the host has been asked

@@ -18,7 +18,7 @@ from offsite.shared.schema import Spec
 
 from .disk import Folder
 from .entries import FILES, PROGRAM, Entry, Listing, Tree, hash_text, scan
-from .layout import DATA_FOLDER, Work
+from .layout import DATA_FOLDER, WorkFolder
 from .packets import Packet, Want
 from .receiver import Outcome, Receiver, listed, matches
 from .snapshots import LAUNCH_SECONDS
@@ -128,7 +128,7 @@ def _require_whole(path: str, location: str) -> None:
 
 def link_data(spec: Spec, notice: Callable[[str], None]) -> None:
     """spec["data"] maps paths in the work folder to locations on this host."""
-    work = Work(spec["work"], notice)
+    work = WorkFolder(spec["work"], notice)
     for path, location in sorted(spec["data"].items()):
         _require_whole(path, location)
         work.make_room_above(path)

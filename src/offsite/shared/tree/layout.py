@@ -20,13 +20,13 @@ DATA_FOLDER = "offsite-data"
 PURGED_AFTER = 5 * 86400  # no scratch disk is taken to purge younger files
 
 
-class Laid(NamedTuple):
+class LayoutRecord(NamedTuple):
     """While new code replaces old, `snapshot` is empty and a path may hold either.
 
     Once unchanged code has been `removed`, each entry has the time that its file had. If nothing stayed, none is kept.
     """
 
-    snapshot: str
+    snapshot: Optional[str]
     code: Dict[str, List[Entry]]
     folders: Sequence[str] = ()
     repositories: Sequence[str] = ()
@@ -39,14 +39,14 @@ class Laid(NamedTuple):
         return any(holds(location, entry) for entry in versions) or bool(versions and not os.path.lexists(location))
 
 
-def laid_out(state_folder: str) -> Laid:
+def read_layout(state_folder: str) -> LayoutRecord:
     found = read_cache(os.path.join(state_folder, RECORD)) or {"snapshot": "", "code": {}}
     for rows in found["code"].values():
         rows[:] = [Entry(*row) for row in rows]
-    return Laid(**{field: found[field] for field in Laid._fields if field in found})
+    return LayoutRecord(**{field: found[field] for field in LayoutRecord._fields if field in found})
 
 
-def record(state_folder: str, layout: Laid) -> None:
+def record(state_folder: str, layout: LayoutRecord) -> None:
     # If a power cut takes this, code passes for results, and nothing is lost.
     replace_json(os.path.join(state_folder, RECORD), layout._asdict(), sync=False)
 
@@ -55,7 +55,7 @@ def is_data_link(location: str) -> bool:
     return os.path.islink(location) and f"/{DATA_FOLDER}/" in os.readlink(location)
 
 
-class Work(Folder):
+class WorkFolder(Folder):
     def __init__(self, work: str, notice: Callable[[str], None]) -> None:
         super().__init__(work)
         self._notice = notice
@@ -90,16 +90,16 @@ class CodeWriter:
     """Can be repeated after a kill at any point."""
 
     def __init__(self, work: str, state_folder: str, code: Checkout, notice: Callable[[str], None]) -> None:
-        self._work, self._code = Work(work, notice), code
+        self._work, self._code = WorkFolder(work, notice), code
         self._state_folder = state_folder
-        self._before = laid_out(state_folder)
+        self._before = read_layout(state_folder)
         self._written: Set[str] = set()
 
     def apply(self, snapshot_id: str) -> None:
         work, before = self._work, self._before
         os.makedirs(work.location, exist_ok=True)
         code = {path: [entry] for path, entry in self._code.entries.items()}
-        after = Laid(snapshot_id, code, self._code.folders, sorted(self._code.repositories))
+        after = LayoutRecord(snapshot_id, code, self._code.folders, sorted(self._code.repositories))
         is_same = before.snapshot == snapshot_id
         # A new commit of the same files makes a new snapshot, but no new code.
         if before.snapshot and len(before.code) == len(code) and all(map(self._had, code, code.values())):
@@ -123,7 +123,7 @@ class CodeWriter:
         either = {path: list(versions) for path, versions in before.code.items()}
         for path, entry in entries.items():
             either.setdefault(path, []).append(entry)
-        between = Laid("", either, repositories=before.repositories)
+        between = LayoutRecord("", either, repositories=before.repositories)
         record(self._state_folder, between)
         work.check_space(sum(entry.size for path, entry in entries.items() if not work.status(path)))
         for path in before.code:

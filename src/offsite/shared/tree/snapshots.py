@@ -166,7 +166,7 @@ def _write_pack(store: str, entries: List[Entry], data: Iterator[bytes]) -> Offs
     return offsets
 
 
-class Contents:
+class SnapshotReader:
     """Reads a snapshot's files and checks them. Paths count from the project's top, and may begin with `../`."""
 
     def __init__(self, store: str, snapshot_id: str) -> None:
@@ -224,7 +224,7 @@ def lay_out(store: str, snapshot_id: str, work: str, state_folder: str, notice: 
     from .layout import CodeWriter
     from .repository import Checkout
 
-    with contextlib.closing(Contents(store, snapshot_id)) as contents:
+    with contextlib.closing(SnapshotReader(store, snapshot_id)) as contents:
         stored, entries = contents.stored, contents.entries
         if contents.nest and not work.endswith("/" + contents.nest):
             stored = {name: entry for name, entry in stored.items() if not name.startswith(ABOVE)}

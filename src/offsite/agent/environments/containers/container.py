@@ -13,7 +13,7 @@ from typing import Dict, List, Optional, Sequence
 from offsite.agent.environments.base import ExecCommand, container_record
 from offsite.agent.environments.builder import EnvironmentBuilder
 from offsite.agent.environments.cache import cache_folder
-from offsite.shared import files, host, paths, processes
+from offsite.shared import files, host, nvidia, paths, processes
 from offsite.shared.compat import TypedDict
 from offsite.shared.errors import OffsiteError
 from offsite.shared.records.run_folder import Attempt
@@ -69,7 +69,7 @@ class ContainerBuilder(EnvironmentBuilder):
         self.env = self._with_gpus({"HOME": home, "USER": user, "LOGNAME": user, **kept, **variables})
 
     def _with_gpus(self, env: Dict[str, str]) -> Dict[str, str]:
-        unmasked = {name: value for name, value in env.items() if name != "CUDA_VISIBLE_DEVICES"}
+        unmasked = {name: value for name, value in env.items() if name != nvidia.MASK}
         return {**unmasked, **self.engine.gpu_variables(self)}
 
     def _find_mounts(self, home: str) -> List[Mount]:
@@ -130,8 +130,8 @@ class ContainerBuilder(EnvironmentBuilder):
 
     def start_failure(self, reply: Reply) -> OffsiteError:
         hint = "Check `container_args` and `mounts`. The image needs /bin/sh and env."
-        if re.search(r"(?i)device driver|CDI|nvidia", reply.stderr):
-            hint = "The host needs the NVIDIA Container Toolkit, and for Podman its CDI file. --gpus 0 runs without."
+        if re.search(nvidia.RUNTIME_FAILURE, reply.stderr):
+            hint = nvidia.RUNTIME_HINT
         return OffsiteError(f"{self.engine.name} could not start {self.image}.", reply.stderr, hint, "container_failed")
 
 

@@ -11,8 +11,8 @@ from offsite.agent.environments.builder import EnvironmentBuilder, NotBuilt, Una
 from offsite.agent.environments.cache import BuildRecord, CacheEntry
 from offsite.agent.runs.cloud_machine import cloud_machine
 from offsite.agent.schedulers import scheduler_of
-from offsite.agent.schedulers.batch.allocation import one_task_on
-from offsite.shared import files, host, paths
+from offsite.shared import files, host, nvidia, paths
+from offsite.shared.commands.srun import one_task_on
 from offsite.shared.dependencies.digest import digest
 from offsite.shared.errors import OffsiteError, UnreachableError
 from offsite.shared.tools import Reply, run_tool
@@ -42,7 +42,7 @@ class ContainerSpec(NamedTuple):
 
 def gpus_of(builder: EnvironmentBuilder) -> List[str]:
     """The job's GPUs by UUID, since a job's index 0 need not be the host's; or "all"."""
-    context, mask = builder.context, builder.inherited.get("CUDA_VISIBLE_DEVICES")
+    context, mask = builder.context, builder.inherited.get(nvidia.MASK)
     if not context:
         return []
     if context.gpu_uuids is not None:
@@ -50,7 +50,7 @@ def gpus_of(builder: EnvironmentBuilder) -> List[str]:
     if mask is not None:
         return [name for name in mask.split(",") if re.match(r"\d|GPU-|MIG-", name)]
     # A batch job without a mask was given no GPUs.
-    return ["all"] if os.path.exists("/dev/nvidiactl") and not scheduler_of(builder.spec).queues_attempts else []
+    return ["all"] if os.path.exists(nvidia.DEVICE_FILE) and not scheduler_of(builder.spec).queues_attempts else []
 
 
 def _has_option(words: Sequence[str], *names: str) -> bool:
@@ -79,7 +79,7 @@ class Engine(abc.ABC):
 
     def gpu_variables(self, builder: EnvironmentBuilder) -> Dict[str, str]:
         """By default the container sees what the job sees, and keeps its mask."""
-        return {name: value for name, value in builder.inherited.items() if re.match("CUDA_.*DEVICE", name)}
+        return {name: value for name, value in builder.inherited.items() if re.match(nvidia.DEVICE_VARIABLES, name)}
 
     def tool_variables(self, builder: EnvironmentBuilder) -> Dict[str, str]:
         """What the tool itself is started with, over the host's variables."""
@@ -203,7 +203,7 @@ class Docker(Engine):
 
     def _gpu_options(self, gpus: List[str]) -> List[str]:
         if not gpus:
-            return ["--env=NVIDIA_VISIBLE_DEVICES=void"]  # CUDA images ask for all, which a default runtime grants
+            return [f"--env={nvidia.RUNTIME_DEVICES}=void"]  # GPU images ask for all, which a default runtime grants
         return ["--gpus", "all" if gpus == ["all"] else '"device={}"'.format(",".join(gpus))]
 
     def _cpu_options(self) -> List[str]:
@@ -217,8 +217,8 @@ class Docker(Engine):
         if gpus == ["all"] or _has_option(builder.keys["container_args"], "--gpus"):
             return {}
         if gpus and _has_option(builder.keys["container_args"], "--privileged"):
-            return {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}  # it sees every device
-        return {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(gpus))))}
+            return {nvidia.MASK: ",".join(gpus)}  # it sees every device
+        return {nvidia.MASK: ",".join(map(str, range(len(gpus))))}
 
     def first_process(self, name: str) -> Optional[int]:
         pid = self._ask("container", "inspect", "--format", "{{.State.Pid}}", name).stdout.strip()
@@ -255,8 +255,8 @@ class Podman(Docker):
         with tempfile.TemporaryDirectory() as empty:
             options = ["--rm", "--network=host", *self._gpu_options(gpus), "--rootfs", empty]
             said = self._ask("run", *options, "/none").stderr
-        complaint = next((line for line in said.splitlines()[::-1] if "nvidia.com/gpu" in line), None)
-        return complaint and "it cannot give a container GPUs (see `nvidia-ctk cdi list`): " + complaint
+        complaint = next((line for line in said.splitlines()[::-1] if nvidia.CDI_KIND in line), None)
+        return complaint and f"it cannot give a container GPUs (see `{nvidia.CDI_LISTING}`): {complaint}"
 
     def run_words(self, builder: EnvironmentBuilder, container: ContainerSpec) -> List[str]:
         words, at = super().run_words(builder, container), len(self.tool) + 1
@@ -271,7 +271,7 @@ class Podman(Docker):
         return [user, *mapped, "--security-opt=label=disable"]  # SELinux would refuse the mounts and the GPUs
 
     def _gpu_options(self, gpus: List[str]) -> List[str]:
-        return ["--device=nvidia.com/gpu=" + gpu for gpu in gpus] or super()._gpu_options(gpus)
+        return [f"--device={nvidia.CDI_KIND}={gpu}" for gpu in gpus] or super()._gpu_options(gpus)
 
     def _cpu_options(self) -> List[str]:
         return []  # its containers are its own children
@@ -349,8 +349,8 @@ class Pyxis(Engine):
     def tool_variables(self, builder: EnvironmentBuilder) -> Dict[str, str]:
         """enroot adds the driver only if these ask for it, and only NVIDIA's own images set them."""
         wanted = {
-            "NVIDIA_VISIBLE_DEVICES": "all" if gpus_of(builder) else "void",  # the job's mask narrows them
-            "NVIDIA_DRIVER_CAPABILITIES": "compute,utility,video,graphics",
+            nvidia.RUNTIME_DEVICES: "all" if gpus_of(builder) else "void",  # the job's mask narrows them
+            **nvidia.RUNTIME_CAPABILITIES,
         }
         return {name: builder.request.variables.get(name, value) for name, value in wanted.items()}
 

@@ -5,8 +5,7 @@ import glob
 import os
 from typing import List, Optional
 
-from offsite.agent.gpus import nvidia
-from offsite.shared import files, processes
+from offsite.shared import files, nvidia, processes
 from offsite.shared.errors import BusyError, OffsiteError
 
 from . import deadline, packages
@@ -23,7 +22,7 @@ def waiting_for(gpu_count: int) -> Optional[str]:
     if packages.is_busy():
         return "the package manager, which is still busy"
     try:
-        found = len(nvidia.read_gpus(30, 0)) if gpu_count else 0
+        found = len(nvidia.read_gpus(30)) if gpu_count else 0
     except OffsiteError as error:
         return f"the GPU driver: {error.fact} {error.evidence}"
     if found < gpu_count:

@@ -4,19 +4,20 @@ import contextlib
 import os
 import time
 from subprocess import DEVNULL, Popen
-from typing import Any, Dict, List, Optional
+from typing import Dict, List, Optional
 
 from offsite.agent.backup.run_backup import all_runs, pack
 from offsite.agent.lifecycle import run_status
 from offsite.agent.lifecycle.stopping import stop_runs
 from offsite.agent.requests.server import Session, request
-from offsite.agent.requests.tree import offer
+from offsite.agent.requests.tree import send_listing
 from offsite.shared import files, host, processes
 from offsite.shared.compat import TypedDict
 from offsite.shared.errors import OffsiteError, decode_error
 from offsite.shared.records import run_folder
 from offsite.shared.schema import End, RunRef, RunStatus
 from offsite.shared.stores.backups import MachineRecord, Manifest
+from offsite.shared.tree.entries import Row
 
 from . import packages, readiness
 from .machine_monitor import any_live
@@ -128,8 +129,7 @@ def save(session: Session, *, patience: Optional[float] = None) -> None:
 
 
 @request
-def list_backup(session: Session[Any], *, run: RunRef, machine: MachineRecord) -> BackupListing:
+def list_backup(session: Session[List[Row]], *, run: RunRef, machine: MachineRecord) -> BackupListing:
     """For `tree.read`."""
     backup = pack(run_folder.locate(session.root, run), machine)
-    reply: BackupListing = offer(session, backup.source, manifest=backup.manifest)
-    return reply
+    return {"problems": send_listing(session, backup.source)["problems"], "manifest": backup.manifest}

@@ -4,10 +4,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from offsite.config.text import read_text
+from offsite.config.values import VARIABLE_NAME
 from offsite.shared.errors import UsageError
-
-from .text import read_text
-from .values import VARIABLE_NAME
 
 _ENTRY = rf"""
     [ \t]*+ (?:

@@ -6,12 +6,10 @@ import json
 import os
 import sys
 import time
-from typing import Any, List, Optional, TypeVar
+from typing import Any, List, Optional
 
 DEAD_LOCK_SECONDS = 30.0
 _NO_HARD_LINKS = (errno.EPERM, errno.EACCES, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EMLINK, errno.EXDEV)
-
-Record = TypeVar("Record")
 
 
 def unique_word() -> str:
@@ -118,10 +116,6 @@ def read_cache(path: str) -> Optional[Any]:
         return read_json(path)
     except (ValueError, OSError):
         return None
-
-
-def read_cache_or(path: str, default: Record) -> Record:
-    return read_cache(path) or default
 
 
 def touch(path: str) -> None:

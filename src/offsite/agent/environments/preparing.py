@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shutil
-from typing import List
+from typing import List, cast
 
 from offsite.agent.results.listing import list_results
 from offsite.shared import files
@@ -71,7 +71,7 @@ class _Products:
         self._record = os.path.join(attempt.run.path, PREPARED)
         self._code = digest(builder.keys["prepare"], builder.spec["snapshot"])
         self._layout = read_layout(attempt.run.path)
-        earlier: PreparedFiles = files.read_cache_or(self._record, {"code": "", "files": {}})
+        earlier = cast(PreparedFiles, files.read_cache(self._record) or {"code": "", "files": {}})
         self._same_code = earlier["code"] == self._code
         self._made = {path: Entry(*row) for path, row in earlier["files"].items()}
 

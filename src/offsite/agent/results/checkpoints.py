@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import re
-from typing import Dict, List, NamedTuple, Optional, Tuple
+from typing import Dict, List, NamedTuple, Optional, Tuple, cast
 
 from offsite.shared import files
 from offsite.shared.commands.placeholders import PLACEHOLDER
@@ -172,7 +172,7 @@ def has_succeeded(attempt: Attempt) -> bool:
 
 
 def _record(attempt: Attempt) -> CheckpointRecord:
-    return files.read_cache_or(attempt.file(RECORD), {})
+    return cast(CheckpointRecord, files.read_cache(attempt.file(RECORD)) or {})
 
 
 def _history(attempt: Attempt, latest: int) -> List[Attempt]:

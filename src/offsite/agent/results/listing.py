@@ -3,12 +3,12 @@
 import contextlib
 import os
 import time
-from typing import Callable, Dict, List, Optional, Tuple
+from typing import Callable, Dict, List, Optional, Tuple, cast
 
 from offsite.shared.commands.placeholders import fill_text
 from offsite.shared.compat import NotRequired, TypedDict
 from offsite.shared.errors import OffsiteError
-from offsite.shared.files import create_json, list_folder, read_cache_or, replace_json
+from offsite.shared.files import create_json, list_folder, read_cache, replace_json
 from offsite.shared.paths import is_inside
 from offsite.shared.records.work_folder import copy_top
 from offsite.shared.schema import Spec
@@ -153,7 +153,7 @@ def _archive_names(spec: Spec, run_id: str = "") -> List[str]:
 
 
 def _owner(top: str) -> ArchiveOwner:
-    return read_cache_or(os.path.join(top, OWNER), {})
+    return cast(ArchiveOwner, read_cache(os.path.join(top, OWNER)) or {})
 
 
 def _own_archive(spec: Spec) -> Optional[str]:
@@ -189,7 +189,7 @@ def _claim_archive(spec: Spec) -> str:
 
 
 def _contents(top: str) -> ArchiveContents:
-    return read_cache_or(os.path.join(top, CONTENTS), {"snapshot": None, "paths": []})
+    return cast(ArchiveContents, read_cache(os.path.join(top, CONTENTS)) or {"snapshot": None, "paths": []})
 
 
 def archive(spec: Spec, state_folder: str) -> Optional[Outcome]:

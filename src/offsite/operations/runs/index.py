@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Sequence
-from typing import TypedDict
+from typing import TypedDict, cast
 
 from offsite.channel.endpoint import Endpoint, StoredEndpoint
 from offsite.config.folders import user_folder
@@ -92,7 +92,7 @@ class Index:
         return [self._read(os.path.join(self._folder, name)) for name in names]
 
     def _read(self, path: str) -> _IndexFile:
-        record: _IndexFile = files.read_cache_or(path, {})
+        record = cast(_IndexFile, files.read_cache(path) or {})
         return record if record.get("format") == FORMAT else {}
 
     def _write(self, path: str, record: _IndexFile) -> None:

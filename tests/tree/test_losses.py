@@ -8,7 +8,7 @@ import pytest
 from lab import bash, held
 from tree.helpers import contents, write
 
-from offsite.agent.results import links, listing
+from offsite.agent.results import listing
 from offsite.channel.reporter import Reporter
 from offsite.config.keys import Job
 from offsite.config.project import Project
@@ -66,7 +66,7 @@ def test_a_link_counts_as_unsaved_if_it_leads_to_something_new(run, tmp_path, mo
     assert pullable(job).problems == {"runs": f"{LEADS_OUT}{tmp_path}/far/runs"}
     with pytest.raises(OffsiteError, match="archive lacks"):
         listing.archive(job.spec, job.state)
-    monkeypatch.setattr(links, "MOST_LOOKS", 0)
+    monkeypatch.setattr(listing, "MOST_LOOKS", 0)
     assert sorted(pullable(job).problems) == ["runs", "set"]
 
 

@@ -9,8 +9,7 @@ import zipfile
 import pytest
 from tree.helpers import write
 
-from offsite.shared.tree.newest import first_whole, newest_first, saved_at
-from offsite.shared.tree.truncation import is_truncated
+from offsite.shared.tree.newest import first_whole, is_truncated, newest_first, saved_at
 
 
 def archive(size):

@@ -1,26 +1,30 @@
 """Which checkpoint an attempt resumes from, and what follows if that one was cut off while it was written."""
 
 import contextlib
+import glob
 import json
 import os
 import re
+import string
 from typing import Dict, List, NamedTuple, Optional, Tuple, cast
 
+from offsite.agent.runs.spec import names_for
 from offsite.shared import files
-from offsite.shared.commands.placeholders import PLACEHOLDER
+from offsite.shared.commands.placeholders import PLACEHOLDER, fill_text
 from offsite.shared.compat import TypedDict
 from offsite.shared.logs.lines import last_error_line
 from offsite.shared.paths import is_inside
 from offsite.shared.records import run_folder
 from offsite.shared.records.run_folder import Attempt
 from offsite.shared.schema import End, Spec
-from offsite.shared.tree.layout import WorkFolder
-from offsite.shared.tree.newest import SavedPath, first_whole
-from offsite.shared.tree.truncation import is_truncated
-
-from .checkpoint_matches import own_matches
+from offsite.shared.tree.entries import Tree, parents
+from offsite.shared.tree.layout import EARLIER_NODES, SET_ASIDE, WorkFolder, read_layout
+from offsite.shared.tree.newest import SavedPath, first_whole, innermost, is_truncated, newest_first, saved_at
 
 RECORD = "checkpoint.json"
+SECOND = 10**9
+# What is set aside, what other nodes have left, and a trial's settings.
+_OFFSITES_OWN = r"(?:^|/)(?:{}|{}|offsite-trial\.json)(?:/|$)".format(SET_ASIDE, EARLIER_NODES.format(r"\d+"))
 # What readers say of a file that stops short.
 UNREADABLE = re.compile(
     r"(?i)EOFError|truncat|corrupt|incomplete|unpickl|PytorchStreamReader|BadZipFile|SafetensorError|JSONDecodeError"
@@ -49,13 +53,11 @@ def checkpoint_to_resume(attempt: Attempt) -> Optional[str]:
     spec = attempt.spec
     shares_work = spec["leader_folder"] or spec["gang"].get("shares_work")
     if attempt.number > 1 and not spec["in_place"] and not shares_work:
-        from .times import undo_clock_difference
-
-        undo_clock_difference(attempt)
+        _undo_clock_difference(attempt)
     pattern = spec["job"]["checkpoint"]
     if spec["rank"] or not pattern:
         return None  # every rank is given rank 0's
-    choice = choose(attempt)
+    choice = _choose(attempt)
     with contextlib.suppress(OSError):  # a full disk
         files.replace_json(attempt.file(RECORD), choice.record, sync=False)
     instead = "the job falls back to " + choice.path if choice.path else "the job starts from the beginning"
@@ -76,7 +78,7 @@ def checkpoint_to_resume(attempt: Attempt) -> Optional[str]:
 def why_not_resumable(attempt: Attempt) -> Optional[str]:
     """For an attempt that has just timed out. None if the next has a checkpoint, or needs none."""
     pattern = attempt.spec["job"]["checkpoint"]
-    choice = choose(attempt) if pattern else None
+    choice = _choose(attempt) if pattern else None
     if not choice or choice.path:
         return None
     fact = f"Nothing that the job wrote matches {pattern}" if choice.sent_match else f"Nothing matches {pattern}"
@@ -91,7 +93,7 @@ def blame_checkpoint(attempt: Attempt, end: End) -> Optional[End]:
     if (end["state"], end["reason"]) != ("failed", "exited") or not record.get("untried") or not record["given"]:
         return None
     path, stamp = record["given"]
-    ordered, _ = own_matches(spec, attempt.number, attempt.run.path)
+    ordered, _ = _own_matches(spec, attempt.number, attempt.run.path)
     known = _still_cut(record, ordered)
     known.pop(path, None)
     given, earlier = (first_whole(ordered, cut, False)[0] for cut in (known, {**known, path: "it failed"}))
@@ -131,7 +133,7 @@ def _is_to_blame(given: SavedPath, earlier: Optional[SavedPath], error: str) -> 
 def newest_checkpoint(spec: Spec, number: int) -> Optional[str]:
     """Whole or not: it may be the one that a live job is writing."""
     state_folder = run_folder.run_named(spec["root"], spec["project"], spec["name"]).path
-    ordered, _ = own_matches(spec, number, state_folder)
+    ordered, _ = _own_matches(spec, number, state_folder)
     return ordered[0].path if ordered else None
 
 
@@ -139,14 +141,14 @@ def cut_locations(attempt: Attempt) -> Dict[str, str]:
     """The files of the checkpoints that the run would pass over now, and why."""
     if not attempt.spec["job"]["checkpoint"]:
         return {}
-    choice = choose(attempt)
+    choice = _choose(attempt)
     cut = (each for each in choice.ordered if each.path in choice.passed)
     return {part.location: choice.passed[each.path] for each in cut for part in each.parts.values()}
 
 
-def choose(attempt: Attempt) -> CheckpointChoice:
+def _choose(attempt: Attempt) -> CheckpointChoice:
     """What the job would resume from now. Changes nothing."""
-    ordered, sent_match = own_matches(attempt.spec, attempt.number, attempt.run.path)
+    ordered, sent_match = _own_matches(attempt.spec, attempt.number, attempt.run.path)
     last = next(filter(None, map(_record, _history(attempt, attempt.number))), CheckpointRecord())
     last_given = tuple(last.get("given") or ())
     writer = _last_that_ran(attempt, attempt.number)
@@ -185,7 +187,7 @@ def _last_that_ran(attempt: Attempt, latest: int) -> Optional[Attempt]:
 
 def _stamp(saved: SavedPath) -> List[int]:
     """In whole seconds, which every disk keeps."""
-    return [len(saved.parts), saved.size, max((part.mtime for part in saved.parts.values()), default=0) // 10**9]
+    return [len(saved.parts), saved.size, max((part.mtime for part in saved.parts.values()), default=0) // SECOND]
 
 
 def _still_cut(record: CheckpointRecord, ordered: List[SavedPath]) -> Dict[str, str]:
@@ -213,3 +215,100 @@ def _set_aside(attempt: Attempt, path: str) -> None:
     else:
         text = "The job finds its checkpoint by itself, so {} is now {}."
         attempt.note(text.format(path, os.path.relpath(work.at(work.aside(inner)), spec["cwd"])))
+
+
+def _own_matches(spec: Spec, number: int, state_folder: str) -> Tuple[List[SavedPath], bool]:
+    """Newest first, and whether code or data matches too.
+
+    Paths are as the command would name them: relative to its folder, unless the pattern is absolute.
+    """
+    if not spec["job"]["checkpoint"]:
+        return [], False
+    pattern = _expand(spec["job"]["checkpoint"], spec, number)
+    locations = glob.glob(os.path.join(glob.escape(spec["cwd"]), pattern), recursive=True)
+    if not locations:
+        return [], False
+    sent, own, sent_match = _SentFiles(spec, state_folder), [], False
+    for location in innermost({location.rstrip("/") for location in locations}):
+        relative = os.path.relpath(location, spec["cwd"])
+        saved = saved_at(location if os.path.isabs(pattern) else relative, location)
+        if not saved or re.search(_OFFSITES_OWN, relative) or (not saved.parts and number == 1):
+            continue
+        if sent.include(saved):
+            sent_match = True
+        else:
+            own.append(saved)
+    return newest_first(own), sent_match
+
+
+def _expand(pattern: str, spec: Spec, number: int) -> str:
+    names = {name: glob.escape(value) for name, value in names_for(spec, number).items()}
+    variables = dict(os.environ, OFFSITE_OUTPUT_DIR=names["output"], OFFSITE_RUN=names["name"])
+    variables.update((name, fill_text(value, names)) for name, value in spec["job"]["env"].items())
+    return os.path.expanduser(string.Template(fill_text(pattern, names)).safe_substitute(variables))
+
+
+class _SentFiles:
+    """The files that travelled as code or as data, and are still as they came."""
+
+    def __init__(self, spec: Spec, state_folder: str) -> None:
+        self._work = os.path.realpath(spec["work"])
+        self._layout = None if spec["in_place"] else read_layout(state_folder)
+        self._versions: Dict[str, Tree] = {}
+
+    def include(self, saved: SavedPath) -> bool:
+        """Also a numbered folder to which the job has only added a little, such as a score."""
+        sizes = [part.size for part in saved.parts.values() if self._holds(part.location)]
+        if len(sizes) == len(saved.parts):
+            return bool(sizes)
+        return 2 * sum(sizes) > saved.size and bool(re.search(r"\d", os.path.basename(saved.path)))
+
+    def _holds(self, location: str) -> bool:
+        """`location` has no links in it."""
+        from offsite.shared.tree.data import as_sent, split_location
+
+        if self._layout and is_inside(location, self._work):
+            return self._layout.is_code(os.path.relpath(location, self._work), location)
+        version, below = split_location(location) or ("", "")
+        if version and version not in self._versions:
+            self._versions[version] = as_sent(version).entries
+        return below[1:] in self._versions.get(version, ())
+
+
+def _undo_clock_difference(attempt: Attempt) -> None:
+    """Results from a host whose clock is ahead would pass for newer than all that the job writes next.
+
+    They are dated back to just before now, in the same order, since trainers may go by times too.
+    """
+    import tempfile
+
+    from .listing import list_results
+
+    spec = attempt.spec
+    try:
+        with tempfile.TemporaryFile(dir=spec["work"]) as probe:  # a file server has its own clock
+            now = os.fstat(probe.fileno()).st_mtime_ns
+    except OSError:
+        return
+    source = list_results(spec, attempt.run.path, everything=True)
+    ahead = max((entry.mtime for entry in source.entries.values()), default=0) - now
+    if ahead <= 0:
+        return
+    locations = {source.locate(path) for path in source.entries}
+    tops = (spec["work"] + "/", spec["output"] + "/")
+    locations.update([folder for location in locations for folder in parents(location) if folder.startswith(tops)])
+    dated: List[Tuple[int, str]] = []
+    for location in locations:
+        with contextlib.suppress(OSError):
+            dated.append((os.lstat(location).st_mtime_ns, location))
+    later, limit = now + ahead + SECOND, now
+    for mtime, location in sorted(dated, reverse=True):
+        limit -= max(0, min(later - mtime, SECOND))
+        if mtime <= limit:
+            break
+        with contextlib.suppress(OSError):
+            os.utime(location, ns=(limit, limit), follow_symlinks=False)
+        later = mtime
+    if ahead > SECOND:
+        fact = f"Some results were dated up to {ahead // SECOND:,} s ahead of this host's clock."
+        attempt.note(fact + " They are dated back, in the same order.")

@@ -1,7 +1,9 @@
 """What a run has made, and its copy in the archive."""
 
 import contextlib
+import itertools
 import os
+import stat
 import time
 from typing import Callable, Dict, List, Optional, Tuple, cast
 
@@ -15,14 +17,23 @@ from offsite.shared.schema import Spec
 from offsite.shared.tree.by_products import is_by_product
 from offsite.shared.tree.disk import Folder
 from offsite.shared.tree.entries import FILES, FOLDER, LINK, OUTPUT_LOCK, Entry, Tree, glob_matcher, parents, scan
-from offsite.shared.tree.layout import EARLIER_NODES, PURGED_AFTER, SET_ASIDE, is_data_link, read_layout
+from offsite.shared.tree.layout import (
+    DATA_FOLDER,
+    EARLIER_NODES,
+    PURGED_AFTER,
+    SET_ASIDE,
+    LayoutRecord,
+    is_data_link,
+    read_layout,
+)
 from offsite.shared.tree.receiver import Outcome, Receiver, copy, listed, require_all, split_problems
 from offsite.shared.tree.repository import is_ours
 from offsite.shared.tree.source import LEADS_OUT, VANISHED, Source
 
-from .links import changed_since, leading_to_results, written_above
-
 OWNER, CONTENTS = ".offsite-run.json", ".offsite-contents.json"
+MOST_LOOKS = 5000  # a link may lead to a data set of millions of files
+MOST_NAMED = 20
+NO_RESULTS = frozenset({".cache", DATA_FOLDER, "debug-core.log"})  # W&B links to its own log in every run
 
 
 class ArchiveOwner(TypedDict, total=False):
@@ -120,9 +131,9 @@ def list_results(spec: Spec, state_folder: str, resumable: bool = False, everyth
                 elsewhere[path], entries[path] = output + "/" + inner, _portable(inner, entry, output)
     links = {p: at for p, at in links.items() if is_result(p, Entry(LINK)) or p.rpartition("/")[2] in spelled_out}
     own = [work, output, os.path.join(spec["scratch"], "environments")]
-    problems.update(leading_to_results(links, own, spec["run_created"], entries.__contains__))
+    problems.update(_leading_to_results(links, own, spec["run_created"], entries.__contains__))
     if everything or not job["results"]:
-        problems.update(written_above(spec, layout))
+        problems.update(_written_above(spec, layout))
     return Source(newest_first(entries), lambda path: elsewhere.get(path) or work + "/" + path, problems)
 
 
@@ -132,7 +143,7 @@ def newest_first(entries: Tree) -> Tree:
 
 def _is_new(work: str, path: str, spec: Spec) -> bool:
     try:
-        return changed_since(os.lstat(work + "/" + path), spec["run_created"])
+        return _changed_since(os.lstat(work + "/" + path), spec["run_created"])
     except FileNotFoundError:
         return False
 
@@ -144,6 +155,58 @@ def _portable(path: str, entry: Entry, top: str) -> Entry:
             if is_inside(os.path.normpath(entry.content), spelling):
                 return entry._replace(content=os.path.relpath(entry.content, os.path.dirname(spelling + "/" + path)))
     return entry
+
+
+def _leading_to_results(
+    links: Dict[str, str], own_folders: List[str], since: float, is_new: Callable[[str], bool]
+) -> Dict[str, str]:
+    """Of links by path and location, those that leave `own_folders` for a file that has changed `since`, and why.
+
+    What is too large to look through counts only if the link itself `is_new`.
+    """
+    own_folders = [os.path.realpath(folder) for folder in own_folders if links]
+    found, looks = {}, 0
+    for path, location in sorted(links.items()):
+        target = os.path.realpath(location)
+        if any(is_inside(target, folder) for folder in own_folders) or os.path.basename(path) in NO_RESULTS:
+            continue
+        pending = [target] if NO_RESULTS.isdisjoint(target.split("/")) else []
+        counts = False
+        while pending and not counts:
+            current, looks = pending.pop(), looks + 1
+            with contextlib.suppress(OSError):
+                status = os.lstat(current)
+                if stat.S_ISREG(status.st_mode):
+                    counts = _changed_since(status, since)
+                elif stat.S_ISDIR(status.st_mode) and looks > MOST_LOOKS:
+                    pending.append(current)
+                elif stat.S_ISDIR(status.st_mode) and current not in own_folders:
+                    pending += [current + "/" + name for name in os.listdir(current) if name not in NO_RESULTS]
+            if pending and not counts and looks > MOST_LOOKS:
+                counts, pending = is_new(path), []
+        if counts:
+            found[path] = LEADS_OUT + target
+    return found
+
+
+def _written_above(spec: Spec, layout: LayoutRecord) -> Dict[str, str]:
+    """Of a copy that begins above the project, as its repository does. Builds write beside a path dependency's code."""
+    top, work = copy_top(spec), spec["work"]
+    if top == work or not layout.snapshot:
+        return {}
+
+    def leave_out(path: str, location: str, entry: Entry) -> bool:
+        is_own = location in (work, spec["output"]) or path.endswith("__pycache__")
+        return entry.kind == FOLDER and (is_own or is_by_product(path, location))
+
+    with_code = {os.path.dirname(path) for path in layout.code if path.startswith("../")}
+    locations = (top + "/" + path for path, entry in scan(top, {}, leave_out=leave_out) if entry.kind in FILES)
+    named = ((os.path.relpath(location, work), LEADS_OUT + location) for location in locations)
+    return dict(itertools.islice((row for row in named if os.path.dirname(row[0]) not in with_code), MOST_NAMED))
+
+
+def _changed_since(status: os.stat_result, moment: float) -> bool:
+    return status.st_ctime >= (moment if status.st_ctime % 1 else int(moment))
 
 
 def _archive_names(spec: Spec, run_id: str = "") -> List[str]:

@@ -1,15 +1,17 @@
 """Which of several saved files or folders is the newest whole one. Resuming and `pull --latest` both ask here."""
 
 import itertools
+import json
 import os
 import re
-from typing import Dict, Iterable, Iterator, List, NamedTuple, Optional, Set, Tuple
+import struct
+from typing import IO, Dict, Iterable, Iterator, List, NamedTuple, Optional, Set, Tuple
 
 from .entries import FILES, FOLDER, entry_of, parents, scan
-from .truncation import is_truncated
 
 COMPARED = 2  # earlier checkpoints, so that an extra file in one of them is not expected of the next
 LEAST_SHARE = 0.75  # of the earlier size, for a file whose format does not show its end
+LARGEST_JSON = 2**24
 _TEMPORARY = re.compile(r"(?:^|/)\.|(?:te?mp|part|partial|incomplete)[^/.]*$")
 _DRAFT = re.compile(r"(?i)(?<![a-z])(?:tmp|incomplete)(?![a-z])|\.(?:temp|part|partial)$")
 
@@ -166,3 +168,39 @@ def _missing_part(saved: SavedPath, earlier: List[SavedPath]) -> Optional[str]:
         if part.size < least * LEAST_SHARE:
             return "{} has {:,} bytes, and earlier ones have at least {:,}".format(name or "it", part.size, least)
     return None
+
+
+def is_truncated(location: str) -> Optional[bool]:
+    """None if its format does not tell. Nothing in the file is run or unpickled."""
+    try:
+        with open(location, "rb") as file:
+            size, head = os.fstat(file.fileno()).st_size, file.read(9)
+            if head.startswith(b"PK\x03\x04"):  # torch.save, Lightning, Keras and NumPy's .npz
+                import zipfile
+
+                return not zipfile.is_zipfile(file)
+            if location.endswith(".safetensors") and head[8:] == b"{":
+                return _safetensors_length(file, struct.unpack("<Q", head[:8])[0], size) > size
+            if location.endswith(".json") and head[:1] in (b"{", b"[") and size <= LARGEST_JSON:
+                return _json_stops_early((head + file.read()).decode("utf-8", "replace").rstrip())
+    except (OSError, ValueError, KeyError, TypeError, IndexError, RecursionError):
+        pass
+    return None
+
+
+def _safetensors_length(file: IO[bytes], header_length: int, size: int) -> int:
+    if 8 + header_length > size:
+        return 8 + header_length
+    file.seek(8)
+    tensors = json.loads(file.read(min(header_length, LARGEST_JSON)).decode())
+    ends = [int(tensor["data_offsets"][1]) for name, tensor in tensors.items() if name != "__metadata__"]
+    return 8 + header_length + max(ends, default=0)
+
+
+def _json_stops_early(text: str) -> Optional[bool]:
+    """Trainers also give this suffix to JSON lines and to Python's repr."""
+    try:
+        json.JSONDecoder().raw_decode(text)
+    except json.JSONDecodeError as error:
+        return error.pos == len(text) or not text.endswith(("}", "]")) or None
+    return False

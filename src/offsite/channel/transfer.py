@@ -4,9 +4,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from offsite.shared.replies.transfer import Listed
 from offsite.shared.tree.entries import Listing, Row, Tree, listing_packets, read_tree, refusal
-from offsite.shared.tree.packets import Packet, Want, WantRows, covered, read_wants, want_packets
+from offsite.shared.tree.packets import Listed, Packet, Want, WantRows, covered, read_wants, want_packets
 from offsite.shared.tree.receiver import Outcome
 from offsite.shared.wire import Request
 

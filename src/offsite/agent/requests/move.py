@@ -7,7 +7,7 @@ A run's moves are numbered. The destination gathers the history in a draft that 
 import contextlib
 import itertools
 import os
-from typing import Dict, List, Optional
+from typing import Dict, List, Optional, Tuple
 
 from offsite.agent.lifecycle import fixed_output
 from offsite.agent.results.listing import output_is_apart, results_or_archive, split_by_folder
@@ -17,11 +17,10 @@ from offsite.shared.compat import TypedDict
 from offsite.shared.errors import BusyError, UsageError
 from offsite.shared.records import run_folder
 from offsite.shared.records.run_folder import Attempt, RunFolder
-from offsite.shared.replies.transfer import ListingReply, MoveDestination, MoveSource, RankFolders
-from offsite.shared.schema import Location, Moved, RunRef, Spec
+from offsite.shared.schema import Location, Moved, PlacedSpec, RunRef, Spec
 from offsite.shared.tree import data, layout, snapshots
 from offsite.shared.tree.entries import Entry, Row, holds, scan, status_of
-from offsite.shared.tree.packets import WantRows
+from offsite.shared.tree.packets import ListingReply, WantRows
 from offsite.shared.tree.receiver import Receiver
 from offsite.shared.tree.source import Source, source_of
 
@@ -34,6 +33,25 @@ ARRIVAL = "arrival.json"
 class Arrival(TypedDict):
     move: int
     attempt: int
+
+
+class MoveSource(TypedDict):
+    spec: Spec
+    attempt: int
+    move: int
+    has_code: bool
+    work_fingerprint: Optional[List[int]]
+    arrived: bool  # whether the destination has confirmed this move
+
+
+class MoveDestination(TypedDict):
+    spec: Spec  # with this host's paths
+    shared_records: bool  # with the source
+    shared_work: bool
+    draft: str
+    known: List[str]  # snapshots
+    data_store: str
+    left_at: float  # when the run last ended here
 
 
 def _last_attempt(run: RunFolder) -> Attempt:
@@ -223,12 +241,11 @@ def plan_outputs(session: Session[WantRows], *, spec: Spec, draft: str, left_at:
 
 
 @request
-def rank_folders(session: Session, *, spec: Spec) -> RankFolders:
-    """`spec` is rank 0's, with this host's location and rank."""
+def rank_folders(session: Session, *, spec: Spec) -> Tuple[PlacedSpec, List[str]]:
+    """`spec` is rank 0's, with this host's location and rank. Answers with its paths, and the snapshots here."""
     own = with_paths(spec, session.root, None)
     files.make_private_folder(os.path.dirname(own["work"]))
-    known = snapshots.known_snapshots(own["store"])
-    return {"work": own["work"], "output": own["output"], "store": own["store"], "known": known}
+    return own, snapshots.known_snapshots(own["store"])
 
 
 @request

@@ -7,11 +7,10 @@ from typing import Dict, Iterable, List, Optional, Tuple
 from offsite.agent.runs.disk_cache import refresh_results
 from offsite.shared import paths
 from offsite.shared.records import run_folder
-from offsite.shared.replies.transfer import ListingReply
 from offsite.shared.schema import RunRef
 from offsite.shared.tree import snapshots
 from offsite.shared.tree.entries import Row, Tree, Value, listing_packets, read_listing, read_tree
-from offsite.shared.tree.packets import PacketHeader, WantRows, read_wants, want_packets
+from offsite.shared.tree.packets import ListingReply, PacketHeader, WantRows, read_wants, want_packets
 from offsite.shared.tree.receiver import Receiver
 from offsite.shared.tree.source import Source, Walk, source_of
 

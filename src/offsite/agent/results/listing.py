@@ -5,7 +5,7 @@ import itertools
 import os
 import stat
 import time
-from typing import Callable, Dict, List, Optional, Tuple, cast
+from typing import Callable, Dict, Iterable, List, Optional, Tuple, cast
 
 from offsite.shared.commands.placeholders import fill_text
 from offsite.shared.compat import NotRequired, TypedDict
@@ -17,15 +17,7 @@ from offsite.shared.schema import Spec
 from offsite.shared.tree.by_products import is_by_product
 from offsite.shared.tree.disk import Folder
 from offsite.shared.tree.entries import FILES, FOLDER, LINK, OUTPUT_LOCK, Entry, Tree, glob_matcher, parents, scan
-from offsite.shared.tree.layout import (
-    DATA_FOLDER,
-    EARLIER_NODES,
-    PURGED_AFTER,
-    SET_ASIDE,
-    LayoutRecord,
-    is_data_link,
-    read_layout,
-)
+from offsite.shared.tree.layout import DATA_FOLDER, EARLIER_NODES, PURGED_AFTER, SET_ASIDE, is_data_link, read_layout
 from offsite.shared.tree.receiver import Outcome, Receiver, copy, listed, require_all, split_problems
 from offsite.shared.tree.repository import is_ours
 from offsite.shared.tree.source import LEADS_OUT, VANISHED, Source
@@ -132,8 +124,8 @@ def list_results(spec: Spec, state_folder: str, resumable: bool = False, everyth
     links = {p: at for p, at in links.items() if is_result(p, Entry(LINK)) or p.rpartition("/")[2] in spelled_out}
     own = [work, output, os.path.join(spec["scratch"], "environments")]
     problems.update(_leading_to_results(links, own, spec["run_created"], entries.__contains__))
-    if everything or not job["results"]:
-        problems.update(_written_above(spec, layout))
+    if layout.snapshot and (everything or not job["results"]):
+        problems.update(_written_above(spec, layout.code))
     return Source(newest_first(entries), lambda path: elsewhere.get(path) or work + "/" + path, problems)
 
 
@@ -189,17 +181,17 @@ def _leading_to_results(
     return found
 
 
-def _written_above(spec: Spec, layout: LayoutRecord) -> Dict[str, str]:
+def _written_above(spec: Spec, code: Iterable[str]) -> Dict[str, str]:
     """Of a copy that begins above the project, as its repository does. Builds write beside a path dependency's code."""
     top, work = copy_top(spec), spec["work"]
-    if top == work or not layout.snapshot:
+    if top == work:
         return {}
 
     def leave_out(path: str, location: str, entry: Entry) -> bool:
         is_own = location in (work, spec["output"]) or path.endswith("__pycache__")
         return entry.kind == FOLDER and (is_own or is_by_product(path, location))
 
-    with_code = {os.path.dirname(path) for path in layout.code if path.startswith("../")}
+    with_code = {os.path.dirname(path) for path in code if path.startswith("../")}
     locations = (top + "/" + path for path, entry in scan(top, {}, leave_out=leave_out) if entry.kind in FILES)
     named = ((os.path.relpath(location, work), LEADS_OUT + location) for location in locations)
     return dict(itertools.islice((row for row in named if os.path.dirname(row[0]) not in with_code), MOST_NAMED))

@@ -68,9 +68,9 @@ def preparing_ranks(
     for rank, endpoint in enumerate(endpoints, 1) if not spec["in_place"] else ():
         there = run.workspace.channel(endpoint)
         kept = posixpath.join(spec["work"], EARLIER_NODES.format(attempt), str(rank))
-        own = there.call(requests.move.rank_folders(spec={**_spec_for(run, spec, endpoint), "rank": rank}))
-        if same_code and spec["snapshot"] not in own["known"]:
-            copy_code(run.channel, there, spec, own["store"], own["known"], reporter)
+        own, known = there.call(requests.move.rank_folders(spec={**_spec_for(run, spec, endpoint), "rank": rank}))
+        if same_code and spec["snapshot"] not in known:
+            copy_code(run.channel, there, spec, own["store"], known, reporter)
         for part, folder in enumerate([own["work"], own["output"]] if spec["ran_at"] else []):
             source = RemoteSource(run.channel, requests.move.list_rank_files(spec=spec, folder=kept, part=part))
             if source.entries:

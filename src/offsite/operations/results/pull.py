@@ -16,9 +16,8 @@ from offsite.channel.transfer import RemoteSource, Sender, transfer
 from offsite.operations.runs.find import LocatedRun, by_endpoint, make_readable
 from offsite.shared.errors import OffsiteError
 from offsite.shared.file_names import system_name
-from offsite.shared.replies.transfer import ListingReply
 from offsite.shared.tree.entries import refusal
-from offsite.shared.tree.packets import Packet, Want
+from offsite.shared.tree.packets import ListingReply, Packet, Want
 from offsite.shared.tree.receiver import listed, split_problems
 from offsite.shared.tree.source import CHANGED, GONE, LEADS_OUT, VANISHED
 

@@ -1,11 +1,25 @@
-"""What the two halves say to each other after the listing: which files are wanted, and then their content."""
+"""What the two halves say to each other: what else there is to know of a listing, what is wanted, and the content."""
 
-from typing import Iterable, Iterator, List, NamedTuple, Sequence, Tuple, Union
+from typing import Dict, Iterable, Iterator, List, NamedTuple, Sequence, Tuple, Union
 
 from offsite.shared.compat import TypedDict
 
 from . import delta
 from .entries import Row, in_batches, refusal
+
+
+class Listed(TypedDict):
+    """What the reply to any `list_` request has."""
+
+    problems: Dict[str, str]  # each path that could not be listed, and why
+
+
+class ListingReply(Listed, total=False):
+    latest: str  # the newest match, if one was asked for
+    passed: Dict[str, str]  # why each newer one was passed over
+    ended: bool  # of a run's results
+    location: str  # of a path
+    is_folder: bool
 
 
 class Want(NamedTuple):

@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
-from offsite.shared.tree.entries import Listing, Row, Tree, listing_packets, read_tree, refusal
+from offsite.shared.tree.entries import Listing, Row, listing_packets, read_tree, refusal
 from offsite.shared.tree.packets import Listed, Packet, Want, WantRows, covered, read_wants, want_packets
-from offsite.shared.tree.receiver import Outcome
+from offsite.shared.tree.receiver import Outcome, Receiver
+from offsite.shared.tree.source import Source
 from offsite.shared.wire import Request
 
 from . import requests
@@ -16,31 +17,13 @@ from .reporter import Reporter
 Facts = TypeVar("Facts", bound=Listed)
 
 
-class Sender(Protocol):
-    """`entries` and `problems` are whole once the listing has been read."""
-
-    entries: Tree
-    problems: dict[str, str]
-
-    def listing(self) -> Listing:
-        return self.entries.items()
-
-    def read(self, wants: list[Want]) -> Iterator[Packet]: ...
-
-
-class Recipient(Protocol):
-    def plan(self, listing: Listing) -> list[Want]: ...
-
-    def receive(self, packets: Iterable[Packet]) -> Outcome: ...
-
-
-class RemoteSource(Sender, Generic[Facts]):
+class RemoteSource(Source, Generic[Facts]):
     """What a `list_` request offers. `facts` is its reply."""
 
     def __init__(self, channel: Channel, request: Request[Facts, list[Row]]) -> None:
         self._channel = channel
         stream = channel.stream(request)
-        self.entries = read_tree(stream)
+        super().__init__(read_tree(stream), str)
         self.facts = stream.reply
         self.problems = {str(path): str(why) for path, why in self.facts["problems"].items()}
 
@@ -76,8 +59,8 @@ class Transferred(NamedTuple):
 
 
 def transfer(
-    source: Sender,
-    receiver: Recipient,
+    source: Source,
+    receiver: Receiver | RemoteReceiver,
     reporter: Reporter,
     label: str,
     bwlimit: int | None = None,

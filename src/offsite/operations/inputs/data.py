@@ -10,14 +10,14 @@ from offsite.channel.client import Client
 from offsite.channel.connection import Channel
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.reporter import Reporter
-from offsite.channel.transfer import RemoteReceiver, Sender, Transferred, transfer
+from offsite.channel.transfer import RemoteReceiver, Transferred, transfer
 from offsite.config.keys import Job
 from offsite.config.project import Project
 from offsite.shared.errors import UsageError
 from offsite.shared.file_names import listed_name, system_name
 from offsite.shared.tree.entries import FILE, FOLDER, Entry, Tree, parents, tree_id
 from offsite.shared.tree.receiver import Receiver, require_all
-from offsite.shared.tree.source import Walk, source_of
+from offsite.shared.tree.source import Source, Walk, source_of
 
 MOST_MATCHES = 1000
 
@@ -65,7 +65,7 @@ def _version_of(entries: Tree) -> str:
 
 
 def send_version(
-    channel: Channel, source: Sender, path: str, folder: str, reporter: Reporter, bwlimit: int | None
+    channel: Channel, source: Source, path: str, folder: str, reporter: Reporter, bwlimit: int | None
 ) -> None:
     receiver = RemoteReceiver(channel, requests.tree.plan_data(folder=folder))
     require_all(transfer(source, receiver, reporter, path, bwlimit).problems, path)
@@ -77,8 +77,8 @@ def push(
     endpoint: Endpoint | None,
     to: str | None,
     reporter: Reporter,
-    bwlimit: int | None = None,
-    dry_run: bool = False,
+    bwlimit: int | None,
+    dry_run: bool,
 ) -> tuple[str, Transferred]:
     """Makes `to` a copy of `path`, on a host or, without one, in a folder mounted here.
 

@@ -13,7 +13,7 @@ from offsite.channel import requests
 from offsite.channel.connection import Channel
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.reporter import Reporter
-from offsite.channel.transfer import RemoteReceiver, RemoteSource, Sender, transfer
+from offsite.channel.transfer import RemoteReceiver, RemoteSource, transfer
 from offsite.config.targets import target_record
 from offsite.operations.inputs.data import send_version
 from offsite.operations.inputs.snapshot import send_code
@@ -25,7 +25,7 @@ from offsite.shared.tree.entries import in_batches, read_tree
 from offsite.shared.tree.layout import EARLIER_NODES
 from offsite.shared.tree.packets import WantRows
 from offsite.shared.tree.receiver import require_all, split_problems
-from offsite.shared.tree.source import LEADS_OUT, VANISHED
+from offsite.shared.tree.source import LEADS_OUT, VANISHED, Source
 from offsite.shared.wire import Request
 
 from .pull import PrefixedSource, note_paths
@@ -178,7 +178,7 @@ class _Move:
                 send_version(self.there, source, path, folder, self.reporter, self.bwlimit)
         return locations
 
-    def _results(self, part: int) -> Sender:
+    def _results(self, part: int) -> Source:
         return RemoteSource(self.source, requests.move.list_results(run=self.run.ref, part=part))
 
     def _copy_results(self, spec: Spec, draft: str) -> None:
@@ -196,7 +196,7 @@ class _Move:
                 prefix = f"{EARLIER_NODES.format(self.attempt)}/{ref['rank']}/"
                 self._copy(PrefixedSource(prefix, theirs), "results", plan)
 
-    def _copy(self, source: Sender, label: str, plan: Request[str, WantRows]) -> None:
+    def _copy(self, source: Source, label: str, plan: Request[str, WantRows]) -> None:
         problems = source.problems
         if source.entries:
             problems = transfer(source, RemoteReceiver(self.there, plan), self.reporter, label, self.bwlimit).problems

@@ -12,14 +12,14 @@ from offsite.channel import requests
 from offsite.channel.client import Client
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.reporter import Reporter
-from offsite.channel.transfer import RemoteSource, Sender, transfer
+from offsite.channel.transfer import RemoteSource, transfer
 from offsite.operations.runs.find import LocatedRun, by_endpoint, make_readable
 from offsite.shared.errors import OffsiteError
 from offsite.shared.file_names import system_name
 from offsite.shared.tree.entries import refusal
 from offsite.shared.tree.packets import ListingReply, Packet, Want
 from offsite.shared.tree.receiver import listed, split_problems
-from offsite.shared.tree.source import CHANGED, GONE, LEADS_OUT, VANISHED
+from offsite.shared.tree.source import CHANGED, GONE, LEADS_OUT, VANISHED, Source
 
 from .results_folder import PullReceiver, local_name, set_aside_another
 
@@ -122,7 +122,7 @@ class Pull(NamedTuple):
         def listing() -> Results:
             return RemoteSource(run.channel, requests.tree.list_results(run=run.ref, latest=self.latest))
 
-        def fetch(source: Sender, one: str = "") -> Pulled:
+        def fetch(source: Source, one: str = "") -> Pulled:
             return self._fetch(source, folder, str(run.status["id"]), one)
 
         if self.latest:
@@ -189,7 +189,7 @@ class Pull(NamedTuple):
                 raise OffsiteError(fact, listed(problems), "Try again.", "incomplete")
             time.sleep(0.5)
 
-    def _fetch(self, source: Sender, folder: Path, origin: str, one: str) -> Pulled:
+    def _fetch(self, source: Source, folder: Path, origin: str, one: str) -> Pulled:
         """`origin` names the files' owner: only its own earlier copies are replaced. `one` is what was asked for."""
         folder = Path(os.path.abspath(folder))
         top = next((above for above in folder.parents if above.name == RESULTS), None)
@@ -218,12 +218,12 @@ def note_paths(reporter: Reporter, text: str, details: dict[str, str]) -> None:
         reporter.note(f"{text}\n  " + listed(details).replace("\n", "\n  "))
 
 
-class PrefixedSource(Sender):
+class PrefixedSource(Source):
     """A source whose files appear in a subfolder."""
 
-    def __init__(self, prefix: str, source: Sender) -> None:
+    def __init__(self, prefix: str, source: Source) -> None:
         self._prefix, self._source = prefix, source
-        self.entries = {prefix + path: entry for path, entry in source.entries.items()}
+        super().__init__({prefix + path: entry for path, entry in source.entries.items()}, str)
         self.problems = {prefix + path: why for path, why in source.problems.items()}
 
     def read(self, wants: list[Want]) -> Iterator[Packet]:

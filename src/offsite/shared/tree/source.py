@@ -29,7 +29,10 @@ _Opened = Tuple[Want, int, Union[os.stat_result, str]]  # a file's descriptor an
 
 
 class Source:
-    """`problems` has what could not be listed. A file must be unchanged for `quiet` seconds before it is read."""
+    """`problems` has what could not be listed. A file must be unchanged for `quiet` seconds before it is read.
+
+    `entries` and `problems` are whole once the listing has been read.
+    """
 
     def __init__(self, entries: Tree, locate: Callable[[str], str], problems: Optional[Dict[str, str]] = None) -> None:
         self.entries = entries
@@ -40,7 +43,7 @@ class Source:
     def listing(self) -> Listing:
         return self.entries.items()
 
-    def read(self, wants: Iterable[Want]) -> Iterator[Packet]:
+    def read(self, wants: List[Want]) -> Iterator[Packet]:
         rows: List[SmallFile] = []
         parts: List[bytes] = []
         held = 0

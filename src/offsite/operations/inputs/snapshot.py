@@ -87,10 +87,8 @@ class Snapshot(Struct):
             yield self.held[path]
             return
         digest = hashlib.sha256()
-        with contextlib.suppress(OSError), open(self.location(path), "rb") as file:
-            for data in trees.chunks(file, entry.size):
-                digest.update(data)
-                yield data
+        with contextlib.suppress(OSError):
+            yield from trees.hashed(trees.file_chunks(self.location(path), entry.size), digest)
         if digest.hexdigest() != entry.content:
             _write_cache(_hashes_of(self.top), [])
             hint = "Launch again. If it changes all the time, list it in .offsiteignore."
@@ -371,9 +369,7 @@ def _write_cache(name: str, rows: Iterable[object]) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         fresh, digest = folder / f"new-{os.urandom(4).hex()}", hashlib.sha256()
         with fresh.open("wb") as file:
-            for line in map(json_bytes, trees.in_batches(rows)):
-                digest.update(line)
-                file.write(line)
+            file.writelines(trees.hashed(map(json_bytes, trees.in_batches(rows)), digest))
             file.write(digest.hexdigest().encode())
         fresh.replace(folder / name)
         files = list(os.scandir(folder))

@@ -2,17 +2,18 @@
 
 import contextlib
 import errno
+import io
 import os
 import stat
 import sys
 import time
-from typing import IO, Dict, Iterable, Iterator, List, Optional, Tuple, Union
+from typing import IO, Dict, Iterable, List, Optional, Tuple, Union
 
 from offsite.shared.errors import OffsiteError
 from offsite.shared.file_names import system_name
 from offsite.shared.files import free_bytes, list_folder, remove, sync_disk, sync_folder, unique_word
 
-from .entries import STAGING, Entry, chunks, entry_of, hash_text, status_of
+from .entries import STAGING, Entry, entry_of, file_chunks, hash_text, status_of
 
 STALLED_AFTER = 10
 ABANDONED_AFTER = 600
@@ -88,51 +89,42 @@ class Folder:
         self._real = {"": True}
 
     def create(self, mode: int, name: str = "small") -> "Staged":
-        while not self._lock:
-            self._take_lock()
-        location = self._staging + name + "." + self._token
-        return Staged(location, os.open(location, _CREATE, mode))
+        self._take_lock()
+        return Staged(self._staging + name + "." + self._token, _CREATE, mode)
 
-    def stage(self, parts: Iterable[bytes], mode: int = 0o666) -> str:
-        """A file, ready for `put`."""
-        staged = self.create(mode)
-        try:
-            for data in parts:
-                staged.write(data)
-            staged.close()
-        except BaseException:
-            staged.discard()
-            raise
-        return staged.location
-
-    def stage_small(self, data: bytes, mode: int, mtime: int) -> str:
-        """It runs 100,000 times in a row, so it makes no `Staged`."""
-        while not self._lock:
-            self._take_lock()
+    def stage(self, parts: Iterable[bytes], mode: int = 0o666, mtime: Optional[int] = None) -> str:
+        """A file, ready for `put`. It runs 100,000 times in a row, so it makes no `Staged`."""
+        self._take_lock()
         descriptor = os.open(self._small, _CREATE, mode)
         try:
-            _write_all(descriptor, data)
-            if _TIMES_BY_DESCRIPTOR:
-                set_time(descriptor, mtime)
-        finally:
-            os.close(descriptor)
-        if not _TIMES_BY_DESCRIPTOR:
+            try:
+                for data in parts:
+                    _write_all(descriptor, data)
+                if mtime is not None and _TIMES_BY_DESCRIPTOR:
+                    set_time(descriptor, mtime)
+            finally:
+                os.close(descriptor)
+        except BaseException:
+            try_unlink(self._small)
+            raise
+        if mtime is not None and not _TIMES_BY_DESCRIPTOR:
             set_time(self._small, mtime)
         return self._small
 
     def _take_lock(self) -> None:
-        os.makedirs(self.location, exist_ok=True)
-        with contextlib.suppress(FileExistsError):
-            os.mkdir(self._staging)
-        if os.path.islink(self._staging[:-1]):
-            raise InTheWay(STAGING)
-        location = self._staging + "writer." + self._token
-        with contextlib.suppress(FileNotFoundError):  # another writer has just tidied the folder away
-            lock = open(location, "wb")  # noqa: SIM115
-            if _try_lock(lock.fileno()) is not False and os.path.exists(location):
-                self._lock = lock
-            else:
-                lock.close()
+        while not self._lock:
+            os.makedirs(self.location, exist_ok=True)
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(self._staging)
+            if os.path.islink(self._staging[:-1]):
+                raise InTheWay(STAGING)
+            location = self._staging + "writer." + self._token
+            with contextlib.suppress(FileNotFoundError):  # another writer has just tidied the folder away
+                lock = open(location, "wb")  # noqa: SIM115
+                if _try_lock(lock.fileno()) is not False and os.path.exists(location):
+                    self._lock = lock
+                else:
+                    lock.close()
 
     def _is_abandoned(self, staged: str) -> bool:
         """Whether the writer of a staged file is gone. If so, its lock's file goes too."""
@@ -179,21 +171,21 @@ class Folder:
         found = ((self._staging + name, status_of(self._staging + name)) for name in self._partials if key in name)
         return max(((status.st_size, location) for location, status in found if status), default=(0, None))[1]
 
-    def resume(self, path: str, mode: int, keep: int) -> "Staged":
+    def resume(self, path: str, keep: int) -> "Staged":
         """A staged file that begins with up to `keep` bytes of an interrupted copy."""
         earlier = self.partial(path) if keep else None
-        staged = self.create(mode, _key(path))
+        staged = self.create(0o666, _key(path))
         if earlier and self._is_abandoned(earlier):
             staged.close()
             with contextlib.suppress(OSError):
                 os.replace(earlier, staged.location)
-            staged = Staged(staged.location, os.open(staged.location, _CREATE & ~os.O_TRUNC, mode))
-            os.ftruncate(staged.descriptor, keep)
-            os.lseek(staged.descriptor, keep, os.SEEK_SET)
+            staged = Staged(staged.location, _CREATE & ~os.O_TRUNC, 0o666)
+            staged.truncate(keep)
+            staged.seek(keep)
         elif earlier:  # its writer may be alive, if only behind a dead connection
-            with contextlib.suppress(FileNotFoundError), open(earlier, "rb") as file:
-                for data in chunks(file, keep):
-                    staged.write(data)
+            with contextlib.suppress(FileNotFoundError):
+                for data in file_chunks(earlier, keep):
+                    staged.append(data)
         return staged
 
     def tidy(self, finished: List[str]) -> None:
@@ -241,28 +233,19 @@ class Folder:
             sync_folder(folder)
 
 
-class Staged:
-    def __init__(self, location: str, descriptor: int) -> None:
+class Staged(io.FileIO):
+    def __init__(self, location: str, flags: int, mode: int) -> None:
+        super().__init__(os.open(location, flags, mode), "w")
         self.location = location
-        self.descriptor = descriptor
 
-    def write(self, data: bytes) -> None:
-        _write_all(self.descriptor, data)
+    def append(self, data: bytes) -> None:
+        """Unlike `write`, all of it."""
+        _write_all(self.fileno(), data)
 
     def start_writeback(self) -> None:
         """Keeps the disk busy meanwhile, so that the final flush is short."""
         if sys.platform == "linux":
-            length = os.lseek(self.descriptor, 0, os.SEEK_CUR)
-            os.posix_fadvise(self.descriptor, max(0, length - 2**24), 0, os.POSIX_FADV_DONTNEED)
-
-    def read(self, length: int) -> Iterator[bytes]:
-        with open(self.location, "rb", buffering=0) as file:
-            yield from chunks(file, length)
-
-    def close(self) -> None:
-        descriptor, self.descriptor = self.descriptor, -1
-        if descriptor >= 0:
-            os.close(descriptor)
+            os.posix_fadvise(self.fileno(), max(0, self.tell() - 2**24), 0, os.POSIX_FADV_DONTNEED)
 
     def discard(self) -> None:
         self.close()

@@ -161,6 +161,18 @@ def chunks(file: IO[bytes], length: int) -> Iterator[bytes]:
         yield data
 
 
+def file_chunks(location: str, length: int) -> Iterator[bytes]:
+    with open(location, "rb", buffering=0) as file:
+        yield from chunks(file, length)
+
+
+def hashed(parts: Iterable[bytes], digest: "hashlib._Hash") -> Iterator[bytes]:
+    """Adds each part to `digest` as it passes."""
+    for part in parts:
+        digest.update(part)
+        yield part
+
+
 def hash_chunks(parts: Iterable[bytes]) -> "hashlib._Hash":
     digest = hashlib.sha256()
     for part in parts:
@@ -174,8 +186,7 @@ def hash_text(text: str, length: int) -> str:
 
 
 def hash_file(location: str, length: int) -> str:
-    with open(location, "rb", buffering=0) as file:
-        return hash_chunks(chunks(file, length)).hexdigest()
+    return hash_chunks(file_chunks(location, length)).hexdigest()
 
 
 def tree_id(tree: Tree) -> str:

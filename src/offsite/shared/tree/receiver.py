@@ -170,7 +170,7 @@ class Receiver:
             if older:
                 with open(older[0], "rb") as file:
                     data = file.read(SMALL)
-            staged = self.folder.stage_small(data, self.mode(path, entry), mtime)
+            staged = self.folder.stage((data,), self.mode(path, entry), mtime)
             self._finish(path, entry, staged, hashlib.sha256(data).hexdigest())
 
     def _receive_large(self, opening: PacketHeader, stream: Iterator[Packet]) -> None:
@@ -178,9 +178,8 @@ class Receiver:
         self._expect(path)
         older = self.older(path)
         with contextlib.ExitStack() as stack:
-            staged = self.folder.resume(path, 0o666, length)
-            stack.callback(staged.close)
-            digest = entries.hash_chunks(staged.read(length))
+            staged = stack.enter_context(self.folder.resume(path, length))
+            digest = entries.hash_chunks(entries.file_chunks(staged.location, length))
             basis, flushed = None, length
             for item, blob in stream:
                 parts: Iterable[bytes] = [blob]
@@ -199,14 +198,14 @@ class Receiver:
                         staged.discard()
                         raise refusal(f"more of {path} than its size")
                     digest.update(data)
-                    staged.write(data)
+                    staged.append(data)
                 if self._durable and length - flushed >= 2**23:
                     staged.start_writeback()
                     flushed = length
             else:
                 return None
             if self._durable:
-                os.fsync(staged.descriptor)  # before it replaces a good older version
+                os.fsync(staged.fileno())  # before it replaces a good older version
         entry = entries.checked(item["close"])[1]
         with contextlib.suppress(OSError):
             allowed = os.stat(staged.location).st_mode & 0o666

@@ -16,7 +16,7 @@ from offsite.shared import files
 from offsite.shared.compat import TypedDict
 
 from .disk import Folder
-from .entries import FILE, FILES, LINK, PROGRAM, Tree, scan, status_of
+from .entries import FILE, FILES, LINK, PROGRAM, Tree, file_chunks, scan, status_of
 
 MARK = "offsite"  # in .git
 LARGEST_OBJECT, ALL_OBJECTS = 4 * 2**20, 64 * 2**20
@@ -132,7 +132,7 @@ class _Pack:
     def __init__(self, work: Folder, hash_name: str) -> None:
         self.hash, self._work = hash_name, work
         self._file = work.create(0o666, "small.pack")
-        self._file.write(bytes(12))
+        self._file.append(bytes(12))
         self._length = 12
         self._objects: Dict[bytes, Tuple[int, int]] = {}  # each one's CRC and offset
 
@@ -147,18 +147,18 @@ class _Pack:
                 header.append(rest & 0x7F)
                 rest >>= 7
             stored = bytes(header) + zlib.compress(data, 0)  # the job waits for this, and it goes when the job ends
-            self._file.write(stored)
+            self._file.append(stored)
             self._objects[name] = zlib.crc32(stored), self._length
             self._length += len(stored)
         return True
 
     def finish(self, folder: str) -> None:
         names = sorted(self._objects)
-        os.pwrite(self._file.descriptor, struct.pack(">4sLL", b"PACK", 2, len(names)), 0)
+        os.pwrite(self._file.fileno(), struct.pack(">4sLL", b"PACK", 2, len(names)), 0)
         checksum = hashlib.new(self.hash)
-        for data in self._file.read(self._length):
+        for data in file_chunks(self._file.location, self._length):
             checksum.update(data)
-        self._file.write(checksum.digest())
+        self._file.append(checksum.digest())
         self._file.close()
         path = folder + "pack-" + checksum.hexdigest()
         self._work.put(self._file.location, path + ".pack")

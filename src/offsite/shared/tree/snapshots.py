@@ -19,7 +19,7 @@ from offsite.shared.errors import OffsiteError
 from offsite.shared.files import list_folder, make_private_folder, replace_bytes
 
 from .disk import Folder, try_unlink
-from .entries import FILES, FOLDER, Entry, Tree, chunks, status_of, tree_id
+from .entries import FILES, FOLDER, Entry, Tree, chunks, hashed, status_of, tree_id
 
 OFFERED = 3
 LAUNCH_SECONDS = 3600
@@ -188,9 +188,7 @@ class SnapshotReader:
                 raise _gone(self._store, str(error)) from None
         self._open[name].seek(offset)
         digest = hashlib.sha256()
-        for data in chunks(self._open[name], entry.size):
-            digest.update(data)
-            yield data
+        yield from hashed(chunks(self._open[name], entry.size), digest)
         if digest.hexdigest() != entry.content:
             os.unlink(_pack(self._store, name))  # or no launch would ever send it again
             raise _gone(self._store, f"The stored copy of {path} does not match its checksum.")

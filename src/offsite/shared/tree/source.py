@@ -11,7 +11,7 @@ from offsite.shared.errors import UsageError
 from offsite.shared.file_names import listed_name, system_name
 
 from . import delta
-from .entries import CHUNK, FILE, FOLDER, PROGRAM, Listing, Tree, chunks, entry_of, hash_chunks, refusal, scan
+from .entries import CHUNK, FILE, FOLDER, PROGRAM, Listing, Tree, chunks, entry_of, hash_chunks, hashed, refusal, scan
 from .packets import Packet, SmallFile, Want
 
 SMALL = 2**18
@@ -150,17 +150,12 @@ def _large(file: IO[bytes], want: Want, size: int) -> Generator[Packet, None, st
         file.seek(0)
     keep = file.tell()
     yield {"open": want.path, "size": size, "keep": keep}, b""
-
-    def parts() -> Iterator[bytes]:
-        for data in chunks(file, size - keep):
-            digest.update(data)
-            yield data
-
+    parts = hashed(chunks(file, size - keep), digest)
     if want.signature:
-        for offset, length, data in delta.joined(delta.compare(parts(), want.block, base64.b64decode(want.signature))):
+        for offset, length, data in delta.joined(delta.compare(parts, want.block, base64.b64decode(want.signature))):
             yield ({"data": length} if offset is None else {"copy": length, "offset": offset}), data
     else:
-        for data in parts():
+        for data in parts:
             yield {"data": len(data)}, data
     return digest.hexdigest() if file.tell() == size else ""
 

@@ -4,32 +4,18 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NotRequired, TypedDict
+from typing import TypedDict
 
 import click
 
+from offsite.channel.endpoint import Endpoint
 from offsite.cli.common import client, command, completer, json_option, on_option, run_argument, workspace
 from offsite.cli.console import Console, plain, print_error, print_json, say
 from offsite.config.units import format_size, parse_size
+from offsite.operations.inputs import data
+from offsite.operations.results.pull import Pull, Pulled
+from offsite.operations.runs import find
 from offsite.shared.errors import OffsiteError, UsageError
-
-if TYPE_CHECKING:
-    from offsite.channel.endpoint import Endpoint
-    from offsite.operations.results.pull import Pulled
-
-
-class PullReport(TypedDict):
-    """`Pulled` for --json."""
-
-    name: str
-    folder: str
-    files: int
-    bytes: int
-    path: str | None
-    complete: bool
-    problems: dict[str, str]
-    links: dict[str, str]
-    paths: NotRequired[list[str]]  # of a dry run
 
 
 class PushReport(TypedDict, total=False):
@@ -53,7 +39,7 @@ bwlimit_option = click.option("--bwlimit", metavar="SIZE", callback=_rate, help=
 dry_run_option = click.option("--dry-run", is_flag=True, help="List the files that would travel, and change nothing.")
 
 
-def _endpoints(on: str) -> list["Endpoint"]:
+def _endpoints(on: str) -> list[Endpoint]:
     endpoints = [endpoint for provider in workspace().providers(on) for endpoint in provider.endpoints()]
     if not endpoints:
         raise UsageError(f"{on} has no machine now.", "", "Use the `data` key, or keep one with `offsite vm create`.")
@@ -91,9 +77,6 @@ def pull(
 
     Only what has changed travels. A local edit is never overwritten, and pulling from a live run is safe.
     """
-    from offsite.operations.results.pull import Pull
-    from offsite.operations.runs import find
-
     client().options.dry_run = dry_run
     fetch = Pull(Console(), to and to.expanduser(), latest, bwlimit, dry_run)
     host, colon, path = (name or "").partition(":")
@@ -116,21 +99,12 @@ def pull(
     return 125 if any(one.failures(is_live) for one, is_live in zip(pulled, live, strict=True)) else 0
 
 
-def _report(name: str, pulled: "Pulled", dry_run: bool) -> PullReport:
-    report = PullReport(
-        name=name,
-        folder=str(pulled.folder),
-        files=pulled.files,
-        bytes=pulled.bytes,
-        path=str(pulled.path) if pulled.path else None,
-        complete=pulled.complete,
-        problems=pulled.problems,
-        links=pulled.links,
-    )
-    return {**report, "paths": pulled.paths} if dry_run else report
+def _report(name: str, pulled: Pulled, dry_run: bool) -> dict[str, object]:
+    report = {"name": name, **pulled._asdict(), "folder": str(pulled.folder), "path": pulled.path and str(pulled.path)}
+    return {key: value for key, value in report.items() if key != "paths" or dry_run}
 
 
-def _print_summary(pulled: list["Pulled"], dry_run: bool) -> None:
+def _print_summary(pulled: list[Pulled], dry_run: bool) -> None:
     folder = os.path.commonpath([one.folder for one in pulled])
     files, size = sum(one.files for one in pulled), sum(one.bytes for one in pulled)
     if dry_run:
@@ -159,8 +133,6 @@ def push(path: Path, on: str | None, to: str | None, bwlimit: int | None, dry_ru
 
     Only what has changed travels, an interrupted copy resumes, and nothing is deleted.
     """
-    from offsite.operations.inputs import data
-
     if on is None and to is None:
         raise click.UsageError("Say where: --on TARGET, or --to a mounted folder.")
     client().options.dry_run = dry_run

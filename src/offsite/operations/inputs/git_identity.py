@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 from offsite.config.folders import user_folder
 from offsite.shared import files
@@ -36,8 +36,7 @@ OWN_FILES = (".offsite-*", "offsite-set-aside/", "offsite-trial.json", "nodes-of
 Files = dict[str, Path | bytes]
 
 
-class GitFolder(NamedTuple):
-    files: Files
+class GitState(TypedDict, total=False):
     describe: str | None
     state: str  # changes when the commit, a tag or `--dirty` does
 
@@ -49,7 +48,9 @@ class _Change(NamedTuple):
     needs: list[str]  # the objects that a diff reads
 
 
-def git_folder_of(top: Path, ref: str | None, is_sent: Callable[[str], bool], not_code: Sequence[str]) -> GitFolder:
+def git_folder_of(
+    top: Path, ref: str | None, is_sent: Callable[[str], bool], not_code: Sequence[str]
+) -> tuple[Files, GitState]:
     """Of the working tree, or of a checkout of `ref`. Paths count from `top`.
 
     `is_sent` says whether the copy shows a path as the working tree does: with its content, or as deleted. `not_code`
@@ -93,7 +94,8 @@ def git_folder_of(top: Path, ref: str | None, is_sent: Callable[[str], bool], no
     ignored = [_read(top / os.path.expanduser(config.get("core.excludesfile", usual))), _read(top / exclude_file)]
     own = [*OWN_FILES, *("/" + path for path in not_code), ""]
     found["info/exclude"] = b"\n".join([*ignored, *map(os.fsencode, own)])
-    return GitFolder(found, describe, hash_text(ascii([commit, found.get("packed-refs"), bool(changes)]), 32))
+    state = hash_text(ascii([commit, found.get("packed-refs"), bool(changes)]), 32)
+    return found, GitState(describe=describe, state=state)
 
 
 def _working_tree(top: Path) -> tuple[str | None, str | None, bytes, list[_Change]]:
@@ -157,23 +159,20 @@ def _history(top: Path, commit: str, ends: list[str], shallow: bytes) -> Files:
     found: Files = {}
     for before, end in zip([None, *ends], ends, strict=False):
         span = [end, *([f"^{before}"] if before else [])]
-        found |= _cached(["history", span, shallow], partial(_write_span, top, span))
+        found |= _cached(["history", span, shallow], partial(_write_walks, top, [span]))
     span = [commit, *(f"^{end}" for end in ends[-1:])]
-
-    def write_last(folder: Path) -> None:
-        # `git show -s` compares HEAD's list of files with its parents', though it prints no difference.
-        trees = GitCommand(top, *WALK, "--objects", "--no-walk", "--filter=blob:none", commit, commit + "^@").rows("\n")
-        _write_pack(top, [*GitCommand(top, *WALK, *span).rows("\n"), *(row.split()[0] for row in trees)], folder)
-
-    return found | _cached(["head", span, shallow], write_last)
+    # `git show -s` compares HEAD's list of files with its parents', though it prints no difference.
+    trees = ["--objects", "--no-walk", "--filter=blob:none", commit, commit + "^@"]
+    return found | _cached(["head", span, shallow], partial(_write_walks, top, [span, trees]))
 
 
-def _write_span(top: Path, span: list[str], folder: Path) -> None:
-    _write_pack(top, GitCommand(top, *WALK, *span).rows("\n"), folder)
+def _write_walks(top: Path, walks: list[list[str]], folder: Path) -> None:
+    rows = (row for walk in walks for row in GitCommand(top, *WALK, *walk).rows("\n"))
+    _write_pack(top, [row.split()[0] for row in rows], folder)
 
 
 def _pack(top: Path, objects: list[str]) -> Files:
-    return dict(_cached(["pack", objects], lambda folder: _write_pack(top, objects, folder))) if objects else {}
+    return dict(_cached(["pack", objects], partial(_write_pack, top, objects))) if objects else {}
 
 
 def _write_pack(top: Path, objects: list[str], folder: Path) -> None:
@@ -182,9 +181,8 @@ def _write_pack(top: Path, objects: list[str], folder: Path) -> None:
     packs = folder / "objects" / "pack"
     packs.mkdir(parents=True)
     # Through stdout, or git would make its temporary files in the user's repository.
-    (packs / "new.pack").write_bytes(
-        GitCommand(top, "pack-objects", "-q", "--threads=1", "--stdout").output(_lines(objects))
-    )
+    pack = GitCommand(top, "pack-objects", "-q", "--threads=1", "--stdout").output(_lines(objects))
+    (packs / "new.pack").write_bytes(pack)
     options = ("-c", "pack.writeReverseIndex=false", "index-pack", "--index-version=2")
     [name] = GitCommand(top, *options, str(packs / "new.pack")).rows("\n")
     for ending in ("pack", "idx"):

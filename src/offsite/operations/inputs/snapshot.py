@@ -11,7 +11,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -28,6 +28,7 @@ from offsite.shared.tree.entries import CHUNK, FILE, FOLDER, LINK, PROGRAM, Entr
 from offsite.shared.tree.snapshots import NEST, lacking, plain_name, stored_name
 
 from .git import repository_top
+from .git_identity import GitState, git_folder_of
 from .project_files import ProjectFiles, export_commit, list_project
 
 HELD_BYTES, HELD_FILES = 32 * 2**20, 10_000
@@ -39,11 +40,6 @@ COARSEST_CLOCK = 2.0
 class Sent(NamedTuple):
     files: int
     bytes: int
-
-
-class GitState(TypedDict, total=False):
-    describe: str | None
-    state: str | None
 
 
 class Snapshot(Struct):
@@ -177,8 +173,6 @@ def _add_repositories(snapshot: Snapshot, listing: ProjectFiles, root: Path, lea
     """Returns the paths of the files that are yet to be hashed."""
     if not listing.repositories:
         return []
-    from .git_identity import git_folder_of
-
     own = repository_top(root)
     in_use = {folder for path in listing.modes for folder in trees.parents(path)}
     tops = {top: _relative(top, root) for top in listing.repositories}
@@ -193,14 +187,14 @@ def _add_repositories(snapshot: Snapshot, listing: ProjectFiles, root: Path, lea
 
         not_code = [_relative(root / path, top).rstrip("/") for path in leave_out if (root / path).is_relative_to(top)]
         try:
-            git_folder = git_folder_of(top, listing.repositories[top], is_sent, not_code)
+            git_files, state = git_folder_of(top, listing.repositories[top], is_sent, not_code)
         except (OffsiteError, OSError) as error:
             why = error.evidence.strip() if isinstance(error, OffsiteError) else error
             snapshot.notices.append(f"git will not work in the job's copy of {top}: {why}")
             continue
         if top == own or not snapshot.git:
-            snapshot.git = {"describe": git_folder.describe, "state": git_folder.state}
-        for name, content in git_folder.files.items():
+            snapshot.git = state
+        for name, content in git_files.items():
             path = listed_name(f"{prefix}.git/{name}")
             if isinstance(content, bytes):
                 snapshot.held[path] = content

@@ -230,8 +230,9 @@ class _MoveReceiver(Receiver):
 
 
 @request
-def plan_files(session: Session[WantRows], *, folder: str, draft: str) -> str:
-    return send_wants(session, _MoveReceiver(folder, draft, None))
+def plan_files(session: Session[WantRows], *, folder: str, draft: Optional[str] = None) -> str:
+    """With a `draft`, only for as long as that move is unfinished."""
+    return send_wants(session, _MoveReceiver(folder, draft, None) if draft else Receiver(folder))
 
 
 @request
@@ -260,11 +261,6 @@ def drop_rank_files(session: Session, *, folder: str) -> None:
     files.remove_tree(folder)
     with contextlib.suppress(OSError):
         os.rmdir(os.path.dirname(folder))
-
-
-@request
-def plan_rank_files(session: Session[WantRows], *, folder: str) -> str:
-    return send_wants(session, Receiver(folder))
 
 
 @request

@@ -1,13 +1,13 @@
 """Takes unchanged code out of a work folder when an attempt ends. The store has it, and the next attempt gets it back.
 
-Nothing here may run beside that attempt's layout: the caller either has yet to record the end, or holds the turn to
-save, which a launch waits for.
+Nothing here may run beside that attempt's layout: the caller either has yet to record the end, or holds the saving
+lock, which a launch waits for.
 """
 
 import contextlib
 import os
 import stat
-from typing import Dict, Iterable, List, Set
+from typing import Dict, Iterable, List
 
 from offsite.shared.files import remove_tree
 from offsite.shared.paths import is_inside
@@ -101,7 +101,7 @@ def _not_linked_to(times: Dict[str, int], work: Folder, links: List[str]) -> Dic
 def _remove_folders(spec: Spec, work: Folder, paths: Iterable[str]) -> None:
     """Those above the paths that are empty now, but for bytecode. Patterns such as `../*.pt` count from `cwd`."""
     kept = (spec["work"], spec["output"], spec["cwd"])
-    folders: Set[str] = {"", *(folder for path in paths for folder in parents(path))}
+    folders = {"", *(folder for path in paths for folder in parents(path))}
     for folder in sorted(folders, key=len, reverse=True):
         cache = os.path.join(folder, "__pycache__")
         with contextlib.suppress(OSError):

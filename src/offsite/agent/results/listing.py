@@ -1,4 +1,4 @@
-"""What a run has made, and its copy in the archive."""
+"""What a run has made, what of that lies outside its folders, and its copy in the archive."""
 
 import contextlib
 import itertools

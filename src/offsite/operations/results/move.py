@@ -74,7 +74,7 @@ def preparing_ranks(
         for part, folder in enumerate([own["work"], own["output"]] if spec["ran_at"] else []):
             source = RemoteSource(run.channel, requests.move.list_rank_files(spec=spec, folder=kept, part=part))
             if source.entries:
-                receiver = RemoteReceiver(there, requests.move.plan_rank_files(folder=folder))
+                receiver = RemoteReceiver(there, requests.move.plan_files(folder=folder))
                 require_all(transfer(source, receiver, reporter, f"rank {rank}").problems, f"rank {rank}'s results")
                 delivered.append((there, rank, kept))
     yield

@@ -100,9 +100,8 @@ class Pull(NamedTuple):
             folder = self.to or Path((local_name(name) if name.strip(".~") else endpoint.host) if is_folder else ".")
             if not is_folder:  # the host does not get to choose what appears in the current folder
                 source.entries = {own: entry for own, entry in source.entries.items() if own == name}
-            return self._fetch(
-                source, folder, f"{endpoint.host}:{source.facts['location']}", one if is_folder else name
-            )
+            origin = f"{endpoint.host}:{source.facts['location']}"
+            return self._fetch(source, folder, origin, one if is_folder else name)
 
         return self._newest(listing, f"{endpoint.host}:{path}", fetch) if self.latest else fetch(listing())
 
@@ -177,12 +176,8 @@ class Pull(NamedTuple):
                         problems = {one: CHANGED}
                 if not problems:
                     passed = {str(path): str(why) for path, why in source.facts["passed"].items()}
-                    text = (
-                        "Every match seems unfinished:"
-                        if one in passed
-                        else f"These seem unfinished, so {one} is taken:"
-                    )
-                    note_paths(self.reporter, text, passed)
+                    taken = f"These seem unfinished, so {one} is taken:"
+                    note_paths(self.reporter, "Every match seems unfinished:" if one in passed else taken, passed)
                     return pulled._replace(complete=False)
             if ended or time.monotonic() > deadline or {CHANGED, GONE}.isdisjoint(problems.values()):
                 fact = f"The newest {self.latest} could not be fetched."

@@ -109,12 +109,11 @@ def load(store: str, snapshot_id: str) -> Tuple[Tree, Offsets]:
 def lacking(entries: Tree, base: Tree) -> List[str]:
     """One path for each content that the base has not, in the order in which they travel."""
     seen = {entry.content for entry in base.values() if entry.kind in FILES}
-    paths = []
+    first_paths: Dict[str, str] = {}
     for path in sorted(entries):
         if entries[path].kind in FILES and entries[path].content not in seen:
-            seen.add(entries[path].content)
-            paths.append(path)
-    return paths
+            first_paths.setdefault(entries[path].content, path)
+    return list(first_paths.values())
 
 
 def add(

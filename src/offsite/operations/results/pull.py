@@ -12,15 +12,14 @@ from offsite.channel import requests
 from offsite.channel.client import Client
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.reporter import Reporter
-from offsite.channel.transfer import RemoteSource, Sender, transfer
+from offsite.channel.transfer import RemoteSource, transfer
 from offsite.operations.runs.find import LocatedRun, by_endpoint, make_readable
 from offsite.shared.errors import OffsiteError
 from offsite.shared.file_names import system_name
-from offsite.shared.replies.transfer import ListingReply
 from offsite.shared.tree.entries import refusal
-from offsite.shared.tree.packets import Packet, Want
+from offsite.shared.tree.packets import ListingReply, Packet, Want
 from offsite.shared.tree.receiver import listed, split_problems
-from offsite.shared.tree.source import CHANGED, GONE, LEADS_OUT, VANISHED
+from offsite.shared.tree.source import CHANGED, GONE, LEADS_OUT, VANISHED, Source
 
 from .results_folder import PullReceiver, local_name, set_aside_another
 
@@ -101,9 +100,8 @@ class Pull(NamedTuple):
             folder = self.to or Path((local_name(name) if name.strip(".~") else endpoint.host) if is_folder else ".")
             if not is_folder:  # the host does not get to choose what appears in the current folder
                 source.entries = {own: entry for own, entry in source.entries.items() if own == name}
-            return self._fetch(
-                source, folder, f"{endpoint.host}:{source.facts['location']}", one if is_folder else name
-            )
+            origin = f"{endpoint.host}:{source.facts['location']}"
+            return self._fetch(source, folder, origin, one if is_folder else name)
 
         return self._newest(listing, f"{endpoint.host}:{path}", fetch) if self.latest else fetch(listing())
 
@@ -123,7 +121,7 @@ class Pull(NamedTuple):
         def listing() -> Results:
             return RemoteSource(run.channel, requests.tree.list_results(run=run.ref, latest=self.latest))
 
-        def fetch(source: Sender, one: str = "") -> Pulled:
+        def fetch(source: Source, one: str = "") -> Pulled:
             return self._fetch(source, folder, str(run.status["id"]), one)
 
         if self.latest:
@@ -178,19 +176,15 @@ class Pull(NamedTuple):
                         problems = {one: CHANGED}
                 if not problems:
                     passed = {str(path): str(why) for path, why in source.facts["passed"].items()}
-                    text = (
-                        "Every match seems unfinished:"
-                        if one in passed
-                        else f"These seem unfinished, so {one} is taken:"
-                    )
-                    note_paths(self.reporter, text, passed)
+                    taken = f"These seem unfinished, so {one} is taken:"
+                    note_paths(self.reporter, "Every match seems unfinished:" if one in passed else taken, passed)
                     return pulled._replace(complete=False)
             if ended or time.monotonic() > deadline or {CHANGED, GONE}.isdisjoint(problems.values()):
                 fact = f"The newest {self.latest} could not be fetched."
                 raise OffsiteError(fact, listed(problems), "Try again.", "incomplete")
             time.sleep(0.5)
 
-    def _fetch(self, source: Sender, folder: Path, origin: str, one: str) -> Pulled:
+    def _fetch(self, source: Source, folder: Path, origin: str, one: str) -> Pulled:
         """`origin` names the files' owner: only its own earlier copies are replaced. `one` is what was asked for."""
         folder = Path(os.path.abspath(folder))
         top = next((above for above in folder.parents if above.name == RESULTS), None)
@@ -219,12 +213,12 @@ def note_paths(reporter: Reporter, text: str, details: dict[str, str]) -> None:
         reporter.note(f"{text}\n  " + listed(details).replace("\n", "\n  "))
 
 
-class PrefixedSource(Sender):
+class PrefixedSource(Source):
     """A source whose files appear in a subfolder."""
 
-    def __init__(self, prefix: str, source: Sender) -> None:
+    def __init__(self, prefix: str, source: Source) -> None:
         self._prefix, self._source = prefix, source
-        self.entries = {prefix + path: entry for path, entry in source.entries.items()}
+        super().__init__({prefix + path: entry for path, entry in source.entries.items()}, str)
         self.problems = {prefix + path: why for path, why in source.problems.items()}
 
     def read(self, wants: list[Want]) -> Iterator[Packet]:

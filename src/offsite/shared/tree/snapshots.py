@@ -19,7 +19,7 @@ from offsite.shared.errors import OffsiteError
 from offsite.shared.files import list_folder, make_private_folder, replace_bytes
 
 from .disk import Folder, try_unlink
-from .entries import FILES, FOLDER, Entry, Tree, chunks, status_of, tree_id
+from .entries import FILES, FOLDER, Entry, Tree, chunks, hashed, status_of, tree_id
 
 OFFERED = 3
 LAUNCH_SECONDS = 3600
@@ -109,12 +109,11 @@ def load(store: str, snapshot_id: str) -> Tuple[Tree, Offsets]:
 def lacking(entries: Tree, base: Tree) -> List[str]:
     """One path for each content that the base has not, in the order in which they travel."""
     seen = {entry.content for entry in base.values() if entry.kind in FILES}
-    paths = []
+    first_paths: Dict[str, str] = {}
     for path in sorted(entries):
         if entries[path].kind in FILES and entries[path].content not in seen:
-            seen.add(entries[path].content)
-            paths.append(path)
-    return paths
+            first_paths.setdefault(entries[path].content, path)
+    return list(first_paths.values())
 
 
 def add(
@@ -188,9 +187,7 @@ class SnapshotReader:
                 raise _gone(self._store, str(error)) from None
         self._open[name].seek(offset)
         digest = hashlib.sha256()
-        for data in chunks(self._open[name], entry.size):
-            digest.update(data)
-            yield data
+        yield from hashed(chunks(self._open[name], entry.size), digest)
         if digest.hexdigest() != entry.content:
             os.unlink(_pack(self._store, name))  # or no launch would ever send it again
             raise _gone(self._store, f"The stored copy of {path} does not match its checksum.")

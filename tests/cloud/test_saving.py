@@ -6,7 +6,7 @@ import types
 import pytest
 from lab import PYTHON, bash, gate, wait_until
 
-from offsite.agent.backup.rotation import outstanding
+from offsite.agent.backup import outstanding
 from offsite.backends.google.agent import pod, rate_limit
 from offsite.shared.stores.base import Blob
 from offsite.shared.tree.entries import FILE, Entry

@@ -13,8 +13,7 @@ STORES = {
 }
 UPLOADER = """
 import os, sys
-from offsite.agent.backup.run_backup import all_runs
-from offsite.agent.backup.upload import Uploader
+from offsite.agent.backup import Uploader, all_runs
 from offsite.shared.errors import OffsiteError
 from offsite.shared.stores import backups
 

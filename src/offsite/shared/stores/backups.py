@@ -7,11 +7,10 @@ A file's path says what it is: `records/` (logs), `code/` (the snapshot) or `res
 """
 
 import json
-from typing import Dict, List, NamedTuple, Optional, Tuple
+from typing import Dict, List, Optional, Tuple
 from urllib.parse import quote
 
 from offsite.shared.compat import NotRequired, TypedDict
-from offsite.shared.tree.source import Source
 
 from .base import Store
 
@@ -55,11 +54,6 @@ class Manifest(TypedDict):
     # Once a client has read it from there: the store's URL, and the object's version.
     bucket: NotRequired[str]
     generation: NotRequired[str]
-
-
-class RunBackup(NamedTuple):
-    manifest: Manifest
-    source: Source
 
 
 def manifests_folder(project: str) -> str:

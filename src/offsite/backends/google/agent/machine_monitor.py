@@ -5,8 +5,7 @@ import threading
 import time
 from typing import List, Optional
 
-from offsite.agent.backup.run_backup import all_runs, pack
-from offsite.agent.backup.upload import Uploader
+from offsite.agent.backup import Uploader, all_runs, pack
 from offsite.agent.lifecycle import run_status
 from offsite.agent.lifecycle.stopping import stop_runs
 from offsite.agent.runs.spec import grace_of

@@ -3,10 +3,11 @@
 import base64
 import json
 import zlib
-from typing import List
+from typing import List, Tuple
 
 from offsite.shared.errors import OffsiteError
-from offsite.shared.stores.backups import Manifest, RunBackup
+from offsite.shared.stores.backups import Manifest
+from offsite.shared.tree.source import Source
 
 from . import deadline
 
@@ -16,9 +17,9 @@ LOG_TAIL = 2**14
 LOG_IS_CUT = "[offsite: the VM is stopped, so this is only the end of the log; `offsite pull` fetches the rest]\n"
 
 
-def post_notices(backups: List[RunBackup]) -> None:
+def post_notices(backups: List[Tuple[Manifest, Source]]) -> None:
     for tail in (LOG_TAIL, 0):
-        text = base64.b64encode(zlib.compress(json.dumps([_with_logs(backup, tail) for backup in backups]).encode()))
+        text = base64.b64encode(zlib.compress(json.dumps([_with_logs(*backup, tail) for backup in backups]).encode()))
         if len(text) <= MOST_BYTES:
             deadline.metadata(f"instance/guest-attributes/{NAMESPACE}/{KEY}", text)
             return
@@ -29,10 +30,10 @@ def read_notices(text: str) -> List[Manifest]:
     return list(json.loads(zlib.decompressobj().decompress(base64.b64decode(text), 2**26)))
 
 
-def _with_logs(backup: RunBackup, tail: int) -> Manifest:
-    texts = dict(backup.manifest["records"])
-    for path, entry in backup.source.entries.items():
-        with open(backup.source.locate(path), "rb") as log:
+def _with_logs(manifest: Manifest, source: Source, tail: int) -> Manifest:
+    texts = dict(manifest["records"])
+    for path, entry in source.entries.items():
+        with open(source.locate(path), "rb") as log:
             log.seek(max(0, entry.size - tail))
             texts[path.partition("/")[2]] = LOG_IS_CUT * (entry.size > tail) + log.read(tail).decode(errors="replace")
-    return {**backup.manifest, "records": texts, "files": []}
+    return {**manifest, "records": texts, "files": []}

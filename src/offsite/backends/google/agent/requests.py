@@ -6,7 +6,7 @@ import time
 from subprocess import DEVNULL, Popen
 from typing import Dict, List, Optional
 
-from offsite.agent.backup.run_backup import all_runs, pack
+from offsite.agent.backup import all_runs, pack
 from offsite.agent.lifecycle import run_status
 from offsite.agent.lifecycle.stopping import stop_runs
 from offsite.agent.requests.server import Session, request
@@ -131,5 +131,5 @@ def save(session: Session, *, patience: Optional[float] = None) -> None:
 @request
 def list_backup(session: Session[List[Row]], *, run: RunRef, machine: MachineRecord) -> BackupListing:
     """For `tree.read`."""
-    backup = pack(run_folder.locate(session.root, run), machine)
-    return {"problems": send_listing(session, backup.source)["problems"], "manifest": backup.manifest}
+    manifest, source = pack(run_folder.locate(session.root, run), machine)
+    return {"problems": send_listing(session, source)["problems"], "manifest": manifest}

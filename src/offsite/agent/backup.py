@@ -1,0 +1,266 @@
+"""Keeps copies of a machine's runs in an object store, from which they can be read when the machine is gone.
+
+shared/stores/backups.py describes what is stored.
+"""
+
+import os
+import posixpath
+import re
+import time
+from typing import Collection, Dict, Iterable, List, Optional, Set, Tuple
+
+from offsite.agent.results.checkpoints import cut_locations, newest_checkpoint
+from offsite.agent.results.latest import open_for_writing
+from offsite.agent.results.listing import OWNER, list_results
+from offsite.shared import agent_log, files
+from offsite.shared.records import run_folder
+from offsite.shared.records.run_folder import Attempt, RunFolder
+from offsite.shared.schema import RunIdentity
+from offsite.shared.stores.backups import (
+    CODE,
+    RECORDS,
+    RESULTS,
+    MachineRecord,
+    Manifest,
+    manifest_name,
+    object_name,
+    stored_manifest,
+)
+from offsite.shared.stores.base import ObjectRefused, Store, in_threads
+from offsite.shared.tree import layout, snapshots
+from offsite.shared.tree.entries import FILES, LINK, Entry, Tree, entry_of, parents, scan
+from offsite.shared.tree.receiver import require_all
+from offsite.shared.tree.source import LEADS_OUT, Source
+
+# Secrets never leave the machine, and a copy has neither code among its results nor the same paths.
+LEFT_OUT = ("secrets-", layout.RECORD, "summary.json", "reserve", ".")
+QUIET_SECONDS = 1.0  # a younger file of a live run may be half written
+LONGEST_WRITE = 600.0  # a folder that has been busy for longer is not one checkpoint
+
+
+def all_runs(root: str) -> List[RunFolder]:
+    """Of every project, and the further ranks too."""
+    projects = files.list_folder(os.path.join(root, "projects"))
+    parents = [
+        folder(root, project) for project in projects for folder in (run_folder.runs_folder, run_folder.ranks_folder)
+    ]
+    return [run for parent in parents for run in run_folder.folders_in(parent) if run.numbers()]
+
+
+def pack(run: RunFolder, machine: MachineRecord, with_results: bool = True) -> Tuple[Manifest, Source]:
+    # Read first: if these records show an end, the files below are final.
+    attempt = run.latest()
+    ended, spec = attempt.end() is not None, attempt.spec
+    texts: Dict[str, str] = {}
+    locations: Dict[str, str] = {}
+    problems: Dict[str, str] = {}
+    for path, entry in scan(run.path, problems):
+        is_left_out = path.endswith(".tmp") or any(step.startswith(LEFT_OUT) for step in path.split("/"))
+        if entry.kind not in FILES or is_left_out:
+            continue
+        if path.endswith(".json"):
+            with open(os.path.join(run.path, path), encoding="utf-8", errors="replace") as record:
+                texts[path] = record.read()
+        else:
+            locations[RECORDS + path] = os.path.join(run.path, path)
+    if with_results and spec["snapshot"]:
+        for path in snapshots.files_of(spec["store"], spec["snapshot"]):
+            locations[CODE + path] = os.path.join(spec["store"], path)
+    entries: Tree = {}
+    for path, location in locations.items():
+        found = entry_of(location, os.stat(location))
+        if found:
+            entries[path] = found
+    if with_results:
+        results = list_results(spec, run.path, resumable=True)
+        problems.update(results.problems)
+        for path, entry in results.entries.items():
+            entries[RESULTS + path], locations[RESULTS + path] = entry, results.locate(path)
+    manifest = Manifest(
+        format=run_folder.FORMAT,
+        id=spec["id"],
+        name=spec["name"] if spec["rank"] else run.name,  # it may have been set aside
+        project=spec["project"],
+        rank=spec["rank"],
+        machine=machine,
+        attempt=attempt.number,
+        ended=ended,
+        complete=False,
+        records=texts,
+    )
+    return manifest, Source(entries, locations.__getitem__, problems)
+
+
+class Uploader:
+    """A result that the job deletes leaves the manifest once its successor is safe, and then the store."""
+
+    def __init__(self, store: Store, machine: MachineRecord, can_stop: bool) -> None:
+        self._store = store
+        self._can_stop = can_stop
+        self._machine = machine
+        self._finished: List[Tuple[str, int, Optional[RunIdentity]]] = []
+        self._watched: Dict[str, Dict[str, str]] = {}  # by manifest: each result of a live run, and where it was
+
+    def save(self, runs: List[RunFolder]) -> None:
+        """Raises if anything of an ended run is not in the store."""
+        problems: Dict[str, str] = {}
+        for run in runs:
+            top = run.top().number
+            if (run.path, top, run.identity()) not in self._finished:
+                manifest, source = pack(run, self._machine)
+                lacking = self._save(run, manifest, source)
+                problems.update(lacking)
+                if manifest["ended"] and not lacking:
+                    self._finished.append((run.path, top, run.identity()))
+        require_all(problems, "the results")
+
+    def _save(self, run: RunFolder, manifest: Manifest, source: Source) -> Dict[str, str]:
+        stored = stored_manifest(self._store, manifest)
+        if stored and stored["attempt"] > manifest["attempt"]:
+            return {}  # the run has moved on, and its new machine has newer results
+        manifest["results"] = stored["results"] if stored else self._results_folder(manifest)
+        sent = {row[0]: Entry(*row[1:]) for row in stored["files"]} if stored else {}
+        held_back = set() if manifest["ended"] else _half_written(run.latest(), source, sent)
+
+        def send(path: str) -> Tuple[Optional[Entry], str]:
+            """The version that the store holds, and why that is not the latest."""
+            entry, is_result = source.entries[path], path.startswith(RESULTS)
+            if entry.kind not in FILES or sent.get(path) == entry:
+                return entry, ""
+            if path in held_back:
+                return sent.get(path), "it was being written"
+            try:
+                if not self._store.upload(object_name(manifest, path), source.locate(path), not is_result):
+                    return sent.get(path), "it was being written"
+            except OSError as error:
+                return sent.get(path), str(error)
+            except ObjectRefused as error:  # it must not hold up the other files
+                return sent.get(path), error.fact
+            return entry, ""
+
+        outcomes = dict(zip(source.entries, in_threads(send, source.entries)))
+        problems = {**source.problems, **{path: why for path, (_, why) in outcomes.items() if why}}
+        listed = {path: entry for path, (entry, _) in outcomes.items() if entry}
+        manifest["complete"] = manifest["ended"] and not problems
+        manifest["links"] = {path: why for path, why in problems.items() if why.startswith(LEADS_OUT)}
+        cut, end = _cut_off(run.latest(), source), run.latest().end()
+        if cut or not manifest["complete"] or (end and end["reason"] in ("preempted", "machine_gone")):
+            earlier = {path: entry for path, entry in sent.items() if path.startswith(RESULTS)}
+            listed.update(outstanding(earlier, source.entries, {*problems, *cut}))
+            listed.update(_former_links(earlier, source.entries, {*problems, *cut}))
+        manifest["files"] = [(path, *entry) for path, entry in listed.items()]
+        if not stored or manifest != {**stored, "files": list(map(tuple, stored["files"]))}:
+            self._store.write(manifest_name(manifest), files.json_bytes(manifest))
+        self._delete_rotated(manifest, source, listed)
+        if not self._can_stop:  # no further try would fetch what a link leads to, and the machine bills meanwhile
+            problems = {path: why for path, why in problems.items() if path not in manifest["links"]}
+        return problems if manifest["ended"] else {}
+
+    def _delete_rotated(self, manifest: Manifest, source: Source, listed: Tree) -> None:
+        """Only files that were seen here and went while the run was live. Any other may be the only copy."""
+        watched = self._watched.setdefault(manifest_name(manifest), {})
+        results = (path for path, entry in listed.items() if path.startswith(RESULTS) and entry.kind in FILES)
+        watched.update({path: source.locate(path) for path in results if path in source.entries})
+
+        def delete(path: str) -> None:
+            with agent_log.logged("deleting a replaced result from the store"):
+                try:
+                    os.lstat(watched.pop(path))
+                except FileNotFoundError:
+                    self._store.delete(object_name(manifest, path))
+
+        list(in_threads(delete, [path for path in watched if path not in listed]))
+        if manifest["ended"]:
+            watched.clear()
+
+    def _results_folder(self, manifest: Manifest) -> str:
+        """RUN/, unless another run of that name has it."""
+        name, mark = manifest["name"], files.json_bytes({"id": manifest["id"]})
+        self._store.write_if(name + "/" + OWNER, mark, None)
+        folder = name + ("/" if self._store.read(name + "/" + OWNER) == mark else f".{manifest['id']}/")
+        return folder + (f"nodes/{manifest['rank']}/" if manifest["rank"] else "")
+
+
+# A manifest keeps a whole checkpoint while the trainer is replacing it. A file or folder succeeds another whose path
+# differs from its own only in numbers, as step-200 succeeds step-100.
+
+
+def _half_written(attempt: Attempt, source: Source, sent: Tree) -> Set[str]:
+    """The results of a live run that must not stand for whole ones. A log is open too, but only grows."""
+    results = {
+        path: entry for path, entry in source.entries.items() if path.startswith(RESULTS) and entry.kind in FILES
+    }
+    ages = {path: time.time() - entry.mtime / 1e9 for path, entry in results.items()}
+    writing = open_for_writing()
+
+    def is_open(path: str) -> bool:
+        return os.path.realpath(source.locate(path)) in writing
+
+    partial = {path for path, age in ages.items() if 0 <= age < QUIET_SECONDS}
+    partial.update(path for path, entry in results.items() if entry.size < sent.get(path, entry).size and is_open(path))
+    newest = newest_checkpoint(attempt.spec, attempt.number)
+    if newest:
+        top = os.path.join(attempt.spec["cwd"], newest)
+        spellings = (os.path.normpath(top) + "/", os.path.realpath(top) + "/")
+        parts = [path for path in results if (source.locate(path) + "/").startswith(spellings)]
+        if any(path in partial or is_open(path) for path in parts) and all(
+            ages[path] < LONGEST_WRITE for path in parts
+        ):
+            partial.update(parts)
+    return partial
+
+
+def _cut_off(attempt: Attempt, source: Source) -> Set[str]:
+    """The results of a checkpoint that was not written to its end, and so replaces none."""
+    cut = cut_locations(attempt)
+    results = (path for path in source.entries if path.startswith(RESULTS)) if cut else ()
+    return {path for path in results if os.path.realpath(source.locate(path)) in cut}
+
+
+def outstanding(earlier: Tree, now: Tree, unfinished: Collection[str]) -> Tree:
+    """What the job has deleted of `earlier`, and is not yet replaced. `unfinished` is the part of `now` in flux."""
+    present = _with_parents(now)
+    gone: Dict[str, Tree] = {}
+    for path, entry in earlier.items():
+        steps = (*parents(path), path)
+        if path not in present and not any(step in now for step in steps):
+            gone.setdefault(next(step for step in steps if step not in present), {})[path] = entry
+    if not gone:
+        return {}
+    in_flux = _with_parents(unfinished)
+    whole: Dict[str, List[Entry]] = {top: list(tree.values()) for top, tree in gone.items()}
+    for path, entry in now.items():
+        for step in (*parents(path), path):
+            if step not in in_flux:
+                whole.setdefault(step, []).append(entry)
+    ages = {top: (max(entry.mtime for entry in entries), top) for top, entries in whole.items()}
+    newest: Dict[str, Dict[int, Tuple[int, str]]] = {}  # in each series, by the number of files
+    for top, entries in whole.items():
+        series = newest.setdefault(_series(top), {})
+        series[len(entries)] = max(ages[top], series.get(len(entries), ages[top]))
+
+    def is_replaced(top: str) -> bool:
+        """A folder with fewer files may only have been begun."""
+        return any(count >= len(gone[top]) and age > ages[top] for count, age in newest[_series(top)].items())
+
+    return {path: entry for top, tree in gone.items() if not is_replaced(top) for path, entry in tree.items()}
+
+
+def _former_links(earlier: Tree, now: Tree, unfinished: Collection[str]) -> Tree:
+    """A link such as last.ckpt moves on only once the store has what it leads to."""
+    in_flux = _with_parents(unfinished)
+    return {
+        path: earlier[path]
+        for path, entry in now.items()
+        if entry.kind == LINK
+        and path in earlier
+        and posixpath.normpath(posixpath.join(posixpath.dirname(path), entry.content)) in in_flux
+    }
+
+
+def _with_parents(paths: Iterable[str]) -> Set[str]:
+    return {step for path in paths for step in (*parents(path), path)}
+
+
+def _series(path: str) -> str:
+    return re.sub(r"\d+", "0", path)

@@ -7,7 +7,7 @@ import pytest
 from lab import PYTHON, bash, gate, wait_until
 
 from offsite.agent.backup import outstanding
-from offsite.backends.google.agent import pod, rate_limit
+from offsite.backends.google.agent import notices, pod
 from offsite.shared.stores.base import Blob
 from offsite.shared.tree.entries import FILE, Entry
 
@@ -127,7 +127,7 @@ def test_a_deleted_result_is_listed_until_its_successor_is_safe(earlier, now, un
 def clock(monkeypatch):
     clock = types.SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
     monkeypatch.setattr(pod, "time", clock)
-    monkeypatch.setattr(rate_limit, "time", clock)
+    monkeypatch.setattr(notices, "time", clock)
     return clock
 
 
@@ -180,7 +180,7 @@ def test_a_pod_ends_itself_when_only_one_monitor_is_left(client, cloud, targets,
 
 
 def test_polling_guest_attributes_keeps_within_googles_limit(clock):
-    polling, times = rate_limit.RateLimit(), []
+    polling, times = notices.RateLimit(), []
     for clock.now in range(300):
         if polling.is_due():
             polling.count()

@@ -18,8 +18,8 @@ from offsite.shared.wire import Reply, Request
 
 from . import GoogleTarget, ledger, ssh_access
 from .agent.monitor_files import MonitorSettings
+from .agent.notices import RateLimit
 from .agent.pod import reports_folder
-from .agent.rate_limit import RateLimit
 from .agent.rest import ApiError
 from .compute.fleet import Fleet, polls
 from .compute.machine import Machine, MachineSettings, ZoneRefused, region

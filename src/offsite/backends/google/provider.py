@@ -27,7 +27,6 @@ from .gcloud import Login
 from .kept_machines import GoogleKeptMachine
 from .machines import Machines, machine_record, worker_name
 from .requests import cloud
-from .retention import retention_warnings
 from .saved_runs import SavedRuns
 
 FIRST_SAVE_SECONDS = 3.0
@@ -282,7 +281,7 @@ class GoogleProvider(MachineProvider):
 
     def warnings(self) -> list[OffsiteError]:
         archive = bucket_url(self.target)
-        return retention_warnings(self._impatient.login.bucket(archive)) if archive else []
+        return self._impatient.login.bucket(archive).retention_warnings() if archive else []
 
     def reminders(self) -> list[str]:
         return list(filter(None, map(ledger.reminder, self.machines.entries())))

@@ -13,7 +13,7 @@ from offsite.shared import files
 from offsite.shared.errors import OffsiteError, UsageError
 
 from . import gcloud
-from .agent.rate_limit import RateLimit
+from .agent.notices import RateLimit
 from .agent.rest import ApiError
 from .compute.fleet import Fleet, WorkerIdentity
 from .compute.machine import Machine, region

@@ -5,7 +5,7 @@ import hashlib
 import os
 import re
 import urllib.parse
-from typing import Any, Callable, Dict, Optional, Tuple
+from typing import Any, Callable, Dict, List, Optional, Tuple
 
 from offsite.shared.errors import OffsiteError, as_error
 from offsite.shared.schema import Table
@@ -27,10 +27,6 @@ class Bucket(Store):
         self._prefix = folder + "/" if folder else ""
         self._objects = f"{api}b/{bucket}/o"
         self._uploads = self._objects.replace("/storage/v1/", "/upload/storage/v1/", 1)
-
-    def settings(self) -> Table:
-        """Those of the whole bucket."""
-        return self._rest.call("GET", self._objects[: -len("/o")])
 
     def list(self, prefix: str) -> Dict[str, Blob]:
         prefix = self._prefix + prefix
@@ -107,6 +103,22 @@ class Bucket(Store):
     def delete(self, name: str) -> None:
         with ignoring(404):
             self._rest.call("DELETE", self._object(name))
+
+    def retention_warnings(self) -> List[OffsiteError]:
+        """What the whole bucket keeps, and bills, of the files that a run has replaced."""
+        try:
+            settings = self._rest.call("GET", self._objects[: -len("/o")])
+        except ApiError:
+            return []  # the role for objects does not include reading these
+        root, kept = "/".join(self.url.split("/")[:3]), {}
+        seconds = int(settings.get("softDeletePolicy", {}).get("retentionDurationSeconds", 0))
+        if seconds:
+            kept["--clear-soft-delete"] = f"for {seconds / (24 * 3600):g} days"
+        if settings.get("versioning", {}).get("enabled"):
+            kept["--no-versioning"] = "as an old version"
+        fact = "{} keeps every checkpoint that a run replaces {}, and bills for it."
+        hint = "Give offsite a bucket of its own, and run `gcloud storage buckets update gs://BUCKET {}` on it."
+        return [OffsiteError(fact.format(root, how), hint=hint.format(flag)) for flag, how in kept.items()]
 
     def _upload_in_chunks(self, name: str, size: int, read: Callable[[int], Optional[bytes]]) -> bool:
         url = with_query(self._uploads, uploadType="resumable", name=self._prefix + name)

@@ -1,12 +1,14 @@
 """The one process that knows that this is a cloud machine. It saves the runs, and ends the machine after the last."""
 
 import os
+import signal
 import threading
 import time
 from typing import List, Optional
 
 from offsite.agent.backup import Uploader, all_runs, pack
 from offsite.agent.lifecycle import run_status
+from offsite.agent.lifecycle.ending import clear_node
 from offsite.agent.lifecycle.stopping import stop_runs
 from offsite.agent.runs.spec import grace_of
 from offsite.shared import agent_log, files
@@ -19,11 +21,9 @@ from offsite.shared.stores.backups import MachineRecord
 from . import deadline
 from .bucket import Bucket
 from .monitor_files import HOLD_SECONDS, EndAction, MonitorFiles, SaveAnswer, upload_margin
-from .notices import post_notices
+from .notices import RateLimit, post_notices
 from .pod import HEARTBEAT_SECONDS, Pod
-from .rate_limit import RateLimit
 from .rest import Rest
-from .shutdown import Shutdown
 
 POLL_SECONDS = 0.3
 LINGER_SECONDS = 30.0  # for a connected client to see the last end, and to take a hold
@@ -32,6 +32,9 @@ LONGEST_SAVE_PAUSE = 60.0
 RESCUE_SECONDS = 90.0  # for Google to stop the machine before its deadline
 RETRY_SECONDS = 10.0
 NOTICE_PATIENCE = 70.0  # a rate limit refills each minute
+# In a shutdown, about half of the time that is left goes to the job, and the rest to the last upload.
+GRACE_AFTER_NOTICE = 60.0
+GRACE_AFTER_SIGNAL = 15.0
 
 
 def any_live(statuses: List[RunStatus]) -> bool:
@@ -60,14 +63,15 @@ class _MachineMonitor:
         worker, workers = self.settings["worker"], self.settings["workers"]
         self.pod = Pod(self.bucket, self.machine["id"], worker, workers) if self.bucket and workers > 1 else None
         self.last_upload_at = self.machine["deadline"] - upload_margin(self.machine)
-        self.shutdown = Shutdown(self.machine)
+        self.shutdown = _Shutdown(self.machine)
         self.last_end: Optional[End] = None  # of every live run, once the machine is going
         self.notices = RateLimit()
         self.pod_checked_at = 0.0
         self.needed_at = time.time()
 
     def run(self) -> None:
-        self.shutdown.listen()
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, self.shutdown.on_signal)
         # In threads of their own, because an upload can take minutes.
         for task in (self._enforce_limits, self._watch_shutdown, self._keep_disk_from_deadline, self._send_heartbeats):
             threading.Thread(target=task, daemon=True).start()
@@ -249,3 +253,40 @@ class _MachineMonitor:
         if self.pod:
             with agent_log.logged("removing the pod's reports"):
                 self.pod.clear()
+
+
+class _Shutdown:
+    """A machine that Google is taking down under its runs.
+
+    A spot machine is given notice, which is polled for. With or without one, the shutdown itself sends SIGTERM
+    and at once SIGHUP to every process that a login has started, and the power goes 30 seconds later at the earliest.
+    """
+
+    def __init__(self, machine: MachineRecord) -> None:
+        self._machine = machine
+        self.is_signalled = self.is_preempted = self.has_begun = False
+        self._kill_at = float("inf")
+
+    def poll(self) -> Optional[End]:
+        """The end to record for live runs, if the machine is going."""
+        has_begun = self.has_begun  # first, so that the notice is always read after the signal
+        if self._machine["spot"] and not self.is_preempted:
+            with agent_log.logged("asking whether the machine is preempted"):
+                self.is_preempted = deadline.metadata("instance/preempted") == "TRUE"
+        if self.is_preempted:
+            self._kill_at = min(self._kill_at, time.monotonic() + GRACE_AFTER_NOTICE)
+            return make_end("preempted", f"Google took back {self._machine['name']}.")
+        if has_begun:
+            return make_end("machine_gone", f"{self._machine['name']} was shut down while the run was live.")
+        return None
+
+    def end_grace(self, attempts: List[Attempt]) -> None:
+        """Kills the jobs that would leave no time for the last upload. Their supervisors then record their ends."""
+        for attempt in attempts if time.monotonic() > self._kill_at else ():
+            clear_node(attempt, own_descendants=False)
+
+    def on_signal(self, number: int, _: object) -> None:
+        self.is_signalled = True
+        if number == signal.SIGHUP:  # SIGTERM alone may be anyone's `kill`
+            self.has_begun = True
+            self._kill_at = min(self._kill_at, time.monotonic() + GRACE_AFTER_SIGNAL)

@@ -7,7 +7,7 @@ from typing import Dict, Optional, Tuple
 
 from offsite.shared import files, host, processes
 from offsite.shared.compat import Literal, TypedDict
-from offsite.shared.schema import ProcessId, Table
+from offsite.shared.schema import Table
 from offsite.shared.stores.backups import MachineRecord
 
 HOLD_SECONDS = 60.0  # a closed laptop's connection can stay open for hours, so a hold must be renewed
@@ -42,10 +42,6 @@ class SaveAnswer(TypedDict):
     error: Optional[Dict[str, str]]
 
 
-class _Visitor(ProcessId):
-    at: float
-
-
 def upload_margin(machine: MachineRecord) -> float:
     """The time before its deadline that a machine keeps for the last upload."""
     return min(LONGEST_MARGIN, machine["lifetime"] / 5)
@@ -71,7 +67,7 @@ class MonitorFiles:
 
     def add_session(self, folder: str) -> None:
         files.make_private_folder(folder)
-        visitor: _Visitor = {**processes.identify(), "at": time.time()}
+        visitor = {**processes.identify(), "at": time.time()}
         files.replace_json(os.path.join(folder, str(os.getpid())), visitor, sync=False)
 
     def has_session(self, folder: str, within: float) -> bool:

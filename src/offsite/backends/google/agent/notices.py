@@ -2,6 +2,7 @@
 
 import base64
 import json
+import time
 import zlib
 from typing import List, Tuple
 
@@ -15,6 +16,22 @@ NAMESPACE, KEY = "offsite", "runs"
 MOST_BYTES = 2**18
 LOG_TAIL = 2**14
 LOG_IS_CUT = "[offsite: the VM is stopped, so this is only the end of the log; `offsite pull` fetches the rest]\n"
+PAUSES = (1.0, 4.0, 12.0)  # after the first query of a minute, the second, and each further one
+
+
+class RateLimit:
+    """Google allows ten queries a minute for one VM's guest attributes. The client and the VM share them."""
+
+    def __init__(self) -> None:
+        self._times: List[float] = []
+
+    def is_due(self) -> bool:
+        now = time.monotonic()
+        self._times = [at for at in self._times if now - at < 60]
+        return not self._times or now - self._times[-1] >= PAUSES[min(len(self._times), len(PAUSES)) - 1]
+
+    def count(self) -> None:
+        self._times.append(time.monotonic())
 
 
 def post_notices(backups: List[Tuple[Manifest, Source]]) -> None:

@@ -1,27 +1,33 @@
 """Requests to a machine that offsite made."""
 
 import contextlib
+import glob
 import os
 import time
 from subprocess import DEVNULL, Popen
-from typing import Dict, List, Optional
+from typing import Dict, List, Optional, Set
 
 from offsite.agent.backup import all_runs, pack
 from offsite.agent.lifecycle import run_status
 from offsite.agent.lifecycle.stopping import stop_runs
 from offsite.agent.requests.server import Session, request
 from offsite.agent.requests.tree import send_listing
-from offsite.shared import files, host, processes
+from offsite.shared import files, host, nvidia, processes
 from offsite.shared.compat import TypedDict
-from offsite.shared.errors import OffsiteError, decode_error
+from offsite.shared.errors import BusyError, OffsiteError, decode_error
 from offsite.shared.records import run_folder
 from offsite.shared.schema import End, RunRef, RunStatus
 from offsite.shared.stores.backups import MachineRecord, Manifest
 from offsite.shared.tree.entries import Row
 
-from . import packages, readiness
+from . import deadline, packages
+from .bucket import Bucket
 from .machine_monitor import any_live
 from .monitor_files import MonitorFiles, MonitorSettings, SaveAnswer
+from .rest import ApiError, Rest
+
+TPU_DEVICES = ("/dev/accel[0-9]*", "/dev/vfio/[0-9]*")
+TPU_LOCK = "/tmp/libtpu_lockfile"
 
 
 class BackupListing(TypedDict):
@@ -73,9 +79,45 @@ def waiting_for(session: Session, *, gpus: int) -> Optional[str]:
         return "a restart"
     if not os.path.exists(monitor.checked):
         packages.stop_upgrades()
-        readiness.check_rights(monitor.read_settings())
+        _check_rights(monitor.read_settings())
         files.replace_json(monitor.checked, {}, sync=False)
-    return readiness.waiting_for(gpus)
+    # At first boot an image may install its driver and updates, and restart.
+    if packages.is_busy():
+        return "the package manager, which is still busy"
+    try:
+        found = len(nvidia.read_gpus(30)) if gpus else 0
+    except OffsiteError as error:
+        return f"the GPU driver: {error.fact} {error.evidence}"
+    if found < gpus:
+        return f"the GPU driver: nvidia-smi shows {found} of {gpus} GPUs"
+    return None
+
+
+def _check_rights(settings: MonitorSettings) -> None:
+    rest, name = Rest(deadline.token), settings["machine"]["name"]
+    method, url, needed = settings["requests"]["test"]
+    try:
+        held = rest.call(method, url, needed).get("permissions", [])
+        evidence = ", ".join(sorted(set(needed["permissions"]) - set(held))) if needed else ""
+    except OffsiteError as error:
+        evidence = "" if isinstance(error, ApiError) and error.status == 404 and not needed else error.evidence
+    except OSError as error:
+        evidence = f"it gets no token from the metadata server: {error}"
+    if evidence:
+        hint = "Give its service account {}, keep cloud-platform among its `scopes`, or set another `service_account`."
+        fact = f"{name} would not be able to delete itself, so nothing was started."
+        raise OffsiteError(fact, evidence, hint.format(settings["requests"]["role"]), "cannot_self_delete")
+    if not settings["archive"]:
+        return
+    bucket = Bucket(rest, settings["storage"], settings["archive"])
+    probe = f".offsite/machines/{settings['machine']['id']}.{settings['worker']}"
+    try:
+        bucket.write(probe, b"")
+        bucket.delete(probe)  # replacing an object takes this right too
+    except ApiError as error:
+        hint = "Check `archive`, and give its service account roles/storage.objectAdmin on the bucket."
+        fact = f"{name} cannot write to {settings['archive']}, so nothing was started."
+        raise OffsiteError(fact, error.evidence, hint, "bucket_denied") from None
 
 
 @request
@@ -93,9 +135,23 @@ def runs_containers_as_root(session: Session, *, tool: Optional[str]) -> bool:
 @request
 def has_free_tpu(session: Session) -> bool:
     """False if it has no TPU devices. Raises if something other than a run holds them."""
-    if not any_live(run_status.observe(all_runs(session.root))):
-        readiness.check_tpu_is_free()
-    return bool(readiness.tpu_devices())
+    devices = {path for pattern in TPU_DEVICES for path in glob.glob(pattern)}
+    if not any_live(run_status.observe(all_runs(session.root))) and devices:
+        _check_tpu_is_free(devices)
+    return bool(devices)
+
+
+def _check_tpu_is_free(devices: Set[str]) -> None:
+    """A job that finds it busy falls back to the CPU. Other users' processes cannot be seen from here."""
+    for link in glob.glob("/proc/[0-9]*/fd/*"):
+        with contextlib.suppress(OSError):
+            holder = os.readlink(link) in devices and processes.look_up(int(link.split("/")[2]))
+            if holder:
+                evidence = f"process {holder.pid} ({holder.name}) holds {os.readlink(link)}"
+                raise BusyError("The TPU is in use.", evidence, "End that process first.", "tpu_busy")
+    with contextlib.suppress(OSError):
+        if os.lstat(TPU_LOCK).st_uid == os.getuid():
+            files.remove(TPU_LOCK)
 
 
 @request

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -11,13 +12,12 @@ from offsite.channel.client import Client
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.parallel import all_of, in_parallel
 from offsite.channel.reporter import Reporter
-from offsite.channel.transports.ssh import Ssh
 from offsite.shared.errors import BusyError, OffsiteError, UnreachableError
 from offsite.shared.stores.backups import MachineRecord
 from offsite.shared.wire import Reply, Request
 
 from . import GoogleTarget, ledger, ssh_access
-from .agent.monitor_files import MonitorSettings
+from .agent.monitor_files import HOLD_SECONDS, MonitorSettings
 from .agent.notices import RateLimit
 from .agent.pod import reports_folder
 from .agent.rest import ApiError
@@ -25,7 +25,6 @@ from .compute.fleet import Fleet, polls
 from .compute.machine import Machine, MachineSettings, ZoneRefused, region
 from .compute.machine_request import MachineRequest
 from .gcloud import Login
-from .keep_alive import KeepAlive
 from .ledger import LedgerEntry
 from .requests import cloud
 
@@ -34,6 +33,30 @@ PUBLISH_SECONDS = 5  # for a machine to publish a host key that it has begun to 
 IN_FLIGHT_SECONDS = 3600  # for how long a create request that got no answer may still bring a machine
 
 Result = TypeVar("Result")
+
+
+class KeepAlive:
+    """Keeps a machine from ending itself, until it is released or the process ends."""
+
+    def __init__(self, client: Client, endpoint: Endpoint) -> None:
+        self._connect = functools.partial(client.connect, endpoint)
+        self.channel = self._connect()  # its own, since the usual one may be busy for hours
+        self._released = threading.Event()
+
+    def keep_up(self) -> None:
+        """From here on, the channel belongs to the thread."""
+        threading.Thread(target=self._renew, daemon=True).start()
+
+    def release(self) -> None:
+        self._released.set()
+        self.channel.close()
+
+    def _renew(self) -> None:
+        while not self._released.wait(HOLD_SECONDS / 4):
+            with contextlib.suppress(OffsiteError):
+                if self.channel.closed:
+                    self.channel = self._connect()
+                self.channel.call(cloud.hold())
 
 
 class _ByMachine:
@@ -178,19 +201,8 @@ class Machines:
 
     def last_endpoints(self, entry: LedgerEntry) -> list[Endpoint]:
         """Without asking Google."""
-        target = self.target
-        return [
-            Endpoint(
-                target=target.name,
-                kind=target.kind,
-                host=worker_name(entry.name, worker),
-                root=entry.settings.root or target.root,
-                scratch=target.scratch,
-                transport=Ssh(ssh_access.ssh_words(entry, worker, target.iap)),
-                timeout=target.timeout + ssh_access.TUNNEL_SECONDS * ssh_access.uses_tunnel(entry, worker, target.iap),
-            )
-            for worker in range(len(entry.workers) if entry.login and entry.seen in ("starting", "running") else 0)
-        ]
+        count = len(entry.workers) if entry.login and entry.seen in ("starting", "running") else 0
+        return [ssh_access.endpoint_of(entry, worker, self.target) for worker in range(count)]
 
     def hold(self, machine: Machine, anew: bool = False) -> list[Endpoint]:
         """Gives each worker a monitor, and keeps them up while this process lives. Raises if it cannot yet."""
@@ -363,10 +375,6 @@ def machine_record(entry: LedgerEntry) -> MachineRecord:
         "keep": settings.keep,
         "archive": settings.archive,
     }
-
-
-def worker_name(machine: str, worker: int) -> str:
-    return f"{machine}.{worker}" if worker else machine
 
 
 def _gone(name: str, status: str) -> OffsiteError:

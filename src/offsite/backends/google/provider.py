@@ -25,9 +25,10 @@ from .compute.machine import Machine, MachineSettings
 from .compute.machine_request import MachineRequest, bucket_url, check_name, machine_name
 from .gcloud import Login
 from .kept_machines import GoogleKeptMachine
-from .machines import Machines, machine_record, worker_name
+from .machines import Machines, machine_record
 from .requests import cloud
 from .saved_runs import SavedRuns
+from .ssh_access import worker_name
 
 FIRST_SAVE_SECONDS = 3.0
 

@@ -9,10 +9,12 @@ import time
 from pathlib import Path
 from urllib.parse import quote
 
+from offsite.channel.endpoint import Endpoint
+from offsite.channel.transports.ssh import Ssh
 from offsite.shared import files
 from offsite.shared.errors import OffsiteError, UsageError
 
-from . import gcloud
+from . import GoogleTarget, gcloud
 from .agent.notices import RateLimit
 from .agent.rest import ApiError
 from .compute.fleet import Fleet, WorkerIdentity
@@ -93,12 +95,8 @@ def _pin(entry: LedgerEntry, identities: list[WorkerIdentity]) -> None:
     files.replace_bytes(str(entry.folder / "known_hosts"), "".join(lines).encode())
 
 
-def uses_tunnel(entry: LedgerEntry, worker: int, iap: bool) -> bool:
-    return iap or not entry.workers[worker]["external_ip"]
-
-
-def ssh_words(entry: LedgerEntry, worker: int, iap: bool) -> tuple[str, ...]:
-    addresses = entry.workers[worker]
+def endpoint_of(entry: LedgerEntry, worker: int, target: GoogleTarget) -> Endpoint:
+    addresses, timeout = entry.workers[worker], target.timeout
     options = [
         f"User={entry.login}",
         f"IdentityFile={_path(entry.folder / 'key')}",
@@ -110,12 +108,19 @@ def ssh_words(entry: LedgerEntry, worker: int, iap: bool) -> tuple[str, ...]:
         "CheckHostIP=no",
         "ForwardAgent=no",
     ]
-    if uses_tunnel(entry, worker, iap):
+    if target.iap or not addresses["external_ip"]:
+        timeout += TUNNEL_SECONDS
         tunnel = [gcloud.program(), "compute", "start-iap-tunnel", entry.instances[worker], "22", "--listen-on-stdin"]
         tunnel += [f"--project={entry.project}", f"--zone={entry.zone}", "--verbosity=warning"]
         line = subprocess.list2cmdline(tunnel) if sys.platform == "win32" else shlex.join(tunnel)
         options.append(f"ProxyCommand={line.replace('%', '%%')}")
-    return (*(f"-o{option}" for option in options), "--", addresses["external_ip"] or addresses["internal_ip"])
+    ssh = Ssh([*(f"-o{option}" for option in options), "--", addresses["external_ip"] or addresses["internal_ip"]])
+    host, root = worker_name(entry.name, worker), entry.settings.root or target.root
+    return Endpoint(target.name, target.kind, host, root, target.scratch, ssh, timeout)
+
+
+def worker_name(machine: str, worker: int) -> str:
+    return f"{machine}.{worker}" if worker else machine
 
 
 def _os_login(login: gcloud.Login, machine: Machine, key: str, expires: float) -> str:

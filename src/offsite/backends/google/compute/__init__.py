@@ -1,1 +1,1 @@
-"""The requests that make, find and end VMs and TPUs."""
+"""What the making of VMs and of TPUs has in common."""

@@ -1,6 +1,7 @@
 """What the APIs for VMs and for TPUs have in common."""
 
 import contextlib
+import re
 import time
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
@@ -10,7 +11,7 @@ from offsite.backends.google.agent.rest import ApiError
 from offsite.backends.google.gcloud import Login
 from offsite.shared.errors import OffsiteError, UnreachableError
 
-from .machine import Machine, ZoneRefused
+from .machine import Machine, ZoneRefused, region
 from .machine_request import MachineRequest
 
 
@@ -75,6 +76,18 @@ def accepted() -> Iterator[None]:
 def closed_zone(zone: str, error: ApiError) -> ZoneRefused:
     fact = f"{zone} does not exist, or is closed to the project."
     return ZoneRefused(fact, error.message, "Check `zones` and `gcp_project`.", "not_offered")
+
+
+def network_failure(zone: str, message: str) -> OffsiteError | None:
+    """If Google's message says that the network is wrong."""
+    if not re.search(r"(?i)not found|cannot be found|does not exist|invalid value|should be specified", message):
+        return None
+    hint = "Set `network` and `subnetwork`; `gcloud compute networks subnets list-usable` shows them."
+    if re.search(r"(?i)\bsubnetworks?\b", message):
+        return ZoneRefused(f"The target has no usable subnetwork in {region(zone)}.", message, hint, "not_offered")
+    if re.search(r"(?i)\bnetworks?\b", message):
+        return OffsiteError("The project has no such network.", message, hint, "no_network")
+    return None
 
 
 def other_failure(evidence: str) -> OffsiteError:

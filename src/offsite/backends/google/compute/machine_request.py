@@ -10,15 +10,17 @@ from offsite.backends.google import GoogleTarget
 from offsite.backends.google.gcloud import Login
 from offsite.config.keys import Job
 from offsite.shared.errors import UsageError
+from offsite.shared.schema import Table
 
 from . import catalog
-from .machine import ID_LABEL, OWNER_LABEL, SETTINGS_KEY, MachineSettings
-from .network import check_network
+from .machine import ID_LABEL, OWNER_LABEL, SETTINGS_KEY, MachineSettings, region
 
 SETUP_ALLOWANCE = 30 * 60  # added to `time`, for booting, building and uploading
 DAY = 24 * 3600
 SCOPE_PREFIX = "https://www.googleapis.com/auth/"
 NAME = re.compile(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?")
+NETWORK_NAME = r"[a-z]([-a-z0-9]*[a-z0-9])?"
+PATHS = {"network": "projects/{}/global/networks/{}", "subnetwork": "projects/{}/regions/{}/subnetworks/{}"}
 
 
 class MachineRequest(Struct):
@@ -57,7 +59,11 @@ def make_request(
         if not (re.fullmatch(r"[a-z][a-z0-9_-]{0,62}", key) and re.fullmatch(r"[a-z0-9_-]{0,63}", value)):
             hint = "Use up to 63 lower-case letters, digits, _ and -; a key starts with a letter."
             raise UsageError("Google Cloud would refuse a label.", f"{key} = {value!r}", hint)
-    check_network(target)
+    for key, form in PATHS.items():
+        name = getattr(target, key)
+        if name and not re.fullmatch(f"{NETWORK_NAME}|{form.replace('{}', '[-a-z0-9.:]+')}", name):
+            path = form.format("PROJECT", *["REGION"] * (key == "subnetwork"), "NAME")
+            raise UsageError(f"{name!r} does not name a {key}.", "", f"Write its name, or {path}.")
     identity, archive = secrets.token_hex(4), bucket_url(target)
     settings = msgspec.structs.replace(
         settings, id=identity, target=target.name, spot=job.spot, keep=job.keep, archive=archive, root=target.root
@@ -74,6 +80,19 @@ def make_request(
     lines.append(_price_line(settings, target, price_key))
     name = job.vm or machine_name(job.name or "", identity)
     return MachineRequest(name, target, settings, lines, shape)
+
+
+def network_paths(target: GoogleTarget, project: str, zone: str) -> Table:
+    """A subnetwork's name is looked for in the zone's region, and in the project of a shared network."""
+    network, subnetwork = target.network, target.subnetwork
+    if not subnetwork:
+        network = network or "default"
+    if network and "/" not in network:
+        owner = subnetwork.split("/")[1] if subnetwork and "/" in subnetwork else project
+        network = PATHS["network"].format(owner, network)
+    if subnetwork and "/" not in subnetwork:
+        subnetwork = PATHS["subnetwork"].format(network.split("/")[1] if network else project, region(zone), subnetwork)
+    return {key: path for key, path in (("network", network), ("subnetwork", subnetwork)) if path}
 
 
 def bucket_url(target: GoogleTarget) -> str | None:

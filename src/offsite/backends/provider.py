@@ -1,8 +1,9 @@
 """What every provider answers: which hosts there are, and how they go away."""
 
+import abc
 import pkgutil
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypedDict
 
 from msgspec.structs import asdict
 
@@ -26,9 +27,6 @@ class RunAt(Protocol):
 
     @property
     def status(self) -> RunStatus: ...
-
-    @property
-    def name(self) -> str: ...
 
 
 class Provider:
@@ -113,6 +111,68 @@ class Provider:
     def reminders(self) -> list[str]:
         """What costs money unattended, for every command to mention. From local files only."""
         return []
+
+
+class WorkerAddresses(TypedDict):
+    internal_ip: str
+    external_ip: str | None
+
+
+class MachineStatus(TypedDict):
+    """The keys are those of --json."""
+
+    name: str
+    kind: str
+    target: str
+    project: str
+    zone: str
+    state: str
+    status: str  # the cloud's own word
+    machine_type: str
+    workers: list[WorkerAddresses]
+    spot: bool
+    kept: bool
+    archive: str | None
+    started_at: float
+    deadline: float | None
+    at_deadline: str
+    price_per_hour: float | None
+    disk_price_per_month: float | None
+    cost: float | None
+
+
+class KeptMachine(Protocol):
+    """Also one that a launch has made, or left behind."""
+
+    id: str
+
+    def status(self) -> MachineStatus: ...
+
+    def endpoints(self) -> list[Endpoint]:
+        """One for each worker, for a caller that connects by itself. None unless it runs."""
+
+    def start(self, reporter: Reporter) -> None: ...
+
+    def stop(self, reporter: Reporter) -> None: ...
+
+    def delete(self, reporter: Reporter, force: bool) -> None:
+        """Whoever has a bucket counts on it, so losing what it lacks takes `force`."""
+
+
+class MachineProvider(Provider, abc.ABC):
+    """What `offsite vm` asks of a provider that makes machines."""
+
+    @abc.abstractmethod
+    def list_machines(self) -> tuple[list[KeptMachine], list[OffsiteError]]:
+        """The user's machines, and an error for each one that cannot be looked up."""
+
+    @abc.abstractmethod
+    def plan_machine(self, job: Job) -> list[str]:
+        """Lines that describe the machine `job.vm`, which lives for exactly `job.time`. Needs no login or network."""
+
+    @abc.abstractmethod
+    def create_machine(self, job: Job, remember: Callable[[], None], reporter: Reporter) -> KeptMachine:
+        """Calls `remember` before anything can exist."""
 
 
 def provider_for(target: Target, project: str, client: Client) -> Provider:

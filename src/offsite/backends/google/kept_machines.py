@@ -1,6 +1,6 @@
 """A machine that the user handles by name: what `offsite vm` does."""
 
-from offsite.backends.kept_machines import MachineStatus
+from offsite.backends.provider import MachineStatus
 from offsite.channel import requests
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.reporter import Reporter

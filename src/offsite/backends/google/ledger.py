@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from offsite.backends.kept_machines import WorkerAddresses
+from offsite.backends.provider import WorkerAddresses
 from offsite.config.folders import user_folder
 from offsite.shared import files, processes
 

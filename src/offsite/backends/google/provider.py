@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
 
-from offsite.backends.kept_machines import KeptMachine, MachineProvider
-from offsite.backends.provider import RunAt
+from offsite.backends.provider import KeptMachine, MachineProvider, RunAt
 from offsite.channel.client import Client
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.reporter import Reporter

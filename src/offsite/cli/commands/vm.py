@@ -5,7 +5,7 @@ from typing import Any, TypedDict
 
 import click
 
-from offsite.backends.kept_machines import MachineStatus
+from offsite.backends.provider import MachineStatus
 from offsite.cli.common import command, json_option, on_option, workspace
 from offsite.cli.console import Console, print_error, print_fields, print_json, print_table, say
 from offsite.cli.options import flags_from

@@ -1,7 +1,6 @@
 """The machines that the user handles by name, across providers."""
 
-from offsite.backends.kept_machines import KeptMachine, MachineProvider
-from offsite.backends.provider import Provider
+from offsite.backends.provider import KeptMachine, MachineProvider, Provider
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.parallel import in_parallel
 from offsite.config.backends import built_in

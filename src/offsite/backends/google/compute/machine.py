@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from offsite.backends.google.agent.monitor_files import EndAction
-from offsite.backends.kept_machines import WorkerAddresses
+from offsite.backends.provider import WorkerAddresses
 from offsite.shared.errors import BusyError
 from offsite.shared.schema import Table
 

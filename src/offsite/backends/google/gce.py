@@ -14,20 +14,10 @@ from offsite.shared.schema import Table
 from . import GceTarget
 from .agent import notices
 from .agent.monitor_files import OwnRequests
-from .agent.rest import ApiError, with_query
+from .agent.rest import ApiError
 from .compute import catalog
 from .compute.fleet import Fleet, WorkerIdentity, accepted, closed_zone, network_failure, other_failure
-from .compute.machine import (
-    ID_LABEL,
-    OWNER_LABEL,
-    SETTINGS_KEY,
-    Machine,
-    MachineSettings,
-    State,
-    ZoneRefused,
-    read_settings,
-    timestamp,
-)
+from .compute.machine import ID_LABEL, Machine, MachineSettings, State, ZoneRefused, read_settings, timestamp
 from .compute.machine_request import DAY, MachineRequest, hours, lifetime_of, make_request, network_paths
 from .provider import GoogleProvider
 
@@ -114,13 +104,11 @@ class Instances(Fleet):
             raise failure
 
     def get(self, zone: str, name: str) -> Machine | None:
-        found = self.login.rest.find(f"{self._compute}/zones/{zone}/instances/{name}")
+        found = self._rest.find(f"{self._compute}/zones/{zone}/instances/{name}")
         return self._machine(found) if found else None
 
     def machines(self, zones: list[str]) -> list[Machine]:
-        pages = self.login.rest.pages(
-            f"{self._compute}/aggregated/instances", filter="labels.offsite=true", maxResults=500
-        )
+        pages = self._rest.pages(f"{self._compute}/aggregated/instances", filter="labels.offsite=true", maxResults=500)
         scopes = (scope for page in pages for scope in page.get("items", {}).values())
         items = (item for scope in scopes for item in scope.get("instances", []))
         return [self._machine(item) for item in items if ID_LABEL in item.get("labels", {})]
@@ -172,20 +160,20 @@ class Instances(Fleet):
 
     def _request(self, method: str, url: str, body: Table | None) -> Table:
         """The request id makes a repeat after a lost reply the same request."""
-        return self.login.rest.call(method, url, body, requestId=str(uuid.uuid4()))
+        return self._rest.call(method, url, body, requestId=str(uuid.uuid4()))
 
     def _outcome(self, zone: str, operation: Table) -> list[Table]:
         """Waits for an operation, and returns its errors."""
         while operation.get("status") != "DONE":
             asked = time.monotonic()
             wait_url = f"{self._compute}/zones/{zone}/operations/{operation['name']}/wait"
-            operation = self.login.rest.call("POST", wait_url, wait=OPERATION_WAIT)
+            operation = self._rest.call("POST", wait_url, wait=OPERATION_WAIT)
             if operation.get("status") != "DONE":
                 time.sleep(max(0.0, asked + 0.5 - time.monotonic()))
         return list(operation.get("error", {}).get("errors", []))
 
     def _published(self, machine: Machine, namespace: str) -> dict[str, str]:
-        found = self.login.rest.find(self._url(machine) + "/getGuestAttributes", queryPath=f"{namespace}/") or {}
+        found = self._rest.find(self._url(machine) + "/getGuestAttributes", queryPath=f"{namespace}/") or {}
         return {item["key"]: item["value"] for item in found.get("queryValue", {}).get("items", [])}
 
     def _url(self, machine: Machine) -> str:
@@ -193,7 +181,7 @@ class Instances(Fleet):
 
     def _stop_url(self, machine: Machine) -> str:
         url = self._url(machine) + "/stop"
-        return with_query(url, discardLocalSsd=True) if catalog.LOCAL_SSD.fullmatch(machine.settings.shape) else url
+        return url + "?discardLocalSsd=true" if catalog.LOCAL_SSD.fullmatch(machine.settings.shape) else url
 
     def _machine(self, item: Table) -> Machine:
         labels = item.get("labels", {})
@@ -202,13 +190,12 @@ class Instances(Fleet):
         access = (card.get("accessConfigs") or [{}])[0]
         return Machine(
             name=item["name"],
-            kind="gce",
             project=self.project,
             zone=item["zone"].rpartition("/")[2],
             state=STATES.get(item["status"], "starting"),
             status=item["status"],
-            settings=read_settings(metadata.get(SETTINGS_KEY), labels),
-            owner=labels.get(OWNER_LABEL, ""),
+            settings=read_settings(metadata, labels),
+            labels=labels,
             started=timestamp(item.get("lastStartTimestamp") or item.get("creationTimestamp")) or time.time(),
             stopped=timestamp(item.get("lastStopTimestamp")),
             workers=[{"internal_ip": card.get("networkIP", ""), "external_ip": access.get("natIP")}],

@@ -9,13 +9,15 @@ import re
 import shutil
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 from offsite.shared.errors import OffsiteError, UsageError
 
 from . import GoogleTarget
 from .agent.bucket import Bucket
-from .agent.rest import Rest
+from .agent.notices import RateLimit
+from .agent.rest import Rest, Token
 
 ENDPOINTS = {
     "compute": "https://compute.googleapis.com/compute/v1/",
@@ -30,23 +32,19 @@ class Login:
     """A client has one, since its providers come and go. The token and the settings are fetched at their first use."""
 
     def __init__(self) -> None:
-        self.rest = Rest(_token)
+        self.rest = Rest(Token(_token))
+        self.queries: dict[str, RateLimit] = defaultdict(RateLimit)  # of guest attributes, by machine id
         self._configuration = functools.cache(_configuration)
 
     def within(self, patience: float) -> "Login":
         other = copy.copy(self)
-        other.rest = self.rest.within(patience)
+        other.rest = Rest(self.rest.token, patience)
         return other
 
     def setting(self, section: str, key: str) -> str:
         """Read from gcloud's variables and files, because starting gcloud takes a second."""
         variable = os.environ.get(f"CLOUDSDK_{section}_{key}".upper())
         return variable or self._configuration().get(section, key, fallback="")
-
-    def caller(self) -> str:
-        """Whose the token is. In a chain of impersonated accounts, that is the last."""
-        chain = self.setting("auth", "impersonate_service_account")
-        return chain.rpartition(",")[2].strip() or self.setting("core", "account")
 
     def owner(self) -> str:
         """Tells one person's machines from a colleague's in the same project."""

@@ -22,7 +22,7 @@ class GoogleKeptMachine:
         machine, settings = self._machine, self._machine.settings
         return {
             "name": machine.name,
-            "kind": machine.kind,
+            "kind": self._machines.target.kind,
             "target": settings.target,
             "project": machine.project,
             "zone": machine.zone,

@@ -4,13 +4,12 @@ import contextlib
 import functools
 import threading
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
 from offsite.channel.client import Client
 from offsite.channel.endpoint import Endpoint
-from offsite.channel.parallel import all_of, in_parallel
+from offsite.channel.parallel import all_of
 from offsite.channel.reporter import Reporter
 from offsite.shared.errors import BusyError, OffsiteError, UnreachableError
 from offsite.shared.stores.backups import MachineRecord
@@ -18,7 +17,6 @@ from offsite.shared.wire import Reply, Request
 
 from . import GoogleTarget, ledger, ssh_access
 from .agent.monitor_files import HOLD_SECONDS, MonitorSettings
-from .agent.notices import RateLimit
 from .agent.pod import reports_folder
 from .agent.rest import ApiError
 from .compute.fleet import Fleet, polls
@@ -59,12 +57,8 @@ class KeepAlive:
                 self.channel.call(cloud.hold())
 
 
-class _ByMachine:
-    """What a client keeps for each machine's id, since its providers come and go within one command."""
-
-    def __init__(self) -> None:
-        self.keep_alives: dict[str, list[KeepAlive]] = {}
-        self.queries: dict[str, RateLimit] = defaultdict(RateLimit)
+class _KeepAlives(dict[str, list[KeepAlive]]):
+    """By machine id. A client has one, since its providers come and go within one command."""
 
 
 class MachineListing(NamedTuple):
@@ -76,7 +70,7 @@ class Machines:
     def __init__(self, target: GoogleTarget, fleet_class: type[Fleet], client: Client, login: Login) -> None:
         self.target, self.client, self.login = target, client, login
         self._fleet_class = fleet_class
-        self._keep_alives, self._queries = client.shared(_ByMachine).keep_alives, client.shared(_ByMachine).queries
+        self._keep_alives = client.shared(_KeepAlives)
 
     @functools.cached_property
     def fleet(self) -> Fleet:
@@ -195,7 +189,7 @@ class Machines:
     def endpoints(self, machine: Machine) -> list[Endpoint]:
         """One for each worker; none unless it runs and has published its host keys."""
         entry, fleet = self.entry(machine), self.fleet_in(machine.project)
-        if machine.state == "running" and ssh_access.exchange_keys(self._queries[machine.id], fleet, machine, entry):
+        if machine.state == "running" and ssh_access.exchange_keys(fleet, machine, entry):
             return self.last_endpoints(entry)
         return []
 
@@ -227,8 +221,7 @@ class Machines:
                     error.evidence = "ssh is shown a key that the machine has not published through Google."
                     error.hint = "Try again in a minute. If it stays so, something else answers at its address."
                     raise
-                fleet = self.fleet_in(machine.project)
-                ssh_access.renew_host_keys(self._queries[machine.id], fleet, machine, self.entry(machine))
+                ssh_access.renew_host_keys(self.fleet_in(machine.project), machine, self.entry(machine))
 
     def _start_monitors(self, machine: Machine, endpoints: list[Endpoint]) -> None:
         holds = [KeepAlive(self.client, endpoint) for endpoint in endpoints]
@@ -300,17 +293,14 @@ class Machines:
     def ask(self, machine: Machine, request: Request[Reply, object]) -> list[Reply]:
         """Each worker's answer. The first error is raised, with the worker's name."""
 
-        def ask_each() -> list[Reply]:
-            endpoints, replies = self.endpoints(machine), []
-            answers = in_parallel(lambda endpoint: self.client.channel(endpoint).call(request), endpoints)
-            for endpoint, answer in zip(endpoints, answers, strict=True):
-                if isinstance(answer, OffsiteError):
-                    answer.fact = answer.fact if endpoint.host in answer.fact else f"{endpoint.host}: {answer.fact}"
-                    raise answer
-                replies.append(answer)
-            return replies
+        def ask_one(endpoint: Endpoint) -> Reply:
+            try:
+                return self.client.channel(endpoint).call(request)
+            except OffsiteError as error:
+                error.fact = error.fact if endpoint.host in error.fact else f"{endpoint.host}: {error.fact}"
+                raise
 
-        return self.with_current_keys(machine, ask_each)
+        return self.with_current_keys(machine, lambda: all_of(ask_one, self.endpoints(machine)))
 
     def stop(self, machine: Machine, reporter: Reporter) -> None:
         self.fleet_in(machine.project).stop(machine)

@@ -92,11 +92,8 @@ class GoogleProvider(MachineProvider):
     def acquire(self, job: Job, launch: str, names: Sequence[str], reporter: Reporter) -> list[Endpoint]:
         machine = self.machines.named(job.vm) if job.vm else None
         if machine and not (machine.settings.keep and machine.settings.target == self.target.name):
-            hint = (
-                f"Use --on {machine.settings.target}."
-                if machine.settings.keep
-                else "Make one with `offsite vm create`."
-            )
+            other = machine.settings.target
+            hint = f"Use --on {other}." if machine.settings.keep else "Make one with `offsite vm create`."
             raise UsageError(f"{job.vm} is not a kept machine of target {self.target.name}.", "", hint, "no_vm")
         if not machine and job.vm and not job.keep:
             raise _no_machine(job.vm)

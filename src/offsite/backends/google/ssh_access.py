@@ -15,7 +15,6 @@ from offsite.shared import files
 from offsite.shared.errors import OffsiteError, UsageError
 
 from . import GoogleTarget, gcloud
-from .agent.notices import RateLimit
 from .agent.rest import ApiError
 from .compute.fleet import Fleet, WorkerIdentity
 from .compute.machine import Machine, region
@@ -43,10 +42,11 @@ def key_line(entry: LedgerEntry) -> str:
     return f"{LOGIN}:{key.with_suffix('.pub').read_text().strip()}"
 
 
-def exchange_keys(limit: RateLimit, fleet: Fleet, machine: Machine, entry: LedgerEntry) -> bool:
+def exchange_keys(fleet: Fleet, machine: Machine, entry: LedgerEntry) -> bool:
     """Exchanges keys with a running machine, once. False until it has published its own."""
     if entry.login and entry.login_expires > time.time():
         return True
+    limit = fleet.login.queries[machine.id]
     if not limit.is_due():
         return False
     identities = _published(fleet, machine)
@@ -67,8 +67,9 @@ def exchange_keys(limit: RateLimit, fleet: Fleet, machine: Machine, entry: Ledge
     return True
 
 
-def renew_host_keys(limit: RateLimit, fleet: Fleet, machine: Machine, entry: LedgerEntry) -> None:
+def renew_host_keys(fleet: Fleet, machine: Machine, entry: LedgerEntry) -> None:
     """A first boot makes its keys twice, and a repair may make them again. Waits until Google may be asked."""
+    limit = fleet.login.queries[machine.id]
     while not limit.is_due():
         time.sleep(0.1)
     limit.count()
@@ -124,7 +125,9 @@ def worker_name(machine: str, worker: int) -> str:
 
 
 def _os_login(login: gcloud.Login, machine: Machine, key: str, expires: float) -> str:
-    account = login.caller()
+    # The token is that of the last in a chain of impersonated accounts.
+    chain = login.setting("auth", "impersonate_service_account")
+    account = chain.rpartition(",")[2].strip() or login.setting("core", "account")
     if account.startswith("principal://"):
         fact = "This project uses OS Login, where a federated account needs a signed certificate."
         hint = "offsite cannot get one. Act as a service account, with CLOUDSDK_AUTH_IMPERSONATE_SERVICE_ACCOUNT=EMAIL."

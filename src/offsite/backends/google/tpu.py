@@ -10,6 +10,7 @@ from importlib import resources
 
 import msgspec
 
+from offsite.backends.provider import WorkerAddresses
 from offsite.channel.reporter import Reporter
 from offsite.config.keys import GpuRequest, Job
 from offsite.shared.errors import OffsiteError, UsageError
@@ -21,17 +22,7 @@ from .agent.monitor_files import OwnRequests
 from .agent.rest import ApiError, ignoring
 from .compute import catalog
 from .compute.fleet import Fleet, WorkerIdentity, accepted, closed_zone, network_failure, other_failure, polls
-from .compute.machine import (
-    ID_LABEL,
-    OWNER_LABEL,
-    SETTINGS_KEY,
-    Machine,
-    MachineSettings,
-    State,
-    ZoneRefused,
-    read_settings,
-    timestamp,
-)
+from .compute.machine import ID_LABEL, Machine, MachineSettings, State, ZoneRefused, read_settings, timestamp
 from .compute.machine_request import MachineRequest, bucket_url, lifetime_of, make_request, network_paths
 from .provider import GoogleProvider
 from .requests import cloud
@@ -65,14 +56,14 @@ class Nodes(Fleet):
         metadata = request.metadata(key_line)
         metadata["startup-script"] = "#!/usr/bin/env python3\n" + script
         metadata[deadline.ATTRIBUTE] = _deadline_plan(settings.lifetime, *ending)
+        email = target.service_account
         node: Table = {
             "acceleratorType": shape.type,
             "runtimeVersion": shape.runtime,
             "labels": request.labels(self.login.owner()),
             "metadata": metadata,
             "networkConfig": network_paths(target, self.project, zone) | {"enableExternalIps": not target.iap},
-            "serviceAccount": {"scope": request.scopes}
-            | ({"email": email} if (email := target.service_account) else {}),
+            "serviceAccount": {"scope": request.scopes} | ({"email": email} if email else {}),
         }
         if not target.queued:
             return node | {"schedulingConfig": {"spot": settings.spot}}
@@ -87,7 +78,7 @@ class Nodes(Fleet):
             collection, query = "nodes", {"nodeId": request.name}
         body, operation = self.body(request, zone, key_line), {"done": True}
         try:
-            operation = self.login.rest.call("POST", self._url(zone, collection), body, 0.0, **query)
+            operation = self._rest.call("POST", self._url(zone, collection), body, 0.0, **query)
         except ApiError as error:
             # Nodes take no request id: after a lost reply, the repeat meets the node that the first request made.
             existing = self.get(zone, request.name) if error.status == 409 or error.is_exhausted else None
@@ -112,7 +103,7 @@ class Nodes(Fleet):
                 raise _failure(zone, failure or {"code": 8, "message": "the TPU went away before it was ready"})
 
     def get(self, zone: str, name: str) -> Machine | None:
-        find = self.login.rest.find
+        find = self._rest.find
         found = find(self._url(zone, "nodes", name)) or find(self._url(zone, "queuedResources", name))
         return self._machine(found) if found else None
 
@@ -171,7 +162,7 @@ class Nodes(Fleet):
         setting = machine.metadata.get("enable-oslogin")
         if setting is None:
             with ignoring(403):  # the TPU roles do not include reading the project; off is Google's default
-                items = self.login.rest.call("GET", self._compute).get("commonInstanceMetadata", {}).get("items", [])
+                items = self._rest.call("GET", self._compute).get("commonInstanceMetadata", {}).get("items", [])
                 setting = next((item["value"] for item in items if item["key"] == "enable-oslogin"), "")
         return (setting or "").upper() == "TRUE"
 
@@ -185,9 +176,7 @@ class Nodes(Fleet):
 
     def _published(self, machine: Machine) -> list[dict[str, str]]:
         with ignoring(404):
-            reply = self.login.rest.call(
-                "POST", self._url(machine.zone, "nodes", machine.name) + ":getGuestAttributes", {}
-            )
+            reply = self._rest.call("POST", self._url(machine.zone, "nodes", machine.name) + ":getGuestAttributes", {})
             workers = (worker.get("queryValue", {}).get("items", []) for worker in reply.get("guestAttributes", []))
             return [{item["key"]: item["value"] for item in items} for items in workers]
         return []
@@ -203,21 +192,19 @@ class Nodes(Fleet):
         }
 
     def _change(self, method: str, zone: str, url: str, body: Table | None = None, **query: str) -> None:
-        self._await(zone, self.login.rest.call(method, url, body, 0.0, **query))
+        self._await(zone, self._rest.call(method, url, body, 0.0, **query))
 
     def _await(self, zone: str, operation: Table) -> None:
         for _ in polls():
             if not operation.get("done"):
-                operation = self.login.rest.call("GET", f"{self.login.endpoint('tpu')}v2/{operation['name']}")
+                operation = self._rest.call("GET", f"{self.login.endpoint('tpu')}v2/{operation['name']}")
             if "error" in operation:
                 raise _failure(zone, operation["error"])
             if operation.get("done"):
                 return
 
     def _list(self, zone: str, collection: str) -> Iterator[Table]:
-        return (
-            item for page in self.login.rest.pages(self._url(zone, collection)) for item in page.get(collection, [])
-        )
+        return (item for page in self._rest.pages(self._url(zone, collection)) for item in page.get(collection, []))
 
     def _url(self, zone: str, *rest: str) -> str:
         return "/".join((f"{self.login.endpoint('tpu')}v2/projects/{self.project}/locations/{zone}", *rest))
@@ -234,21 +221,14 @@ class Nodes(Fleet):
         labels, metadata = node.get("labels", {}), node.get("metadata", {})
         return Machine(
             name=item["name"].split("/")[5],
-            kind="tpu",
             project=self.project,
             zone=item["name"].split("/")[3],
             state=state,
             status=status,
-            settings=read_settings(metadata.get(SETTINGS_KEY) if ID_LABEL in labels else None, labels),
-            owner=labels.get(OWNER_LABEL, ""),
+            settings=read_settings(metadata if ID_LABEL in labels else {}, labels),
+            labels=labels,
             started=timestamp(item.get("createTime")) or time.time(),
-            workers=[
-                {
-                    "internal_ip": each.get("ipAddress", ""),
-                    "external_ip": each.get("accessConfig", {}).get("externalIp"),
-                }
-                for each in item.get("networkEndpoints", [])
-            ],
+            workers=[_addresses(each) for each in item.get("networkEndpoints", [])],
             stops_at_deadline=":stop" in metadata.get(deadline.ATTRIBUTE, ""),
             metadata=item.get("metadata", {}),
             raw=item,
@@ -306,6 +286,10 @@ class TpuProvider(GoogleProvider):
             job.container_args = [*job.container_args, "--ulimit=memlock=-1:-1"]
         if all(self.machines.ask(machine, cloud.has_free_tpu())):
             job.env.setdefault("JAX_PLATFORMS", "tpu,cpu")  # or JAX would fall back to the CPU with a mere warning
+
+
+def _addresses(worker: Table) -> WorkerAddresses:
+    return {"internal_ip": worker.get("ipAddress", ""), "external_ip": worker.get("accessConfig", {}).get("externalIp")}
 
 
 def _deadline_plan(seconds: float, method: str, url: str) -> str:

@@ -1,7 +1,7 @@
 """`vm`: kept cloud machines."""
 
 import time
-from typing import Any, TypedDict
+from typing import Any
 
 import click
 
@@ -16,11 +16,6 @@ from offsite.operations.runs import machines
 from .inside import enter
 
 name_argument = click.argument("name")
-
-
-class MachinePlan(TypedDict):
-    name: str
-    plan: list[str]
 
 
 @command("create")
@@ -42,7 +37,7 @@ def create(name: str, dry_run: bool, as_json: bool, **options: Any) -> None:
         click.echo(line, err=as_json or not dry_run)
     machine = None if dry_run else provider.create_machine(job, lambda: workspace().remember(provider), Console())
     if as_json:
-        print_json(machine.status() if machine else MachinePlan(name=name, plan=lines))
+        print_json(machine.status() if machine else {"name": name, "plan": lines})
 
 
 @command("list")
@@ -122,6 +117,7 @@ def _fields(machine: MachineStatus) -> dict[str, str]:
     def dollars(amount: float | None, unit: str = "") -> str:
         return "?" if amount is None else f"${amount:.2f}{unit}"
 
+    hourly = machine["price_per_hour"]
     left = machine["deadline"] and format_duration(round(max(0, machine["deadline"] - time.time())))
     return {
         "name": machine["name"],
@@ -132,9 +128,7 @@ def _fields(machine: MachineStatus) -> dict[str, str]:
         "zone": machine["zone"],
         "workers": ", ".join(each["external_ip"] or each["internal_ip"] for each in machine["workers"]),
         "archive": machine["archive"] or "",
-        "price": dollars(machine["price_per_hour"], "/h")
-        if left
-        else dollars(machine["disk_price_per_month"], "/month"),
+        "price": dollars(hourly, "/h") if left else dollars(machine["disk_price_per_month"], "/month"),
         "so far": dollars(machine["cost"]),
         "ends": f"{machine['at_deadline']} in {left}" if left else "",
     }

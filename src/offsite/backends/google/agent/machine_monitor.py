@@ -23,7 +23,7 @@ from .bucket import Bucket
 from .monitor_files import HOLD_SECONDS, EndAction, MonitorFiles, SaveAnswer, upload_margin
 from .notices import RateLimit, post_notices
 from .pod import HEARTBEAT_SECONDS, Pod
-from .rest import Rest
+from .rest import Rest, Token
 
 POLL_SECONDS = 0.3
 LINGER_SECONDS = 30.0  # for a connected client to see the last end, and to take a hold
@@ -57,7 +57,7 @@ class _MachineMonitor:
         self.root, self.paths = root, MonitorFiles(root)
         self.settings = self.paths.read_settings()
         self.machine, archive = self.settings["machine"], self.settings["archive"]
-        self.rest = Rest(deadline.token)
+        self.rest = Rest(Token(deadline.token))
         self.bucket = Bucket(self.rest, self.settings["storage"], archive) if archive else None
         self.uploader = self.bucket and Uploader(self.bucket, self.machine, self.settings["can_stop"])
         worker, workers = self.settings["worker"], self.settings["workers"]

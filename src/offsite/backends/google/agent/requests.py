@@ -24,7 +24,7 @@ from . import deadline, packages
 from .bucket import Bucket
 from .machine_monitor import any_live
 from .monitor_files import MonitorFiles, MonitorSettings, SaveAnswer
-from .rest import ApiError, Rest
+from .rest import ApiError, Rest, Token
 
 TPU_DEVICES = ("/dev/accel[0-9]*", "/dev/vfio/[0-9]*")
 TPU_LOCK = "/tmp/libtpu_lockfile"
@@ -94,7 +94,7 @@ def waiting_for(session: Session, *, gpus: int) -> Optional[str]:
 
 
 def _check_rights(settings: MonitorSettings) -> None:
-    rest, name = Rest(deadline.token), settings["machine"]["name"]
+    rest, name = Rest(Token(deadline.token)), settings["machine"]["name"]
     method, url, needed = settings["requests"]["test"]
     try:
         held = rest.call(method, url, needed).get("permissions", [])

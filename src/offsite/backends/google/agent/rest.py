@@ -1,7 +1,6 @@
 """Google's REST conventions: bearer tokens, retries, pages, and errors told apart."""
 
 import contextlib
-import copy
 import json
 import random
 import re
@@ -70,7 +69,7 @@ def ignoring(status: int) -> Iterator[None]:
             raise
 
 
-class _Token:
+class Token:
     """One for all threads."""
 
     def __init__(self, fetch: Callable[[], str]) -> None:
@@ -87,15 +86,9 @@ class _Token:
 
 
 class Rest:
-    def __init__(self, new_token: Callable[[], str]) -> None:
-        self._patience = PATIENCE
-        self.token = _Token(new_token)
-
-    def within(self, patience: float) -> "Rest":
-        """The same login, with requests that are given up after `patience` seconds."""
-        other = copy.copy(self)
-        other._patience = patience
-        return other
+    def __init__(self, token: Token, patience: float = PATIENCE) -> None:
+        """Requests are given up after `patience` seconds."""
+        self.token, self._patience = token, patience
 
     def call(self, method: str, url: str, body: Optional[Table] = None, wait: float = 0.0, **query: Any) -> Table:
         """Every caller makes its request safe to repeat. `wait` is how long the server may hold it."""
@@ -155,8 +148,7 @@ class Rest:
 
 
 def with_query(url: str, **query: Any) -> str:
-    given = {key: str(value).lower() if isinstance(value, bool) else value for key, value in query.items()}
-    return url + ("&" if "?" in url else "?") + urllib.parse.urlencode(given, doseq=True) if given else url
+    return url + ("&" if "?" in url else "?") + urllib.parse.urlencode(query) if query else url
 
 
 def read_json(response: Any) -> Table:

@@ -32,17 +32,13 @@ class GpuFamily(NamedTuple):
     accelerator: str = ""  # only where the machine type does not bring its GPUs
 
 
-def _sizes(pattern: str, *counts: int) -> dict[int, str]:
-    return {count: pattern.format(count) for count in counts}
-
-
 GPUS = {
     "t4": GpuFamily({1: "n1-standard-8", 2: "n1-standard-16", 4: "n1-standard-32"}, 16, accelerator="nvidia-tesla-t4"),
     "v100": GpuFamily({n: f"n1-standard-{8 * n}" for n in (1, 2, 4, 8)}, 16, accelerator="nvidia-tesla-v100"),
     "l4": GpuFamily({1: "g2-standard-8", 2: "g2-standard-24", 4: "g2-standard-48", 8: "g2-standard-96"}, 24),
-    "a100": GpuFamily({**_sizes("a2-highgpu-{}g", 1, 2, 4, 8), 16: "a2-megagpu-16g"}, 40),
-    "a100-80gb": GpuFamily(_sizes("a2-ultragpu-{}g", 1, 2, 4, 8), 80),
-    "h100": GpuFamily(_sizes("a3-highgpu-{}g", 1, 2, 4, 8), 80),
+    "a100": GpuFamily({n: f"a2-highgpu-{n}g" for n in (1, 2, 4, 8)} | {16: "a2-megagpu-16g"}, 40),
+    "a100-80gb": GpuFamily({n: f"a2-ultragpu-{n}g" for n in (1, 2, 4, 8)}, 80),
+    "h100": GpuFamily({n: f"a3-highgpu-{n}g" for n in (1, 2, 4, 8)}, 80),
     "h200": GpuFamily({8: "a3-ultragpu-8g"}, 141),
     "b200": GpuFamily({8: "a4-highgpu-8g"}, 180),
     "rtx-pro-6000": GpuFamily({n: f"g4-standard-{48 * n}" for n in (1, 2, 4, 8)}, 96),

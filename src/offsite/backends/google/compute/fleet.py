@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 from offsite.backends.google.agent.monitor_files import OwnRequests
-from offsite.backends.google.agent.rest import ApiError
+from offsite.backends.google.agent.rest import ApiError, Rest
 from offsite.backends.google.gcloud import Login
 from offsite.shared.errors import OffsiteError, UnreachableError
 
@@ -27,13 +27,12 @@ class Fleet(Protocol):
 
     login: Login
     project: str
+    _rest: Rest
+    _compute: str
 
     def __init__(self, login: Login, project: str) -> None:
-        self.login, self.project = login, project
-
-    @property
-    def _compute(self) -> str:
-        return f"{self.login.endpoint('compute')}projects/{self.project}"
+        self.login, self.project, self._rest = login, project, login.rest
+        self._compute = f"{login.endpoint('compute')}projects/{project}"
 
     def create(self, request: MachineRequest, zone: str, key_line: str) -> None:
         """Returns once it runs. Raises ZoneRefused if another zone may do, and UnreachableError if none can tell."""

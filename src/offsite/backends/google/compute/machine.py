@@ -52,13 +52,12 @@ class MachineSettings(Struct, frozen=True, kw_only=True):
 
 class Machine(Struct, kw_only=True):
     name: str
-    kind: str
     project: str
     zone: str
     state: State
     status: str  # Google's own word
     settings: MachineSettings
-    owner: str
+    labels: dict[str, str]
     started: float
     stopped: float | None = None
     workers: list[WorkerAddresses]
@@ -69,6 +68,10 @@ class Machine(Struct, kw_only=True):
     @property
     def id(self) -> str:
         return self.settings.id
+
+    @property
+    def owner(self) -> str:
+        return self.labels.get(OWNER_LABEL, "")
 
     @property
     def billing(self) -> bool:
@@ -92,9 +95,9 @@ class ZoneRefused(BusyError):
     """Another zone may do. Its code is `stock_out`, `quota` (the whole region's), `zone_quota` or `not_offered`."""
 
 
-def read_settings(text: str | None, labels: dict[str, str]) -> MachineSettings:
+def read_settings(metadata: dict[str, str], labels: dict[str, str]) -> MachineSettings:
     try:
-        return msgspec.json.decode(text or "", type=MachineSettings)
+        return msgspec.json.decode(metadata.get(SETTINGS_KEY, ""), type=MachineSettings)
     except msgspec.DecodeError:
         return MachineSettings(id=labels.get(ID_LABEL, ""), keep=True)  # unknown settings never lead to a deletion
 

@@ -22,13 +22,15 @@ NAME = re.compile(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?")
 NETWORK_NAME = r"[a-z]([-a-z0-9]*[a-z0-9])?"
 PATHS = {"network": "projects/{}/global/networks/{}", "subnetwork": "projects/{}/regions/{}/subnetworks/{}"}
 
+Shape = catalog.VmShape | catalog.TpuShape
+
 
 class MachineRequest(Struct):
     name: str
     target: GoogleTarget
     settings: MachineSettings
     lines: list[str]  # the machine, in words
-    shape: catalog.VmShape | catalog.TpuShape
+    shape: Shape
 
     @property
     def scopes(self) -> list[str]:
@@ -47,12 +49,7 @@ class MachineRequest(Struct):
 
 
 def make_request(
-    job: Job,
-    target: GoogleTarget,
-    login: Login,
-    shape: catalog.VmShape | catalog.TpuShape,
-    settings: MachineSettings,
-    lines: list[str],
+    job: Job, target: GoogleTarget, login: Login, shape: Shape, settings: MachineSettings, lines: list[str]
 ) -> MachineRequest:
     """Adds what VMs and TPUs have in common to `settings` and `lines`."""
     for key, value in target.labels.items():

@@ -12,12 +12,11 @@ from offsite.channel.endpoint import Endpoint
 from offsite.channel.parallel import all_of
 from offsite.channel.reporter import Reporter
 from offsite.shared.errors import BusyError, OffsiteError, UnreachableError
-from offsite.shared.stores.backups import MachineRecord
+from offsite.shared.stores.backups import MachineRecord, reports_folder
 from offsite.shared.wire import Reply, Request
 
 from . import GoogleTarget, ledger, ssh_access
 from .agent.monitor_files import HOLD_SECONDS, MonitorSettings
-from .agent.pod import reports_folder
 from .agent.rest import ApiError
 from .compute.fleet import Fleet, polls
 from .compute.machine import Machine, MachineSettings, ZoneRefused, region

@@ -4,6 +4,7 @@ A file's path says what it is: `records/` (logs), `code/` (the snapshot) or `res
   RUN/...                             results; a further rank's are under nodes/N/
   .offsite/PROJECT/runs/ID.RANK.json  the manifest, written last
   .offsite/PROJECT/files/ID.RANK/     logs and code
+  .offsite/machines/ID/               N says that a pod's worker N has saved; N.alive is rewritten while it has not
 """
 
 import json
@@ -54,6 +55,10 @@ class Manifest(TypedDict):
     # Once a client has read it from there: the store's URL, and the object's version.
     bucket: NotRequired[str]
     generation: NotRequired[str]
+
+
+def reports_folder(machine_id: str) -> str:
+    return f".offsite/machines/{machine_id}/"
 
 
 def manifests_folder(project: str) -> str:

@@ -16,6 +16,8 @@ def test_a_kept_vm_serves_the_inner_loop_through_a_stop_and_from_another_laptop(
     assert "$20.00 a month" in client.run("vm", "stop", "box").check().stderr
     assert cloud.machines() == {"box": "TERMINATED"}
     client.run("clean", "--on", "plain").check()
+    client.run("run", "--vm", "box", "--nodes", "2", "true").refused(2, "one node")
+    assert cloud.machines() == {"box": "TERMINATED"}
     client.run("resume", "fit").check()
     assert client.result("fit", "outputs/history") == "one\ntwo\ntwo\n"
     assert len(cloud.calls("instances.insert")) == 1

@@ -149,7 +149,7 @@ class KeptMachine(Protocol):
     def status(self) -> MachineStatus: ...
 
     def endpoints(self) -> list[Endpoint]:
-        """One for each worker, for a caller that connects by itself. None unless it runs."""
+        """One for each worker, for a caller that connects by itself. Empty unless it runs."""
 
     def start(self, reporter: Reporter) -> None: ...
 

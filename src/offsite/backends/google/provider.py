@@ -98,7 +98,10 @@ class GoogleProvider(MachineProvider):
         if not machine and job.vm and not job.keep:
             raise _no_machine(job.vm)
         if not machine or machine.state == "preempted":
-            asked, runs = (_like(self._asked, machine.settings), 0) if machine else (self._asked, len(names))
+            asked, runs = self._asked, len(names)
+            if machine:  # a kept TPU that was preempted is made again as it was
+                was, runs = machine.settings, 0
+                asked = msgspec.structs.replace(asked, tpu=was.shape, spot=was.spot, time=was.lifetime, keep=True)
             self._request = self.request(asked, runs)
             self._request.name = job.vm or machine_name(names[0], self._request.settings.id)
             self._empty_stopped(names, reporter)
@@ -374,11 +377,6 @@ def _how_to_reach(machine: Machine) -> str:
         f"{name} is kept; {machine.bill()}. Use it with `offsite run --vm {name}` or `offsite vm ssh {name}`,"
         f" and end it with `offsite vm delete {name}`."
     )
-
-
-def _like(job: Job, settings: MachineSettings) -> Job:
-    """For a kept TPU that was preempted, and is made again."""
-    return msgspec.structs.replace(job, tpu=settings.shape, spot=settings.spot, time=settings.lifetime, keep=True)
 
 
 def _no_machine(name: str) -> UsageError:

@@ -81,7 +81,7 @@ class SavedRuns:
         return [*known, self.mirror.endpoint]
 
     def notices(self, machine: Machine) -> list[Manifest]:
-        """The manifests that a machine has left with Google. None if they cannot be read."""
+        """The manifests that a machine has left with Google. Empty if they cannot be read."""
         try:
             return self._read_notices(machine)
         except ApiError:
@@ -167,7 +167,7 @@ class SavedRuns:
         return bool(manifest and manifest["complete"] and manifest["attempt"] >= run["attempt"])
 
     def _visit(self, machine: Machine) -> list[Endpoint]:
-        """None of a machine that is about to go."""
+        """Empty for a machine that is about to go."""
         endpoints = self.machines.endpoints(machine)
         if not endpoints:
             # One that Google is repairing or restarting is silent, not gone.

@@ -7,6 +7,7 @@ import re
 import urllib.parse
 from typing import Any, Callable, Dict, List, Optional, Tuple
 
+from offsite.shared import files
 from offsite.shared.errors import OffsiteError, as_error
 from offsite.shared.schema import Table
 from offsite.shared.stores.base import Blob, ObjectRefused, Store
@@ -97,8 +98,7 @@ class Bucket(Store):
             self._check(name, *self._rest.send("GET", self._object(name) + "?alt=media", None, {}, save))
             os.replace(partial, path)
         finally:
-            if os.path.exists(partial):
-                os.unlink(partial)
+            files.remove(partial)
 
     def delete(self, name: str) -> None:
         with ignoring(404):

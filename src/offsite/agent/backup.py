@@ -16,16 +16,8 @@ from offsite.shared import agent_log, files
 from offsite.shared.records import run_folder
 from offsite.shared.records.run_folder import Attempt, RunFolder
 from offsite.shared.schema import RunIdentity
-from offsite.shared.stores.backups import (
-    CODE,
-    RECORDS,
-    RESULTS,
-    MachineRecord,
-    Manifest,
-    manifest_name,
-    object_name,
-    stored_manifest,
-)
+from offsite.shared.stores import backups
+from offsite.shared.stores.backups import CODE, RECORDS, RESULTS, MachineRecord, Manifest, manifest_name, object_name
 from offsite.shared.stores.base import ObjectRefused, Store, in_threads
 from offsite.shared.tree import layout, snapshots
 from offsite.shared.tree.entries import FILES, LINK, Entry, Tree, entry_of, parents, scan
@@ -115,7 +107,7 @@ class Uploader:
         require_all(problems, "the results")
 
     def _save(self, run: RunFolder, manifest: Manifest, source: Source) -> Dict[str, str]:
-        stored = stored_manifest(self._store, manifest)
+        stored = backups.stored_manifest(self._store, manifest)
         if stored and stored["attempt"] > manifest["attempt"]:
             return {}  # the run has moved on, and its new machine has newer results
         manifest["results"] = stored["results"] if stored else self._results_folder(manifest)

@@ -1,6 +1,6 @@
 """A machine that the user handles by name: what `offsite vm` does."""
 
-from offsite.backends.kept_machines import MachineStatus
+from offsite.backends.provider import MachineStatus
 from offsite.channel import requests
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.reporter import Reporter
@@ -22,7 +22,7 @@ class GoogleKeptMachine:
         machine, settings = self._machine, self._machine.settings
         return {
             "name": machine.name,
-            "kind": machine.kind,
+            "kind": self._machines.target.kind,
             "target": settings.target,
             "project": machine.project,
             "zone": machine.zone,

@@ -2,30 +2,26 @@
 
 import contextlib
 import functools
+import threading
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
 from offsite.channel.client import Client
 from offsite.channel.endpoint import Endpoint
-from offsite.channel.parallel import all_of, in_parallel
+from offsite.channel.parallel import all_of
 from offsite.channel.reporter import Reporter
-from offsite.channel.transports.ssh import Ssh
 from offsite.shared.errors import BusyError, OffsiteError, UnreachableError
-from offsite.shared.stores.backups import MachineRecord
+from offsite.shared.stores.backups import MachineRecord, reports_folder
 from offsite.shared.wire import Reply, Request
 
 from . import GoogleTarget, ledger, ssh_access
-from .agent.monitor_files import MonitorSettings
-from .agent.pod import reports_folder
-from .agent.rate_limit import RateLimit
+from .agent.monitor_files import HOLD_SECONDS, MonitorSettings
 from .agent.rest import ApiError
 from .compute.fleet import Fleet, polls
 from .compute.machine import Machine, MachineSettings, ZoneRefused, region
 from .compute.machine_request import MachineRequest
 from .gcloud import Login
-from .keep_alive import KeepAlive
 from .ledger import LedgerEntry
 from .requests import cloud
 
@@ -36,12 +32,32 @@ IN_FLIGHT_SECONDS = 3600  # for how long a create request that got no answer may
 Result = TypeVar("Result")
 
 
-class _ByMachine:
-    """What a client keeps for each machine's id, since its providers come and go within one command."""
+class KeepAlive:
+    """Keeps a machine from ending itself, until it is released or the process ends."""
 
-    def __init__(self) -> None:
-        self.keep_alives: dict[str, list[KeepAlive]] = {}
-        self.queries: dict[str, RateLimit] = defaultdict(RateLimit)
+    def __init__(self, client: Client, endpoint: Endpoint) -> None:
+        self._connect = functools.partial(client.connect, endpoint)
+        self.channel = self._connect()  # its own, since the usual one may be busy for hours
+        self._released = threading.Event()
+
+    def keep_up(self) -> None:
+        """From here on, the channel belongs to the thread."""
+        threading.Thread(target=self._renew, daemon=True).start()
+
+    def release(self) -> None:
+        self._released.set()
+        self.channel.close()
+
+    def _renew(self) -> None:
+        while not self._released.wait(HOLD_SECONDS / 4):
+            with contextlib.suppress(OffsiteError):
+                if self.channel.closed:
+                    self.channel = self._connect()
+                self.channel.call(cloud.hold())
+
+
+class _KeepAlives(dict[str, list[KeepAlive]]):
+    """By machine id. A client has one, since its providers come and go within one command."""
 
 
 class MachineListing(NamedTuple):
@@ -53,7 +69,7 @@ class Machines:
     def __init__(self, target: GoogleTarget, fleet_class: type[Fleet], client: Client, login: Login) -> None:
         self.target, self.client, self.login = target, client, login
         self._fleet_class = fleet_class
-        self._keep_alives, self._queries = client.shared(_ByMachine).keep_alives, client.shared(_ByMachine).queries
+        self._keep_alives = client.shared(_KeepAlives)
 
     @functools.cached_property
     def fleet(self) -> Fleet:
@@ -172,25 +188,14 @@ class Machines:
     def endpoints(self, machine: Machine) -> list[Endpoint]:
         """One for each worker; none unless it runs and has published its host keys."""
         entry, fleet = self.entry(machine), self.fleet_in(machine.project)
-        if machine.state == "running" and ssh_access.exchange_keys(self._queries[machine.id], fleet, machine, entry):
+        if machine.state == "running" and ssh_access.exchange_keys(fleet, machine, entry):
             return self.last_endpoints(entry)
         return []
 
     def last_endpoints(self, entry: LedgerEntry) -> list[Endpoint]:
         """Without asking Google."""
-        target = self.target
-        return [
-            Endpoint(
-                target=target.name,
-                kind=target.kind,
-                host=worker_name(entry.name, worker),
-                root=entry.settings.root or target.root,
-                scratch=target.scratch,
-                transport=Ssh(ssh_access.ssh_words(entry, worker, target.iap)),
-                timeout=target.timeout + ssh_access.TUNNEL_SECONDS * ssh_access.uses_tunnel(entry, worker, target.iap),
-            )
-            for worker in range(len(entry.workers) if entry.login and entry.seen in ("starting", "running") else 0)
-        ]
+        count = len(entry.workers) if entry.login and entry.seen in ("starting", "running") else 0
+        return [ssh_access.endpoint_of(entry, worker, self.target) for worker in range(count)]
 
     def hold(self, machine: Machine, anew: bool = False) -> list[Endpoint]:
         """Gives each worker a monitor, and keeps them up while this process lives. Raises if it cannot yet."""
@@ -215,8 +220,7 @@ class Machines:
                     error.evidence = "ssh is shown a key that the machine has not published through Google."
                     error.hint = "Try again in a minute. If it stays so, something else answers at its address."
                     raise
-                fleet = self.fleet_in(machine.project)
-                ssh_access.renew_host_keys(self._queries[machine.id], fleet, machine, self.entry(machine))
+                ssh_access.renew_host_keys(self.fleet_in(machine.project), machine, self.entry(machine))
 
     def _start_monitors(self, machine: Machine, endpoints: list[Endpoint]) -> None:
         holds = [KeepAlive(self.client, endpoint) for endpoint in endpoints]
@@ -288,17 +292,14 @@ class Machines:
     def ask(self, machine: Machine, request: Request[Reply, object]) -> list[Reply]:
         """Each worker's answer. The first error is raised, with the worker's name."""
 
-        def ask_each() -> list[Reply]:
-            endpoints, replies = self.endpoints(machine), []
-            answers = in_parallel(lambda endpoint: self.client.channel(endpoint).call(request), endpoints)
-            for endpoint, answer in zip(endpoints, answers, strict=True):
-                if isinstance(answer, OffsiteError):
-                    answer.fact = answer.fact if endpoint.host in answer.fact else f"{endpoint.host}: {answer.fact}"
-                    raise answer
-                replies.append(answer)
-            return replies
+        def ask_one(endpoint: Endpoint) -> Reply:
+            try:
+                return self.client.channel(endpoint).call(request)
+            except OffsiteError as error:
+                error.fact = error.fact if endpoint.host in error.fact else f"{endpoint.host}: {error.fact}"
+                raise
 
-        return self.with_current_keys(machine, ask_each)
+        return self.with_current_keys(machine, lambda: all_of(ask_one, self.endpoints(machine)))
 
     def stop(self, machine: Machine, reporter: Reporter) -> None:
         self.fleet_in(machine.project).stop(machine)
@@ -363,10 +364,6 @@ def machine_record(entry: LedgerEntry) -> MachineRecord:
         "keep": settings.keep,
         "archive": settings.archive,
     }
-
-
-def worker_name(machine: str, worker: int) -> str:
-    return f"{machine}.{worker}" if worker else machine
 
 
 def _gone(name: str, status: str) -> OffsiteError:

@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
 
-from offsite.backends.kept_machines import KeptMachine, MachineProvider
-from offsite.backends.provider import RunAt
+from offsite.backends.provider import KeptMachine, MachineProvider, RunAt
 from offsite.channel.client import Client
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.reporter import Reporter
@@ -25,10 +24,10 @@ from .compute.machine import Machine, MachineSettings
 from .compute.machine_request import MachineRequest, bucket_url, check_name, machine_name
 from .gcloud import Login
 from .kept_machines import GoogleKeptMachine
-from .machines import Machines, machine_record, worker_name
+from .machines import Machines, machine_record
 from .requests import cloud
-from .retention import retention_warnings
 from .saved_runs import SavedRuns
+from .ssh_access import worker_name
 
 FIRST_SAVE_SECONDS = 3.0
 
@@ -93,16 +92,16 @@ class GoogleProvider(MachineProvider):
     def acquire(self, job: Job, launch: str, names: Sequence[str], reporter: Reporter) -> list[Endpoint]:
         machine = self.machines.named(job.vm) if job.vm else None
         if machine and not (machine.settings.keep and machine.settings.target == self.target.name):
-            hint = (
-                f"Use --on {machine.settings.target}."
-                if machine.settings.keep
-                else "Make one with `offsite vm create`."
-            )
+            other = machine.settings.target
+            hint = f"Use --on {other}." if machine.settings.keep else "Make one with `offsite vm create`."
             raise UsageError(f"{job.vm} is not a kept machine of target {self.target.name}.", "", hint, "no_vm")
         if not machine and job.vm and not job.keep:
             raise _no_machine(job.vm)
         if not machine or machine.state == "preempted":
-            asked, runs = (_like(self._asked, machine.settings), 0) if machine else (self._asked, len(names))
+            asked, runs = self._asked, len(names)
+            if machine:  # a kept TPU that was preempted is made again as it was
+                was, runs = machine.settings, 0
+                asked = msgspec.structs.replace(asked, tpu=was.shape, spot=was.spot, time=was.lifetime, keep=True)
             self._request = self.request(asked, runs)
             self._request.name = job.vm or machine_name(names[0], self._request.settings.id)
             self._empty_stopped(names, reporter)
@@ -282,7 +281,7 @@ class GoogleProvider(MachineProvider):
 
     def warnings(self) -> list[OffsiteError]:
         archive = bucket_url(self.target)
-        return retention_warnings(self._impatient.login.bucket(archive)) if archive else []
+        return self._impatient.login.bucket(archive).retention_warnings() if archive else []
 
     def reminders(self) -> list[str]:
         return list(filter(None, map(ledger.reminder, self.machines.entries())))
@@ -378,11 +377,6 @@ def _how_to_reach(machine: Machine) -> str:
         f"{name} is kept; {machine.bill()}. Use it with `offsite run --vm {name}` or `offsite vm ssh {name}`,"
         f" and end it with `offsite vm delete {name}`."
     )
-
-
-def _like(job: Job, settings: MachineSettings) -> Job:
-    """For a kept TPU that was preempted, and is made again."""
-    return msgspec.structs.replace(job, tpu=settings.shape, spot=settings.spot, time=settings.lifetime, keep=True)
 
 
 def _no_machine(name: str) -> UsageError:

@@ -9,11 +9,12 @@ import time
 from pathlib import Path
 from urllib.parse import quote
 
+from offsite.channel.endpoint import Endpoint
+from offsite.channel.transports.ssh import Ssh
 from offsite.shared import files
 from offsite.shared.errors import OffsiteError, UsageError
 
-from . import gcloud
-from .agent.rate_limit import RateLimit
+from . import GoogleTarget, gcloud
 from .agent.rest import ApiError
 from .compute.fleet import Fleet, WorkerIdentity
 from .compute.machine import Machine, region
@@ -41,10 +42,11 @@ def key_line(entry: LedgerEntry) -> str:
     return f"{LOGIN}:{key.with_suffix('.pub').read_text().strip()}"
 
 
-def exchange_keys(limit: RateLimit, fleet: Fleet, machine: Machine, entry: LedgerEntry) -> bool:
+def exchange_keys(fleet: Fleet, machine: Machine, entry: LedgerEntry) -> bool:
     """Exchanges keys with a running machine, once. False until it has published its own."""
     if entry.login and entry.login_expires > time.time():
         return True
+    limit = fleet.login.queries[machine.id]
     if not limit.is_due():
         return False
     identities = _published(fleet, machine)
@@ -65,8 +67,9 @@ def exchange_keys(limit: RateLimit, fleet: Fleet, machine: Machine, entry: Ledge
     return True
 
 
-def renew_host_keys(limit: RateLimit, fleet: Fleet, machine: Machine, entry: LedgerEntry) -> None:
+def renew_host_keys(fleet: Fleet, machine: Machine, entry: LedgerEntry) -> None:
     """A first boot makes its keys twice, and a repair may make them again. Waits until Google may be asked."""
+    limit = fleet.login.queries[machine.id]
     while not limit.is_due():
         time.sleep(0.1)
     limit.count()
@@ -93,12 +96,8 @@ def _pin(entry: LedgerEntry, identities: list[WorkerIdentity]) -> None:
     files.replace_bytes(str(entry.folder / "known_hosts"), "".join(lines).encode())
 
 
-def uses_tunnel(entry: LedgerEntry, worker: int, iap: bool) -> bool:
-    return iap or not entry.workers[worker]["external_ip"]
-
-
-def ssh_words(entry: LedgerEntry, worker: int, iap: bool) -> tuple[str, ...]:
-    addresses = entry.workers[worker]
+def endpoint_of(entry: LedgerEntry, worker: int, target: GoogleTarget) -> Endpoint:
+    addresses, timeout = entry.workers[worker], target.timeout
     options = [
         f"User={entry.login}",
         f"IdentityFile={_path(entry.folder / 'key')}",
@@ -110,16 +109,25 @@ def ssh_words(entry: LedgerEntry, worker: int, iap: bool) -> tuple[str, ...]:
         "CheckHostIP=no",
         "ForwardAgent=no",
     ]
-    if uses_tunnel(entry, worker, iap):
+    if target.iap or not addresses["external_ip"]:
+        timeout += TUNNEL_SECONDS
         tunnel = [gcloud.program(), "compute", "start-iap-tunnel", entry.instances[worker], "22", "--listen-on-stdin"]
         tunnel += [f"--project={entry.project}", f"--zone={entry.zone}", "--verbosity=warning"]
         line = subprocess.list2cmdline(tunnel) if sys.platform == "win32" else shlex.join(tunnel)
         options.append(f"ProxyCommand={line.replace('%', '%%')}")
-    return (*(f"-o{option}" for option in options), "--", addresses["external_ip"] or addresses["internal_ip"])
+    ssh = Ssh([*(f"-o{option}" for option in options), "--", addresses["external_ip"] or addresses["internal_ip"]])
+    host, root = worker_name(entry.name, worker), entry.settings.root or target.root
+    return Endpoint(target.name, target.kind, host, root, target.scratch, ssh, timeout)
+
+
+def worker_name(machine: str, worker: int) -> str:
+    return f"{machine}.{worker}" if worker else machine
 
 
 def _os_login(login: gcloud.Login, machine: Machine, key: str, expires: float) -> str:
-    account = login.caller()
+    # The token is that of the last in a chain of impersonated accounts.
+    chain = login.setting("auth", "impersonate_service_account")
+    account = chain.rpartition(",")[2].strip() or login.setting("core", "account")
     if account.startswith("principal://"):
         fact = "This project uses OS Login, where a federated account needs a signed certificate."
         hint = "offsite cannot get one. Act as a service account, with CLOUDSDK_AUTH_IMPERSONATE_SERVICE_ACCOUNT=EMAIL."

@@ -4,14 +4,14 @@ A file's path says what it is: `records/` (logs), `code/` (the snapshot) or `res
   RUN/...                             results; a further rank's are under nodes/N/
   .offsite/PROJECT/runs/ID.RANK.json  the manifest, written last
   .offsite/PROJECT/files/ID.RANK/     logs and code
+  .offsite/machines/ID/               N says that a pod's worker N has saved; N.alive is rewritten while it has not
 """
 
 import json
-from typing import Dict, List, NamedTuple, Optional, Tuple
+from typing import Dict, List, Optional, Tuple
 from urllib.parse import quote
 
 from offsite.shared.compat import NotRequired, TypedDict
-from offsite.shared.tree.source import Source
 
 from .base import Store
 
@@ -57,9 +57,8 @@ class Manifest(TypedDict):
     generation: NotRequired[str]
 
 
-class RunBackup(NamedTuple):
-    manifest: Manifest
-    source: Source
+def reports_folder(machine_id: str) -> str:
+    return f".offsite/machines/{machine_id}/"
 
 
 def manifests_folder(project: str) -> str:

@@ -1,13 +1,14 @@
 """The one process that knows that this is a cloud machine. It saves the runs, and ends the machine after the last."""
 
 import os
+import signal
 import threading
 import time
-from typing import List, Optional
+from typing import Dict, List, Optional, Tuple
 
-from offsite.agent.backup.run_backup import all_runs, pack
-from offsite.agent.backup.upload import Uploader
+from offsite.agent.backup import Uploader, all_runs, pack
 from offsite.agent.lifecycle import run_status
+from offsite.agent.lifecycle.ending import clear_node
 from offsite.agent.lifecycle.stopping import stop_runs
 from offsite.agent.runs.spec import grace_of
 from offsite.shared import agent_log, files
@@ -15,16 +16,14 @@ from offsite.shared.errors import OffsiteError, as_error, encode_error
 from offsite.shared.records.endings import make_end
 from offsite.shared.records.run_folder import Attempt
 from offsite.shared.schema import End, JobKeys, RunStatus
-from offsite.shared.stores.backups import MachineRecord
+from offsite.shared.stores.backups import MachineRecord, reports_folder
+from offsite.shared.stores.base import Store
 
 from . import deadline
 from .bucket import Bucket
 from .monitor_files import HOLD_SECONDS, EndAction, MonitorFiles, SaveAnswer, upload_margin
-from .notices import post_notices
-from .pod import HEARTBEAT_SECONDS, Pod
-from .rate_limit import RateLimit
-from .rest import Rest
-from .shutdown import Shutdown
+from .notices import RateLimit, post_notices
+from .rest import Rest, Token
 
 POLL_SECONDS = 0.3
 LINGER_SECONDS = 30.0  # for a connected client to see the last end, and to take a hold
@@ -33,6 +32,11 @@ LONGEST_SAVE_PAUSE = 60.0
 RESCUE_SECONDS = 90.0  # for Google to stop the machine before its deadline
 RETRY_SECONDS = 10.0
 NOTICE_PATIENCE = 70.0  # a rate limit refills each minute
+HEARTBEAT_SECONDS = 60.0
+SILENCE_SECONDS = 600.0  # after which a pod's worker is no longer awaited
+# In a shutdown, about half of the time that is left goes to the job, and the rest to the last upload.
+GRACE_AFTER_NOTICE = 60.0
+GRACE_AFTER_SIGNAL = 15.0
 
 
 def any_live(statuses: List[RunStatus]) -> bool:
@@ -55,20 +59,21 @@ class _MachineMonitor:
         self.root, self.paths = root, MonitorFiles(root)
         self.settings = self.paths.read_settings()
         self.machine, archive = self.settings["machine"], self.settings["archive"]
-        self.rest = Rest(deadline.token)
+        self.rest = Rest(Token(deadline.token))
         self.bucket = Bucket(self.rest, self.settings["storage"], archive) if archive else None
         self.uploader = self.bucket and Uploader(self.bucket, self.machine, self.settings["can_stop"])
         worker, workers = self.settings["worker"], self.settings["workers"]
         self.pod = Pod(self.bucket, self.machine["id"], worker, workers) if self.bucket and workers > 1 else None
         self.last_upload_at = self.machine["deadline"] - upload_margin(self.machine)
-        self.shutdown = Shutdown(self.machine)
+        self.shutdown = _Shutdown(self.machine)
         self.last_end: Optional[End] = None  # of every live run, once the machine is going
         self.notices = RateLimit()
         self.pod_checked_at = 0.0
         self.needed_at = time.time()
 
     def run(self) -> None:
-        self.shutdown.listen()
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, self.shutdown.on_signal)
         # In threads of their own, because an upload can take minutes.
         for task in (self._enforce_limits, self._watch_shutdown, self._keep_disk_from_deadline, self._send_heartbeats):
             threading.Thread(target=task, daemon=True).start()
@@ -250,3 +255,83 @@ class _MachineMonitor:
         if self.pod:
             with agent_log.logged("removing the pod's reports"):
                 self.pod.clear()
+
+
+class _Shutdown:
+    """A machine that Google is taking down under its runs.
+
+    A spot machine is given notice, which is polled for. With or without one, the shutdown itself sends SIGTERM
+    and at once SIGHUP to every process that a login has started, and the power goes 30 seconds later at the earliest.
+    """
+
+    def __init__(self, machine: MachineRecord) -> None:
+        self._machine = machine
+        self.is_signalled = self.is_preempted = self.has_begun = False
+        self._kill_at = float("inf")
+
+    def poll(self) -> Optional[End]:
+        """The end to record for live runs, if the machine is going."""
+        has_begun = self.has_begun  # first, so that the notice is always read after the signal
+        if self._machine["spot"] and not self.is_preempted:
+            with agent_log.logged("asking whether the machine is preempted"):
+                self.is_preempted = deadline.metadata("instance/preempted") == "TRUE"
+        if self.is_preempted:
+            self._kill_at = min(self._kill_at, time.monotonic() + GRACE_AFTER_NOTICE)
+            return make_end("preempted", f"Google took back {self._machine['name']}.")
+        if has_begun:
+            return make_end("machine_gone", f"{self._machine['name']} was shut down while the run was live.")
+        return None
+
+    def end_grace(self, attempts: List[Attempt]) -> None:
+        """Kills the jobs that would leave no time for the last upload. Their supervisors then record their ends."""
+        for attempt in attempts if time.monotonic() > self._kill_at else ():
+            clear_node(attempt, own_descendants=False)
+
+    def on_signal(self, number: int, _: object) -> None:
+        self.is_signalled = True
+        if number == signal.SIGHUP:  # SIGTERM alone may be anyone's `kill`
+            self.has_begun = True
+            self._kill_at = min(self._kill_at, time.monotonic() + GRACE_AFTER_SIGNAL)
+
+
+class Pod:
+    """As one worker sees it. A pod goes as a whole, and its workers tell each other through the bucket when it may.
+
+    Worker 0 never reports, so the others end the pod only if it falls silent.
+    """
+
+    def __init__(self, store: Store, machine_id: str, worker: int, workers: int) -> None:
+        self.has_reported = False
+        self._store, self._folder, self._own = store, reports_folder(machine_id), str(worker)
+        self._others = [str(other) for other in range(workers) if other != worker]
+        self._heartbeats: Dict[str, Tuple[str, float]] = {}  # each worker's last beat, and when it was first seen
+        self._writing = threading.Lock()
+
+    def heartbeat(self) -> None:
+        with self._writing:
+            if not self.has_reported:
+                self._store.write(self._folder + self._own + ".alive", b"")
+
+    def report(self) -> None:
+        self._store.write(self._folder + self._own, b"")
+        self.has_reported = True
+
+    def retract(self) -> None:
+        if self.has_reported:
+            self._store.delete(self._folder + self._own)
+            self.has_reported = False
+
+    def others_are_done(self) -> bool:
+        """A worker that has restarted, or was never reached, has no monitor and would be awaited for ever."""
+        listed, now = self._store.list(self._folder), time.monotonic()
+        awaited = [other for other in self._others if other not in listed]
+        for other in awaited:
+            beat = listed[other + ".alive"].version if other + ".alive" in listed else ""
+            if other not in self._heartbeats or self._heartbeats[other][0] != beat:
+                self._heartbeats[other] = (beat, now)
+        return all(now - self._heartbeats[other][1] > SILENCE_SECONDS for other in awaited)
+
+    def clear(self) -> None:
+        with self._writing:
+            self.has_reported = True
+            self._store.delete_all(self._folder)

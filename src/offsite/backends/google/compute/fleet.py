@@ -1,16 +1,17 @@
 """What the APIs for VMs and for TPUs have in common."""
 
 import contextlib
+import re
 import time
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 from offsite.backends.google.agent.monitor_files import OwnRequests
-from offsite.backends.google.agent.rest import ApiError
+from offsite.backends.google.agent.rest import ApiError, Rest
 from offsite.backends.google.gcloud import Login
 from offsite.shared.errors import OffsiteError, UnreachableError
 
-from .machine import Machine, ZoneRefused
+from .machine import Machine, ZoneRefused, region
 from .machine_request import MachineRequest
 
 
@@ -26,13 +27,12 @@ class Fleet(Protocol):
 
     login: Login
     project: str
+    _rest: Rest
+    _compute: str
 
     def __init__(self, login: Login, project: str) -> None:
-        self.login, self.project = login, project
-
-    @property
-    def _compute(self) -> str:
-        return f"{self.login.endpoint('compute')}projects/{self.project}"
+        self.login, self.project, self._rest = login, project, login.rest
+        self._compute = f"{login.endpoint('compute')}projects/{project}"
 
     def create(self, request: MachineRequest, zone: str, key_line: str) -> None:
         """Returns once it runs. Raises ZoneRefused if another zone may do, and UnreachableError if none can tell."""
@@ -75,6 +75,18 @@ def accepted() -> Iterator[None]:
 def closed_zone(zone: str, error: ApiError) -> ZoneRefused:
     fact = f"{zone} does not exist, or is closed to the project."
     return ZoneRefused(fact, error.message, "Check `zones` and `gcp_project`.", "not_offered")
+
+
+def network_failure(zone: str, message: str) -> OffsiteError | None:
+    """If Google's message says that the network is wrong."""
+    if not re.search(r"(?i)not found|cannot be found|does not exist|invalid value|should be specified", message):
+        return None
+    hint = "Set `network` and `subnetwork`; `gcloud compute networks subnets list-usable` shows them."
+    if re.search(r"(?i)\bsubnetworks?\b", message):
+        return ZoneRefused(f"The target has no usable subnetwork in {region(zone)}.", message, hint, "not_offered")
+    if re.search(r"(?i)\bnetworks?\b", message):
+        return OffsiteError("The project has no such network.", message, hint, "no_network")
+    return None
 
 
 def other_failure(evidence: str) -> OffsiteError:

@@ -35,9 +35,9 @@ COMMANDS = {
         "shell": ("inside", "Open a shell in a run, or in a new allocation."),
         "exec": ("inside", "Run a command inside a live run."),
         "attach": ("inside", "Attach to the terminal of a run started with --tmux."),
-        "forward": ("services", "Forward a run's port to this machine."),
-        "tensorboard": ("services", "Open TensorBoard on one or more runs."),
-        "jupyter": ("services", "Open JupyterLab in a run, or in a new allocation."),
+        "forward": ("inside", "Forward a run's port to this machine."),
+        "tensorboard": ("inside", "Open TensorBoard on one or more runs."),
+        "jupyter": ("inside", "Open JupyterLab in a run, or in a new allocation."),
     },
     "Set up": {
         "init": ("init", "Write an offsite.toml for this project."),

@@ -1,11 +1,15 @@
-"""Runs a command or a shell inside a live run, or on a kept machine."""
+"""Runs a command or a shell inside a live run or on a kept machine, and attaches to a run's terminal."""
 
 import contextlib
 import os
 import queue
+import re
+import signal
+import subprocess
+import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -14,14 +18,12 @@ from offsite.channel.client import Client
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.reporter import Reporter
 from offsite.channel.tunnel import Tunnel
-from offsite.operations.runs.find import LocatedRun
+from offsite.operations.runs.find import LocatedRun, select_one
 from offsite.operations.runs.machines import machine_endpoints
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import BusyError, OffsiteError, UnreachableError, UsageError
 from offsite.shared.relay import PIECE, STDERR, STDIN, STDOUT, ExecOptions, in_background
 from offsite.shared.schema import RunRef
-
-from .terminal import raw_keys, terminal_size
 
 # The user's .bashrc is read for its aliases. It may well activate another environment, so the job's is put back.
 _BASH_RC = r"""
@@ -36,6 +38,7 @@ command -v bash >/dev/null || exec sh
 exec bash -c 'exec bash --rcfile <(eval "$1") -i' "$0" "$1"
 """
 _STATUS_OF = {"command_not_found": 127, "not_executable": 126}
+_LINE_EDITING, _KEYS_AS_CODES, _CODES_IN_OUTPUT = 0x7, 0x200, 0x5  # modes of a Windows console
 
 Outcome = int | Exception | None  # as `Tunnel.run` returns or raises it
 Ends = queue.SimpleQueue[tuple[Tunnel, Outcome]]
@@ -71,12 +74,16 @@ def workers_of_run(run: LocatedRun) -> list[WorkerHandle]:
     return [WorkerHandle(client, name, run.endpoint, run.ref, node) for node in range(len(status["hosts"]))]
 
 
-def workers_of_machine(workspace: Workspace, name: str, on: str | None) -> list[WorkerHandle]:
-    return [WorkerHandle(workspace.client, name, endpoint) for endpoint in machine_endpoints(workspace, name, on)]
-
-
-def choose(workers: list[WorkerHandle], wanted: str | None, several: bool) -> list[WorkerHandle]:
-    """`wanted` is a number from 0, or "all" where `several` will do."""
+def find_workers(
+    workspace: Workspace, name: str | None, vm: str | None, on: str | None, wanted: str | None, several: bool = False
+) -> list[WorkerHandle]:
+    """Of a run or a kept machine. `wanted` is a number from 0, or "all" where `several` will do."""
+    if vm and name:
+        raise UsageError(f"Both the run {name} and --vm {vm} are given.", "", "Leave out one of the two.")
+    if vm:
+        workers = [WorkerHandle(workspace.client, vm, endpoint) for endpoint in machine_endpoints(workspace, vm, on)]
+    else:
+        workers = workers_of_run(select_one(workspace, name, on, exact=True))
     if wanted == "all" and several:
         return workers
     numbers = [str(number) for number in range(len(workers))]
@@ -86,20 +93,42 @@ def choose(workers: list[WorkerHandle], wanted: str | None, several: bool) -> li
     return [workers[int(wanted or 0)]]
 
 
+def attach(run: LocatedRun) -> int:
+    """Returns when the user detaches, or the session ends."""
+    name, session = run.name, run.status["tmux_name"]
+    if run.status["ended"]:
+        raise UsageError(f"{name} has ended.", "", f"See its output with `offsite logs {name}`.", "not_running")
+    if not session or not re.fullmatch(r"[\w~-]+", session, re.ASCII):
+        hint = f"Follow it with `offsite logs -f {name}`, or open a shell beside it with `offsite shell {name}`."
+        raise UsageError(f"{name} was not started with --tmux.", "", hint, "no_tmux")
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        raise UsageError("`attach` needs a terminal.", "", f"Follow the output with `offsite logs -f {name}`.")
+    tmux = ["tmux", "attach-session", "-t", f"={session}:"]
+    words = run.endpoint.transport.command(tmux, timeout=run.endpoint.timeout, terminal=True, prompt=True)
+    return subprocess.call(words, env={name: value for name, value in os.environ.items() if name != "TMUX"})
+
+
 def execute(workers: Sequence[WorkerHandle], words: Sequence[str], reporter: Reporter) -> int:
     """With this process's streams. On several workers there is no input, and each line gets its worker's number.
 
     Without `words` it opens a shell. Returns the first status that is not 0, in the workers' order.
     """
     words = words or ["sh", "-c", _SHELL, workers[0].name, _BASH_RC]
-    size = terminal_size() if len(workers) == 1 else None
+    size = _terminal_size() if len(workers) == 1 else None
     variables = {"TERM": os.environ.get("TERM", "xterm-256color")} if size else {}
     tunnels = [worker.open(words, variables, size) for worker in workers]
     prefixes = [f"[{number}] " if len(workers) > 1 else "" for number in range(len(workers))]
     ends: Ends = queue.SimpleQueue()
     one_line = threading.Lock()
+
+    def run(tunnel: Tunnel, prefix: str) -> None:
+        try:
+            ends.put((tunnel, _pass_streams(tunnel, prefix.encode(), one_line, bool(size))))
+        except Exception as error:
+            ends.put((tunnel, error))
+
     for tunnel, prefix in zip(tunnels, prefixes, strict=True):
-        start(tunnel, partial(_pass_streams, tunnel, prefix.encode(), one_line, bool(size)), ends)
+        in_background(partial(run, tunnel, prefix))  # so that this thread can take Ctrl-C
     try:
         outcomes = _await_ends(tunnels, ends, size)
     finally:
@@ -107,18 +136,6 @@ def execute(workers: Sequence[WorkerHandle], words: Sequence[str], reporter: Rep
             leaving.join()
     statuses = [_status(outcomes[tunnel], prefix, reporter) for tunnel, prefix in zip(tunnels, prefixes, strict=True)]
     return next(filter(None, statuses), 0)
-
-
-def start(tunnel: Tunnel, run: Callable[[], int | None], ends: Ends) -> None:
-    """Runs a tunnel in a thread, so that this one can take Ctrl-C."""
-
-    def work() -> None:
-        try:
-            ends.put((tunnel, run()))
-        except Exception as error:
-            ends.put((tunnel, error))
-
-    in_background(work)
 
 
 def _await_ends(tunnels: list[Tunnel], ends: Ends, size: list[int] | None) -> dict[Tunnel, Outcome]:
@@ -130,10 +147,10 @@ def _await_ends(tunnels: list[Tunnel], ends: Ends, size: list[int] | None) -> di
             try:
                 # Not sooner: ssh may have to ask for a password, and Ctrl-C must end a wait for the node.
                 if size and not is_raw and tunnels[0].ready.is_set():
-                    terminal.enter_context(raw_keys())
+                    terminal.enter_context(_raw_keys())
                     tunnels[0].relay.send(STDIN, _read_stdin)
                     is_raw = True
-                if is_raw and (now := terminal_size()) and now != size:
+                if is_raw and (now := _terminal_size()) and now != size:
                     size = now
                     tunnels[0].tell({"size": size})
                 with contextlib.suppress(queue.Empty):
@@ -183,6 +200,44 @@ def _status(outcome: Outcome, prefix: str, reporter: Reporter) -> int:
         raise outcome
     reporter.note("\n".join(prefix + line for line in str(outcome).splitlines()))
     return outcome.exit_status
+
+
+def _terminal_size() -> list[int] | None:
+    """Columns and rows, unless a stream is redirected: a terminal would mix stderr into stdout, and alter bytes."""
+    if not all(map(os.isatty, (0, 1, 2))):
+        return None
+    size = os.get_terminal_size(1)
+    return [size.columns or 80, size.lines or 24]
+
+
+@contextlib.contextmanager
+def _raw_keys() -> Iterator[None]:
+    """Every key goes to the other side, Ctrl-C too."""
+    with contextlib.ExitStack() as undo:
+        previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        undo.callback(signal.signal, signal.SIGTERM, previous)
+        if sys.platform == "win32":
+            import ctypes
+            import msvcrt
+
+            console = ctypes.windll.kernel32
+            for descriptor, off, on in ((0, _LINE_EDITING, _KEYS_AS_CODES), (1, 0, _CODES_IN_OUTPUT)):
+                handle, mode = ctypes.c_void_p(msvcrt.get_osfhandle(descriptor)), ctypes.c_ulong()
+                if console.GetConsoleMode(handle, ctypes.byref(mode)):
+                    undo.callback(console.SetConsoleMode, handle, mode.value)
+                    console.SetConsoleMode(handle, mode.value & ~off | on)
+            yield
+        else:
+            import termios
+            import tty
+
+            before = termios.tcgetattr(0)
+            tty.setraw(0, termios.TCSADRAIN)
+            try:
+                yield
+            finally:
+                with contextlib.suppress(termios.error):  # the terminal may have gone
+                    termios.tcsetattr(0, termios.TCSADRAIN, before)
 
 
 def _read_stdin() -> bytes:

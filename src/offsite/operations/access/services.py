@@ -1,20 +1,20 @@
 """Brings a port of a run's node to this machine, and starts JupyterLab there."""
 
-import contextlib
 import functools
 import os
-import queue
 import re
 import socket
+import time
 from collections.abc import Callable
 
 from offsite.channel import requests
+from offsite.channel.parallel import Pending
 from offsite.channel.reporter import Reporter
 from offsite.channel.tunnel import LOOPBACK, Tunnel
 from offsite.shared.errors import OffsiteError
 from offsite.shared.relay import STDERR, STDIN, STDOUT
 
-from .commands import Ends, WorkerHandle, execute, start
+from .commands import WorkerHandle, execute
 
 JUPYTER_PORT = 8888
 _ANY_PYTHON = ["sh", "-c", 'exec "$(command -v python3 || echo python)" "$@"', "sh", "-c"]
@@ -61,30 +61,29 @@ print("Installed the kernel {} in {}".format(name, folder))
 """
 
 
-def _url_of(listener: socket.socket) -> str:
-    return f"http://{LOOPBACK}:{listener.getsockname()[1]}"
+def announce(reporter: Reporter, port: int, path: str = "") -> None:
+    reporter.output(f"http://{LOOPBACK}:{port}{path}{os.linesep}".encode())
+    reporter.note("Open it in a browser on this machine. Ctrl-C closes it.")
 
 
-def forward(
-    worker: WorkerHandle, port: int, listener: socket.socket, reporter: Reporter, show: Callable[[str], None]
-) -> None:
+def forward(worker: WorkerHandle, port: int, listener: socket.socket, reporter: Reporter) -> None:
     """Until Ctrl-C, or the run's end."""
     tunnel = worker.open([], {})
 
     def begin() -> None:
         tunnel.forward(listener, port)
-        show(_url_of(listener))
+        announce(reporter, listener.getsockname()[1])
 
     @functools.cache  # so that it is said once
     def warn() -> None:
         reporter.note(f"Nothing listens on port {port} of {worker.name} yet. The forward stays open.")
 
-    if _serve(tunnel, lambda: tunnel.run(begin, warn), reporter) is None:
+    if _serve(tunnel, reporter, begin, warn) is None:
         fact = f"The forward was closed, because {worker.name} heard nothing from here."
         raise OffsiteError(fact, "", "Start it again.", "cut_off")
 
 
-def jupyter(worker: WorkerHandle, listener: socket.socket, reporter: Reporter, show: Callable[[str], None]) -> None:
+def jupyter(worker: WorkerHandle, listener: socket.socket, reporter: Reporter) -> None:
     """Until Ctrl-C, its own shutdown, or the run's end."""
     token = "t" + os.urandom(24).hex()  # with a letter first, no version of Jupyter takes it for a number
     tunnel = worker.open([*_ANY_PYTHON, _JUPYTER], {"JUPYTER_TOKEN": token})
@@ -97,11 +96,11 @@ def jupyter(worker: WorkerHandle, listener: socket.socket, reporter: Reporter, s
         if not is_up and (match := re.search(rb"offsite-port (\d+)\n", printed[STDOUT])):
             is_up = True
             tunnel.forward(listener, int(match[1]))
-            show(f"{_url_of(listener)}/lab?token={token}")
+            announce(reporter, listener.getsockname()[1], f"/lab?token={token}")
 
     tunnel.relay.receive(STDOUT, lambda piece: collect(STDOUT, piece), bool)
     stderr_reader = tunnel.relay.receive(STDERR, lambda piece: collect(STDERR, piece), bool)
-    if _serve(tunnel, lambda: tunnel.run(lambda: tunnel.tell({"data": STDIN})), reporter) != 0:
+    if _serve(tunnel, reporter, lambda: tunnel.tell({"data": STDIN})) != 0:
         stderr_reader.join(1)
         evidence = "\n".join(printed[STDERR].decode(errors="replace").replace(token, "****").splitlines()[-8:])
         if is_up:
@@ -119,21 +118,19 @@ def install_kernel(worker: WorkerHandle, reporter: Reporter) -> int:
     return execute([worker], [*_ANY_PYTHON, _INSTALL_KERNEL, *facts, *own], reporter)
 
 
-def _serve(tunnel: Tunnel, run: Callable[[], int | None], reporter: Reporter) -> int | None:
-    """Ctrl-C and the run's end are both good ends for a service."""
-    ends: Ends = queue.SimpleQueue()
-    start(tunnel, run, ends)
+def _serve(tunnel: Tunnel, reporter: Reporter, *callbacks: Callable[[], None]) -> int | None:
+    """As `Tunnel.run`. Ctrl-C and the run's end are both good ends for a service."""
+    session = Pending(lambda each: each.run(*callbacks), tunnel)
     try:
-        while True:
-            with contextlib.suppress(queue.Empty):  # on Windows, Ctrl-C does not end a wait
-                _, end = ends.get(timeout=0.5)
-                break
+        while not session.ends_by(time.monotonic() + 0.5):  # on Windows, Ctrl-C does not end a wait
+            pass
     except KeyboardInterrupt:
         tunnel.leave()
         return 0
-    if isinstance(end, OffsiteError) and end.code == "run_ended":
-        reporter.note(end.fact)
-        return 0
-    if isinstance(end, Exception):
+    end = session.outcome()
+    if not isinstance(end, OffsiteError):
+        return end
+    if end.code != "run_ended":
         raise end
-    return end
+    reporter.note(end.fact)
+    return 0

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
@@ -24,6 +24,8 @@ from offsite.shared.errors import OffsiteError
 from offsite.shared.relay import in_background
 from offsite.shared.schema import RunRef
 from offsite.shared.tree.entries import FILE, checked, refusal
+
+from .services import announce
 
 USUAL_PORT = 6006
 POLL_SECONDS = 2.0
@@ -54,7 +56,7 @@ class EventFiles:
 
     def begin(self) -> None:
         self._update()
-        provider = self.run.workspace.provider_of(self.run.endpoint)
+        provider = self.run.provider
         # The files may be only in a bucket. Without one, `make_readable` would start a stopped machine.
         if self.is_empty and self.run.status["ended"] and provider.makes_machines and provider.target.archive:
             self.run = make_readable(self.run, self._reporter)
@@ -103,7 +105,7 @@ class EventFiles:
             have[path] = offset + len(data)
 
 
-def serve(runs: Sequence[LocatedRun], port: int | None, reporter: Reporter, show: Callable[[str], None]) -> None:
+def serve(runs: Sequence[LocatedRun], port: int | None, reporter: Reporter) -> None:
     """Until Ctrl-C."""
     with (
         listen(port, USUAL_PORT) as listener,
@@ -117,7 +119,7 @@ def serve(runs: Sequence[LocatedRun], port: int | None, reporter: Reporter, show
         listener.close()
         for each in copies:
             in_background(each.follow)
-        _run_server(folder, port, env, show)
+        _run_server(folder, port, env, reporter)
 
 
 def _check_for_events(copies: list[EventFiles], reporter: Reporter) -> None:
@@ -125,14 +127,14 @@ def _check_for_events(copies: list[EventFiles], reporter: Reporter) -> None:
     fact = f"There are no TensorBoard event files in {', '.join(run.name for run in empty[:8])}"
     if len(empty) == len(copies) and all(run.status["ended"] for run in empty):
         hint = "The job must write them in its work folder, or under $OFFSITE_OUTPUT_DIR."
-        if any(run.workspace.provider_of(run.endpoint).makes_machines for run in empty):
+        if any(run.provider.makes_machines for run in empty):
             hint += " If they are on a stopped machine, `offsite pull` fetches them."
         raise OffsiteError(f"{fact}.", "", hint, "no_events")
     if empty:
         reporter.note(f"{fact} so far.")
 
 
-def _run_server(folder: str, port: int, env: dict[str, str], show: Callable[[str], None]) -> None:
+def _run_server(folder: str, port: int, env: dict[str, str], reporter: Reporter) -> None:
     options = [f"--logdir={folder}", f"--host={LOOPBACK}", f"--port={port}", "--reload_interval=2"]
     # With -P, a folder called tensorboard in the project is not taken for the package.
     words = [sys.executable, "-P", "-c", _SERVER, folder, *options, "--reload_multifile=true"]
@@ -148,7 +150,7 @@ def _run_server(folder: str, port: int, env: dict[str, str], show: Callable[[str
                 with socket.socket() as probe:
                     if not is_up and probe.connect_ex((LOOPBACK, port)) == 0:
                         is_up = True
-                        show(f"http://{LOOPBACK}:{port}")
+                        announce(reporter, port)
                 time.sleep(0.5 if is_up else 0.05)
         except KeyboardInterrupt:
             return

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from offsite.config.units import parse_duration
 from offsite.shared.errors import OffsiteError
 
 from .invocation import Invocation, set_debug
@@ -32,15 +33,11 @@ FEW_OPTIONS = 15
 
 def workspace() -> "Workspace":
     """The running command's."""
-    return _invocation().workspace
+    return click.get_current_context().find_root().ensure_object(Invocation).workspace
 
 
 def client() -> "Client":
-    return _invocation().client
-
-
-def _invocation() -> Invocation:
-    return click.get_current_context().find_root().ensure_object(Invocation)
+    return click.get_current_context().find_root().ensure_object(Invocation).client
 
 
 def completer(kind: str) -> Callable[[click.Context, click.Parameter, str], list[str]]:
@@ -77,8 +74,6 @@ def _names(kind: str) -> list[str]:
 
 def seconds(_: click.Context, parameter: click.Parameter, text: str | None) -> float | None:
     """A callback for an option that takes a duration."""
-    from offsite.config.units import parse_duration
-
     try:
         return None if text is None else parse_duration(text)
     except OffsiteError as error:

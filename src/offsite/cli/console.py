@@ -5,20 +5,28 @@ import json
 import os
 import re
 import sys
+import textwrap
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
 import click
 
 from offsite.channel.reporter import Reporter
+from offsite.config.units import format_duration, format_size
 from offsite.shared.errors import as_error
 from offsite.shared.schema import RunStatus
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+    from offsite.operations.runs.find import LocatedRun
 
 CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 STATE_COLOURS = {"running": "green", "succeeded": "green", "queued": "yellow", "preparing": "yellow", "stopped": None}
 _HOW_IT_ENDED = {"timed_out": "reached its time limit", "preempted": "was preempted", "lost": "was lost"}
+QUIET_SECONDS, LINE_SECONDS = 0.5, 5.0  # before a transfer is shown, and between its lines
 Cell = str | tuple[str, str | None]  # text, or text and its colour
 
 
@@ -39,10 +47,16 @@ def state_cell(status: RunStatus) -> Cell:
     return state + ("" if status["reachable"] else "?"), STATE_COLOURS.get(state, "red")
 
 
-def gpus_cell(status: RunStatus) -> str:
-    """The count comes first, because a bare 0 reads as "no GPU"."""
-    ids = status["gpu_ids"]
-    return f"{len(ids)}(#{','.join(map(str, ids))})" if ids else "-"
+def run_cells(run: "LocatedRun") -> list[Cell]:
+    """The columns with which `ps` and `top` begin: name, state, hosts and GPUs."""
+    status, ids = run.status, run.status["gpu_ids"]
+    gpus = f"{len(ids)}(#{','.join(map(str, ids))})" if ids else "-"  # a bare 0 would read as "no GPU"
+    return [run.name, state_cell(status), ",".join(status["hosts"] or [run.endpoint.host]), gpus]
+
+
+def time_cell(status: RunStatus) -> str:
+    since = status["started_at"] or (None if status["ended"] else status["created_at"])
+    return format_duration((status["ended_at"] or time.time()) - since) if since else "-"
 
 
 def gpus_held(status: RunStatus) -> str:
@@ -55,12 +69,16 @@ def note_cell(status: RunStatus) -> str:
     """A table is cut at the right, so the cause must come early."""
     message = "" if status["state"] == "stopped" else status["message"] or ""
     parts = re.fullmatch(r"The command (exited with status [^.]*\.) (?:Its last words: )?(.+?)\.?", message, re.DOTALL)
-    return f"{parts[2]}. It {parts[1]}" if parts else message
+    return f"{parts[2]}. It {parts[1]}" if parts else message or status["wandb_run_name"] or status.get("label") or ""
 
 
 def say(text: str = "") -> None:
     """To stderr. `text` must already be safe: see `plain` and `styled`."""
     click.echo(text, err=True)
+
+
+def warn(text: str) -> None:
+    say(styled(text, "yellow"))
 
 
 def print_json(value: object) -> None:
@@ -92,8 +110,6 @@ def print_fields(fields: Sequence[tuple[str, object]], to_stderr: bool = False) 
     room = (os.get_terminal_size(stream.fileno()).columns or 80) - width - 2 if stream.isatty() else sys.maxsize
     for name, value in shown:
         if len(value) > room > 20:
-            import textwrap
-
             wrap = textwrap.TextWrapper(room, break_long_words=False, break_on_hyphens=False).fill
             value = "\n".join(map(wrap, value.splitlines()))
         click.echo(f"  {styled(name.ljust(width), 'cyan')}" + value.replace("\n", "\n  " + " " * width), err=to_stderr)
@@ -117,10 +133,9 @@ def print_error(error: Exception) -> int:
 class Console(Reporter):
     """With `stdout_is_taken`, as by --json, the job's output goes to stderr."""
 
-    def __init__(self, stdout_is_taken: bool = False, tell_changes: bool = True) -> None:
+    def __init__(self, stdout_is_taken: bool = False, has_one_run: bool = False) -> None:
         self._output = sys.stderr if stdout_is_taken else sys.stdout
-        self._tell_changes = tell_changes
-        self.has_one_run = False  # then its end is told by whoever follows it, even if it is a trial
+        self.has_one_run = has_one_run  # then its end is told by whoever follows it, even if it is a trial
         self._one_bar = threading.Lock()
 
     def note(self, text: str) -> None:
@@ -133,8 +148,6 @@ class Console(Reporter):
         _write(sys.stderr, data)
 
     def changed(self, before: RunStatus, now: RunStatus) -> None:
-        if not self._tell_changes:
-            return
         name = now["name"]
         is_trial = "/" in name and not self.has_one_run
         if now["attempt"] != before["attempt"]:
@@ -151,8 +164,6 @@ class Console(Reporter):
     @contextlib.contextmanager
     def transfer(self, label: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
         """Shown only once it has taken a moment, so that a quick one costs nothing."""
-        from .progress import Bar
-
         has_bar = self._one_bar.acquire(blocking=False)
         bar = Bar(plain(label), total_bytes, time.monotonic(), animated=has_bar and sys.stderr.isatty())
         try:
@@ -161,6 +172,46 @@ class Console(Reporter):
             bar.close()
             if has_bar:
                 self._one_bar.release()
+
+
+class Bar:
+    """The progress of one transfer: a bar on a terminal, and a line now and then elsewhere."""
+
+    def __init__(self, label: str, total: int, started: float, animated: bool) -> None:
+        self._label, self._total, self._started, self._animated = label, total, started, animated
+        self._done = 0
+        self._next_at = started + QUIET_SECONDS
+        self._progress: Progress | None = None
+
+    def advance(self, count: int) -> None:
+        self._done += count
+        now = time.monotonic()
+        if now < self._next_at:
+            return
+        self._next_at = now + (0.1 if self._animated else LINE_SECONDS)
+        if self._animated:
+            self._progress = self._progress or self._start()
+            self._progress.update(self._progress.task_ids[0], completed=self._done)
+        elif self._done:
+            rate = self._done / (now - self._started)
+            left = format_duration(max(0, self._total - self._done) / rate)
+            amounts = f"{format_size(self._done)} of {format_size(self._total)}"
+            say(f"{self._label}: {amounts}, {format_size(rate)}/s, {left} left")
+
+    def close(self) -> None:
+        if self._progress:
+            self._progress.stop()
+
+    def _start(self) -> "Progress":
+        from rich import console, progress
+
+        label = progress.TextColumn("{task.description}", markup=False)
+        amounts = progress.DownloadColumn(binary_units=True), progress.TransferSpeedColumn()
+        columns = label, progress.BarColumn(), *amounts, progress.TimeRemainingColumn()
+        shown = progress.Progress(*columns, console=console.Console(stderr=True), transient=True, redirect_stdout=False)
+        shown.add_task(self._label, total=self._total)
+        shown.start()
+        return shown
 
 
 def _write(stream: TextIO, data: bytes) -> None:

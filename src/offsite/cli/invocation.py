@@ -23,11 +23,11 @@ class Invocation:
     def workspace(self) -> "Workspace":
         from offsite.operations.runs.workspace import Workspace
 
-        from .console import say, styled
+        from .console import warn
 
         workspace = Workspace(self.client)
         for notice in workspace.config.notices:
-            say(styled(notice, "yellow"))
+            warn(notice)
         return workspace
 
     def finish(self) -> None:
@@ -35,12 +35,12 @@ class Invocation:
         if "workspace" in vars(self):
             from offsite.shared.errors import OffsiteError
 
-            from .console import say, styled
+            from .console import warn
 
             with contextlib.suppress(OffsiteError):
                 providers = [provider for provider in self.workspace.providers() if provider.makes_machines]
                 for line in dict.fromkeys(line for provider in providers for line in provider.reminders()):
-                    say(styled(line, "yellow"))
+                    warn(line)
         if "client" in vars(self):
             self.client.close()
 

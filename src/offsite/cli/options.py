@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from offsite.config.flags import merge, parse_overrides
 from offsite.shared.errors import UsageError
 from offsite.shared.schema import Table
 
@@ -62,8 +63,6 @@ def job_options(new_run: bool = True) -> Callable[[Function], Function]:
 
 
 def flags_from(options: dict[str, Any]) -> Table:
-    from offsite.config.flags import merge, parse_overrides
-
     flags = {key: value for key, value in options.items() if value not in (None, False, ())}
     overrides = parse_overrides(flags.pop("o", ()))
     for option, key in (("env", "env"), ("set", "vars")):

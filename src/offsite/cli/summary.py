@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING
 import click
 
 from offsite.channel import requests
+from offsite.config.units import format_duration, format_size
+from offsite.shared.commands.placeholders import fill_text
 from offsite.shared.errors import OffsiteError
 from offsite.shared.schema import Command, Gpus
 
-from .console import STATE_COLOURS, Console, gpus_held, plain, print_fields, print_json, say, styled
+from .console import STATE_COLOURS, Console, gpus_held, plain, print_fields, print_json, say, styled, warn
 
 if TYPE_CHECKING:
     from offsite.operations.launching.launch import Launch, Preview
@@ -44,8 +46,6 @@ def is_sweep(runs: Sequence["LocatedRun"], name: str | None) -> bool:
 
 
 def print_launched(launch: "Launch") -> None:
-    from offsite.config.units import format_size
-
     status, name, submission = launch.runs[0].status, launch.name, launch.submission
     hosts = ", ".join(dict.fromkeys(host for run in launch.runs for host in run.status["hosts"]))
     what = f"{len(launch.runs)} trials" if len(launch.runs) > 1 else f"attempt {status['attempt']}"
@@ -119,7 +119,6 @@ def print_ends(runs: Sequence["LocatedRun"], with_tail: bool = False) -> None:
 def _commands(launch: "Launch", gpus: Gpus | None) -> Fields:
     """As they would run. What only the host knows, such as {{output}}, stays as it is written."""
     from offsite.operations.reports.details import command_text
-    from offsite.shared.commands.placeholders import fill_text
 
     job, lines = launch.resolved.job, []
     known = {"gpus": str(gpus["count"])} if gpus and isinstance(gpus["count"], int) else {}
@@ -148,8 +147,6 @@ def _listed(paths: list[str]) -> str:
 
 
 def _fields(launch: "Launch", sent: str) -> Fields:
-    from offsite.config.units import format_duration, format_size
-
     resolved = launch.resolved
     job, snapshot = resolved.job, launch.submission.snapshot(resolved)
     code, skipped = f"in place, in {job.in_place}" if job.in_place else "the run's own (--sync sends today's)", ""
@@ -180,7 +177,7 @@ def _print_notices(launch: "Launch") -> None:
     if job.attempts > 1 and not job.checkpoint:
         notices.append("There is no --checkpoint, so each attempt trusts the command to resume by itself.")
     for notice in dict.fromkeys(notices):
-        say(styled(notice, "yellow"))
+        warn(notice)
 
 
 def _describe_gpus(gpus: Gpus | None) -> str:

@@ -11,7 +11,7 @@ from offsite.operations.reports.ranking import Ranking, TrialResult, rank_trials
 from offsite.operations.runs.find import LocatedRun, last_seen_at, runs_named
 from offsite.operations.runs.names import varying_keys
 
-from .console import Cell, plain, print_json, print_table, say, state_cell, styled
+from .console import Cell, plain, print_json, print_table, state_cell, warn
 
 
 class RankFields(TypedDict):
@@ -26,7 +26,7 @@ class RankFields(TypedDict):
 def print_ranking(runs: Sequence[LocatedRun], as_json: bool, as_csv: bool, metric: str | None = None) -> None:
     ranking = rank_trials(runs, metric)
     for error in ranking.errors:
-        say(styled(f"{error.fact} Its trials are not ranked.", "yellow"))
+        warn(f"{error.fact} Its trials are not ranked.")
     if as_json:
         print_json([{**each.run.public(), **_result(ranking, each)} for each in ranking.trials])
     elif as_csv:
@@ -35,7 +35,7 @@ def print_ranking(runs: Sequence[LocatedRun], as_json: bool, as_csv: bool, metri
         _print_table(ranking)
     succeeded = [each for each in ranking.trials if each.run.status["state"] == "succeeded"]
     if ranking.metric and succeeded and not ranking.errors and not any(map(_reading, succeeded)):
-        say(styled(f"No trial's log has a number after `{ranking.metric}`, as in {ranking.metric}=0.25.", "yellow"))
+        warn(f"No trial's log has a number after `{ranking.metric}`, as in {ranking.metric}=0.25.")
 
 
 def with_earlier_trials(runs: Sequence[LocatedRun]) -> list[LocatedRun]:

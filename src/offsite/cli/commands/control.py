@@ -3,7 +3,7 @@
 import click
 
 from offsite.cli.common import command, completer, json_option, on_option, workspace
-from offsite.cli.console import Console, plain, print_json, say, styled
+from offsite.cli.console import Console, plain, print_json, say, warn
 
 
 @command("stop")
@@ -26,7 +26,7 @@ def stop(names: tuple[str, ...], everything: bool, force: bool, on: str | None, 
     had_ended = {run.name for run in runs if run.status["ended"]}
     runs = control.stop(runs, Console(), force=force)
     for endpoint, error in unreachable.items():
-        say(styled(f"Nothing could be stopped on {find.describe_problem(endpoint, error)}", "yellow"))
+        warn(f"Nothing could be stopped on {find.describe_problem(endpoint, error)}")
     if as_json:
         print_json(summary.as_value(runs, names[0]) if len(names) == 1 else [run.public() for run in runs])
     ended = [run for run in runs if run.name not in had_ended]
@@ -78,7 +78,7 @@ def clean(on: str | None, dry_run: bool, as_json: bool) -> int:
         for line in host["removed"]:
             click.echo(plain(f"{host['host']}: {'(dry run) ' * dry_run}{line}"))
         if host["error"]:
-            say(styled(f"{host['host']}: {host['error']}", "yellow"))
+            warn(f"{host['host']}: {host['error']}")
     if not any(host["removed"] or host["error"] for host in hosts):
         say("There is nothing to collect.")
     return 125 if any(host["error"] for host in hosts) else 0

@@ -8,7 +8,7 @@ import click
 from offsite.channel.reporter import Reporter
 from offsite.cli import summary
 from offsite.cli.common import Function, client, command, completer, json_option, run_argument, seconds, workspace
-from offsite.cli.console import Console, print_fields, print_json, say, styled
+from offsite.cli.console import Console, print_fields, print_json, say, warn
 from offsite.cli.options import flags_from, job_options
 
 if TYPE_CHECKING:
@@ -107,7 +107,7 @@ def resume(name: str, arguments: tuple[str, ...], sync: bool, **options: Any) ->
     runs = select(workspace(), name, exact=True)
     launch = plan_resume(runs, flags_from(options), list(arguments), sync, settings, flow.console)
     for notice in resume_notices(launch, is_sweep=len(runs) > 1):  # before anything is queued
-        say(styled(notice, "yellow"))
+        warn(notice)
     return flow.execute(launch)
 
 

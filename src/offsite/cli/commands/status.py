@@ -1,25 +1,14 @@
 """`ps`, `logs` and `wait`."""
 
-import time
 from collections import Counter
 from typing import TYPE_CHECKING
 
 import click
 
 from offsite.channel import requests
+from offsite.cli import console
 from offsite.cli.common import command, json_option, on_option, run_argument, seconds, workspace
-from offsite.cli.console import (
-    Cell,
-    Console,
-    gpus_cell,
-    note_cell,
-    plain,
-    print_json,
-    print_table,
-    say,
-    state_cell,
-    styled,
-)
+from offsite.cli.console import Cell, Console, plain, print_json, print_table, say, styled, warn
 from offsite.shared.errors import UsageError
 
 if TYPE_CHECKING:
@@ -39,7 +28,7 @@ def ps(name: str | None, on: str | None, everything: bool, as_json: bool) -> Non
 
     listed, unreachable = (select(workspace(), name, on), {}) if name else list_runs(workspace(), on, everything)
     for endpoint, error in unreachable.items():
-        say(styled(describe_problem(endpoint, error), "yellow"))
+        warn(describe_problem(endpoint, error))
     if as_json:
         print_json([run.public() for run in listed])
         return
@@ -97,9 +86,7 @@ def wait(name: str | None, timeout: float | None, on: str | None, as_json: bool)
     from offsite.operations.runs.find import select
 
     runs = [run.require_readable() for run in select(workspace(), name, on)]
-    console = Console()
-    console.has_one_run = len(runs) == 1
-    runs = follow.wait(runs, console, timeout)
+    runs = follow.wait(runs, Console(has_one_run=len(runs) == 1), timeout)
     if all(run.status["ended"] for run in runs):
         summary.print_ends(runs)
     else:
@@ -121,21 +108,10 @@ def _rows(runs: list["LocatedRun"]) -> list[list[Cell]]:
 
 
 def _row(run: "LocatedRun", varying: set[str]) -> list[Cell]:
-    from offsite.config.units import format_duration
-
     status = run.status
-    since = status["started_at"] or (None if status["ended"] else status["created_at"])
     settings = " ".join(f"{key}={value}" for key, value in (status.get("settings") or {}).items() if key in varying)
-    return [
-        run.name,
-        state_cell(status),
-        ",".join(status["hosts"] or [run.endpoint.host]),
-        gpus_cell(status),
-        str(status["attempt"] or "-"),
-        format_duration((status["ended_at"] or time.time()) - since) if since else "-",
-        status["command_name"] or "-",
-        note_cell(status) or status["wandb_run_name"] or status.get("label") or settings[:200],
-    ]
+    attempt, note = str(status["attempt"] or "-"), console.note_cell(status) or settings[:200]
+    return [*console.run_cells(run), attempt, console.time_cell(status), status["command_name"] or "-", note]
 
 
 def _sweep_row(name: str, trials: list["LocatedRun"]) -> list[Cell]:
@@ -144,4 +120,13 @@ def _sweep_row(name: str, trials: list["LocatedRun"]) -> list[Cell]:
     shown = shown or next((run for run in trials if run.status["state"] != "succeeded"), trials[0])
     hosts = ",".join(dict.fromkeys(run.endpoint.host for run in trials))
     note = ", ".join(f"{count} {state}" for state, count in counts.items())
-    return [f"{name}/*", state_cell(shown.status), hosts, "-", "-", "-", shown.status["command_name"] or "-", note]
+    return [
+        f"{name}/*",
+        console.state_cell(shown.status),
+        hosts,
+        "-",
+        "-",
+        "-",
+        shown.status["command_name"] or "-",
+        note,
+    ]

@@ -180,11 +180,11 @@ class Top(App[None]):
         if keys != before:
             self.table.clear()
             for key, run in zip(keys, runs, strict=True):
-                self.table.add_row(*panels.run_cells(run), key=key)
+                self.table.add_row(*panels.run_row(run), key=key)
             self.table.move_cursor(row=keys.index(before[row]) if before and before[row] in keys else 0)
             return
         for key, run in zip(keys, runs, strict=True):
-            cells = zip(panels.RUN_COLUMNS, self.table.get_row(key), panels.run_cells(run), strict=True)
+            cells = zip(panels.RUN_COLUMNS, self.table.get_row(key), panels.run_row(run), strict=True)
             for column, old, new in cells:
                 if old.plain != new.plain:
                     self.table.update_cell(key, column, new, update_width=len(new) > len(old))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from offsite.cli.console import gpus_cell, note_cell, plain, state_cell
+from offsite.cli.console import note_cell, plain, run_cells, time_cell
 from offsite.config.units import format_duration
 from offsite.operations.reports import details
 from offsite.operations.runs.find import LocatedRun
@@ -42,19 +42,11 @@ def gpu_lines(surveys: list[HostGpus], compact: bool) -> list[Text]:
     return lines
 
 
-def run_cells(run: LocatedRun) -> list[Text]:
-    status, now = run.status, time.time()
-    since = status["started_at"] or (None if status["ended"] else status["created_at"])
-    note = note_cell(status)
-    return [
-        safe(run.name),
-        safe(*state_cell(status)),
-        safe(",".join(status["hosts"] or [run.endpoint.host])),
-        safe(gpus_cell(status)),
-        safe(format_duration((status["ended_at"] or now) - since) if since else "-"),
-        safe(format_duration(status["deadline"] - now) if status["deadline"] else "-"),
-        safe((note or status["wandb_run_name"] or status.get("label") or status["command_name"] or "")[:200]),
-    ]
+def run_row(run: LocatedRun) -> list[Text]:
+    status = run.status
+    left = format_duration(status["deadline"] - time.time()) if status["deadline"] else "-"
+    cells = [*run_cells(run), time_cell(status), left, (note_cell(status) or status["command_name"] or "")[:200]]
+    return [safe(cell) if isinstance(cell, str) else safe(*cell) for cell in cells]
 
 
 def alert(run: LocatedRun, chosen: RunDetails) -> Text:

@@ -19,7 +19,7 @@ COMMANDS = {
     },
     "Look": {
         "ps": ("status", "List live and recent runs."),
-        "show": ("show", "Explain a run: its settings, and why it waits or failed."),
+        "show": ("status", "Explain a run: its settings, and why it waits or failed."),
         "logs": ("status", "Print a run's output."),
         "wait": ("status", "Block until a run ends, and exit as it did."),
         "gpus": ("gpus", "Show who has which GPU."),

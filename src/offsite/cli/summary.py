@@ -110,7 +110,7 @@ def print_ends(runs: Sequence["LocatedRun"], with_tail: bool = False) -> None:
     state = styled(status["state"], STATE_COLOURS.get(status["state"], "red"), bold=True)
     say(f"{run.name} {state}" + (f": {plain(status['message'])}" if status["message"] else "."))
     if status["state"] not in ("succeeded", "stopped") and status["ended"]:
-        from .cause import print_cause
+        from .report import print_cause
 
         with contextlib.suppress(OffsiteError):
             print_cause(run)

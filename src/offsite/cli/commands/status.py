@@ -1,4 +1,4 @@
-"""`ps`, `logs` and `wait`."""
+"""`ps`, `show`, `logs` and `wait`."""
 
 from collections import Counter
 from typing import TYPE_CHECKING
@@ -43,6 +43,29 @@ def ps(name: str | None, on: str | None, everything: bool, as_json: bool) -> Non
         folded = len(runs) > TRIALS_LISTED and not name and not everything
         rows += [_sweep_row(group, runs)] if folded else _rows(runs)
     print_table(["NAME", "STATE", "HOST", "GPUS", "TRY", "TIME", "COMMAND", "NOTE"], rows)
+
+
+@command("show")
+@run_argument()
+@on_option
+@click.option("--metric", metavar="NAME", help="Show this number from the log, and rank by it: loss, max:accuracy.")
+@click.option("--csv", "as_csv", is_flag=True, help="Print a sweep's ranking as CSV.")
+@json_option
+def show(name: str | None, on: str | None, metric: str | None, as_csv: bool, as_json: bool) -> None:
+    """Explain a run: why it failed or waits, how it is doing, and what it ran. For a sweep, rank its trials.
+
+    RUN is a name, a unique prefix or a W&B run name. By default it is the project's latest run.
+    """
+    from offsite.cli.report import print_ranking, print_report
+    from offsite.operations.runs.find import select
+
+    if as_csv and as_json:
+        raise click.UsageError("Choose one of --csv and --json.")
+    runs = select(workspace(), name, on)
+    if len(runs) > 1 or as_csv or metric:
+        print_ranking(runs, as_json, as_csv, metric)
+    else:
+        print_report(runs[0], as_json)
 
 
 @command("logs")

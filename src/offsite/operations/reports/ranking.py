@@ -1,7 +1,7 @@
 """A sweep's trials in the order of their results."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 from offsite.channel import requests
 from offsite.channel.parallel import in_parallel
@@ -10,12 +10,32 @@ from offsite.shared.errors import OffsiteError
 from offsite.shared.replies.details import MetricSeries
 
 
+class RankFields(TypedDict):
+    """What --json adds to a trial's status."""
+
+    rank: int | None
+    metric: str | None
+    value: float | None
+    seconds: float | None
+
+
 class TrialResult(NamedTuple):
     run: LocatedRun
     value: float | None = None  # the last reading in its log
     not_finite: str | None = None  # nan, inf or -inf, where that is the last reading and `value` is None
     seconds: float | None = None
     rank: int | None = None  # from 1; only a trial that succeeded with a reading has one
+
+    @property
+    def reading(self) -> str:
+        return self.not_finite or ("" if self.value is None else f"{self.value:.8g}")
+
+    @property
+    def settings(self) -> dict[str, str]:
+        return self.run.status.get("settings") or {}
+
+    def fields(self, metric: str | None) -> RankFields:
+        return {"rank": self.rank, "metric": metric, "value": self.value, "seconds": self.seconds}
 
 
 class Ranking(NamedTuple):

@@ -15,7 +15,7 @@ COMMANDS = {
         "run": ("launch", "Run a command or a named job, here or on a target."),
         "resume": ("launch", "Start the next attempt of an ended run, here or elsewhere."),
         "stop": ("control", "End a run, and return once it is gone."),
-        "pipeline": ("pipeline", "Run a named list of steps."),
+        "pipeline": ("launch", "Run a named list of steps."),
     },
     "Look": {
         "ps": ("status", "List live and recent runs."),
@@ -23,7 +23,7 @@ COMMANDS = {
         "logs": ("status", "Print a run's output."),
         "wait": ("status", "Block until a run ends, and exit as it did."),
         "gpus": ("gpus", "Show who has which GPU."),
-        "top": ("top", "Watch GPUs, runs and logs live."),
+        "top": ("gpus", "Watch GPUs, runs and logs live."),
     },
     "Files": {
         "pull": ("transfer", "Bring results home."),
@@ -40,12 +40,12 @@ COMMANDS = {
         "jupyter": ("inside", "Open JupyterLab in a run, or in a new allocation."),
     },
     "Set up": {
-        "init": ("init", "Write an offsite.toml for this project."),
-        "doctor": ("doctor", "Check that targets are ready, with a cure for each fault."),
+        "init": ("setup", "Write an offsite.toml for this project."),
+        "doctor": ("setup", "Check that targets are ready, with a cure for each fault."),
         "env": ("env", "Build or export the job's environment."),
         "vm": ("vm", "Manage kept cloud machines."),
-        "schema": ("init", "Print the JSON Schema of offsite.toml."),
-        "completion": ("completion", "Print the shell completion script."),
+        "schema": ("setup", "Print the JSON Schema of offsite.toml."),
+        "completion": ("setup", "Print the shell completion script."),
         "help": ("help", "Read the manual. Begin with `offsite help tutorial`."),
     },
 }

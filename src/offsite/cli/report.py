@@ -140,7 +140,7 @@ def print_ranking(runs: Sequence[LocatedRun], as_json: bool, as_csv: bool, metri
 
 def with_earlier_trials(runs: Sequence[LocatedRun]) -> list[LocatedRun]:
     """A launch may run only some of a sweep's trials. The others are taken into its ranking."""
-    workspace, name = runs[0].workspace, runs[0].name.partition("/")[0]
+    workspace, name = runs[0].workspace, runs[0].group
     own, endpoints = {run.name for run in runs}, last_seen_at(workspace, name)
     seen = {status["name"] for endpoint in endpoints for status in workspace.index.statuses(endpoint)}
     if not any(each.startswith(name + "/") for each in seen - own):

@@ -23,8 +23,7 @@ from offsite.shared import files
 from offsite.shared.commands.placeholders import PLACEHOLDER, fill_text
 from offsite.shared.errors import BusyError, OffsiteError, UsageError
 
-from .inputs import with_inputs
-from .plan import Placeholders, Selection, Task, step_words
+from .plan import Placeholders, Selection, Task, step_words, with_inputs
 
 FORMAT = 1
 _OFFSITE = (sys.executable, "-P", "-m", "offsite")  # -P keeps the project's modules from standing in for offsite's
@@ -156,7 +155,7 @@ class PipelineRun:
         is_live = any(not run.status["ended"] for run in runs)
         is_same = earlier["words"] == words
         if is_live and not is_same:
-            name = runs[0].name.partition("/")[0]
+            name = runs[0].group
             fact = f"Step {task.name} would start anew, but its earlier run {name} is still live."
             raise BusyError(fact, hint=f"Wait for it, or `offsite stop {name}`.")
         self._save()
@@ -200,12 +199,11 @@ def _expire(records: dict[str, TaskRecord], tasks: Iterable[Task]) -> None:
 
 
 def _rejoin(runs: list[LocatedRun], reporter: Reporter) -> int:
-    reporter.note(f"Rejoining {runs[0].name.partition('/')[0]}.")
-    runs = (
-        wait(runs, reporter)
-        if len(runs) > 1
-        else [OutputFollower(runs[0], reporter, runs[0].status["attempt"]).follow()]
-    )
+    reporter.note(f"Rejoining {runs[0].group}.")
+    if len(runs) > 1:
+        runs = wait(runs, reporter)
+    else:
+        runs = [OutputFollower(runs[0], reporter, runs[0].status["attempt"]).follow()]
     job = runs[0].spec()["job"]
     bring_home(runs, reporter, job["pull"] and not job["in_place"])
     return exit_status(runs)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from rich.progress import Progress
 
     from offsite.operations.runs.find import LocatedRun
+    from offsite.shared.replies.gpus import Gpu
 
 CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 STATE_COLOURS = {"running": "green", "succeeded": "green", "queued": "yellow", "preparing": "yellow", "stopped": None}
@@ -63,6 +64,10 @@ def gpus_held(status: RunStatus) -> str:
     ids = status["gpu_ids"] or []
     where = f" on {status['hosts'][0]}" if len(status["hosts"] or []) > 1 else ""
     return f"{len(ids)} ({', '.join(f'#{each}' for each in ids)}){where}" if ids else ""
+
+
+def why_busy(gpu: "Gpu") -> str:
+    return (gpu.get("why") or "busy") + (f"; {gpu['waiting']} waiting" if gpu.get("waiting") else "")
 
 
 def note_cell(status: RunStatus) -> str:

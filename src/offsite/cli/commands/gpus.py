@@ -5,10 +5,10 @@ import sys
 import click
 
 from offsite.cli.common import client, command, json_option, on_option, workspace
-from offsite.cli.console import Cell, print_json, print_table
+from offsite.cli.console import Cell, print_json, print_table, why_busy
 from offsite.config.units import format_duration
 from offsite.shared.errors import UsageError
-from offsite.shared.replies.gpus import Gpu, HostGpus, PartitionSummary
+from offsite.shared.replies.gpus import HostGpus, PartitionSummary
 
 
 @command("gpus")
@@ -61,14 +61,10 @@ def _gpu_rows(host: HostGpus) -> list[list[Cell]]:
             gpu["name"],
             f"{_known(gpu['memory_used_mib'])} / {_known(gpu['memory_total_mib'])}",
             f"{_known(gpu.get('utilization'))}%",
-            ("free", "green") if gpu["free"] else (gpu.get("why") or "busy") + _waiting(gpu),
+            ("free", "green") if gpu["free"] else why_busy(gpu),
         ]
         for gpu in host["gpus"]
     ]
-
-
-def _waiting(gpu: Gpu) -> str:
-    return f"; {gpu['waiting']} waiting" if gpu.get("waiting") else ""
 
 
 def _partition_row(host: HostGpus, partition: PartitionSummary) -> list[Cell]:

@@ -39,11 +39,15 @@ def enter(name: str | None, vm: str | None, on: str | None, worker: str | None, 
 def _worker(purpose: str, name: str | None, worker: str | None, options: dict[str, Any]) -> Iterator["WorkerHandle"]:
     """Of a live run, or else of a new allocation for the named job or for none."""
     from offsite.operations.access.commands import find_workers
+    from offsite.operations.runs.find import last_seen_at, runs_named
 
     may_queue, own_name = not options.pop("no_queue"), options.pop("own_name")
     flags = flags_from({**options, "name": own_name})
     resources = sorted(set(flags) - {"on", "vm"})
-    is_job = name in workspace().config.job_names and (bool(flags) or not _is_live(name))
+    is_job = name in workspace().config.job_names
+    if name and is_job and not flags:  # a live run of the same name comes first
+        runs = runs_named(workspace(), name, last_seen_at(workspace(), name)).runs
+        is_job = not any(run.status["ended"] is False for run in runs)
     if name and not is_job and resources:
         fact = f"{name} is not a job, and `{resources[0]}` is for a new allocation."
         raise UsageError(fact, "", f"Name a job of offsite.toml, or enter a run with `offsite {purpose} {name}`.")
@@ -59,13 +63,6 @@ def _worker(purpose: str, name: str | None, worker: str | None, options: dict[st
 
         with allocation(workspace(), name, flags, purpose, may_queue, Console(True), print_launched) as handle:
             yield handle
-
-
-def _is_live(name: str) -> bool:
-    from offsite.operations.runs.find import last_seen_at, runs_named
-
-    runs = runs_named(workspace(), name, last_seen_at(workspace(), name)).runs
-    return any(run.status["ended"] is False for run in runs)
 
 
 class RunThenCommand(click.Command):

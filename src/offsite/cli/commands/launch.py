@@ -1,7 +1,6 @@
 """`run`, `resume` and `pipeline`."""
 
 import shlex
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -33,21 +32,12 @@ class JobOrCommand(click.Command):
 
 
 def launch_options(function: Function) -> Function:
-    options: list[Callable[[Function], Function]] = [
-        click.option("-d", "--detach", is_flag=True, help="Return once it has started or is queued."),
-        click.option(
-            "--confirm",
-            metavar="DURATION",
-            callback=seconds,
-            help="Like -d, but first wait this long for an early failure or the W&B run name.",
-        ),
-        click.option("--no-queue", is_flag=True, help="Fail if it cannot start now."),
-        click.option("--dry-run", is_flag=True, help="Print the plan, and change nothing."),
-        json_option,
-    ]
-    for option in reversed(options):
-        function = option(function)
-    return function
+    detach = click.option("-d", "--detach", is_flag=True, help="Return once it has started or is queued.")
+    confirm_help = "Like -d, but first wait this long for an early failure or the W&B run name."
+    confirm = click.option("--confirm", metavar="DURATION", callback=seconds, help=confirm_help)
+    no_queue = click.option("--no-queue", is_flag=True, help="Fail if it cannot start now.")
+    dry_run = click.option("--dry-run", is_flag=True, help="Print the plan, and change nothing.")
+    return detach(confirm(no_queue(dry_run(json_option(function)))))
 
 
 @command("run", cls=JobOrCommand)

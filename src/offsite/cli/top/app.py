@@ -100,7 +100,7 @@ class Top(App[None]):
         self.table.border_title = panels.safe(f"Runs of {self.poller.workspace.project.name}")
         for column in panels.RUN_COLUMNS:
             self.table.add_column(column, key=column)
-        self.poller.start()
+        in_background(self.poller.find_endpoints)
         self.set_interval(DRAW_SECONDS, self._draw)
 
     def on_unmount(self) -> None:

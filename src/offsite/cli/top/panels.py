@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from offsite.cli.console import note_cell, plain, run_cells, time_cell
+from offsite.cli.console import note_cell, plain, run_cells, time_cell, why_busy
 from offsite.config.units import format_duration
 from offsite.operations.reports import details
 from offsite.operations.runs.find import LocatedRun
@@ -82,9 +82,7 @@ def _gpu(gpu: Gpu, model_width: int) -> Text:
     if gpu["free"]:
         return line + safe("free", "green")
     programs = ", ".join(dict.fromkeys(process["name"] for process in gpu.get("processes") or []))
-    waiting = f"; {gpu['waiting']} waiting" if gpu.get("waiting") else ""
-    why = safe((gpu.get("why") or "busy") + waiting, "red" if gpu.get("fault") else None)
-    return line + why + safe(f"  {programs}", "dim")
+    return line + safe(why_busy(gpu), "red" if gpu.get("fault") else None) + safe(f"  {programs}", "dim")
 
 
 def _partition(partition: PartitionSummary) -> Text:

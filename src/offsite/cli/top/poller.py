@@ -9,7 +9,7 @@ from offsite.channel.endpoint import Endpoint
 from offsite.operations.reports import details
 from offsite.operations.reports.diagnosis import Details, Diagnosis, diagnose
 from offsite.operations.reports.gpus import gpu_endpoints, survey_host
-from offsite.operations.runs.find import RECENT_RUNS, LocatedRun, accept, distinct
+from offsite.operations.runs.find import RECENT_RUNS, LocatedRun, accept, distinct, statuses_from
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import OffsiteError, as_error
 from offsite.shared.logs.lines import CAUSE_BYTES
@@ -46,9 +46,6 @@ class Poller:
         self.closed = threading.Event()
         self._hosts: dict[Endpoint, HostPoller] = {}
 
-    def start(self) -> None:
-        in_background(self._find_endpoints)
-
     def close(self) -> None:
         self.closed.set()
         for host in self._hosts.values():
@@ -64,9 +61,8 @@ class Poller:
         return sorted(newest, key=lambda run: bool(run.status["ended"]))
 
     def chosen_details(self) -> RunDetails | None:
-        chosen = self.chosen
-        host = self._hosts.get(chosen.endpoint) if chosen else None
-        return host.details_of(chosen) if chosen and host else None
+        run = self.chosen
+        return host.details_of(run) if run and (host := self._hosts.get(run.endpoint)) else None
 
     def choose(self, run: LocatedRun | None) -> None:
         before, self.chosen = self.chosen, run
@@ -81,7 +77,7 @@ class Poller:
     def is_watching(self, host: "HostPoller") -> bool:
         return not self.closed.is_set() and self._hosts.get(host.endpoint) is host
 
-    def _find_endpoints(self) -> None:
+    def find_endpoints(self) -> None:
         """Cloud machines come and go, and another terminal may launch on a new host."""
         while not self.closed.is_set():
             try:
@@ -101,13 +97,7 @@ class Poller:
 class HostPoller:
     def __init__(self, poller: Poller, endpoint: Endpoint, has_gpus: bool) -> None:
         self.poller, self.endpoint, self.has_gpus = poller, endpoint, has_gpus
-        self.survey: HostGpus = {
-            "host": endpoint.host,
-            "target": endpoint.target,
-            "reachable": None,
-            "error": None,
-            "gpus": [],
-        }
+        self.survey = HostGpus(host=endpoint.host, target=endpoint.target, reachable=None, error=None, gpus=[])
         self.runs = self._last_seen()
         self._details: RunDetails | None = None
         self.wake = threading.Event()
@@ -139,13 +129,13 @@ class HostPoller:
 
     def _last_seen(self) -> list[LocatedRun]:
         workspace = self.poller.workspace
-        statuses: list[RunStatus] = workspace.index.statuses(self.endpoint)
+        statuses = workspace.index.statuses(self.endpoint)
         return [LocatedRun(workspace, self.endpoint, {**status, "reachable": False}) for status in statuses]
 
     def _ask(self) -> None:
         workspace = self.poller.workspace
         request = requests.status.listing(project=workspace.project.name, recent=RECENT_RUNS)
-        statuses = [status for item, _ in workspace.channel(self.endpoint).stream(request) for status in item["views"]]
+        statuses = statuses_from(workspace.channel(self.endpoint), request)
         self.runs = accept(workspace, self.endpoint, statuses, whole=True)
         self.poller.version += 1
         self.survey = survey_host(workspace, self.endpoint) if self.has_gpus else {**self.survey, "reachable": True}

@@ -1,1 +1,1 @@
-"""Private. The live view: `poller` asks the hosts, `panels` words the answers, and `app` lays them out."""
+"""Private. The live view: `poller` asks the hosts, and `app` shows the answers."""

@@ -1,9 +1,13 @@
-"""The screen. It only reads the poller, and whatever needs a host runs in a thread."""
+"""The screen. It only reads the poller, and whatever needs a host runs in a thread.
+
+Everything on it is a `Text` of safe characters, so no name is read as markup or as a code.
+"""
 
 import contextlib
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Sequence
 from typing import ClassVar
 
@@ -15,19 +19,24 @@ from textual.screen import ModalScreen
 from textual.widgets import DataTable, Footer, Static
 
 from offsite.channel.reporter import Reporter
-from offsite.cli.console import plain
+from offsite.cli.console import note_cell, plain, run_cells, time_cell, why_busy
+from offsite.config.units import format_duration
+from offsite.operations.reports import details
 from offsite.operations.results.pull import pull_runs
 from offsite.operations.runs.control import stop
 from offsite.operations.runs.find import LocatedRun
 from offsite.operations.runs.workspace import Workspace
+from offsite.shared import nvidia
 from offsite.shared.errors import as_error
 from offsite.shared.relay import in_background
+from offsite.shared.replies.gpus import Gpu, HostGpus, PartitionSummary
 
-from . import panels
-from .poller import Poller
+from .poller import Poller, RunDetails
 
 DRAW_SECONDS = 0.2
 NARROW, LOW = 80, 28
+RUN_COLUMNS = ("NAME", "STATE", "HOST", "GPUS", "TIME", "LEFT", "NOTE")
+BAR_WIDTH = 10
 
 
 class Confirm(ModalScreen[bool]):
@@ -38,7 +47,7 @@ class Confirm(ModalScreen[bool]):
         self.question = question
 
     def compose(self) -> ComposeResult:
-        yield Static(panels.safe(f"{self.question}  (y/n)"))
+        yield Static(_safe(f"{self.question}  (y/n)"))
 
 
 class Plot(Static):
@@ -47,11 +56,11 @@ class Plot(Static):
     _series: tuple[Sequence[float], float, float] = ((), 0, 0)
 
     def show(self, title: str, values: Sequence[float], low: float, high: float) -> None:
-        self.border_title, self._series = panels.safe(title), (values, low, high)
+        self.border_title, self._series = _safe(title), (values, low, high)
         self.refresh()
 
     def render(self) -> Text:
-        return panels.bars(*self._series, self.size.width, self.size.height)
+        return _bars(*self._series, self.size.width, self.size.height)
 
 
 class Top(App[None]):
@@ -97,8 +106,8 @@ class Top(App[None]):
 
     def on_mount(self) -> None:
         self.query_one("#gpus").border_title = "GPUs"
-        self.table.border_title = panels.safe(f"Runs of {self.poller.workspace.project.name}")
-        for column in panels.RUN_COLUMNS:
+        self.table.border_title = _safe(f"Runs of {self.poller.workspace.project.name}")
+        for column in RUN_COLUMNS:
             self.table.add_column(column, key=column)
         in_background(self.poller.find_endpoints)
         self.set_interval(DRAW_SECONDS, self._draw)
@@ -167,8 +176,8 @@ class Top(App[None]):
         if self._drawn == (self.poller.version, self.size):
             return
         self._drawn = (self.poller.version, self.size)
-        problem = [panels.safe(self.poller.problem, "red")] if self.poller.problem else []
-        self.gpus.update(panels.joined(problem + panels.gpu_lines(self.poller.surveys(), self.size.width < NARROW)))
+        problem = [_safe(self.poller.problem, "red")] if self.poller.problem else []
+        self.gpus.update(_joined(problem + _gpu_lines(self.poller.surveys(), self.size.width < NARROW)))
         self._draw_runs(self.poller.runs())
         self._choose()
         self._draw_chosen()
@@ -180,11 +189,11 @@ class Top(App[None]):
         if keys != before:
             self.table.clear()
             for key, run in zip(keys, runs, strict=True):
-                self.table.add_row(*panels.run_row(run), key=key)
+                self.table.add_row(*_run_row(run), key=key)
             self.table.move_cursor(row=keys.index(before[row]) if before and before[row] in keys else 0)
             return
         for key, run in zip(keys, runs, strict=True):
-            cells = zip(panels.RUN_COLUMNS, self.table.get_row(key), panels.run_row(run), strict=True)
+            cells = zip(RUN_COLUMNS, self.table.get_row(key), _run_row(run), strict=True)
             for column, old, new in cells:
                 if old.plain != new.plain:
                     self.table.update_cell(key, column, new, update_width=len(new) > len(old))
@@ -194,19 +203,19 @@ class Top(App[None]):
 
     def _draw_chosen(self) -> None:
         run, chosen = self.poller.chosen, self.poller.chosen_details()
-        self.pane.border_title = panels.safe(f"Log of {run.name}" if run else "Log")
-        alert = panels.alert(run, chosen) if run and chosen else Text()
+        self.pane.border_title = _safe(f"Log of {run.name}" if run else "Log")
+        alert = _alert(run, chosen) if run and chosen else Text()
         self.alert.update(alert)
         self.alert.display = bool(alert)
         self.plots.display = bool(chosen) and self.size.height >= LOW and not self.screen.has_class("enlarged")
         if not chosen:
             waiting = f"Waiting for {run.endpoint.host}..." if run else "No runs yet. Start one with `offsite run`."
-            self.output.update(panels.safe(waiting, "dim"))
+            self.output.update(_safe(waiting, "dim"))
             return
         lines = chosen.details.lines or chosen.details.facts["notes"].splitlines()
         if self.pane.is_vertical_scroll_end or not self.pane.has_focus:
             self.pane.scroll_end(animate=False)
-        self.output.update(panels.joined([panels.safe(line) for line in lines[-300:]]))
+        self.output.update(_joined([_safe(line) for line in lines[-300:]]))
         percents = [sample[1] for sample in chosen.details.facts["samples"]]
         self.use.show(f"GPU use: {percents[-1]}%" if percents else "GPU use: no reading", percents, 0, 100)
         values = [value for value in chosen.values if value is not None]
@@ -218,3 +227,77 @@ class Top(App[None]):
 
 def _key(run: LocatedRun) -> str:
     return str(run.status["id"] or (run.name, run.endpoint))
+
+
+def _safe(text: object, style: str | None = None) -> Text:
+    return Text(plain(text).replace("\n", " ").expandtabs(4), style or "", no_wrap=True, overflow="ellipsis")
+
+
+def _joined(lines: list[Text]) -> Text:
+    return Text("\n", no_wrap=True, overflow="ellipsis").join(lines)
+
+
+def _gpu_lines(surveys: list[HostGpus], compact: bool) -> list[Text]:
+    """`compact` leaves out the model and the bar."""
+    width = max((len(host["host"]) for host in surveys), default=0)
+    models = max((len(_model(gpu)) for host in surveys for gpu in host["gpus"]), default=0)
+    lines = []
+    for host in surveys:
+        rows = [_partition(each) for each in host.get("partitions") or []]
+        rows = rows or [_gpu(gpu, 0 if compact else models) for gpu in host["gpus"]]
+        if not rows:
+            quiet = "asking..." if host["reachable"] is None else "no GPUs"
+            rows = [_safe(host["error"], "red") if host["error"] else _safe(quiet, "dim")]
+        for number, row in enumerate(rows):
+            lines.append(Text.assemble(_safe(("" if number else host["host"]).ljust(width + 2), "bold"), row))
+    return lines
+
+
+def _run_row(run: LocatedRun) -> list[Text]:
+    status = run.status
+    left = format_duration(status["deadline"] - time.time()) if status["deadline"] else "-"
+    cells = [*run_cells(run), time_cell(status), left, (note_cell(status) or status["command_name"] or "")[:200]]
+    return [_safe(cell) if isinstance(cell, str) else _safe(*cell) for cell in cells]
+
+
+def _alert(run: LocatedRun, chosen: RunDetails) -> Text:
+    """The cause and the cure of a failure, or a warning. Empty if all is well."""
+    if cause := chosen.cause:
+        return Text.assemble((plain(cause.summary), "bold red"), " ", plain(cause.cure))
+    use = details.gpu_use(chosen.details.facts["samples"])
+    return _safe(details.idle_warning(run.status, use) or "", "bold yellow")
+
+
+def _bars(values: Sequence[float], low: float, high: float, width: int, height: int) -> Text:
+    """Each column is the mean of its share of the values. The lowest still shows, as one eighth of a cell."""
+    shares = [values[x * len(values) // width : -(-(x + 1) * len(values) // width)] for x in range(width) if values]
+    levels = [(sum(share) / len(share) - low) / (high - low or 1) for share in shares]
+    eighths = [1 + round(level * (8 * height - 1)) for level in levels]
+    rows = ("".join(" ▁▂▃▄▅▆▇█"[min(8, max(0, each - 8 * row))] for each in eighths) for row in reversed(range(height)))
+    return _joined([Text(row) for row in rows])
+
+
+def _model(gpu: Gpu) -> str:
+    return nvidia.short_name(gpu["name"])
+
+
+def _gpu(gpu: Gpu, model_width: int) -> Text:
+    used, total, use = gpu["memory_used_mib"], gpu["memory_total_mib"], gpu.get("utilization")
+    line = _safe(f"{gpu['index']} ")
+    if model_width:
+        filled = min(BAR_WIDTH, round(BAR_WIDTH * used / total)) if used and total else 0
+        line += _safe(f" {_model(gpu):{model_width}}  ") + _safe("━" * filled, "cyan")
+        line += _safe("─" * (BAR_WIDTH - filled), "dim")
+    memory = f"{used / 1024:.0f}/{total / 1024:.0f} GB" if used is not None and total else "?"
+    line += _safe(f" {memory:>9} {'?' if use is None else use:>4}%  ")
+    if gpu["free"]:
+        return line + _safe("free", "green")
+    programs = ", ".join(dict.fromkeys(process["name"] for process in gpu.get("processes") or []))
+    return line + _safe(why_busy(gpu), "red" if gpu.get("fault") else None) + _safe(f"  {programs}", "dim")
+
+
+def _partition(partition: PartitionSummary) -> Text:
+    count = partition["gpus_free"]
+    free = _safe(f"{count} of {partition['gpus_total']} free", "green" if count else None)
+    jobs = f", {partition['running']} running, {partition['pending']} waiting"
+    return _safe(f"{partition['name']}: {partition['gpu_type'] or 'GPUs'} ") + free + _safe(jobs)

@@ -117,7 +117,7 @@ def pipeline(
 
     The same command then continues at that step, and rejoins its job if that is still live.
     """
-    from offsite.operations.pipelines.runner import PipelineRun
+    from offsite.operations.pipelines import PipelineRun
 
     values = flags_from({"set": pairs}).get("vars", {})
     run = PipelineRun(workspace(), name, split_choices(",".join(skip)), split_choices(",".join(only)), values, fresh)

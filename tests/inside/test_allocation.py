@@ -71,3 +71,11 @@ def test_a_cloud_machine_goes_with_its_shell_once_the_results_are_home(client, c
     shell = client.run("shell", "--on", "vm", "--name", "try", input="echo $OFFSITE_GPUS > outputs/note").check()
     assert client.result("try", "outputs/note") == "1\n" and "Starting" not in shell.stderr
     assert cloud.machines() == {}
+
+
+def test_entering_a_live_run_does_not_load_what_launches_one(client):
+    client.detach("--name", "x", *bash(gate()))
+    for words in (["exec", "x", "true"], ["shell", "x"]):
+        imported = client.run(*words, env={"PYTHONPROFILEIMPORTTIME": 1}).check().stderr
+        assert "offsite.channel.tunnel" in imported and "offsite.operations.launching" not in imported
+    client.run("stop", "x").check()

@@ -57,6 +57,13 @@ def test_bash_completes_from_local_files(client, host):
     assert client.start("bash", "-c", BASH, "bash", "offsite run t").wait().output.strip() == ""
 
 
+@pytest.mark.parametrize("command", ["run", "pipeline", "show", "exec", "tensorboard"])
+def test_completion_loads_nothing_that_reaches_a_host(client, command):
+    asking = {"_OFFSITE_COMPLETE": "bash_complete", "COMP_WORDS": f"offsite {command} a", "COMP_CWORD": 2}
+    imported = client.run(env={**asking, "PYTHONPROFILEIMPORTTIME": 1}).check().stderr
+    assert "offsite.config.load" in imported and "offsite.channel.connection" not in imported
+
+
 @pytest.mark.parametrize("shell", ["zsh", "fish"])
 def test_other_shells_complete_a_job(client, shell):
     if not shutil.which(shell):

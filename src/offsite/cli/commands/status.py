@@ -143,13 +143,5 @@ def _sweep_row(name: str, trials: list["LocatedRun"]) -> list[Cell]:
     shown = shown or next((run for run in trials if run.status["state"] != "succeeded"), trials[0])
     hosts = ",".join(dict.fromkeys(run.endpoint.host for run in trials))
     note = ", ".join(f"{count} {state}" for state, count in counts.items())
-    return [
-        f"{name}/*",
-        console.state_cell(shown.status),
-        hosts,
-        "-",
-        "-",
-        "-",
-        shown.status["command_name"] or "-",
-        note,
-    ]
+    state, program = console.state_cell(shown.status), shown.status["command_name"] or "-"
+    return [f"{name}/*", state, hosts, "-", "-", "-", program, note]

@@ -1,6 +1,6 @@
-"""`run` and `resume`."""
+"""`run`, `resume` and `pipeline`."""
 
-from collections.abc import Callable
+import shlex
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -8,8 +8,9 @@ import click
 from offsite.channel.reporter import Reporter
 from offsite.cli import summary
 from offsite.cli.common import Function, client, command, completer, json_option, run_argument, seconds, workspace
-from offsite.cli.console import Console, print_fields, print_json, say, styled
+from offsite.cli.console import Console, print_fields, print_json, print_table, say, warn
 from offsite.cli.options import flags_from, job_options
+from offsite.config.values import split_choices
 
 if TYPE_CHECKING:
     from offsite.operations.launching.launch import Launch
@@ -31,21 +32,12 @@ class JobOrCommand(click.Command):
 
 
 def launch_options(function: Function) -> Function:
-    options: list[Callable[[Function], Function]] = [
-        click.option("-d", "--detach", is_flag=True, help="Return once it has started or is queued."),
-        click.option(
-            "--confirm",
-            metavar="DURATION",
-            callback=seconds,
-            help="Like -d, but first wait this long for an early failure or the W&B run name.",
-        ),
-        click.option("--no-queue", is_flag=True, help="Fail if it cannot start now."),
-        click.option("--dry-run", is_flag=True, help="Print the plan, and change nothing."),
-        json_option,
-    ]
-    for option in reversed(options):
-        function = option(function)
-    return function
+    detach = click.option("-d", "--detach", is_flag=True, help="Return once it has started or is queued.")
+    confirm_help = "Like -d, but first wait this long for an early failure or the W&B run name."
+    confirm = click.option("--confirm", metavar="DURATION", callback=seconds, help=confirm_help)
+    no_queue = click.option("--no-queue", is_flag=True, help="Fail if it cannot start now.")
+    dry_run = click.option("--dry-run", is_flag=True, help="Print the plan, and change nothing.")
+    return detach(confirm(no_queue(dry_run(json_option(function)))))
 
 
 @command("run", cls=JobOrCommand)
@@ -107,8 +99,33 @@ def resume(name: str, arguments: tuple[str, ...], sync: bool, **options: Any) ->
     runs = select(workspace(), name, exact=True)
     launch = plan_resume(runs, flags_from(options), list(arguments), sync, settings, flow.console)
     for notice in resume_notices(launch, is_sweep=len(runs) > 1):  # before anything is queued
-        say(styled(notice, "yellow"))
+        warn(notice)
     return flow.execute(launch)
+
+
+@command("pipeline")
+@click.argument("name", shell_complete=completer("pipelines"))
+@click.option("--skip", multiple=True, metavar="NAME,...", help="Leave out a step, an item or STEP/ITEM.")
+@click.option("--only", multiple=True, metavar="NAME,...", help="Run only these steps, items or STEP/ITEM.")
+@click.option("--set", "pairs", multiple=True, metavar="K=V", help="Fill {{K}} in every step.")
+@click.option("--fresh", is_flag=True, help="Start from the first step, though the last try did not finish.")
+@click.option("--dry-run", is_flag=True, help="Print each step's command, and change nothing.")
+def pipeline(
+    name: str, skip: tuple[str, ...], only: tuple[str, ...], pairs: tuple[str, ...], fresh: bool, dry_run: bool
+) -> int:
+    """Run the steps of [pipelines.NAME] in order, and stop at the first that fails.
+
+    The same command then continues at that step, and rejoins its job if that is still live.
+    """
+    from offsite.operations.pipelines import PipelineRun
+
+    values = flags_from({"set": pairs}).get("vars", {})
+    run = PipelineRun(workspace(), name, split_choices(",".join(skip)), split_choices(",".join(only)), values, fresh)
+    if not dry_run:
+        return run.execute(Console())
+    rows = [[task, shlex.join(words) if words else "(done)"] for task, words in run.preview()]
+    print_table(["STEP", "COMMAND"], rows)
+    return 0
 
 
 class _LaunchFlow:
@@ -164,7 +181,7 @@ class _LaunchFlow:
         runs = follow_launch(launch, self.console)
         summary.print_ends(runs)
         if summary.is_sweep(runs, launch.name) and not self.as_json:
-            from offsite.cli.sweeps import print_ranking, with_earlier_trials
+            from offsite.cli.report import print_ranking, with_earlier_trials
 
             print_ranking(with_earlier_trials(runs), False, False)
         bring_home(runs, self.console, launch.resolved.job.pull and not launch.resolved.job.in_place)

@@ -13,7 +13,7 @@ from offsite.operations.inputs.dependency_files import dependency_files
 from offsite.operations.inputs.environments import choose_environment, paths_beside
 from offsite.operations.inputs.requirements import Export, requirements_text
 from offsite.shared.dependencies import manifests, toml
-from offsite.shared.dependencies.project import ProjectFiles
+from offsite.shared.dependencies.project import ProjectReader
 from offsite.shared.dependencies.requirements import Requirements, split_pip
 from offsite.shared.errors import OffsiteError
 from offsite.shared.tree.entries import Entry
@@ -43,7 +43,7 @@ def project_with(folder, files):
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return ProjectFiles(str(folder))
+    return ProjectReader(str(folder))
 
 
 def read(folder, files, extras=()):

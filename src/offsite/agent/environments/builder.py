@@ -11,7 +11,7 @@ from typing import Callable, Deque, Dict, List, NamedTuple, Optional, Sequence
 
 from offsite.shared import files, paths
 from offsite.shared.dependencies.digest import digest
-from offsite.shared.dependencies.project import ProjectFiles
+from offsite.shared.dependencies.project import ProjectReader
 from offsite.shared.errors import OffsiteError
 from offsite.shared.replies.environments import Missing
 from offsite.shared.schema import EnvironmentFacts, EnvironmentKeys, PlacedSpec
@@ -58,7 +58,7 @@ class BuildRequest(NamedTuple):
     """Before a launch there is no `context`."""
 
     spec: PlacedSpec
-    project: ProjectFiles
+    project: ProjectReader
     inherited: Dict[str, str]
     variables: Dict[str, str]
     secrets: List[str]  # values to keep out of notes and records

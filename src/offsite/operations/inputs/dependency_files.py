@@ -9,7 +9,7 @@ from pathlib import Path
 from offsite.config.keys import Job
 from offsite.shared.dependencies import manifests
 from offsite.shared.dependencies.manifests import dig, folder_of, join, upwards
-from offsite.shared.dependencies.project import ProjectFiles
+from offsite.shared.dependencies.project import ProjectReader
 from offsite.shared.dependencies.requirements import Requirements
 from offsite.shared.dependencies.tools import tool_in
 from offsite.shared.errors import OffsiteError, UsageError
@@ -25,7 +25,7 @@ PART_OF_A_PROJECT = ("pyproject.toml", "setup.py")
 UNREADABLE = (OffsiteError, OSError, *manifests.WRONG_SHAPE)  # the host reads the file too, and reports it
 
 
-class LaunchFiles(ProjectFiles):
+class LaunchFiles(ProjectReader):
     """A launch's files. With `--ref`, they are in a `checkout`, but for those outside the project's `root`."""
 
     def __init__(self, root: Path, checkout: Path | None, subfolder: str, job: Job) -> None:
@@ -62,7 +62,7 @@ def nearest_file(project: LaunchFiles, is_sent: Callable[[str], bool]) -> str | 
     return None
 
 
-def _kind_of_pyproject(project: ProjectFiles, folder: str) -> tuple[bool, str]:
+def _kind_of_pyproject(project: ProjectReader, folder: str) -> tuple[bool, str]:
     """Whether it has dependencies under [project], and whose file it is."""
     path = join(folder, "pyproject.toml")
     with contextlib.suppress(*UNREADABLE):

@@ -11,7 +11,7 @@ from offsite.config.keys import Job
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.dependencies.indexes import uv_indexes
 from offsite.shared.dependencies.manifests import dig, document, name_of
-from offsite.shared.dependencies.project import ProjectFiles
+from offsite.shared.dependencies.project import ProjectReader
 from offsite.shared.dependencies.requirements import Requirements
 from offsite.shared.errors import UsageError
 from offsite.shared.schema import Table
@@ -61,7 +61,7 @@ def plan_export(
 
 def requirements_text(root: Path, job: Job, provided: Sequence[str]) -> str:
     """A module provides the package of its own name, and those in a comment such as `# provides: numpy, scipy`."""
-    project = ProjectFiles(str(root))
+    project = ProjectReader(str(root))
     listing = project.text(job.modules_file, "`modules_file`") if job.modules_file else ""
     modules = [name_of(module) for module in [*job.modules, *re.sub("#.*", "", listing).split()]]
     declared = re.findall(r"[\w.-]+", " ".join([*re.findall(r"#\s*provides:(.*)", listing), *provided]))
@@ -77,13 +77,13 @@ def requirements_text(root: Path, job: Job, provided: Sequence[str]) -> str:
     return "\n".join([*comments, *_index_lines(project), *(_with_source(project, line) for line in kept), ""])
 
 
-def _index_lines(project: ProjectFiles) -> list[str]:
+def _index_lines(project: ProjectReader) -> list[str]:
     indexes = uv_indexes(dig(document(project, "."), "tool", "uv") or {})
     shared = [each for each in indexes if not each.get("explicit")]
     return [f"--{'' if each.get('default') else 'extra-'}index-url {each['url']}" for each in shared]
 
 
-def _with_source(project: ProjectFiles, line: str) -> str:
+def _with_source(project: ProjectReader, line: str) -> str:
     """A requirements file can name a repository or a folder, but cannot tie a package to an index."""
     sources = dig(document(project, "."), "tool", "uv", "sources") or {}
     source = next((value for name, value in sources.items() if name_of(name) == name_of(line)), None)

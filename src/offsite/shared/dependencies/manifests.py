@@ -14,7 +14,7 @@ from offsite.shared.errors import OffsiteError
 from offsite.shared.schema import Table
 
 from .indexes import uv_indexes
-from .project import ProjectFiles
+from .project import ProjectReader
 from .toml import parse
 
 DEPENDENCY_FILE = re.compile(
@@ -61,7 +61,7 @@ def unreadable(path: str, error: Exception) -> OffsiteError:
     return OffsiteError(f"{path} cannot be read.", str(error), "Correct it.", "bad_requirements")
 
 
-def document(project: ProjectFiles, folder: str, name: str = "pyproject.toml") -> Table:
+def document(project: ProjectReader, folder: str, name: str = "pyproject.toml") -> Table:
     """Empty if there is no such file."""
     path = join(folder, name)
     try:
@@ -70,7 +70,7 @@ def document(project: ProjectFiles, folder: str, name: str = "pyproject.toml") -
         raise unreadable(path, error) from None
 
 
-def tool_for(project: ProjectFiles, path: str, called: str = "") -> str:
+def tool_for(project: ProjectReader, path: str, called: str = "") -> str:
     """One of uv, poetry, pixi, conda and pip. `called` is the tool that the job's command begins with."""
     folder, name = folder_of(path), posixpath.basename(path)
     if name != "pyproject.toml":
@@ -93,7 +93,7 @@ def tool_for(project: ProjectFiles, path: str, called: str = "") -> str:
     return "poetry" if any(dig(tools, "poetry", key) for key in ("dependencies", "group", "source")) else "pip"
 
 
-def members(project: ProjectFiles, top: str) -> List[str]:
+def members(project: ProjectReader, top: str) -> List[str]:
     """The folders of the uv workspace whose root is `top`, but for that one."""
     table = dig(document(project, top), "tool", "uv", "workspace")
     left_out = [join(glob.escape(project.located(top)), pattern) for pattern in dig(table, "exclude") or ()]
@@ -102,7 +102,7 @@ def members(project: ProjectFiles, top: str) -> List[str]:
     return sorted(each for each in found if not any(fnmatchcase(project.located(each), name) for name in left_out))
 
 
-def workspace_top(project: ProjectFiles, folder: str) -> str:
+def workspace_top(project: ProjectReader, folder: str) -> str:
     """As for uv, only the nearest pyproject.toml above can claim a folder. It may lie outside the project."""
     above = folder
     while project.located(above) != "/":
@@ -113,7 +113,7 @@ def workspace_top(project: ProjectFiles, folder: str) -> str:
     return folder
 
 
-def local_paths(project: ProjectFiles, folder: str) -> Dict[str, bool]:
+def local_paths(project: ProjectReader, folder: str) -> Dict[str, bool]:
     """The folder, its workspace, and the local code that those depend on, each with whether it is editable."""
     top = workspace_top(project, folder)
     found = dict.fromkeys([folder, top, *members(project, top)], True)
@@ -135,7 +135,7 @@ def local_paths(project: ProjectFiles, folder: str) -> Dict[str, bool]:
     return found
 
 
-def absolute_paths(project: ProjectFiles, folders: List[str]) -> List[str]:
+def absolute_paths(project: ProjectReader, folders: List[str]) -> List[str]:
     """Path dependencies that cannot be sent."""
     written = (table["path"] for folder in folders for table in _path_tables(_sources(project, folder)))
     return sorted(set(filter(_is_absolute, written)))
@@ -145,13 +145,13 @@ def _is_absolute(path: str) -> bool:
     return path.startswith("/") or ":" in path
 
 
-def declared_indexes(project: ProjectFiles, folders: Iterable[str], top: str) -> List[Table]:
+def declared_indexes(project: ProjectReader, folders: Iterable[str], top: str) -> List[Table]:
     """Those that the folders of a workspace give uv. Some are folders of wheels."""
     tables = [*(dig(document(project, each), "tool", "uv") for each in folders), document(project, top, "uv.toml")]
     return [index for table in filter(None, tables) for index in uv_indexes(table)]
 
 
-def _sources(project: ProjectFiles, folder: str) -> List[object]:
+def _sources(project: ProjectReader, folder: str) -> List[object]:
     tools, pixi = document(project, folder).get("tool"), document(project, folder, "pixi.toml")
     poetry = [dig(tools, "poetry", key) for key in ("dependencies", "dev-dependencies", "group")]
     return [dig(tools, "uv", "sources"), *poetry, dig(tools, "pixi"), pixi]
@@ -172,7 +172,7 @@ def _path_tables(value: object) -> Iterator[Table]:
             yield from _path_tables(item)
 
 
-def require_paths(project: ProjectFiles, paths: Dict[str, bool], named_by: str) -> None:
+def require_paths(project: ProjectReader, paths: Dict[str, bool], named_by: str) -> None:
     for path in paths:
         if not (project.has(join(path, "pyproject.toml")) or project.versions(path, deep=not paths[path])):
             fact = f"{named_by} depends on {path}, which is not among the project's files."
@@ -180,7 +180,7 @@ def require_paths(project: ProjectFiles, paths: Dict[str, bool], named_by: str) 
             raise OffsiteError(fact, "", hint, "no_file")
 
 
-def fingerprint(project: ProjectFiles, paths: Dict[str, bool]) -> List[object]:
+def fingerprint(project: ProjectReader, paths: Dict[str, bool]) -> List[object]:
     """What the installed packages depend on. Editable code, and the settings of other tools, are not part of it."""
     found: List[object] = []
     for path, editable in sorted(paths.items()):
@@ -204,7 +204,7 @@ def spells_out_dependencies(whole: Table) -> bool:
     return bool(whole.get("project")) and not {"dependencies", "optional-dependencies"} & set(dynamic)
 
 
-def package_table(project: ProjectFiles, folder: str) -> Optional[Table]:
+def package_table(project: ProjectReader, folder: str) -> Optional[Table]:
     """The table with its name, version and scripts, if they can be told without a build."""
     whole = document(project, folder)
     table = dict(dig(whole, "tool", "poetry") or {}, **whole.get("project", {}))
@@ -213,7 +213,7 @@ def package_table(project: ProjectFiles, folder: str) -> Optional[Table]:
     return table
 
 
-def has_build_system(project: ProjectFiles, folder: str) -> bool:
+def has_build_system(project: ProjectReader, folder: str) -> bool:
     whole = document(project, folder)
     if dig(whole, "tool", "poetry", "package-mode") is False or dig(whole, "tool", "uv", "package") is False:
         return False
@@ -221,7 +221,7 @@ def has_build_system(project: ProjectFiles, folder: str) -> bool:
     return bool(whole.get("build-system")) or is_dynamic or project.has(join(folder, "setup.py"))
 
 
-def build_requirements(project: ProjectFiles, folders: List[str]) -> List[str]:
+def build_requirements(project: ProjectReader, folders: List[str]) -> List[str]:
     lines: List[str] = []
     for folder in (each for each in folders if not each.endswith((".whl", ".tar.gz", ".zip"))):
         lines += dig(document(project, folder), "build-system", "requires") or ["setuptools", "wheel"]

@@ -15,7 +15,7 @@ from offsite.shared.tree.snapshots import SnapshotReader, lay_out
 from .encoding import decode_text
 
 
-class ProjectFiles:
+class ProjectReader:
     """Paths count from the project's top. This class reads a folder that is used in place."""
 
     is_small = False  # whether every file can be listed in no time
@@ -82,7 +82,7 @@ class ProjectFiles:
         return [found for found in versions if found and set(found) <= set(paths)]
 
 
-class _SnapshotFiles(ProjectFiles):
+class _SnapshotProject(ProjectReader):
     is_small = True
 
     def __init__(self, spec: PlacedSpec) -> None:
@@ -128,5 +128,5 @@ class _SnapshotFiles(ProjectFiles):
         return code
 
 
-def project_of(spec: PlacedSpec) -> ProjectFiles:
-    return ProjectFiles(spec["work"]) if spec["in_place"] else _SnapshotFiles(spec)
+def project_of(spec: PlacedSpec) -> ProjectReader:
+    return ProjectReader(spec["work"]) if spec["in_place"] else _SnapshotProject(spec)

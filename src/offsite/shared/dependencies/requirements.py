@@ -10,7 +10,7 @@ from offsite.shared.schema import Table
 
 from . import manifests
 from .manifests import dig, document, folder_of, join, name_of
-from .project import ProjectFiles
+from .project import ProjectReader
 
 LONG_OPTIONS = {
     "-r": "--requirement",
@@ -26,7 +26,7 @@ WHOLE_FILE_OPTION = re.compile(r"\s(?:-[if]|--index-url|--extra-index-url|--find
 class Requirements:
     """`start` is the folder in which the command starts."""
 
-    def __init__(self, project: ProjectFiles, path: str, start: str = ".") -> None:
+    def __init__(self, project: ProjectReader, path: str, start: str = ".") -> None:
         self._project, self._path = project, join(path)
         self._seen: Set[Tuple[str, ...]] = set()
         # Where one would run pip by hand, and so where paths in the lines count from.

@@ -6,10 +6,10 @@ import re
 from typing import Dict, List
 
 from offsite.shared.dependencies.manifests import DEPENDENCY_FILE
-from offsite.shared.dependencies.project import ProjectFiles
+from offsite.shared.dependencies.project import ProjectReader
 
 
-def image_inputs(project: ProjectFiles, path: str) -> List[object]:
+def image_inputs(project: ProjectReader, path: str) -> List[object]:
     text = project.text(path, "`dockerfile`")
     instructions = re.sub(r"(?m)^\s*#.*\n", "", text).replace("\\\n", " ")
     commands = re.findall(r"(?im)^\s*RUN\s+(.*)", instructions)

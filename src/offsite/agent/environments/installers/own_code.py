@@ -16,7 +16,7 @@ from offsite.agent.environments.cache import BuildRecord
 from offsite.shared import files
 from offsite.shared.dependencies import manifests
 from offsite.shared.dependencies.digest import digest
-from offsite.shared.dependencies.project import ProjectFiles
+from offsite.shared.dependencies.project import ProjectReader
 from offsite.shared.errors import OffsiteError
 from offsite.shared.tree.by_products import OWN_PACKAGES
 from offsite.shared.tree.entries import FILES, Tree, scan
@@ -62,17 +62,17 @@ def enter(builder: EnvironmentBuilder, prefix: str) -> None:
         builder.put_first("PATH", os.path.join(prefix, "bin"))
 
 
-def _is_computed(project: ProjectFiles, folder: str) -> bool:
+def _is_computed(project: ProjectReader, folder: str) -> bool:
     """Whether its version comes from git, or from its code."""
     plugin = manifests.dig(manifests.document(project, folder), "tool", "poetry-dynamic-versioning")
     return bool(plugin) or not manifests.package_table(project, folder)
 
 
-def _needs_its_build(project: ProjectFiles, folder: str) -> bool:
+def _needs_its_build(project: ProjectReader, folder: str) -> bool:
     return _is_computed(project, folder) or project.has(manifests.join(folder, "setup.py"))
 
 
-def _may_hold_version(project: ProjectFiles, path: str) -> bool:
+def _may_hold_version(project: ProjectReader, path: str) -> bool:
     name = os.path.basename(path).lower()
     return "version" in name or (name.endswith("__.py") and b"version" in (project.read(path) or b"").lower())
 

@@ -12,7 +12,7 @@ from offsite.shared import files
 from offsite.shared.dependencies import manifests
 from offsite.shared.dependencies.digest import digest
 from offsite.shared.dependencies.manifests import dig, join
-from offsite.shared.dependencies.project import ProjectFiles
+from offsite.shared.dependencies.project import ProjectReader
 from offsite.shared.dependencies.tools import text_of
 from offsite.shared.errors import OffsiteError
 from offsite.shared.schema import Table
@@ -81,7 +81,7 @@ class Pixi(Installer):
             hint = "Give this host a proxy or a mirror in pixi's settings. Nothing can be sent for pixi."
             raise NoIndex("pixi cannot reach an address that it needs.", reply.stderr, hint, "no_index")
         require(reply, "`pixi install` failed.", "Correct the package or the channel that the lines above name.")
-        if self.project.has(lock) and self.project.read(lock) != ProjectFiles(code).read(lock):
+        if self.project.has(lock) and self.project.read(lock) != ProjectReader(code).read(lock):
             builder.say(f"{lock} is out of date, so pixi has updated a copy of it. Run `pixi lock`.")
         words = [pixi, "shell-hook", "--frozen", "--shell=bash", "--change-ps1=false", *choice]
         reply = require(builder.run(words, cwd, capture=True), "`pixi shell-hook` failed.", "Try it on your machine.")

@@ -9,7 +9,7 @@ from offsite.agent.environments.cache import BuildRecord, CacheEntry
 from offsite.shared.dependencies import indexes, manifests
 from offsite.shared.dependencies.digest import digest
 from offsite.shared.dependencies.manifests import dig, join, name_of
-from offsite.shared.dependencies.project import ProjectFiles
+from offsite.shared.dependencies.project import ProjectReader
 from offsite.shared.schema import Table
 
 from . import venvs
@@ -90,7 +90,7 @@ class Poetry(Installer):
             run("source", "add", "--priority=primary", "mirror", mirror)
             version = builder.run([poetry, "--version"], capture=True).stdout
             run("lock", *(["--no-update"] if re.search(r"\bversion 1\.", version) else []))
-            changed = ", ".join(sorted({name for name, _ in locked ^ _locked(ProjectFiles(code), self.folder)}))
+            changed = ", ".join(sorted({name for name, _ in locked ^ _locked(ProjectReader(code), self.folder)}))
             if locked and changed:
                 builder.say("poetry.lock is out of date, or this host's mirror differs. These changed: " + changed)
         run("install", "--no-root", *self._choice())
@@ -117,5 +117,5 @@ class Poetry(Installer):
         self.offer(built.get("poetry"))
 
 
-def _locked(project: ProjectFiles, folder: str) -> Set[Tuple[str, str]]:
+def _locked(project: ProjectReader, folder: str) -> Set[Tuple[str, str]]:
     return set(re.findall(r'(?m)^name = "(.*)"\s+version = "(.*)"', project.text_if_any(join(folder, "poetry.lock"))))

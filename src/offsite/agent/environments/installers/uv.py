@@ -11,7 +11,7 @@ from offsite.agent.environments.cache import BuildRecord
 from offsite.shared import files
 from offsite.shared.dependencies import indexes, manifests
 from offsite.shared.dependencies.manifests import dig, join, name_of
-from offsite.shared.dependencies.project import ProjectFiles
+from offsite.shared.dependencies.project import ProjectReader
 from offsite.shared.dependencies.tools import text_of
 from offsite.shared.replies.environments import LockedPackage, WantedWheels
 from offsite.shared.schema import Command
@@ -93,7 +93,7 @@ class UvProject(Installer):
 
     def _update_lock(self, code: str) -> str:
         """Makes or updates the lock in the build's copy, as `uv run` would. Returns its text."""
-        cwd, copy, flags = os.path.join(code, self.folder), ProjectFiles(code), self._run_options or []
+        cwd, copy, flags = os.path.join(code, self.folder), ProjectReader(code), self._run_options or []
         before = copy.text_if_any(self._lock)
         variables = self._as_locked(before) if before else {}
         if before and ("--frozen" in flags or "--no-sync" in flags):

@@ -47,7 +47,7 @@ def project_with(folder, files):
 
 
 def read(folder, files, extras=()):
-    return Requirements(project_with(folder, files), next(iter(files))).read(extras)
+    return Requirements(project_with(folder, files), next(iter(files)), extras)
 
 
 def numbers_as_text(value):

@@ -86,11 +86,7 @@ def _drawn_on(project: LaunchFiles, path: str) -> tuple[list[str], list[str]]:
         if names := [name for name, owner in manifests.TOOL_FILES.items() if owner == tool]:
             top = manifests.workspace_top(project, folder)
             return [join(top, name) for name in names], list(manifests.local_paths(project, folder))
-        needs = Requirements(project, path, project.start)
-        if tool == "conda":
-            needs.read_conda()
-        else:
-            needs.read([])
+        needs = Requirements(project, path, start=project.start)
         return needs.files, list(needs.paths)
     return [], []
 

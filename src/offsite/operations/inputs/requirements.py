@@ -66,7 +66,7 @@ def requirements_text(root: Path, job: Job, provided: Sequence[str]) -> str:
     modules = [name_of(module) for module in [*job.modules, *re.sub("#.*", "", listing).split()]]
     declared = re.findall(r"[\w.-]+", " ".join([*re.findall(r"#\s*provides:(.*)", listing), *provided]))
     there = {*map(name_of, declared), *(name for module in modules for name in MODULE_PACKAGES.get(module, [module]))}
-    needs = Requirements(project, "pyproject.toml").read(job.extras)
+    needs = Requirements(project, "pyproject.toml", job.extras)
     if needs.unlisted:
         hint = "List them under [project] as `dependencies`."
         raise UsageError("pyproject.toml does not spell out its dependencies.", needs.unlisted[0], hint)

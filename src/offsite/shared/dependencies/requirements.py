@@ -24,9 +24,9 @@ WHOLE_FILE_OPTION = re.compile(r"\s(?:-[if]|--index-url|--extra-index-url|--find
 
 
 class Requirements:
-    """`start` is the folder in which the command starts."""
+    """Of an environment.yml, only the pip section counts. `start` is the folder in which the command starts."""
 
-    def __init__(self, project: ProjectReader, path: str, start: str = ".") -> None:
+    def __init__(self, project: ProjectReader, path: str, extras: Sequence[str] = (), start: str = ".") -> None:
         self._project, self._path = project, join(path)
         self._seen: Set[Tuple[str, ...]] = set()
         # Where one would run pip by hand, and so where paths in the lines count from.
@@ -39,40 +39,30 @@ class Requirements:
         self.ignored: List[str] = []  # lines with an option that pip heeds only on a line of its own
         self.paths: Dict[str, bool] = {}  # local code, and whether it is the project's own
         self.unlisted: List[str] = []  # own code that only a build can tell the dependencies of
-
-    @property
-    def own(self) -> List[str]:
-        return [path for path, is_own in self.paths.items() if is_own]
-
-    def inputs(self) -> List[object]:
-        lists = [self.arguments, self.lines, self.constraints, self.options]
-        return [self.folder, *lists, manifests.fingerprint(self._project, self.paths)]
-
-    def read(self, extras: Sequence[str]) -> "Requirements":
-        folder, name = folder_of(self._path), posixpath.basename(self._path)
-        self._project.text(self._path)
+        # Whether only uv can find own code's dependencies. pip would look for a workspace's members on an index.
+        self.has_uv_sources = False
         try:
-            if name not in ("pyproject.toml", "setup.py", "setup.cfg"):
-                self._add_listing(self._path, self.lines)
-                self.arguments += ["--requirement", posixpath.relpath(self._path, self.folder)]
-                if not extras:
-                    return self
-            listed = len(self.lines)
-            self._add_own(folder, extras)
-            if folder in self.unlisted:
-                chosen = "[{}]".format(",".join(extras)) if extras else ""
-                self.arguments += ["--editable", "./" + posixpath.relpath(folder, self.folder) + chosen]
-            else:
-                self.arguments += self.lines[listed:]
+            self._read(extras)
         except manifests.WRONG_SHAPE as error:
             raise manifests.unreadable(self._path, error) from None
-        return self
 
-    def read_conda(self) -> Tuple[str, List[str]]:
-        """The pip section of an environment.yml may name own code. Returns as `split_pip` does."""
-        text, lines = split_pip(self._project.text(self._path))
-        self._add_lines(lines, folder_of(self._path), self.lines)
-        return text, lines
+    def _read(self, extras: Sequence[str]) -> None:
+        folder, name, text = folder_of(self._path), posixpath.basename(self._path), self._project.text(self._path)
+        if name.endswith((".yml", ".yaml")):
+            self._add_lines(split_pip(text)[1], folder, self.lines)
+            return
+        if name not in ("pyproject.toml", "setup.py", "setup.cfg"):
+            self._add_listing(self._path, self.lines)
+            self.arguments += ["--requirement", posixpath.relpath(self._path, self.folder)]
+            if not extras:
+                return
+        listed = len(self.lines)
+        self._add_own(folder, extras)
+        if folder in self.unlisted:
+            chosen = "[{}]".format(",".join(extras)) if extras else ""
+            self.arguments += ["--editable", "./" + posixpath.relpath(folder, self.folder) + chosen]
+        else:
+            self.arguments += self.lines[listed:]
 
     def _add_lines(self, lines: Sequence[str], folder: str, into: List[str]) -> None:
         """`folder` is where the files that they include are looked for."""
@@ -129,7 +119,8 @@ class Requirements:
         if not self._project.has(join(folder, "setup.py")):
             self._project.text(path)
         self.paths[folder] = True
-        if self._has_sources(folder):
+        if dig(whole, "tool", "uv", "sources"):
+            self.has_uv_sources = True
             self.paths = {**manifests.local_paths(self._project, folder), **self.paths}
         groups = whole.get("dependency-groups") or {}
         if not manifests.spells_out_dependencies(whole) and (not groups or whole.get("project")):
@@ -138,7 +129,8 @@ class Requirements:
         wanted = list(dig(whole, "project", "dependencies") or [])
         for extra in extras:
             wanted += _extra(whole, extra, path)
-        names = {name_of(dig(document(self._project, own), "project", "name") or ""): own for own in self.own}
+        own = (each for each, is_own in self.paths.items() if is_own)
+        names = {name_of(dig(document(self._project, each), "project", "name") or ""): each for each in own}
         for line in wanted:
             if name_of(line) in names:  # as in `all = ["mine[plot]"]`
                 inner = re.match(r"[^[;]*\[([^]]*)", line)
@@ -146,13 +138,6 @@ class Requirements:
             else:
                 self._add_local(line, editable=False)  # as in `lib @ file:../lib`
                 self.lines.append(line)
-
-    def _has_sources(self, folder: str) -> bool:
-        return bool(dig(document(self._project, folder), "tool", "uv", "sources"))
-
-    def has_uv_sources(self) -> bool:
-        """Whether only uv can find own code's dependencies. pip would look for a workspace's members on an index."""
-        return any(map(self._has_sources, self.own))
 
 
 def _extra(whole: Table, name: str, path: str, depth: int = 0) -> List[str]:

@@ -9,6 +9,7 @@ from offsite.agent.environments.builder import EnvironmentBuilder, NoIndex, Unav
 from offsite.agent.environments.cache import BuildRecord
 from offsite.shared import files
 from offsite.shared.dependencies.manifests import folder_of, join
+from offsite.shared.dependencies.requirements import split_pip
 from offsite.shared.errors import OffsiteError
 
 from . import venvs
@@ -56,27 +57,25 @@ class Conda(Pip):
 
     chooses_python = True
 
-    def _read(self) -> None:
-        self._text, self._pip_lines = self.needs.read_conda()
-
     def inputs(self) -> List[object]:
-        return [self._text, *super().inputs()]
+        return [split_pip(self.project.text(self.path))[0], *super().inputs()]
 
     def check(self) -> None:
         """Its Python is not known until it is built."""
 
     def install(self, folder: str, code: str) -> BuildRecord:
         prefix = os.path.join(folder, "conda")
-        create(self.builder, self._text, prefix, self.path)
+        text, pip_lines = split_pip(self.project.text(self.path))
+        create(self.builder, text, prefix, self.path)
         if venvs.site_packages(prefix):
             venvs.connect(prefix, [])
-        if not self._pip_lines:
+        if not pip_lines:
             return {"conda": True}
         enter(self.builder, folder)
         self.builder.layered = True
         # As conda does it: the files that the lines include count from there.
         listing = join(code, folder_of(self.path), f"offsite-{files.unique_word()}.txt")
-        files.write_new(listing, "\n".join(self._pip_lines).encode("utf-8"), sync=False)
+        files.write_new(listing, "\n".join(pip_lines).encode("utf-8"), sync=False)
         self.needs.arguments = ["--requirement", listing]
         try:
             return {**super().install(folder, code), "conda": True}

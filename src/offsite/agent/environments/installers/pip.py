@@ -31,18 +31,16 @@ class Pip(Installer):
 
     def __init__(self, builder: EnvironmentBuilder, path: str) -> None:
         super().__init__(builder, path)
-        self.needs = Requirements(builder.project, path, os.path.relpath(builder.spec["cwd"], builder.spec["work"]))
-        self._read()
+        start = os.path.relpath(builder.spec["cwd"], builder.spec["work"])
+        self.needs = Requirements(builder.project, path, builder.keys["extras"], start)
         self.folder, self.paths = self.needs.folder, self.needs.paths
         self._options = self.needs.options + builder.keys["pip_args"]
         asks_for_uv = any(word.partition("=")[0] in UV_OPTIONS for word in builder.keys["pip_args"])
-        self._with_uv = asks_for_uv or self.needs.has_uv_sources()
-
-    def _read(self) -> None:
-        self.needs.read(self.builder.keys["extras"])
+        self._with_uv = asks_for_uv or self.needs.has_uv_sources
 
     def inputs(self) -> List[object]:
-        return self.needs.inputs()
+        lists = [self.needs.arguments, self.needs.lines, self.needs.constraints, self.needs.options]
+        return [self.folder, *lists, manifests.fingerprint(self.project, self.paths)]
 
     def check(self) -> None:
         self._find_wheels(self.why_offline(self._options))

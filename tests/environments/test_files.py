@@ -6,7 +6,6 @@ import pytest
 from lab import REPO
 
 from offsite.agent.environments.base import KEYS
-from offsite.agent.environments.containers.dockerfile import image_inputs
 from offsite.config.keys import EnvironmentKeys, Job, Target
 from offsite.config.project import Project
 from offsite.operations.inputs.dependency_files import dependency_files
@@ -133,7 +132,8 @@ def test_an_image_depends_on_what_its_steps_read_and_not_on_code(tmp_path):
     dockerfile = "FROM x\nCOPY --chown=1 site.conf train.py \\\n /app/\nCOPY . .\nRUN python fetch.py\n"
     names = ["site.conf", "train.py", "fetch.py", "requirements-gpu.txt", "model.py", "README.md"]
     project = project_with(tmp_path, {"Dockerfile": dockerfile, **dict.fromkeys(names, "")})
-    assert sorted(image_inputs(project, "Dockerfile")[1]) == ["fetch.py", "requirements-gpu.txt", "site.conf"]
+    _, counted = manifests.image_inputs(project, "Dockerfile")
+    assert sorted(counted) == ["fetch.py", "requirements-gpu.txt", "site.conf"]
 
 
 def test_export_leaves_out_whole_names_only(tmp_path):

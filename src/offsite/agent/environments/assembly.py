@@ -5,21 +5,24 @@ Containers, builds and `prepare` are imported on use, since a launch that only a
 
 import os
 import pkgutil
-from typing import Dict, List, cast
+import re
+from typing import Dict, List, Set, cast
 
+from offsite.shared import files, host
 from offsite.shared.commands.placeholders import fill_shell, fill_text
 from offsite.shared.dependencies.project import project_of
 from offsite.shared.dependencies.tools import needs_uv
+from offsite.shared.errors import OffsiteError
 from offsite.shared.records.run_folder import read_secrets
 from offsite.shared.schema import EnvironmentKeys, PlacedSpec
 
-from . import hardware
 from .activation import activate, enter_existing, module_steps
 from .base import KEYS, Context, import_roots
 from .builder import BuildRequest, EnvironmentBuilder, Unavailable
 from .installers.venvs import LATE_PATH
 
 SHELL_KEYS = ("activate", "setup", "prepare")
+NUMA_FOLDER = "/sys/devices/system/node"
 
 
 def _keys_for(spec: PlacedSpec, table: EnvironmentKeys) -> EnvironmentKeys:
@@ -70,6 +73,23 @@ def _put_on_import_path(builder: EnvironmentBuilder, roots: List[str]) -> None:
     builder.env.update({LATE_PATH: ":".join(late)} if late else {})
 
 
+def _pin_to_numa_node(node: int) -> Set[int]:
+    """Pins this process, and so what it starts, to those of its CPUs that are on the node. Returns those it had."""
+    listed = host.read_line(f"{NUMA_FOLDER}/node{node}/cpulist")
+    if not listed:
+        nodes = sorted(name[4:] for name in files.list_folder(NUMA_FOLDER) if re.fullmatch(r"node\d+", name))
+        fact = f"{host.hostname()} has no NUMA node {node} with CPUs."
+        raise OffsiteError(fact, "its nodes: " + (", ".join(nodes) or "none"), "Change `numa_node`.", "no_numa_node")
+    spans = [[int(end) for end in span.split("-")] for span in listed.split(",")]
+    before = os.sched_getaffinity(0)
+    cpus = {cpu for span in spans for cpu in range(span[0], span[-1] + 1)} & before
+    if not cpus:
+        fact = f"The job was given no CPU of NUMA node {node}."
+        raise OffsiteError(fact, "its CPUs: " + listed, "Ask for a whole node, or unset `numa_node`.", "no_numa_node")
+    os.sched_setaffinity(0, cpus)
+    return before
+
+
 def first_that_works(request: BuildRequest) -> EnvironmentBuilder:
     """A job that names an image has chosen already, and so has one that is running."""
     job, chosen = request.spec["job"], (request.running or {}).get("name")
@@ -81,7 +101,7 @@ def first_that_works(request: BuildRequest) -> EnvironmentBuilder:
             continue
         # The pinning stays for the job to inherit, unless this choice is given up.
         node = keys["numa_node"] if request.context else None
-        cpus_before = None if node is None else hardware.pin_to_numa_node(node)
+        cpus_before = None if node is None else _pin_to_numa_node(node)
         try:
             builder = assemble(request, keys)
         except Unavailable as error:

@@ -17,7 +17,6 @@ from offsite.shared.replies.environments import Missing
 from offsite.shared.schema import EnvironmentFacts, EnvironmentKeys, PlacedSpec
 from offsite.shared.tools import Reply, find_tool
 
-from . import hardware
 from .base import Context, Environment, ExecCommand, put_first
 from .cache import BuildRecord, CacheEntry, cache_folder
 
@@ -85,7 +84,8 @@ class EnvironmentBuilder(Environment):
         self.facts: EnvironmentFacts = {}
         self.fresh = bool(self.spec["job"]["env"].get("OFFSITE_REBUILD"))
         # Everything that the layers so far depend on, but for the CPU type.
-        self.inputs: List[object] = [hardware.system(), self.spec["job"]["cluster"]]
+        system = [os.uname().sysname, os.uname().machine, *_fields("/etc/os-release", r"^(?:ID|VERSION_ID)=.*")]
+        self.inputs: List[object] = [system, self.spec["job"]["cluster"]]
         if self.spec["target"]["scratch"]:
             for name, folder in CACHE_VARIABLES.items():
                 self.env.setdefault(name, os.path.join(self.spec["scratch"], "caches", folder))
@@ -178,7 +178,8 @@ class EnvironmentBuilder(Environment):
     def entry(self, kind: str, *inputs: object) -> CacheEntry:
         """Adds to what the environment depends on, and names the result in the cache."""
         self.inputs.append(inputs)
-        return CacheEntry(self.spec["scratch"], f"{kind}-{digest(self.inputs)}-{digest(hardware.processor())[:4]}")
+        processor = _fields("/proc/cpuinfo", r"^(?:vendor_id|cpu family|model|CPU implementer|CPU part)\s*:.*")
+        return CacheEntry(self.spec["scratch"], f"{kind}-{digest(self.inputs)}-{digest(processor)[:4]}")
 
     def cached(self, entry: CacheEntry, usable: Callable[[], bool] = lambda: True) -> Optional[BuildRecord]:
         # One who only joins a running job takes its environment as it has become.
@@ -228,6 +229,12 @@ class EnvironmentBuilder(Environment):
         with contextlib.suppress(OSError):
             os.utime(path)
         return path
+
+
+def _fields(path: str, pattern: str) -> List[str]:
+    with contextlib.suppress(OSError), open(path, encoding="utf-8", errors="replace") as file:
+        return sorted(set(re.findall(pattern, file.read(4096), re.MULTILINE)))
+    return []
 
 
 def require(reply: Reply, fact: str, hint: str, code: str = "build_failed") -> Reply:

@@ -14,9 +14,14 @@ from .base import KEYS
 from .builder import EnvironmentBuilder, NotBuilt, NoTool, require
 from .cache import BuildRecord, CacheEntry, read_record
 from .installers import conda, own_code, venvs
+from .installers.base import Installer
 from .installers.pip import Pip
-from .installers.registry import installer_for
+from .installers.pixi import Pixi
+from .installers.poetry import Poetry
+from .installers.uv import UvProject
 
+# A class's name is part of its builds' cache keys.
+INSTALLERS = {"pip": Pip, "uv": UvProject, "poetry": Poetry, "pixi": Pixi, "conda": conda.Conda}
 LIST_MODULES = "import pkgutil; print(*(name for _, name, _ in pkgutil.iter_modules()))"
 ShellKey = Literal["setup", "prepare"]
 
@@ -27,6 +32,15 @@ def run_lines(builder: EnvironmentBuilder, key: ShellKey, folder: str) -> None:
     either_shell = 'command -v bash >/dev/null && exec bash -ec "$0"; set -e; eval "$0"'
     hint = f"Correct `{key}`. The lines run in a shell at the project's top."
     require(builder.run(["/bin/sh", "-c", either_shell, script], folder), f"A `{key}` line failed.", hint)
+
+
+def installer_for(builder: EnvironmentBuilder, path: str) -> Installer:
+    try:
+        builder.project.text(path)
+        tool = manifests.tool_for(builder.project, manifests.join(path), tool_in(builder.spec["command"]))
+        return INSTALLERS[tool](builder, path)
+    except manifests.WRONG_SHAPE as error:
+        raise manifests.unreadable(path, error) from None
 
 
 class Build:
@@ -127,8 +141,11 @@ class Build:
                     venvs.register(venv, table)
                 packages = os.path.relpath(venvs.site_packages(venv) or "", folder)
                 built.update({"venv": os.path.relpath(venv, folder), "packages": packages, "layered": builder.layered})
-            if self.installer and not before[2]:  # a layer below may have a stale copy of the project
-                built["modules"] = self._modules(os.path.join(folder, built.get("venv") or "conda"))
+            prefix = os.path.join(folder, built.get("venv") or "conda")
+            # A layer below may have a stale copy of the project.
+            if self.installer and not before[2] and venvs.site_packages(prefix):
+                listed = builder.run([venvs.python_of(prefix), "-I", "-c", LIST_MODULES], capture=True)
+                built["modules"] = listed.stdout.split()
             if builder.keys["setup"]:
                 self._enter(built)
                 builder.env.update(indexes.host_settings(builder.env))
@@ -139,11 +156,6 @@ class Build:
         finally:
             builder.env, builder.python, builder.layered = before
         return built
-
-    def _modules(self, prefix: str) -> List[str]:
-        if not venvs.site_packages(prefix):
-            return []
-        return self.builder.run([venvs.python_of(prefix), "-I", "-c", LIST_MODULES], capture=True).stdout.split()
 
     def _enter(self, built: BuildRecord) -> None:
         builder, folder = self.builder, built["folder"]

@@ -199,6 +199,30 @@ def fingerprint(project: ProjectReader, paths: Dict[str, bool]) -> List[object]:
     return found
 
 
+def image_inputs(project: ProjectReader, path: str) -> List[object]:
+    """What an image depends on. Code is mounted at run time, so code that is merely copied in does not count."""
+    text = project.text(path, "`dockerfile`")
+    instructions = re.sub(r"(?m)^\s*#.*\n", "", text).replace("\\\n", " ")
+    commands = re.findall(r"(?im)^\s*RUN\s+(.*)", instructions)
+    named = {posixpath.basename(word) for command in commands for word in re.findall(r"[\w./+-]+", command)}
+    sources = [source for command in commands for source in re.findall(r"\b(?:source|src)=([^,\s]+)", command)]
+    for line in re.findall(r"(?im)^\s*(?:COPY|ADD)\s+(.*)", instructions):
+        if "--from" not in line:
+            sources += [word for word in re.findall(r'[^\s"\[\],]+', line) if not word.startswith("--")][:-1]
+    counted: Dict[str, str] = {}
+    for source in (posixpath.normpath(source.lstrip("/") or ".") for source in sources):
+        pattern = re.sub(r"\$\{?\w+\}?", "*", source)
+        fixed = posixpath.dirname(re.split(r"[*?]", pattern)[0]) if re.search(r"[*?]", pattern) else source
+        # A folder that is used in place may hold a great deal of data.
+        for name, version in project.versions(fixed or ".", deep=project.is_small).items():
+            by_name = fnmatchcase(name, pattern)
+            if by_name or fixed == source or fnmatchcase(name, pattern + "/*"):
+                needed = DEPENDENCY_FILE.match(name) or posixpath.basename(name) in named
+                if needed or (by_name and not name.endswith(".py")):
+                    counted[name] = version
+    return [text, counted]
+
+
 def spells_out_dependencies(whole: Table) -> bool:
     dynamic = dig(whole, "project", "dynamic") or ()
     return bool(whole.get("project")) and not {"dependencies", "optional-dependencies"} & set(dynamic)

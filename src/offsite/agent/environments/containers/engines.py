@@ -14,10 +14,9 @@ from offsite.agent.schedulers import scheduler_of
 from offsite.shared import files, host, nvidia, paths
 from offsite.shared.commands.srun import one_task_on
 from offsite.shared.dependencies.digest import digest
+from offsite.shared.dependencies.manifests import image_inputs
 from offsite.shared.errors import OffsiteError, UnreachableError
 from offsite.shared.tools import Reply, run_tool
-
-from .dockerfile import image_inputs
 
 TIMEOUT = 60
 

@@ -20,7 +20,7 @@ from offsite.shared.records.run_folder import Attempt
 from offsite.shared.records.work_folder import copy_top
 from offsite.shared.tools import Reply, run_tool
 
-from .engines import ENGINES, ContainerSpec, Engine, Mount, choose_engine
+from .engines import ENGINES, ContainerSpec, Engine, choose_engine
 
 MARKER = "OFFSITE_CONTAINER"
 FROM_THE_HOST = re.compile(r"(?i)(https?|no|all)_proxy|TERM|TZ|PIP_(EXTRA_)?INDEX_URL")
@@ -54,7 +54,7 @@ class ContainerBuilder(EnvironmentBuilder):
         # The job's variables are not for the tool: its HOME or PATH would mislead it.
         not_the_jobs = {name: value for name, value in on_host.env.items() if name not in variables}
         self._host_env = {**self.inherited, **not_the_jobs, **self.engine.tool_variables(self)}
-        self.image, identity = self.engine.obtain_image(on_host)
+        self.image, identity = self.engine.obtain_image(on_host, self.keys["image"] or "")
         self.inputs = [os.uname().machine, identity]
         self.facts = {"image": self.image, "tool": self.engine.name}
         self._label = label_of(context.attempt) if context else "offsite-" + files.unique_word()
@@ -72,7 +72,7 @@ class ContainerBuilder(EnvironmentBuilder):
         unmasked = {name: value for name, value in env.items() if name != nvidia.MASK}
         return {**unmasked, **self.engine.gpu_variables(self)}
 
-    def _find_mounts(self, home: str) -> List[Mount]:
+    def _find_mounts(self, home: str) -> List[str]:
         spec, context = self.spec, self.context
         writable = [cache_folder(spec["scratch"]), home, self._folder]
         for folder in writable:
@@ -80,22 +80,22 @@ class ContainerBuilder(EnvironmentBuilder):
         writable += [copy_top(context.attempt.spec), spec["output"]] if context else [self.request.temporary]
         writable += [spec["work"]] if spec["in_place"] else []
         writable += spec["data"].values() if context else []  # read-only files, but for LMDB's lock
-        mounts = {path: Mount(path, path, "") for path in sorted(writable) if os.path.exists(path)}
+        mounts = {path: (path, path, "") for path in sorted(writable) if os.path.exists(path)}
         for text in self.keys["mounts"]:
             source, _, rest = text.partition(":")
             target, _, options = ("", "", rest) if rest in ("ro", "rw") else rest.partition(":")
             source = self.locate(source)
             if os.path.exists(source):
                 target = os.path.normpath(os.path.join(spec["work"], target or source))
-                mounts[target] = Mount(source, target, options)
+                mounts[target] = source, target, options
             elif context:  # Docker would make it, as root
                 hint = "Make it, or correct `mounts`."
                 raise OffsiteError(f"There is no {source} to mount.", "mounts: " + text, hint, "no_mount")
-        for mount in mounts.values():
-            if ":" in mount.source or ("," in mount.source and self.engine.splits_on_commas):
-                fact = f"{self.engine.name} cannot mount {mount.source}."
+        for source, _, _ in mounts.values():
+            if ":" in source or ("," in source and self.engine.splits_on_commas):
+                fact = f"{self.engine.name} cannot mount {source}."
                 raise OffsiteError(fact, "the path holds a colon or a comma", "Choose another folder.", "no_mount")
-        return [mounts[target] for target in sorted(mounts)]
+        return [":".join(filter(None, mounts[target])) for target in sorted(mounts)]
 
     def _script(self, words: Sequence[str], env: Dict[str, str], cwd: str) -> str:
         # What the tool sets for itself is put back as the job has it outside.

@@ -21,20 +21,11 @@ from offsite.shared.tools import Reply, run_tool
 TIMEOUT = 60
 
 
-class Mount(NamedTuple):
-    source: str
-    target: str
-    options: str
-
-    def __str__(self) -> str:
-        return ":".join(filter(None, self))
-
-
 class ContainerSpec(NamedTuple):
     image: str
     name: str
     label: str  # shared by the containers of an attempt
-    mounts: List[Mount]
+    mounts: List[str]  # SOURCE:TARGET, and perhaps :OPTIONS
     words: List[str]
     terminal: bool
 
@@ -66,11 +57,11 @@ class Engine(abc.ABC):
         self.tool = tool
 
     @abc.abstractmethod
-    def obstacle(self, builder: EnvironmentBuilder) -> Optional[str]:
-        """Why the installed tool cannot run this job's image."""
+    def obstacle(self, builder: EnvironmentBuilder, image: str) -> Optional[str]:
+        """Why the installed tool cannot run the image. That of a Dockerfile has no name yet."""
 
     @abc.abstractmethod
-    def obtain_image(self, builder: EnvironmentBuilder) -> Tuple[str, object]:
+    def obtain_image(self, builder: EnvironmentBuilder, image: str) -> Tuple[str, object]:
         """What to run, and what tells this image from another of the same name."""
 
     @abc.abstractmethod
@@ -108,9 +99,10 @@ class Docker(Engine):
     programs = ("docker",)
     splits_on_commas = False
     _rootless = False
+    _run_options: Tuple[str, ...] = ()
 
-    def obstacle(self, builder: EnvironmentBuilder) -> Optional[str]:
-        if _is_file(_image(builder)):
+    def obstacle(self, builder: EnvironmentBuilder, image: str) -> Optional[str]:
+        if _is_file(image):
             return "it cannot run an image that is a file"
         reply = self._ask("images", "--quiet", "--filter=label=offsite")
         reply = reply if reply.status else self._ask_security()
@@ -125,8 +117,8 @@ class Docker(Engine):
         reply = self._ask("image", "inspect", "--format", "{{.Id}}", "--", image)
         return None if reply.status else reply.stdout.strip()
 
-    def obtain_image(self, builder: EnvironmentBuilder) -> Tuple[str, object]:
-        image = re.sub("^docker://", "", _image(builder)) or self._build(builder)
+    def obtain_image(self, builder: EnvironmentBuilder, image: str) -> Tuple[str, object]:
+        image = re.sub("^docker://", "", image) or self._build(builder)
         identity = self._identity(image)
         if identity is None or builder.fresh:
             self._require_node(builder, image)
@@ -182,9 +174,9 @@ class Docker(Engine):
 
     def run_words(self, builder: EnvironmentBuilder, container: ContainerSpec) -> List[str]:
         own = builder.keys["container_args"]
-        words = [*self.tool, "run", "--rm", "--interactive", "--pull=never", "--entrypoint=" + container.words[0]]
-        words += ["--name=" + container.name, "--label=offsite=" + container.label]
-        words += ["--tty"] if container.terminal else []
+        words = [*self.tool, "run", *self._run_options, "--rm", "--interactive", "--pull=never"]
+        words += ["--entrypoint=" + container.words[0], "--name=" + container.name]
+        words += ["--label=offsite=" + container.label, *(["--tty"] if container.terminal else [])]
         words += [] if _has_option(own, "--network", "--net", "-p", "--publish") else ["--network=host"]
         # Data loaders pass batches through /dev/shm, which is otherwise 64 MB. A Linux host allows half its memory.
         half_of_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
@@ -241,10 +233,11 @@ class Docker(Engine):
 class Podman(Docker):
     name = "podman"
     programs = ("podman",)
+    _run_options = ("--stop-timeout=0",)  # or `rm --force` waits 10 s; its --time is new in 4.0
 
-    def obstacle(self, builder: EnvironmentBuilder) -> Optional[str]:
+    def obstacle(self, builder: EnvironmentBuilder, image: str) -> Optional[str]:
         gpus = [] if _has_option(builder.keys["container_args"], "--gpus") else gpus_of(builder)
-        return super().obstacle(builder) or (self._gpu_obstacle(gpus) if gpus else None)
+        return super().obstacle(builder, image) or (self._gpu_obstacle(gpus) if gpus else None)
 
     def _gpu_obstacle(self, gpus: List[str]) -> Optional[str]:
         version = re.search(r"(\d+)\.(\d+)[\d.]*", self._ask("--version").stdout)
@@ -256,10 +249,6 @@ class Podman(Docker):
             said = self._ask("run", *options, "/none").stderr
         complaint = next((line for line in said.splitlines()[::-1] if nvidia.CDI_KIND in line), None)
         return complaint and f"it cannot give a container GPUs (see `{nvidia.CDI_LISTING}`): {complaint}"
-
-    def run_words(self, builder: EnvironmentBuilder, container: ContainerSpec) -> List[str]:
-        words, at = super().run_words(builder, container), len(self.tool) + 1
-        return [*words[:at], "--stop-timeout=0", *words[at:]]  # or `rm --force` waits 10 s; its --time is new in 4.0
 
     def _ask_security(self) -> Reply:
         return Reply(0, "", "")
@@ -280,11 +269,10 @@ class Apptainer(Engine):
     name = "apptainer"
     programs = ("apptainer", "singularity")
 
-    def obstacle(self, builder: EnvironmentBuilder) -> Optional[str]:
-        return None if _image(builder) else "it cannot build a Dockerfile"
+    def obstacle(self, builder: EnvironmentBuilder, image: str) -> Optional[str]:
+        return None if image else "it cannot build a Dockerfile"
 
-    def obtain_image(self, builder: EnvironmentBuilder) -> Tuple[str, object]:
-        image = _image(builder)
+    def obtain_image(self, builder: EnvironmentBuilder, image: str) -> Tuple[str, object]:
         if _is_file(image):
             return _image_file(builder, image)
         if image.startswith("localhost/"):
@@ -317,20 +305,20 @@ class Pyxis(Engine):
     # With them Lightning takes itself for one of srun's tasks. A hook of enroot's adds the last three.
     own_variables = (*("SLURM_" + name for name in _STEP.split()), "RANK", "LOCAL_RANK", "WORLD_SIZE")
 
-    def obstacle(self, builder: EnvironmentBuilder) -> Optional[str]:
+    def obstacle(self, builder: EnvironmentBuilder, image: str) -> Optional[str]:
         if "--container-image" not in self._ask("--help").stdout:
             return "srun has no --container-image"
-        if not _image(builder) or _image(builder).endswith(".sif"):
+        if not image or image.endswith(".sif"):
             return "it takes an image from a registry, or a squashfs file"
         return None if "SLURM_JOB_ID" in builder.env or not builder.context else "the run is not a Slurm job"
 
-    def obtain_image(self, builder: EnvironmentBuilder) -> Tuple[str, object]:
+    def obtain_image(self, builder: EnvironmentBuilder, image: str) -> Tuple[str, object]:
         if not builder.context:
             raise NotBuilt("pyxis starts containers only in a job.")
-        if _is_file(_image(builder)):
-            return _image_file(builder, _image(builder))
+        if _is_file(image):
+            return _image_file(builder, image)
         # Older enroot reaches Docker Hub only if no registry is named.
-        image = re.sub(r"^(docker://)?((index\.)?docker\.io[/#])?", "", _image(builder))
+        image = re.sub(r"^(docker://)?((index\.)?docker\.io[/#])?", "", image)
         image = re.sub(r"^([^/#]*[.:][^/#]*)/", r"\1#", image)
         return image, image
 
@@ -342,7 +330,7 @@ class Pyxis(Engine):
         words += ["--cpus-per-task=" + given["SLURM_CPUS_ON_NODE"]] if "SLURM_CPUS_ON_NODE" in given else []
         # With a name, the image is imported once for all the steps of the job.
         words += ["--container-image=" + container.image, "--container-name=" + container.label]
-        words += ["--no-container-mount-home", "--container-mounts=" + ",".join(map(str, container.mounts))]
+        words += ["--no-container-mount-home", "--container-mounts=" + ",".join(container.mounts)]
         return [*words, *builder.keys["container_args"], *container.words]
 
     def tool_variables(self, builder: EnvironmentBuilder) -> Dict[str, str]:
@@ -365,10 +353,6 @@ class Pyxis(Engine):
 
 
 ENGINES: Dict[str, Type[Engine]] = {engine.name: engine for engine in (Docker, Podman, Apptainer, Pyxis)}
-
-
-def _image(builder: EnvironmentBuilder) -> str:
-    return builder.keys["image"] or ""
 
 
 def _is_file(image: str) -> bool:
@@ -407,7 +391,7 @@ def choose_engine(builder: EnvironmentBuilder) -> Engine:
     for kind, words in _candidates(builder.keys["container_tool"]):
         program = builder.find(paths.expand(words[0]) if "/" in words[0] else words[0])
         engine = kind([program or "", *words[1:]])
-        obstacle = engine.obstacle(builder) if program else "not installed"
+        obstacle = engine.obstacle(builder, builder.keys["image"] or "") if program else "not installed"
         if not obstacle:
             return engine
         reasons.append("{}: {}".format(" ".join(words), obstacle))

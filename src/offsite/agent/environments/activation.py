@@ -14,7 +14,7 @@ from offsite.shared.errors import OffsiteError
 from offsite.shared.tools import find_tool
 
 from .base import USES_CONDA, USES_MODULES
-from .builder import EnvironmentBuilder, Unavailable, write_program
+from .builder import EnvironmentBuilder, Unavailable, write_wrapper
 from .cache import BuildRecord
 
 CONDA_HOMES = [
@@ -217,5 +217,5 @@ def _make_default_python(builder: EnvironmentBuilder, python: str) -> None:
     folder = builder.kept_folder("python-" + digest(python))
     for program in (os.path.join(folder, name) for name in ("python", "python3")):
         if not os.access(program, os.X_OK):
-            write_program(program, f'#!/bin/sh\nexec {quote(python)} "$@"\n')
+            write_wrapper(program, quote(python))
     builder.put_first("PATH", folder)

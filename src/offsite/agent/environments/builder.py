@@ -7,7 +7,7 @@ import os
 import re
 import select
 import subprocess
-from typing import Callable, Deque, Dict, List, NamedTuple, Optional, Sequence
+from typing import Callable, Deque, Dict, List, NamedTuple, Optional, Sequence, Type
 
 from offsite.shared import files, paths
 from offsite.shared.dependencies.digest import digest
@@ -237,16 +237,17 @@ def _fields(path: str, pattern: str) -> List[str]:
     return []
 
 
-def require(reply: Reply, fact: str, hint: str, code: str = "build_failed") -> Reply:
+def require(reply: Reply, fact: str, hint: str, error: Type[OffsiteError] = OffsiteError) -> Reply:
     if reply.status:
+        code = "build_failed"
         if re.search("No space left on device|Disk quota exceeded", reply.stderr):
             hint, code = "Free some space (`offsite clean`), or set `scratch` to a larger disk.", "disk_full"
-        raise OffsiteError(fact, reply.stderr or f"exit status {reply.status}", hint, code)
+        raise error(fact, reply.stderr or f"exit status {reply.status}", hint, code)
     return reply
 
 
-def write_program(path: str, text: str) -> None:
+def write_wrapper(path: str, command: str) -> None:
     draft = path + "." + files.unique_word()
-    files.write_new(draft, os.fsencode(text), sync=False)
+    files.write_new(draft, os.fsencode(f'#!/bin/sh\nexec {command} "$@"\n'), sync=False)
     os.chmod(draft, 0o755)
     os.replace(draft, path)

@@ -70,21 +70,6 @@ def plain(address: str) -> str:
     return re.sub(r"^file://|(?<=://)[^/@]*@", "", address).rstrip("/")
 
 
-def why_unreachable(options: Sequence[str], env: Dict[str, str], default_index: str) -> Optional[str]:
-    """None if there is somewhere to install from."""
-    env = {**env, **host_settings(env)}
-    if "--no-index" in options or env.get("PIP_NO_INDEX"):
-        return None
-    main = [env.get("PIP_INDEX_URL", default_index), *split_options(options, INDEX_OPTIONS)[0]][-1]
-    failures = []
-    for address in [main, *split_options(options, EXTRA_OPTIONS)[0]]:
-        failure = probe(address, env)
-        if not failure:
-            return None
-        failures.append(failure)
-    return "\n".join(failures)
-
-
 def probe(address: str, env: Dict[str, str]) -> Optional[str]:
     import socket
     from urllib.parse import urlsplit

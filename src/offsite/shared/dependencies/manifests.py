@@ -26,6 +26,7 @@ LOCKED_PATH = {
     "uv.lock": r'(?m)^source = \{ (editable|directory|path|registry) = "(.*?)"',
     "poetry.lock": r'(?m)^type = "(directory|file)"\s+url = "(.*?)"',
 }
+LOCKED_VERSION = re.compile(r'(?m)^name = "(.*)"\s+(?:version = "(.*)"|source = )')
 SETTINGS_FILES = (*TOOL_FILES, "uv.toml", "poetry.toml", ".pixi/config.toml")
 WRONG_SHAPE = (ValueError, TypeError, AttributeError, KeyError)  # what a value of the wrong shape in a file leads to
 
@@ -251,3 +252,9 @@ def build_requirements(project: ProjectReader, folders: List[str]) -> List[str]:
         lines += dig(document(project, folder), "build-system", "requires") or ["setuptools", "wheel"]
     # These two ask for it only once an editable build has begun.
     return sorted({*lines, *(["editables"] if {"hatchling", "pdm-backend"} & set(map(name_of, lines)) else [])})
+
+
+def changed_packages(before: str, after: str) -> str:
+    """The names that differ between two texts of a uv.lock or a poetry.lock. None do if there was no lock."""
+    old, new = set(LOCKED_VERSION.findall(before)), set(LOCKED_VERSION.findall(after))
+    return ", ".join(sorted({name for name, _ in old ^ new})) if old else ""

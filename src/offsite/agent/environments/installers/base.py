@@ -116,7 +116,19 @@ class Installer:
         return {**self._facts[python], "python": python}
 
     def why_offline(self, options: Sequence[str]) -> Optional[str]:
-        return indexes.why_unreachable(options, self.builder.env, self.builder.spec["default_index"] or "")
+        """None if there is somewhere to install from."""
+        env = {**self.builder.env, **indexes.host_settings(self.builder.env)}
+        if "--no-index" in options or env.get("PIP_NO_INDEX"):
+            return None
+        default = env.get("PIP_INDEX_URL", self.builder.spec["default_index"] or "")
+        main = [default, *indexes.split_options(options, indexes.INDEX_OPTIONS)[0]][-1]
+        failures = []
+        for address in [main, *indexes.split_options(options, indexes.EXTRA_OPTIONS)[0]]:
+            failure = indexes.probe(address, env)
+            if not failure:
+                return None
+            failures.append(failure)
+        return "\n".join(failures)
 
     def sent_wheels(self, wanted: WantedWheels, fact: str, evidence: str) -> str:
         """The folder of the wheels that the client has fetched in this host's place."""

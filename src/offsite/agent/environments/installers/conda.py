@@ -41,11 +41,8 @@ def create(builder: EnvironmentBuilder, text: str, prefix: str, what: str) -> No
     words = [tool, "env", "create", "--prefix", prefix, "--file", listing]
     reply = builder.run(words, CONDA_ALWAYS_YES="true", MAMBA_ALWAYS_YES="true")
     hint = "Correct the package or the channel that the lines above name."
-    try:
-        require(reply, f"The conda environment of {what} was not made.", hint)
-    except OffsiteError as error:
-        cut_off = re.search(NETWORK_FAILURE, error.evidence) and builder.context
-        raise NoIndex(error.fact, error.evidence, error.hint, error.code) if cut_off else error from None
+    cut_off = builder.context and re.search(NETWORK_FAILURE, reply.stderr)
+    require(reply, f"The conda environment of {what} was not made.", hint, NoIndex if cut_off else OffsiteError)
 
 
 def enter(builder: EnvironmentBuilder, folder: str) -> None:

@@ -21,7 +21,6 @@ from . import conda, venvs
 from .base import Installer
 from .pip import Pip
 
-HINT = "Put pixi or micromamba in ~/.local/bin there."
 PIXI_ITSELF = "channels: [conda-forge, nodefaults]\ndependencies: [pixi]\n"
 PIXI_RUN = re.compile(r"\s*pixi +run +(?:--frozen +)?(?:(?:-e|--environment)[ =]([\w-]+) +)?(?:--frozen +)?[^-\s]")
 
@@ -30,6 +29,7 @@ class Pixi(Installer):
     def __init__(self, builder: EnvironmentBuilder, path: str) -> None:
         super().__init__(builder, path)
         self.paths = manifests.local_paths(self.project, self.folder)
+        self._on_host = None if builder.in_container else builder.find("pixi", "~/.pixi/bin")
         self._entry = CacheEntry(builder.spec["scratch"], "pixi-" + digest(builder.inputs))
         if len(builder.keys["extras"]) > 1:
             hint = "Name one of its [environments], which may combine several features."
@@ -45,15 +45,12 @@ class Pixi(Installer):
     def inputs(self) -> List[object]:
         return [self.folder, self._names, *super().inputs()[2:]]
 
-    def _hosts_pixi(self) -> Optional[str]:
-        return None if self.builder.in_container else self.builder.find("pixi", "~/.pixi/bin")
-
     def _missing(self, evidence: str) -> NoTool:
         fact = f"pixi, which {self.path} needs, is not on this host and could not be fetched."
-        return NoTool(fact, evidence, HINT, "no_pixi")
+        return NoTool(fact, evidence, "Put pixi or micromamba in ~/.local/bin there.", "no_pixi")
 
     def check(self) -> None:
-        if not (self._hosts_pixi() or self._entry.ready() or conda.find_conda(self.builder)):
+        if not (self._on_host or self._entry.ready() or conda.find_conda(self.builder)):
             raise self._missing("It comes from conda-forge, and there is no conda, mamba or micromamba.")
         if len(self.paths) > 1 or manifests.has_build_system(self.project, self.folder):
             self.uv()  # for the project's own packages
@@ -72,7 +69,7 @@ class Pixi(Installer):
         builder, cwd = self.builder, join(code, self.folder)
         self.check()
         manifests.require_paths(self.project, self.paths, self.path)
-        pixi = self._hosts_pixi() or builder.obtain(self._entry, "pixi", self._fetch)["folder"] + "/bin/pixi"
+        pixi = self._on_host or builder.obtain(self._entry, "pixi", self._fetch)["folder"] + "/bin/pixi"
         builder.say("Installing with pixi.")
         choice = ["--environment=" + name for name in self._names]
         lock = join(self.folder, "pixi.lock")

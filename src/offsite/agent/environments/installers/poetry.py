@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import List, Optional, Set, Tuple
+from typing import List, Optional
 
 from offsite.agent.environments.builder import EnvironmentBuilder, NoTool, require
 from offsite.agent.environments.cache import BuildRecord, CacheEntry
@@ -16,8 +16,6 @@ from . import venvs
 from .base import Installer
 from .pip import Pip
 
-HINT = "Install Poetry there, or export a requirements file and name it as `requirements`."
-
 
 class Poetry(Installer):
     chooses_python = False
@@ -28,14 +26,12 @@ class Poetry(Installer):
         self.paths = manifests.local_paths(self.project, self.folder)
         self._whole = manifests.document(self.project, self.folder)
         self._sources: List[Table] = dig(self._whole, "tool", "poetry", "source") or []
+        self._on_host = None if builder.in_container else builder.find("poetry")
         self._entry = CacheEntry(builder.spec["scratch"], "poetry-" + digest(builder.inputs))
 
     def second_best(self) -> Optional[Installer]:
         is_plain = dig(self._whole, "project", "dependencies") and len(self.paths) == 1 and not self._sources
         return Pip(self.builder, join(self.folder, "pyproject.toml")) if is_plain else None
-
-    def _hosts_poetry(self) -> Optional[str]:
-        return None if self.builder.in_container else self.builder.find("poetry")
 
     def _primary(self) -> List[str]:
         """The indexes that the project has in PyPI's place."""
@@ -45,7 +41,7 @@ class Poetry(Installer):
     def check(self) -> None:
         why_offline = self.why_offline(self.mirror_options())
         has_own_index = any(not indexes.probe(address, self.builder.env) for address in self._primary())
-        if why_offline and not (has_own_index and self._hosts_poetry()):
+        if why_offline and not (has_own_index and self._on_host):
             hint = "Export a requirements file and name it as `requirements`, and its wheels will be sent."
             fact = f"Poetry cannot install {self.path} on this host, which reaches no package index."
             raise NoTool(fact, why_offline, hint, "no_poetry")
@@ -58,14 +54,15 @@ class Poetry(Installer):
         reply = self.builder.run([self.uv(), *words], "/", False, **indexes.host_settings(self.builder.env), **folders)
         if reply.status:
             fact = f"Poetry, which {self.path} needs, is not on this host and could not be fetched."
-            raise NoTool(fact, reply.stderr, HINT, "no_poetry")
+            hint = "Install Poetry there, or export a requirements file and name it as `requirements`."
+            raise NoTool(fact, reply.stderr, hint, "no_poetry")
         return {}
 
     def install(self, folder: str, code: str) -> BuildRecord:
         builder, cwd = self.builder, os.path.join(code, self.folder)
         self.check()
         manifests.require_paths(self.project, self.paths, self.path)
-        poetry = self._hosts_poetry() or builder.obtain(self._entry, "Poetry", self._fetch)["folder"] + "/bin/poetry"
+        poetry = self._on_host or builder.obtain(self._entry, "Poetry", self._fetch)["folder"] + "/bin/poetry"
         builder.say("Installing with Poetry.")
         variables = {
             **indexes.host_settings(builder.env),
@@ -86,12 +83,12 @@ class Poetry(Installer):
             run("env", "use", builder.python)
         mirror = self._mirror()
         if mirror and not builder.spec["in_place"]:
-            locked = _locked(self.project, self.folder)
+            lock = join(self.folder, "poetry.lock")
             run("source", "add", "--priority=primary", "mirror", mirror)
             version = builder.run([poetry, "--version"], capture=True).stdout
             run("lock", *(["--no-update"] if re.search(r"\bversion 1\.", version) else []))
-            changed = ", ".join(sorted({name for name, _ in locked ^ _locked(ProjectReader(code), self.folder)}))
-            if locked and changed:
+            changed = manifests.changed_packages(self.project.text_if_any(lock), ProjectReader(code).text_if_any(lock))
+            if changed:
                 builder.say("poetry.lock is out of date, or this host's mirror differs. These changed: " + changed)
         run("install", "--no-root", *self._choice())
         venv = run("env", "info", "--path").splitlines()[-1]
@@ -115,7 +112,3 @@ class Poetry(Installer):
 
     def enter(self, built: BuildRecord) -> None:
         self.offer(built.get("poetry"))
-
-
-def _locked(project: ProjectReader, folder: str) -> Set[Tuple[str, str]]:
-    return set(re.findall(r'(?m)^name = "(.*)"\s+version = "(.*)"', project.text_if_any(join(folder, "poetry.lock"))))

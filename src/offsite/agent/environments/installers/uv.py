@@ -3,7 +3,7 @@
 import collections
 import os
 import re
-from typing import Callable, Dict, List, NamedTuple, Optional, Set, Tuple
+from typing import Callable, Dict, List, NamedTuple, Optional
 from urllib.parse import unquote
 
 from offsite.agent.environments.builder import EnvironmentBuilder, NoIndex, Unavailable, require
@@ -117,9 +117,9 @@ class UvProject(Installer):
         hint = "Run `uv lock` on your machine, and correct what it reports."
         require(reply, "uv cannot resolve the dependencies of {}.".format(join(self.folder, "pyproject.toml")), hint)
         after = copy.text_if_any(self._lock)
-        changed = sorted({name for name, _ in _versions(before) ^ _versions(after)})
-        if before and changed:
-            notice = f"{self._lock} is out of date, so uv has updated a copy of it, changing {', '.join(changed)}."
+        changed = manifests.changed_packages(before, after)
+        if changed:
+            notice = f"{self._lock} is out of date, so uv has updated a copy of it, changing {changed}."
             self.builder.say(notice + " Run `uv lock` to keep the versions.")
         return after
 
@@ -192,6 +192,8 @@ class UvProject(Installer):
             words = ["pip", "sync", "--python", venvs.python_of(venv), "--allow-empty-requirements", listing]
             words, cwd = words + plan.options, os.path.join(code, self._top)
         require_install(self.fill_with_uv(venv, words, cwd, **variables))
+        # The host's own settings may hold a password, and are read again when they are needed.
+        is_only_index = default in self._undeclared(plan.lock) and self.why_offline(self.mirror_options())
         return {
             "venv": venv,
             "own": sorted({self.folder, *plan.editable}),
@@ -199,10 +201,7 @@ class UvProject(Installer):
             "wheels": plan.wheels,
             "offline": bool(plan.wheels),
             "uv": self.uv(),
-            # The host's own settings may hold a password, and are read again when they are needed.
-            "index": default
-            if default in self._undeclared(plan.lock) and self.why_offline(self.mirror_options())
-            else None,
+            "index": default if is_only_index else None,
         }
 
     def _pip_for(self, venv: str) -> Optional[str]:
@@ -236,10 +235,6 @@ def _no_python(reply: Reply) -> Unavailable:
 
 def _registries(lock: str) -> List[str]:
     return [source for _, _, kind, source in LOCKED.findall(lock) if kind == "registry"]
-
-
-def _versions(lock: str) -> Set[Tuple[str, str]]:
-    return {(name, version) for name, version, _, _ in LOCKED.findall(lock)}
 
 
 def _exported(listing: str, lock: str, from_top: Callable[[str], str]) -> List[LockedPackage]:

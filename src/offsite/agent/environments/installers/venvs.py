@@ -7,7 +7,7 @@ from shlex import quote
 from typing import Dict, List, Optional
 from urllib.parse import unquote, urlsplit
 
-from offsite.agent.environments.builder import write_program
+from offsite.agent.environments.builder import write_wrapper
 from offsite.shared import files
 from offsite.shared.schema import Table
 
@@ -17,7 +17,6 @@ ADD_OWN_PACKAGES = (
 )
 LATE_PATH = "OFFSITE_LATE_PATH"
 ADD_LATE_PATH = f"import os, sys; sys.path.extend(filter(None, os.environ.get({LATE_PATH!r}, '').split(':')))"
-SCRIPT = '#!/bin/sh\nexec {} -c {} "$@"\n'
 ENTRY_POINT = "import sys, {0}; sys.argv[0] = {2!r}; sys.exit({0}.{1}())"
 
 
@@ -44,7 +43,7 @@ def connect(venv: str, below: List[str], pip: Optional[str] = None, uv: Optional
         # Without this, `pip` in a `setup` line would change the host's own Python.
         program = quote(python_of(venv)) + " -m pip" if pip else quote(uv or "") + " pip"
         for name in ("pip", "pip3"):
-            write_program(os.path.join(venv, "bin", name), f'#!/bin/sh\nexec {program} "$@"\n')
+            write_wrapper(os.path.join(venv, "bin", name), program)
     files.replace_bytes(os.path.join(packages, "offsite.pth"), os.fsencode("\n".join([*lines, ""])), sync=False)
 
 
@@ -97,4 +96,4 @@ def register(venv: str, package: Table) -> None:
             module, _, function = target.replace(" ", "").partition(":")
             call = quote(ENTRY_POINT.format(module, function, command))
             program = os.path.join(venv, "bin", os.path.basename(command))
-            write_program(program, SCRIPT.format(quote(python_of(venv)), call))
+            write_wrapper(program, f"{quote(python_of(venv))} -c {call}")

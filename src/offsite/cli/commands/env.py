@@ -9,6 +9,12 @@ from offsite.cli import summary
 from offsite.cli.common import command, completer, json_option, workspace
 from offsite.cli.console import Console, print_error, print_json, say
 from offsite.cli.options import flags_from, job_options
+from offsite.operations.inputs.requirements import plan_export
+from offsite.operations.launching.follow_launch import follow_launch
+from offsite.operations.launching.launch import Launch, LaunchOptions
+from offsite.operations.launching.prebuild import build_requests, job_or_first
+from offsite.operations.runs.control import remove
+from offsite.operations.runs.follow import exit_status
 from offsite.shared.errors import OffsiteError
 
 job_argument = click.argument("job", required=False, metavar="[JOB]", shell_complete=completer("jobs"))
@@ -24,12 +30,6 @@ def build(job: str | None, fresh: bool, as_json: bool, **options: Any) -> int:
 
     JOB defaults to the first in offsite.toml.
     """
-    from offsite.operations.launching.follow_launch import follow_launch
-    from offsite.operations.launching.launch import Launch, LaunchOptions
-    from offsite.operations.launching.prebuild import build_requests, job_or_first
-    from offsite.operations.runs.control import remove
-    from offsite.operations.runs.follow import exit_status
-
     console, status, started, ended = Console(stdout_is_taken=True), 0, [], []
     for request in build_requests(workspace(), job_or_first(workspace(), job), flags_from(options), fresh):
         try:
@@ -60,9 +60,6 @@ def build(job: str | None, fresh: bool, as_json: bool, **options: Any) -> int:
 @click.option("-o", metavar="KEY=VALUE", multiple=True, help="Override a key, such as modules_file or extras.")
 def export(job: str | None, to: str | None, provided: tuple[str, ...], check: bool, **options: Any) -> int:
     """Write the dependencies in pyproject.toml as a requirements file, less those that the modules provide."""
-    from offsite.operations.inputs.requirements import plan_export
-    from offsite.operations.launching.prebuild import job_or_first
-
     job = job_or_first(workspace(), job)
     plan = plan_export(workspace(), job, flags_from(options), Path(to) if to else None, provided)
     if check:

@@ -97,14 +97,6 @@ def outside_paths(project: LaunchFiles, path: str) -> list[str]:
     return sorted(each for each in {*files, *code} if is_outside(each) and (project.root / each).exists())
 
 
-def require_outside_paths(project: LaunchFiles, path: str) -> None:
-    for each in _drawn_on(project, path)[1]:
-        if is_outside(each) and not (project.root / each).exists():
-            hint = "Put it there, correct the path, or use the host as it is with -o requirements=false."
-            fact = f"{path} depends on {each}, which does not exist."
-            raise UsageError(fact, str(project.root / each), hint, "no_file")
-
-
 def passed_over(project: LaunchFiles, chosen: str | None, sent: Collection[str]) -> list[str]:
     """The nearest first."""
     files, code = _drawn_on(project, chosen) if chosen else ([], [])
@@ -129,8 +121,13 @@ def _lists_any(project: LaunchFiles, path: str) -> bool:
 
 
 def not_sent(project: LaunchFiles, chosen: str, sent: Collection[str]) -> list[str]:
-    """A line for each thing that the build would use at home, and will not have."""
+    """A line for each thing that the build would use at home, and will not have. Missing code is an error."""
     files, code = _drawn_on(project, chosen)
+    for path in code:
+        if is_outside(path) and not (project.root / path).exists():
+            hint = "Put it there, correct the path, or use the host as it is with -o requirements=false."
+            fact = f"{chosen} depends on {path}, which does not exist."
+            raise UsageError(fact, str(project.root / path), hint, "no_file")
     locks = [path for path in files if path.endswith(".lock") and path not in sent and project.has(path)]
     lines = [f"{path} is ignored and so not sent: the versions are chosen afresh" for path in locks]
     with contextlib.suppress(*UNREADABLE):

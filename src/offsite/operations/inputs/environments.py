@@ -79,7 +79,6 @@ def choose_environment(
         line = f"built from {found}{tool} and cached (-o requirements=false uses the host as it is)"
     lines = [line] if line else []
     if job.requirements and not earlier:
-        files.require_outside_paths(code, job.requirements)
         lines += files.not_sent(code, job.requirements, paths)
     if others := files.passed_over(code, job.requirements or None, paths):
         lines = lines or ["the host as it is"]

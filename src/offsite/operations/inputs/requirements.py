@@ -74,18 +74,14 @@ def requirements_text(root: Path, job: Job, provided: Sequence[str]) -> str:
     left_out = sorted({name_of(line) for line in lines} & there)
     comments = [HEADER, *([f"# From modules: {', '.join(left_out)}"] if left_out else [])]
     kept = [line for line in lines if name_of(line) not in there]
-    return "\n".join([*comments, *_index_lines(project), *(_with_source(project, line) for line in kept), ""])
+    uv = dig(document(project, "."), "tool", "uv") or {}
+    shared = [each for each in uv_indexes(uv) if not each.get("explicit")]
+    indexes = [f"--{'' if each.get('default') else 'extra-'}index-url {each['url']}" for each in shared]
+    return "\n".join([*comments, *indexes, *(_with_source(uv.get("sources") or {}, line) for line in kept), ""])
 
 
-def _index_lines(project: ProjectReader) -> list[str]:
-    indexes = uv_indexes(dig(document(project, "."), "tool", "uv") or {})
-    shared = [each for each in indexes if not each.get("explicit")]
-    return [f"--{'' if each.get('default') else 'extra-'}index-url {each['url']}" for each in shared]
-
-
-def _with_source(project: ProjectReader, line: str) -> str:
+def _with_source(sources: Table, line: str) -> str:
     """A requirements file can name a repository or a folder, but cannot tie a package to an index."""
-    sources = dig(document(project, "."), "tool", "uv", "sources") or {}
     source = next((value for name, value in sources.items() if name_of(name) == name_of(line)), None)
     if source is None:
         return line

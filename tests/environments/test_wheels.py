@@ -2,13 +2,14 @@
 
 import importlib.metadata
 import os
+from unittest.mock import MagicMock
 from urllib.parse import urlsplit
 
 import pytest
 from lab.containers import CONTAINER_TOOLS
 from lab.packages import write_wheel
 
-from offsite.operations.inputs.environments import default_index
+from offsite.operations.inputs.environments import before_launch, default_index
 from offsite.operations.inputs.wheels import download, fetch_uv
 from offsite.shared.errors import UsageError
 
@@ -77,3 +78,15 @@ def test_the_default_index_is_pips_own_and_not_this_machines_mirror(shelf, monke
     monkeypatch.setenv("PIP_INDEX_URL", "https://mirror.example.org/other")
     address = urlsplit(default_index())
     assert (address.scheme, address.path) == ("https", "/simple")
+
+
+def test_a_host_that_still_lacks_uv_is_reported(shelf, monkeypatch):
+    missing = {"is_uv": True, "wanted": ARM_HOST, "folder": "/scratch/uv-1", "why": "This host has no uv."}
+    channel, reporter = MagicMock(), MagicMock()
+    channel.endpoint.host, channel.stream.return_value.reply = "spare", {"missing": missing, "builds": False}
+    job = {"requirements": "uv.lock", "environments": {}}
+    monkeypatch.setattr("offsite.operations.inputs.wheels.send_uv", MagicMock())
+
+    before_launch(channel, {"job": job, "place": {}, "dependency_files": {}, "command": ["true"]}, reporter, {})
+
+    assert reporter.note.call_args.args[0].startswith("spare does not find the uv that was sent.\n/scratch/uv-1\n")

@@ -139,6 +139,9 @@ def download_locked(wanted: WantedWheels, default_index: str, folder: Path) -> N
 
 
 def send_wheels(channel: Channel, missing: Missing, default_index: str, reporter: Reporter) -> None:
+    if missing["is_uv"]:
+        fact = f"{channel.endpoint.host} does not find the uv that was sent."
+        raise UsageError(fact, missing["folder"], "Put uv in ~/.local/bin there.", "no_uv")
     reporter.note(f"{channel.endpoint.host}: {missing['why']} Fetching its wheels here.")
     wanted = missing["wanted"]
     folder = user_folder("cache") / "wheels" / digest(wanted)

@@ -46,5 +46,4 @@ def look_ahead(session: Session[str], *, draft: DraftSpec, secrets: Dict[str, st
     except OffsiteError as error:
         return {"error": str(error)} if builds else {}
     finally:
-        if os.path.exists(temporary):
-            files.remove_tree(temporary)
+        files.remove_tree(temporary)

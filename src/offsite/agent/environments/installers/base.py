@@ -18,7 +18,6 @@ from offsite.shared.tools import Reply, find_tool
 
 from . import venvs
 
-INSTALL_HINT = "Correct the requirement that the lines above name. `pip_args` passes options, such as an index."
 CUT_OFF = "This host cannot reach a package index."
 OLDEST_UV = (0, 8)
 CACHE_DAMAGE = r"/archive-v\d+/|The wheel is invalid|Failed to install: "
@@ -224,7 +223,8 @@ class Installer:
 
 
 def require_install(reply: Reply) -> None:
-    require(reply, "The job's packages did not install.", INSTALL_HINT)
+    hint = "Correct the requirement that the lines above name. `pip_args` passes options, such as an index."
+    require(reply, "The job's packages did not install.", hint)
 
 
 def offer_uv_to_command(builder: EnvironmentBuilder) -> None:

@@ -3,7 +3,7 @@
 import collections
 import os
 import re
-from typing import Callable, Dict, List, NamedTuple, Optional
+from typing import Dict, List, NamedTuple, Optional
 from urllib.parse import unquote
 
 from offsite.agent.environments.builder import EnvironmentBuilder, NoIndex, Unavailable, require
@@ -131,7 +131,7 @@ class UvProject(Installer):
     def _plan(self, code: str) -> SyncPlan:
         manifests.require_paths(self.project, self.paths, self.path)
         lock = self._update_lock(code)
-        packages = _exported(self._export(code, "--no-hashes", "--no-annotate"), lock, self._from_top)
+        packages = self._exported(code, lock)
         # What is editable outside the project's files is the host's own.
         own = [each for each in packages if each["kind"] != "registry" and each["source"] in self.own]
         there = self.describe()["installed"] if self.builder.layered else {}
@@ -158,6 +158,22 @@ class UvProject(Installer):
         wanted: WantedWheels = {**platform, "locked": remote, "builds": builds, "options": options}
         sent = self.sent_wheels(wanted, CUT_OFF, "\n".join(failures.values()))
         return plan._replace(options=["--no-index", "--find-links=" + sent, *links], wheels=sent)
+
+    def _exported(self, code: str, lock: str) -> List[LockedPackage]:
+        """What the lock has for each line of `uv export`."""
+        known: Dict[str, LockedPackage] = {}
+        for name, version, kind, source in LOCKED.findall(lock):
+            is_remote, source = "://" in source, source if "://" in source else self._from_top(source)
+            key = name + "==" + version if kind == "registry" else name if is_remote else source
+            known[key] = {"name": name, "version": version, "kind": kind, "source": source, "marker": ""}
+        found: List[LockedPackage] = []
+        for line in self._export(code, "--no-hashes", "--no-annotate").splitlines():
+            wanted, _, marker = line.partition(" ; ")
+            path = self._from_top(unquote(re.sub("^(-e )?(file://)?", "", wanted)))
+            keys = (wanted, wanted.partition(" @ ")[0], path)
+            package = next((known[key] for key in keys if key in known), None)
+            found += [{**package, "marker": marker}] if package else []
+        return found
 
     def _from_top(self, path: str) -> str:
         return self.project.plain(join(self._top, path))
@@ -235,22 +251,6 @@ def _no_python(reply: Reply) -> Unavailable:
 
 def _registries(lock: str) -> List[str]:
     return [source for _, _, kind, source in LOCKED.findall(lock) if kind == "registry"]
-
-
-def _exported(listing: str, lock: str, from_top: Callable[[str], str]) -> List[LockedPackage]:
-    """What the lock has for each line of `uv export`."""
-    known: Dict[str, LockedPackage] = {}
-    for name, version, kind, source in LOCKED.findall(lock):
-        is_remote, source = "://" in source, source if "://" in source else from_top(source)
-        key = name + "==" + version if kind == "registry" else name if is_remote else source
-        known[key] = {"name": name, "version": version, "kind": kind, "source": source, "marker": ""}
-    found: List[LockedPackage] = []
-    for line in listing.splitlines():
-        wanted, _, marker = line.partition(" ; ")
-        keys = (wanted, wanted.partition(" @ ")[0], from_top(unquote(re.sub("^(-e )?(file://)?", "", wanted))))
-        package = next((known[key] for key in keys if key in known), None)
-        found += [{**package, "marker": marker}] if package else []
-    return found
 
 
 def _is_among(package: LockedPackage, installed: Dict[str, str]) -> bool:

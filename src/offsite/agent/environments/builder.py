@@ -232,6 +232,7 @@ class EnvironmentBuilder(Environment):
 
 
 def _fields(path: str, pattern: str) -> List[str]:
+    """What about this machine decides whether a build made elsewhere runs on it."""
     with contextlib.suppress(OSError), open(path, encoding="utf-8", errors="replace") as file:
         return sorted(set(re.findall(pattern, file.read(4096), re.MULTILINE)))
     return []

@@ -6,14 +6,13 @@ import pytest
 from lab import REPO
 
 from offsite.agent.environments.base import KEYS
-from offsite.agent.environments.containers.dockerfile import image_inputs
 from offsite.config.keys import EnvironmentKeys, Job, Target
 from offsite.config.project import Project
 from offsite.operations.inputs.dependency_files import dependency_files
 from offsite.operations.inputs.environments import choose_environment, paths_beside
 from offsite.operations.inputs.requirements import Export, requirements_text
 from offsite.shared.dependencies import manifests, toml
-from offsite.shared.dependencies.project import ProjectFiles
+from offsite.shared.dependencies.project import ProjectReader
 from offsite.shared.dependencies.requirements import Requirements, split_pip
 from offsite.shared.errors import OffsiteError
 from offsite.shared.tree.entries import Entry
@@ -43,11 +42,11 @@ def project_with(folder, files):
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return ProjectFiles(str(folder))
+    return ProjectReader(str(folder))
 
 
 def read(folder, files, extras=()):
-    return Requirements(project_with(folder, files), next(iter(files))).read(extras)
+    return Requirements(project_with(folder, files), next(iter(files)), extras)
 
 
 def numbers_as_text(value):
@@ -133,7 +132,8 @@ def test_an_image_depends_on_what_its_steps_read_and_not_on_code(tmp_path):
     dockerfile = "FROM x\nCOPY --chown=1 site.conf train.py \\\n /app/\nCOPY . .\nRUN python fetch.py\n"
     names = ["site.conf", "train.py", "fetch.py", "requirements-gpu.txt", "model.py", "README.md"]
     project = project_with(tmp_path, {"Dockerfile": dockerfile, **dict.fromkeys(names, "")})
-    assert sorted(image_inputs(project, "Dockerfile")[1]) == ["fetch.py", "requirements-gpu.txt", "site.conf"]
+    _, counted = manifests.image_inputs(project, "Dockerfile")
+    assert sorted(counted) == ["fetch.py", "requirements-gpu.txt", "site.conf"]
 
 
 def test_export_leaves_out_whole_names_only(tmp_path):

@@ -7,17 +7,16 @@ import os
 import re
 import select
 import subprocess
-from typing import Callable, Deque, Dict, List, NamedTuple, Optional, Sequence
+from typing import Callable, Deque, Dict, List, NamedTuple, Optional, Sequence, Type
 
 from offsite.shared import files, paths
 from offsite.shared.dependencies.digest import digest
-from offsite.shared.dependencies.project import ProjectFiles
+from offsite.shared.dependencies.project import ProjectReader
 from offsite.shared.errors import OffsiteError
 from offsite.shared.replies.environments import Missing
 from offsite.shared.schema import EnvironmentFacts, EnvironmentKeys, PlacedSpec
 from offsite.shared.tools import Reply, find_tool
 
-from . import hardware
 from .base import Context, Environment, ExecCommand, put_first
 from .cache import BuildRecord, CacheEntry, cache_folder
 
@@ -58,7 +57,7 @@ class BuildRequest(NamedTuple):
     """Before a launch there is no `context`."""
 
     spec: PlacedSpec
-    project: ProjectFiles
+    project: ProjectReader
     inherited: Dict[str, str]
     variables: Dict[str, str]
     secrets: List[str]  # values to keep out of notes and records
@@ -85,7 +84,8 @@ class EnvironmentBuilder(Environment):
         self.facts: EnvironmentFacts = {}
         self.fresh = bool(self.spec["job"]["env"].get("OFFSITE_REBUILD"))
         # Everything that the layers so far depend on, but for the CPU type.
-        self.inputs: List[object] = [hardware.system(), self.spec["job"]["cluster"]]
+        system = [os.uname().sysname, os.uname().machine, *_fields("/etc/os-release", r"^(?:ID|VERSION_ID)=.*")]
+        self.inputs: List[object] = [system, self.spec["job"]["cluster"]]
         if self.spec["target"]["scratch"]:
             for name, folder in CACHE_VARIABLES.items():
                 self.env.setdefault(name, os.path.join(self.spec["scratch"], "caches", folder))
@@ -178,7 +178,8 @@ class EnvironmentBuilder(Environment):
     def entry(self, kind: str, *inputs: object) -> CacheEntry:
         """Adds to what the environment depends on, and names the result in the cache."""
         self.inputs.append(inputs)
-        return CacheEntry(self.spec["scratch"], f"{kind}-{digest(self.inputs)}-{digest(hardware.processor())[:4]}")
+        processor = _fields("/proc/cpuinfo", r"^(?:vendor_id|cpu family|model|CPU implementer|CPU part)\s*:.*")
+        return CacheEntry(self.spec["scratch"], f"{kind}-{digest(self.inputs)}-{digest(processor)[:4]}")
 
     def cached(self, entry: CacheEntry, usable: Callable[[], bool] = lambda: True) -> Optional[BuildRecord]:
         # One who only joins a running job takes its environment as it has become.
@@ -230,16 +231,24 @@ class EnvironmentBuilder(Environment):
         return path
 
 
-def require(reply: Reply, fact: str, hint: str, code: str = "build_failed") -> Reply:
+def _fields(path: str, pattern: str) -> List[str]:
+    """What about this machine decides whether a build made elsewhere runs on it."""
+    with contextlib.suppress(OSError), open(path, encoding="utf-8", errors="replace") as file:
+        return sorted(set(re.findall(pattern, file.read(4096), re.MULTILINE)))
+    return []
+
+
+def require(reply: Reply, fact: str, hint: str, error: Type[OffsiteError] = OffsiteError) -> Reply:
     if reply.status:
+        code = "build_failed"
         if re.search("No space left on device|Disk quota exceeded", reply.stderr):
             hint, code = "Free some space (`offsite clean`), or set `scratch` to a larger disk.", "disk_full"
-        raise OffsiteError(fact, reply.stderr or f"exit status {reply.status}", hint, code)
+        raise error(fact, reply.stderr or f"exit status {reply.status}", hint, code)
     return reply
 
 
-def write_program(path: str, text: str) -> None:
+def write_wrapper(path: str, command: str) -> None:
     draft = path + "." + files.unique_word()
-    files.write_new(draft, os.fsencode(text), sync=False)
+    files.write_new(draft, os.fsencode(f'#!/bin/sh\nexec {command} "$@"\n'), sync=False)
     os.chmod(draft, 0o755)
     os.replace(draft, path)

@@ -9,7 +9,7 @@ from pathlib import Path
 from offsite.config.keys import Job
 from offsite.shared.dependencies import manifests
 from offsite.shared.dependencies.manifests import dig, folder_of, join, upwards
-from offsite.shared.dependencies.project import ProjectFiles
+from offsite.shared.dependencies.project import ProjectReader
 from offsite.shared.dependencies.requirements import Requirements
 from offsite.shared.dependencies.tools import tool_in
 from offsite.shared.errors import OffsiteError, UsageError
@@ -25,7 +25,7 @@ PART_OF_A_PROJECT = ("pyproject.toml", "setup.py")
 UNREADABLE = (OffsiteError, OSError, *manifests.WRONG_SHAPE)  # the host reads the file too, and reports it
 
 
-class LaunchFiles(ProjectFiles):
+class LaunchFiles(ProjectReader):
     """A launch's files. With `--ref`, they are in a `checkout`, but for those outside the project's `root`."""
 
     def __init__(self, root: Path, checkout: Path | None, subfolder: str, job: Job) -> None:
@@ -62,7 +62,7 @@ def nearest_file(project: LaunchFiles, is_sent: Callable[[str], bool]) -> str | 
     return None
 
 
-def _kind_of_pyproject(project: ProjectFiles, folder: str) -> tuple[bool, str]:
+def _kind_of_pyproject(project: ProjectReader, folder: str) -> tuple[bool, str]:
     """Whether it has dependencies under [project], and whose file it is."""
     path = join(folder, "pyproject.toml")
     with contextlib.suppress(*UNREADABLE):
@@ -86,11 +86,7 @@ def _drawn_on(project: LaunchFiles, path: str) -> tuple[list[str], list[str]]:
         if names := [name for name, owner in manifests.TOOL_FILES.items() if owner == tool]:
             top = manifests.workspace_top(project, folder)
             return [join(top, name) for name in names], list(manifests.local_paths(project, folder))
-        needs = Requirements(project, path, project.start)
-        if tool == "conda":
-            needs.read_conda()
-        else:
-            needs.read([])
+        needs = Requirements(project, path, start=project.start)
         return needs.files, list(needs.paths)
     return [], []
 
@@ -99,14 +95,6 @@ def outside_paths(project: LaunchFiles, path: str) -> list[str]:
     """What a build from `path` needs from beyond the project's top, and is there to be sent."""
     files, code = _drawn_on(project, path)
     return sorted(each for each in {*files, *code} if is_outside(each) and (project.root / each).exists())
-
-
-def require_outside_paths(project: LaunchFiles, path: str) -> None:
-    for each in _drawn_on(project, path)[1]:
-        if is_outside(each) and not (project.root / each).exists():
-            hint = "Put it there, correct the path, or use the host as it is with -o requirements=false."
-            fact = f"{path} depends on {each}, which does not exist."
-            raise UsageError(fact, str(project.root / each), hint, "no_file")
 
 
 def passed_over(project: LaunchFiles, chosen: str | None, sent: Collection[str]) -> list[str]:
@@ -133,8 +121,13 @@ def _lists_any(project: LaunchFiles, path: str) -> bool:
 
 
 def not_sent(project: LaunchFiles, chosen: str, sent: Collection[str]) -> list[str]:
-    """A line for each thing that the build would use at home, and will not have."""
+    """A line for each thing that the build would use at home, and will not have. Missing code is an error."""
     files, code = _drawn_on(project, chosen)
+    for path in code:
+        if is_outside(path) and not (project.root / path).exists():
+            hint = "Put it there, correct the path, or use the host as it is with -o requirements=false."
+            fact = f"{chosen} depends on {path}, which does not exist."
+            raise UsageError(fact, str(project.root / path), hint, "no_file")
     locks = [path for path in files if path.endswith(".lock") and path not in sent and project.has(path)]
     lines = [f"{path} is ignored and so not sent: the versions are chosen afresh" for path in locks]
     with contextlib.suppress(*UNREADABLE):

@@ -11,7 +11,7 @@ from offsite.config.keys import Job
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.dependencies.indexes import uv_indexes
 from offsite.shared.dependencies.manifests import dig, document, name_of
-from offsite.shared.dependencies.project import ProjectFiles
+from offsite.shared.dependencies.project import ProjectReader
 from offsite.shared.dependencies.requirements import Requirements
 from offsite.shared.errors import UsageError
 from offsite.shared.schema import Table
@@ -61,12 +61,12 @@ def plan_export(
 
 def requirements_text(root: Path, job: Job, provided: Sequence[str]) -> str:
     """A module provides the package of its own name, and those in a comment such as `# provides: numpy, scipy`."""
-    project = ProjectFiles(str(root))
+    project = ProjectReader(str(root))
     listing = project.text(job.modules_file, "`modules_file`") if job.modules_file else ""
     modules = [name_of(module) for module in [*job.modules, *re.sub("#.*", "", listing).split()]]
     declared = re.findall(r"[\w.-]+", " ".join([*re.findall(r"#\s*provides:(.*)", listing), *provided]))
     there = {*map(name_of, declared), *(name for module in modules for name in MODULE_PACKAGES.get(module, [module]))}
-    needs = Requirements(project, "pyproject.toml").read(job.extras)
+    needs = Requirements(project, "pyproject.toml", job.extras)
     if needs.unlisted:
         hint = "List them under [project] as `dependencies`."
         raise UsageError("pyproject.toml does not spell out its dependencies.", needs.unlisted[0], hint)
@@ -74,18 +74,14 @@ def requirements_text(root: Path, job: Job, provided: Sequence[str]) -> str:
     left_out = sorted({name_of(line) for line in lines} & there)
     comments = [HEADER, *([f"# From modules: {', '.join(left_out)}"] if left_out else [])]
     kept = [line for line in lines if name_of(line) not in there]
-    return "\n".join([*comments, *_index_lines(project), *(_with_source(project, line) for line in kept), ""])
+    uv = dig(document(project, "."), "tool", "uv") or {}
+    shared = [each for each in uv_indexes(uv) if not each.get("explicit")]
+    indexes = [f"--{'' if each.get('default') else 'extra-'}index-url {each['url']}" for each in shared]
+    return "\n".join([*comments, *indexes, *(_with_source(uv.get("sources") or {}, line) for line in kept), ""])
 
 
-def _index_lines(project: ProjectFiles) -> list[str]:
-    indexes = uv_indexes(dig(document(project, "."), "tool", "uv") or {})
-    shared = [each for each in indexes if not each.get("explicit")]
-    return [f"--{'' if each.get('default') else 'extra-'}index-url {each['url']}" for each in shared]
-
-
-def _with_source(project: ProjectFiles, line: str) -> str:
+def _with_source(sources: Table, line: str) -> str:
     """A requirements file can name a repository or a folder, but cannot tie a package to an index."""
-    sources = dig(document(project, "."), "tool", "uv", "sources") or {}
     source = next((value for name, value in sources.items() if name_of(name) == name_of(line)), None)
     if source is None:
         return line

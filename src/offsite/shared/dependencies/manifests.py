@@ -14,7 +14,7 @@ from offsite.shared.errors import OffsiteError
 from offsite.shared.schema import Table
 
 from .indexes import uv_indexes
-from .project import ProjectFiles
+from .project import ProjectReader
 from .toml import parse
 
 DEPENDENCY_FILE = re.compile(
@@ -26,6 +26,7 @@ LOCKED_PATH = {
     "uv.lock": r'(?m)^source = \{ (editable|directory|path|registry) = "(.*?)"',
     "poetry.lock": r'(?m)^type = "(directory|file)"\s+url = "(.*?)"',
 }
+LOCKED_VERSION = re.compile(r'(?m)^name = "(.*)"\s+(?:version = "(.*)"|source = )')
 SETTINGS_FILES = (*TOOL_FILES, "uv.toml", "poetry.toml", ".pixi/config.toml")
 WRONG_SHAPE = (ValueError, TypeError, AttributeError, KeyError)  # what a value of the wrong shape in a file leads to
 
@@ -61,7 +62,7 @@ def unreadable(path: str, error: Exception) -> OffsiteError:
     return OffsiteError(f"{path} cannot be read.", str(error), "Correct it.", "bad_requirements")
 
 
-def document(project: ProjectFiles, folder: str, name: str = "pyproject.toml") -> Table:
+def document(project: ProjectReader, folder: str, name: str = "pyproject.toml") -> Table:
     """Empty if there is no such file."""
     path = join(folder, name)
     try:
@@ -70,7 +71,7 @@ def document(project: ProjectFiles, folder: str, name: str = "pyproject.toml") -
         raise unreadable(path, error) from None
 
 
-def tool_for(project: ProjectFiles, path: str, called: str = "") -> str:
+def tool_for(project: ProjectReader, path: str, called: str = "") -> str:
     """One of uv, poetry, pixi, conda and pip. `called` is the tool that the job's command begins with."""
     folder, name = folder_of(path), posixpath.basename(path)
     if name != "pyproject.toml":
@@ -93,7 +94,7 @@ def tool_for(project: ProjectFiles, path: str, called: str = "") -> str:
     return "poetry" if any(dig(tools, "poetry", key) for key in ("dependencies", "group", "source")) else "pip"
 
 
-def members(project: ProjectFiles, top: str) -> List[str]:
+def members(project: ProjectReader, top: str) -> List[str]:
     """The folders of the uv workspace whose root is `top`, but for that one."""
     table = dig(document(project, top), "tool", "uv", "workspace")
     left_out = [join(glob.escape(project.located(top)), pattern) for pattern in dig(table, "exclude") or ()]
@@ -102,7 +103,7 @@ def members(project: ProjectFiles, top: str) -> List[str]:
     return sorted(each for each in found if not any(fnmatchcase(project.located(each), name) for name in left_out))
 
 
-def workspace_top(project: ProjectFiles, folder: str) -> str:
+def workspace_top(project: ProjectReader, folder: str) -> str:
     """As for uv, only the nearest pyproject.toml above can claim a folder. It may lie outside the project."""
     above = folder
     while project.located(above) != "/":
@@ -113,7 +114,7 @@ def workspace_top(project: ProjectFiles, folder: str) -> str:
     return folder
 
 
-def local_paths(project: ProjectFiles, folder: str) -> Dict[str, bool]:
+def local_paths(project: ProjectReader, folder: str) -> Dict[str, bool]:
     """The folder, its workspace, and the local code that those depend on, each with whether it is editable."""
     top = workspace_top(project, folder)
     found = dict.fromkeys([folder, top, *members(project, top)], True)
@@ -135,7 +136,7 @@ def local_paths(project: ProjectFiles, folder: str) -> Dict[str, bool]:
     return found
 
 
-def absolute_paths(project: ProjectFiles, folders: List[str]) -> List[str]:
+def absolute_paths(project: ProjectReader, folders: List[str]) -> List[str]:
     """Path dependencies that cannot be sent."""
     written = (table["path"] for folder in folders for table in _path_tables(_sources(project, folder)))
     return sorted(set(filter(_is_absolute, written)))
@@ -145,13 +146,13 @@ def _is_absolute(path: str) -> bool:
     return path.startswith("/") or ":" in path
 
 
-def declared_indexes(project: ProjectFiles, folders: Iterable[str], top: str) -> List[Table]:
+def declared_indexes(project: ProjectReader, folders: Iterable[str], top: str) -> List[Table]:
     """Those that the folders of a workspace give uv. Some are folders of wheels."""
     tables = [*(dig(document(project, each), "tool", "uv") for each in folders), document(project, top, "uv.toml")]
     return [index for table in filter(None, tables) for index in uv_indexes(table)]
 
 
-def _sources(project: ProjectFiles, folder: str) -> List[object]:
+def _sources(project: ProjectReader, folder: str) -> List[object]:
     tools, pixi = document(project, folder).get("tool"), document(project, folder, "pixi.toml")
     poetry = [dig(tools, "poetry", key) for key in ("dependencies", "dev-dependencies", "group")]
     return [dig(tools, "uv", "sources"), *poetry, dig(tools, "pixi"), pixi]
@@ -172,7 +173,7 @@ def _path_tables(value: object) -> Iterator[Table]:
             yield from _path_tables(item)
 
 
-def require_paths(project: ProjectFiles, paths: Dict[str, bool], named_by: str) -> None:
+def require_paths(project: ProjectReader, paths: Dict[str, bool], named_by: str) -> None:
     for path in paths:
         if not (project.has(join(path, "pyproject.toml")) or project.versions(path, deep=not paths[path])):
             fact = f"{named_by} depends on {path}, which is not among the project's files."
@@ -180,7 +181,7 @@ def require_paths(project: ProjectFiles, paths: Dict[str, bool], named_by: str) 
             raise OffsiteError(fact, "", hint, "no_file")
 
 
-def fingerprint(project: ProjectFiles, paths: Dict[str, bool]) -> List[object]:
+def fingerprint(project: ProjectReader, paths: Dict[str, bool]) -> List[object]:
     """What the installed packages depend on. Editable code, and the settings of other tools, are not part of it."""
     found: List[object] = []
     for path, editable in sorted(paths.items()):
@@ -199,12 +200,36 @@ def fingerprint(project: ProjectFiles, paths: Dict[str, bool]) -> List[object]:
     return found
 
 
+def image_inputs(project: ProjectReader, path: str) -> List[object]:
+    """What an image depends on. Code is mounted at run time, so code that is merely copied in does not count."""
+    text = project.text(path, "`dockerfile`")
+    instructions = re.sub(r"(?m)^\s*#.*\n", "", text).replace("\\\n", " ")
+    commands = re.findall(r"(?im)^\s*RUN\s+(.*)", instructions)
+    named = {posixpath.basename(word) for command in commands for word in re.findall(r"[\w./+-]+", command)}
+    sources = [source for command in commands for source in re.findall(r"\b(?:source|src)=([^,\s]+)", command)]
+    for line in re.findall(r"(?im)^\s*(?:COPY|ADD)\s+(.*)", instructions):
+        if "--from" not in line:
+            sources += [word for word in re.findall(r'[^\s"\[\],]+', line) if not word.startswith("--")][:-1]
+    counted: Dict[str, str] = {}
+    for source in (posixpath.normpath(source.lstrip("/") or ".") for source in sources):
+        pattern = re.sub(r"\$\{?\w+\}?", "*", source)
+        fixed = posixpath.dirname(re.split(r"[*?]", pattern)[0]) if re.search(r"[*?]", pattern) else source
+        # A folder that is used in place may hold a great deal of data.
+        for name, version in project.versions(fixed or ".", deep=project.is_small).items():
+            by_name = fnmatchcase(name, pattern)
+            if by_name or fixed == source or fnmatchcase(name, pattern + "/*"):
+                needed = DEPENDENCY_FILE.match(name) or posixpath.basename(name) in named
+                if needed or (by_name and not name.endswith(".py")):
+                    counted[name] = version
+    return [text, counted]
+
+
 def spells_out_dependencies(whole: Table) -> bool:
     dynamic = dig(whole, "project", "dynamic") or ()
     return bool(whole.get("project")) and not {"dependencies", "optional-dependencies"} & set(dynamic)
 
 
-def package_table(project: ProjectFiles, folder: str) -> Optional[Table]:
+def package_table(project: ProjectReader, folder: str) -> Optional[Table]:
     """The table with its name, version and scripts, if they can be told without a build."""
     whole = document(project, folder)
     table = dict(dig(whole, "tool", "poetry") or {}, **whole.get("project", {}))
@@ -213,7 +238,7 @@ def package_table(project: ProjectFiles, folder: str) -> Optional[Table]:
     return table
 
 
-def has_build_system(project: ProjectFiles, folder: str) -> bool:
+def has_build_system(project: ProjectReader, folder: str) -> bool:
     whole = document(project, folder)
     if dig(whole, "tool", "poetry", "package-mode") is False or dig(whole, "tool", "uv", "package") is False:
         return False
@@ -221,9 +246,15 @@ def has_build_system(project: ProjectFiles, folder: str) -> bool:
     return bool(whole.get("build-system")) or is_dynamic or project.has(join(folder, "setup.py"))
 
 
-def build_requirements(project: ProjectFiles, folders: List[str]) -> List[str]:
+def build_requirements(project: ProjectReader, folders: List[str]) -> List[str]:
     lines: List[str] = []
     for folder in (each for each in folders if not each.endswith((".whl", ".tar.gz", ".zip"))):
         lines += dig(document(project, folder), "build-system", "requires") or ["setuptools", "wheel"]
     # These two ask for it only once an editable build has begun.
     return sorted({*lines, *(["editables"] if {"hatchling", "pdm-backend"} & set(map(name_of, lines)) else [])})
+
+
+def changed_packages(before: str, after: str) -> str:
+    """The names that differ between two texts of a uv.lock or a poetry.lock. None do if there was no lock."""
+    old, new = set(LOCKED_VERSION.findall(before)), set(LOCKED_VERSION.findall(after))
+    return ", ".join(sorted({name for name, _ in old ^ new})) if old else ""

@@ -3,7 +3,7 @@
 import collections
 import os
 import re
-from typing import Callable, Dict, List, NamedTuple, Optional, Set, Tuple
+from typing import Dict, List, NamedTuple, Optional
 from urllib.parse import unquote
 
 from offsite.agent.environments.builder import EnvironmentBuilder, NoIndex, Unavailable, require
@@ -11,7 +11,7 @@ from offsite.agent.environments.cache import BuildRecord
 from offsite.shared import files
 from offsite.shared.dependencies import indexes, manifests
 from offsite.shared.dependencies.manifests import dig, join, name_of
-from offsite.shared.dependencies.project import ProjectFiles
+from offsite.shared.dependencies.project import ProjectReader
 from offsite.shared.dependencies.tools import text_of
 from offsite.shared.replies.environments import LockedPackage, WantedWheels
 from offsite.shared.schema import Command
@@ -93,7 +93,7 @@ class UvProject(Installer):
 
     def _update_lock(self, code: str) -> str:
         """Makes or updates the lock in the build's copy, as `uv run` would. Returns its text."""
-        cwd, copy, flags = os.path.join(code, self.folder), ProjectFiles(code), self._run_options or []
+        cwd, copy, flags = os.path.join(code, self.folder), ProjectReader(code), self._run_options or []
         before = copy.text_if_any(self._lock)
         variables = self._as_locked(before) if before else {}
         if before and ("--frozen" in flags or "--no-sync" in flags):
@@ -117,9 +117,9 @@ class UvProject(Installer):
         hint = "Run `uv lock` on your machine, and correct what it reports."
         require(reply, "uv cannot resolve the dependencies of {}.".format(join(self.folder, "pyproject.toml")), hint)
         after = copy.text_if_any(self._lock)
-        changed = sorted({name for name, _ in _versions(before) ^ _versions(after)})
-        if before and changed:
-            notice = f"{self._lock} is out of date, so uv has updated a copy of it, changing {', '.join(changed)}."
+        changed = manifests.changed_packages(before, after)
+        if changed:
+            notice = f"{self._lock} is out of date, so uv has updated a copy of it, changing {changed}."
             self.builder.say(notice + " Run `uv lock` to keep the versions.")
         return after
 
@@ -131,7 +131,7 @@ class UvProject(Installer):
     def _plan(self, code: str) -> SyncPlan:
         manifests.require_paths(self.project, self.paths, self.path)
         lock = self._update_lock(code)
-        packages = _exported(self._export(code, "--no-hashes", "--no-annotate"), lock, self._from_top)
+        packages = self._exported(code, lock)
         # What is editable outside the project's files is the host's own.
         own = [each for each in packages if each["kind"] != "registry" and each["source"] in self.own]
         there = self.describe()["installed"] if self.builder.layered else {}
@@ -158,6 +158,22 @@ class UvProject(Installer):
         wanted: WantedWheels = {**platform, "locked": remote, "builds": builds, "options": options}
         sent = self.sent_wheels(wanted, CUT_OFF, "\n".join(failures.values()))
         return plan._replace(options=["--no-index", "--find-links=" + sent, *links], wheels=sent)
+
+    def _exported(self, code: str, lock: str) -> List[LockedPackage]:
+        """What the lock has for each line of `uv export`."""
+        known: Dict[str, LockedPackage] = {}
+        for name, version, kind, source in LOCKED.findall(lock):
+            is_remote, source = "://" in source, source if "://" in source else self._from_top(source)
+            key = name + "==" + version if kind == "registry" else name if is_remote else source
+            known[key] = {"name": name, "version": version, "kind": kind, "source": source, "marker": ""}
+        found: List[LockedPackage] = []
+        for line in self._export(code, "--no-hashes", "--no-annotate").splitlines():
+            wanted, _, marker = line.partition(" ; ")
+            path = self._from_top(unquote(re.sub("^(-e )?(file://)?", "", wanted)))
+            keys = (wanted, wanted.partition(" @ ")[0], path)
+            package = next((known[key] for key in keys if key in known), None)
+            found += [{**package, "marker": marker}] if package else []
+        return found
 
     def _from_top(self, path: str) -> str:
         return self.project.plain(join(self._top, path))
@@ -192,6 +208,8 @@ class UvProject(Installer):
             words = ["pip", "sync", "--python", venvs.python_of(venv), "--allow-empty-requirements", listing]
             words, cwd = words + plan.options, os.path.join(code, self._top)
         require_install(self.fill_with_uv(venv, words, cwd, **variables))
+        # The host's own settings may hold a password, and are read again when they are needed.
+        is_only_index = default in self._undeclared(plan.lock) and self.why_offline(self.mirror_options())
         return {
             "venv": venv,
             "own": sorted({self.folder, *plan.editable}),
@@ -199,10 +217,7 @@ class UvProject(Installer):
             "wheels": plan.wheels,
             "offline": bool(plan.wheels),
             "uv": self.uv(),
-            # The host's own settings may hold a password, and are read again when they are needed.
-            "index": default
-            if default in self._undeclared(plan.lock) and self.why_offline(self.mirror_options())
-            else None,
+            "index": default if is_only_index else None,
         }
 
     def _pip_for(self, venv: str) -> Optional[str]:
@@ -236,26 +251,6 @@ def _no_python(reply: Reply) -> Unavailable:
 
 def _registries(lock: str) -> List[str]:
     return [source for _, _, kind, source in LOCKED.findall(lock) if kind == "registry"]
-
-
-def _versions(lock: str) -> Set[Tuple[str, str]]:
-    return {(name, version) for name, version, _, _ in LOCKED.findall(lock)}
-
-
-def _exported(listing: str, lock: str, from_top: Callable[[str], str]) -> List[LockedPackage]:
-    """What the lock has for each line of `uv export`."""
-    known: Dict[str, LockedPackage] = {}
-    for name, version, kind, source in LOCKED.findall(lock):
-        is_remote, source = "://" in source, source if "://" in source else from_top(source)
-        key = name + "==" + version if kind == "registry" else name if is_remote else source
-        known[key] = {"name": name, "version": version, "kind": kind, "source": source, "marker": ""}
-    found: List[LockedPackage] = []
-    for line in listing.splitlines():
-        wanted, _, marker = line.partition(" ; ")
-        keys = (wanted, wanted.partition(" @ ")[0], from_top(unquote(re.sub("^(-e )?(file://)?", "", wanted))))
-        package = next((known[key] for key in keys if key in known), None)
-        found += [{**package, "marker": marker}] if package else []
-    return found
 
 
 def _is_among(package: LockedPackage, installed: Dict[str, str]) -> bool:

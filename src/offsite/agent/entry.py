@@ -43,7 +43,7 @@ def main(module: str, *arguments: str) -> None:
     try:
         sys.exit(importlib.import_module(module).main(list(arguments)))
     except Exception as error:
-        from .lifecycle import crashes
+        from offsite.agent.lifecycle import crashes
 
         crashes.record(error, [name, *arguments])
         if has_reader:

@@ -85,6 +85,21 @@ def test_a_damaged_or_missing_index_loses_nothing(client, host):
     assert client.show("one")["state"] == "succeeded"
 
 
+@pytest.mark.parametrize(
+    ("record", "keys"), [("attempts/1/spec.json", ["job", "agent"]), ("attempts/1/end.json", ["next"])]
+)
+def test_a_run_whose_record_lacks_keys_can_be_removed_and_does_not_stop_clean(client, host, record, keys):
+    client.run("run", "--on", "gpu-1", "--name", "r", "true").check()
+    folder = host.path(f"{RUNS}/r")
+    stored = json.loads((folder / record).read_text())
+    (folder / record).write_text(json.dumps({key: value for key, value in stored.items() if key not in keys}))
+    (folder / "summary.json").write_text("")
+
+    assert not client.json("clean")[0]["error"]
+    client.run("rm", "r").check()
+    assert not folder.exists()
+
+
 def test_a_newer_format_is_refused_and_left_untouched(client, host):
     client.run("run", "--on", "gpu-1", "--name", "future", "true").check()
     folder = host.path(f"{RUNS}/future")

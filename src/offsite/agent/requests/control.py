@@ -12,7 +12,6 @@ from offsite.agent.runs.saving_lock import turn_to_save
 from offsite.shared import files, host, paths
 from offsite.shared.errors import UsageError
 from offsite.shared.records import run_folder
-from offsite.shared.records.defaults import load_spec
 from offsite.shared.records.endings import make_end
 from offsite.shared.records.run_folder import Attempt, RunFolder
 from offsite.shared.schema import RunRef, RunStatus, Spec
@@ -111,9 +110,9 @@ def _remove_code(run: RunFolder, dry_run: bool) -> int:
 
 
 def _specs(run: RunFolder) -> List[Spec]:
-    """Also those of a newer format, whose code and agent are in use all the same."""
+    """As stored, so also those that the loader would refuse. Their code and agent are in use all the same."""
     stored = (files.read_cache(Attempt(run, number).file("spec.json")) for number in run.numbers())
-    return [load_spec(spec) for spec in stored if spec]
+    return [spec for spec in stored if spec]
 
 
 def _is_old(path: str) -> bool:
@@ -127,6 +126,6 @@ def _unused_agents(root: str) -> List[str]:
         for parent in (run_folder.runs_folder(root, project), run_folder.ranks_folder(root, project)):
             for run in run_folder.folders_in(parent):
                 if not run.numbers() or not os.path.exists(run.top().file("end.json")) or run.top().is_followed():
-                    used.update(os.path.dirname(spec["agent"]) for spec in _specs(run)[-1:])
+                    used.update(os.path.dirname(spec.get("agent", "")) for spec in _specs(run)[-1:])
     cached = (os.path.join(root, "agent", name) for name in files.list_folder(os.path.join(root, "agent")))
     return [path for path in cached if path not in used and _is_old(path)]

@@ -119,7 +119,7 @@ class Attempt:
     def is_followed(self) -> bool:
         """Whether it has ended, and another attempt follows."""
         end = self.end()
-        return end is not None and end["next"]
+        return bool(end and end.get("next"))
 
     def moved(self) -> Optional[Moved]:
         """A move takes an attempt's slot with `moved.json`, which holds the new `place`, in place of a spec."""
@@ -271,6 +271,6 @@ def locate(root: str, ref: RunRef) -> RunFolder:
     if ref["id"] is None and os.path.isdir(run.path) and not run.identity_if_sound():
         return run  # too damaged to have an id, but it can still be set aside or removed
     identity = run.identity()
-    if (identity["id"] if identity else None) != ref["id"]:
+    if (identity.get("id") if identity else None) != ref["id"]:
         raise UsageError(f"Run {ref['name']} is no longer on the host.", run.path, "See `offsite ps`.", "no_run")
     return run

@@ -4,7 +4,6 @@ Its stdin and stdout carry the messages of shared/relay.py.
 """
 
 import contextlib
-import errno
 import fcntl
 import os
 import select
@@ -15,15 +14,17 @@ import subprocess
 import termios
 import threading
 import time
-from typing import IO, List, Optional
+from typing import IO, Dict, List, Optional
 
-from offsite.agent.environments import ExecCommand
+from offsite.agent.attempt.command import cannot_run, rescale, variables_for
+from offsite.agent.environments import ExecCommand, enter
 from offsite.shared import files, host, processes
-from offsite.shared.errors import OffsiteError, as_error, encode_error
+from offsite.shared.errors import BusyError, OffsiteError, as_error, encode_error
+from offsite.shared.records.endings import make_end
+from offsite.shared.records.run_folder import Attempt, RunFolder
 from offsite.shared.relay import PIECE, STDERR, STDIN, STDOUT, Message, Relay, in_background, read_message
+from offsite.shared.schema import HOLD_VARIABLE
 from offsite.shared.wire import FrameWriter
-
-from .live_job import LiveJob, has_ended, is_ending
 
 GREETING = b"offsite-exec-begins\n"
 POLL_SECONDS = 0.5
@@ -40,6 +41,84 @@ def main(arguments: List[str]) -> int:
     except Exception as error:
         server.tell({"error": encode_error(as_error(error))})
     os._exit(0)  # a thread is still reading
+
+
+def is_ending(attempt: Attempt) -> bool:
+    return bool(attempt.end() or attempt.stop_requested() or os.path.exists(attempt.file("outcome.json")))
+
+
+def has_ended(attempt: Attempt) -> OffsiteError:
+    name = attempt.spec["name"]
+    fact = f"Attempt {attempt.number} of {name} has ended."
+    return OffsiteError(fact, "", f"`offsite show {name}` says why.", "run_ended")
+
+
+class LiveJob:
+    """A live attempt, on its node. `node` counts those of an allocation: on plain hosts a rank has its own records."""
+
+    def __init__(self, path: str, number: int, node: int) -> None:
+        attempt = Attempt(RunFolder(path), number)
+        # A user's batch script has no part of offsite on its other nodes.
+        has_keeper = not (node and attempt.spec["script"])
+        if node and has_keeper:
+            attempt = attempt.of_rank(node)
+        self.attempt = attempt
+        self._keeper = attempt.started().get("keeper")
+        given = attempt.given()
+        if self.is_over():
+            raise has_ended(attempt)
+        if not given:
+            raise BusyError(f"The job has not started on {host.hostname()} yet.", "", "Try again.", "not_ready")
+        self._given = given
+        if has_keeper:
+            self._inherit()
+
+    def command(self, words: List[str], more: Dict[str, str], terminal: bool) -> ExecCommand:
+        """Also changes to the job's folder."""
+        attempt, values = self.attempt, self._given["values"]
+        os.chdir(attempt.spec["cwd"])
+        os.environ["PWD"] = attempt.spec["cwd"]
+        rescale(attempt, int(values["gpus"]))
+        variables = {**variables_for(attempt, values, self._given["meeting"]), **more}
+        image = (attempt.progress().get("environment") or {}).get("image")
+        if image:
+            variables["OFFSITE_IMAGE"] = image
+        return enter(attempt, words, variables, terminal)
+
+    def is_over(self) -> bool:
+        return bool(self.attempt.end() or (self._keeper and processes.is_alive(self._keeper) is False))
+
+    def keep_holding(self) -> None:
+        """For a run that only holds an allocation. The supervisor passes the signal on, also into a container."""
+        time.sleep(1)
+        while True:
+            processes.signal_if_alive(self.attempt.progress()["supervisor"], signal.SIGUSR1)
+            time.sleep(max(0.5, float(self.attempt.spec["job"]["env"][HOLD_VARIABLE]) / 10))
+
+    def release(self) -> None:
+        self.attempt.request_stop(make_end("released", "The session was closed."))
+        if self._keeper:
+            processes.signal_if_alive(self._keeper, signal.SIGUSR2)
+
+    def _inherit(self) -> None:
+        """The job got its variables from the keeper, which may have had a login shell and a scheduler behind it."""
+        if not self._keeper or not processes.is_alive(self._keeper):
+            fact = f"The run is on {self._keeper['machine'].split()[0] if self._keeper else '?'}, and not on this host."
+            raise OffsiteError(fact, "", "Try again when that host answers.", "unreachable")
+        try:
+            with open(f"/proc/{self._keeper['pid']}/environ", "rb") as file:
+                pairs = [entry.partition(b"=") for entry in file.read().split(b"\0")]
+        except OSError:
+            pass  # without /proc, the host's own will do
+        else:
+            os.environ.clear()
+            os.environb.update({name: value for name, _, value in pairs if name})
+            host.restore_variables()
+        for name, value in self._given["adjusted"].items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
 
 
 class _ExecServer:
@@ -117,7 +196,7 @@ class _ExecServer:
                 preexec_fn=(lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0)) if size else None,
             )
         except OSError as error:
-            raise _cannot_run(command, error) from None
+            raise cannot_run(command.words[0], command.env, error, "Check the spelling.") from None
         for descriptor in set(theirs):
             os.close(descriptor)
         self._relay.receive(STDIN, lambda piece: _write_all(ours[0], piece), lambda: os.close(ours[0]))
@@ -197,13 +276,3 @@ class _ExecServer:
 def _write_all(descriptor: int, data: bytes) -> None:
     while data:
         data = data[os.write(descriptor, data) :]
-
-
-def _cannot_run(command: ExecCommand, error: OSError) -> OffsiteError:
-    word = command.words[0]
-    if error.errno != errno.ENOENT:
-        hint = "Give it a #! line and chmod +x, or start it through its interpreter."
-        return OffsiteError(f"{word} cannot be run.", error.strerror or "", hint, "not_executable")
-    hint = "Give the command as separate words, or as: bash -c 'COMMAND'." if " " in word else "Check the spelling."
-    evidence = "PATH is " + command.env.get("PATH", "")
-    return OffsiteError(f"{word}: command not found.", evidence, hint, "command_not_found")

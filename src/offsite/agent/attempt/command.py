@@ -1,5 +1,6 @@
 """The words and the variables that an attempt's job is started with."""
 
+import errno
 import math
 import os
 import re
@@ -118,6 +119,14 @@ def words_for(spec: Spec, values: Dict[str, str], start: Optional[JobStart] = No
 
         return with_srun(spec, words)
     return words
+
+
+def cannot_run(program: str, env: Dict[str, str], error: OSError, hint_if_missing: str) -> OffsiteError:
+    if error.errno != errno.ENOENT:
+        hint = "Give it a #! line and chmod +x, or start it through its interpreter."
+        return OffsiteError(f"{program} cannot be run.", error.strerror or "", hint, "not_executable")
+    hint = "Give the command as separate words, or as: bash -c 'COMMAND'." if " " in program else hint_if_missing
+    return OffsiteError(f"{program}: command not found.", "PATH is " + env.get("PATH", ""), hint, "command_not_found")
 
 
 def _filled_command(spec: Spec, values: Dict[str, str], start: Optional[JobStart]) -> List[str]:

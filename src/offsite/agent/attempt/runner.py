@@ -149,16 +149,11 @@ def _hand_over_streams(output: int, terminal: bool, warn_signal: Optional[str]) 
 def _execute(words: List[str], env: Dict[str, str]) -> None:
     try:
         os.execvpe(words[0], words, env)
-    except FileNotFoundError:
-        evidence = "PATH is " + env.get("PATH", "")
-        hint = "Check the spelling, or name the job's environment with `venv`, `conda`, `modules` or `python`."
-        if os.path.isfile(words[0]) and "/" in words[0]:
-            with open(words[0], "rb") as script:
-                evidence = "its first line is {!r}".format(script.readline(200).decode("utf-8", "replace"))
-            hint = "Name an interpreter that the host has, and save the script with LF line ends."
-        elif " " in words[0]:
-            hint = "Give the command as separate words, or as: bash -c 'COMMAND'."
-        raise OffsiteError(f"{words[0]}: command not found.", evidence, hint, "command_not_found") from None
     except OSError as error:
-        hint = "Give it a #! line and chmod +x, or start it through its interpreter."
-        raise OffsiteError(f"{words[0]} cannot be run.", error.strerror or "", hint, "not_executable") from None
+        hint = "Check the spelling, or name the job's environment with `venv`, `conda`, `modules` or `python`."
+        problem = command.cannot_run(words[0], env, error, hint)
+        if isinstance(error, FileNotFoundError) and os.path.isfile(words[0]) and "/" in words[0]:
+            with open(words[0], "rb") as script:
+                problem.evidence = "its first line is {!r}".format(script.readline(200).decode("utf-8", "replace"))
+            problem.hint = "Name an interpreter that the host has, and save the script with LF line ends."
+        raise problem from None

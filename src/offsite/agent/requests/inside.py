@@ -8,8 +8,7 @@ import stat
 import subprocess
 from typing import Deque, Dict, Optional, Tuple
 
-from offsite.agent.access.exec_server import GREETING, LEAVE_SECONDS
-from offsite.agent.access.live_job import has_ended, is_ending
+from offsite.agent.access.exec_server import GREETING, LEAVE_SECONDS, has_ended, is_ending
 from offsite.agent.results.listing import results_or_archive
 from offsite.agent.schedulers import scheduler_of
 from offsite.shared import host

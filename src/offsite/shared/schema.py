@@ -372,6 +372,17 @@ class Moved(TypedDict):
     place: Location
 
 
+class OutputLock(TypedDict):
+    """In a fixed output folder: who writes there."""
+
+    run: str  # its folder
+    name: str
+    launch: str
+    machine: str
+    uid: int
+    user: str
+
+
 class RunStatus(TypedDict):
     """What is true of a run now. The keys without an underscore are those of --json.
 

@@ -1,6 +1,7 @@
 """Ends an attempt: clears its node, saves its results, decides whether another follows, and records it."""
 
 import contextlib
+import json
 import os
 import time
 from typing import Dict, Iterator, Optional
@@ -13,7 +14,8 @@ from offsite.shared import agent_log, files, processes
 from offsite.shared.errors import OffsiteError, as_error
 from offsite.shared.records.endings import end_by_error, make_end, who_retries
 from offsite.shared.records.run_folder import Attempt, RunFolder, read_secrets
-from offsite.shared.schema import End
+from offsite.shared.schema import End, OutputLock
+from offsite.shared.tree.entries import OUTPUT_LOCK
 
 from .summary import summarise
 
@@ -122,7 +124,7 @@ def conclude(attempt: Attempt, fallback: End, cancel_rest: bool = True) -> End:
     secrets = {}
     if not end["next"]:
         secrets = read_secrets(attempt) if spec["job"]["notify"] else {}
-        _release_launch(attempt, cancel_rest)
+        release_launch(attempt, cancel_rest)
     files.remove(attempt.file("reserve"))  # makes room for the record on a full disk
     if files.create_json(attempt.file("end.json"), {**end, "at": time.time()}) and not end["next"]:
         _announce(attempt, secrets)
@@ -143,9 +145,7 @@ def _save_results(attempt: Attempt, end: End) -> End:
     spec = attempt.spec
     try:
         if spec["fixed_output"]:
-            from offsite.agent.runs import output_folder
-
-            output_folder.copy_history(attempt)
+            _copy_history(attempt)
         if spec["archive"]:
             from offsite.agent.results import listing
 
@@ -157,7 +157,26 @@ def _save_results(attempt: Attempt, end: End) -> End:
     return end
 
 
-def _release_launch(attempt: Attempt, cancel_rest: bool) -> None:
+def _copy_history(attempt: Attempt) -> None:
+    """A fixed output folder keeps each attempt's log and settings."""
+    import shutil
+
+    spec = attempt.spec
+    folder = os.path.join(spec["output"], "logs")
+    if not os.path.exists(attempt.log):
+        return
+    os.makedirs(folder, exist_ok=True)
+    stem = f"{spec['id']}-{attempt.number}"
+    shutil.copyfile(attempt.log, os.path.join(folder, stem + ".log"))
+    # Others may read this folder, and a webhook's address is a key to it.
+    settings = {field: spec[field] for field in ("name", "id", "command", "vars", "gpus", "git", "place")}
+    with open(os.path.join(folder, stem + ".json"), "w", encoding="ascii") as copy:
+        json.dump({**settings, "job": {**spec["job"], "notify": None}}, copy, indent=2)
+    files.remove(os.path.join(folder, "latest.log"))
+    os.symlink(stem + ".log", os.path.join(folder, "latest.log"))
+
+
+def release_launch(attempt: Attempt, cancel_rest: bool) -> None:
     spec = attempt.spec
     files.remove(attempt.run.secrets_file(spec["launch"]))
     if spec["job"]["tmux"]:
@@ -165,9 +184,11 @@ def _release_launch(attempt: Attempt, cancel_rest: bool) -> None:
 
         tmux.close_session(attempt)
     if spec["fixed_output"] and spec["rank"] == 0:
-        from offsite.agent.runs import output_folder
-
-        output_folder.unlock(attempt)
+        lock = os.path.join(spec["output"], OUTPUT_LOCK)
+        holder: Optional[OutputLock] = files.read_cache(lock)
+        if holder and holder.get("launch") == spec["launch"] and holder.get("run") == attempt.run.path:
+            with contextlib.suppress(OSError):
+                os.unlink(lock)
     if cancel_rest and spec["rank"] == 0 and attempt.number < spec["last_attempt"]:
         # If this fails, each waiting job still exits when it finds a final end.
         with contextlib.suppress(OffsiteError):

@@ -4,19 +4,17 @@ import os
 import time
 from typing import Optional
 
-from offsite.agent.runs.output_folder import OutputLock, lock_holder, unlock
 from offsite.shared import files, host
 from offsite.shared.errors import BusyError, OffsiteError
 from offsite.shared.records.run_folder import Attempt, RunFolder
+from offsite.shared.schema import OutputLock
 from offsite.shared.tree.entries import OUTPUT_LOCK as LOCK
 
 from . import run_status
 
-__all__ = ["lock", "require_free", "unlock"]
-
 
 def lock(attempt: Attempt, fresh: bool) -> None:
-    """Held from the launch until its last attempt ends. With `fresh`, what the folder holds is set aside."""
+    """Held until `ending.release_launch`. With `fresh`, what the folder holds is set aside."""
     spec = attempt.spec
     path = os.path.join(spec["output"], LOCK)
     uid, user = os.getuid(), host.user_name(os.getuid())
@@ -25,7 +23,7 @@ def lock(attempt: Attempt, fresh: bool) -> None:
     )
     os.makedirs(spec["output"], exist_ok=True)
     while not files.create_json(path, owner):
-        holder = lock_holder(spec["output"])
+        holder: Optional[OutputLock] = files.read_cache(path)
         if holder is None and not os.path.exists(path):
             continue
         # Of all who find a lock dead, only one may remove it: a second would remove its successor.
@@ -42,8 +40,9 @@ def lock(attempt: Attempt, fresh: bool) -> None:
 
 def require_free(output: str) -> None:
     """For one who writes there without a run that could hold the lock."""
-    holder = lock_holder(output)
-    if not (_has_ended(holder) if holder else not os.path.exists(os.path.join(output, LOCK))):
+    path = os.path.join(output, LOCK)
+    holder: Optional[OutputLock] = files.read_cache(path)
+    if not (_has_ended(holder) if holder else not os.path.exists(path)):
         raise _in_use(output, holder)
 
 

@@ -236,22 +236,15 @@ def _await_clean(before: Attempt) -> None:
 
 def _undo(attempt: Attempt) -> None:
     """Unless it has started after all, in which case it is a run like any other."""
-    spec, run = attempt.spec, attempt.run
+    from offsite.agent.lifecycle import ending
+
     try:
         if not attempt.withdraw():
             return
     except OSError:
         pass  # on a full disk, nobody else can record a start either
-    if spec["fixed_output"]:
-        from offsite.agent.lifecycle import fixed_output
-
-        fixed_output.unlock(attempt)
-    if spec["job"]["tmux"]:
-        from offsite.agent.runs import tmux
-
-        tmux.close_session(attempt)
-    files.remove(run.secrets_file(spec["launch"]))
-    run_folder.discard(run.path if run.numbers() == [attempt.number] else attempt.path)
+    ending.release_launch(attempt, cancel_rest=False)
+    run_folder.discard(attempt.run.path if attempt.run.numbers() == [attempt.number] else attempt.path)
 
 
 def _await_start(attempt: Attempt) -> None:

@@ -30,14 +30,7 @@ def main(arguments: List[str]) -> int:
         signal.signal(number, lambda *_: None)
     path, wanted, launch = arguments
     attempt = _await_turn(RunFolder(path), int(wanted), launch)
-    if attempt is None:
-        return 0
-    try:
-        allocation = scheduler_of(attempt.spec).allocate(attempt)
-    except Exception as error:
-        ending.conclude_after_error(attempt, error)
-        return 1
-    return keep(attempt, allocation) if allocation else 0
+    return keep(attempt) if attempt else 0
 
 
 def belongs_to(attempt: Attempt, launch: str) -> bool:
@@ -48,11 +41,14 @@ def belongs_to(attempt: Attempt, launch: str) -> bool:
         return False
 
 
-def keep(attempt: Attempt, allocation: Allocation, on_record: Optional[Callable[[], None]] = None) -> int:
+def keep(
+    attempt: Attempt, allocation: Optional[Allocation] = None, on_record: Optional[Callable[[], None]] = None
+) -> int:
     """Runs the attempt, and those after it unless the scheduler does. Returns a status for the scheduler."""
     try:
         ending.hide_secrets(attempt)
-        return _keep(attempt, allocation, on_record)
+        allocation = allocation or scheduler_of(attempt.spec).allocate(attempt)
+        return _keep(attempt, allocation, on_record) if allocation else 0
     except Exception as error:
         ending.conclude_after_error(attempt, error)
         return 1

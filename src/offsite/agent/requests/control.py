@@ -8,7 +8,6 @@ from offsite.agent import environments
 from offsite.agent.lifecycle import ending, run_status
 from offsite.agent.lifecycle.stopping import stop_runs
 from offsite.agent.results.code_removal import remove_code
-from offsite.agent.runs.saving_lock import turn_to_save
 from offsite.shared import files, host, paths
 from offsite.shared.errors import UsageError
 from offsite.shared.records import run_folder
@@ -104,7 +103,7 @@ def _remove_code(run: RunFolder, dry_run: bool) -> int:
     count = remove_code(attempt, dry_run=True) if attempt.end() else 0
     if dry_run or not count:
         return count
-    with turn_to_save(attempt) as is_ours:
+    with ending.turn_to_save(attempt) as is_ours:
         # A launch that takes the next slot after this look waits for the turn.
         return remove_code(attempt) if is_ours and run.top().number == attempt.number else 0
 

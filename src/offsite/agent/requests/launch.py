@@ -227,10 +227,10 @@ def _record(run: RunFolder, spec: Spec, secrets: Dict[str, str], sync: bool) -> 
 
 def _await_clean(before: Attempt) -> None:
     """A `clean` may be removing the run's code."""
-    from offsite.agent.runs.saving_lock import turn_to_save
-
     if files.exists_now(before.file("saving-1")):
-        with turn_to_save(before, patience=float("inf")):
+        from offsite.agent.lifecycle import ending
+
+        with ending.turn_to_save(before, patience=float("inf")):
             pass
 
 

@@ -1,10 +1,10 @@
-"""Numbered byte streams over one line of frames, between a client's tunnel and a node's exec server."""
+"""Numbered byte streams over one connection, between a client's tunnel and a node's exec server."""
 
 import contextlib
 import queue
 import socket
 import threading
-from typing import IO, Callable, Dict, List, Optional, Set, Tuple, cast
+from typing import IO, Callable, Dict, List, Optional, Set, Tuple
 
 from .compat import TypedDict
 from .wire import read_frame
@@ -43,7 +43,7 @@ class Message(TypedDict, total=False):
 
 
 def read_message(source: IO[bytes]) -> Tuple[Message, bytes]:
-    return cast("Tuple[Message, bytes]", read_frame(source))
+    return read_frame(source)
 
 
 def in_background(task: Callable[[], object]) -> threading.Thread:
@@ -53,7 +53,7 @@ def in_background(task: Callable[[], object]) -> threading.Thread:
 
 
 class Relay:
-    """`tell` sends one frame, from any thread, and is silent once the line has gone."""
+    """`tell` sends one frame, from any thread, and is silent once the connection has gone."""
 
     def __init__(self, tell: Callable[[Message, bytes], None]) -> None:
         self._tell = tell

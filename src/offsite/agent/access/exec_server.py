@@ -266,9 +266,8 @@ class _ExecServer:
             return
         on_terminal = self._terminal >= 0
         self._signal(signal.SIGHUP if on_terminal else signal.SIGTERM)
-        deadline = time.monotonic() + LEAVE_SECONDS
-        while self._process.returncode is None and time.monotonic() < deadline:
-            time.sleep(0.02)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(LEAVE_SECONDS)
         if not on_terminal or self._process.returncode is None:
             processes.kill_all(self._marker, own_descendants=True, patience=LEAVE_SECONDS)
 

@@ -41,7 +41,7 @@ def supervise(
         end = Supervisor(attempt, allocation, rendezvous, keeper_alive, to_keeper).run()
     except Exception as error:
         end = end_by_error(as_error(error))
-    with contextlib.suppress(OSError):  # on a full disk the keeper still hears it
+    with contextlib.suppress(OSError):  # on a full disk the keeper still gets it
         files.replace_json(attempt.file("outcome.json"), end, sync=False)
     try:
         os.write(to_keeper, files.json_bytes(end))
@@ -173,7 +173,7 @@ class Supervisor:
             while self.runner_pipe and select.select([self.runner_pipe], [], [], 0)[0]:
                 self._read_runner()
             if not self.end and scheduler_of(self.attempt.spec).queues_attempts:
-                time.sleep(0.2)  # a scheduler signals every process, and the job may be quicker to die than we to hear
+                time.sleep(0.2)  # a scheduler signals every process, and the job may die before ours has arrived
         received = self._received()
         self._follow_scheduler(was_continued=signal.SIGCONT in received)
         if files.exists_now(self.attempt.file("end.json")):

@@ -22,7 +22,7 @@ def read(session: Session[AttemptFacts], *, ref: RunRef, log_bytes: int) -> None
     run = run_folder.locate(session.root, ref)
     attempt = run.latest()
     earlier = [Attempt(run, number) for number in run.numbers() if number < attempt.number]
-    # Between attempts, the one that has just ended has the last words.
+    # Between attempts, the log is that of the one that has just ended.
     log = (attempt if attempt.started() or not earlier else earlier[-1]).log
     facts: AttemptFacts = {
         "spec": attempt.spec,

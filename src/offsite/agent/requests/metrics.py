@@ -1,5 +1,6 @@
 """A number that a job prints, such as its loss, read back from its logs."""
 
+import contextlib
 import math
 import os
 import re
@@ -69,24 +70,21 @@ def thinned(readings: Iterator[float], points: int) -> List[float]:
 
 
 def _whole_lines(path: str) -> Iterator[bytes]:
-    try:
-        with open(path, "rb") as log:
-            size = os.fstat(log.fileno()).st_size
-            if size > SCAN_BYTES:
-                log.seek(size - SCAN_BYTES)
-                log.readline(_PIECE_BYTES)
-            rest = b""
-            while log.tell() < size:
-                piece = log.read(_PIECE_BYTES)
-                if not piece:
-                    break
-                text = rest[-_PIECE_BYTES:] + piece
-                cut = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1
-                yield text[:cut]
-                rest = text[cut:]
-            yield rest
-    except FileNotFoundError:
-        return
+    with contextlib.suppress(FileNotFoundError), open(path, "rb") as log:
+        size = os.fstat(log.fileno()).st_size
+        if size > SCAN_BYTES:
+            log.seek(size - SCAN_BYTES)
+            log.readline(_PIECE_BYTES)
+        rest = b""
+        while log.tell() < size:
+            piece = log.read(_PIECE_BYTES)
+            if not piece:
+                break
+            text = rest[-_PIECE_BYTES:] + piece
+            cut = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1
+            yield text[:cut]
+            rest = text[cut:]
+        yield rest
 
 
 def _seconds(attempt: run_folder.Attempt) -> float:

@@ -1,1 +1,1 @@
-"""A run's records: their types, and the folder that holds them."""
+"""A run's records: the folder that holds them, their defaults, and the ways to end."""

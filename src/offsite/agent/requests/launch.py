@@ -227,31 +227,24 @@ def _record(run: RunFolder, spec: Spec, secrets: Dict[str, str], sync: bool) -> 
 
 def _await_clean(before: Attempt) -> None:
     """A `clean` may be removing the run's code."""
-    from offsite.agent.runs.saving_lock import turn_to_save
-
     if files.exists_now(before.file("saving-1")):
-        with turn_to_save(before, patience=float("inf")):
+        from offsite.agent.lifecycle import ending
+
+        with ending.turn_to_save(before, patience=float("inf")):
             pass
 
 
 def _undo(attempt: Attempt) -> None:
     """Unless it has started after all, in which case it is a run like any other."""
-    spec, run = attempt.spec, attempt.run
+    from offsite.agent.lifecycle import ending
+
     try:
         if not attempt.withdraw():
             return
     except OSError:
         pass  # on a full disk, nobody else can record a start either
-    if spec["fixed_output"]:
-        from offsite.agent.lifecycle import fixed_output
-
-        fixed_output.unlock(attempt)
-    if spec["job"]["tmux"]:
-        from offsite.agent.runs import tmux
-
-        tmux.close_session(attempt)
-    files.remove(run.secrets_file(spec["launch"]))
-    run_folder.discard(run.path if run.numbers() == [attempt.number] else attempt.path)
+    ending.release_launch(attempt, cancel_rest=False)
+    run_folder.discard(attempt.run.path if attempt.run.numbers() == [attempt.number] else attempt.path)
 
 
 def _await_start(attempt: Attempt) -> None:

@@ -47,7 +47,7 @@ class Run:
 
     @property
     def id(self) -> str:
-        return self._run.status["id"]
+        return str(self._run.status["id"])
 
     @property
     def name(self) -> str:
@@ -55,7 +55,7 @@ class Run:
 
     @property
     def host(self) -> str:
-        return self._run.status["host"]
+        return str(self._run.status["host"])
 
     @property
     def state(self) -> str:

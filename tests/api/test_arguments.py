@@ -54,3 +54,16 @@ def test_a_sweep_returns_its_first_trial_and_says_how_to_reach_all(client):
 def test_a_notice_of_the_launch_is_a_warning(lab, slurm):
     result = lab.client(machine=slurm.login).python("import offsite; offsite.run('true').wait()").check()
     assert "UserWarning" in result.stderr and "login node" in result.stderr
+
+
+def test_a_run_whose_records_cannot_be_read_has_text_for_an_id_and_is_not_carried_on(client):
+    program = """
+        import offsite, pathlib
+        from offsite.operations.launching.follow_launch import _is_interrupted
+        offsite.run("true", name="x").wait()
+        for record in pathlib.Path.home().glob(".offsite/projects/*/runs/x/**/*.json"):
+            record.write_text("{")
+        (run,) = offsite.runs()
+        print(run._run.status["_unreadable"], type(run.id), type(run.host), _is_interrupted(run._run))
+    """
+    assert client.python(program).check().stdout == "True <class 'str'> <class 'str'> False\n"

@@ -167,3 +167,7 @@ def test_the_python_api_stops_resumes_and_lists_gpus(client, host):
             print(error)
     """
     assert "90" in client.python(script).check().stdout
+
+
+def test_debug_among_the_options_of_run_traces_each_request(client):
+    assert "launch.start answered" in client.run("run", "--debug", "true").check().stderr

@@ -7,7 +7,12 @@ import pytest
 from lab import PASSWORD, SHORT_LIMIT, bash, gate, held, python36, wait_until
 
 from offsite.agent import boot
+from offsite.channel import requests
 from offsite.channel.bundle import Bundle
+from offsite.channel.client import Client
+from offsite.channel.endpoint import Endpoint
+from offsite.channel.transports.ssh import CHANGED_KEY, Ssh
+from offsite.shared.errors import OffsiteError
 
 COPY = bash("cp input $OFFSITE_OUTPUT_DIR/copy", "hostname")
 BINARY = bytes(range(256)) * 1000
@@ -144,3 +149,31 @@ def test_every_agent_module_imports_alone_under_python_36(tmp_path):
     result = subprocess.run(words, cwd=tmp_path / "agent", capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert len(result.stdout.splitlines()) == len(sources) > 100
+
+
+def failure_of(words):
+    """With `words` in place of ssh."""
+
+    class StandIn(Ssh):
+        def command(self, *_, **__):
+            return words
+
+    client = Client()
+    client.options.may_prompt = False
+    with pytest.raises(OffsiteError) as raised:
+        client.channel(Endpoint("t", "ssh", "h", "~", None, StandIn(), 30)).call(requests.status.hello())
+    return raised.value
+
+
+@pytest.mark.parametrize(
+    ("said", "code"),
+    [(CHANGED_KEY, "host_key_changed"), ("Host key verification failed", "host_key_unknown"), ("", "agent_failed")],
+)
+def test_the_traceback_of_a_proxy_does_not_hide_a_problem_with_the_host_key(said, code):
+    assert failure_of(["sh", "-c", f"echo '{said} Traceback (most recent call last)' >&2"]).code == code
+
+
+def test_a_missing_ssh_says_what_to_install(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    error = failure_of(["ssh"])
+    assert (error.code, error.hint) == ("no_ssh", "Install the OpenSSH client.")

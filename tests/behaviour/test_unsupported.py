@@ -85,3 +85,7 @@ def test_a_reference_to_a_variable_is_named_and_no_secret_is_shown(client):
     result = client.run("run", "--env-file", "vars.env", "--env", "OUT=$SCRATCH/o", "printenv", "CACHE").check()
     assert result.stdout == "$HOME/hunter2\n" and "hunter2" not in result.stderr
     assert "values of OUT, CACHE, DATA, HERE reach the job as they are written" in result.stderr
+
+
+def test_with_tmux_a_cluster_is_passed_over_for_the_next_target(client, slurm, host):
+    assert client.json("run", "--on", f"hpc,{host.name}", "--tmux", "--dry-run", "true")["host"] == host.name

@@ -36,9 +36,8 @@ class AgentProcess:
             # In a session of its own Ctrl-C does not reach it, but neither can it prompt.
             self._process = subprocess.Popen(words, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=not prompt)
         except FileNotFoundError:
-            raise UsageError(
-                f"{words[0]} is not installed.", "", "Install it, and put it on PATH.", f"no_{words[0]}"
-            ) from None
+            hint = "Install the OpenSSH client." if words[0] == "ssh" else "Install it, and put it on PATH."
+            raise UsageError(f"{words[0]} is not installed.", "", hint, f"no_{words[0]}") from None
         assert self._process.stdin and self._process.stdout and self._process.stderr
         self._stdin = self._process.stdin
         self.writer = FrameWriter(self._stdin)
@@ -74,11 +73,13 @@ class AgentProcess:
             hint = "offsite needs Python 3.6 or later there, as python3 on the PATH of `ssh HOST COMMAND`."
             tried = "tried python3, platform-python and python"
             return Failure(UnreachableError(f"{host} has no Python.", tried, hint, "no_python"))
-        if "Traceback (most recent call last)" in stderr:
+        failure = self.endpoint.transport.explain(host, stderr)
+        # A proxy that is written in Python can leave a traceback too, when ssh hangs up on it.
+        if "Traceback (most recent call last)" in stderr and not failure.error.code.startswith("host_key"):
             hint = "Check that `root` can be read and written there. If it can, please report this as a bug."
             fact = f"offsite's agent failed on {host}."
-            return Failure(UnreachableError(fact, last_lines(stderr), hint, "agent_failed"))
-        return self.endpoint.transport.explain(host, stderr)
+            return failure._replace(error=UnreachableError(fact, last_lines(stderr), hint, "agent_failed"))
+        return failure
 
     def close(self) -> None:
         if not self.endpoint.is_local:

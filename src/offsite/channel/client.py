@@ -70,9 +70,11 @@ class Client:
         try:
             yield True
         finally:
-            self._task.reset(token)
-            lease.end()
-            free.release()
+            try:
+                self._task.reset(token)
+                lease.end()
+            finally:
+                free.release()
 
     def lock(self, *key: Hashable) -> threading.Semaphore:
         """For something that only one thread at a time may change, such as a folder of results."""

@@ -29,7 +29,6 @@ class Options:
     def __init__(self) -> None:
         self.dry_run = False  # nothing is left on a host or in the index
         self.may_prompt = True  # for a password or a host key, on a terminal
-        self.debug = bool(os.environ.get("OFFSITE_DEBUG"))
         self.one_prompt = threading.Lock()
 
 
@@ -141,7 +140,7 @@ class Channel:
 
     def _trace(self, name: str, sent: float, outcome: str) -> None:
         """For --debug. A request's arguments are left out, since they can hold secrets."""
-        if self._options.debug:
+        if os.environ.get("OFFSITE_DEBUG"):  # not an option: `run` makes its client before it has read --debug
             sys.stderr.write(f"debug: {self.endpoint.host} {name} {outcome} after {time.monotonic() - sent:.3f} s\n")
 
     def _receive(self) -> Frame:

@@ -70,5 +70,7 @@ def _follow(launch: Launch, reporter: Reporter, first_attempt: int) -> None:
 
 def _is_interrupted(run: LocatedRun) -> bool:
     status = run.status
+    if status.get("_unreadable"):
+        return False
     retried_by = who_retries(status["reason"], status["attempt"], status["last_attempt"])
     return "client" in retried_by or ("provider" in retried_by and run.provider.carries_on(run))

@@ -100,12 +100,14 @@ def resolve_job(workspace: Workspace, request: JobRequest, target: Target, held:
     provider = workspace.provider(target)
     if gpus is None and held and held["count"] and not provider.decides_gpus(job):
         gpus = {"count": held["count"], "type": None, "implied": True}
-    refuse_unsupported(job, target, provider.backend)
     if provider.makes_machines:
+        refuse_unsupported(job, target, provider.backend)
         asked = GpuRequest(gpus["count"], gpus["type"]) if gpus else None
         job = provider.adapt(msgspec.structs.replace(job, gpus=asked))
         gpus = msgspec.to_builtins(job.gpus)
     else:
+        # A host without tmux is passed over once it is probed, since another of the targets may have it.
+        refuse_unsupported(msgspec.structs.replace(job, tmux=False), target, provider.backend)
         job = provider.adapt(job)
     return ResolvedJob(request, job, target, provider, command, gpus, notices + of_script)
 

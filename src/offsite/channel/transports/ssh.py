@@ -71,7 +71,10 @@ class Ssh(Transport):
         error = UnreachableError(fact.format(host), last_lines(stderr), hint.format(host), code)
         if code in ("host_key_unknown", "login_needed"):
             return Failure(error, "prompt")
-        return Failure(error, "retry" if _is_crowded(stderr) else "give_up")
+        # sshd drops some logins at random when many come at once.
+        is_dropped = re.search(r"exchange_identification: (read: )?Connection (reset|closed)", stderr)
+        is_out_of_reach = re.search(r"stdio forwarding failed|UNKNOWN port|connect to host", stderr)
+        return Failure(error, "retry" if is_dropped and not is_out_of_reach else "give_up")
 
     def describe(self, host: str) -> str:
         return f"ssh {host}"
@@ -79,13 +82,6 @@ class Ssh(Transport):
     def check_login(self, host: str, stderr: str) -> None:
         if CHANGED_KEY in stderr:  # even if ssh is told to go on
             raise self.explain(host, stderr).error
-
-
-def _is_crowded(stderr: str) -> bool:
-    """sshd drops some logins at random when many come at once."""
-    return bool(re.search(r"exchange_identification: (read: )?Connection (reset|closed)", stderr)) and not re.search(
-        r"stdio forwarding failed|UNKNOWN port|connect to host", stderr
-    )
 
 
 def _config_words() -> tuple[str, ...]:

@@ -173,7 +173,7 @@ class Channel:
 
 
 class AgentProcess:
-    """What carries one connection, such as an ssh. Threads read it, because Windows cannot wait on a pipe with a time limit."""
+    """One connection, such as an ssh. Threads read it, because Windows cannot wait on a pipe with a time limit."""
 
     def __init__(self, endpoint: Endpoint, bundle: Bundle, prompt: bool, dry_run: bool) -> None:
         self._bundle = bundle

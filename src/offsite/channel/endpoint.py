@@ -1,7 +1,7 @@
 """One host of one target, and how to reach it."""
 
 import pkgutil
-from typing import NamedTuple, NotRequired
+from typing import NamedTuple, NotRequired, TypedDict
 
 from offsite.shared.schema import Location
 
@@ -10,10 +10,13 @@ from .transports.local import Local
 from .transports.ssh import Ssh
 
 
-class StoredEndpoint(Location):
+class StoredEndpoint(TypedDict):
     """Release 0.1 needs `ssh`, and so passes over an endpoint that has another transport."""
 
+    target: str
     kind: str
+    host: str
+    root: str
     scratch: str | None
     timeout: float
     ssh: NotRequired[list[str]]  # empty for this machine
@@ -46,13 +49,15 @@ class Endpoint(NamedTuple):
         return {"target": self.target, "host": self.host, "root": self.root}
 
     def to_json(self) -> StoredEndpoint:
-        stored: StoredEndpoint = {
-            **self.location(),
-            "kind": self.kind,
-            "scratch": self.scratch,
-            "timeout": self.timeout,
-        }
-        stored["agent_package"] = self.agent_package
+        stored = StoredEndpoint(
+            target=self.target,
+            kind=self.kind,
+            host=self.host,
+            root=self.root,
+            scratch=self.scratch,
+            timeout=self.timeout,
+            agent_package=self.agent_package,
+        )
         kind, address = type(self.transport), list(self.transport.address)
         if kind in (Local, Ssh):
             return {**stored, "ssh": address}

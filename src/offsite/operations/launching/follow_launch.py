@@ -1,15 +1,18 @@
 """What a following client does for a launch: stream it, move it to a free host, carry it on, and bring it home."""
 
+import contextlib
 from collections.abc import Sequence
 
+from offsite.channel import requests
 from offsite.channel.reporter import Reporter
 from offsite.operations.runs.find import LocatedRun, by_endpoint
 from offsite.operations.runs.follow import OutputFollower, wait
-from offsite.shared.errors import OffsiteError
+from offsite.shared.errors import OffsiteError, UnreachableError
 from offsite.shared.records.endings import who_retries
+from offsite.shared.schema import PlannedRun
 
 from .launch import Launch, LaunchOptions
-from .relocation import may_relocate, relocate
+from .placement import Candidate, first_free, probe_hosts
 
 LOOK_ELSEWHERE_SECONDS = 3.0
 
@@ -60,11 +63,14 @@ def bring_home(runs: Sequence[LocatedRun], reporter: Reporter, pull_results: boo
 
 
 def _follow(launch: Launch, reporter: Reporter, first_attempt: int) -> None:
+    """Only a run that has never started is moved."""
     follower = OutputFollower(launch.runs[0], reporter, first_attempt)
-    while may_relocate(launch) and (follower.run.status["state"], follower.run.status["attempt"]) == ("queued", 1):
+    choices = sum(len(pool.endpoints) for pool in launch.pools)
+    may_move = choices > 1 and len(launch.planned) == 1 and not launch.earlier and launch.resolved.job.nodes == 1
+    while may_move and (follower.run.status["state"], follower.run.status["attempt"]) == ("queued", 1):
         run = follower.follow(seconds=LOOK_ELSEWHERE_SECONDS)
         if run.status["state"] == "queued" and run.status["reachable"]:
-            follower.run = launch.runs[0] = relocate(launch, run)
+            follower.run = launch.runs[0] = _relocate(launch, run)
     launch.runs[0] = follower.follow()
 
 
@@ -74,3 +80,42 @@ def _is_interrupted(run: LocatedRun) -> bool:
         return False
     retried_by = who_retries(status["reason"], status["attempt"], status["last_attempt"])
     return "client" in retried_by or ("provider" in retried_by and run.provider.carries_on(run))
+
+
+def _relocate(launch: Launch, run: LocatedRun) -> LocatedRun:
+    """Moves a waiting run to a host that has come free. If anything is in the way, it keeps its place in the queue."""
+    others = [(pool.resolved, [each for each in pool.endpoints if each != run.endpoint]) for pool in launch.pools]
+    free = first_free([probe_hosts(launch.workspace, job, hosts, launch.name, compare=True) for job, hosts in others])
+    if free is None:
+        return run
+    try:
+        _send_inputs(launch, run, free)
+    except OffsiteError:
+        return run
+    if not run.channel.call(requests.control.withdraw(ref=run.ref)):
+        return run
+    again: PlannedRun = {**launch.planned[0], "supersedes": True}
+    try:
+        (moved,) = launch.submission.start(free, [again], may_queue=True)
+    except UnreachableError:
+        raise  # it may have started there
+    except OffsiteError:
+        former = next(each for pool in launch.pools for each in pool.fitting() if each.endpoint == run.endpoint)
+        return launch.submission.start(former, [again], may_queue=True)[0]
+    with contextlib.suppress(OffsiteError):
+        run.channel.call(requests.control.remove(refs=[run.ref], only_relocated=True))
+    launch.workspace.index.note(run.endpoint, [], gone=[run.status["id"]])
+    launch.reporter.note(f"{launch.name} has moved to {moved.endpoint.host}, which came free first.")
+    return moved
+
+
+def _send_inputs(launch: Launch, run: LocatedRun, free: Candidate) -> None:
+    """The code comes from the first host, because the working tree may have changed since the launch."""
+    from offsite.operations.results.move import copy_code
+
+    spec, there = run.spec(), run.workspace.channel(free.endpoint)
+    if spec["snapshot"] and spec["snapshot"] not in free.probe["snapshots"]:
+        copy_code(run.channel, there, spec, free.probe["store"], free.probe["snapshots"], launch.reporter)
+        free.probe["snapshots"] = [spec["snapshot"]]
+    launch.submission.deliver(free, launch.planned[0])
+    there.call(requests.status.hello())  # all has arrived before the place in the queue is given up

@@ -12,18 +12,19 @@ from offsite.channel.endpoint import Endpoint
 from offsite.channel.reporter import Reporter
 from offsite.channel.transports.local import Local
 from offsite.config.flags import merge
-from offsite.config.keys import Target
+from offsite.config.keys import Job, Target
+from offsite.config.project import Project
 from offsite.operations.planning import support
 from offsite.operations.planning.resolved_job import JobRequest, ResolvedJob, read_secrets, resolve_job
 from offsite.operations.planning.script_check import check_script
 from offsite.operations.runs import names
-from offsite.operations.runs.find import LocatedRun, make_readable
+from offsite.operations.runs.find import LocatedRun, by_endpoint, make_readable
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import BusyError, OffsiteError, UsageError
 from offsite.shared.replies.launch import Probe, Rendered
 from offsite.shared.schema import NO_SCHEDULER, Gpus, PlannedRun, Spec
 
-from . import name_conflicts, planned_runs
+from . import name_conflicts
 from .placement import Candidate, HostPool, first_free, narrowed, probe_hosts, share_out, shortest_queue, why_nowhere
 from .submission import LaunchSubmission
 
@@ -71,7 +72,7 @@ class Launch:
         choices = [resolve_job(workspace, self.request, target) for target in targets]
         first, name = choices[0], choices[0].job.name
         self.name = names.check_name(name) if name else names.new_name()
-        self.planned = planned_runs.new_runs(self.name, first, workspace.project, submission.notices)
+        self.planned = _new_runs(self.name, first, workspace.project, submission.notices)
         self._probe(choices)
         search = name and name_conflicts.NameSearch(workspace, name, self.pools, with_machines=not self.options.dry_run)
         self._check_inputs()
@@ -88,7 +89,7 @@ class Launch:
         self.submission.kept = None if sync else spec
         self.submission.subfolder = spec["subfolder"]
         choices = [resolve_job(self.workspace, self.request, target, spec["gpus"]) for target in targets]
-        self.planned = planned_runs.resumed_runs(runs, choices[0].job)
+        self.planned = _resumed_runs(runs, choices[0].job)
         self._probe(choices)
         self._check_inputs()
         self._warn_of_reuse()
@@ -134,11 +135,8 @@ class Launch:
         self.resolved = choices[0]
         endpoints = [[] if each.provider.makes_machines else each.provider.endpoints() for each in choices]
         compare = sum(map(len, endpoints)) > 1 or len(choices) > 1 or not self.options.queue
-        self.pools = [self._pool(resolved, own, compare) for resolved, own in zip(choices, endpoints, strict=True)]
-
-    def _pool(self, resolved: ResolvedJob, endpoints: list[Endpoint], compare: bool) -> HostPool:
-        self.workspace.adopt(resolved.provider, endpoints)
-        return probe_hosts(self.workspace, resolved, endpoints, self.name, compare)
+        pairs = zip(choices, endpoints, strict=True)
+        self.pools = [probe_hosts(self.workspace, resolved, own, self.name, compare) for resolved, own in pairs]
 
     def _fixed_pools(self) -> list[HostPool]:
         """A target that makes machines can always start now, so none after it is reached."""
@@ -167,7 +165,7 @@ class Launch:
             stopped = {run.name: run for run in stop(live, self.reporter, release=False)}
             existing = [stopped.get(run.name, run) for run in existing]
         if not options.fresh:
-            self.earlier = planned_runs.carry_on(self.name, existing, self.planned, options.dry_run, self.reporter)
+            self.earlier = name_conflicts.carry_on(self.name, existing, self.planned, options.dry_run, self.reporter)
         elif not options.dry_run:
             name_conflicts.set_aside(self.name, existing, self.reporter)
         if not self.earlier:
@@ -205,7 +203,7 @@ class Launch:
         self.workspace.remember(provider)
         try:
             endpoints = provider.acquire(self.resolved.job, launch, run_names, self.reporter)
-            self.pools = [self._pool(self.resolved, endpoints, compare=False)]
+            self.pools = [probe_hosts(self.workspace, self.resolved, endpoints, self.name, compare=False)]
             self.runs = self._start_in(self.pools, self.options.queue)
         except BaseException:
             provider.abandon(launch, self.reporter)
@@ -303,6 +301,37 @@ class Launch:
                     error.hint += f" {len(started)} trials have started on other hosts; {stop}"
                 raise
         return started
+
+
+def _new_runs(name: str, resolved: ResolvedJob, project: Project, notices: list[str]) -> list[PlannedRun]:
+    """Warnings about a sweep are added to `notices`."""
+    job = replace(resolved.job, command=resolved.command)  # with the arguments that follow a job's name
+    if not job.sweep and not job.grid:
+        return [{"name": name, "id": names.new_id(), "after": 0}]
+    from offsite.operations.planning.trials import trials_for
+
+    return [
+        {
+            "name": f"{name}/{trial.suffix}",
+            "id": names.new_id(),
+            "after": 0,
+            "label": trial.label or None,
+            "settings": trial.vars,
+            "vars": {**job.vars, **trial.vars},
+            "words": trial.words,
+            "config_text": None if job.config else trial.config_text,
+        }
+        for trial in trials_for(job, project, notices)
+    ]
+
+
+def _resumed_runs(runs: Sequence[LocatedRun], job: Job) -> list[PlannedRun]:
+    planned = {run.name: PlannedRun(name=run.name, id=run.status["id"], after=run.status["attempt"]) for run in runs}
+    for trials in by_endpoint([run for run in runs if "/" in run.name]):
+        stored = list(trials[0].channel.stream(requests.status.trial_fields(refs=[run.ref for run in trials])))
+        for run, (fields, _) in zip(trials, stored, strict=True):
+            planned[run.name] = {**planned[run.name], **fields, "vars": {**job.vars, **(fields["settings"] or {})}}
+    return list(planned.values())
 
 
 def _free_host(pools: Sequence[HostPool], may_queue: bool) -> Candidate | None:

@@ -1,7 +1,8 @@
-"""Finds the runs that already have the name that a launch wants, and refuses them or sets them aside."""
+"""Finds the runs that already have a launch's name, and refuses them, sets them aside or carries them on."""
 
 import contextlib
 import time
+from collections import defaultdict, deque
 from collections.abc import Sequence
 
 from offsite.channel import requests
@@ -12,7 +13,7 @@ from offsite.operations.runs import find, names
 from offsite.operations.runs.find import LocatedRun
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import UnreachableError, UsageError
-from offsite.shared.schema import RunStatus
+from offsite.shared.schema import PlannedRun, RunStatus
 
 from .placement import HostPool
 
@@ -82,3 +83,57 @@ def set_aside(name: str, existing: list[LocatedRun], reporter: Reporter) -> None
         runs[0].channel.call(requests.launch.set_aside(refs=[run.ref for run in runs], suffix=suffix))
         runs[0].workspace.index.note(runs[0].endpoint, [], gone=[run.status["id"] for run in runs])
         reporter.note(f"The earlier {name} on {runs[0].endpoint.host} is now {name}~{suffix}.")
+
+
+def carry_on(
+    name: str, existing: list[LocatedRun], planned: list[PlannedRun], dry_run: bool, reporter: Reporter
+) -> list[LocatedRun]:
+    """Makes `planned` the next attempts of the ended runs that have their names, and returns those runs."""
+    earlier = _grow_sweep(name, {run.name: run for run in existing}, planned, reporter)
+    by_name = {each["name"]: each for each in planned}
+    for position, run in enumerate(earlier):
+        successor = by_name.get(run.name)
+        if successor is None or successor.get("settings") != run.status.get("settings"):
+            hint = "Choose another name, or pass --fresh to set the earlier one aside."
+            raise UsageError(f"The earlier {name} had other trials.", f"{run.name} differs", hint, "name_taken")
+        if run.status.get("_moved") and not dry_run:
+            from offsite.operations.results.move import finish_move
+
+            earlier[position] = run = finish_move(run, reporter)
+        successor.update({"id": run.status["id"], "after": run.status["attempt"]})
+    return earlier
+
+
+def _grow_sweep(
+    name: str, earlier: dict[str, LocatedRun], planned: list[PlannedRun], reporter: Reporter
+) -> list[LocatedRun]:
+    """If `planned` holds every earlier trial and more: leaves in it only the new and the unfinished.
+
+    Earlier trials keep their names, wherever the new values were put. Returns those that are to run again.
+    """
+    if not earlier or len(planned) <= len(earlier) or not all("/" in each for each in earlier):
+        return list(earlier.values())
+    unmatched: defaultdict[object, deque[LocatedRun]] = defaultdict(deque)
+    for run in earlier.values():
+        unmatched[_settings(run.status)].append(run)
+    matches = [same.popleft() if (same := unmatched[_settings(trial)]) else None for trial in planned]
+    if any(unmatched.values()):
+        return list(earlier.values())
+    number = max(int(each.partition("/")[2]) for each in earlier)
+    width = min(len(each.partition("/")[2]) for each in earlier)
+    for trial, match in zip(planned, matches, strict=True):
+        number += match is None
+        trial["name"] = match.name if match else f"{name}/{number:0{width}}"
+    kept = {each for each, run in earlier.items() if run.status["state"] == "succeeded"}
+    new = len(planned) - len(earlier)
+    planned[:] = sorted((t for t in planned if t["name"] not in kept), key=lambda t: int(t["name"].partition("/")[2]))
+    reporter.note(
+        f"{name} gets {new} new trial{'s' * (new != 1)}. Of the earlier ones, {len(earlier) - len(kept)} run again, "
+        f"and the {len(kept)} that succeeded stay as they are, even if the code or the command has changed since. "
+        "--fresh starts over."
+    )
+    return [run for run in earlier.values() if run.name not in kept]
+
+
+def _settings(trial: PlannedRun | RunStatus) -> object:
+    return frozenset((trial.get("settings") or {}).items())

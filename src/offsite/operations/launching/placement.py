@@ -31,7 +31,6 @@ class Candidate(NamedTuple):
 class HostPool(NamedTuple):
     """One target's hosts, all asked at once. An answer is waited for only when the choice depends on it."""
 
-    workspace: Workspace
     resolved: ResolvedJob
     probes: dict[Endpoint, Pending[Probe]]
 
@@ -73,26 +72,27 @@ class HostPool(NamedTuple):
         for endpoint, pending in self.probes.items():
             probe = pending.outcome() if pending.is_done else None
             if isinstance(probe, OffsiteError):
-                yield endpoint, self._with_suggestion(probe, endpoint)
+                yield endpoint, probe
             elif probe and "error" in probe:
                 yield endpoint, error_from(endpoint, probe["error"])
 
-    def _with_suggestion(self, error: OffsiteError, endpoint: Endpoint) -> OffsiteError:
-        if error.code != "unknown_host" or self.resolved.target.configured:
-            return error
-        near = self.workspace.config.near_target(endpoint.host)
-        return UsageError(error.fact, error.evidence, f"Did you mean {near}?" if near else error.hint, error.code)
-
 
 def probe_hosts(
-    workspace: Workspace, resolved: ResolvedJob, endpoints: Sequence[Endpoint], name: str, compare: bool
+    workspace: Workspace, resolved: ResolvedJob, endpoints: list[Endpoint], name: str, compare: bool
 ) -> HostPool:
     job, target, gpus = job_record(resolved.job), target_record(resolved.target), resolved.gpus
     project = workspace.project.name
     request = requests.launch.probe(project=project, name=name, job=job, target=target, gpus=gpus, compare=compare)
 
     def ask(endpoint: Endpoint) -> Probe:
-        probe = workspace.channel(endpoint).call(request)
+        try:
+            probe = workspace.channel(endpoint).call(request)
+        except OffsiteError as error:
+            if error.code != "unknown_host" or resolved.target.configured:
+                raise
+            near = workspace.config.near_target(endpoint.host)
+            hint = f"Did you mean {near}?" if near else error.hint
+            raise UsageError(error.fact, error.evidence, hint, error.code) from None
         try:
             support.check(resolved, probe)
         except UsageError as error:
@@ -100,7 +100,8 @@ def probe_hosts(
             probe["error"] = encode_error(error)
         return probe
 
-    return HostPool(workspace, resolved, {endpoint: Pending(ask, endpoint) for endpoint in endpoints})
+    workspace.adopt(resolved.provider, endpoints)
+    return HostPool(resolved, {endpoint: Pending(ask, endpoint) for endpoint in endpoints})
 
 
 def narrowed(pools: Sequence[HostPool], endpoint: Endpoint) -> HostPool | None:

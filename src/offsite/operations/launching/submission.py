@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import cast
 
 from offsite.channel import requests
 from offsite.channel.endpoint import Endpoint
@@ -155,15 +156,7 @@ class LaunchSubmission:
 
     def _code(self, resolved: ResolvedJob) -> CodeFields:
         if kept := self.kept:
-            return {
-                "snapshot": kept["snapshot"],
-                "git": kept["git"],
-                "skipped": kept["skipped"],
-                "subfolder": kept["subfolder"],
-                "nest": kept["nest"],
-                "config": kept["config"],
-                "dependency_files": kept["dependency_files"],
-            }
+            return cast(CodeFields, {key: value for key, value in kept.items() if key in CodeFields.__annotations__})
         snapshot = self.snapshot(resolved) or Snapshot()  # in place, nothing is sent
         self.notices += [notice for notice in snapshot.notices if notice not in self.notices]
         git: Git = {"commit": snapshot.commit, "changed": snapshot.changed[:LISTED_PATHS], **snapshot.git}

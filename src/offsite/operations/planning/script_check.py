@@ -32,7 +32,8 @@ def check_script(
     if path.startswith("..") or path == "." or any(each in sent for each in [path, *parents(path)]):
         return []
     inside = (path + "/", path + ".") if is_module else path + "/"
-    if any(each.startswith(inside) for each in sent) or any(_may_hold(each, path) for each in job.data):
+    data = tuple(re.split(r"[*?\[]", posixpath.normpath(each))[0] for each in job.data)  # up to any wildcard
+    if any(each.startswith(inside) for each in sent) or path.startswith(data):
         return []
     if is_module:
         if posixpath.normpath(posixpath.join(start, script.partition("/")[0], "__init__.py")) not in sent:
@@ -86,11 +87,6 @@ def _first_words(script: str) -> list[str]:
         if "||" not in script:
             return shlex.split(re.split(r"[;&|<>\n]", script.replace("\\\n", " ").strip())[0], comments=True)
     return []
-
-
-def _may_hold(data: str, path: str) -> bool:
-    fixed = re.split(r"[*?\[]", posixpath.normpath(data))[0]
-    return path.startswith(fixed)
 
 
 def _nearest(path: str, sent: Collection[str]) -> str | None:

@@ -1,16 +1,37 @@
-"""The trials of a sweep, and the forms in which their settings reach the command."""
+"""The trials of a sweep, how their settings reach the command, and mistakes that would spoil the experiment."""
 
 import json
 import re
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+import msgspec
+
 from offsite.config.documents import flatten
-from offsite.config.keys import Job
+from offsite.config.keys import EnvironmentKeys, Job
 from offsite.config.project import Project
 from offsite.config.sweeps.files import MAX_SETTINGS_BYTES, too_large
-from offsite.config.sweeps.trials import as_json, as_text, read_sweep
+from offsite.config.sweeps.trials import Sweep, as_json, as_text, read_sweep
+from offsite.operations.runs.names import varying_keys
+from offsite.shared.commands.placeholders import PLACEHOLDER
+from offsite.shared.errors import UsageError
 
-from . import sweep_checks
+KEYS_NAMED = 8
+_BUILT_IN = {"name", "id", "attempt", "output", "gpus", "checkpoint", "config", "flags", "overrides"}
+_FILLED_KEYS = ("env", "output", "in_place", "environments", *EnvironmentKeys.__struct_fields__)
+_NUMBER = r"[-+]?(?:\d++(?:\.\d++)?|\.\d++)(?:[eE][-+]?\d++)?"
+_SAMPLER = (
+    r"a?range|(?:lin|log|geom)space|interval|choices?|rand(?:int|n|om)?|sample|seq|grid_search|suggest_\w+"
+    r"|(?:q_?|inv_|int_?)?(?:log[_-]?)?(?:uniform|normal|randint)(?:_values)?"
+)
+_RANGE = re.compile(
+    rf"(?:.*[^\w/])?(?:{_SAMPLER}) ?[(\[].*[)\]].*"  # range(1,4), np.logspace(-5,-2), tag(log,interval(1,9))
+    rf"|(?:{_SAMPLER}|int):{_NUMBER}.*|\$\(seq .*"
+    rf"|[\[{{(]?{_NUMBER} *(?:\.\.\.?|…|to)[=<]? *{_NUMBER}(?:(?:\.\.|:){_NUMBER})?[\]}})]?|\.\.\.?\.|…",
+    re.IGNORECASE,
+)
+# These could also be a time, a ratio or a shape, so they count only as the one value of a key of the grid.
+_SEVERAL = re.compile(rf"\d{{1,3}}-\d{{1,3}}|\[?{_NUMBER}(?::{_NUMBER}){{1,2}}\]?|{_NUMBER}(?:[ ;|\n,]+{_NUMBER})+")
 
 
 class Trial(NamedTuple):
@@ -25,7 +46,7 @@ def trials_for(job: Job, project: Project, warnings: list[str] | None = None) ->
     """Empty when the job is no sweep. Every trial is checked before any is returned, and `warnings` is added to."""
     if not job.sweep and not job.grid:
         return []
-    used = sweep_checks.placeholders_of(job)
+    used = _placeholders_of(job)
     sweep = read_sweep(project.find(job.sweep) if job.sweep else None, job.grid, used)
     width = max(2, len(str(len(sweep.trials) - 1)))
     trials, size = [], len(json.dumps(job.vars)) * len(sweep.trials)
@@ -41,9 +62,9 @@ def trials_for(job: Job, project: Project, warnings: list[str] | None = None) ->
         if size > MAX_SETTINGS_BYTES:
             raise too_large()
     settings = [trial.vars for trial in trials]
-    sweep_checks.check_placeholders(job, used, settings, [each.where for each in sweep.trials])
+    _check_placeholders(job, used, settings, [each.where for each in sweep.trials])
     if warnings is not None:
-        warnings += sweep_checks.warnings_for(job, used, settings, sweep)
+        warnings += _warnings_for(job, used, settings, sweep)
     return trials
 
 
@@ -52,3 +73,65 @@ def _hydra(value: str) -> str:
     if re.fullmatch(r"[\w./:+@%*?|-]+|\[.*\]|\{\}|'.*'|\".*\"|\$\{.*\}", value):
         return value
     return "'" + re.sub(r"(?<!\\)(\\*+)('|$)", lambda match: match[1] * 2 + ("\\'" if match[2] else ""), value) + "'"
+
+
+def _placeholders_of(job: Job) -> set[str]:
+    """Those that stand where the host fills them. Only a command has room for several words."""
+    in_command = _placeholders([job.command, job.resume_args])
+    elsewhere = _placeholders([msgspec.to_builtins(getattr(job, key)) for key in _FILLED_KEYS])
+    return in_command | (elsewhere - {"flags", "overrides"})
+
+
+def _check_placeholders(job: Job, used: set[str], settings: list[dict[str, str]], origins: list[str]) -> None:
+    for key in filter(used.__contains__, varying_keys(settings)):
+        if key in _BUILT_IN:
+            raise UsageError(f"The sweep sets `{key}`, but offsite fills {{{{{key}}}}} itself.", hint="Rename the key.")
+        for values, where in zip(settings, origins, strict=True):
+            if key not in values and key not in job.vars:
+                hint = f"Add it to the entry, or give a default with --set {key}=VALUE."
+                raise UsageError(f"{where} has no `{key}`, which the command uses.", hint=hint)
+
+
+def _warnings_for(job: Job, used: set[str], settings: list[dict[str, str]], sweep: Sweep) -> Iterator[str]:
+    keys = list(dict.fromkeys(key for values in settings for key in values))
+    has_all = used & {"flags", "overrides"} or ("config" in used and not job.config)
+    if unused := [] if has_all else [key for key in keys if key not in used or key in _BUILT_IN]:
+        same = ", so trials that differ only in that are the same run" if {*unused} & {*varying_keys(settings)} else ""
+        own = " {{config}} stays your own file, which is not changed." if "config" in used else ""
+        one = "" if unused[0] in _BUILT_IN else f"{{{{{unused[0][:80]}}}}}, "
+        yield (
+            f"warning: The sweep's values of {_named(unused)} never reach the command{same}.{own} "
+            f"Put {one}{{{{flags}}}} or {{{{overrides}}}} in the command."
+        )
+    ranges = {key: value for values in settings for key, value in values.items() if _is_range(value)}
+    for key, choices in sweep.axes.items():
+        value = as_text(choices[0]) if len(choices) == 1 else ""
+        if len(value) < 2000 and (_SEVERAL.fullmatch(value) or (len(settings) == 1 and value.startswith("["))):
+            ranges[key] = value
+    for key, value in list(ranges.items())[:KEYS_NAMED]:
+        yield (
+            f"warning: {key[:80]}={value[:80]} is one value, and is passed as that literal text: offsite does not "
+            "expand ranges or sample. List the values, as in --grid seed=1,2,3."
+        )
+    single = {key for key, choices in sweep.axes.items() if len(choices) == 1}
+    for low, high in ((".min", ".max"), (".low", ".high")):
+        if ends := [key[: -len(low)] for key in single if key.endswith(low) and key[: -len(low)] + high in single]:
+            yield f"warning: Under {_named(sorted(ends))}, {low[1:]} and {high[1:]} are two settings, and not a range."
+    if sweep.passed_over:
+        yield f"Keys that begin with _ are notes, and are not passed as settings: {_named(sweep.passed_over)}."
+
+
+def _is_range(value: str) -> bool:
+    return len(value) < 200 and not value.isalnum() and bool(_RANGE.fullmatch(value.strip("'\"")))
+
+
+def _placeholders(value: object) -> set[str]:
+    if isinstance(value, dict | list):
+        items: Iterable[object] = value.values() if isinstance(value, dict) else value
+        return {name for item in items for name in _placeholders(item)}
+    return set(PLACEHOLDER.findall(value)) if isinstance(value, str) else set()
+
+
+def _named(keys: list[str]) -> str:
+    more = f" and {len(keys) - KEYS_NAMED:,} more" if len(keys) > KEYS_NAMED else ""
+    return ", ".join(f"`{key[:80]}`" for key in keys[:KEYS_NAMED]) + more

@@ -1,13 +1,12 @@
 """What every scheduler answers."""
 
 import abc
-import importlib
-from typing import Callable, Dict, List, NamedTuple, Optional, Sequence, Type
+from typing import Callable, Dict, List, NamedTuple, Optional, Sequence
 
 from offsite.shared import host
 from offsite.shared.records.run_folder import Attempt
 from offsite.shared.replies.gpus import Survey
-from offsite.shared.schema import NO_SCHEDULER, End, Gpus, JobKeys, Spec, TargetKeys
+from offsite.shared.schema import End, Gpus, JobKeys, Spec, TargetKeys
 
 
 def keeper_command(run_path: str, number: str, launch: str) -> List[str]:
@@ -88,18 +87,12 @@ class Scheduler(abc.ABC):
     # Whether further attempts wait in the scheduler as jobs of their own, and so outlive a node. Otherwise the
     # keeper starts them.
     queues_attempts = True
-    native_marker = ""  # a batch script with these directives gets all of its variables from the scheduler itself
 
     def __init__(self, target: TargetKeys) -> None:
         self.target = target
         self.timeout = target["timeout"]
 
     # On the host that the client reaches.
-
-    @classmethod
-    def detect(cls, command: str, timeout: float) -> bool:
-        """Whether this host, which has the command that detection.py names, is a login node of this scheduler."""
-        return True
 
     @abc.abstractmethod
     def survey(self) -> Survey: ...
@@ -154,14 +147,3 @@ class Scheduler(abc.ABC):
     def explain_disappearance(self, attempt: Attempt) -> Optional[End]:
         """For an attempt that wrote no end, asked by the job that was queued to follow it."""
         return self.observe([attempt])[0].end
-
-
-def scheduler_class(name: str) -> Optional[Type[Scheduler]]:
-    module = "offsite.agent.schedulers.direct" if name == NO_SCHEDULER else f"offsite.backends.{name}.agent.scheduler"
-    try:
-        kind: Type[Scheduler] = importlib.import_module(module).SCHEDULER
-    except ModuleNotFoundError as error:
-        if not module.startswith(error.name or " "):
-            raise
-        return None
-    return kind

@@ -5,13 +5,13 @@ import math
 from typing import List, NamedTuple, Optional, Sequence, Tuple, Type
 
 from offsite.agent.schedulers.base import Scheduler
+from offsite.agent.schedulers.commands import Commands
 from offsite.shared.commands.scheduler_options import Option
 from offsite.shared.errors import OffsiteError
 from offsite.shared.records.run_folder import Attempt
 from offsite.shared.schema import Spec, TargetKeys
 
 from .allocation import BatchAllocation
-from .commands import Commands
 from .job_evidence import BatchHandle
 from .job_script import over_ssh
 from .listing import ListedJob, Partition

@@ -6,13 +6,12 @@ import re
 from typing import List, Optional, Sequence
 
 from offsite.agent.schedulers.batch.allocation import BatchAllocation
-from offsite.agent.schedulers.batch.commands import Commands, no_answer
 from offsite.agent.schedulers.batch.interface import Slot
 from offsite.agent.schedulers.batch.job_evidence import BatchHandle
 from offsite.agent.schedulers.batch.listing import ENDED, ListedJob, Partition
 from offsite.agent.schedulers.batch.request import BatchRequest
-from offsite.agent.schedulers.detection import GRID_ENGINE_VERSION, beside, is_imitation
-from offsite.agent.schedulers.login_shell import find_command
+from offsite.agent.schedulers.commands import Commands, no_answer
+from offsite.agent.schedulers.detection import GRID_ENGINE_VERSION
 from offsite.backends.slurm.agent.allocation import SlurmAllocation
 from offsite.backends.slurm.agent.common import CLUSTERS_VARIABLE, CommonHandle, SlurmKeys, SlurmOrPbs, array_range
 from offsite.backends.slurm.agent.scheduler import Slurm
@@ -47,12 +46,6 @@ class Pbs(SlurmOrPbs):
     array_index = "${SLURM_ARRAY_TASK_ID:-${PBS_ARRAY_INDEX:-$PBS_ARRAYID}}"
     export_option = "-v"
     _form: Optional[str] = None
-
-    @classmethod
-    def detect(cls, command: str, timeout: float) -> bool:
-        bsub = find_command("bsub")
-        has_other = (bsub and not is_imitation(bsub)) or find_command("condor_submit")
-        return not is_imitation(command) and (beside(command, "pbsnodes") or not has_other)
 
     @property
     def form(self) -> str:

@@ -5,10 +5,10 @@ from typing import Dict, Optional
 
 from offsite.agent.runs.spec import starts_own_tasks
 from offsite.agent.schedulers.batch.allocation import BatchAllocation
-from offsite.agent.schedulers.batch.commands import Commands
 from offsite.agent.schedulers.batch.interface import Slot
 from offsite.agent.schedulers.batch.job_evidence import BatchHandle
 from offsite.agent.schedulers.batch.scheduler import BatchScheduler
+from offsite.agent.schedulers.commands import Commands
 from offsite.shared.commands.placeholders import fill_shell
 from offsite.shared.compat import NotRequired
 from offsite.shared.errors import BusyError, UsageError

@@ -3,14 +3,14 @@
 import contextlib
 import os
 import re
-from typing import List, Mapping, Optional, Sequence
+from typing import List, Optional, Sequence
 
-from offsite.agent.schedulers.batch.commands import Commands, no_answer
 from offsite.agent.schedulers.batch.interface import Slot
 from offsite.agent.schedulers.batch.job_evidence import BatchHandle
 from offsite.agent.schedulers.batch.listing import ENDED, ListedJob, Partition
 from offsite.agent.schedulers.batch.request import BatchRequest, last_value
-from offsite.agent.schedulers.detection import ask_beside
+from offsite.agent.schedulers.commands import Commands, no_answer
+from offsite.agent.schedulers.detection import slurm_configuration, slurm_is_set_up
 from offsite.shared.commands.scheduler_options import Option
 from offsite.shared.commands.srun import one_task_on
 from offsite.shared.compat import NotRequired
@@ -33,23 +33,17 @@ class SlurmHandle(CommonHandle):
 class Slurm(SlurmOrPbs):
     handle: Optional[SlurmHandle]
     submit_tool = "sbatch"
-    marker = native_marker = "#SBATCH"
+    marker = "#SBATCH"
     array_index = "$SLURM_ARRAY_TASK_ID"
     export_option = "--export"
     # Whether the cluster is named to each command, or chosen by `cluster_command`.
     names_cluster = True
 
-    @classmethod
-    def detect(cls, command: str, timeout: float) -> bool:
-        if find_tool("sbatch") and _is_set_up():
-            return True
-        return "configuration source" not in ask_beside(command, "sbatch", "--version", timeout)
-
     def open_commands(self) -> Commands:
         # ssh starts no login shell, and a site's defaults may be in its profiles. On the login node the user has them.
         # Most questions about a job that is queued are spared that shell.
         as_at_login = bool(self.target["hosts"]) and (not self.handle or self.handle.get("login", False))
-        return self.commands_for_cluster(as_at_login or not _is_set_up(), as_at_login=as_at_login)
+        return self.commands_for_cluster(as_at_login or not slurm_is_set_up(), as_at_login=as_at_login)
 
     def extend_handle(self, handle: BatchHandle) -> SlurmHandle:
         env, settings = self.commands.env, ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
@@ -58,7 +52,7 @@ class Slurm(SlurmOrPbs):
 
     def may_preempt(self) -> bool:
         is_elsewhere = self.cluster or self.commands.env.get(CLUSTERS_VARIABLE)
-        return bool(is_elsewhere) or may_preempt(_configuration(self.commands.env))
+        return bool(is_elsewhere) or may_preempt(slurm_configuration(self.commands.env))
 
     def request(self, spec: Spec) -> BatchRequest:
         return slurm_request(spec, self.target)
@@ -155,16 +149,6 @@ class Slurm(SlurmOrPbs):
         named = self.cluster and self.names_cluster and not self.target["cluster_command"]
         cluster = self.cluster if named else self.commands.env.get(CLUSTERS_VARIABLE) if tool == "sacct" else None
         return [tool, f"--clusters={cluster}"] if cluster else [tool]
-
-
-def _is_set_up() -> bool:
-    """Whether Slurm's commands find their configuration without a profile's help."""
-    return "SLURM_CONF_SERVER" in os.environ or _configuration(os.environ) is not None
-
-
-def _configuration(env: Mapping[str, str]) -> Optional[str]:
-    usual = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
-    return env.get("SLURM_CONF") or next(filter(os.path.exists, usual), None)
 
 
 SCHEDULER = Slurm

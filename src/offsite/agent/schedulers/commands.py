@@ -1,13 +1,15 @@
 """Runs a batch scheduler's commands, with the site's variables and the chosen cluster."""
 
+import functools
 import os
 import re
 from typing import Dict, Mapping, Optional, Sequence
 
-from offsite.agent.schedulers.login_shell import login_variables
 from offsite.shared import nvidia
 from offsite.shared.errors import UnreachableError, UsageError
 from offsite.shared.tools import Reply, find_tool, run_tool
+
+LOGIN_SECONDS = 60.0
 
 
 class Commands:
@@ -58,6 +60,19 @@ class Commands:
         env = {name: value for name, value in self.env.items() if name not in secrets and name.isidentifier()}
         foreign = [name for name in env if not re.fullmatch(self.kept_in_job, name) and name not in exported]
         return {**env, "OFFSITE_SUBMITTER": " ".join(foreign)}
+
+
+@functools.lru_cache(maxsize=None)
+def login_variables(first_on_path: str = "", selection: str = "") -> Dict[str, str]:
+    """ssh starts no login shell, but a site's commands and settings may be there only in one."""
+    script = 'PATH=${1:+$1:}$PATH; eval "$2" >&2 || exit; printf "\\0offsite-variables\\0"; exec env -0'
+    reply = run_tool(["bash", "-lc", script, "bash", first_on_path, selection], LOGIN_SECONDS)
+    _, marked, listing = reply.stdout.partition("\0offsite-variables\0")
+    if not marked and selection:
+        hint = "Check `cluster`, or set the target's `cluster_command` to the site's way of choosing one."
+        raise UsageError("The cluster could not be chosen.", selection + "\n" + reply.stderr, hint, "no_cluster")
+    pairs = (entry.partition("=") for entry in listing.split("\0") if entry)
+    return {name: value for name, _, value in pairs} or dict(os.environ)
 
 
 def no_answer(tool: str, reply: Reply) -> UnreachableError:

@@ -7,7 +7,7 @@ import pytest
 from lab import BOARD, SHORT_LIMIT, bash, gate, wait_until
 from lab.altered import alter_agent
 
-from offsite.backends.slurm.agent.grace import may_preempt
+from offsite.backends.slurm.agent.scheduler import may_preempt
 
 # The grace is far longer than a test waits, so only its first signal can end an attempt.
 GRACE_TIME = """\

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from offsite.shared.commands.scheduler_options import Option, clock, directives_in, in_units
+from offsite.shared.commands.scheduler_options import Option, clock, directives_in, in_units, last_value, long_names
 from offsite.shared.errors import UsageError
 
 from .documents import Table
@@ -14,16 +14,6 @@ from .units import parse_size
 
 HEAD_BYTES = 64 * 1024
 LARGEST_ARRAY = 10_000
-_SLURM_LETTERS = {
-    "A": "account",
-    "c": "cpus-per-task",
-    "G": "gpus",
-    "N": "nodes",
-    "n": "ntasks",
-    "p": "partition",
-    "q": "qos",
-    "t": "time",
-}
 
 
 def read_script(path: Path) -> Table | None:
@@ -44,7 +34,7 @@ def read_script(path: Path) -> Table | None:
         hint = f"Save it with LF line endings, or run: dos2unix {path.name}"
         raise UsageError(f"{path} has Windows line endings (CRLF), which schedulers refuse.", hint=hint, code="crlf")
     try:
-        keys = translate([(name.lstrip("-"), value or "") for name, value in directives_in(comments, marker)])
+        keys = translate(directives_in(comments, marker))
     except (ValueError, ZeroDivisionError, UsageError) as error:
         evidence, hint = (error.evidence or error.fact, error.hint) if isinstance(error, UsageError) else (error, "")
         fact = f"{path} has a {marker} line that cannot be read."
@@ -60,7 +50,7 @@ class Array(NamedTuple):
 
 def array_of(options: list[Option], marker: str) -> str | None:
     """As written. sbatch takes any prefix of an option's name that is unique."""
-    array = _last(options, r"-a|--ar(ra?y?)?" if marker == "#SBATCH" else r"-[Jt]")
+    array = last_value(options, r"-a|--ar(ra?y?)?" if marker == "#SBATCH" else r"-[Jt]")
     at_once = re.findall(r"max_run_subjobs=(\d+)", " ".join(option.text for option in options))
     return f"{array}%{at_once[-1]}" if array and at_once and "%" not in array else array
 
@@ -80,7 +70,7 @@ def read_array(text: str) -> Array:
 
 
 def folder_of(options: list[Option], marker: str) -> str | None:
-    return _last(options, r"-D|--chdir|--workdir" if marker == "#SBATCH" else r"-d")
+    return last_value(options, r"-D|--chdir|--workdir" if marker == "#SBATCH" else r"-d")
 
 
 def variables_of(options: list[Option]) -> tuple[dict[str, str], list[str]]:
@@ -91,12 +81,8 @@ def variables_of(options: list[Option]) -> tuple[dict[str, str], list[str]]:
     return {name: value for name, equals, value in items if equals}, named
 
 
-def _last(options: list[Option], names: str) -> str | None:
-    return next((option.value for option in reversed(options) if re.fullmatch(names, option.name)), None)
-
-
-def _slurm(options: list[tuple[str, str]]) -> Table:
-    given = {_SLURM_LETTERS.get(name, name): value for name, value in options}
+def _slurm(options: list[Option]) -> Table:
+    given = {name.lstrip("-"): value or "" for name, value in long_names(options)}
     nodes = int(given.get("nodes", "1").partition("-")[0])
     tasks = int(given.get("ntasks-per-node") or math.ceil(int(given.get("ntasks", 1)) / nodes))
     gpu_type, gpus = "", 0
@@ -110,12 +96,13 @@ def _slurm(options: list[tuple[str, str]]) -> Table:
     cpus = int(given.get("cpus-per-gpu", 0)) * gpus or int(given.get("cpus-per-task", 1)) * tasks
     shares = {"mem": 1, "mem-per-cpu": cpus, "mem-per-gpu": gpus}
     memory = max(_bytes(given.get(option, "0"), "m") * times for option, times in shares.items())
+    seconds = _slurm_seconds(given.get("time", "0"))
     return {
         "gpus": f"{gpu_type}:{gpus}" if gpu_type else gpus,
         "nodes": nodes if "nodes" in given else None,
         "cpus": cpus if cpus > 1 or "cpus-per-task" in given else None,
-        "memory": _size(memory),
-        "time": _clock(_slurm_seconds(given.get("time", "0"))),
+        "memory": memory and in_units(memory, "MB", "GB"),
+        "time": seconds and clock(seconds),
         **{key: given.get(key) for key in ("partition", "account", "qos")},
     }
 
@@ -130,9 +117,9 @@ def _slurm_seconds(text: str) -> int:
     return int(days or 0) * 86400 + sum(part * weight for part, weight in zip(parts, weights, strict=False))
 
 
-def _pbs(options: list[tuple[str, str]]) -> Table:
+def _pbs(options: list[Option]) -> Table:
     resources = {}
-    for request in (request for name, value in options if name == "l" for request in value.split(",")):
+    for request in (request for name, value in options if name == "-l" and value for request in value.split(",")):
         # The first chunk describes a node. A clock is the only value with colons of its own.
         for part in [request] if request.startswith("walltime") else request.partition("+")[0].split(":"):
             name, _, value = part.partition("=")
@@ -149,21 +136,13 @@ def _pbs(options: list[tuple[str, str]]) -> Table:
         "gpus": int(resources.get("gpus") or resources.get("ngpus", "0")),
         "nodes": int(nodes) if nodes.isdigit() else None,
         "cpus": int(cpus) if cpus.isdigit() else None,
-        "memory": _size(memory),
-        "time": _clock(seconds),
-        "partition": dict(options).get("q"),
-        "account": dict(options).get("A"),
+        "memory": memory and in_units(memory, "MB", "GB"),
+        "time": seconds and clock(seconds),
+        "partition": dict(options).get("-q"),
+        "account": dict(options).get("-A"),
         "qos": resources.get("qos"),
     }
 
 
 def _bytes(text: str, default_unit: str) -> int:
     return parse_size(text + default_unit if text.isdigit() else text)
-
-
-def _size(size: int) -> str | None:
-    return in_units(size, "MB", "GB") if size else None
-
-
-def _clock(seconds: int) -> str | None:
-    return clock(seconds) if seconds else None

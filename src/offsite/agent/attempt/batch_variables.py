@@ -6,7 +6,7 @@ from typing import Dict, Mapping
 
 from offsite.shared import host
 from offsite.shared.commands.batch_scripts import marker_of_script
-from offsite.shared.commands.scheduler_options import directives_in
+from offsite.shared.commands.scheduler_options import directives_in, long_names
 from offsite.shared.records.run_folder import Attempt
 from offsite.shared.schema import NO_SCHEDULER, Spec
 
@@ -14,7 +14,6 @@ from .local_srun import is_under_slurm, shared_folder
 
 FOLDER_VARIABLES = {"#SBATCH": "SLURM_SUBMIT_DIR", "#PBS": "PBS_O_WORKDIR"}
 OTHER_FOLDER_VARIABLES = ("SGE_O_WORKDIR", "LS_SUBCWD")  # Grid Engine's and LSF's
-_SLURM_LETTERS = {"-n": "--ntasks", "-J": "--job-name", "-c": "--cpus-per-task", "-G": "--gpus"}
 
 
 def variables(attempt: Attempt, gpu_count: int) -> Dict[str, str]:
@@ -40,8 +39,8 @@ def variables(attempt: Attempt, gpu_count: int) -> Dict[str, str]:
 def _slurm(spec: Spec, number: int, gpu_count: int) -> Dict[str, str]:
     """As sbatch sets them. Lightning takes SLURM_NTASKS for a sign that srun starts its workers."""
     job, node = spec["job"], host.hostname()
-    asked = {_SLURM_LETTERS.get(name, name): value for name, value in directives_in(spec["script_text"], "#SBATCH")}
-    nodes = int(re.split(r"\D", asked.get("--nodes") or asked.get("-N") or "1")[0] or 1)
+    asked = dict(long_names(directives_in(spec["script_text"], "#SBATCH")))
+    nodes = int(re.split(r"\D", asked.get("--nodes") or "1")[0] or 1)
     tasks = int(asked.get("--ntasks-per-node") or -(-int(asked.get("--ntasks") or 1) // nodes))
     total = tasks * job["nodes"] if asked.get("--ntasks") or asked.get("--ntasks-per-node") else None
     values: Dict[str, object] = {

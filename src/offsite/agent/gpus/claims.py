@@ -54,9 +54,6 @@ class Ticket:
         self.name = f"{int(time.monotonic() * 1e6):016d}-{files.unique_word()[:6]}"
         self.sockets = [held for held in (_bind(f"{uuid}/wait/{self.name}") for uuid in uuids) if held]
 
-    def close(self) -> None:
-        release(self.sockets)
-
 
 def release(sockets: List["socket.socket"]) -> None:
     while sockets:

@@ -163,7 +163,7 @@ class Direct(Scheduler):
             return None
         finally:
             if ticket:
-                ticket.close()
+                claims.release(ticket.sockets)
 
     def explain_termination(self, attempt: Attempt) -> End:
         machine = cloud_machine(self.target)

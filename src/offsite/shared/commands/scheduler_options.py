@@ -7,6 +7,26 @@ from typing import List, NamedTuple, Optional, Sequence
 
 from offsite.shared.errors import UsageError
 
+_SLURM_LETTERS = {
+    "-A": "--account",
+    "-a": "--array",
+    "-c": "--cpus-per-task",
+    "-D": "--chdir",
+    "-d": "--dependency",
+    "-e": "--error",
+    "-G": "--gpus",
+    "-J": "--job-name",
+    "-M": "--clusters",
+    "-N": "--nodes",
+    "-n": "--ntasks",
+    "-o": "--output",
+    "-p": "--partition",
+    "-Q": "--quiet",
+    "-q": "--qos",
+    "-t": "--time",
+    "-W": "--wait",
+}
+
 
 class Option(NamedTuple):
     name: str  # with its dashes
@@ -51,16 +71,14 @@ def directives_in(script: Optional[str], marker: str) -> List[Option]:
     return [option for line in lines for option in parse_options(shlex.split(line, comments=True))]
 
 
-def split(options: Sequence[Option], name: str) -> List[Option]:
-    """One option for each item of a list with commas."""
-    lists = [[Option(name, v) for v in o.value.split(",")] if o.name == name and o.value else [o] for o in options]
-    return [option for items in lists for option in items]
+def long_names(options: Sequence[Option]) -> List[Option]:
+    """Of sbatch's options."""
+    return [Option(_SLURM_LETTERS.get(name, name), value) for name, value in options]
 
 
-def joined(options: Sequence[Option], name: str) -> List[Option]:
-    """Some commands heed only the last of a repeated option, so lists are given as one."""
-    values = [option.value or "" for option in options if option.name == name]
-    return [option for option in options if option.name != name] + ([Option(name, ",".join(values))] if values else [])
+def last_value(options: Sequence[Option], names: str) -> Optional[str]:
+    """`names` is a pattern."""
+    return next((option.value for option in reversed(options) if re.fullmatch(names, option.name)), None)
 
 
 def seconds_in(text: str) -> Optional[float]:

@@ -25,7 +25,7 @@ class BatchAllocation(Allocation):
         self.spec = attempt.spec
         self.job_id, self.hosts, self.starts_ranks = job_id, hosts, True
         self.released = threading.Event()
-        self.claimed: Optional[Claimed] = None
+        self.claimed = Claimed(None, [])
         mask, gpus = os.environ.get(nvidia.MASK), self.spec["gpus"]
         wants_none = gpus and not gpus["count"]
         self.mask = "" if wants_none else (cards or None) if mask is None else mask.replace(self.empty_mask, "")
@@ -44,22 +44,20 @@ class BatchAllocation(Allocation):
     def claim_unnamed_gpus(self, attempt: Attempt, leader: Attempt) -> None:
         """Where a scheduler only counts GPUs and names none, a job claims its cards on each node as on a plain host."""
         if self.mask is None and self.gpus_asked_for():
-            self.claimed = _claim_cards(attempt, leader, self.gpus_asked_for())
-        if self.claimed:
+            self.claimed = _claim_cards(attempt, leader, self.gpus_asked_for()) or self.claimed
+        if self.claimed.cards is not None:
             self.gpu_count, self.descriptors = self.claimed.gpu_count, self.claimed.descriptors
             self.gpu_ids, self.gpu_uuids = self.claimed.gpu_ids, self.claimed.gpu_uuids
 
     def adjust(self, env: Dict[str, str]) -> None:
-        if self.claimed:
-            self.claimed.adjust(env)
+        self.claimed.adjust(env)
         env.pop(START_VARIABLE, None)
         if self.mask is not None:
             env[nvidia.MASK] = self.mask
 
     def release(self) -> None:
         self.released.set()
-        if self.claimed:
-            self.claimed.release()
+        self.claimed.release()
 
 
 def _claim_cards(attempt: Attempt, leader: Attempt, wanted: int) -> Optional[Claimed]:

@@ -15,7 +15,14 @@ from .allocation import BatchAllocation
 from .job_evidence import BatchHandle
 from .job_script import over_ssh
 from .listing import ListedJob, Partition
-from .request import BatchRequest
+
+
+class BatchRequest(NamedTuple):
+    """What every job of a launch asks for."""
+
+    name: str
+    options: List[Option]
+    notices: List[str]
 
 
 class Slot(NamedTuple):
@@ -62,10 +69,6 @@ class BatchInterface(Scheduler):
         """The job must carry its tag. Its log must be TAG.log in the folder of submission, or TAG.log-INDEX."""
 
     @abc.abstractmethod
-    def submit_command(self, script: str, options: List[str]) -> List[str]:
-        """The options are in the script too, but as arguments they outrank a profile's variables."""
-
-    @abc.abstractmethod
     def accepted(self, stdout: str) -> Optional[str]:
         """The new job's id."""
 
@@ -89,6 +92,10 @@ class BatchInterface(Scheduler):
 
     @abc.abstractmethod
     def allocation(self, attempt: Attempt) -> BatchAllocation: ...
+
+    def submit_command(self, script: str, options: List[str]) -> List[str]:
+        """The options are in the script too, but arguments outrank a profile's variables, and every qsub heeds them."""
+        return [self.submit_tool, *options, script]
 
     def has_arrays(self) -> bool:
         return True

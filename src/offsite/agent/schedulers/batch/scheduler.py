@@ -132,10 +132,9 @@ class BatchScheduler(BatchInterface):
 
         def untagged(job: QueuedJob) -> Optional[ListedJob]:
             row, name, queued_at = by_id.get(self._id_of(job)), job.handle["name"], job.handle["at"]
-            is_ours = (
-                row and not row.tag and row.name == name and (row.submitted or queued_at) > queued_at - CLOCK_SLACK
-            )
-            return row if is_ours else None
+            if not row or row.tag or row.name != name:
+                return None
+            return row if (row.submitted or queued_at) > queued_at - CLOCK_SLACK else None
 
         return [by_tag.get((job.tag, job.handle["index"])) or untagged(job) for job in jobs]
 
@@ -150,9 +149,8 @@ class BatchScheduler(BatchInterface):
         if not job_evidence.has_settled(job.attempt, listed):
             message = "The job has left the queue; looking for its record."
             return JobObservation(True, message, job_id=self._id_of(job), reason="settling")
-        return JobObservation(
-            False, end=job_evidence.infer_end(job, listed, self.cause_in_log), job_id=self._id_of(job)
-        )
+        end = job_evidence.infer_end(job, listed, self.cause_in_log)
+        return JobObservation(False, end=end, job_id=self._id_of(job))
 
     def _unconfirmed(self, attempt: Attempt) -> JobObservation:
         if self._is_launching(attempt) or attempt.submission():

@@ -3,16 +3,9 @@
 import re
 from typing import Dict, List, Optional, Sequence
 
-from offsite.agent.schedulers.batch.request import AskedKeys, BatchRequest, asked_keys, last_value, left_out, overlay
-from offsite.shared.commands.scheduler_options import (
-    Option,
-    clock,
-    directives_in,
-    in_units,
-    joined,
-    parse_options,
-    split,
-)
+from offsite.agent.schedulers.batch.interface import BatchRequest
+from offsite.backends.slurm.agent.common import AskedKeys, asked_keys, joined, left_out, overlay, written_options
+from offsite.shared.commands.scheduler_options import Option, clock, in_units, last_value
 from offsite.shared.errors import UsageError
 from offsite.shared.schema import Spec
 
@@ -22,8 +15,7 @@ Resources = Dict[str, Optional[str]]
 
 
 def pbs_request(spec: Spec, form: str, gpu_flag: Optional[str]) -> BatchRequest:
-    script = split(directives_in(spec["script_text"], "#PBS"), "-l")
-    raw = split(parse_options(spec["job"]["scheduler_args"]), "-l")
+    script, raw = written_options(spec, "#PBS", "-l")
     unwanted = [option for option in script if option.name in _OURS or is_dependency(option)]
     unwanted_raw = [option for option in raw if option.name in _OURS]
     options = [option for option in script if option not in unwanted]

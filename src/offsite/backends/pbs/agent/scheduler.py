@@ -6,10 +6,9 @@ import re
 from typing import List, Optional, Sequence
 
 from offsite.agent.schedulers.batch.allocation import BatchAllocation
-from offsite.agent.schedulers.batch.interface import Slot
+from offsite.agent.schedulers.batch.interface import BatchRequest, Slot
 from offsite.agent.schedulers.batch.job_evidence import BatchHandle
 from offsite.agent.schedulers.batch.listing import ENDED, ListedJob, Partition
-from offsite.agent.schedulers.batch.request import BatchRequest
 from offsite.agent.schedulers.commands import Commands, no_answer
 from offsite.agent.schedulers.detection import GRID_ENGINE_VERSION
 from offsite.backends.slurm.agent.allocation import SlurmAllocation
@@ -43,7 +42,6 @@ class Pbs(SlurmOrPbs):
     handle: Optional[PbsHandle]
     submit_tool = "qsub"
     marker = "#PBS"
-    array_index = "${SLURM_ARRAY_TASK_ID:-${PBS_ARRAY_INDEX:-$PBS_ARRAYID}}"
     export_option = "-v"
     _form: Optional[str] = None
 
@@ -92,10 +90,8 @@ class Pbs(SlurmOrPbs):
         return pbs_request(spec, self.form, self.target["gpu_flag"])
 
     def job_options(self, asked: List[Option], slot: Slot) -> List[Option]:
-        options = [
-            Option("-N", f"{slot.name}.{slot.tag}"),
-            *(o for o in asked if not (slot.after and is_dependency(o))),
-        ]
+        kept = [option for option in asked if not (slot.after and is_dependency(option))]
+        options = [Option("-N", f"{slot.name}.{slot.tag}"), *kept]
         log = slot.tag + ".log"
         if len(slot.indices) > 1:
             options.append(Option("-J" if self.form == PRO else "-t", array_range(slot)))
@@ -106,9 +102,6 @@ class Pbs(SlurmOrPbs):
         # Before 2021, PBS Pro refuses an array that may not be rerun. A rerun finds its attempt started, and exits.
         rerun = [] if len(slot.indices) > 1 and self.form == PRO else [Option("-r", "n")]
         return [*options, Option("-j", "oe"), Option("-o", log), *rerun]
-
-    def submit_command(self, script: str, options: List[str]) -> List[str]:
-        return ["qsub", *options, script]  # every qsub heeds arguments, and not every one a script's directives
 
     def accepted(self, stdout: str) -> Optional[str]:
         job_id = replies.parse_submission(stdout)
@@ -122,9 +115,6 @@ class Pbs(SlurmOrPbs):
             return next((job.id for job in jobs if job.tag == slot.tag and job.phase != ENDED), None)
         ids = self.commands.answer("qselect", "-u", user_name(os.getuid()), "-N", f"{slot.name}.{slot.tag}").split()
         return re.sub(r"\[\d+\]", "[]", ids[0]) if ids else None
-
-    def element(self, job_id: str, index: int) -> str:
-        return job_id.replace("[]", f"[{index}]") if "[]" in job_id else f"{job_id}_{index}"
 
     def list_jobs(self, ids: Sequence[str], history: bool) -> List[ListedJob]:
         jobs: List[ListedJob] = []
@@ -150,9 +140,8 @@ class Pbs(SlurmOrPbs):
     def partitions(self) -> List[Partition]:
         if self.slurm:
             return self.slurm.partitions()
-        return replies.parse_partitions(
-            self.commands.answer("pbsnodes", "-a"), self.commands.answer("qstat", "-f", "-Q")
-        )
+        nodes, queues = self.commands.answer("pbsnodes", "-a"), self.commands.answer("qstat", "-f", "-Q")
+        return replies.parse_partitions(nodes, queues)
 
     def allocation(self, attempt: Attempt) -> BatchAllocation:
         if self.form == OVER_SLURM and "SLURM_JOB_ID" in os.environ:

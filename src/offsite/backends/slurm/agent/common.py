@@ -1,7 +1,7 @@
 """What Slurm shares with PBS. Some sites put Torque's commands in front of Slurm, so a job can meet both."""
 
 import re
-from typing import Dict, Optional
+from typing import Callable, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 from offsite.agent.runs.spec import starts_own_tasks
 from offsite.agent.schedulers.batch.allocation import BatchAllocation
@@ -10,9 +10,10 @@ from offsite.agent.schedulers.batch.job_evidence import BatchHandle
 from offsite.agent.schedulers.batch.scheduler import BatchScheduler
 from offsite.agent.schedulers.commands import Commands
 from offsite.shared.commands.placeholders import fill_shell
+from offsite.shared.commands.scheduler_options import Option, directives_in, parse_options
 from offsite.shared.compat import NotRequired
 from offsite.shared.errors import BusyError, UsageError
-from offsite.shared.schema import TargetKeys
+from offsite.shared.schema import Gpus, Spec, TargetKeys
 
 # Sends Slurm's commands to another cluster, all but sacct.
 CLUSTERS_VARIABLE = "SLURM_CLUSTERS"
@@ -51,6 +52,20 @@ class CommonHandle(BatchHandle):
     preempts: NotRequired[bool]
 
 
+class AskedKeys(NamedTuple):
+    """None where a key is not set, or only repeats the script's directives."""
+
+    partition: Optional[str]
+    account: Optional[str]
+    qos: Optional[str]
+    cluster: Optional[str]
+    nodes: Optional[int]
+    gpus: Optional[Gpus]
+    cpus: Optional[int]
+    memory: Optional[int]
+    time: Optional[float]
+
+
 class SlurmCommands(Commands):
     harmful = (
         rf"{Commands.harmful}|(SQUEUE|SACCT|SINFO|SCANCEL)_.*|SBATCH_(WAIT|ARRAY_INX|ERROR|EXPORT)"
@@ -64,6 +79,7 @@ class SlurmCommands(Commands):
 class SlurmOrPbs(BatchScheduler):
     target: SlurmKeys
     handle: Optional[CommonHandle]
+    array_index = "${SLURM_ARRAY_TASK_ID:-${PBS_ARRAY_INDEX:-$PBS_ARRAYID}}"
     refusals = _REFUSALS
     array_refusal = r"(?i)invalid job array|array.*(exceed|too large|limit)|illegal -J|job array"
 
@@ -78,6 +94,9 @@ class SlurmOrPbs(BatchScheduler):
             if self.handle["steering"]:
                 commands.env[CLUSTERS_VARIABLE] = self.handle["steering"]
         return commands
+
+    def element(self, job_id: str, index: int) -> str:
+        return job_id.replace("[]", f"[{index}]") if "[]" in job_id else f"{job_id}_{index}"
 
     def default_partition(self) -> str:
         return self.commands.env.get("SBATCH_PARTITION", "")
@@ -109,3 +128,37 @@ class SlurmOrPbsAllocation(BatchAllocation):
 
 def array_range(slot: Slot) -> str:
     return f"{slot.indices[0]}-{slot.indices[-1]}" + (f"%{slot.throttle}" if slot.throttle else "")
+
+
+def written_options(spec: Spec, marker: str, listed: str) -> Tuple[List[Option], List[Option]]:
+    """The script's directives and `scheduler_args`, with one option for each item of the option `listed`."""
+    script, raw = directives_in(spec["script_text"], marker), parse_options(spec["job"]["scheduler_args"])
+    return _split(script, listed), _split(raw, listed)
+
+
+def asked_keys(spec: Spec, directives: Sequence[Option], said_anew: Sequence[str] = ()) -> AskedKeys:
+    job = spec["job"]
+    names, sizes = (job["partition"], job["account"], job["qos"], job["cluster"]), (job["cpus"], job["memory"])
+    repeated = set(spec["from_script"] if directives else ()).intersection(AskedKeys._fields).difference(said_anew)
+    return AskedKeys(*names, job["nodes"], spec["gpus"], *sizes, job["time"])._replace(**dict.fromkeys(repeated))
+
+
+def overlay(under: List[Option], over: List[Option], subject: Callable[[Option], str]) -> List[Option]:
+    replaced = set(map(subject, over))
+    return [option for option in under if subject(option) not in replaced] + over
+
+
+def joined(options: Sequence[Option], name: str) -> List[Option]:
+    """Some commands heed only the last of a repeated option, so lists are given as one."""
+    values = [option.value or "" for option in options if option.name == name]
+    return [option for option in options if option.name != name] + ([Option(name, ",".join(values))] if values else [])
+
+
+def left_out(options: Sequence[Option]) -> List[str]:
+    text = "Left out, because offsite keeps the log and queues the jobs itself: "
+    return [text + ", ".join(option.text for option in options)] if options else []
+
+
+def _split(options: Sequence[Option], name: str) -> List[Option]:
+    lists = [[Option(name, v) for v in o.value.split(",")] if o.name == name and o.value else [o] for o in options]
+    return [option for items in lists for option in items]

@@ -2,43 +2,16 @@
 
 import math
 import re
-from typing import List, Optional, Sequence
+from typing import List, Optional
 
 from offsite.agent.schedulers.base import count_of
-from offsite.agent.schedulers.batch.request import AskedKeys, BatchRequest, asked_keys, last_value, left_out, overlay
-from offsite.shared.commands.scheduler_options import (
-    Option,
-    clock,
-    directives_in,
-    in_units,
-    joined,
-    parse_options,
-    split,
-)
+from offsite.agent.schedulers.batch.interface import BatchRequest
+from offsite.shared.commands.scheduler_options import Option, clock, in_units, last_value, long_names
 from offsite.shared.errors import UsageError
 from offsite.shared.schema import Gpus, Spec
 
-from .common import SlurmKeys
+from .common import AskedKeys, SlurmKeys, asked_keys, joined, left_out, overlay, written_options
 
-_LETTERS = {
-    "-A": "--account",
-    "-a": "--array",
-    "-c": "--cpus-per-task",
-    "-D": "--chdir",
-    "-d": "--dependency",
-    "-e": "--error",
-    "-G": "--gpus",
-    "-J": "--job-name",
-    "-M": "--clusters",
-    "-N": "--nodes",
-    "-n": "--ntasks",
-    "-o": "--output",
-    "-p": "--partition",
-    "-Q": "--quiet",
-    "-q": "--qos",
-    "-t": "--time",
-    "-W": "--wait",
-}
 _OURS = re.compile(r"--(output|error|open-mode|array|(no-)?requeue|chdir|workdir|wait|wrap|quiet|test-only)$")
 # Options that ask for the same thing in different ways, and that Slurm refuses together.
 _RIVALS = {
@@ -49,8 +22,7 @@ _RIVALS = {
 
 
 def slurm_request(spec: Spec, target: SlurmKeys) -> BatchRequest:
-    script = _spelled_out(directives_in(spec["script_text"], "#SBATCH"))
-    raw = _spelled_out(parse_options(spec["job"]["scheduler_args"]))
+    script, raw = map(long_names, written_options(spec, "#SBATCH", "--gres"))
     # A script's dependency names jobs of the day when it was written.
     unwanted = [option for option in script if _OURS.match(option.name) or option.name == "--dependency"]
     unwanted_raw = [option for option in raw if _OURS.match(option.name)]
@@ -81,9 +53,8 @@ def signal_for_steps(spec: Spec) -> Optional[str]:
 
 
 def _signal_option(spec: Spec) -> Optional[str]:
-    return last_value(
-        directives_in(spec["script_text"], "#SBATCH") + parse_options(spec["job"]["scheduler_args"]), "--signal"
-    )
+    script, raw = written_options(spec, "#SBATCH", "--gres")
+    return last_value(script + raw, "--signal")
 
 
 def _from_keys(job: AskedKeys, nodes: int, target: SlurmKeys, script: List[Option], raw: List[Option]) -> List[Option]:
@@ -97,9 +68,8 @@ def _from_keys(job: AskedKeys, nodes: int, target: SlurmKeys, script: List[Optio
     tasks = int(last_value(source, "--ntasks-per-node") or math.ceil(int(total_tasks or 1) / among))
     if job.nodes and nodes != script_nodes:
         options.append(Option("--nodes", str(nodes)))
-        options.append(
-            Option("--ntasks", str(tasks * nodes)) if total_tasks else Option("--ntasks-per-node", str(tasks))
-        )
+        name, count = ("--ntasks", tasks * nodes) if total_tasks else ("--ntasks-per-node", tasks)
+        options.append(Option(name, str(count)))
     if job.gpus:
         options += _gpus(job.gpus, nodes, target["gpu_flag"])
     if job.cpus:
@@ -129,8 +99,3 @@ def _overlay(under: List[Option], over: List[Option]) -> List[Option]:
 
 def _family(option: Option) -> str:
     return next((family for family, pattern in _RIVALS.items() if pattern.match(option.words[0])), option.name)
-
-
-def _spelled_out(options: Sequence[Option]) -> List[Option]:
-    """Long names, and one --gres for each resource."""
-    return split([Option(_LETTERS.get(name, name), value) for name, value in options], "--gres")

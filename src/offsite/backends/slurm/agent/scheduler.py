@@ -1,17 +1,17 @@
 """Slurm's commands."""
 
 import contextlib
+import glob
 import os
 import re
 from typing import List, Optional, Sequence
 
-from offsite.agent.schedulers.batch.interface import Slot
+from offsite.agent.schedulers.batch.interface import BatchRequest, Slot
 from offsite.agent.schedulers.batch.job_evidence import BatchHandle
 from offsite.agent.schedulers.batch.listing import ENDED, ListedJob, Partition
-from offsite.agent.schedulers.batch.request import BatchRequest, last_value
 from offsite.agent.schedulers.commands import Commands, no_answer
 from offsite.agent.schedulers.detection import slurm_configuration, slurm_is_set_up
-from offsite.shared.commands.scheduler_options import Option
+from offsite.shared.commands.scheduler_options import Option, last_value
 from offsite.shared.commands.srun import one_task_on
 from offsite.shared.compat import NotRequired
 from offsite.shared.errors import OffsiteError
@@ -22,7 +22,6 @@ from offsite.shared.tools import find_tool
 from . import replies
 from .allocation import SlurmAllocation
 from .common import CLUSTERS_VARIABLE, CommonHandle, SlurmOrPbs, array_range
-from .grace import may_preempt
 from .request import signal_for_steps, slurm_request, warning_seconds
 
 
@@ -34,7 +33,6 @@ class Slurm(SlurmOrPbs):
     handle: Optional[SlurmHandle]
     submit_tool = "sbatch"
     marker = "#SBATCH"
-    array_index = "$SLURM_ARRAY_TASK_ID"
     export_option = "--export"
     # Whether the cluster is named to each command, or chosen by `cluster_command`.
     names_cluster = True
@@ -86,9 +84,6 @@ class Slurm(SlurmOrPbs):
     def look_up(self, slot: Slot) -> Optional[str]:
         jobs = (job for job in self.list_jobs([], history=False) if job.tag == slot.tag and job.phase != ENDED)
         return next((job.id.partition("_")[0] for job in jobs), None)
-
-    def element(self, job_id: str, index: int) -> str:
-        return f"{job_id}_{index}"
 
     def list_jobs(self, ids: Sequence[str], history: bool) -> List[ListedJob]:
         # By user: asked for a forgotten id, squeue fails as it does when the controller is down.
@@ -149,6 +144,23 @@ class Slurm(SlurmOrPbs):
         named = self.cluster and self.names_cluster and not self.target["cluster_command"]
         cluster = self.cluster if named else self.commands.env.get(CLUSTERS_VARIABLE) if tool == "sacct" else None
         return [tool, f"--clusters={cluster}"] if cluster else [tool]
+
+
+def may_preempt(configuration: Optional[str]) -> bool:
+    """False only if slurm.conf, with the files that it includes, can be read and turns no preemption on."""
+    paths = [configuration or ""]
+    for path in paths:
+        try:
+            with open(path, encoding="utf-8", errors="replace") as file:
+                text = re.sub("#.*", "", file.read())
+        except OSError:
+            return True
+        if re.search(r'(?i)\bPreemptType\s*=\s*"?(?!"|preempt/none|none)\S', text):
+            return True
+        for name in re.findall(r"(?im)^\s*include\s+(\S+)", text):
+            pattern = os.path.join(os.path.dirname(paths[0]), name)
+            paths += [each for each in glob.glob(pattern) or [pattern] if each not in paths]
+    return False
 
 
 SCHEDULER = Slurm

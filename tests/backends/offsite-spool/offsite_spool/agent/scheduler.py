@@ -4,9 +4,8 @@ import os
 from typing import List, Optional, Sequence
 
 from offsite.agent.schedulers.batch.allocation import BatchAllocation
-from offsite.agent.schedulers.batch.interface import Slot
+from offsite.agent.schedulers.batch.interface import BatchRequest, Slot
 from offsite.agent.schedulers.batch.listing import ENDED, RUNNING, WAITING, ListedJob, Node, Partition
-from offsite.agent.schedulers.batch.request import BatchRequest
 from offsite.agent.schedulers.batch.scheduler import BatchScheduler
 from offsite.agent.schedulers.commands import Commands
 from offsite.shared import host, nvidia

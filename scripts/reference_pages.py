@@ -10,10 +10,9 @@ from msgspec.structs import asdict
 from offsite import cli
 from offsite.config.backends import FEATURES, built_in
 from offsite.config.files import ADDRESS_KEYS, written_keys
-from offsite.config.keys import GpuRequest, Job, Target
+from offsite.config.keys import GpuRequest, Job, Target, key_types
 from offsite.config.pipelines import Pipeline, Step
 from offsite.config.reference.descriptions import GROUPS, PIPELINE_DESCRIPTIONS, SECTION_DESCRIPTIONS
-from offsite.config.values import key_types
 
 FOLDER = Path(__file__).resolve().parents[1] / "docs/reference"
 NOTE = "<!-- Generated from the code by scripts/reference. Change the code, and run that script. -->"
@@ -31,6 +30,7 @@ TYPE_NAMES = {
     "count": "number",
     "percent": "percent",
     "signal": "signal",
+    "kind": "text",
     "commas": "names",
     "words": "words",
 }

@@ -7,9 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 from offsite.shared.errors import UsageError
 
-from .keys import Job, Target
+from .keys import Job, Target, key_types
 from .text import suggestion
-from .values import key_types
 
 ENTRY_POINTS = "offsite.backends"
 BUILT_IN = (

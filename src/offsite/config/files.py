@@ -8,12 +8,12 @@ from msgspec import Struct
 
 from offsite.shared.errors import UsageError
 
-from .backends import Backend, backend_of, built_in, installed
+from .backends import Backend, built_in, installed
 from .documents import Table, parse_toml
 from .flags import plain
-from .keys import EnvironmentKeys, Job, Names, Target
+from .keys import EnvironmentKeys, Job, Kind, Names, Target, key_types
 from .text import read_text
-from .values import as_table, canonical, canonical_key, key_types, read_key, read_table, read_value
+from .values import as_table, canonical, canonical_key, read_key, read_table
 
 # Where a target's runs are found. Every command needs these, so no job can have its own.
 ADDRESS_KEYS = ("kind", "hosts", "root")
@@ -54,9 +54,8 @@ def read_config_file(path: Path) -> ConfigFile:
     document = as_table(plain(parse_toml(read_text(path), str(path), file.notices)), str(path))
     for key in document:
         if canonical_key(key) not in _CHECKS and canonical_key(key) in written_keys(built_in().values()):
-            raise UsageError(
-                f"{path}: `{key}` is outside any table.", hint="Put it under [jobs.NAME] or [targets.NAME]."
-            )
+            hint = "Put it under [jobs.NAME] or [targets.NAME]."
+            raise UsageError(f"{path}: `{key}` is outside any table.", hint=hint)
     document = canonical(document, ["project", *_CHECKS], str(path))
     file.project = read_key(document.get("project"), str | None, "project", str(path))
     for section, check in _CHECKS.items():
@@ -74,27 +73,15 @@ def _job(table: object, where: str) -> Table:
     job = canonical(table, [*written_keys(backends_for(table)), "extends", "per_target"], where)
     variants = as_table(job.pop("per_target", {}), f"{where}, `per_target`")
     job_layer({key: value for key, value in job.items() if key != "extends"}, where)
-    if variants:
-        job["per_target"] = {
-            name: job_layer(variant, f"{where}, per_target.{name}") for name, variant in variants.items()
-        }
+    for name, variant in variants.items():
+        job.setdefault("per_target", {})[name] = job_layer(variant, f"{where}, per_target.{name}")
     return job
 
 
 def _target(table: object, where: str) -> Table:
     if kind := as_table(table, where).get("kind"):
-        read_kind(kind, where)  # first: without its back end, its own keys are unknown too
-    target = _checked(table, written_keys(backends_for(table)), where)
-    if "kind" in target:
-        target["kind"] = read_kind(target["kind"], where)
-    return target
-
-
-def read_kind(value: object, where: str) -> str:
-    try:
-        return backend_of(read_value(value, str).strip().lower()).kind
-    except UsageError as error:
-        raise UsageError(f"{where}, `kind`: {error.fact}", error.evidence, error.hint) from None
+        read_key(kind, Kind, "kind", where)  # first: without its back end, its own keys are unknown too
+    return _checked(table, written_keys(backends_for(table)), where)
 
 
 def job_layer(table: object, where: str) -> Table:

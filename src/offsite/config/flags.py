@@ -25,9 +25,8 @@ def parse_overrides(pairs: Iterable[str]) -> Table:
         path, equals, text = pair.partition("=")
         key, dot, entry = path.strip().partition(".")
         if not equals or not key or (dot and not entry):
-            raise UsageError(
-                f"{pair[:80]!r} is not KEY=VALUE.", hint="Write, for example, -o time=2h or -o env.SEED=1."
-            )
+            hint = "Write, for example, -o time=2h or -o env.SEED=1."
+            raise UsageError(f"{pair[:80]!r} is not KEY=VALUE.", hint=hint)
         value: object = text
         if (not dot or canonical_key(key) == "grid") and text.startswith(("[", "{")):
             with suppress(UsageError):  # then it is text, such as {{name}} or a glob

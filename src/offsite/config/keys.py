@@ -1,6 +1,7 @@
 """The keys of a job, and those of every target. Durations are seconds and sizes are bytes; None is "not asked for"."""
 
-from typing import Annotated, Literal
+from functools import cache
+from typing import Annotated, Any, Literal, get_type_hints
 
 from msgspec import Struct
 
@@ -13,6 +14,7 @@ Percent = Annotated[float, "percent"]
 Signal = Annotated[str, "signal"]  # "SIGUSR1"
 Variable = Annotated[str, "variable"]
 Pattern = Annotated[str, "pattern"]
+Kind = Annotated[str, "kind"]
 Host = Annotated[str, "host"]
 # One string stands for a list of one, except in these, where it is split.
 Names = Annotated[list[str], "commas"]
@@ -107,7 +109,7 @@ class Job(EnvironmentKeys, kw_only=True):
 
 class Target(Struct, kw_only=True):
     name: str
-    kind: str
+    kind: Kind
     hosts: Annotated[list[Host], "commas"] = []  # patterns expanded, in order of preference; empty is this machine
     configured: bool = True  # False where no kind was given, and a scheduler is detected
     root: str = "~/.offsite"
@@ -118,3 +120,8 @@ class Target(Struct, kw_only=True):
 
     backend_keys: dict[str, object] = {}  # those that were given, of any back end
     defaults: dict[str, object] = {}  # job keys, as written
+
+
+@cache
+def key_types(struct: type) -> dict[str, Any]:
+    return get_type_hints(struct, include_extras=True)

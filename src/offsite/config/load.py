@@ -11,15 +11,15 @@ from offsite.shared.errors import UsageError
 
 from .backends import backend_of
 from .documents import MAX_NESTING, Table
-from .files import ADDRESS_KEYS, ConfigFile, backends_for, read_config_file, read_kind, target_keys, written_keys
+from .files import ADDRESS_KEYS, ConfigFile, backends_for, read_config_file, target_keys, written_keys
 from .flags import merge
 from .folders import user_folder
-from .keys import Job, Names, Target
+from .keys import Job, Names, Target, key_types
 from .project import Project, describe_project, project_file
 from .ssh_hosts import is_pattern, known_aliases
 from .targets import find_host, keys_of, make_target, with_hosts, with_keys
 from .text import nearest, suggestion
-from .values import canonical, key_types, read_table, read_value
+from .values import canonical, read_table, read_value
 
 
 def user_config_path() -> Path:
@@ -49,15 +49,8 @@ class Config:
         self._jobs = {**user.jobs, **shared.jobs}
         self._environments = {**user.environments, **shared.environments}
         self._declared = {name: self._declare(name) for name in {**user.targets, **shared.targets}}
-
-    @property
-    def job_names(self) -> list[str]:
-        return list(self._jobs)
-
-    @property
-    def target_names(self) -> list[str]:
-        """Also those that `targets` leaves out."""
-        return list(self._declared)
+        self.job_names = list(self._jobs)
+        self.target_names = list(self._declared)  # also those that `targets` leaves out
 
     def job_table(self, name: str) -> Table:
         """The job's keys as written, complete in themselves: they name no other job and no environment."""
@@ -105,7 +98,7 @@ class Config:
             typed = merge(typed, values) | {key: None for key, value in values.items() if value is None}
         job = Job(**{key: value for key, value in typed.items() if key not in own_keys})
         own = {key: value for key, value in typed.items() if key in own_keys}
-        own.update(kind=read_kind(own["kind"], "Options"), configured=target.configured or "kind" in merge({}, flags))
+        own["configured"] = target.configured or "kind" in merge({}, flags)
         return job, self._expanded(with_keys(target, own))
 
     def where(self, section: str, name: str) -> str:

@@ -8,9 +8,9 @@ from offsite.shared.errors import UsageError
 
 from .documents import Table
 from .files import backends_for, job_layer, written_keys
-from .keys import Words
+from .keys import Words, key_types
 from .text import suggestion
-from .values import as_table, canonical, key_types, read_table, read_value
+from .values import as_table, canonical, read_table, read_value
 
 Item = dict[str, str]  # "item" is its name; a table adds its own keys
 

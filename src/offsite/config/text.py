@@ -1,12 +1,11 @@
 """Text files as people save them."""
 
-import json
 from collections.abc import Iterable
 from pathlib import Path
 
+from offsite.shared.dependencies.encoding import decode_text
 from offsite.shared.errors import UsageError
-
-from .units import format_size
+from offsite.shared.sizes import format_size
 
 MAX_FILE_BYTES = 2**20
 
@@ -21,11 +20,10 @@ def read_text(path: Path, limit: int = MAX_FILE_BYTES, errors: str = "strict") -
     if len(data) > limit:
         raise UsageError(f"{path} is over the limit of {format_size(limit)}.", hint="Check that it is the right file.")
     try:
-        text = data.decode(json.detect_encoding(data), errors)
+        return decode_text(data, errors).replace("\r", "\n")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{path}, line {line}, is neither UTF-8 nor UTF-16.", hint="Save it as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def nearest(name: str, known: Iterable[str]) -> str | None:

@@ -39,9 +39,8 @@ def parse_duration(value: object) -> float:
     parts = re.findall(part, text[:200])
     whole = re.fullmatch(rf"{part}(?:,? ?(?:and )?{part}){{0,5}}", text)
     if not whole or any(unit not in _SECONDS for _, unit in parts):
-        raise UsageError(
-            f"{str(value)[:80]!r} is not a length of time.", hint="Write it as 45s, 90m, 2h, 1d12h or 12:00:00."
-        )
+        hint = "Write it as 45s, 90m, 2h, 1d12h or 12:00:00."
+        raise UsageError(f"{str(value)[:80]!r} is not a length of time.", hint=hint)
     return sum(float(number) * _SECONDS[unit] for number, unit in parts)
 
 

@@ -4,14 +4,14 @@ import math
 import re
 import shlex
 from collections.abc import Callable, Collection
-from functools import cache
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from offsite.shared.errors import UsageError
 
+from .backends import backend_of
 from .documents import Table, flatten, spelling
-from .keys import EnvironmentKeys, GpuRequest
+from .keys import EnvironmentKeys, GpuRequest, key_types
 from .text import suggestion
 from .units import parse_duration, parse_gpus, parse_size
 
@@ -20,11 +20,6 @@ _OTHER_TOOLS_KEYS = {"queue": "partition", "walltime": "time", "gres": "gpus", "
 VARIABLE_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 # By name, because the target's signals are not the client's. KILL and STOP cannot serve as a warning.
 SIGNALS = ("HUP", "INT", "QUIT", "USR1", "USR2", "ALRM", "TERM", "CONT", "TSTP", "URG", "XCPU", "WINCH")
-
-
-@cache
-def key_types(struct: type) -> dict[str, Any]:
-    return get_type_hints(struct, include_extras=True)
 
 
 def canonical_key(key: str) -> str:
@@ -38,9 +33,8 @@ def canonical(table: object, known: Collection[str], where: str) -> Table:
     for key, value in as_table(table, where).items():
         name = canonical_key(key)
         if name not in known:
-            raise UsageError(
-                f"{where}: unknown key `{key[:80]}`.", hint=suggestion(_OTHER_TOOLS_KEYS.get(name, name), known)
-            )
+            hint = suggestion(_OTHER_TOOLS_KEYS.get(name, name), known)
+            raise UsageError(f"{where}: unknown key `{key[:80]}`.", hint=hint)
         if name in result:
             raise UsageError(f"{where}: `{name}` is given twice, once as `{key}`.", hint="Remove one.")
         result[name] = value
@@ -212,5 +206,6 @@ _READERS: dict[object, Callable[[object], object]] = {
     "signal": _signal,
     "variable": _variable,
     "pattern": _pattern,
+    "kind": lambda value: backend_of(_text(value).strip().lower()).kind,
     "host": host_name,
 }

@@ -38,21 +38,19 @@ def draft_config(config: Config, files: Iterable[str], skipped: Iterable[str]) -
     if command or not scripts:
         lines = [_line("command", command or "python3 train.py") + ("" if command else "  # put your command here")]
         tables.append(_table("jobs.train", [*lines, *_suggestions(root, paths, skipped)]))
-    cluster = next(
-        (target.name for target in config.targets.values() if "scheduler" in backend_of(target.kind).supports), None
-    )
-    new_cluster = _unused("hpc", {*config.targets})
+    clusters = [target.name for target in config.targets.values() if "scheduler" in backend_of(target.kind).supports]
+    cluster = clusters[0] if clusters else _unused("hpc", {*config.targets})
     names = {"train"} if command else set()
     for path in scripts:  # a script's own directives are read at each launch, so its job repeats none
         name = _unused(re.sub(r"[^A-Za-z0-9_-]", "-", path.stem).strip("-") or "batch", names)
         names.add(name)
-        tables.append(_table(f"jobs.{name}", [_line("command", [f"./{path}"]), _line("on", cluster or new_cluster)]))
-    if scripts and not cluster:
+        tables.append(_table(f"jobs.{name}", [_line("command", [f"./{path}"]), _line("on", cluster)]))
+    if scripts and not clusters:
         path, keys = next(iter(scripts.items()))
         kind = "slurm" if "#SBATCH" in read_text(root / path, errors="replace") else "pbs"
         host = _line("host", logins[0]) if logins else '# host = "LOGIN_NODE"  # unless you work on the login node'
         defaults = [f"# Defaults for jobs here, from {path}:", *(_line(*each) for each in keys.items())] if keys else []
-        tables.append(_table(f"targets.{new_cluster}", [_line("kind", kind), host, *defaults]))
+        tables.append(_table(f"targets.{cluster}", [_line("kind", kind), host, *defaults]))
     servers = [host for host in hosts if host not in logins]
     if servers and "lab" not in config.targets and "lab" not in known_aliases():
         tables.append(_table("targets.lab", [_line("kind", "ssh"), _line("hosts", _pool(servers))]))

@@ -159,10 +159,8 @@ def _quotas(key: str, folder: str, timeout: float) -> Iterator[Finding]:
     for mounted_at, *numbers in (row for words in tools for row in _QUOTA_ROW.findall(run_tool(words, timeout).stdout)):
         kib, soft_kib, hard_kib, count, soft_count, hard_count = map(int, numbers)
         space = (kib * 1024, (soft_kib or hard_kib) * 1024, format_size)
-        for used, limit, worded in (
-            [space, (count, soft_count or hard_count, lambda n: f"{n} files")] if mounted_at == mount else []
-        ):
-            if limit:
+        for used, limit, worded in (space, (count, soft_count or hard_count, lambda n: f"{n} files")):
+            if limit and mounted_at == mount:
                 status: Severity = "fault" if used >= limit else "warning" if used >= limit * NEARLY_FULL else "ok"
                 detail = f"{worded(used)} of {worded(limit)} used on {mount} ({key})"
                 yield finding("quota", status, detail, MORE_ROOM.format(key))
@@ -186,9 +184,8 @@ def _logout(is_cluster: bool, timeout: float) -> Iterator[Finding]:
 def _logind_settings(timeout: float) -> Dict[str, str]:
     """The files, and then the running service, which also knows the default that it was built with."""
     mains = [folder + "/logind.conf" for folder in _LOGIND_FOLDERS if os.path.exists(folder + "/logind.conf")]
-    extras = {
-        os.path.basename(path): path for top in _LOGIND_FOLDERS for path in glob.glob(top + "/logind.conf.d/*.conf")
-    }
+    drop_ins = (path for folder in _LOGIND_FOLDERS for path in glob.glob(folder + "/logind.conf.d/*.conf"))
+    extras = {os.path.basename(path): path for path in drop_ins}
     settings: Dict[str, str] = {}
     for path in [*mains[-1:], *(extras[name] for name in sorted(extras))]:
         with contextlib.suppress(OSError), open(path, encoding="utf-8", errors="replace") as file:

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from offsite.config.backends import installed
 from offsite.config.documents import Table
 from offsite.config.files import ADDRESS_KEYS, written_keys
-from offsite.config.keys import EnvironmentKeys, GpuRequest
+from offsite.config.keys import EnvironmentKeys, GpuRequest, key_types
 from offsite.config.pipelines import Pipeline, Step
-from offsite.config.values import ALIASES, VARIABLE_NAME, key_types
+from offsite.config.values import ALIASES, VARIABLE_NAME
 
 from .descriptions import DESCRIPTIONS, PIPELINE_DESCRIPTIONS, SECTION_DESCRIPTIONS
 

@@ -9,7 +9,7 @@ from offsite.config.documents import Table, Unquoted
 from offsite.shared.errors import UsageError
 
 SHOWN_PARAMETERS = SHOWN_VALUES = 20
-_RANGE = ({"min", "max"}, {"low", "high"}, {"lower", "upper"}, {"minval", "maxval"}, {"min_value", "max_value"})
+_RANGE = (("min", "max"), ("low", "high"), ("lower", "upper"), ("minval", "maxval"), ("min_value", "max_value"))
 _CHOICES = ("values", "value", "_value", "grid_search", "choices", "vals", "val")
 _WANDB_PARAMETER = {"values", "value", "min", "max", "distribution", "probabilities", "mu", "sigma", "q", "parameters"}
 # Keys that together, in one table, give a tool away.
@@ -92,7 +92,7 @@ def _describes_a_search(table: Table) -> bool:
 
 def _describes_values(table: Table) -> bool:
     keys = set(table)
-    is_range = any(ends <= keys for ends in _RANGE)
+    is_range = any(map(keys.issuperset, _RANGE))
     lists = {key for key in keys & {*_CHOICES, "bounds", "range"} if isinstance(table[key], list)}
     if "distribution" in keys and len(keys) > 1 and keys <= _WANDB_PARAMETER:
         return True
@@ -133,7 +133,7 @@ def _line(key: str, described: object) -> str | None:
     """The parameter as a line of a grid in YAML. None where only a distribution is known."""
     values, remark = described, ""
     if isinstance(described, dict):
-        ends = next((sorted(ends, key=_is_upper_end) for ends in _RANGE if ends <= described.keys()), None)
+        ends = next((ends for ends in _RANGE if set(ends) <= described.keys()), None)
         name = next((name for name in _CHOICES if name in described), None)
         if name:
             values = [described[name]] if name in ("value", "val") else described[name]
@@ -142,10 +142,6 @@ def _line(key: str, described: object) -> str | None:
         else:  # the ends of those three are logarithms
             return None
     return f"{_shown(key)}: {_shown(values if isinstance(values, list) else [values])}{remark}"
-
-
-def _is_upper_end(name: str) -> bool:
-    return name.startswith(("max", "high", "upper"))
 
 
 def _shown(value: object) -> str:

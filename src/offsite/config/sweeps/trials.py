@@ -145,9 +145,8 @@ def _read_file(path: Path, annotations: _Annotations) -> tuple[Table, list[Setti
     refuse_described_values(grid, f"{path}, grid")
     configs = sections.get("configs", [{}] if grid else [])
     if not isinstance(configs, list) or not configs:
-        raise UsageError(
-            f"{path} has no trials.", hint="Give `configs`, a list of tables, or `grid`, a table of lists."
-        )
+        hint = "Give `configs`, a list of tables, or `grid`, a table of lists."
+        raise UsageError(f"{path} has no trials.", hint=hint)
     if len(configs) > MAX_TRIALS:
         raise UsageError(f"{path} has {len(configs):,} trials, over the limit of {MAX_TRIALS:,}.", hint="Split it.")
     entries, size = [], 0

@@ -28,10 +28,10 @@ class Project(Struct, frozen=True):
 
 def project_file(cwd: Path) -> Path | None:
     files = (folder / PROJECT_FILE for folder in (cwd, *cwd.parents))
-    return next((file for file in files if os.path.isfile(file) and not _planted(file)), None)
+    return next((file for file in files if os.path.isfile(file) and not _is_anothers(file)), None)
 
 
-def _planted(file: Path) -> bool:
+def _is_anothers(file: Path) -> bool:
     """Another user's file in a folder such as /tmp must not decide what we run."""
     return bool(file.parent.stat().st_mode & stat.S_ISVTX) and file.lstat().st_uid != os.getuid()
 

@@ -12,7 +12,7 @@ SHOWN_PARAMETERS = SHOWN_VALUES = 20
 _RANGE = (("min", "max"), ("low", "high"), ("lower", "upper"), ("minval", "maxval"), ("min_value", "max_value"))
 _CHOICES = ("values", "value", "_value", "grid_search", "choices", "vals", "val")
 _WANDB_PARAMETER = {"values", "value", "min", "max", "distribution", "probabilities", "mu", "sigma", "q", "parameters"}
-# Keys that together, in one table, give a tool away.
+# Keys that together, in one table, identify a tool.
 _SIGNATURES = (
     ("NNI", {"_type", "_value"}),
     ("NNI", {"trialcommand"}),

@@ -74,9 +74,10 @@ class BatchSubmission:
     def _queue_part(self, runs: range) -> None:
         part = len(self.parts)
         parallel = self.spec["job"]["parallel"]
-        # A throttle holds within one array, so the arrays take turns, in as many lanes as fit under it.
-        lanes = max(1, parallel // max([len(runs)] + [len(each) for each, _ in self.parts])) if parallel else part + 1
-        before = list(self.parts[part - lanes][1]) if part >= lanes else []
+        # A throttle holds within one array, so only as many arrays run at once as fit under it.
+        largest = max([len(runs)] + [len(each) for each, _ in self.parts])
+        at_once = max(1, parallel // largest) if parallel else part + 1
+        before = list(self.parts[part - at_once][1]) if part >= at_once else []
         ids: List[str] = []
         self.parts.append((runs, ids))
         try:

@@ -4,10 +4,10 @@ import re
 from typing import Dict, List, Optional, Sequence
 
 from offsite.agent.schedulers.batch.interface import BatchRequest
-from offsite.backends.slurm.agent.common import AskedKeys, asked_keys, joined, left_out, overlay, written_options
+from offsite.backends.slurm.agent.common import asked_keys, joined, left_out, overlay, written_options
 from offsite.shared.commands.scheduler_options import Option, clock, in_units, last_value
 from offsite.shared.errors import UsageError
-from offsite.shared.schema import Spec
+from offsite.shared.schema import JobKeys, Spec
 
 PRO, TORQUE, OVER_SLURM = "pro", "torque", "slurm"
 _OURS = ("-o", "-e", "-j", "-k", "-J", "-t", "-r", "-d", "-w", "-V", "-S", "-I", "-z")
@@ -29,7 +29,7 @@ def pbs_request(spec: Spec, form: str, gpu_flag: Optional[str]) -> BatchRequest:
     options = overlay(options, [option for option in raw if option not in unwanted_raw], _subject)
     # The client has made a sweep of the script's array, and has dealt with its folder.
     notices = left_out([option for option in unwanted if option.name not in ("-J", "-t", "-d")] + unwanted_raw)
-    if job.gpus and job.gpus["type"] and "{type}" not in (gpu_flag or ""):
+    if job["gpus"] and job["gpus"]["type"] and "{type}" not in (gpu_flag or ""):
         notices.append("PBS has no common word for a GPU's type. Choose it by `partition`, `cluster` or `gpu_flag`.")
     for option in options if form == OVER_SLURM else ():
         # Slurm's own qsub pastes values into a shell command.
@@ -45,7 +45,7 @@ def is_dependency(option: Option) -> bool:
     return _subject(option) == "-W depend"
 
 
-def _from_keys(job: AskedKeys, nodes: int, script: List[Option], form: str, gpu_flag: Optional[str]) -> List[Option]:
+def _from_keys(job: JobKeys, nodes: int, script: List[Option], form: str, gpu_flag: Optional[str]) -> List[Option]:
     """A node's sizes are in `select` for PBS Pro and in `nodes` for the others. The script's are edited in place."""
     word = "select" if form == PRO else "nodes"
     written = next((option.value or "" for option in reversed(script) if _subject(option) == "-l " + word), "")
@@ -54,22 +54,23 @@ def _from_keys(job: AskedKeys, nodes: int, script: List[Option], form: str, gpu_
     chunk = _resources(parts)
     before = (count, dict(chunk))
     whole: Resources = {}
-    if job.nodes and (count.isdigit() or nodes > 1):
+    if job["nodes"] and (count.isdigit() or nodes > 1):
         count = str(nodes)
-    if job.cpus:
-        chunk["ncpus" if form == PRO else "ppn"] = str(job.cpus)
-    if job.gpus:
+    if job["cpus"]:
+        chunk["ncpus" if form == PRO else "ppn"] = str(job["cpus"])
+    gpus = job["gpus"]
+    if gpus:
         template = gpu_flag or ("ngpus" if form == PRO else "gpus")
         template = template if "=" in template else template + "={count}"
-        items = [item for item in template.split(":") if job.gpus["type"] or "{type}" not in item]
-        text = ":".join(items).replace("{count}", str(job.gpus["count"])).replace("{type}", job.gpus["type"] or "")
+        items = [item for item in template.split(":") if gpus["type"] or "{type}" not in item]
+        text = ":".join(items).replace("{count}", str(gpus["count"])).replace("{type}", gpus["type"] or "")
         wanted = _resources(text.split(":"))
         chunk = {name: value for name, value in chunk.items() if name not in ("gpus", "ngpus", *wanted)}
-        chunk.update(wanted if job.gpus["count"] else {})
+        chunk.update(wanted if gpus["count"] else {})
         script = [option for option in script if _subject(option) not in ("-l gpus", "-l ngpus")]
-    if job.memory:
+    if job["memory"]:
         # Torque counts memory for the whole job.
-        size = in_units(job.memory * (nodes if form == TORQUE else 1), "mb", "gb")
+        size = in_units(job["memory"] * (nodes if form == TORQUE else 1), "mb", "gb")
         (chunk if form == PRO else whole)["mem"] = size
         script = [option for option in script if _subject(option) not in ("-l mem", "-l pmem")]
     if (count, dict(chunk)) != before:
@@ -81,11 +82,11 @@ def _from_keys(job: AskedKeys, nodes: int, script: List[Option], form: str, gpu_
         whole[word] = ":".join([count, *_words(chunk)]) + plus + other_chunks
         if form == PRO and nodes > 1 and "-l place" not in map(_subject, script):
             whole["place"] = "scatter"
-    if job.time:
-        whole["walltime"] = clock(job.time)
-    if job.qos:
-        whole["qos"] = job.qos
-    named = [option for option in (Option("-q", job.partition), Option("-A", job.account)) if option.value]
+    if job["time"]:
+        whole["walltime"] = clock(job["time"])
+    if job["qos"]:
+        whole["qos"] = job["qos"]
+    named = [option for option in (Option("-q", job["partition"]), Option("-A", job["account"])) if option.value]
     return overlay(script, named + [Option("-l", item) for item in _words(whole)], _subject)
 
 

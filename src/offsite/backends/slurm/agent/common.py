@@ -1,7 +1,7 @@
 """What Slurm shares with PBS. Some sites put Torque's commands in front of Slurm, so a job can meet both."""
 
 import re
-from typing import Callable, Dict, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Callable, Dict, List, Optional, Sequence, Tuple, cast
 
 from offsite.agent.runs.spec import starts_own_tasks
 from offsite.agent.schedulers.batch.allocation import BatchAllocation
@@ -13,7 +13,7 @@ from offsite.shared.commands.placeholders import fill_shell
 from offsite.shared.commands.scheduler_options import Option, directives_in, parse_options
 from offsite.shared.compat import NotRequired
 from offsite.shared.errors import BusyError, UsageError
-from offsite.shared.schema import Gpus, Spec, TargetKeys
+from offsite.shared.schema import JobKeys, Spec, TargetKeys
 
 # Sends Slurm's commands to another cluster, all but sacct.
 CLUSTERS_VARIABLE = "SLURM_CLUSTERS"
@@ -23,6 +23,7 @@ _TASK_VARIABLES = re.compile(
 )
 # A trial's index in offsite's own array. A script would take it for an index of its own.
 _ARRAY_VARIABLES = re.compile(r"SLURM_ARRAY_TASK_|PBS_ARRAY(ID|_INDEX)$")
+_UNSET = {"nodes": 0, **dict.fromkeys(("partition", "account", "qos", "cluster", "gpus", "cpus", "memory", "time"))}
 _REFUSALS = (
     (
         r"MaxSubmit|[Mm]aximum number of jobs|would exceed .*limit|temporarily",
@@ -50,20 +51,6 @@ class SlurmKeys(TargetKeys):
 class CommonHandle(BatchHandle):
     steering: NotRequired[str]  # what CLUSTERS_VARIABLE was at the submission; empty if it was not set
     preempts: NotRequired[bool]
-
-
-class AskedKeys(NamedTuple):
-    """None where a key is not set, or only repeats the script's directives."""
-
-    partition: Optional[str]
-    account: Optional[str]
-    qos: Optional[str]
-    cluster: Optional[str]
-    nodes: Optional[int]
-    gpus: Optional[Gpus]
-    cpus: Optional[int]
-    memory: Optional[int]
-    time: Optional[float]
 
 
 class SlurmCommands(Commands):
@@ -136,11 +123,11 @@ def written_options(spec: Spec, marker: str, listed: str) -> Tuple[List[Option],
     return _split(script, listed), _split(raw, listed)
 
 
-def asked_keys(spec: Spec, directives: Sequence[Option], said_anew: Sequence[str] = ()) -> AskedKeys:
-    job = spec["job"]
-    names, sizes = (job["partition"], job["account"], job["qos"], job["cluster"]), (job["cpus"], job["memory"])
-    repeated = set(spec["from_script"] if directives else ()).intersection(AskedKeys._fields).difference(said_anew)
-    return AskedKeys(*names, job["nodes"], spec["gpus"], *sizes, job["time"])._replace(**dict.fromkeys(repeated))
+def asked_keys(spec: Spec, directives: Sequence[Option], said_anew: Sequence[str] = ()) -> JobKeys:
+    """The job's keys and GPUs. One that only repeats the script's directives is None, or 0 if it is `nodes`."""
+    repeated = set(spec["from_script"] if directives else ()).difference(said_anew)
+    unset = {key: value for key, value in _UNSET.items() if key in repeated}
+    return cast(JobKeys, {**spec["job"], "gpus": spec["gpus"], **unset})
 
 
 def overlay(under: List[Option], over: List[Option], subject: Callable[[Option], str]) -> List[Option]:

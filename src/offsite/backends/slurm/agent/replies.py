@@ -69,10 +69,10 @@ def parse_queue(text: str) -> List[ListedJob]:
 def parse_accounting(text: str) -> List[ListedJob]:
     """Running out of memory can show on a step alone."""
     rows = _rows(text, 6)
-    starved = {row[0].partition(".")[0] for row in rows if row[1].startswith("OUT_OF_ME")}
+    killed = {row[0].partition(".")[0] for row in rows if row[1].startswith("OUT_OF_ME")}
     jobs = [_job(row[0], row[1], row[5], row[3], row[4]) for row in rows if "." not in row[0]]
     return [
-        job._replace(cause="out_of_memory") if job.id in starved and job.phase == ENDED and not job.cause else job
+        job._replace(cause="out_of_memory") if job.id in killed and job.phase == ENDED and not job.cause else job
         for job in jobs
     ]
 

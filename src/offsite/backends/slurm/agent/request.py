@@ -8,9 +8,9 @@ from offsite.agent.schedulers.base import count_of
 from offsite.agent.schedulers.batch.interface import BatchRequest
 from offsite.shared.commands.scheduler_options import Option, clock, in_units, last_value, long_names
 from offsite.shared.errors import UsageError
-from offsite.shared.schema import Gpus, Spec
+from offsite.shared.schema import Gpus, JobKeys, Spec
 
-from .common import AskedKeys, SlurmKeys, asked_keys, joined, left_out, overlay, written_options
+from .common import SlurmKeys, asked_keys, joined, left_out, overlay, written_options
 
 _OURS = re.compile(r"--(output|error|open-mode|array|(no-)?requeue|chdir|workdir|wait|wrap|quiet|test-only)$")
 # Options that ask for the same thing in different ways, and that Slurm refuses together.
@@ -57,27 +57,26 @@ def _signal_option(spec: Spec) -> Optional[str]:
     return last_value(script + raw, "--signal")
 
 
-def _from_keys(job: AskedKeys, nodes: int, target: SlurmKeys, script: List[Option], raw: List[Option]) -> List[Option]:
-    named = [Option("--partition", job.partition), Option("--account", job.account), Option("--qos", job.qos)]
-    options = [option for option in named if option.value]
-    if job.cluster and not target["cluster_command"]:
-        options.append(Option("--clusters", job.cluster))
+def _from_keys(job: JobKeys, nodes: int, target: SlurmKeys, script: List[Option], raw: List[Option]) -> List[Option]:
+    options = [Option("--" + key, job[key]) for key in ("partition", "account", "qos") if job[key]]
+    if job["cluster"] and not target["cluster_command"]:
+        options.append(Option("--clusters", job["cluster"]))
     script_nodes = int(re.split(r"\D", last_value(script, "--nodes") or "1")[0] or 1)
     source, among = (raw, nodes) if any(o.name.startswith("--ntasks") for o in raw) else (script, script_nodes)
     total_tasks = last_value(source, "--ntasks")
     tasks = int(last_value(source, "--ntasks-per-node") or math.ceil(int(total_tasks or 1) / among))
-    if job.nodes and nodes != script_nodes:
+    if job["nodes"] and nodes != script_nodes:
         options.append(Option("--nodes", str(nodes)))
         name, count = ("--ntasks", tasks * nodes) if total_tasks else ("--ntasks-per-node", tasks)
         options.append(Option(name, str(count)))
-    if job.gpus:
-        options += _gpus(job.gpus, nodes, target["gpu_flag"])
-    if job.cpus:
-        options.append(Option("--cpus-per-task", str(math.ceil(job.cpus / tasks))))
-    if job.memory:
-        options.append(Option("--mem", in_units(job.memory, "M", "G")))
-    if job.time:
-        options.append(Option("--time", clock(job.time)))
+    if job["gpus"]:
+        options += _gpus(job["gpus"], nodes, target["gpu_flag"])
+    if job["cpus"]:
+        options.append(Option("--cpus-per-task", str(math.ceil(job["cpus"] / tasks))))
+    if job["memory"]:
+        options.append(Option("--mem", in_units(job["memory"], "M", "G")))
+    if job["time"]:
+        options.append(Option("--time", clock(job["time"])))
     return options
 
 

@@ -92,7 +92,7 @@ class Slurm(SlurmOrPbs):
         jobs = replies.parse_queue(text)
         forgotten = set(ids) - {job.id for job in jobs}
         if history and forgotten:
-            # Accounting may be off, and then the job's own traces decide.
+            # Accounting may be off, and then what the job has left on the disk decides.
             with contextlib.suppress(OffsiteError):
                 wanted = ["--jobs=" + ",".join(sorted(forgotten)), "--format=" + replies.ACCOUNTING_FORMAT]
                 text = self._answer("sacct", "--noheader", "--parsable2", *wanted)

@@ -4,10 +4,9 @@ import os
 import re
 from typing import Dict, Mapping
 
-from offsite.agent.schedulers import scheduler_of
 from offsite.shared import host
 from offsite.shared.commands.batch_scripts import marker_of_script
-from offsite.shared.commands.scheduler_options import directives_in
+from offsite.shared.commands.scheduler_options import directives_in, long_names
 from offsite.shared.records.run_folder import Attempt
 from offsite.shared.schema import NO_SCHEDULER, Spec
 
@@ -15,7 +14,6 @@ from .local_srun import is_under_slurm, shared_folder
 
 FOLDER_VARIABLES = {"#SBATCH": "SLURM_SUBMIT_DIR", "#PBS": "PBS_O_WORKDIR"}
 OTHER_FOLDER_VARIABLES = ("SGE_O_WORKDIR", "LS_SUBCWD")  # Grid Engine's and LSF's
-_SLURM_LETTERS = {"-n": "--ntasks", "-J": "--job-name", "-c": "--cpus-per-task", "-G": "--gpus"}
 
 
 def variables(attempt: Attempt, gpu_count: int) -> Dict[str, str]:
@@ -31,7 +29,7 @@ def variables(attempt: Attempt, gpu_count: int) -> Dict[str, str]:
     marker = marker_of_script(text)
     made = (_slurm if marker == "#SBATCH" else _pbs)(spec, attempt.number, gpu_count)
     real = {name: os.environ[name] for name in made if name in os.environ and spec["scheduler"] != NO_SCHEDULER}
-    values = real if marker == scheduler_of(spec).native_marker else {**made, **real}
+    values = real if marker == "#SBATCH" and spec["scheduler"] == "slurm" else {**made, **real}
     if "SLURM_ARRAY_TASK_ID" in spec["job"]["env"]:
         values["SLURM_ARRAY_JOB_ID"] = real.get("SLURM_ARRAY_JOB_ID") or _number(spec["launch"], 0)
     used = {name: path for name, path in folders.items() if name in text or name == FOLDER_VARIABLES[marker]}
@@ -41,8 +39,8 @@ def variables(attempt: Attempt, gpu_count: int) -> Dict[str, str]:
 def _slurm(spec: Spec, number: int, gpu_count: int) -> Dict[str, str]:
     """As sbatch sets them. Lightning takes SLURM_NTASKS for a sign that srun starts its workers."""
     job, node = spec["job"], host.hostname()
-    asked = {_SLURM_LETTERS.get(name, name): value for name, value in directives_in(spec["script_text"], "#SBATCH")}
-    nodes = int(re.split(r"\D", asked.get("--nodes") or asked.get("-N") or "1")[0] or 1)
+    asked = dict(long_names(directives_in(spec["script_text"], "#SBATCH")))
+    nodes = int(re.split(r"\D", asked.get("--nodes") or "1")[0] or 1)
     tasks = int(asked.get("--ntasks-per-node") or -(-int(asked.get("--ntasks") or 1) // nodes))
     total = tasks * job["nodes"] if asked.get("--ntasks") or asked.get("--ntasks-per-node") else None
     values: Dict[str, object] = {

@@ -1,17 +1,17 @@
 """Slurm's commands."""
 
 import contextlib
+import glob
 import os
 import re
-from typing import List, Mapping, Optional, Sequence
+from typing import List, Optional, Sequence
 
-from offsite.agent.schedulers.batch.commands import Commands, no_answer
-from offsite.agent.schedulers.batch.interface import Slot
+from offsite.agent.schedulers.batch.interface import BatchRequest, Slot
 from offsite.agent.schedulers.batch.job_evidence import BatchHandle
 from offsite.agent.schedulers.batch.listing import ENDED, ListedJob, Partition
-from offsite.agent.schedulers.batch.request import BatchRequest, last_value
-from offsite.agent.schedulers.detection import ask_beside
-from offsite.shared.commands.scheduler_options import Option
+from offsite.agent.schedulers.commands import Commands, no_answer
+from offsite.agent.schedulers.detection import slurm_configuration, slurm_is_set_up
+from offsite.shared.commands.scheduler_options import Option, last_value
 from offsite.shared.commands.srun import one_task_on
 from offsite.shared.compat import NotRequired
 from offsite.shared.errors import OffsiteError
@@ -22,7 +22,6 @@ from offsite.shared.tools import find_tool
 from . import replies
 from .allocation import SlurmAllocation
 from .common import CLUSTERS_VARIABLE, CommonHandle, SlurmOrPbs, array_range
-from .grace import may_preempt
 from .request import signal_for_steps, slurm_request, warning_seconds
 
 
@@ -33,23 +32,16 @@ class SlurmHandle(CommonHandle):
 class Slurm(SlurmOrPbs):
     handle: Optional[SlurmHandle]
     submit_tool = "sbatch"
-    marker = native_marker = "#SBATCH"
-    array_index = "$SLURM_ARRAY_TASK_ID"
+    marker = "#SBATCH"
     export_option = "--export"
     # Whether the cluster is named to each command, or chosen by `cluster_command`.
     names_cluster = True
-
-    @classmethod
-    def detect(cls, command: str, timeout: float) -> bool:
-        if find_tool("sbatch") and _is_set_up():
-            return True
-        return "configuration source" not in ask_beside(command, "sbatch", "--version", timeout)
 
     def open_commands(self) -> Commands:
         # ssh starts no login shell, and a site's defaults may be in its profiles. On the login node the user has them.
         # Most questions about a job that is queued are spared that shell.
         as_at_login = bool(self.target["hosts"]) and (not self.handle or self.handle.get("login", False))
-        return self.commands_for_cluster(as_at_login or not _is_set_up(), as_at_login=as_at_login)
+        return self.commands_for_cluster(as_at_login or not slurm_is_set_up(), as_at_login=as_at_login)
 
     def extend_handle(self, handle: BatchHandle) -> SlurmHandle:
         env, settings = self.commands.env, ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
@@ -58,7 +50,7 @@ class Slurm(SlurmOrPbs):
 
     def may_preempt(self) -> bool:
         is_elsewhere = self.cluster or self.commands.env.get(CLUSTERS_VARIABLE)
-        return bool(is_elsewhere) or may_preempt(_configuration(self.commands.env))
+        return bool(is_elsewhere) or may_preempt(slurm_configuration(self.commands.env))
 
     def request(self, spec: Spec) -> BatchRequest:
         return slurm_request(spec, self.target)
@@ -93,9 +85,6 @@ class Slurm(SlurmOrPbs):
         jobs = (job for job in self.list_jobs([], history=False) if job.tag == slot.tag and job.phase != ENDED)
         return next((job.id.partition("_")[0] for job in jobs), None)
 
-    def element(self, job_id: str, index: int) -> str:
-        return f"{job_id}_{index}"
-
     def list_jobs(self, ids: Sequence[str], history: bool) -> List[ListedJob]:
         # By user: asked for a forgotten id, squeue fails as it does when the controller is down.
         everything = [f"--user={os.getuid()}", "--states=all", "--all", "--array"]
@@ -103,7 +92,7 @@ class Slurm(SlurmOrPbs):
         jobs = replies.parse_queue(text)
         forgotten = set(ids) - {job.id for job in jobs}
         if history and forgotten:
-            # Accounting may be off, and then the job's own traces decide.
+            # Accounting may be off, and then what the job has left on the disk decides.
             with contextlib.suppress(OffsiteError):
                 wanted = ["--jobs=" + ",".join(sorted(forgotten)), "--format=" + replies.ACCOUNTING_FORMAT]
                 text = self._answer("sacct", "--noheader", "--parsable2", *wanted)
@@ -157,14 +146,21 @@ class Slurm(SlurmOrPbs):
         return [tool, f"--clusters={cluster}"] if cluster else [tool]
 
 
-def _is_set_up() -> bool:
-    """Whether Slurm's commands find their configuration without a profile's help."""
-    return "SLURM_CONF_SERVER" in os.environ or _configuration(os.environ) is not None
-
-
-def _configuration(env: Mapping[str, str]) -> Optional[str]:
-    usual = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
-    return env.get("SLURM_CONF") or next(filter(os.path.exists, usual), None)
+def may_preempt(configuration: Optional[str]) -> bool:
+    """False only if slurm.conf, with the files that it includes, can be read and turns no preemption on."""
+    paths = [configuration or ""]
+    for path in paths:
+        try:
+            with open(path, encoding="utf-8", errors="replace") as file:
+                text = re.sub("#.*", "", file.read())
+        except OSError:
+            return True
+        if re.search(r'(?i)\bPreemptType\s*=\s*"?(?!"|preempt/none|none)\S', text):
+            return True
+        for name in re.findall(r"(?im)^\s*include\s+(\S+)", text):
+            pattern = os.path.join(os.path.dirname(paths[0]), name)
+            paths += [each for each in glob.glob(pattern) or [pattern] if each not in paths]
+    return False
 
 
 SCHEDULER = Slurm

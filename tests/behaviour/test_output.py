@@ -6,7 +6,7 @@ import pytest
 from lab import bash
 
 from offsite.agent.attempt.command import words_for
-from offsite.cli import progress
+from offsite.cli import console
 
 
 def test_a_tail_a_closed_pipe_and_a_traceback_on_request(client):
@@ -18,8 +18,8 @@ def test_a_tail_a_closed_pipe_and_a_traceback_on_request(client):
 
 
 def test_a_transfer_tells_its_rate_and_the_time_left(monkeypatch, capsys):
-    monkeypatch.setattr(progress.time, "monotonic", lambda: 110.0)
-    progress.Bar("data", 400 * 2**20, started=100.0, animated=False).advance(100 * 2**20)
+    monkeypatch.setattr(console.time, "monotonic", lambda: 110.0)
+    console.Bar("data", 400 * 2**20, started=100.0, animated=False).advance(100 * 2**20)
     assert capsys.readouterr().err == "data: 100 MB of 400 MB, 10 MB/s, 30s left\n"
 
 

@@ -5,14 +5,14 @@ import pytest
 
 from offsite.config.backends import FEATURES, built_in
 from offsite.config.files import UNWRITTEN
-from offsite.config.keys import EnvironmentKeys, Job, Target
+from offsite.config.keys import EnvironmentTable, Job, Target
 from offsite.config.targets import with_keys
 from offsite.operations.planning.features import keys_without_effect, refuse_unsupported
 from offsite.shared.errors import UsageError
 
 # A new key goes here only if every kind of target acts on it. Otherwise it belongs to a feature or to a back end.
 EVERYWHERE = {
-    *EnvironmentKeys.__struct_fields__,
+    *EnvironmentTable.__struct_fields__,
     *("environments", "command", "on", "name", "cwd", "vars", "env", "secrets", "env_file", "config"),
     *("ref", "in_place", "snapshot_limit", "data", "bwlimit", "gpus", "launcher", "scale_with_gpus"),
     *("time", "grace", "warn_signal", "attempts", "checkpoint", "resume_args"),

@@ -7,7 +7,7 @@ import time
 import pytest
 from lab import wait_until
 
-from offsite.agent.runs.saving_lock import turn_to_save
+from offsite.agent.lifecycle.ending import turn_to_save
 from offsite.agent.schedulers.batch import job_evidence
 from offsite.agent.schedulers.batch.listing import ENDED, ListedJob
 from offsite.shared import files, processes

@@ -6,7 +6,7 @@ import pytest
 from lab import REPO
 
 from offsite.agent.environments.base import KEYS
-from offsite.config.keys import EnvironmentKeys, Job, Target
+from offsite.config.keys import EnvironmentTable, Job, Target
 from offsite.config.project import Project
 from offsite.operations.inputs.dependency_files import dependency_files
 from offsite.operations.inputs.environments import choose_environment, paths_beside
@@ -269,4 +269,4 @@ def test_export_refuses_a_package_that_is_tied_to_an_index(tmp_path):
 
 
 def test_the_agent_knows_every_environment_key():
-    assert set(KEYS) == set(EnvironmentKeys.__struct_fields__)
+    assert set(KEYS) == set(EnvironmentTable.__struct_fields__)

@@ -55,7 +55,8 @@ def job_options(new_run: bool = True) -> Callable[[Function], Function]:
     def decorate(function: Function) -> Function:
         for flag, metavar, text in reversed(KEY_OPTIONS):
             if new_run or flag not in FOR_NEW_RUNS:
-                option = click.option(flag, metavar=metavar, is_flag=not metavar, multiple=flag in REPEATED, help=text)
+                is_flag = None if metavar else True  # to click, False means that the value may be left out
+                option = click.option(flag, metavar=metavar, is_flag=is_flag, multiple=flag in REPEATED, help=text)
                 function = option(function)
         return click.option("--on", metavar="TARGET", shell_complete=completer("targets"), help=on_help)(function)
 

@@ -11,7 +11,7 @@ from offsite.shared.errors import UsageError
 from .backends import Backend, built_in, installed
 from .documents import Table, parse_toml
 from .flags import plain
-from .keys import EnvironmentKeys, Job, Kind, Names, Target, key_types
+from .keys import EnvironmentTable, Job, Kind, Names, Target, key_types
 from .text import read_text
 from .values import as_table, canonical, canonical_key, read_key, read_table
 
@@ -95,6 +95,6 @@ def job_layer(table: object, where: str) -> Table:
 _CHECKS: dict[str, Callable[[object, str], Table]] = {
     "jobs": _job,
     "targets": _target,
-    "environments": lambda table, where: _checked(table, key_types(EnvironmentKeys), where),
+    "environments": lambda table, where: _checked(table, key_types(EnvironmentTable), where),
     "pipelines": as_table,
 }

@@ -27,7 +27,7 @@ class GpuRequest(Struct, frozen=True):
     type: str | None = None
 
 
-class EnvironmentKeys(Struct, kw_only=True):
+class EnvironmentTable(Struct, kw_only=True):
     python: str | None = None
     venv: str | None = None
     conda: str | None = None
@@ -48,7 +48,7 @@ class EnvironmentKeys(Struct, kw_only=True):
     numa_node: int | None = None
 
 
-class Job(EnvironmentKeys, kw_only=True):
+class Job(EnvironmentTable, kw_only=True):
     command: str | list[str] | None = None
     on: str | None = None
     name: str | None = None
@@ -93,7 +93,7 @@ class Job(EnvironmentKeys, kw_only=True):
     grid: dict[str, Annotated[list[str], "choices"]] = {}
     parallel: Count | None = None
 
-    environments: dict[str, EnvironmentKeys] = {}  # the tables that the key names, in order
+    environments: dict[str, EnvironmentTable] = {}  # the tables that the key names, in order
 
     partition: str | None = None
     account: str | None = None

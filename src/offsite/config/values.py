@@ -11,7 +11,7 @@ from offsite.shared.errors import UsageError
 
 from .backends import backend_of
 from .documents import Table, flatten, spelling
-from .keys import EnvironmentKeys, GpuRequest, key_types
+from .keys import EnvironmentTable, GpuRequest, key_types
 from .text import suggestion
 from .units import parse_duration, parse_gpus, parse_size
 
@@ -76,7 +76,7 @@ def read_value(value: object, kind: Any) -> Any:
         return [read_value(item, args[0]) for item in items]
     if origin is dict:
         table = as_table(value, "It")
-        entries = table if args[1] is EnvironmentKeys else flatten(table)
+        entries = table if args[1] is EnvironmentTable else flatten(table)
         return {read_value(key, args[0]): read_value(item, args[1]) for key, item in entries.items()}
     if kind in _READERS:
         return _READERS[kind](value)

@@ -168,7 +168,8 @@ class Direct(Scheduler):
     def explain_termination(self, attempt: Attempt) -> End:
         machine = cloud_machine(self.target)
         message = "Something on the host ended offsite's supervisor: a shutdown, a logout or a kill."
-        return (machine and machine.explain_termination(attempt)) or make_end("terminated", message)
+        cause = machine.explain_termination(attempt) if machine else attempt.stop_requested()
+        return cause or make_end("terminated", message)
 
     def _read(self) -> List[Gpu]:
         # Short of the client's own limit, so that it is the driver that gets the blame.

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from offsite.config.backends import installed
 from offsite.config.documents import Table
 from offsite.config.files import ADDRESS_KEYS, written_keys
-from offsite.config.keys import EnvironmentKeys, GpuRequest, key_types
+from offsite.config.keys import EnvironmentTable, GpuRequest, key_types
 from offsite.config.pipelines import Pipeline, Step
 from offsite.config.values import ALIASES, VARIABLE_NAME
 
@@ -39,7 +39,7 @@ def json_schema() -> Table:
         "project": {"type": "string"},
         "jobs": _by_name(_closed(job)),
         "targets": _by_name(_closed(target)),
-        "environments": _by_name(_closed(_properties(key_types(EnvironmentKeys), DESCRIPTIONS))),
+        "environments": _by_name(_closed(_properties(key_types(EnvironmentTable), DESCRIPTIONS))),
         "pipelines": _by_name(_pipeline()),
     }
     file = _closed(_properties(sections, SECTION_DESCRIPTIONS))

@@ -17,7 +17,7 @@ from offsite.channel import requests
 from offsite.channel.connection import Channel
 from offsite.channel.reporter import Reporter
 from offsite.config.folders import user_folder
-from offsite.config.keys import EnvironmentKeys, Job, Target
+from offsite.config.keys import EnvironmentTable, Job, Target
 from offsite.config.project import Project
 from offsite.operations.runs.index import Index
 from offsite.shared.dependencies.tools import needs_uv, tool_in
@@ -29,7 +29,7 @@ from offsite.shared.tree.entries import hash_text
 
 from . import dependency_files as files
 
-Keys = TypeVar("Keys", bound=EnvironmentKeys)
+Keys = TypeVar("Keys", bound=EnvironmentTable)
 
 NAMED_FILES = 6
 TOOL_NAMES = {"uv": " by uv", "poetry": " by Poetry", "pixi": " by pixi"}
@@ -131,7 +131,7 @@ def default_index() -> str | None:
 
 
 def _stamp_of(spec: DraftSpec) -> Path:
-    job, keys = spec["job"], EnvironmentKeys.__struct_fields__
+    job, keys = spec["job"], EnvironmentTable.__struct_fields__
     asked = [spec["place"], spec["dependency_files"], job["environments"], *map(job.get, keys)]
     return user_folder("cache") / "unaided" / hash_text(ascii([*asked, tool_in(spec["command"])]), 32)
 

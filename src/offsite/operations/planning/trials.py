@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from offsite.config.documents import flatten
-from offsite.config.keys import EnvironmentKeys, Job
+from offsite.config.keys import EnvironmentTable, Job
 from offsite.config.project import Project
 from offsite.config.sweeps.files import MAX_SETTINGS_BYTES, too_large
 from offsite.config.sweeps.trials import Sweep, as_json, as_text, read_sweep
@@ -18,7 +18,7 @@ from offsite.shared.errors import UsageError
 
 KEYS_NAMED = 8
 _BUILT_IN = {"name", "id", "attempt", "output", "gpus", "checkpoint", "config", "flags", "overrides"}
-_FILLED_KEYS = ("env", "output", "in_place", "environments", *EnvironmentKeys.__struct_fields__)
+_FILLED_KEYS = ("env", "output", "in_place", "environments", *EnvironmentTable.__struct_fields__)
 _NUMBER = r"[-+]?(?:\d++(?:\.\d++)?|\.\d++)(?:[eE][-+]?\d++)?"
 _SAMPLER = (
     r"a?range|(?:lin|log|geom)space|interval|choices?|rand(?:int|n|om)?|sample|seq|grid_search|suggest_\w+"

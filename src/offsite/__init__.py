@@ -15,9 +15,8 @@ __all__ = ["BusyError", "OffsiteError", "Run", "UnreachableError", "UsageError",
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'offsite' has no attribute {name!r}")
+    from offsite import api
     from offsite.shared import errors
-
-    from . import api
 
     return getattr(errors if name.endswith("Error") else api, name)
 

@@ -16,7 +16,7 @@ from offsite.operations.launching.launch import Launch, LaunchOptions
 from offsite.operations.launching.resume import plan_resume
 from offsite.operations.planning.resolved_job import new_request
 from offsite.operations.reports.gpus import survey
-from offsite.operations.results.pull import pull_runs
+from offsite.operations.results.pull import Pull
 from offsite.operations.runs import control, find, follow
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import BusyError, UsageError
@@ -102,7 +102,7 @@ class Run:
         """Returns the folder, or with `latest` the newest file that matches that glob."""
         with _client.lock("folder", os.path.realpath(to) if to else self._run.group), _client.task("transfer"):
             run = self._now()
-            (pulled,) = pull_runs([run], Reporter(), Path(to) if to else None, latest)
+            (pulled,) = Pull(Reporter(), Path(to) if to else None, latest).runs([run])
         require_all(pulled.failures(is_live=not run.status["ended"]), "the results")
         return Path(pulled.path or pulled.folder)
 

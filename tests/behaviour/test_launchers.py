@@ -4,8 +4,7 @@ import pytest
 from lab import PYTHON, VENV, bash, gate, wait_until
 from lab.altered import alter_agent
 
-from offsite.shared.commands.launchers import fitted
-from offsite.shared.commands.torchrun import shell_under_torchrun, words_under_torchrun
+from offsite.shared.commands.launchers import fitted, shell_under_torchrun, words_under_torchrun
 
 REPORT = """
     import os

@@ -168,3 +168,9 @@ def test_ctrl_c_takes_back_a_queued_request(client, cloud, targets):
 
     assert launch.wait().status == 130
     assert cloud.machines() == {}
+
+
+def test_a_tpu_says_that_it_runs_one_trial_at_a_time(client, cloud, targets):
+    sweep = ["run", "--dry-run", "--on", "pod", "--tpu", "v4-8", "--grid", "n=1,2"]
+    assert "`parallel` is 1 on pod" in client.run(*sweep, "--parallel", "2", "echo", "{{n}}").check().stderr
+    assert "`parallel`" not in client.run(*sweep, "echo", "{{n}}").check().stderr

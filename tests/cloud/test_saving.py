@@ -7,7 +7,7 @@ import pytest
 from lab import PYTHON, bash, gate, wait_until
 
 from offsite.agent.backup import outstanding
-from offsite.backends.google.agent import machine_monitor, notices
+from offsite.backends.google.agent import notices, pod
 from offsite.shared.stores.base import Blob
 from offsite.shared.tree.entries import FILE, Entry
 
@@ -126,7 +126,7 @@ def test_a_deleted_result_is_listed_until_its_successor_is_safe(earlier, now, un
 @pytest.fixture
 def clock(monkeypatch):
     clock = types.SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
-    monkeypatch.setattr(machine_monitor, "time", clock)
+    monkeypatch.setattr(pod, "time", clock)
     monkeypatch.setattr(notices, "time", clock)
     return clock
 
@@ -138,11 +138,11 @@ def test_a_pod_waits_for_a_busy_worker_but_not_for_a_silent_one(clock):
         list=lambda folder: {name.removeprefix(folder): blob for name, blob in objects.items()},
         delete=objects.pop,
     )
-    first, second, _silent = (machine_monitor.Pod(bucket, "id", worker, 3) for worker in range(3))
+    first, second, _silent = (pod.Pod(bucket, "id", worker, 3) for worker in range(3))
     for _ in range(3):
         second.heartbeat()
         assert not first.others_are_done()
-        clock.now += machine_monitor.SILENCE_SECONDS
+        clock.now += pod.SILENCE_SECONDS
     second.report()
     assert first.others_are_done()
     second.retract()
@@ -152,15 +152,15 @@ def test_a_pod_waits_for_a_busy_worker_but_not_for_a_silent_one(clock):
     for _ in range(3):
         first.heartbeat()
         assert not second.others_are_done()
-        clock.now += machine_monitor.SILENCE_SECONDS + 1
+        clock.now += pod.SILENCE_SECONDS + 1
     assert second.others_are_done()
 
 
 IMPATIENT_MONITOR = """
 import os
-from offsite.backends.google.agent import machine_monitor as monitor
+from offsite.backends.google.agent import machine_monitor as monitor, pod
 
-monitor.SILENCE_SECONDS, monitor.RETRY_SECONDS, monitor.LINGER_SECONDS = 0, 0.1, 0
+pod.SILENCE_SECONDS, monitor.RETRY_SECONDS, monitor.LINGER_SECONDS = 0, 0.1, 0
 monitor.main([os.path.expanduser("~/.offsite")])
 """
 

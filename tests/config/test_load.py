@@ -208,3 +208,20 @@ def test_a_project_is_named_by_its_remote_in_every_worktree(project, remote):
     (project / "a/offsite.toml").write_text('project = "../my work"')
     inside = load(project / "a/b").project
     assert (inside.name, inside.root, inside.subfolder) == ("my-work", project / "a", "b")
+
+
+def test_an_empty_value_in_a_job_clears_the_targets(configure):
+    config = configure(
+        """
+        [targets.lab]
+        kind = "ssh"
+        archive = "/archive"
+        scratch = "/scratch"
+        time = "1h"
+        [jobs.train]
+        archive = ""
+        time = ""
+        """
+    )
+    job, target = config.build(config.targets["lab"], config.job_table("train"), {"cpus": 2})
+    assert (job.time, target.archive, target.scratch) == (None, None, "/scratch")

@@ -75,3 +75,9 @@ def test_an_unknown_topic_gets_the_nearest(client):
         client.run("help", *words.split()).refused(2, f"Did you mean `offsite help {meant}`?")
     for topic in ("../pyproject.toml", "testing"):
         client.run("help", topic).refused(2, "no topic")
+
+
+def test_an_option_takes_the_next_word_as_its_value_and_cannot_do_without(client):
+    client.run("run", "--dry-run", "--name").refused(2, "--name", "requires an argument")
+    client.run("run", "--resume-args", "--resume", "--name", "r", "true").check()
+    assert client.json("show", "r")["options"]["resume_args"] == "--resume"

@@ -27,3 +27,12 @@ def resolves(page, link):
 def test_relative_links_resolve(page):
     links = [link for link in re.findall(r"\]\(([^)\s]+)\)", prose(page)) if "://" not in link]
     assert [link for link in links if not resolves(page, link)] == []
+
+
+@pytest.mark.parametrize("page", ["architecture.md", "extending.md"])
+def test_the_contributors_pages_name_files_that_exist(page):
+    """A bare name is left out, since it counts from a folder that the text has named. So is the reader's own spool."""
+    paths = re.findall(r"`((?:[\w.-]+/)+(?:\w+\.py)?)`", prose(REPO / "docs" / page))
+    tops = [REPO, *(REPO / "src/offsite" / part for part in ("", "agent", "operations"))]
+    missing = [path for path in paths if not any((top / path).exists() for top in tops)]
+    assert paths and [path for path in missing if not re.match(r"offsite_spool|backends/spool", path)] == []

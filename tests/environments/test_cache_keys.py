@@ -6,10 +6,10 @@ import pytest
 
 from offsite.agent.environments.builder import BuildRequest, EnvironmentBuilder
 from offsite.agent.environments.building import Build
-from offsite.shared.dependencies.digest import digest
 from offsite.shared.dependencies.manifests import image_inputs
 from offsite.shared.dependencies.project import ProjectReader
 from offsite.shared.records.defaults import JOB
+from offsite.shared.tree.entries import hash_inputs
 
 FILES = {
     "requirements.txt": "-c pins.txt\n--pre\n-e .[dev]\n./vendor\n",
@@ -56,4 +56,4 @@ def test_each_installer_names_its_builds_as_before(project, tmp_path, requiremen
 
 
 def test_an_image_is_named_as_before(project):
-    assert digest(image_inputs(project, "Dockerfile")) == "6e4e38f91467"
+    assert hash_inputs(image_inputs(project, "Dockerfile")) == "6e4e38f91467"

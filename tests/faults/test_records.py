@@ -53,8 +53,8 @@ def test_bytecode_that_a_full_disk_cut_short_is_made_again(client, host):
     assert client.run(*run).check().stdout == "it ran\n"
     client.run(*run).check()
 
-    for module in ("agent/__pycache__/__init__", "requests/__pycache__/server", "attempt/__pycache__/dispatcher"):
-        repaired = next(path for path in compiled if path.match(f"{module}.*"))
+    for module in ("__pycache__/__init__", "requests/__pycache__/server", "attempt/__pycache__/dispatcher"):
+        repaired = next(path for path in compiled if path.match(f"offsite/agent/{module}.*"))
         assert repaired.stat().st_size > len(compiled[repaired]) // 2
 
 

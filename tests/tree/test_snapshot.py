@@ -116,7 +116,7 @@ def test_only_an_edit_travels_and_costs_no_round_trip(tmp_path, channel, monkeyp
     snapshot = take(root)
     with monkeypatch.context() as patch:
         patch.setattr(channel, "stream", None)
-        assert send_snapshot(channel, snapshot, str(store), code.known_snapshots(str(store)), Reporter()) == (1, 6)
+        assert send_snapshot(channel, snapshot, str(store), code.known_snapshots(str(store)), Reporter()) == [6]
     channel.call(requests.status.hello())
     code.lay_out(str(store), snapshot.id, str(tmp_path / "work"), str(tmp_path), print)
     assert contents(tmp_path / "work") == contents(root)

@@ -5,13 +5,9 @@ shared/stores/backups.py describes what is stored.
 
 import os
 import posixpath
-import re
 import time
 from typing import Collection, Dict, Iterable, List, Optional, Set, Tuple
 
-from offsite.agent.results.checkpoints import cut_locations, newest_checkpoint
-from offsite.agent.results.latest import open_for_writing
-from offsite.agent.results.listing import OWNER, list_results
 from offsite.shared import agent_log, files
 from offsite.shared.records import run_folder
 from offsite.shared.records.run_folder import Attempt, RunFolder
@@ -21,8 +17,13 @@ from offsite.shared.stores.backups import CODE, RECORDS, RESULTS, MachineRecord,
 from offsite.shared.stores.base import ObjectRefused, Store, in_threads
 from offsite.shared.tree import layout, snapshots
 from offsite.shared.tree.entries import FILES, LINK, Entry, Tree, entry_of, parents, scan
+from offsite.shared.tree.newest import series_of
 from offsite.shared.tree.receiver import require_all
 from offsite.shared.tree.source import LEADS_OUT, Source
+
+from .results.checkpoints import cut_locations, newest_checkpoint
+from .results.latest import open_for_writing
+from .results.listing import OWNER, list_results
 
 # Secrets never leave the machine, and a copy has neither code among its results nor the same paths.
 LEFT_OUT = ("secrets-", layout.RECORD, "summary.json", "reserve", ".")
@@ -31,12 +32,7 @@ LONGEST_WRITE = 600.0  # a folder that has been busy for longer is not one check
 
 
 def all_runs(root: str) -> List[RunFolder]:
-    """Of every project, and the further ranks too."""
-    projects = files.list_folder(os.path.join(root, "projects"))
-    parents = [
-        folder(root, project) for project in projects for folder in (run_folder.runs_folder, run_folder.ranks_folder)
-    ]
-    return [run for parent in parents for run in run_folder.folders_in(parent) if run.numbers()]
+    return [run for run in run_folder.every_folder(root) if run.numbers()]
 
 
 def pack(run: RunFolder, machine: MachineRecord, with_results: bool = True) -> Tuple[Manifest, Source]:
@@ -228,12 +224,12 @@ def outstanding(earlier: Tree, now: Tree, unfinished: Collection[str]) -> Tree:
     ages = {top: (max(entry.mtime for entry in entries), top) for top, entries in whole.items()}
     newest: Dict[str, Dict[int, Tuple[int, str]]] = {}  # in each series, by the number of files
     for top, entries in whole.items():
-        series = newest.setdefault(_series(top), {})
+        series = newest.setdefault(series_of(top), {})
         series[len(entries)] = max(ages[top], series.get(len(entries), ages[top]))
 
     def is_replaced(top: str) -> bool:
         """A folder with fewer files may only have been begun."""
-        return any(count >= len(gone[top]) and age > ages[top] for count, age in newest[_series(top)].items())
+        return any(count >= len(gone[top]) and age > ages[top] for count, age in newest[series_of(top)].items())
 
     return {path: entry for top, tree in gone.items() if not is_replaced(top) for path, entry in tree.items()}
 
@@ -252,7 +248,3 @@ def _former_links(earlier: Tree, now: Tree, unfinished: Collection[str]) -> Tree
 
 def _with_parents(paths: Iterable[str]) -> Set[str]:
     return {step for path in paths for step in (*parents(path), path)}
-
-
-def _series(path: str) -> str:
-    return re.sub(r"\d+", "0", path)

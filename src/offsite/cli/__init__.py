@@ -15,7 +15,7 @@ COMMANDS = {
         "run": ("launch", "Run a command or a named job, here or on a target."),
         "resume": ("launch", "Start the next attempt of an ended run, here or elsewhere."),
         "stop": ("control", "End a run, and return once it is gone."),
-        "pipeline": ("launch", "Run a named list of steps."),
+        "pipeline": ("pipeline", "Run a named list of steps."),
     },
     "Look": {
         "ps": ("status", "List live and recent runs."),
@@ -23,7 +23,7 @@ COMMANDS = {
         "logs": ("status", "Print a run's output."),
         "wait": ("status", "Block until a run ends, and exit as it did."),
         "gpus": ("gpus", "Show who has which GPU."),
-        "top": ("gpus", "Watch GPUs, runs and logs live."),
+        "top": ("top", "Watch GPUs, runs and logs live."),
     },
     "Files": {
         "pull": ("transfer", "Bring results home."),

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from offsite.config.units import parse_duration
+from offsite.config.units import parse_duration, parse_size
 from offsite.shared.errors import OffsiteError
 
 from .invocation import Invocation, set_debug
@@ -72,12 +72,16 @@ def _names(kind: str) -> list[str]:
     return list(config.pipelines) if kind == "pipelines" else config.job_names
 
 
-def seconds(_: click.Context, parameter: click.Parameter, text: str | None) -> float | None:
-    """A callback for an option that takes a duration."""
-    try:
-        return None if text is None else parse_duration(text)
-    except OffsiteError as error:
-        raise click.BadParameter(f"{error.fact} {error.hint}", param=parameter) from None
+def read_by(parse: Callable[[str], float]) -> Callable[[click.Context, click.Parameter, str | None], float | None]:
+    """A callback for an option that takes a duration or a size."""
+
+    def read(_: click.Context, parameter: click.Parameter, text: str | None) -> float | None:
+        try:
+            return None if text is None else parse(text)
+        except OffsiteError as error:
+            raise click.BadParameter(f"{error.fact} {error.hint}", param=parameter) from None
+
+    return read
 
 
 class _GroupedHelp(click.Command):
@@ -108,6 +112,7 @@ def run_argument(required: bool = False) -> Callable[[Function], Function]:
     return click.argument("name", required=required, metavar=metavar, shell_complete=completer("runs"))
 
 
+seconds, size = read_by(parse_duration), read_by(parse_size)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
 on_option = click.option(
     "--on", metavar="TARGET", shell_complete=completer("targets"), help="Ask only this target or host."

@@ -14,15 +14,16 @@ from typing import TYPE_CHECKING, TextIO
 import click
 
 from offsite.channel.reporter import Reporter
-from offsite.config.units import format_duration, format_size
+from offsite.config.units import format_duration
 from offsite.shared.errors import as_error
+from offsite.shared.replies import Gpu
 from offsite.shared.schema import RunStatus
+from offsite.shared.text import format_size
 
 if TYPE_CHECKING:
     from rich.progress import Progress
 
     from offsite.operations.runs.find import LocatedRun
-    from offsite.shared.replies.gpus import Gpu
 
 CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 STATE_COLOURS = {"running": "green", "succeeded": "green", "queued": "yellow", "preparing": "yellow", "stopped": None}
@@ -66,7 +67,7 @@ def gpus_held(status: RunStatus) -> str:
     return f"{len(ids)} ({', '.join(f'#{each}' for each in ids)}){where}" if ids else ""
 
 
-def why_busy(gpu: "Gpu") -> str:
+def why_busy(gpu: Gpu) -> str:
     return (gpu.get("why") or "busy") + (f"; {gpu['waiting']} waiting" if gpu.get("waiting") else "")
 
 

@@ -11,12 +11,13 @@ from collections.abc import Sequence
 import click
 import msgspec
 
-from offsite.config.units import format_duration, format_size
+from offsite.config.units import format_duration
 from offsite.operations.reports.details import RunReport, describe, idle_warning
 from offsite.operations.reports.ranking import Ranking, rank_trials
 from offsite.operations.runs.find import LocatedRun, last_seen_at, runs_named
 from offsite.operations.runs.names import varying_keys
 from offsite.shared.schema import RunStatus
+from offsite.shared.text import format_size, some_of
 
 from .console import Cell, gpus_held, plain, print_fields, print_json, print_table, state_cell, styled, warn
 
@@ -92,8 +93,8 @@ def _settings(status: RunStatus, report: RunReport) -> Fields:
     return [
         ("command", report.command or status["command_name"]),
         ("commit", report.commit),
-        ("uncommitted", _some(report.changed or []) if report.commit else None),
-        ("not sent", _some(report.skipped or [])),
+        ("uncommitted", some_of(report.changed or [], NAMES_SHOWN) if report.commit else None),
+        ("not sent", some_of(report.skipped or [], NAMES_SHOWN)),
         ("environment", environment or (report.command and status["started_at"] and "the host's own")),
         ("variables", "\n".join([*variables, *(f"{name}=(secret)" for name in report.secrets or [])])),
         ("options", " ".join(_option(key, value) for key, value in (report.options or {}).items())),
@@ -112,11 +113,6 @@ def _option(key: str, value: object) -> str:
     elif key in ("memory", "gpu_memory", "bwlimit") and isinstance(value, int):
         value = format_size(value).replace(" ", "")
     return f"{key}={shlex.quote(value if isinstance(value, str) else json.dumps(value))}"
-
-
-def _some(names: list[str]) -> str:
-    more = len(names) - NAMES_SHOWN
-    return ", ".join(names[:NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
 
 def _clock(at: float | None) -> str | None:

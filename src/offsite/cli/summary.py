@@ -9,38 +9,30 @@ from typing import TYPE_CHECKING
 import click
 
 from offsite.channel import requests
-from offsite.config.units import format_duration, format_size
+from offsite.config.units import format_duration
+from offsite.operations.runs.find import LocatedRun, describe_problem
+from offsite.operations.runs.follow import OutputFollower
 from offsite.shared.commands.placeholders import fill_text
 from offsite.shared.errors import OffsiteError
-from offsite.shared.schema import Command, Gpus
+from offsite.shared.schema import Gpus
+from offsite.shared.text import format_size, some_of
 
 from .console import STATE_COLOURS, Console, gpus_held, plain, print_fields, print_json, say, styled, warn
 
 if TYPE_CHECKING:
-    from offsite.operations.launching.launch import Launch, Preview
-    from offsite.operations.runs.find import LocatedRun
-
-    class LaunchPlan(Preview):
-        name: str
-        target: str
-        command: Command
-        trials: list[dict[str, str] | None]
-        files: list[str]
-        skipped: list[str]
-        details: list[str]
-
+    from offsite.operations.launching.launch import Launch
 
 Fields = list[tuple[str, object]]
 SKIPPED_SHOWN, FILES_SHOWN, TRIALS_SHOWN = 6, 100, 5
 LONGEST_COMMAND = 4000
 
 
-def as_value(runs: Sequence["LocatedRun"], name: str | None = None) -> dict[str, object] | list[dict[str, object]]:
+def as_value(runs: Sequence[LocatedRun], name: str | None = None) -> dict[str, object] | list[dict[str, object]]:
     """For --json: a run is an object, and a sweep a list of them."""
     return [run.public() for run in runs] if is_sweep(runs, name) else runs[0].public()
 
 
-def is_sweep(runs: Sequence["LocatedRun"], name: str | None) -> bool:
+def is_sweep(runs: Sequence[LocatedRun], name: str | None) -> bool:
     """`name` is what was asked for, which tells a sweep of one trial from that trial."""
     return len(runs) > 1 or ("/" in runs[0].name and name == runs[0].group)
 
@@ -53,7 +45,7 @@ def print_launched(launch: "Launch") -> None:
     job = f", job {status['job_id']}" if status["job_id"] else ""
     say(styled(name, bold=True) + plain(f" {verb} {hosts} ({what}{job})"))
     gpus = gpus_held(status) if len(launch.runs) == 1 else ""
-    sent = f"; sent {submission.sent_files} ({format_size(submission.sent_bytes)})"
+    sent = f"; sent {len(submission.sent)} ({format_size(sum(submission.sent))})"
     fields = [("GPUs", gpus or _describe_gpus(submission.gpus)), *_fields(launch, sent), ("tmux", status["tmux_name"])]
     # One command a row, each behind its label, so that nothing stops the run by being pasted with the rest.
     fields += [("next", f"offsite {'attach' if status['tmux_name'] else 'logs -f'} {name}")]
@@ -69,7 +61,7 @@ def print_plan(launch: "Launch", as_json: bool) -> None:
     files, skipped = (snapshot.paths, snapshot.skipped) if snapshot else ([], [])
     _print_notices(launch)
     if as_json:
-        plan: LaunchPlan = {
+        plan = {
             "name": launch.name,
             "target": resolved.target.name,
             "command": resolved.command,
@@ -92,7 +84,7 @@ def print_plan(launch: "Launch", as_json: bool) -> None:
         click.echo("\n" + plain(preview["script"]))
 
 
-def print_ends(runs: Sequence["LocatedRun"], with_tail: bool = False) -> None:
+def print_ends(runs: Sequence[LocatedRun], with_tail: bool = False) -> None:
     if len(runs) > 1:
         counts = Counter(run.status["state"] for run in runs)
         say(f"{len(runs)} trials: " + ", ".join(f"{count} {plain(state)}" for state, count in counts.items()))
@@ -102,8 +94,6 @@ def print_ends(runs: Sequence["LocatedRun"], with_tail: bool = False) -> None:
     (run,) = runs
     status = run.status
     if with_tail and status["started_at"]:
-        from offsite.operations.runs.follow import OutputFollower
-
         with contextlib.suppress(OffsiteError):
             offset = run.channel.call(requests.status.tail(ref=run.ref, attempt=status["attempt"], lines=15))
             OutputFollower(run, Console(stdout_is_taken=True), offset=offset).read()
@@ -156,8 +146,7 @@ def _fields(launch: "Launch", sent: str) -> Fields:
         count = len(snapshot.entries)
         code = f"{count} file{'s' * (count != 1)}, {format_size(snapshot.size)}{commit}{edits}{sent}"
         notable = [path for path in snapshot.skipped if not path.endswith(("offsite-results/", "__pycache__/"))]
-        more = len(notable) - SKIPPED_SHOWN
-        skipped = ", ".join(notable[:SKIPPED_SHOWN]) + (f" and {more} more (see --dry-run)" if more > 0 else "")
+        skipped = some_of(notable, SKIPPED_SHOWN) + " (see --dry-run)" * (len(notable) > SKIPPED_SHOWN)
     each = f" for each of {job.attempts} attempts" if job.attempts > 1 else ""
     return [
         ("code", code),
@@ -170,8 +159,6 @@ def _fields(launch: "Launch", sent: str) -> Fields:
 
 
 def _print_notices(launch: "Launch") -> None:
-    from offsite.operations.runs.find import describe_problem
-
     job, notices = launch.resolved.job, launch.notices
     notices += [f"Skipped {describe_problem(*each)}" for pool in launch.pools for each in pool.problems()]
     if job.attempts > 1 and not job.checkpoint:

@@ -95,7 +95,7 @@ class Config:
         defaults = (self.where("targets", target.name), target.defaults)
         for where, layer in (defaults, ("The job", table), ("Options", merge({}, flags))):
             values = read_table(self._spell_out(canonical(layer, known, where), where), known, where)
-            typed = merge(typed, values) | {key: None for key, value in values.items() if value is None}
+            typed |= merge(typed, values) | {key: None for key, value in values.items() if value is None}
         job = Job(**{key: value for key, value in typed.items() if key not in own_keys})
         own = {key: value for key, value in typed.items() if key in own_keys}
         own["configured"] = target.configured or "kind" in merge({}, flags)

@@ -3,9 +3,8 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from offsite.shared.dependencies.encoding import decode_text
 from offsite.shared.errors import UsageError
-from offsite.shared.sizes import format_size
+from offsite.shared.text import decode_text, format_size
 
 MAX_FILE_BYTES = 2**20
 

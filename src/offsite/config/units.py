@@ -4,7 +4,7 @@ import math
 import re
 
 from offsite.shared.errors import UsageError
-from offsite.shared.sizes import format_size as format_size
+from offsite.shared.text import format_size as format_size
 
 from .keys import GpuRequest
 

@@ -20,16 +20,17 @@ from offsite.config.folders import user_folder
 from offsite.config.keys import Job, Target
 from offsite.config.pipelines import Item, Pipeline, Step, read_pipeline
 from offsite.config.text import suggestion
-from offsite.operations.launching.follow_launch import bring_home
-from offsite.operations.results.pull import RESULTS
-from offsite.operations.runs import names
-from offsite.operations.runs.find import LocatedRun, select
-from offsite.operations.runs.follow import OutputFollower, exit_status, wait
-from offsite.operations.runs.workspace import Workspace
 from offsite.shared import files
 from offsite.shared.commands.placeholders import PLACEHOLDER, fill_shell, fill_text, fill_words
 from offsite.shared.errors import BusyError, OffsiteError, UsageError
 from offsite.shared.schema import Table
+
+from .launching.follow_launch import bring_home
+from .results.pull import RESULTS
+from .runs import names
+from .runs.find import LocatedRun, select
+from .runs.follow import OutputFollower, exit_status, wait
+from .runs.workspace import Workspace
 
 FORMAT = 1
 _READ_HERE = ("config", "sweep", "env_file", "name", "data")  # job keys that never name a path on the host

@@ -118,6 +118,29 @@ def read_cache(path: str) -> Optional[Any]:
         return None
 
 
+def bytes_or_empty(path: str) -> bytes:
+    """For what can be done without, such as a file in /proc."""
+    with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
+        return file.read()
+    return b""
+
+
+def text_or_empty(path: str) -> str:
+    return bytes_or_empty(path).decode("utf-8", "replace")
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    while data:
+        data = data[os.write(descriptor, data) :]
+
+
+def replace_program(path: str, text: str) -> None:
+    draft = f"{path}.{unique_word()}"
+    write_new(draft, os.fsencode(text))
+    os.chmod(draft, 0o755)
+    os.replace(draft, path)
+
+
 def touch(path: str) -> None:
     with contextlib.suppress(OSError), open(path, "ab"):
         os.utime(path)

@@ -6,6 +6,8 @@ import os
 import sys
 from typing import List
 
+from . import files
+
 NO_PYTHON = "offsite-found-no-python"
 
 # Plain enough for any login shell to pass on inside single quotes. Python 3.6 takes its file name encoding from the
@@ -53,12 +55,12 @@ def machine() -> str:
     """Stays the same across reboots, and tells apart hosts that share a home folder."""
     if sys.platform == "darwin":
         return "mac"  # its name changes with its network
-    return f"{hostname()} {read_line('/etc/machine-id')[:12]}".strip()
+    return f"{hostname()} {files.text_or_empty('/etc/machine-id')[:12].strip()}".strip()
 
 
 @functools.lru_cache(maxsize=None)
 def boot() -> str:
-    return read_line("/proc/sys/kernel/random/boot_id")
+    return files.text_or_empty("/proc/sys/kernel/random/boot_id").strip()
 
 
 @functools.lru_cache(maxsize=None)
@@ -79,13 +81,5 @@ def user_name(uid: int) -> str:
 def read_link(path: str) -> str:
     try:
         return os.readlink(path)
-    except OSError:
-        return ""
-
-
-def read_line(path: str) -> str:
-    try:
-        with open(path, encoding="utf-8", errors="replace") as file:
-            return file.readline().strip()
     except OSError:
         return ""

@@ -5,8 +5,8 @@ import re
 from typing import Dict, Iterable, List, Optional
 
 from .errors import OffsiteError
-from .replies.gpus import Gpu, GpuProcess
-from .tools import abandon_tool, await_tool, run_tool, start_tool
+from .replies import Gpu, GpuProcess
+from .tools import abandon_tool, await_tool, run_tool, start_tool, try_tool
 
 MASK, ORDER = "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"
 TOOL = "nvidia-smi"
@@ -68,10 +68,7 @@ def read_gpus(timeout: float) -> List[Gpu]:
 
 def uuids_of(indices: List[int], timeout: float) -> List[str]:
     """For a container daemon, which is outside the job, where the job's GPU 0 may be another card."""
-    try:
-        listing = run_tool(_query("gpu", "index,uuid"), timeout).stdout
-    except OffsiteError:
-        listing = ""
+    listing = try_tool(_query("gpu", "index,uuid"), timeout).stdout
     visible = dict(re.findall(r"(?m)^(\d+), (\S+)$", listing))
     # A job that is confined to its cards sees only those, numbered from 0.
     return list(visible.values()) if len(visible) == len(indices) else [visible.get(str(n), str(n)) for n in indices]

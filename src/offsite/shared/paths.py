@@ -5,7 +5,8 @@ import re
 import stat
 
 from .errors import OffsiteError, UsageError
-from .schema import TargetKeys
+from .schema import PlacedSpec, TargetKeys
+from .tools import run_tool
 
 
 def expand(path: str) -> str:
@@ -66,8 +67,6 @@ def is_inside(path: str, folder: str) -> bool:
 
 def _from_login_shell(name: str) -> str:
     """Sites set such variables in /etc/profile, which a plain ssh command does not read."""
-    from .tools import run_tool
-
     words = ["bash", "-lc", f'printf "\\0%s\\0" "${name}"']
     parts = run_tool(words, timeout=30).stdout.split("\0")
     if len(parts) < 3:
@@ -79,3 +78,9 @@ def _from_login_shell(name: str) -> str:
 def container_home(scratch: str, project: str) -> str:
     """HOME in the project's containers, so a folder that every job of the project can see."""
     return os.path.join(project_folder(scratch, project), "home")
+
+
+def copy_top(spec: PlacedSpec) -> str:
+    """Where a run's copy begins. That is its work folder, unless it also has something from above the project."""
+    work, nest = spec["work"], spec["nest"]
+    return work[: -len(nest) - 1] if nest and not spec["in_place"] and work.endswith("/" + nest) else work

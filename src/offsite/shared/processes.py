@@ -2,12 +2,14 @@
 
 import contextlib
 import os
+import re
 import signal
 import time
 from typing import Dict, Iterable, List, Mapping, NamedTuple, Optional, Sequence, Set
 
-from . import host
+from . import files, host
 from .schema import ProcessId
+from .tools import await_tool, run_tool, start_tool
 
 SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh"}
 FILTERS = {"tee", "cat", "grep", "sed", "awk", "gawk", "mawk", "tr", "ts", "cut"}
@@ -53,11 +55,7 @@ def look_up(pid: int) -> Optional[Process]:
     """None for a zombie too."""
     if not HAS_PROC:
         return _from_ps(["-p", str(pid)]).get(pid)
-    try:
-        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
-            head, _, tail = file.read().decode("utf-8", "replace").rpartition(")")
-    except OSError:
-        return None
+    head, _, tail = files.text_or_empty(f"/proc/{pid}/stat").rpartition(")")
     fields = tail.split()
     # A process whose first thread has gone reads as a zombie while the others still hold its GPU.
     if not fields or (fields[0] in "ZX" and int(fields[17]) <= 1):
@@ -87,16 +85,10 @@ def marked(marker: Mapping[str, str]) -> List[int]:
     """This user's processes that were started with the variable."""
     (wanted,) = (f"{name}={value}" for name, value in marker.items())
     if not HAS_PROC:
-        from .tools import run_tool
-
         rows = run_tool(["ps", "-xEww", "-o", "pid=,command="], 10).stdout.splitlines()
         return [int(row.split()[0]) for row in rows if wanted in row.split()]
-    pids = []
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError), open(f"/proc/{name}/environ", "rb") as file:
-            if wanted.encode() in file.read().split(b"\0"):
-                pids.append(int(name))
-    return pids
+    pids = map(int, filter(str.isdigit, os.listdir("/proc")))
+    return [pid for pid in pids if wanted.encode() in files.bytes_or_empty(f"/proc/{pid}/environ").split(b"\0")]
 
 
 def family(marker: Mapping[str, str], own_descendants: bool) -> List[int]:
@@ -188,14 +180,11 @@ def _prctl(option: int, value: int) -> None:
 def _catches(pid: int, number: int) -> bool:
     if not HAS_PROC:
         return not children(table(), pid)
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/status", "rb") as file:
-        return any(line.startswith(b"SigCgt:") and int(line.split()[1], 16) >> (number - 1) & 1 for line in file)
-    return False
+    masks = re.findall(r"(?m)^SigCgt:\s*(\w+)", files.text_or_empty(f"/proc/{pid}/status"))
+    return any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
 
 
 def _from_ps(selection: List[str]) -> Dict[int, Process]:
-    from .tools import await_tool, start_tool
-
     ps = start_tool(["ps", *selection, "-o", "pid=,ppid=,state=,lstart=,comm="], dict(os.environ, LC_ALL="C"))
     rows = (row.split(None, 8) for row in await_tool(ps, "ps", 10).stdout.splitlines())
     return {

@@ -33,6 +33,14 @@ def start_tool(
     )
 
 
+def start_detached(words: Sequence[str], stdin: int) -> "subprocess.Popen[bytes]":
+    """It outlives this process, and holds neither its folder nor its output."""
+    import subprocess
+
+    quiet = subprocess.DEVNULL
+    return subprocess.Popen(list(words), stdin=stdin, stdout=quiet, stderr=quiet, start_new_session=True, cwd="/")
+
+
 def await_tool(process: "subprocess.Popen[bytes]", name: str, timeout: float) -> Reply:
     import subprocess
 
@@ -61,6 +69,16 @@ def run_tool(
     except FileNotFoundError:
         return Reply(127, "", f"{words[0]}: command not found")
     return await_tool(process, os.path.basename(words[0]), timeout)
+
+
+def try_tool(
+    words: Sequence[str], timeout: float, env: Optional[Mapping[str, str]] = None, cwd: Optional[str] = None
+) -> Reply:
+    """As `run_tool`, where no answer counts as a failure like any other."""
+    try:
+        return run_tool(words, timeout, env, cwd)
+    except UnreachableError as error:
+        return Reply(1, "", error.fact)
 
 
 def find_tool(name: str, path: Optional[str] = None) -> Optional[str]:

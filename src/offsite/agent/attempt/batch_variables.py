@@ -5,8 +5,7 @@ import re
 from typing import Dict, Mapping
 
 from offsite.shared import host
-from offsite.shared.commands.batch_scripts import marker_of_script
-from offsite.shared.commands.scheduler_options import directives_in, long_names
+from offsite.shared.commands.scheduler_options import directives_in, long_names, marker_of_script
 from offsite.shared.records.run_folder import Attempt
 from offsite.shared.schema import NO_SCHEDULER, Spec
 

@@ -11,14 +11,14 @@ from typing import Dict, List, Mapping, Optional, Set
 from offsite.agent.runs.spec import DEFAULT_GRACE, grace_of, marker_of, names_for, starts_own_tasks
 from offsite.shared import files
 from offsite.shared.commands import launchers
-from offsite.shared.commands.batch_scripts import unset_in_script
+from offsite.shared.commands.launchers import shell_under_torchrun, words_under_torchrun
 from offsite.shared.commands.placeholders import fill_shell, fill_text, fill_words
-from offsite.shared.commands.torchrun import shell_under_torchrun, words_under_torchrun
+from offsite.shared.commands.scheduler_options import unset_in_script
 from offsite.shared.compat import TypedDict
 from offsite.shared.errors import OffsiteError
 from offsite.shared.nvidia import MASK
+from offsite.shared.paths import copy_top
 from offsite.shared.records.run_folder import Attempt, read_secrets
-from offsite.shared.records.work_folder import copy_top
 from offsite.shared.schema import JobStart, Spec
 
 RESUME_ARGS = "{{resume_args}}"

@@ -27,7 +27,7 @@ def main(arguments: List[str]) -> int:
         return 0
     turns = orders["turns"]
     sockets = [socket.socket(socket.AF_UNIX, fileno=descriptor) for descriptor in claims]
-    reserved: Optional[Allocation] = orders["reserved"] and Claimed(orders["reserved"]["cards"], sockets)
+    reserved: Optional[Allocation] = Claimed(orders["cards"], sockets) if orders["is_reserved"] else None
     keepers: Set[int] = set()
     for position, (path, number, launch) in enumerate(turns):
         attempt = Attempt(RunFolder(path), number)

@@ -101,8 +101,5 @@ def shared_folder(spec: Spec, texts: Dict[str, str]) -> str:
     for name, text in texts.items():
         path = os.path.join(folder, name)
         if not os.access(path, os.X_OK):
-            draft = f"{path}.{files.unique_word()}"
-            files.write_new(draft, text.encode())
-            os.chmod(draft, 0o700)
-            os.rename(draft, path)
+            files.replace_program(path, text)
     return folder

@@ -3,7 +3,6 @@
 This module has the case of one node, and what a keeper needs. rank_protocol.py has the case of several.
 """
 
-import contextlib
 import os
 import re
 import socket
@@ -112,7 +111,6 @@ def await_ranks(ranks: "Sequence[subprocess.Popen[bytes]]") -> None:
 
 def _own_addresses() -> List[str]:
     addresses = os.environ.get("SSH_CONNECTION", "").split()[2:3]
-    with contextlib.suppress(OSError), open("/proc/net/fib_trie", encoding="ascii") as routes:
-        addresses += re.findall(r"([\d.]+)\n\s+/32 host LOCAL", routes.read())
+    addresses += re.findall(r"([\d.]+)\n\s+/32 host LOCAL", files.text_or_empty("/proc/net/fib_trie"))
     addresses = [address for address in addresses if not address.startswith("127.")] + [host.hostname(), "127.0.0.1"]
     return sorted(set(addresses), key=addresses.index)

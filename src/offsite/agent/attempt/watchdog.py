@@ -9,6 +9,7 @@ from typing import List
 from offsite.agent.lifecycle import ending
 from offsite.shared import host
 from offsite.shared.records.run_folder import Attempt, RunFolder
+from offsite.shared.tools import start_detached
 
 _WAIT = 'trap "" HUP INT TERM USR1 USR2; read nothing; exec "$@"'
 
@@ -16,14 +17,7 @@ _WAIT = 'trap "" HUP INT TERM USR1 USR2; read nothing; exec "$@"'
 def start(attempt: Attempt) -> "subprocess.Popen[bytes]":
     """It acts when this process and its forks are all gone, unless it is killed first."""
     words = host.agent_command(__name__, *attempt.arguments)
-    return subprocess.Popen(
-        ["sh", "-c", _WAIT, "offsite-watchdog", *words],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,
-        cwd="/",
-    )
+    return start_detached(["sh", "-c", _WAIT, "offsite-watchdog", *words], subprocess.PIPE)
 
 
 def main(arguments: List[str]) -> int:

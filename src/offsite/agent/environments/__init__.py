@@ -55,10 +55,3 @@ def clean_up(attempt: Attempt) -> None:
         from .containers import container
 
         container.clean_up(attempt)
-
-
-def collect(scratch: str, dry_run: bool) -> List[str]:
-    """Removes killed builds and long unused environments, and returns a line for each."""
-    from . import cache
-
-    return cache.collect(scratch, dry_run)

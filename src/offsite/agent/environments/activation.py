@@ -9,9 +9,9 @@ from shlex import quote
 from typing import List, NamedTuple, Optional, Tuple, Type
 
 from offsite.shared import nvidia, paths
-from offsite.shared.dependencies.digest import digest
 from offsite.shared.errors import OffsiteError
 from offsite.shared.tools import find_tool
+from offsite.shared.tree.entries import hash_inputs
 
 from .base import USES_CONDA, USES_MODULES
 from .builder import EnvironmentBuilder, Unavailable, write_wrapper
@@ -214,7 +214,7 @@ def _make_default_python(builder: EnvironmentBuilder, python: str) -> None:
     """Makes `python` and `python3` mean this interpreter. A link to it would lose its venv."""
     if os.path.dirname(python) not in ("/usr/bin", "/bin"):
         builder.put_first("PATH", os.path.dirname(python))
-    folder = builder.kept_folder("python-" + digest(python))
+    folder = builder.kept_folder("python-" + hash_inputs(python))
     for program in (os.path.join(folder, name) for name in ("python", "python3")):
         if not os.access(program, os.X_OK):
             write_wrapper(program, quote(python))

@@ -75,7 +75,7 @@ def _put_on_import_path(builder: EnvironmentBuilder, roots: List[str]) -> None:
 
 def _pin_to_numa_node(node: int) -> Set[int]:
     """Pins this process, and so what it starts, to those of its CPUs that are on the node. Returns those it had."""
-    listed = host.read_line(f"{NUMA_FOLDER}/node{node}/cpulist")
+    listed = files.text_or_empty(f"{NUMA_FOLDER}/node{node}/cpulist").strip()
     if not listed:
         nodes = sorted(name[4:] for name in files.list_folder(NUMA_FOLDER) if re.fullmatch(r"node\d+", name))
         fact = f"{host.hostname()} has no NUMA node {node} with CPUs."

@@ -1,11 +1,11 @@
 """The host as it is, which is all that a job with no environment keys needs."""
 
-import contextlib
 import os
 import re
 from typing import Dict, List, NamedTuple, Optional, Sequence
 
-from offsite.shared import host
+from offsite.shared import files, host
+from offsite.shared.dependencies.tools import needs_uv
 from offsite.shared.records.run_folder import Attempt
 from offsite.shared.schema import EnvironmentKeys, PlacedSpec, Spec
 
@@ -59,15 +59,12 @@ def import_roots(spec: PlacedSpec, own: List[str]) -> List[str]:
 
 
 def _is_installable(folder: str) -> bool:
-    with contextlib.suppress(OSError), open(os.path.join(folder, "pyproject.toml"), "rb") as file:
-        if any(re.match(rb"\s*\[?\s*(project|build-system)\s*([].]|=\s*\{)", line) for line in file):
-            return True
-    return os.path.exists(os.path.join(folder, "setup.py"))
+    lines = files.bytes_or_empty(os.path.join(folder, "pyproject.toml")).split(b"\n")
+    declares = any(re.match(rb"\s*\[?\s*(project|build-system)\s*([].]|=\s*\{)", line) for line in lines)
+    return declares or os.path.exists(os.path.join(folder, "setup.py"))
 
 
 def uses_host_as_it_is(spec: Spec) -> bool:
-    from offsite.shared.dependencies.tools import needs_uv  # not for `ps`
-
     job, command = spec["job"], spec["command"]
     if job["environments"] or job["numa_node"] is not None or any(map(job.get, KEYS)) or needs_uv(spec):
         return False

@@ -10,12 +10,12 @@ import subprocess
 from typing import Callable, Deque, Dict, List, NamedTuple, Optional, Sequence, Type
 
 from offsite.shared import files, paths
-from offsite.shared.dependencies.digest import digest
 from offsite.shared.dependencies.project import ProjectReader
 from offsite.shared.errors import OffsiteError
-from offsite.shared.replies.environments import Missing
+from offsite.shared.replies import Missing
 from offsite.shared.schema import EnvironmentFacts, EnvironmentKeys, PlacedSpec
 from offsite.shared.tools import Reply, find_tool
+from offsite.shared.tree.entries import hash_inputs
 
 from .base import Context, Environment, ExecCommand, put_first
 from .cache import BuildRecord, CacheEntry, cache_folder
@@ -179,7 +179,7 @@ class EnvironmentBuilder(Environment):
         """Adds to what the environment depends on, and names the result in the cache."""
         self.inputs.append(inputs)
         processor = _fields("/proc/cpuinfo", r"^(?:vendor_id|cpu family|model|CPU implementer|CPU part)\s*:.*")
-        return CacheEntry(self.spec["scratch"], f"{kind}-{digest(self.inputs)}-{digest(processor)[:4]}")
+        return CacheEntry(self.spec["scratch"], f"{kind}-{hash_inputs(self.inputs)}-{hash_inputs(processor)[:4]}")
 
     def cached(self, entry: CacheEntry, usable: Callable[[], bool] = lambda: True) -> Optional[BuildRecord]:
         # One who only joins a running job takes its environment as it has become.
@@ -248,7 +248,4 @@ def require(reply: Reply, fact: str, hint: str, error: Type[OffsiteError] = Offs
 
 
 def write_wrapper(path: str, command: str) -> None:
-    draft = path + "." + files.unique_word()
-    files.write_new(draft, os.fsencode(f'#!/bin/sh\nexec {command} "$@"\n'), sync=False)
-    os.chmod(draft, 0o755)
-    os.replace(draft, path)
+    files.replace_program(path, f'#!/bin/sh\nexec {command} "$@"\n')

@@ -13,12 +13,12 @@ import threading
 import time
 from typing import Callable, Dict, Iterator, List, Mapping, Optional, Tuple
 
-from offsite.agent.runs.heartbeat import start_heartbeat
+from offsite.agent.runs.shared_disk import start_heartbeat
 from offsite.shared import files, host, processes
 from offsite.shared.compat import TypedDict
-from offsite.shared.dependencies.digest import digest
 from offsite.shared.schema import ProcessId
 from offsite.shared.tools import run_tool
+from offsite.shared.tree.entries import hash_inputs
 
 STALE_SECONDS = 120  # NFS may hide a heartbeat for a minute
 UNUSED_DAYS = 30
@@ -127,7 +127,7 @@ class CacheEntry:
             os.utime(self._ready)
             if attempt_folder:
                 files.make_private_folder(os.path.join(self.path, "users"))
-                os.symlink(attempt_folder, os.path.join(self.path, "users", digest(attempt_folder)))
+                os.symlink(attempt_folder, os.path.join(self.path, "users", hash_inputs(attempt_folder)))
 
     def _newest_lock(self) -> Tuple[int, Optional[ProcessId], float]:
         """Its number, its holder and its last heartbeat."""
@@ -186,6 +186,7 @@ class CacheEntry:
 
 
 def collect(scratch: str, dry_run: bool) -> List[str]:
+    """Removes killed builds and long unused environments, and returns a line for each."""
     lines = []
     for name in sorted(files.list_folder(cache_folder(scratch))):
         entry = CacheEntry(scratch, name)

@@ -8,10 +8,9 @@ from typing import List, cast
 from offsite.agent.results.listing import list_results
 from offsite.shared import files
 from offsite.shared.compat import TypedDict
-from offsite.shared.dependencies.digest import digest
 from offsite.shared.records.run_folder import Attempt
 from offsite.shared.tree.disk import Folder
-from offsite.shared.tree.entries import FILES, FOLDER, LINK, Entry, Tree, hash_file, holds, scan, status_of
+from offsite.shared.tree.entries import FILES, FOLDER, LINK, Entry, Tree, hash_file, hash_inputs, holds, scan, status_of
 from offsite.shared.tree.layout import PREPARED, WorkFolder, read_layout
 from offsite.shared.tree.receiver import matches
 
@@ -69,7 +68,7 @@ class _Products:
         self._builder, self._attempt = builder, attempt
         self._work = WorkFolder(builder.spec["work"], attempt.note)
         self._record = os.path.join(attempt.run.path, PREPARED)
-        self._code = digest(builder.keys["prepare"], builder.spec["snapshot"])
+        self._code = hash_inputs(builder.keys["prepare"], builder.spec["snapshot"])
         self._layout = read_layout(attempt.run.path)
         earlier = cast(PreparedFiles, files.read_cache(self._record) or {"code": "", "files": {}})
         self._same_code = earlier["code"] == self._code

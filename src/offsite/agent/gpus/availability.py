@@ -5,7 +5,7 @@ import re
 from typing import List, Optional
 
 from offsite.shared import host, nvidia
-from offsite.shared.replies.gpus import Gpu
+from offsite.shared.replies import Gpu
 from offsite.shared.schema import JobKeys
 
 from .claims import Claims

@@ -4,7 +4,6 @@ The kernel lets one process at a time bind a name, shows the names to every user
 die. Under `offsite/UUID/` there is `claim`, `by/WHO/NONCE` for each holder, and `wait/TICKET` for each waiting run.
 """
 
-import contextlib
 import errno
 import os
 import re
@@ -21,9 +20,7 @@ class Claims:
     """The claims and the tickets of this moment."""
 
     def __init__(self) -> None:
-        self.names: Set[str] = set()
-        with contextlib.suppress(OSError), open("/proc/net/unix", "rb") as table:
-            self.names = {name.decode() for name in re.findall(rb"(?m) @offsite/([!-~]+)$", table.read())}
+        self.names: Set[str] = set(re.findall(r"(?m) @offsite/([!-~]+)$", files.text_or_empty("/proc/net/unix")))
 
     def holders(self, uuid: str) -> List[str]:
         labels = sorted(rest.split("/")[0].replace("+", "/") for rest in self._under(uuid + "/by/"))

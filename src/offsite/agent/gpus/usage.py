@@ -8,7 +8,7 @@ from typing import List, Optional, Sequence, Set
 from offsite.shared import nvidia, processes
 from offsite.shared.errors import OffsiteError
 from offsite.shared.records.run_folder import Attempt
-from offsite.shared.replies.gpus import Gpu
+from offsite.shared.replies import Gpu
 
 
 def sample_gpus(attempt: Attempt, own_uuids: Optional[Sequence[str]], reported: Set[str]) -> None:

@@ -3,7 +3,7 @@
 import re
 from typing import Optional, Sequence
 
-from offsite.shared import agent_log, processes
+from offsite.shared import agent_log, files, processes
 from offsite.shared.errors import internal_error
 from offsite.shared.records.endings import end_by_error
 from offsite.shared.records.run_folder import Attempt
@@ -21,11 +21,7 @@ def explain(attempt: Attempt) -> Optional[End]:
     signs = [" " + " ".join(attempt.arguments) + "\n"]
     signs += [" " + _name(owner)] if owner else []
     log = agent_log.location(attempt.spec["root"])
-    try:
-        with open(log, encoding="utf-8", errors="replace") as file:
-            text = file.read(2 * agent_log.MOST_BYTES)
-    except OSError:
-        return None
+    text = files.text_or_empty(log)
     for head, lines in re.findall(r"^== .*: crash of( .*\n)((?:(?!== ).*\n)*)", text, re.MULTILINE):
         if any(sign in head for sign in signs):
             return end_by_error(internal_error(lines[max(0, lines.rfind('  File "')) :][:2000], log))

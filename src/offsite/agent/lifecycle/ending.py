@@ -10,8 +10,7 @@ from typing import Dict, Iterator, Optional
 
 from offsite.agent import environments
 from offsite.agent.results.checkpoints import blame_checkpoint, why_not_resumable
-from offsite.agent.runs.disk_cache import NETWORK_DELAY
-from offsite.agent.runs.heartbeat import age_of, start_heartbeat
+from offsite.agent.runs.shared_disk import NETWORK_DELAY, age_of, start_heartbeat
 from offsite.agent.runs.spec import marker_of
 from offsite.agent.schedulers import scheduler_of
 from offsite.shared import agent_log, files, processes

@@ -12,8 +12,6 @@ from offsite.shared.schema import RunStatus
 
 from .summary import cached_status, status_of, summarise, with_end
 
-__all__ = ["observe", "status_of"]
-
 
 def observe(runs: Sequence[RunFolder]) -> List[RunStatus]:
     """One status for each run. An attempt that is proven gone gets its end recorded. Nothing is started."""

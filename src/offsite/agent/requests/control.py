@@ -4,7 +4,7 @@ import os
 import time
 from typing import List, Optional
 
-from offsite.agent import environments
+from offsite.agent.environments import cache
 from offsite.agent.lifecycle import ending, run_status
 from offsite.agent.lifecycle.stopping import stop_runs
 from offsite.agent.results.code_removal import remove_code
@@ -14,7 +14,7 @@ from offsite.shared.records import run_folder
 from offsite.shared.records.endings import make_end
 from offsite.shared.records.run_folder import Attempt, RunFolder
 from offsite.shared.schema import RunRef, RunStatus, Spec
-from offsite.shared.sizes import format_size
+from offsite.shared.text import format_size
 from offsite.shared.tree import data, snapshots
 
 from .server import Session, request
@@ -71,7 +71,7 @@ def remove(session: Session, *, refs: List[RunRef], only_relocated: bool = False
 def clean(session: Session, *, project: str, scratch: Optional[str], dry_run: bool) -> List[str]:
     """Collects what no run needs, and returns a line for each thing. Results are never among them."""
     scratch = paths.expand(scratch) if scratch else session.root
-    parents = [run_folder.runs_folder(session.root, project), run_folder.ranks_folder(session.root, project)]
+    parents = run_folder.parents_of_runs(session.root, project)
     runs = [run for parent in parents for run in run_folder.folders_in(parent)]
     statuses = run_status.observe(runs)  # which also ends the processes, containers and sessions of lost runs
     launches = {status.get("_launch") for status in statuses if not status.get("ended")}
@@ -94,7 +94,7 @@ def clean(session: Session, *, project: str, scratch: Optional[str], dry_run: bo
         in_use = [path for spec in specs for path in spec["data"].values()]
         freed += data.collect_data(paths.data_store(scratch, project), in_use, dry_run)
         lines += [f"removed {format_size(freed)} of code and data that no run uses"] if freed else []
-    return lines + environments.collect(scratch, dry_run)
+    return lines + cache.collect(scratch, dry_run)
 
 
 def _remove_code(run: RunFolder, dry_run: bool) -> int:
@@ -121,10 +121,8 @@ def _is_old(path: str) -> bool:
 def _unused_agents(root: str) -> List[str]:
     """An attempt keeps the agent that it began with, whichever project it belongs to."""
     used = {os.path.dirname(host.agent_folder())}
-    for project in files.list_folder(os.path.join(root, "projects")):
-        for parent in (run_folder.runs_folder(root, project), run_folder.ranks_folder(root, project)):
-            for run in run_folder.folders_in(parent):
-                if not run.numbers() or not os.path.exists(run.top().file("end.json")) or run.top().is_followed():
-                    used.update(os.path.dirname(spec.get("agent", "")) for spec in _specs(run)[-1:])
+    for run in run_folder.every_folder(root):
+        if not run.numbers() or not os.path.exists(run.top().file("end.json")) or run.top().is_followed():
+            used.update(os.path.dirname(spec.get("agent", "")) for spec in _specs(run)[-1:])
     cached = (os.path.join(root, "agent", name) for name in files.list_folder(os.path.join(root, "agent")))
     return [path for path in cached if path not in used and _is_old(path)]

@@ -15,9 +15,9 @@ from offsite.agent.schedulers import choose_scheduler, scheduler_named
 from offsite.agent.schedulers.detection import refusal_of
 from offsite.shared import files, host, nvidia, paths
 from offsite.shared.errors import OffsiteError, as_error
-from offsite.shared.replies.findings import Finding, Severity, fault_from, finding
+from offsite.shared.replies import Finding, Severity, fault_from, finding
 from offsite.shared.schema import JobKeys, TargetKeys
-from offsite.shared.sizes import format_size
+from offsite.shared.text import format_size
 from offsite.shared.tools import find_tool, run_tool
 
 from .server import Session, request
@@ -188,10 +188,9 @@ def _logind_settings(timeout: float) -> Dict[str, str]:
     extras = {os.path.basename(path): path for path in drop_ins}
     settings: Dict[str, str] = {}
     for path in [*mains[-1:], *(extras[name] for name in sorted(extras))]:
-        with contextlib.suppress(OSError), open(path, encoding="utf-8", errors="replace") as file:
-            for key, value in re.findall(r"(?m)^[ \t]*(Kill\w+)[ \t]*=[ \t]*(.*?)[ \t]*$", file.read()):
-                adds = key.endswith("Users") and value
-                settings[key] = settings.get(key, "") + " " + value if adds else value
+        for key, value in re.findall(r"(?m)^[ \t]*(Kill\w+)[ \t]*=[ \t]*(.*?)[ \t\r]*$", files.text_or_empty(path)):
+            adds = key.endswith("Users") and value
+            settings[key] = settings.get(key, "") + " " + value if adds else value
     if os.path.isdir("/run/systemd/system"):
         service = ["org.freedesktop.login1", "/org/freedesktop/login1", "org.freedesktop.login1.Manager"]
         reply = run_tool(["busctl", "get-property", *service, "KillUserProcesses"], timeout)

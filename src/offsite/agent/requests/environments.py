@@ -13,7 +13,7 @@ from offsite.shared.commands.placeholders import fill_text
 from offsite.shared.dependencies.project import project_of
 from offsite.shared.dependencies.tools import needs_uv
 from offsite.shared.errors import OffsiteError
-from offsite.shared.replies.environments import LookAhead
+from offsite.shared.replies import LookAhead
 from offsite.shared.schema import DraftSpec, PlacedSpec
 
 from .server import Session, request

@@ -8,7 +8,7 @@ import stat
 import subprocess
 from typing import Deque, Dict, Optional, Tuple
 
-from offsite.agent.access.exec_server import GREETING, LEAVE_SECONDS, has_ended, is_ending
+from offsite.agent.exec_server import GREETING, LEAVE_SECONDS, has_ended, is_ending
 from offsite.agent.results.listing import results_or_archive
 from offsite.agent.schedulers import scheduler_of
 from offsite.shared import host
@@ -29,7 +29,7 @@ _SRUN_VARIABLE = re.compile(r"SRUN_|SLURM_(?!CONF|CLUSTERS$|JWT$)")
 def execute(session: Session[Message], *, ref: Optional[RunRef], node: int, options: ExecOptions) -> Optional[int]:
     """Starts an exec server on the run's node, and passes frames both ways. Takes the whole channel."""
     session.require_installed()
-    words, job = host.agent_command("offsite.agent.access.exec_server"), None
+    words, job = host.agent_command("offsite.agent.exec_server"), None
     attempt = run_folder.locate(session.root, ref).latest() if ref else None
     if attempt:
         if attempt.end():

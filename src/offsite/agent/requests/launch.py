@@ -6,16 +6,17 @@ import time
 from typing import Dict, List, Optional, Tuple
 
 from offsite.agent.lifecycle import run_status
+from offsite.agent.lifecycle.summary import status_of
 from offsite.agent.runs.spec import with_paths
 from offsite.agent.schedulers import choose_scheduler, scheduler_named
 from offsite.shared import files, host, paths, processes
 from offsite.shared.errors import OffsiteError, UsageError, as_error, encode_error
+from offsite.shared.paths import copy_top
 from offsite.shared.records import run_folder
 from offsite.shared.records.defaults import load_spec
-from offsite.shared.records.run_folder import FORMAT, Attempt, RunFolder, spec_format
-from offsite.shared.records.work_folder import copy_top
-from offsite.shared.replies.launch import Launched, Probe, Rendered, RunDraft
-from offsite.shared.schema import Gpus, JobKeys, LaunchFields, PlannedRun, RunRef, Spec, TargetKeys
+from offsite.shared.records.run_folder import FORMAT, Attempt, RunFolder
+from offsite.shared.replies import Launched, Probe, Rendered, RunDraft
+from offsite.shared.schema import NO_SCHEDULER, Gpus, JobKeys, LaunchFields, PlannedRun, RunRef, Spec, TargetKeys
 from offsite.shared.tree.snapshots import has_snapshot, known_snapshots
 
 from .server import Session, request
@@ -45,19 +46,11 @@ def probe(
     try:
         session.require_installed()
         offer = scheduler.offer(job, gpus, compare)
-        if offer.room:
+        if offer["room"]:
             scheduler.expect_launch()
     except (OffsiteError, OSError) as error:
         return {**answer, "error": encode_error(as_error(error))}
-    answer["offer"] = {
-        "capacity": offer.capacity,
-        "room": offer.room,
-        "why": offer.why,
-        "gpus": offer.gpus,
-        "preferred": offer.preferred,
-        "waiting": offer.waiting,
-    }
-    return answer
+    return {**answer, "offer": offer}
 
 
 @request
@@ -105,7 +98,7 @@ def start(
         _await_start(made[0])
     first = made[0]
     return {
-        "statuses": [run_status.status_of(attempt) for attempt in made],
+        "statuses": [status_of(attempt) for attempt in made],
         "notices": notices,
         "gang": {"leader": first.started().get("leader"), "folder": first.run.path, "work": first.spec["work"]},
     }
@@ -159,7 +152,7 @@ def _plan(session: Session, draft: RunDraft, fresh: bool) -> Tuple[RunFolder, Sp
 def _complete(session: Session, draft: RunDraft, earlier: Optional[Spec], number: int) -> Spec:
     now = time.time()
     own = {
-        "format": spec_format(draft["scheduler"]),
+        "format": FORMAT if draft["scheduler"] in (NO_SCHEDULER, "slurm", "pbs") else run_folder.SPEC_FORMAT,
         "created": now,
         "run_created": earlier["run_created"] if earlier else now,
         "first_attempt": number,

@@ -257,7 +257,8 @@ def list_rank_files(session: Session[List[Row]], *, spec: Spec, folder: str, par
 
 
 @request
-def drop_rank_files(session: Session, *, folder: str) -> None:
+def drop(session: Session, *, folder: str) -> None:
+    """A draft, or the files of a rank. Its parent goes too, if that is left empty."""
     files.remove_tree(folder)
     with contextlib.suppress(OSError):
         os.rmdir(os.path.dirname(folder))
@@ -268,11 +269,6 @@ def seal(session: Session, *, draft: str, spec: Spec, attempt: int, move: int) -
     """The last attempt gets this host's paths, so that the run can be read and resumed here."""
     files.replace_json(Attempt(RunFolder(draft), attempt).file("spec.json"), spec)
     files.replace_json(os.path.join(draft, ARRIVAL), Arrival(move=move, attempt=attempt))
-
-
-@request
-def abandon(session: Session, *, draft: str) -> None:
-    files.remove_tree(draft)
 
 
 @request

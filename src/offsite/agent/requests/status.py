@@ -5,12 +5,12 @@ import time
 from typing import Dict, List, Optional
 
 from offsite.agent.lifecycle import run_status
+from offsite.agent.lifecycle.summary import status_of
 from offsite.agent.schedulers import choose_scheduler, scheduler_named, scheduler_of
 from offsite.shared import files
 from offsite.shared.records import run_folder
 from offsite.shared.records.run_folder import Attempt, RunFolder
-from offsite.shared.replies.gpus import Survey
-from offsite.shared.replies.status import OutputPosition, RunUpdate
+from offsite.shared.replies import OutputPosition, RunUpdate, Survey
 from offsite.shared.schema import RunRef, RunStatus, Spec, TargetKeys, TrialFields
 
 from .server import Session, request
@@ -159,7 +159,7 @@ class _Watcher:
         else:
             changed = [run for run in self.live if self.stamps[run.path] != _stamp(run)]
             self.stamps.update((run.path, _stamp(run)) for run in changed)
-            statuses = [(run, run_status.status_of(run.latest())) for run in changed]
+            statuses = [(run, status_of(run.latest())) for run in changed]
         fresh = [status for run, status in statuses if status != self.sent.get(run.path)]
         self.sent.update((run.path, status) for run, status in statuses)
         if fresh:

@@ -4,7 +4,7 @@ import itertools
 import os
 from typing import Dict, Iterable, List, Optional, Tuple
 
-from offsite.agent.runs.disk_cache import refresh_results
+from offsite.agent.runs.shared_disk import refresh_results
 from offsite.shared import paths
 from offsite.shared.records import run_folder
 from offsite.shared.schema import RunRef

@@ -10,9 +10,8 @@ import stat
 from typing import Dict, Iterable, List
 
 from offsite.shared.files import remove_tree
-from offsite.shared.paths import is_inside
+from offsite.shared.paths import copy_top, is_inside
 from offsite.shared.records.run_folder import Attempt
-from offsite.shared.records.work_folder import copy_top
 from offsite.shared.schema import Spec
 from offsite.shared.tree.by_products import OWN_PACKAGES, is_by_product
 from offsite.shared.tree.disk import Folder, try_unlink

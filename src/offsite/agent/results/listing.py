@@ -11,8 +11,7 @@ from offsite.shared.commands.placeholders import fill_text
 from offsite.shared.compat import NotRequired, TypedDict
 from offsite.shared.errors import OffsiteError
 from offsite.shared.files import create_json, list_folder, read_cache, replace_json
-from offsite.shared.paths import is_inside
-from offsite.shared.records.work_folder import copy_top
+from offsite.shared.paths import copy_top, is_inside
 from offsite.shared.schema import Spec
 from offsite.shared.tree.by_products import is_by_product
 from offsite.shared.tree.disk import Folder

@@ -5,7 +5,7 @@ from typing import Callable, Dict, List, NamedTuple, Optional, Sequence
 
 from offsite.shared import host
 from offsite.shared.records.run_folder import Attempt
-from offsite.shared.replies.gpus import Survey
+from offsite.shared.replies import Offer, Survey
 from offsite.shared.schema import End, Gpus, JobKeys, Spec, TargetKeys
 
 
@@ -18,15 +18,8 @@ def count_of(gpus: Optional[Gpus], available: int = 0) -> int:
     return 0 if gpus is None else available if gpus["count"] == "all" else gpus["count"]
 
 
-class Offer(NamedTuple):
-    """What a host can do for a request."""
-
-    capacity: int  # how many such runs it could hold at once; 0 if it can never fit
-    room: int  # how many could start now
-    why: str = ""  # what it has, if it never fits or has no room
-    gpus: Optional[Gpus] = None  # the request, with this host's default filled in
-    preferred: bool = True  # whether it has the very GPUs that were asked for
-    waiting: int = 0  # runs ahead in its queue
+def make_offer(capacity: int, room: int, why: str = "", gpus: Optional[Gpus] = None, waiting: int = 0) -> Offer:
+    return Offer(capacity=capacity, room=room, why=why, gpus=gpus, preferred=True, waiting=waiting)
 
 
 class JobObservation(NamedTuple):

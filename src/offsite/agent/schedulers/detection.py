@@ -9,9 +9,9 @@ import time
 from typing import Mapping, NamedTuple, Optional
 
 from offsite.shared import files, host
-from offsite.shared.errors import UnreachableError, UsageError
+from offsite.shared.errors import UsageError
 from offsite.shared.schema import TargetKeys
-from offsite.shared.tools import find_tool, run_tool
+from offsite.shared.tools import find_tool, try_tool
 
 from .commands import login_variables
 
@@ -90,10 +90,7 @@ def _beside(path: str, other: str) -> bool:
 
 
 def _ask_beside(path: str, tool: str, option: str, timeout: float) -> str:
-    try:
-        return run_tool([os.path.join(os.path.dirname(path), tool), option], timeout, login_variables()).words
-    except UnreachableError:
-        return ""
+    return try_tool([os.path.join(os.path.dirname(path), tool), option], timeout, login_variables()).words
 
 
 def _login_path() -> str:

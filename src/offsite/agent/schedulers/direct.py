@@ -13,10 +13,10 @@ from offsite.shared import host, nvidia, processes
 from offsite.shared.errors import BusyError, OffsiteError
 from offsite.shared.records.endings import make_end
 from offsite.shared.records.run_folder import Attempt
-from offsite.shared.replies.gpus import Gpu, Survey
+from offsite.shared.replies import Gpu, Offer, Survey
 from offsite.shared.schema import End, Gpus, JobKeys, Spec
 
-from .base import Allocation, JobObservation, Offer, Scheduler, count_of
+from .base import Allocation, JobObservation, Scheduler, count_of, make_offer
 
 if TYPE_CHECKING:
     import socket
@@ -64,13 +64,13 @@ class Direct(Scheduler):
             if refusal:
                 raise refusal
         if gpus is not None and gpus["count"] == 0:
-            return Offer(1, 1, gpus=gpus)
+            return make_offer(1, 1, gpus=gpus)
         if gpus is None and self.target["kind"] == "local":
-            return Offer(1, 1)
+            return make_offer(1, 1)
         cards = self._read()
         # A count that only the command implies is one of CPU processes on a host without GPUs.
         if not cards and (gpus is None or gpus.get("implied")):
-            return Offer(1, 1)
+            return make_offer(1, 1)
         return _offer(cards, job, gpus or {"count": 1, "type": None})
 
     def expect_launch(self) -> None:
@@ -81,7 +81,7 @@ class Direct(Scheduler):
     def reserve(self, spec: Spec, may_queue: bool) -> None:
         self._reserved = self._try_to_claim(spec, None)
         if self._reserved is None and spec["gpus"] and not may_queue:
-            why = _offer(self._read(), spec["job"], spec["gpus"]).why
+            why = _offer(self._read(), spec["job"], spec["gpus"])["why"]
             raise BusyError("The GPUs are taken.", why, "Leave out --no-queue to wait for them.", "no_free_gpus")
 
     def take_reserved(self) -> Optional[Claimed]:
@@ -103,7 +103,9 @@ class Direct(Scheduler):
             for attempt in attempts:
                 attempt.record_submission({"owner": owner}, sync=False)
             turns = [(attempt.run.path, attempt.number, attempt.spec["launch"]) for attempt in attempts]
-            dispatch = standby.Dispatch(turns=turns, reserved={"cards": reserved.cards} if reserved else None)
+            dispatch = standby.Dispatch(
+                turns=turns, is_reserved=bool(reserved), cards=reserved.cards if reserved else None
+            )
             dispatcher.hand_over(dispatch, reserved.descriptors if reserved else ())
         finally:
             if reserved:
@@ -152,7 +154,7 @@ class Direct(Scheduler):
                         cards = self._read()
                         fitting = suitable(cards, spec["gpus"]["type"], spec["job"])
                         ticket = ticket or claims.Ticket(card["uuid"] for card in fitting)
-                        why = f"Waiting for GPUs: {_offer(cards, spec['job'], spec['gpus']).why}."
+                        why = f"Waiting for GPUs: {_offer(cards, spec['job'], spec['gpus'])['why']}."
                     except OffsiteError as error:
                         why = f"Waiting for the driver: {error.fact} {error.evidence}"
                     if why != said:
@@ -229,12 +231,13 @@ def _offer(cards: List[Gpu], job: JobKeys, request: Gpus) -> Offer:
     wanted = count_of(request, max(1, len(fitting)))
     indices = [card["index"] for card in fitting]
     if len(fitting) < wanted or (job["force"] and not set(job["gpu_ids"]).issubset(indices)):
-        return Offer(0, 0, "it has " + _inventory(cards), request)
+        return make_offer(0, 0, "it has " + _inventory(cards), request)
     free = [card["index"] for card in fitting if job["force"] or (card["free"] and not card["waiting"])]
     busy = [f"GPU {c['index']} {c['why'] or 'promised to a waiting run'}" for c in fitting if c["index"] not in free]
     why = f"{wanted} needed, {len(free)} free ({'; '.join(busy)})"
     waiting = max(card["waiting"] for card in fitting)
-    return Offer(len(fitting) // wanted, len(free) // wanted, why, request, set(job["gpu_ids"]).issubset(free), waiting)
+    offer = make_offer(len(fitting) // wanted, len(free) // wanted, why, request, waiting)
+    return {**offer, "preferred": set(job["gpu_ids"]).issubset(free)}
 
 
 def _inventory(cards: List[Gpu]) -> str:

@@ -8,37 +8,27 @@ import contextlib
 import json
 import os
 import socket
-import subprocess
 from typing import List, Optional, Sequence, Tuple
 
 from offsite.shared import files, host
 from offsite.shared.compat import TypedDict
-from offsite.shared.replies.gpus import Gpu
+from offsite.shared.replies import Gpu
+from offsite.shared.tools import start_detached
 
 MOST_DESCRIPTORS = 253  # Linux's limit for one message
 
 
-class Reservation(TypedDict):
-    cards: Optional[List[Gpu]]
-
-
 class Dispatch(TypedDict):
     turns: List[Tuple[str, int, str]]  # each run's folder, attempt and launch
-    reserved: Optional[Reservation]  # for the first of them
+    is_reserved: bool  # whether the first of them has its `cards`
+    cards: Optional[List[Gpu]]
 
 
 class Standby:
     def __init__(self) -> None:
         self._socket, theirs = socket.socketpair()
         with theirs:
-            self.process = subprocess.Popen(
-                host.agent_command("offsite.agent.attempt.dispatcher"),
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
-                cwd="/",
-            )
+            self.process = start_detached(host.agent_command("offsite.agent.attempt.dispatcher"), theirs.fileno())
 
     def hand_over(self, dispatch: Dispatch, descriptors: Sequence[int]) -> None:
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))] if descriptors else []

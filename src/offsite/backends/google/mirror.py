@@ -195,7 +195,7 @@ class RunMirror:
         return [home / part for home in homes for part in ("code", "results") if (home / part).is_dir()]
 
     def _ranks(self, run_id: str) -> list[Manifest]:
-        return self.manifests(f"{glob.escape(run_id)}.*")
+        return self.manifests(f"{glob.escape(str(run_id))}.*")  # a damaged run may have no id
 
     def _usual_folder(self, manifest: Manifest) -> run_folder.RunFolder:
         if manifest["rank"]:

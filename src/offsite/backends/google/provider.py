@@ -244,7 +244,7 @@ class GoogleProvider(MachineProvider):
         for run in runs:
             machine = machines[run.status["host"]]
             self.saved_runs.mirror.remove(run.status["id"], machine.settings.archive if machine else None)
-            if machine:
+            if machine and run.status["id"]:
                 entry = self.machines.entry(machine)
                 entry.removed = [*entry.removed, run.status["id"]]
                 entry.save()

@@ -1,14 +1,12 @@
-"""`gpus` and `top`."""
-
-import sys
+"""`gpus`."""
 
 import click
 
-from offsite.cli.common import client, command, json_option, on_option, workspace
+from offsite.cli.common import command, json_option, on_option, workspace
 from offsite.cli.console import Cell, print_json, print_table, why_busy
 from offsite.config.units import format_duration
-from offsite.shared.errors import UsageError
-from offsite.shared.replies.gpus import HostGpus, PartitionSummary
+from offsite.operations.reports.gpus import survey
+from offsite.shared.replies import HostGpus, PartitionSummary
 
 
 @command("gpus")
@@ -16,8 +14,6 @@ from offsite.shared.replies.gpus import HostGpus, PartitionSummary
 @json_option
 def gpus(on: str | None, as_json: bool) -> None:
     """Show each host's GPUs and who uses them, and each cluster's free GPUs and queue by partition."""
-    from offsite.operations.reports.gpus import survey
-
     hosts = survey(workspace(), on)
     if as_json:
         print_json(hosts)
@@ -30,25 +26,6 @@ def gpus(on: str | None, as_json: bool) -> None:
         click.echo()
     if partitions:
         print_table(["CLUSTER", "PARTITION", "GPU", "FREE", "NODES", "RUNNING", "WAITING", "LIMIT"], partitions)
-
-
-@command("top")
-@on_option
-def top(on: str | None) -> int:
-    """Watch every target's GPUs, this project's runs, and the chosen run's log, GPU use and metric.
-
-    Arrow keys choose a run. s stops it, p pulls its results, o opens a shell in it, l enlarges the log, q quits.
-    """
-    if not (sys.stdin.isatty() and sys.stdout.isatty()):
-        hint = "In a script, use `offsite ps` and `offsite gpus`."
-        raise UsageError("`top` needs a terminal.", "", hint, "no_terminal")
-    from offsite.cli.top.app import Top  # shell completion loads this module, and Textual is slow to import
-
-    workspace().providers(on)  # a wrong name is an error, not an empty screen
-    client().options.may_prompt = False  # ssh's questions would be drawn over
-    app = Top(workspace(), on)
-    app.run()
-    return app.return_code or 0
 
 
 def _gpu_rows(host: HostGpus) -> list[list[Cell]]:

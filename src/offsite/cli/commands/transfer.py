@@ -4,38 +4,19 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypedDict
 
 import click
 
 from offsite.channel.endpoint import Endpoint
-from offsite.cli.common import client, command, completer, json_option, on_option, run_argument, workspace
+from offsite.cli.common import client, command, completer, json_option, on_option, run_argument, size, workspace
 from offsite.cli.console import Console, plain, print_error, print_json, say
-from offsite.config.units import format_size, parse_size
 from offsite.operations.inputs import data
 from offsite.operations.results.pull import Pull, Pulled
 from offsite.operations.runs import find
 from offsite.shared.errors import OffsiteError, UsageError
+from offsite.shared.text import format_size
 
-
-class PushReport(TypedDict, total=False):
-    host: str | None
-    error: str | None  # with one, nothing more is known
-    to: str
-    files: int
-    bytes: int
-    sent: int
-    paths: list[str]  # of a dry run, in place of `sent`
-
-
-def _rate(_: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
-    try:
-        return None if text is None else parse_size(text)
-    except OffsiteError as error:
-        raise click.BadParameter(f"{error.fact} {error.hint}", param=parameter) from None
-
-
-bwlimit_option = click.option("--bwlimit", metavar="SIZE", callback=_rate, help="At most this much a second: 20MB.")
+bwlimit_option = click.option("--bwlimit", metavar="SIZE", callback=size, help="At most this much a second: 20MB.")
 dry_run_option = click.option("--dry-run", is_flag=True, help="List the files that would travel, and change nothing.")
 
 
@@ -52,8 +33,8 @@ def _print_path(path: str | Path) -> None:
     click.echo(b"".join(os.fsencode(piece if number % 2 else plain(piece)) for number, piece in enumerate(pieces)))
 
 
-def _amount(files: int, size: int) -> str:
-    return f"{files:,} file{'s' * (files != 1)} ({format_size(size)})"
+def _amount(files: int, length: int) -> str:
+    return f"{files:,} file{'s' * (files != 1)} ({format_size(length)})"
 
 
 @command("pull")
@@ -106,14 +87,14 @@ def _report(name: str, pulled: Pulled, dry_run: bool) -> dict[str, object]:
 
 def _print_summary(pulled: list[Pulled], dry_run: bool) -> None:
     folder = os.path.commonpath([one.folder for one in pulled])
-    files, size = sum(one.files for one in pulled), sum(one.bytes for one in pulled)
+    files, length = sum(one.files for one in pulled), sum(one.bytes for one in pulled)
     if dry_run:
         for one in pulled:
             for path in one.paths:
                 _print_path(os.path.relpath(one.folder / path, folder))
-        say(f"{_amount(files, size)} would be fetched into {plain(folder)}.")
+        say(f"{_amount(files, length)} would be fetched into {plain(folder)}.")
     elif os.path.isdir(folder):
-        say(f"Fetched {_amount(files, size)}." if files else "Nothing new to fetch.")
+        say(f"Fetched {_amount(files, length)}." if files else "Nothing new to fetch.")
         _print_path(pulled[0].path or folder)
     elif not any(one.problems for one in pulled):
         say("There are no results.")
@@ -137,7 +118,7 @@ def push(path: Path, on: str | None, to: str | None, bwlimit: int | None, dry_ru
         raise click.UsageError("Say where: --on TARGET, or --to a mounted folder.")
     client().options.dry_run = dry_run
     endpoints: Sequence[Endpoint | None] = _endpoints(on) if on else [None]
-    values: list[PushReport] = []
+    values: list[dict[str, object]] = []
     status = 0
     for endpoint in endpoints:
         host = endpoint.host if endpoint else None
@@ -149,7 +130,7 @@ def push(path: Path, on: str | None, to: str | None, bwlimit: int | None, dry_ru
             status = print_error(error)
             values.append({"host": host, "error": str(error)})
             continue
-        detail: PushReport = {"paths": done.paths} if dry_run else {"sent": done.sent}
+        detail = {"paths": done.paths} if dry_run else {"sent": done.sent}
         values.append({"host": host, "error": None, "to": copy, "files": done.files, "bytes": done.bytes, **detail})
         where = f"{host}:{copy}" if endpoint and not endpoint.is_local else copy
         amount = _amount(done.files, done.bytes)

@@ -22,14 +22,14 @@ from offsite.channel.reporter import Reporter
 from offsite.cli.console import note_cell, plain, run_cells, time_cell, why_busy
 from offsite.config.units import format_duration
 from offsite.operations.reports import details
-from offsite.operations.results.pull import pull_runs
+from offsite.operations.results.pull import Pull
 from offsite.operations.runs.control import stop
 from offsite.operations.runs.find import LocatedRun
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared import nvidia
 from offsite.shared.errors import as_error
 from offsite.shared.relay import in_background
-from offsite.shared.replies.gpus import Gpu, HostGpus, PartitionSummary
+from offsite.shared.replies import Gpu, HostGpus, PartitionSummary
 
 from .poller import Poller, RunDetails
 
@@ -129,7 +129,7 @@ class Top(App[None]):
 
     def action_pull(self) -> None:
         def pull(run: LocatedRun) -> str:
-            (pulled,) = pull_runs([run], Reporter())
+            (pulled,) = Pull(Reporter()).runs([run])
             problems = f" {len(pulled.problems)} could not be fetched: see `offsite pull`." if pulled.problems else ""
             return f"Pulled {pulled.files} files into {pulled.folder}.{problems}"
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from offsite.config.documents import MAX_NESTING, Table, Unquoted, check_nesting, parse_toml, too_deep
 from offsite.config.text import read_text
 from offsite.shared.errors import UsageError
-from offsite.shared.sizes import format_size
+from offsite.shared.text import format_size
 
 MAX_SWEEP_BYTES = 8 * 2**20
 MAX_VALUES = 1_000_000

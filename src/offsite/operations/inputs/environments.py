@@ -23,8 +23,9 @@ from offsite.operations.runs.index import Index
 from offsite.shared.dependencies.tools import needs_uv, tool_in
 from offsite.shared.errors import UsageError
 from offsite.shared.files import replace_bytes, touch
-from offsite.shared.replies.environments import LookAhead
+from offsite.shared.replies import LookAhead
 from offsite.shared.schema import DraftSpec, Spec
+from offsite.shared.text import some_of
 from offsite.shared.tree.entries import hash_text
 
 from . import dependency_files as files
@@ -82,8 +83,7 @@ def choose_environment(
         lines += files.not_sent(code, job.requirements, paths)
     if others := files.passed_over(code, job.requirements or None, paths):
         lines = lines or ["the host as it is"]
-        more = f" and {len(others) - NAMED_FILES} more" if len(others) > NAMED_FILES else ""
-        lines.append(f"passed over: {', '.join(others[:NAMED_FILES])}{more}" + _advice(job, others))
+        lines.append(f"passed over: {some_of(others, NAMED_FILES)}" + _advice(job, others))
     return job, "\n".join(lines) or None
 
 

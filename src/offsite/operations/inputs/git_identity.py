@@ -70,7 +70,7 @@ def git_folder_of(
         )
     hash_name = "sha256" if hash_name == "sha256" else "sha1"
     config = dict(row.partition("\n")[::2] for row in settings)
-    shallow = _read(top / shallow_file)
+    shallow = files.bytes_or_empty(str(top / shallow_file))
     found: Files = {"HEAD": os.fsencode(f"ref: {branch}\n" if branch else f"{commit}\n")}
     short, describe, may_rename = None, None, False
     if commit:
@@ -91,7 +91,8 @@ def git_folder_of(
     found[MARK] = files.json_bytes(SentMark(hash=hash_name, changed=[listed_name(path) for path in changed]))
     found["config"] = os.fsencode(_config(hash_name, short, remotes, may_rename))
     usual = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "git", "ignore")
-    ignored = [_read(top / os.path.expanduser(config.get("core.excludesfile", usual))), _read(top / exclude_file)]
+    lists = (os.path.expanduser(config.get("core.excludesfile", usual)), exclude_file)
+    ignored = [files.bytes_or_empty(str(top / file)) for file in lists]
     own = [*OWN_FILES, *("/" + path for path in not_code), ""]
     found["info/exclude"] = b"\n".join([*ignored, *map(os.fsencode, own)])
     state = hash_text(ascii([commit, found.get("packed-refs"), bool(changes)]), 32)
@@ -262,10 +263,6 @@ def _quoted(text: str) -> str:
 
 def _lines(items: Iterable[str]) -> bytes:
     return os.fsencode("".join(item + "\n" for item in items))
-
-
-def _read(file: Path) -> bytes:
-    return file.read_bytes() if file.is_file() else b""
 
 
 def _cached(key: object, write: Callable[[Path], None]) -> dict[str, Path]:

@@ -11,7 +11,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec import Struct
 
@@ -19,10 +19,10 @@ from offsite.channel import requests
 from offsite.channel.connection import Channel
 from offsite.channel.reporter import Reporter
 from offsite.config.folders import user_folder
-from offsite.config.units import format_size
 from offsite.shared.errors import OffsiteError, UsageError
 from offsite.shared.file_names import listed_name, system_name
 from offsite.shared.files import json_bytes
+from offsite.shared.text import format_size
 from offsite.shared.tree import entries as trees
 from offsite.shared.tree.entries import CHUNK, FILE, FOLDER, LINK, PROGRAM, Entry, Row, Tree
 from offsite.shared.tree.snapshots import NEST, lacking, plain_name, stored_name
@@ -35,11 +35,6 @@ HELD_BYTES, HELD_FILES = 32 * 2**20, 10_000
 MANY_FILES = 20_000
 CACHED_FILES = 200
 COARSEST_CLOCK = 2.0
-
-
-class Sent(NamedTuple):
-    files: int
-    bytes: int
 
 
 class Snapshot(Struct):
@@ -283,8 +278,10 @@ def _has_crlf(data: bytes) -> bool:
     return data.partition(b"\n")[0].endswith(b"\r") and b"\0" not in data
 
 
-def send_snapshot(channel: Channel, snapshot: Snapshot, store: str, known: Sequence[str], reporter: Reporter) -> Sent:
-    """Does not wait for the host: a failure there is raised by the channel's next call. Counts only the code."""
+def send_snapshot(
+    channel: Channel, snapshot: Snapshot, store: str, known: Sequence[str], reporter: Reporter
+) -> list[int]:
+    """Does not wait for the host: a failure there is raised by the channel's next call. Returns the sizes sent."""
     sent = []
 
     def read(names: list[str]) -> Iterator[bytes]:
@@ -294,7 +291,7 @@ def send_snapshot(channel: Channel, snapshot: Snapshot, store: str, known: Seque
             yield from snapshot.read(path)
 
     send_code(channel, snapshot.stored(), read, store, known, reporter, snapshot.id)
-    return Sent(len(sent), sum(sent))
+    return sent
 
 
 def send_code(

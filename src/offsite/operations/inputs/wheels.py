@@ -20,10 +20,10 @@ from offsite.channel.connection import Channel
 from offsite.channel.reporter import Reporter
 from offsite.channel.transfer import RemoteReceiver, transfer
 from offsite.config.folders import user_folder
-from offsite.shared.dependencies.digest import digest
 from offsite.shared.dependencies.indexes import EXTRA_OPTIONS, INDEX_OPTIONS, plain, split_options
 from offsite.shared.errors import UsageError
-from offsite.shared.replies.environments import Missing, Platform, WantedWheels
+from offsite.shared.replies import Missing, Platform, WantedWheels
+from offsite.shared.tree.entries import hash_inputs
 from offsite.shared.tree.receiver import require_all
 from offsite.shared.tree.source import source_of
 
@@ -144,7 +144,7 @@ def send_wheels(channel: Channel, missing: Missing, default_index: str, reporter
         raise UsageError(fact, missing["folder"], "Put uv in ~/.local/bin there.", "no_uv")
     reporter.note(f"{channel.endpoint.host}: {missing['why']} Fetching its wheels here.")
     wanted = missing["wanted"]
-    folder = user_folder("cache") / "wheels" / digest(wanted)
+    folder = user_folder("cache") / "wheels" / hash_inputs(wanted)
     if wanted.get("locked"):
         download_locked(wanted, default_index, folder)
     download(wanted, wanted.get("lines", []), wanted.get("constraints", []), folder)
@@ -160,7 +160,7 @@ def send_wheels(channel: Channel, missing: Missing, default_index: str, reporter
 def fetch_uv(wanted: Platform) -> Path:
     """A folder with uv for the host's platform, of the version that came with offsite."""
     installed, tags = importlib.metadata.distribution("uv"), platform_tags(wanted)
-    folder = user_folder("cache") / "uv" / digest(installed.version, tags)
+    folder = user_folder("cache") / "uv" / hash_inputs(installed.version, tags)
     if (folder / "uv").is_file():
         return folder
     folder.mkdir(parents=True, exist_ok=True)

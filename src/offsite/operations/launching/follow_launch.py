@@ -13,6 +13,7 @@ from offsite.shared.schema import PlannedRun
 
 from .launch import Launch, LaunchOptions
 from .placement import Candidate, first_free, probe_hosts
+from .resume import plan_resume
 
 LOOK_ELSEWHERE_SECONDS = 3.0
 
@@ -28,8 +29,6 @@ def follow_launch(launch: Launch, reporter: Reporter) -> list[LocatedRun]:
         interrupted = [run for run in launch.runs if _is_interrupted(run)]
         if not interrupted:
             return launch.runs
-        from .resume import plan_resume
-
         status = interrupted[0].status
         reporter.note(f"{interrupted[0].name} was {status['state']}, and has attempts left. Carrying on.")
         flags = {"attempts": max(1, status["last_attempt"] - status["attempt"])}
@@ -41,7 +40,7 @@ def follow_launch(launch: Launch, reporter: Reporter) -> list[LocatedRun]:
 
 def bring_home(runs: Sequence[LocatedRun], reporter: Reporter, pull_results: bool) -> None:
     """Pulls the results of ended runs, and lets their machines go."""
-    from offsite.operations.results.pull import pull_runs
+    from offsite.operations.results.pull import Pull
 
     if not pull_results:
         for group in by_endpoint(runs):
@@ -50,7 +49,7 @@ def bring_home(runs: Sequence[LocatedRun], reporter: Reporter, pull_results: boo
     name = runs[0].name if len(runs) == 1 else runs[0].group
     again = f"They are safe where they are, and `offsite pull {name}` tries again."
     try:
-        pulls = pull_runs(runs, reporter)
+        pulls = Pull(reporter).runs(runs)
     except OffsiteError as error:
         if error.code in ("results_gone", "machine_gone"):
             raise

@@ -18,10 +18,11 @@ from offsite.operations.planning import support
 from offsite.operations.planning.resolved_job import JobRequest, ResolvedJob, read_secrets, resolve_job
 from offsite.operations.planning.script_check import check_script
 from offsite.operations.runs import names
+from offsite.operations.runs.control import stop
 from offsite.operations.runs.find import LocatedRun, by_endpoint, make_readable
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import BusyError, OffsiteError, UsageError
-from offsite.shared.replies.launch import Probe, Rendered
+from offsite.shared.replies import Probe, Rendered
 from offsite.shared.schema import NO_SCHEDULER, Gpus, PlannedRun, Spec
 
 from . import name_conflicts
@@ -159,8 +160,6 @@ class Launch:
             shortest_queue(self.pools)  # nothing is stopped or set aside for a request that cannot fit
         live = name_conflicts.check_replaceable(self.name, existing, options.fresh, options.replace)
         if live and not options.dry_run:
-            from offsite.operations.runs.control import stop
-
             self.reporter.note(f"Stopping the live {self.name}.")
             stopped = {run.name: run for run in stop(live, self.reporter, release=False)}
             existing = [stopped.get(run.name, run) for run in existing]

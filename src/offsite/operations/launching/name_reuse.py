@@ -9,6 +9,7 @@ from offsite.channel.reporter import Reporter
 from offsite.operations.results.pull import RESULTS
 from offsite.operations.results.results_folder import local_name, spare_name
 from offsite.operations.runs.find import LocatedRun
+from offsite.shared.text import some_of
 
 SMALLEST_LINKED = 2**20
 
@@ -23,7 +24,7 @@ def warn_of_reuse(name: str, earlier: Sequence[LocatedRun], reporter: Reporter) 
     if first.name == name:
         fact = f"{name} has already succeeded. Running it again may overwrite its results in {there}."
     else:
-        trials = ", ".join(run.name for run in done[:5]) + (f" and {len(done) - 5} more" if len(done) > 5 else "")
+        trials = some_of([run.name for run in done], 5)
         fact = f"Some trials have already succeeded. Running them again may overwrite their results: {trials}."
     copy = f"The pulled copy in {pulled} is kept aside." if pulled else f"There is no copy of them in {RESULTS}."
     reporter.note(f"warning: {fact} {copy} To start anew and keep them, give `offsite run` --fresh or another --name.")

@@ -8,20 +8,20 @@ from offsite.channel.connection import error_from
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.parallel import Pending
 from offsite.config.targets import target_record
-from offsite.config.units import format_size
 from offsite.operations.planning import support
 from offsite.operations.planning.resolved_job import ResolvedJob, job_record
 from offsite.operations.runs.find import describe_problem
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import BusyError, OffsiteError, UnreachableError, UsageError, encode_error
-from offsite.shared.replies.launch import HostOffer, Probe
+from offsite.shared.replies import Offer, Probe
+from offsite.shared.text import format_size
 
 
 class Candidate(NamedTuple):
     resolved: ResolvedJob
     endpoint: Endpoint
     probe: Probe
-    offer: HostOffer
+    offer: Offer
 
     @property
     def hosts_needed(self) -> int:

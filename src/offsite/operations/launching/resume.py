@@ -13,6 +13,7 @@ from offsite.operations.planning.resolved_job import JobRequest, snapshot_for, w
 from offsite.operations.runs.find import LocatedRun
 from offsite.shared.errors import OffsiteError, UnreachableError, UsageError
 from offsite.shared.schema import Table
+from offsite.shared.text import some_of
 from offsite.shared.tree.entries import read_tree
 from offsite.shared.tree.snapshots import code_of
 
@@ -55,11 +56,12 @@ def plan_resume(
 def resume_notices(launch: Launch, is_sweep: bool) -> Iterator[str]:
     if edited := _edited_since(launch):
         yield (
-            f"warning: {_some(edited)} {'has' if len(edited) == 1 else 'have'} changed since {launch.name} was sent. "
-            "It resumes with its own, earlier code; add --sync to send today's."
+            f"warning: {some_of(edited, NAMES_SHOWN)} {'has' if len(edited) == 1 else 'have'} changed since "
+            f"{launch.name} was sent. It resumes with its own, earlier code; add --sync to send today's."
         )
     if is_sweep and (stopped := [run.name for run in launch.earlier if run.status["state"] == "stopped"]):
-        yield f"The trials that were stopped run again too: {_some(stopped)}. To avoid that, resume others by name."
+        names = some_of(stopped, NAMES_SHOWN)
+        yield f"The trials that were stopped run again too: {names}. To avoid that, resume others by name."
 
 
 def _ready(run: LocatedRun, reporter: Reporter, options: LaunchOptions) -> LocatedRun:
@@ -89,11 +91,6 @@ def _own_targets(runs: Sequence[LocatedRun]) -> list[Target]:
             hosts = [run.endpoint.host, *(endpoint.host for endpoint, _ in run.ranks()), *(pool.hosts if pool else [])]
             targets[target.name] = msgspec.structs.replace(target, hosts=list(dict.fromkeys([*target.hosts, *hosts])))
     return list(targets.values())
-
-
-def _some(names: list[str]) -> str:
-    more = len(names) - NAMES_SHOWN
-    return ", ".join(names[:NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def _edited_since(launch: Launch) -> list[str]:

@@ -18,10 +18,11 @@ from offsite.operations.inputs.environments import before_launch, choose_environ
 from offsite.operations.inputs.snapshot import Snapshot, send_snapshot
 from offsite.operations.planning.resolved_job import ResolvedJob, config_name, job_record, read_secrets, snapshot_for
 from offsite.operations.runs import names
+from offsite.operations.runs.control import remove, stop
 from offsite.operations.runs.find import LocatedRun, accept, runs_named
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import OffsiteError, UnreachableError
-from offsite.shared.replies.launch import Launched, RunDraft
+from offsite.shared.replies import Launched, RunDraft
 from offsite.shared.schema import CodeFields, Git, Gpus, LaunchFields, PlannedRun, RankGroupSpec, Spec, Table
 
 from .placement import Candidate
@@ -35,7 +36,7 @@ class LaunchSubmission:
         self.kept: Spec | None = None  # of a run that is resumed with its own code
         self.subfolder = self.project.subfolder
         self.launch = names.new_id()
-        self.sent_files = self.sent_bytes = 0
+        self.sent: list[int] = []  # the size of each file of code
         self.environment: str | None = None
         self.gpus: Gpus | None = None
         self.notices: list[str] = []
@@ -124,8 +125,6 @@ class LaunchSubmission:
         try:
             all_of(start_rank, range(1, len(hosts)))
         except BaseException:
-            from offsite.operations.runs.control import remove, stop
-
             with contextlib.suppress(OffsiteError):
                 stopped = stop([run], self.reporter, release=False)
                 if not planned["after"]:
@@ -146,9 +145,7 @@ class LaunchSubmission:
         else:
             common["data"] = send_data(channel, resolved.job, self.project, probe["data_store"], self.reporter)
         if snapshot:
-            sent = send_snapshot(channel, snapshot, probe["store"], probe["snapshots"], self.reporter)
-            self.sent_files += sent.files
-            self.sent_bytes += sent.bytes
+            self.sent += send_snapshot(channel, snapshot, probe["store"], probe["snapshots"], self.reporter)
         draft: RunDraft = {**common, **first}
         before_launch(channel, draft, self.reporter, read_secrets(resolved.job, self.project))
         self._delivered[endpoint] = common

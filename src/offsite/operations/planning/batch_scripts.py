@@ -13,8 +13,7 @@ from offsite.config.backends import Backend
 from offsite.config.keys import Job
 from offsite.config.project import Project
 from offsite.config.text import read_text
-from offsite.shared.commands.batch_scripts import marker_of_script, unset_in_script
-from offsite.shared.commands.scheduler_options import directives_in
+from offsite.shared.commands.scheduler_options import directives_in, marker_of_script, unset_in_script
 from offsite.shared.errors import UsageError
 from offsite.shared.schema import BatchScript, Command
 

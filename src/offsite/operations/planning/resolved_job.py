@@ -13,6 +13,7 @@ from offsite.config.flags import merge
 from offsite.config.keys import GpuRequest, Job, Target
 from offsite.config.project import Project
 from offsite.operations.inputs.data import data_paths
+from offsite.operations.inputs.env_files import read_env_file
 from offsite.operations.inputs.environments import paths_beside
 from offsite.operations.inputs.snapshot import Snapshot, take_snapshot
 from offsite.operations.runs import names
@@ -22,6 +23,7 @@ from offsite.shared.errors import UsageError
 from offsite.shared.schema import BatchScript, Command, Gpus, JobKeys, Table
 
 from . import gpu_requests
+from .batch_scripts import array_as_sweep, read_batch_script, script_command
 from .features import refuse_unsupported
 from .script_excerpts import read_excerpts
 
@@ -70,8 +72,6 @@ def with_scripts(request: JobRequest, project: Project) -> JobRequest:
     command = merge(request.table, request.flags).get("command") or []
     words, script = names.split_command(command), None
     if words and os.path.isfile(path := project.find(words[0])):
-        from .batch_scripts import read_batch_script
-
         script = read_batch_script(project, words[0], _sent_name(path, project))
     text = " ".join([*map(str, words), *request.arguments])
     return request._replace(script=script, excerpts=read_excerpts(project, text, words[0] if script else None))
@@ -89,8 +89,6 @@ def resolve_job(workspace: Workspace, request: JobRequest, target: Target, held:
         raise UsageError("--in-place sends no code, so --ref has nothing to choose.", "", "Leave out one of the two.")
     command, of_script = job.command, list[str]()
     if script or job.scheduler_args:
-        from .batch_scripts import array_as_sweep, script_command
-
         job, of_script = array_as_sweep(job, script)
         if script:
             command, of_script = script_command(command, script, job), [*script.get("notices", []), *of_script]
@@ -103,7 +101,9 @@ def resolve_job(workspace: Workspace, request: JobRequest, target: Target, held:
     if provider.makes_machines:
         refuse_unsupported(job, target, provider.backend)
         asked = GpuRequest(gpus["count"], gpus["type"]) if gpus else None
-        job = provider.adapt(msgspec.structs.replace(job, gpus=asked))
+        job, parallel = provider.adapt(msgspec.structs.replace(job, gpus=asked)), job.parallel
+        if parallel not in (None, job.parallel):
+            notices.append(f"`parallel` is {job.parallel} on {target.name}, whose machine can run no more at once.")
         gpus = msgspec.to_builtins(job.gpus)
     else:
         # A host without tmux is passed over once it is probed, since another of the targets may have it.
@@ -116,8 +116,6 @@ def read_secrets(job: Job, project: Project) -> dict[str, str]:
     """Whatever an env file holds is treated as a secret too."""
     secrets: dict[str, str] = {}
     for path in job.env_file:
-        from offsite.operations.inputs.env_files import read_env_file
-
         secrets.update(read_env_file(project.find(path)))
     secrets = {name: value for name, value in secrets.items() if name not in job.env}
     required = list(job.secrets)

@@ -15,6 +15,7 @@ from offsite.config.sweeps.trials import Sweep, as_json, as_text, read_sweep
 from offsite.operations.runs.names import varying_keys
 from offsite.shared.commands.placeholders import PLACEHOLDER
 from offsite.shared.errors import UsageError
+from offsite.shared.text import some_of
 
 KEYS_NAMED = 8
 _BUILT_IN = {"name", "id", "attempt", "output", "gpus", "checkpoint", "config", "flags", "overrides"}
@@ -133,5 +134,4 @@ def _placeholders(value: object) -> set[str]:
 
 
 def _named(keys: list[str]) -> str:
-    more = f" and {len(keys) - KEYS_NAMED:,} more" if len(keys) > KEYS_NAMED else ""
-    return ", ".join(f"`{key[:80]}`" for key in keys[:KEYS_NAMED]) + more
+    return some_of([f"`{key[:80]}`" for key in keys], KEYS_NAMED)

@@ -18,7 +18,7 @@ from offsite.operations.runs.find import LocatedRun
 from offsite.shared.commands.placeholders import Words, fill_shell, fill_text, fill_words
 from offsite.shared.errors import OffsiteError
 from offsite.shared.logs.lines import CAUSE_BYTES, log_lines
-from offsite.shared.replies.details import AttemptFacts, EarlierAttempt
+from offsite.shared.replies import AttemptFacts, EarlierAttempt
 from offsite.shared.schema import Command, EnvironmentFacts, RunStatus, Spec
 
 from .diagnosis import Details, Diagnosis, diagnose, match_hints

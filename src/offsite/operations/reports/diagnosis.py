@@ -16,7 +16,7 @@ from msgspec import Struct
 from offsite.shared.logs.failure_patterns import KNOWN_FAILURES, NAME_THE_ENVIRONMENT
 from offsite.shared.logs.failures import Cause, cause_in_log, clipped, first_match
 from offsite.shared.records.endings import CARRY_ON, ending_of
-from offsite.shared.replies.details import AttemptFacts
+from offsite.shared.replies import AttemptFacts
 from offsite.shared.schema import RunStatus, Spec
 
 FULL_BYTES = 2**20

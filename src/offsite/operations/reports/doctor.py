@@ -13,7 +13,7 @@ from offsite.config.keys import Job
 from offsite.config.targets import target_record
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import OffsiteError
-from offsite.shared.replies.findings import Finding, HostFindings, fault_from, finding
+from offsite.shared.replies import Finding, HostFindings, fault_from, finding
 from offsite.shared.schema import JobKeys, Table
 
 

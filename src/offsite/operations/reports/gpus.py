@@ -6,7 +6,7 @@ from offsite.channel.parallel import all_of
 from offsite.config.targets import target_record
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import OffsiteError
-from offsite.shared.replies.gpus import HostGpus, Survey
+from offsite.shared.replies import HostGpus, Survey
 
 
 def gpu_endpoints(workspace: Workspace, on: str | None) -> list[Endpoint]:

@@ -1,22 +1,13 @@
 """A sweep's trials in the order of their results."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple
 
 from offsite.channel import requests
 from offsite.channel.parallel import in_parallel
 from offsite.operations.runs.find import LocatedRun, by_endpoint
 from offsite.shared.errors import OffsiteError
-from offsite.shared.replies.details import MetricSeries
-
-
-class RankFields(TypedDict):
-    """What --json adds to a trial's status."""
-
-    rank: int | None
-    metric: str | None
-    value: float | None
-    seconds: float | None
+from offsite.shared.replies import MetricSeries
 
 
 class TrialResult(NamedTuple):
@@ -34,7 +25,8 @@ class TrialResult(NamedTuple):
     def settings(self) -> dict[str, str]:
         return self.run.status.get("settings") or {}
 
-    def fields(self, metric: str | None) -> RankFields:
+    def fields(self, metric: str | None) -> dict[str, object]:
+        """What --json adds to the trial's status."""
         return {"rank": self.rank, "metric": metric, "value": self.value, "seconds": self.seconds}
 
 
@@ -48,7 +40,7 @@ def rank_trials(runs: Sequence[LocatedRun], metric: str | None) -> Ranking:
     """Lowest first, unless the metric begins with max:. `metric` defaults to the sweep's own."""
 
     def read(group: list[LocatedRun]) -> list[MetricSeries]:
-        request = requests.metrics.series(refs=[run.ref for run in group], metric=metric, points=1)
+        request = requests.details.series(refs=[run.ref for run in group], metric=metric, points=1)
         return [item for item, _ in group[0].channel.stream(request)]
 
     def result_of(run: LocatedRun) -> TrialResult:

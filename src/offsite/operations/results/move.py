@@ -17,7 +17,7 @@ from offsite.channel.transfer import RemoteReceiver, RemoteSource, transfer
 from offsite.config.targets import target_record
 from offsite.operations.inputs.data import send_version
 from offsite.operations.inputs.snapshot import send_code
-from offsite.operations.runs.find import LocatedRun, accept
+from offsite.operations.runs.find import LocatedRun, accept, statuses_from
 from offsite.shared.errors import OffsiteError, UsageError
 from offsite.shared.schema import Spec
 from offsite.shared.tree.data import split_location
@@ -83,7 +83,7 @@ def preparing_ranks(
         with contextlib.suppress(OffsiteError):
             now = there.call(requests.status.spec(ref={**run.ref, "rank": rank}))
             if now["first_attempt"] > attempt and not now["gang"].get("shares_work"):
-                run.channel.call(requests.move.drop_rank_files(folder=kept))
+                run.channel.call(requests.move.drop(folder=kept))
 
 
 def _spec_for(run: LocatedRun, spec: Spec, endpoint: Endpoint) -> Spec:
@@ -136,7 +136,7 @@ class _Move:
             plan = requests.move.plan_outputs(spec=spec, draft=draft, left_at=site["left_at"])
             self._copy(self._results(1), "outputs", plan)
         if shared:
-            self.there.call(requests.move.abandon(draft=draft))
+            self.there.call(requests.move.drop(folder=draft))
             return False
         history = requests.move.list_history(run=ref, attempt=self.attempt, with_layout=site["shared_work"])
         self._copy(RemoteSource(self.source, history), "history", requests.move.plan_files(folder=draft, draft=draft))
@@ -158,7 +158,7 @@ class _Move:
         """Asks, and so also corrects the index."""
         workspace = self.run.workspace
         request = requests.status.named(project=workspace.project.name, name=self.run.name)
-        statuses = [status for item, _ in workspace.channel(endpoint).stream(request) for status in item["views"]]
+        statuses = statuses_from(workspace.channel(endpoint), request)
         for each in accept(workspace, endpoint, statuses):
             if each.status["id"] == self.run.status["id"]:
                 return each

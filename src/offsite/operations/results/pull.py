@@ -58,12 +58,6 @@ def _ignore_in_git(top: Path) -> None:
             file.write("# Made by offsite. To commit these results, empty this file.\n*\n")
 
 
-def pull_runs(
-    runs: Sequence[LocatedRun], reporter: Reporter, to: Path | None = None, latest: str | None = None
-) -> list[Pulled]:
-    return Pull(reporter, to, latest).runs(runs)
-
-
 class Pull(NamedTuple):
     reporter: Reporter
     to: Path | None = None
@@ -75,7 +69,7 @@ class Pull(NamedTuple):
         """One answer for each run, in order. Afterwards the machines of ended runs may go, if all has arrived."""
         pulled: dict[str, Pulled] = {}
         for group in by_endpoint(runs):
-            provider = group[0].workspace.provider_of(group[0].endpoint)
+            provider = group[0].provider
             try:
                 for run in group:
                     to = self.to / run.name.partition("/")[2] if self.to and len(runs) > 1 else self.to

@@ -13,8 +13,9 @@ from offsite.channel.parallel import in_parallel
 from offsite.channel.reporter import Reporter
 from offsite.config.text import nearest
 from offsite.shared.errors import OffsiteError, UnreachableError, UsageError
-from offsite.shared.replies.status import RunUpdate
+from offsite.shared.replies import RunUpdate
 from offsite.shared.schema import RunRef, RunStatus, Spec
+from offsite.shared.text import some_of
 from offsite.shared.wire import Request
 
 from .workspace import Workspace
@@ -284,4 +285,4 @@ def _is_called(status: RunStatus, name: str) -> bool:
 
 
 def _names(runs: Sequence[LocatedRun]) -> str:
-    return ", ".join(run.name for run in runs[:8]) + (", ..." if len(runs) > 8 else "")
+    return some_of([run.name for run in runs], 8)

@@ -7,7 +7,7 @@ from offsite.channel import requests
 from offsite.channel.parallel import all_of
 from offsite.channel.reporter import Reporter
 from offsite.shared.errors import OffsiteError, UnreachableError
-from offsite.shared.replies.status import OutputPosition
+from offsite.shared.replies import OutputPosition
 
 from .find import LocatedRun, accept, after_relocation, by_endpoint, refresh
 

@@ -1,4 +1,4 @@
-"""What a command says about processes and GPUs: its launcher's options, and a GPU mask of its own.
+"""A command's launcher, such as torchrun: reading its options, fitting them to the run, and putting one in front.
 
 A command is handled as one text, in which NUL stands between the words of a list.
 """
@@ -45,6 +45,7 @@ DEVICE_OPTIONS = {"accelerate": ("gpu_ids",), "deepspeed": ("include", "i", "exc
 _PORT_OPTIONS = {"accelerate": "main_process_port", "deepspeed": "master_port"}
 # With one of these, the user has arranged how the nodes meet.
 ACROSS_NODES = ("machine_rank", "main_process_ip", "hostfile", "H", "node_rank")
+_TORCHRUN = ["-m", "torch.distributed.run"]
 
 
 class Setting(NamedTuple):
@@ -178,3 +179,37 @@ def _is_run(text: str, position: int) -> bool:
         return True
     is_inside = any(re.search(r"python[\d.]*$|\.(py|sh)$", word) for word in words)
     return not is_inside and bool(_WRAPPERS.fullmatch(os.path.basename(words[0])))
+
+
+def words_under_torchrun(words: List[str]) -> List[str]:
+    launcher, replaced = _torchrun_for(words)
+    return [*launcher, *words[replaced:]]
+
+
+def shell_under_torchrun(script: str) -> str:
+    """Wraps the first Python or .py program, so that `cd x && A=1 python train.py` works. Else the first word."""
+    if re.search(r"\btorchrun\b|torch\.distributed\.run", script):
+        return script
+    start = r"(?:^|[;&|\n])\s*(?:\w+=\S*\s+)*(?:exec\s+)?"
+    python = r"(?:\S*python[\d.]*|\S+\.py)(?!\S)"
+    program = re.search(f"{start}({python}.*)", script) or re.search(start + r"(\S.*)", script)
+    assert program
+    launcher, replaced = _torchrun_for(program.group(1).split())
+    kept = program.group(1).split(None, replaced)[replaced:]
+    return script[: program.start(1)] + " ".join(launcher + kept) + script[program.end(1) :]
+
+
+def _torchrun_for(words: List[str]) -> Tuple[List[str], int]:
+    """The words that start torchrun, and how many of the command's first words they replace."""
+    program = os.path.basename(words[0])
+    if program == "torchrun" or _TORCHRUN[1] in words:
+        return [], 0
+    if not program.startswith("python"):
+        return ["python", *_TORCHRUN, *([] if program.endswith(".py") else ["--no-python"])], 0
+    end = 1
+    while end < len(words) and re.match(r"-[^mc-]", words[end]):
+        end += 2 if re.fullmatch(r"-[a-zA-Z]*[WX]", words[end]) else 1
+    if set(words[1:end]) <= {"-u"} and words[end : end + 1] != ["-c"]:
+        return [*words[:end], *_TORCHRUN], end
+    # torchrun starts its workers as `python -u SCRIPT`, which would lose the other options.
+    return [*words[:end], *_TORCHRUN, "--no-python"], 0

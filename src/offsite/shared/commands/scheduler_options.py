@@ -1,11 +1,12 @@
-"""A scheduler's options as data, whether they come from a script's directives, from keys or from `scheduler_args`."""
+"""A scheduler's options as data, whether they come from a batch script, from keys or from `scheduler_args`."""
 
 import math
 import re
 import shlex
-from typing import List, NamedTuple, Optional, Sequence
+from typing import List, Mapping, NamedTuple, Optional, Sequence
 
 from offsite.shared.errors import UsageError
+from offsite.shared.schema import Spec
 
 _SLURM_LETTERS = {
     "-A": "--account",
@@ -96,3 +97,25 @@ def clock(seconds: float) -> str:
 def in_units(size: int, megabytes: str, gigabytes: str) -> str:
     count = math.ceil(size / 2**20)
     return f"{count}{megabytes}" if count % 1024 else f"{count // 1024}{gigabytes}"
+
+
+def marker_of_script(text: str) -> str:
+    """The scheduler that a batch script was written for."""
+    return "#SBATCH" if directives_in(text, "#SBATCH") else "#PBS"
+
+
+def unset_in_script(spec: Spec, env: Mapping[str, str]) -> List[str]:
+    """The scheduler's variables that the script reads, with no default of its own, and that have no value here."""
+    text = re.sub(r"(?m)^\s*#.*|'[^'\n]*'|\\\$", "", spec["script_text"] or "")  # quoted ones are for srun's tasks
+    read = set(re.findall(r"\$\{?((?:SLURM|PBS)_\w+|TMPDIR)\b(?!:?[-=+?])", text))
+    return sorted(name for name in read if name not in env and name + "=" not in text)
+
+
+def one_task_on(host: str, spec: Spec, srun: str = "srun") -> List[str]:
+    """Starts a step inside a Slurm job: for a further rank, for `exec`, and for a container of pyxis."""
+    one = ["--nodes=1", "--ntasks=1", "--ntasks-per-node=1", "--nodelist=" + host]
+    target: Mapping[str, object] = spec["target"]
+    if spec["gpus"] and spec["gpus"]["count"] and str(target.get("gpu_flag")).lstrip("-") == "gpus":
+        # Or else the step asks this one node for the whole job's GPUs.
+        one.append(f"--gpus={spec['gpus']['count']}")
+    return [srun, "--overlap", "--export=ALL", "--mpi=none", "--quiet", *one]

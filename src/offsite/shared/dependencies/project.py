@@ -10,9 +10,8 @@ from typing import Dict, Iterable, List, Optional
 from offsite.shared import files
 from offsite.shared.errors import OffsiteError
 from offsite.shared.schema import PlacedSpec
+from offsite.shared.text import decode_text
 from offsite.shared.tree.snapshots import SnapshotReader, lay_out
-
-from .encoding import decode_text
 
 
 class ProjectReader:

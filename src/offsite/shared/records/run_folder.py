@@ -13,18 +13,7 @@ from typing import Any, Callable, Dict, List, Optional, Union
 from offsite.shared import agent_log, files, paths
 from offsite.shared.compat import Unpack
 from offsite.shared.errors import OffsiteError, UsageError
-from offsite.shared.schema import (
-    NO_SCHEDULER,
-    End,
-    Given,
-    Moved,
-    Progress,
-    RunIdentity,
-    RunRef,
-    Spec,
-    Started,
-    Submission,
-)
+from offsite.shared.schema import End, Given, Moved, Progress, RunIdentity, RunRef, Spec, Started, Submission
 
 from .defaults import load_spec
 from .endings import make_end
@@ -32,10 +21,6 @@ from .endings import make_end
 FORMAT = 1
 # Of a spec whose scheduler release 0.1 does not know. It then refuses that one run, and still lists the host's others.
 SPEC_FORMAT = 2
-
-
-def spec_format(scheduler: str) -> int:
-    return FORMAT if scheduler in (NO_SCHEDULER, "slurm", "pbs") else SPEC_FORMAT
 
 
 class Attempt:
@@ -261,6 +246,16 @@ def rank_of(root: str, project: str, run_id: str, rank: int) -> RunFolder:
 
 def folders_in(parent: str) -> List[RunFolder]:
     return [RunFolder(parent + os.sep + name) for name in files.list_folder(parent) if not name.startswith(".")]
+
+
+def parents_of_runs(root: str, project: str) -> List[str]:
+    return [runs_folder(root, project), ranks_folder(root, project)]
+
+
+def every_folder(root: str) -> List[RunFolder]:
+    """Of every project, and the further ranks too."""
+    projects = files.list_folder(os.path.join(root, "projects"))
+    return [run for project in projects for parent in parents_of_runs(root, project) for run in folders_in(parent)]
 
 
 def locate(root: str, ref: RunRef) -> RunFolder:

@@ -11,7 +11,7 @@ from typing import IO, Dict, Iterable, List, Optional, Tuple, Union
 
 from offsite.shared.errors import OffsiteError
 from offsite.shared.file_names import system_name
-from offsite.shared.files import free_bytes, list_folder, remove, sync_disk, sync_folder, unique_word
+from offsite.shared.files import free_bytes, list_folder, remove, sync_disk, sync_folder, unique_word, write_all
 
 from .entries import STAGING, Entry, entry_of, file_chunks, hash_text, status_of
 
@@ -99,7 +99,7 @@ class Folder:
         try:
             try:
                 for data in parts:
-                    _write_all(descriptor, data)
+                    write_all(descriptor, data)
                 if mtime is not None and _TIMES_BY_DESCRIPTOR:
                     set_time(descriptor, mtime)
             finally:
@@ -240,7 +240,7 @@ class Staged(io.FileIO):
 
     def append(self, data: bytes) -> None:
         """Unlike `write`, all of it."""
-        _write_all(self.fileno(), data)
+        write_all(self.fileno(), data)
 
     def start_writeback(self) -> None:
         """Keeps the disk busy meanwhile, so that the final flush is short."""
@@ -262,12 +262,6 @@ def set_time(file: Union[int, str], mtime: int) -> None:
         os.utime(file, ns=(mtime, mtime))
     except OSError:  # some network disks refuse; the file is then compared by content next time
         pass
-
-
-def _write_all(descriptor: int, data: bytes) -> None:
-    written = os.write(descriptor, data)
-    while written < len(data):
-        written += os.write(descriptor, data[written:])
 
 
 def _key(path: str) -> str:

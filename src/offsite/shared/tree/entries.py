@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import itertools
+import json
 import os
 import re
 import stat
@@ -228,3 +229,8 @@ def glob_matcher(patterns: Iterable[str], anywhere: bool = True) -> "Callable[[s
             expression = re.escape(pattern)
         options.append(".+" if pattern == "." else f"{start}(?:{expression}|{re.escape(pattern)})")
     return re.compile(r"(?:{})(?:/|\Z)".format("|".join(options) or "(?!)"), re.DOTALL).match
+
+
+def hash_inputs(*inputs: object) -> str:
+    """Names what is built, or fetched, by what it is made from."""
+    return hash_text(json.dumps(inputs, sort_keys=True), 12)

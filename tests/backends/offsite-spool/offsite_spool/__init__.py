@@ -1,4 +1,4 @@
-"""A back end for the `spool` scheduler. docs/extending.md explains it."""
+"""A back end for the `spool` scheduler. docs/architecture.md explains it."""
 
 from offsite.config.backends import Backend
 from offsite.config.keys import Target

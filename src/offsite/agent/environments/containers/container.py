@@ -4,7 +4,6 @@ Folders have the same path inside as outside. The variables travel in an owner-o
 first process and deletes itself, so they reach neither a command line nor the engine's records.
 """
 
-import contextlib
 import os
 import re
 from shlex import quote
@@ -16,8 +15,8 @@ from offsite.agent.environments.cache import cache_folder
 from offsite.shared import files, host, nvidia, paths, processes
 from offsite.shared.compat import TypedDict
 from offsite.shared.errors import OffsiteError
+from offsite.shared.paths import copy_top
 from offsite.shared.records.run_folder import Attempt
-from offsite.shared.records.work_folder import copy_top
 from offsite.shared.tools import Reply, run_tool
 
 from .engines import ENGINES, ContainerSpec, Engine, choose_engine
@@ -167,8 +166,7 @@ def signal_roots(attempt: Attempt, pids: List[int], number: int) -> None:
         try:
             os.kill(pid, 0)
         except PermissionError:
-            with contextlib.suppress(OSError), open(f"/proc/{pid}/status", "rb") as status:
-                inner += re.findall(r"(?m)^NSpid:\s+\d+\s.*?(\d+)$", status.read().decode("ascii", "replace"))
+            inner += re.findall(r"(?m)^NSpid:\s+\d+\s.*?(\d+)$", files.text_or_empty(f"/proc/{pid}/status"))
         except ProcessLookupError:
             continue
     script = "kill -{} {}".format(int(number), " ".join(inner))

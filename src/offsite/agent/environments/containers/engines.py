@@ -12,11 +12,11 @@ from offsite.agent.environments.cache import BuildRecord, CacheEntry
 from offsite.agent.runs.cloud_machine import cloud_machine
 from offsite.agent.schedulers import scheduler_of
 from offsite.shared import files, host, nvidia, paths
-from offsite.shared.commands.srun import one_task_on
-from offsite.shared.dependencies.digest import digest
+from offsite.shared.commands.scheduler_options import one_task_on
 from offsite.shared.dependencies.manifests import image_inputs
-from offsite.shared.errors import OffsiteError, UnreachableError
-from offsite.shared.tools import Reply, run_tool
+from offsite.shared.errors import OffsiteError
+from offsite.shared.tools import Reply, try_tool
+from offsite.shared.tree.entries import hash_inputs
 
 TIMEOUT = 60
 
@@ -88,10 +88,7 @@ class Engine(abc.ABC):
         return None
 
     def _ask(self, *words: str) -> Reply:
-        try:
-            return run_tool([*self.tool, *words], TIMEOUT, cwd="/")
-        except UnreachableError as error:
-            return Reply(1, "", error.fact)
+        return try_tool([*self.tool, *words], TIMEOUT, cwd="/")
 
 
 class Docker(Engine):
@@ -150,7 +147,7 @@ class Docker(Engine):
 
     def _build(self, builder: EnvironmentBuilder) -> str:
         path, arguments = builder.keys["dockerfile"] or "", builder.keys["build_args"]
-        key = digest(image_inputs(builder.project, path), arguments)
+        key = hash_inputs(image_inputs(builder.project, path), arguments)
         tag = "localhost/offsite:" + key
 
         def make(folder: str) -> BuildRecord:
@@ -168,7 +165,7 @@ class Docker(Engine):
             files.remove_tree(os.path.join(folder, "code"))
             return {"machine": host.machine(), "removal": [*self.tool, "rmi", tag]}
 
-        entry = CacheEntry(builder.spec["scratch"], f"image-{key}-{digest(host.machine(), self.name)[:6]}")
+        entry = CacheEntry(builder.spec["scratch"], f"image-{key}-{hash_inputs(host.machine(), self.name)[:6]}")
         builder.obtain(entry, "an image of " + path, make, lambda: self._identity(tag) is not None)
         return tag
 
@@ -287,7 +284,7 @@ class Apptainer(Engine):
                 raise no_image(image, reply.stderr)
             return {}
 
-        entry = CacheEntry(builder.spec["scratch"], "image-" + digest(image, os.uname().machine))
+        entry = CacheEntry(builder.spec["scratch"], "image-" + hash_inputs(image, os.uname().machine))
         path = os.path.join(builder.obtain(entry, "a copy of " + image, make)["folder"], "image.sif")
         return path, path
 
@@ -345,10 +342,7 @@ class Pyxis(Engine):
         """pyxis keeps a container that has a name, unless the site has its epilog remove it under another."""
         # It ignores the folders that a user has chosen for enroot, which would then look in the wrong place.
         env = {name: value for name, value in os.environ.items() if not re.fullmatch(r"ENROOT_\w+_PATH", name)}
-        try:
-            reply = run_tool(["enroot", "remove", "-f", "pyxis_" + label], 10 * TIMEOUT, env, "/")
-        except UnreachableError as error:
-            return error.fact
+        reply = try_tool(["enroot", "remove", "-f", "pyxis_" + label], 10 * TIMEOUT, env, "/")
         return reply.words if reply.status and "No such file" not in reply.words else None
 
 

@@ -11,10 +11,10 @@ from offsite.agent.environments.builder import EnvironmentBuilder, NoIndex, Unav
 from offsite.agent.environments.cache import BuildRecord, cache_folder
 from offsite.shared.compat import TypedDict
 from offsite.shared.dependencies import indexes, manifests
-from offsite.shared.dependencies.digest import digest
-from offsite.shared.replies.environments import WantedWheels
+from offsite.shared.replies import WantedWheels
 from offsite.shared.schema import Table
 from offsite.shared.tools import Reply, find_tool
+from offsite.shared.tree.entries import hash_inputs
 
 from . import venvs
 
@@ -131,7 +131,7 @@ class Installer:
 
     def sent_wheels(self, wanted: WantedWheels, fact: str, evidence: str) -> str:
         """The folder of the wheels that the client has fetched in this host's place."""
-        name = "wheels-" + digest(wanted)
+        name = "wheels-" + hash_inputs(wanted)
         folder = os.path.join(cache_folder(self.builder.spec["scratch"]), name)
         if os.path.isdir(folder) and not self.builder.request.may_ask_for_wheels:
             return self.builder.kept_folder(name)
@@ -165,7 +165,7 @@ class Installer:
 
     def _sent_uv(self) -> str:
         platform = self.describe()["platform"]
-        name = "uv-" + digest(OLDEST_UV, platform["machine"], platform["glibc"], platform["macos"])
+        name = "uv-" + hash_inputs(OLDEST_UV, platform["machine"], platform["glibc"], platform["macos"])
         program = os.path.join(cache_folder(self.builder.spec["scratch"]), name, "uv")
         if not os.path.isfile(program):
             fact = "This host has no uv {}.{} or newer.".format(*OLDEST_UV)

@@ -15,11 +15,10 @@ from offsite.agent.environments.builder import EnvironmentBuilder, NotBuilt, req
 from offsite.agent.environments.cache import BuildRecord
 from offsite.shared import files
 from offsite.shared.dependencies import manifests
-from offsite.shared.dependencies.digest import digest
 from offsite.shared.dependencies.project import ProjectReader
 from offsite.shared.errors import OffsiteError
 from offsite.shared.tree.by_products import OWN_PACKAGES
-from offsite.shared.tree.entries import FILES, Tree, scan
+from offsite.shared.tree.entries import FILES, Tree, hash_inputs, scan
 
 from . import venvs
 from .base import Installer
@@ -126,7 +125,7 @@ def _copy_into(made: BuildRecord, work: str) -> str:
     """Copies a build into a work folder, and returns where its packages are. Several nodes may do so at once."""
     build, own = made["folder"], os.path.join(work, OWN_PACKAGES)
     top = os.path.normpath(os.path.join(work, os.path.relpath(".", made["nest"])))
-    prefix, tree = os.path.join(own, digest(build)), os.path.join(build, "code")
+    prefix, tree = os.path.join(own, hash_inputs(build)), os.path.join(build, "code")
     os.makedirs(own, exist_ok=True)
     # These keep it out of the results, and out of `git status`.
     for name, content in (("CACHEDIR.TAG", CACHE_TAG), (".gitignore", b"*\n")):

@@ -10,7 +10,7 @@ from offsite.agent.environments.builder import EnvironmentBuilder, require
 from offsite.agent.environments.cache import BuildRecord
 from offsite.shared.dependencies import indexes, manifests
 from offsite.shared.dependencies.requirements import Requirements
-from offsite.shared.replies.environments import WantedWheels
+from offsite.shared.replies import WantedWheels
 from offsite.shared.tools import Reply
 
 from . import venvs

@@ -10,12 +10,12 @@ from offsite.agent.environments.builder import EnvironmentBuilder, NoIndex, NoTo
 from offsite.agent.environments.cache import BuildRecord, CacheEntry
 from offsite.shared import files
 from offsite.shared.dependencies import manifests
-from offsite.shared.dependencies.digest import digest
 from offsite.shared.dependencies.manifests import dig, join
 from offsite.shared.dependencies.project import ProjectReader
 from offsite.shared.dependencies.tools import text_of
 from offsite.shared.errors import OffsiteError
 from offsite.shared.schema import Table
+from offsite.shared.tree.entries import hash_inputs
 
 from . import conda, venvs
 from .base import Installer
@@ -30,7 +30,7 @@ class Pixi(Installer):
         super().__init__(builder, path)
         self.paths = manifests.local_paths(self.project, self.folder)
         self._on_host = None if builder.in_container else builder.find("pixi", "~/.pixi/bin")
-        self._entry = CacheEntry(builder.spec["scratch"], "pixi-" + digest(builder.inputs))
+        self._entry = CacheEntry(builder.spec["scratch"], "pixi-" + hash_inputs(builder.inputs))
         if len(builder.keys["extras"]) > 1:
             hint = "Name one of its [environments], which may combine several features."
             raise OffsiteError("`extras` has several names, and pixi takes one.", self.path, hint, "bad_requirements")

@@ -7,10 +7,10 @@ from typing import List, Optional
 from offsite.agent.environments.builder import EnvironmentBuilder, NoTool, require
 from offsite.agent.environments.cache import BuildRecord, CacheEntry
 from offsite.shared.dependencies import indexes, manifests
-from offsite.shared.dependencies.digest import digest
 from offsite.shared.dependencies.manifests import dig, join, name_of
 from offsite.shared.dependencies.project import ProjectReader
 from offsite.shared.schema import Table
+from offsite.shared.tree.entries import hash_inputs
 
 from . import venvs
 from .base import Installer
@@ -27,7 +27,7 @@ class Poetry(Installer):
         self._whole = manifests.document(self.project, self.folder)
         self._sources: List[Table] = dig(self._whole, "tool", "poetry", "source") or []
         self._on_host = None if builder.in_container else builder.find("poetry")
-        self._entry = CacheEntry(builder.spec["scratch"], "poetry-" + digest(builder.inputs))
+        self._entry = CacheEntry(builder.spec["scratch"], "poetry-" + hash_inputs(builder.inputs))
 
     def second_best(self) -> Optional[Installer]:
         is_plain = dig(self._whole, "project", "dependencies") and len(self.paths) == 1 and not self._sources

@@ -13,7 +13,7 @@ from offsite.shared.dependencies import indexes, manifests
 from offsite.shared.dependencies.manifests import dig, join, name_of
 from offsite.shared.dependencies.project import ProjectReader
 from offsite.shared.dependencies.tools import text_of
-from offsite.shared.replies.environments import LockedPackage, WantedWheels
+from offsite.shared.replies import LockedPackage, WantedWheels
 from offsite.shared.schema import Command
 from offsite.shared.tools import Reply
 

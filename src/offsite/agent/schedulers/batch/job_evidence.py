@@ -5,9 +5,9 @@ import os
 import time
 from typing import Callable, List, NamedTuple, Optional, cast
 
-from offsite.agent.runs.disk_cache import disk_delay
-from offsite.agent.runs.heartbeat import HEARTBEAT_SECONDS, age_of
+from offsite.agent.runs.shared_disk import HEARTBEAT_SECONDS, age_of, disk_delay
 from offsite.shared import files, paths
+from offsite.shared.logs.lines import read_end
 from offsite.shared.records.endings import make_end
 from offsite.shared.records.run_folder import Attempt
 from offsite.shared.schema import End, Spec, Submission
@@ -44,12 +44,8 @@ class QueuedJob(NamedTuple):
     def log(self) -> Optional[str]:
         """The end of what the scheduler and the job's script printed; None if there is no such file."""
         name = self.tag + ".log" + ("" if self.handle["index"] is None else f"-{self.handle['index']}")
-        try:
-            with open(os.path.join(launch_folder(self.attempt.spec), name), "rb") as file:
-                file.seek(max(0, os.fstat(file.fileno()).st_size - 8192))
-                return file.read().decode("utf-8", "replace")
-        except OSError:
-            return None
+        path = os.path.join(launch_folder(self.attempt.spec), name)
+        return read_end(path, 8192).decode("utf-8", "replace") if os.access(path, os.R_OK) else None
 
 
 def job_of(attempt: Attempt) -> Optional[QueuedJob]:

@@ -6,7 +6,7 @@ from typing import Dict, List, NamedTuple, Optional, Sequence
 from offsite.agent.schedulers.base import count_of
 from offsite.shared.errors import UsageError
 from offsite.shared.records.endings import make_end
-from offsite.shared.replies.gpus import Gpu, PartitionSummary
+from offsite.shared.replies import Gpu, PartitionSummary
 from offsite.shared.schema import End, Gpus, JobKeys
 
 WAITING, RUNNING, ENDED = "waiting", "running", "ended"

@@ -5,15 +5,14 @@ import os
 import time
 from typing import Dict, List, Optional, Sequence, Tuple
 
-from offsite.agent.runs.disk_cache import NETWORK_DELAY
-from offsite.agent.runs.heartbeat import age_of, start_heartbeat
-from offsite.agent.schedulers.base import Allocation, JobObservation, Offer
+from offsite.agent.runs.shared_disk import NETWORK_DELAY, age_of, start_heartbeat
+from offsite.agent.schedulers.base import Allocation, JobObservation, make_offer
 from offsite.shared import files, processes
 from offsite.shared.errors import BusyError, OffsiteError, UsageError
 from offsite.shared.records import run_folder
 from offsite.shared.records.endings import make_end
 from offsite.shared.records.run_folder import Attempt
-from offsite.shared.replies.gpus import Survey
+from offsite.shared.replies import Offer, Survey
 from offsite.shared.schema import End, Gpus, JobKeys, Spec
 
 from . import job_evidence
@@ -40,7 +39,7 @@ class BatchScheduler(BatchInterface):
     def offer(self, job: JobKeys, gpus: Optional[Gpus], compare: bool) -> Offer:
         self._choose(job)
         if not compare and not (gpus and (gpus["type"] or gpus["count"] == "all")):
-            return Offer(ANY_NUMBER, ANY_NUMBER, gpus=gpus)
+            return make_offer(ANY_NUMBER, ANY_NUMBER, gpus=gpus)
         everywhere = self.partitions()
         named = job["partition"] or self.default_partition()
         chosen = [each for each in everywhere if each.name in named.split(",") or (each.default and not named)]
@@ -49,13 +48,13 @@ class BatchScheduler(BatchInterface):
         room = max([room_in(each, job, gpus) for each in chosen], default=0)
         load = "{name} has {gpus_free} of {gpus_total} GPUs free and {pending} jobs waiting"
         why = "; ".join(load.format_map(describe_partition(each)) for each in chosen)
-        return Offer(ANY_NUMBER, room, why, gpus, waiting=sum(each.pending for each in chosen))
+        return make_offer(ANY_NUMBER, room, why, gpus, waiting=sum(each.pending for each in chosen))
 
     def reserve(self, spec: Spec, may_queue: bool) -> None:
         offer = None if may_queue else self.offer(spec["job"], spec["gpus"], compare=True)
-        if offer and not offer.room:
+        if offer and not offer["room"]:
             hint = "Leave out --no-queue to wait for a place."
-            raise BusyError("The cluster has no room for the job now.", offer.why, hint, "no_room")
+            raise BusyError("The cluster has no room for the job now.", offer["why"], hint, "no_room")
 
     def render(self, specs: Sequence[Spec]) -> str:
         self._choose(specs[0]["job"])

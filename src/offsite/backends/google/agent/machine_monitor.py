@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 import time
-from typing import Dict, List, Optional, Tuple
+from typing import List, Optional
 
 from offsite.agent.backup import Uploader, all_runs, pack
 from offsite.agent.lifecycle import run_status
@@ -16,13 +16,13 @@ from offsite.shared.errors import OffsiteError, as_error, encode_error
 from offsite.shared.records.endings import make_end
 from offsite.shared.records.run_folder import Attempt
 from offsite.shared.schema import End, JobKeys, RunStatus
-from offsite.shared.stores.backups import MachineRecord, reports_folder
-from offsite.shared.stores.base import Store
+from offsite.shared.stores.backups import MachineRecord
 
 from . import deadline
 from .bucket import Bucket
 from .monitor_files import HOLD_SECONDS, EndAction, MonitorFiles, SaveAnswer, upload_margin
 from .notices import RateLimit, post_notices
+from .pod import Pod
 from .rest import Rest, Token
 
 POLL_SECONDS = 0.3
@@ -33,7 +33,6 @@ RESCUE_SECONDS = 90.0  # for Google to stop the machine before its deadline
 RETRY_SECONDS = 10.0
 NOTICE_PATIENCE = 70.0  # a rate limit refills each minute
 HEARTBEAT_SECONDS = 60.0
-SILENCE_SECONDS = 600.0  # after which a pod's worker is no longer awaited
 # In a shutdown, about half of the time that is left goes to the job, and the rest to the last upload.
 GRACE_AFTER_NOTICE = 60.0
 GRACE_AFTER_SIGNAL = 15.0
@@ -292,46 +291,3 @@ class _Shutdown:
         if number == signal.SIGHUP:  # SIGTERM alone may be anyone's `kill`
             self.has_begun = True
             self._kill_at = min(self._kill_at, time.monotonic() + GRACE_AFTER_SIGNAL)
-
-
-class Pod:
-    """As one worker sees it. A pod goes as a whole, and its workers tell each other through the bucket when it may.
-
-    Worker 0 never reports, so the others end the pod only if it falls silent.
-    """
-
-    def __init__(self, store: Store, machine_id: str, worker: int, workers: int) -> None:
-        self.has_reported = False
-        self._store, self._folder, self._own = store, reports_folder(machine_id), str(worker)
-        self._others = [str(other) for other in range(workers) if other != worker]
-        self._heartbeats: Dict[str, Tuple[str, float]] = {}  # each worker's last beat, and when it was first seen
-        self._writing = threading.Lock()
-
-    def heartbeat(self) -> None:
-        with self._writing:
-            if not self.has_reported:
-                self._store.write(self._folder + self._own + ".alive", b"")
-
-    def report(self) -> None:
-        self._store.write(self._folder + self._own, b"")
-        self.has_reported = True
-
-    def retract(self) -> None:
-        if self.has_reported:
-            self._store.delete(self._folder + self._own)
-            self.has_reported = False
-
-    def others_are_done(self) -> bool:
-        """A worker that has restarted, or was never reached, has no monitor and would be awaited for ever."""
-        listed, now = self._store.list(self._folder), time.monotonic()
-        awaited = [other for other in self._others if other not in listed]
-        for other in awaited:
-            beat = listed[other + ".alive"].version if other + ".alive" in listed else ""
-            if other not in self._heartbeats or self._heartbeats[other][0] != beat:
-                self._heartbeats[other] = (beat, now)
-        return all(now - self._heartbeats[other][1] > SILENCE_SECONDS for other in awaited)
-
-    def clear(self) -> None:
-        with self._writing:
-            self.has_reported = True
-            self._store.delete_all(self._folder)

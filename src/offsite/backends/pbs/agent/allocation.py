@@ -12,7 +12,7 @@ from typing import List, Sequence
 from offsite.agent.runs.spec import marker_of
 from offsite.agent.schedulers.batch.job_script import in_login_shell, over_ssh
 from offsite.backends.slurm.agent.common import SlurmOrPbsAllocation
-from offsite.shared import agent_log, processes
+from offsite.shared import agent_log, files, processes
 from offsite.shared.records.run_folder import Attempt
 from offsite.shared.tools import find_tool
 
@@ -22,9 +22,9 @@ class PbsAllocation(SlurmOrPbsAllocation):
         """Torque's pbsdsh takes a host's name, and PBS Pro's a line of the node file."""
         _follow_session(attempt)  # first, so that its processes inherit no claim and no thread
         self.by_name = by_name
-        self.slots = _lines_of("PBS_NODEFILE")
+        self.slots = files.text_or_empty(os.environ.get("PBS_NODEFILE", "")).split()
         here = os.uname().nodename.partition(".")[0]
-        cards = (line.rpartition("-gpu") for line in _lines_of("PBS_GPUFILE"))
+        cards = (line.rpartition("-gpu") for line in files.text_or_empty(os.environ.get("PBS_GPUFILE", "")).split())
         own = ",".join(sorted((n for name, _, n in cards if name.partition(".")[0] == here), key=int))
         super().__init__(attempt, os.environ.get("PBS_JOBID", ""), list(dict.fromkeys(self.slots)), own)
 
@@ -34,14 +34,6 @@ class PbsAllocation(SlurmOrPbsAllocation):
         if not pbsdsh:
             return over_ssh(host, words, terminal=False)
         return [pbsdsh, *(["-h", host] if self.by_name else ["-n", str(self.slots.index(host)), "--"]), *words]
-
-
-def _lines_of(variable: str) -> List[str]:
-    try:
-        with open(os.environ.get(variable, ""), encoding="utf-8") as file:
-            return file.read().split()
-    except OSError:
-        return []
 
 
 def _follow_session(attempt: Attempt) -> None:

@@ -10,10 +10,9 @@ import re
 import subprocess
 from typing import List, Optional, Sequence
 
-from offsite.shared.commands.srun import one_task_on
-from offsite.shared.errors import OffsiteError
+from offsite.shared.commands.scheduler_options import one_task_on
 from offsite.shared.records.run_folder import Attempt
-from offsite.shared.tools import run_tool
+from offsite.shared.tools import try_tool
 
 from .common import CommonHandle, SlurmOrPbsAllocation
 from .replies import expand_hosts
@@ -65,11 +64,8 @@ class SlurmAllocation(SlurmOrPbsAllocation):
         if not self._listener and not self.may_be_preempted:
             return None
         self._read_listener()
-        try:
-            env = dict(os.environ, SLURM_TIME_FORMAT="%s")
-            job = run_tool(["scontrol", "show", "job", self.job_id], self.timeout, env).stdout
-        except OffsiteError:
-            job = ""
+        env = dict(os.environ, SLURM_TIME_FORMAT="%s")
+        job = try_tool(["scontrol", "show", "job", self.job_id], self.timeout, env).stdout
         began, ends = (re.search(rf"\b{name}=(\d+)(?!\S)", job) for name in ("PreemptTime", "EndTime"))
         if began and ends:
             return float(ends.group(1)) - float(began.group(1))
@@ -81,10 +77,7 @@ class SlurmAllocation(SlurmOrPbsAllocation):
         return was_warned
 
     def signal_steps(self, number: int) -> bool:
-        try:
-            return run_tool(["scancel", f"--signal={number:d}", self.job_id], self.timeout).status == 0
-        except OffsiteError:
-            return False
+        return try_tool(["scancel", f"--signal={number:d}", self.job_id], self.timeout).status == 0
 
     def rank_command(self, rank: int, words: Sequence[str]) -> List[str]:
         # Slurm 22.05 and 23.02 do not hand --cpus-per-task down to steps.

@@ -11,8 +11,8 @@ from offsite.agent.schedulers.batch.job_evidence import BatchHandle
 from offsite.agent.schedulers.batch.listing import ENDED, ListedJob, Partition
 from offsite.agent.schedulers.commands import Commands, no_answer
 from offsite.agent.schedulers.detection import slurm_configuration, slurm_is_set_up
-from offsite.shared.commands.scheduler_options import Option, last_value
-from offsite.shared.commands.srun import one_task_on
+from offsite.shared import files
+from offsite.shared.commands.scheduler_options import Option, last_value, one_task_on
 from offsite.shared.compat import NotRequired
 from offsite.shared.errors import OffsiteError
 from offsite.shared.records.run_folder import Attempt
@@ -150,12 +150,8 @@ def may_preempt(configuration: Optional[str]) -> bool:
     """False only if slurm.conf, with the files that it includes, can be read and turns no preemption on."""
     paths = [configuration or ""]
     for path in paths:
-        try:
-            with open(path, encoding="utf-8", errors="replace") as file:
-                text = re.sub("#.*", "", file.read())
-        except OSError:
-            return True
-        if re.search(r'(?i)\bPreemptType\s*=\s*"?(?!"|preempt/none|none)\S', text):
+        text = re.sub("#.*", "", files.text_or_empty(path))
+        if not os.access(path, os.R_OK) or re.search(r'(?i)\bPreemptType\s*=\s*"?(?!"|preempt/none|none)\S', text):
             return True
         for name in re.findall(r"(?im)^\s*include\s+(\S+)", text):
             pattern = os.path.join(os.path.dirname(paths[0]), name)

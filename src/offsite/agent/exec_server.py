@@ -16,15 +16,18 @@ import threading
 import time
 from typing import IO, Dict, List, Optional
 
-from offsite.agent.attempt.command import cannot_run, rescale, variables_for
-from offsite.agent.environments import ExecCommand, enter
 from offsite.shared import files, host, processes
 from offsite.shared.errors import BusyError, OffsiteError, as_error, encode_error
+from offsite.shared.files import write_all
 from offsite.shared.records.endings import make_end
 from offsite.shared.records.run_folder import Attempt, RunFolder
 from offsite.shared.relay import PIECE, STDERR, STDIN, STDOUT, Message, Relay, in_background, read_message
 from offsite.shared.schema import HOLD_VARIABLE
 from offsite.shared.wire import FrameWriter
+
+from .attempt.command import cannot_run, rescale, variables_for
+from .environments import enter
+from .environments.base import ExecCommand
 
 GREETING = b"offsite-exec-begins\n"
 POLL_SECONDS = 0.5
@@ -105,12 +108,9 @@ class LiveJob:
         if not self._keeper or not processes.is_alive(self._keeper):
             fact = f"The run is on {self._keeper['machine'].split()[0] if self._keeper else '?'}, and not on this host."
             raise OffsiteError(fact, "", "Try again when that host answers.", "unreachable")
-        try:
-            with open(f"/proc/{self._keeper['pid']}/environ", "rb") as file:
-                pairs = [entry.partition(b"=") for entry in file.read().split(b"\0")]
-        except OSError:
-            pass  # without /proc, the host's own will do
-        else:
+        inherited = files.bytes_or_empty(f"/proc/{self._keeper['pid']}/environ")
+        if inherited:  # without /proc, the host's own will do
+            pairs = [entry.partition(b"=") for entry in inherited.split(b"\0")]
             os.environ.clear()
             os.environb.update({name: value for name, _, value in pairs if name})
             host.restore_variables()
@@ -199,7 +199,7 @@ class _ExecServer:
             raise cannot_run(command.words[0], command.env, error, "Check the spelling.") from None
         for descriptor in set(theirs):
             os.close(descriptor)
-        self._relay.receive(STDIN, lambda piece: _write_all(ours[0], piece), lambda: os.close(ours[0]))
+        self._relay.receive(STDIN, lambda piece: write_all(ours[0], piece), lambda: os.close(ours[0]))
         self.tell({"ready": True})
         outputs = [self._send(stream, source, process) for stream, source in zip((STDOUT, STDERR), ours[1:])]
 
@@ -270,8 +270,3 @@ class _ExecServer:
             self._process.wait(LEAVE_SECONDS)
         if not on_terminal or self._process.returncode is None:
             processes.kill_all(self._marker, own_descendants=True, patience=LEAVE_SECONDS)
-
-
-def _write_all(descriptor: int, data: bytes) -> None:
-    while data:
-        data = data[os.write(descriptor, data) :]

@@ -1,9 +1,11 @@
-"""Network disks answer from a cache, so a login node can be a minute behind what a compute node has written."""
+"""What hosts can tell of each other through a network disk, whose cache can be a minute behind."""
 
 import contextlib
 import os
 import re
+import threading
 import time
+from typing import Optional
 
 from offsite.shared import files, host, paths
 from offsite.shared.records.run_folder import Attempt
@@ -11,13 +13,12 @@ from offsite.shared.records.run_folder import Attempt
 # NFS may take this long to show a file that another host wrote.
 NETWORK_DELAY = 60.0
 _DELAYING_DISKS = re.compile(r"nfs|cifs|smb|afs|fuse\b|beegfs")
+HEARTBEAT_SECONDS = 2.0
 
 
 def disk_delay(path: str) -> float:
-    try:
-        with open("/proc/self/mounts", encoding="utf-8", errors="replace") as file:
-            mounts = [line.split()[1:3] for line in file]
-    except OSError:
+    mounts = [line.split()[1:3] for line in files.text_or_empty("/proc/self/mounts").splitlines()]
+    if not mounts:
         return NETWORK_DELAY
     real = os.path.realpath(path)
     holders = [(len(point), n, kind) for n, (point, kind) in enumerate(mounts) if paths.is_inside(real, point)]
@@ -46,3 +47,24 @@ def _refresh_tree(top: str) -> None:
             with contextlib.suppress(OSError):
                 if os.path.isfile(path):
                     os.close(os.open(path, os.O_RDONLY))  # which makes NFS ask its server
+
+
+def start_heartbeat(path: str, stop: threading.Event) -> None:
+    """The file's age shows other hosts that this process is alive."""
+
+    def beat() -> None:
+        while not stop.wait(HEARTBEAT_SECONDS):
+            with contextlib.suppress(OSError):
+                os.utime(path)
+
+    files.touch(path)
+    threading.Thread(target=beat, daemon=True).start()
+
+
+def age_of(path: str) -> Optional[float]:
+    try:
+        # Opening a file makes NFS ask its server.
+        with open(path, "rb") as file:
+            return max(0.0, time.time() - os.fstat(file.fileno()).st_mtime)
+    except OSError:
+        return None

@@ -1,1 +1,0 @@
-"""Commands and connections inside a live run."""

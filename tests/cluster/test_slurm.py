@@ -120,6 +120,12 @@ def test_the_cluster_that_a_variable_chose_is_kept(lab, slurm, then, now):
     assert json.loads(client.run("show", "r", "--json", env={"SLURM_CLUSTERS": now}).stdout)["state"] == "stopped"
 
 
+def test_a_warning_that_comes_during_the_login_does_not_end_the_job(hpc, slurm):
+    slurm.login.write("~/.bash_profile", '[ -z "$SLURM_JOB_ID" ] || kill -USR1 $$\n')
+    script = "trap 'echo it can be trapped' USR1; kill -USR1 $$"
+    assert hpc.run("run", "--on", "hpc", "bash", "-c", script).check().stdout == "it can be trapped\n"
+
+
 def test_a_warning_near_the_limit_and_a_preemption_in_a_cancels_words_keep_the_chain(hpc, slurm):
     script = """\
         #!/bin/bash

@@ -110,7 +110,7 @@ def send(channel, snapshot, store):
 def test_only_an_edit_travels_and_costs_no_round_trip(tmp_path, channel, monkeypatch):
     root, store = tmp_path / "p", tmp_path / "store"
     write(root, {**{f"src/{n}.py": f"file {n}" for n in range(50)}, "empty": "", "big": os.urandom(700_000)})
-    assert send(channel, take(root), store).files == 52
+    assert len(send(channel, take(root), store)) == 52
     write(root, {"src/1.py": "edited"})
     (root / "src/2.py").rename(root / "moved.py")
     snapshot = take(root)
@@ -123,7 +123,7 @@ def test_only_an_edit_travels_and_costs_no_round_trip(tmp_path, channel, monkeyp
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "second laptop"))
     write(root, {"src/3.py": "again"})
-    assert send(channel, take(root), store) == (1, 5)
+    assert send(channel, take(root), store) == [5]
 
 
 def test_a_file_edited_after_hashing_is_never_stored_under_the_old_hash(tmp_path, channel):
@@ -161,6 +161,6 @@ def test_purged_or_damaged_code_is_sent_again_and_collection_spares_what_is_need
     pack.write_bytes(pack.read_bytes().replace(b"same", b"sane"))
     with pytest.raises(OffsiteError, match="damaged"):
         code.lay_out(str(store), snapshots[5].id, str(tmp_path / "work"), str(tmp_path), print)
-    assert send(channel, snapshots[5], store).files == 2
+    assert len(send(channel, snapshots[5], store)) == 2
     code.lay_out(str(store), snapshots[5].id, str(tmp_path / "work"), str(tmp_path), print)
     assert contents(tmp_path / "work") == contents(root)

@@ -10,8 +10,6 @@ import click
 
 from offsite.channel import requests
 from offsite.config.units import format_duration
-from offsite.operations.runs.find import LocatedRun, describe_problem
-from offsite.operations.runs.follow import OutputFollower
 from offsite.shared.commands.placeholders import fill_text
 from offsite.shared.errors import OffsiteError
 from offsite.shared.schema import Gpus
@@ -21,18 +19,19 @@ from .console import STATE_COLOURS, Console, gpus_held, plain, print_fields, pri
 
 if TYPE_CHECKING:
     from offsite.operations.launching.launch import Launch
+    from offsite.operations.runs.find import LocatedRun
 
 Fields = list[tuple[str, object]]
 SKIPPED_SHOWN, FILES_SHOWN, TRIALS_SHOWN = 6, 100, 5
 LONGEST_COMMAND = 4000
 
 
-def as_value(runs: Sequence[LocatedRun], name: str | None = None) -> dict[str, object] | list[dict[str, object]]:
+def as_value(runs: Sequence["LocatedRun"], name: str | None = None) -> dict[str, object] | list[dict[str, object]]:
     """For --json: a run is an object, and a sweep a list of them."""
     return [run.public() for run in runs] if is_sweep(runs, name) else runs[0].public()
 
 
-def is_sweep(runs: Sequence[LocatedRun], name: str | None) -> bool:
+def is_sweep(runs: Sequence["LocatedRun"], name: str | None) -> bool:
     """`name` is what was asked for, which tells a sweep of one trial from that trial."""
     return len(runs) > 1 or ("/" in runs[0].name and name == runs[0].group)
 
@@ -84,7 +83,7 @@ def print_plan(launch: "Launch", as_json: bool) -> None:
         click.echo("\n" + plain(preview["script"]))
 
 
-def print_ends(runs: Sequence[LocatedRun], with_tail: bool = False) -> None:
+def print_ends(runs: Sequence["LocatedRun"], with_tail: bool = False) -> None:
     if len(runs) > 1:
         counts = Counter(run.status["state"] for run in runs)
         say(f"{len(runs)} trials: " + ", ".join(f"{count} {plain(state)}" for state, count in counts.items()))
@@ -94,6 +93,8 @@ def print_ends(runs: Sequence[LocatedRun], with_tail: bool = False) -> None:
     (run,) = runs
     status = run.status
     if with_tail and status["started_at"]:
+        from offsite.operations.runs.follow import OutputFollower
+
         with contextlib.suppress(OffsiteError):
             offset = run.channel.call(requests.status.tail(ref=run.ref, attempt=status["attempt"], lines=15))
             OutputFollower(run, Console(stdout_is_taken=True), offset=offset).read()
@@ -159,6 +160,8 @@ def _fields(launch: "Launch", sent: str) -> Fields:
 
 
 def _print_notices(launch: "Launch") -> None:
+    from offsite.operations.runs.find import describe_problem
+
     job, notices = launch.resolved.job, launch.notices
     notices += [f"Skipped {describe_problem(*each)}" for pool in launch.pools for each in pool.problems()]
     if job.attempts > 1 and not job.checkpoint:

@@ -2,10 +2,8 @@
 
 import click
 
-from offsite.cli import summary
 from offsite.cli.common import command, completer, json_option, on_option, workspace
 from offsite.cli.console import Console, plain, print_json, say, warn
-from offsite.operations.runs import control, find
 
 
 @command("stop")
@@ -16,6 +14,9 @@ from offsite.operations.runs import control, find
 @json_option
 def stop(names: tuple[str, ...], everything: bool, force: bool, on: str | None, as_json: bool) -> int:
     """End runs or sweeps, and return once they are gone. The job gets SIGTERM, and SIGKILL after its grace."""
+    from offsite.cli import summary
+    from offsite.operations.runs import control, find
+
     if bool(names) == everything:
         raise click.UsageError("Name a run, or pass --all.")
     listed, unreachable = find.list_runs(workspace(), on) if everything else ([], {})
@@ -50,6 +51,8 @@ def rm(names: tuple[str, ...], force: bool, on: str | None, as_json: bool) -> No
 
     Pulled results, an archive, a fixed output folder and an in-place folder stay.
     """
+    from offsite.operations.runs import control, find
+
     runs = [run for name in names for run in find.select(workspace(), name, on, exact=True)]
     if force:
         control.remove_by_force(runs, Console())
@@ -66,6 +69,8 @@ def rm(names: tuple[str, ...], force: bool, on: str | None, as_json: bool) -> No
 @json_option
 def clean(on: str | None, dry_run: bool, as_json: bool) -> int:
     """Collect leftovers: what lost runs left running, unused code and environments, and forgotten cloud machines."""
+    from offsite.operations.runs import control
+
     hosts = control.clean(workspace(), on, dry_run, Console())
     if as_json:
         print_json(hosts)

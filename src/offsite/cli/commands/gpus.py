@@ -5,7 +5,6 @@ import click
 from offsite.cli.common import command, json_option, on_option, workspace
 from offsite.cli.console import Cell, print_json, print_table, why_busy
 from offsite.config.units import format_duration
-from offsite.operations.reports.gpus import survey
 from offsite.shared.replies import HostGpus, PartitionSummary
 
 
@@ -14,6 +13,8 @@ from offsite.shared.replies import HostGpus, PartitionSummary
 @json_option
 def gpus(on: str | None, as_json: bool) -> None:
     """Show each host's GPUs and who uses them, and each cluster's free GPUs and queue by partition."""
+    from offsite.operations.reports.gpus import survey
+
     hosts = survey(workspace(), on)
     if as_json:
         print_json(hosts)

@@ -8,7 +8,6 @@ from offsite.cli.common import command, completer, workspace
 from offsite.cli.console import Console, print_table
 from offsite.cli.options import flags_from
 from offsite.config.values import split_choices
-from offsite.operations.pipelines import PipelineRun
 
 
 @command("pipeline")
@@ -25,6 +24,8 @@ def pipeline(
 
     The same command then continues at that step, and rejoins its job if that is still live.
     """
+    from offsite.operations.pipelines import PipelineRun
+
     values = flags_from({"set": pairs}).get("vars", {})
     run = PipelineRun(workspace(), name, split_choices(",".join(skip)), split_choices(",".join(only)), values, fresh)
     if not dry_run:

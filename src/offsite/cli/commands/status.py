@@ -1,6 +1,7 @@
 """`ps`, `show`, `logs` and `wait`."""
 
 from collections import Counter
+from typing import TYPE_CHECKING
 
 import click
 
@@ -8,11 +9,10 @@ from offsite.channel import requests
 from offsite.cli import console
 from offsite.cli.common import command, json_option, on_option, run_argument, seconds, workspace
 from offsite.cli.console import Cell, Console, plain, print_json, print_table, say, styled, warn
-from offsite.operations.runs import follow
-from offsite.operations.runs.find import LocatedRun, describe_problem, list_runs, select
-from offsite.operations.runs.follow import OutputFollower
-from offsite.operations.runs.names import varying_keys
 from offsite.shared.errors import UsageError
+
+if TYPE_CHECKING:
+    from offsite.operations.runs.find import LocatedRun
 
 TRIALS_LISTED = 12
 
@@ -24,6 +24,8 @@ TRIALS_LISTED = 12
 @json_option
 def ps(name: str | None, on: str | None, everything: bool, as_json: bool) -> None:
     """List this project's live and recent runs, or one sweep's trials. A ? marks a state that could not be checked."""
+    from offsite.operations.runs.find import describe_problem, list_runs, select
+
     listed, unreachable = (select(workspace(), name, on), {}) if name else list_runs(workspace(), on, everything)
     for endpoint, error in unreachable.items():
         warn(describe_problem(endpoint, error))
@@ -55,6 +57,7 @@ def show(name: str | None, on: str | None, metric: str | None, as_csv: bool, as_
     RUN is a name, a unique prefix or a W&B run name. By default it is the project's latest run.
     """
     from offsite.cli.report import print_ranking, print_report
+    from offsite.operations.runs.find import select
 
     if as_csv and as_json:
         raise click.UsageError("Choose one of --csv and --json.")
@@ -73,6 +76,9 @@ def show(name: str | None, on: str | None, metric: str | None, as_csv: bool, as_
 @on_option
 def logs(name: str | None, follow: bool, attempt: int | None, tail: int | None, on: str | None) -> None:
     """Print a run's output. For a sweep, each trial's in turn."""
+    from offsite.operations.runs.find import select
+    from offsite.operations.runs.follow import OutputFollower
+
     runs = select(workspace(), name, on)
     for run in runs:
         status = run.require_readable().status
@@ -99,6 +105,8 @@ def logs(name: str | None, follow: bool, attempt: int | None, tail: int | None, 
 def wait(name: str | None, timeout: float | None, on: str | None, as_json: bool) -> int:
     """Block until a run's last attempt, or a sweep's last trial, has ended, and exit as it did."""
     from offsite.cli import summary
+    from offsite.operations.runs import follow
+    from offsite.operations.runs.find import select
 
     runs = [run.require_readable() for run in select(workspace(), name, on)]
     runs = follow.wait(runs, Console(has_one_run=len(runs) == 1), timeout)
@@ -112,22 +120,24 @@ def wait(name: str | None, timeout: float | None, on: str | None, as_json: bool)
     return follow.exit_status(runs)
 
 
-def _rows(runs: list[LocatedRun]) -> list[list[Cell]]:
+def _rows(runs: list["LocatedRun"]) -> list[list[Cell]]:
     """One run, or the trials of one sweep."""
     if len(runs) == 1:
         return [_row(runs[0], set(runs[0].status.get("settings") or ()))]
+    from offsite.operations.runs.names import varying_keys
+
     varying = set(varying_keys([run.status.get("settings") or {} for run in runs]))
     return [_row(run, varying) for run in runs]
 
 
-def _row(run: LocatedRun, varying: set[str]) -> list[Cell]:
+def _row(run: "LocatedRun", varying: set[str]) -> list[Cell]:
     status = run.status
     settings = " ".join(f"{key}={value}" for key, value in (status.get("settings") or {}).items() if key in varying)
     attempt, note = str(status["attempt"] or "-"), console.note_cell(status) or settings[:200]
     return [*console.run_cells(run), attempt, console.time_cell(status), status["command_name"] or "-", note]
 
 
-def _sweep_row(name: str, trials: list[LocatedRun]) -> list[Cell]:
+def _sweep_row(name: str, trials: list["LocatedRun"]) -> list[Cell]:
     counts = Counter(run.status["state"] for run in trials)
     shown = next((run for run in trials if not run.status["ended"]), None)
     shown = shown or next((run for run in trials if run.status["state"] != "succeeded"), trials[0])

@@ -16,6 +16,8 @@ def job_script(directives: Sequence[str], root: str, index: str, commands: Mappi
         choice = f"case {index} in\n{cases}*) exit 1 ;;\nesac\n"
         command += ' "$@"'
     body = f"""
+# A warning of the time limit may come before offsite is there to take it.
+trap "" USR1 USR2
 export {START_VARIABLE}=$(date +%s)
 [ -d {shlex.quote(root)} ] || {{ echo {_quoted([NOT_SHARED, root])} >&2; exit 1; }}
 # The job gets a login shell's variables, and none of the submitter's.

@@ -3,6 +3,7 @@
 It is always read from its source, also by boot.py, so it works whatever has become of the agent's bytecode.
 """
 
+import gc
 import importlib
 import os
 import sys
@@ -29,6 +30,7 @@ def survive_damaged_bytecode() -> None:
 
 
 def main(module: str, *arguments: str) -> None:
+    gc.set_threshold(50000)  # as in boot.py
     survive_damaged_bytecode()
     cached = os.path.abspath(os.path.join(__file__, "../../.."))  # this is ROOT/agent/HASH/offsite/agent/entry.py
     sys.path.insert(0, cached)

@@ -67,7 +67,7 @@ class Client:
     def connect(self, endpoint: Endpoint) -> Channel:
         """A new channel, which the caller closes."""
         extension = (endpoint.kind, endpoint.agent_package) if endpoint.agent_package else ()
-        return Channel(endpoint, self.shared(Bundle, *extension), self.options)
+        return Channel(endpoint, lambda: self.shared(Bundle, *extension), self.options)
 
     @contextlib.contextmanager
     def borrow(self, endpoint: Endpoint) -> Iterator[Channel]:

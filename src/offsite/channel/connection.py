@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import IO, Any, Generic
 
 from offsite.shared.errors import OffsiteError, UnreachableError, UsageError, decode_error
@@ -50,7 +50,7 @@ class Stream(Generic[Reply, Item]):
 class Channel:
     """Requests are answered in order, and threads take turns. client.py keeps a channel to one task."""
 
-    def __init__(self, endpoint: Endpoint, bundle: Bundle, options: Options) -> None:
+    def __init__(self, endpoint: Endpoint, bundle: Callable[[], Bundle], options: Options) -> None:
         self.endpoint = endpoint
         self.may_prompt = options.may_prompt
         self.closed = False
@@ -175,8 +175,7 @@ class Channel:
 class AgentProcess:
     """One connection, such as an ssh. Threads read it, because Windows cannot wait on a pipe with a time limit."""
 
-    def __init__(self, endpoint: Endpoint, bundle: Bundle, prompt: bool, dry_run: bool) -> None:
-        self._bundle = bundle
+    def __init__(self, endpoint: Endpoint, bundle: Callable[[], Bundle], prompt: bool, dry_run: bool) -> None:
         self.endpoint = endpoint
         self.greeted = threading.Event()
         self.settled = threading.Event()  # greeted, or failed
@@ -195,9 +194,10 @@ class AgentProcess:
         assert self._process.stdin and self._process.stdout and self._process.stderr
         self._stdin = self._process.stdin
         self.writer = FrameWriter(self._stdin)
-        hello = {"marker": self._marker, "agent": bundle.hash, "cache": not dry_run}
+        self._bundle = bundle()  # only now, so that it is read while the connection is being made
+        hello = {"marker": self._marker, "agent": self._bundle.hash, "cache": not dry_run}
         with contextlib.suppress(OSError):
-            self._stdin.write(bundle.loader_line)
+            self._stdin.write(self._bundle.loader_line)
             self.writer.write({**hello, "root": endpoint.root, "host": endpoint.host, "timeout": endpoint.timeout})
         self._listener = threading.Thread(target=self._collect_stderr, args=[self._process.stderr], daemon=True)
         self._listener.start()

@@ -1,7 +1,8 @@
 """The keys of a job, and those of every target. Durations are seconds and sizes are bytes; None is "not asked for"."""
 
 from functools import cache
-from typing import Annotated, Any, Literal, get_type_hints
+from inspect import get_annotations
+from typing import Annotated, Any, Literal
 
 from msgspec import Struct
 
@@ -124,4 +125,4 @@ class Target(Struct, kw_only=True):
 
 @cache
 def key_types(struct: type) -> dict[str, Any]:
-    return get_type_hints(struct, include_extras=True)
+    return {key: kind for base in reversed(struct.__mro__) for key, kind in get_annotations(base).items()}

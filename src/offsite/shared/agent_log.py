@@ -4,7 +4,6 @@ Until `start` is called, as in the client and in a dry run, nothing is written.
 """
 
 import contextlib
-import faulthandler
 import io
 import os
 import re
@@ -39,6 +38,8 @@ def current() -> Optional[str]:
 
 def take_stderr() -> None:
     """For a process that has no reader. This also catches a thread's traceback, and the stack of a fatal signal."""
+    import faulthandler
+
     with contextlib.suppress(OSError):
         log = _open()
         os.dup2(log, 2)

@@ -6,7 +6,6 @@ import stat
 
 from .errors import OffsiteError, UsageError
 from .schema import PlacedSpec, TargetKeys
-from .tools import run_tool
 
 
 def expand(path: str) -> str:
@@ -67,6 +66,8 @@ def is_inside(path: str, folder: str) -> bool:
 
 def _from_login_shell(name: str) -> str:
     """Sites set such variables in /etc/profile, which a plain ssh command does not read."""
+    from .tools import run_tool
+
     words = ["bash", "-lc", f'printf "\\0%s\\0" "${name}"']
     parts = run_tool(words, timeout=30).stdout.split("\0")
     if len(parts) < 3:

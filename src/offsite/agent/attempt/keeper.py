@@ -8,7 +8,6 @@ import signal
 import time
 from typing import Callable, List, Optional, Set
 
-from offsite.agent.gpus.usage import sample_gpus
 from offsite.agent.lifecycle import crashes, ending
 from offsite.agent.schedulers import scheduler_of
 from offsite.agent.schedulers.base import Allocation
@@ -141,6 +140,8 @@ def _supervised(attempt: Attempt, allocation: Allocation, rendezvous: Rendezvous
     signal.pthread_sigmask(signal.SIG_UNBLOCK, PASSED_ON)
     reported: Set[str] = set()
     while not select.select([supervisor_alive], [], [], SAMPLE_SECONDS)[0]:
+        from offsite.agent.gpus.usage import sample_gpus
+
         sample_gpus(attempt, allocation.gpu_uuids, reported)
     report = os.read(supervisor_alive, 2**16)
     for number in PASSED_ON:

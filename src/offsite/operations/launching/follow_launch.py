@@ -13,7 +13,6 @@ from offsite.shared.schema import PlannedRun
 
 from .launch import Launch, LaunchOptions
 from .placement import Candidate, first_free, probe_hosts
-from .resume import plan_resume
 
 LOOK_ELSEWHERE_SECONDS = 3.0
 
@@ -29,6 +28,8 @@ def follow_launch(launch: Launch, reporter: Reporter) -> list[LocatedRun]:
         interrupted = [run for run in launch.runs if _is_interrupted(run)]
         if not interrupted:
             return launch.runs
+        from .resume import plan_resume
+
         status = interrupted[0].status
         reporter.note(f"{interrupted[0].name} was {status['state']}, and has attempts left. Carrying on.")
         flags = {"attempts": max(1, status["last_attempt"] - status["attempt"])}

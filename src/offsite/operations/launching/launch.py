@@ -1,9 +1,10 @@
 """Launches a run or a sweep: claims its name, chooses hosts, and starts it there."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
@@ -16,9 +17,7 @@ from offsite.config.keys import Job, Target
 from offsite.config.project import Project
 from offsite.operations.planning import support
 from offsite.operations.planning.resolved_job import JobRequest, ResolvedJob, read_secrets, resolve_job
-from offsite.operations.planning.script_check import check_script
 from offsite.operations.runs import names
-from offsite.operations.runs.control import stop
 from offsite.operations.runs.find import LocatedRun, by_endpoint, make_readable
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import BusyError, OffsiteError, UsageError
@@ -27,7 +26,9 @@ from offsite.shared.schema import NO_SCHEDULER, Gpus, PlannedRun, Spec
 
 from . import name_conflicts
 from .placement import Candidate, HostPool, first_free, narrowed, probe_hosts, share_out, shortest_queue, why_nowhere
-from .submission import LaunchSubmission
+
+if TYPE_CHECKING:
+    from .submission import LaunchSubmission
 
 
 class LaunchOptions(NamedTuple):
@@ -50,7 +51,6 @@ class Launch:
 
     def __init__(self, workspace: Workspace, request: JobRequest, options: LaunchOptions, reporter: Reporter) -> None:
         self.workspace, self.request, self.options, self.reporter = workspace, request, options, reporter
-        self.submission = LaunchSubmission(workspace, reporter, options.fresh)
         self.name = ""
         self.planned: list[PlannedRun] = []
         self.earlier: list[LocatedRun] = []  # the ended runs that it carries on
@@ -58,12 +58,19 @@ class Launch:
         self.resolved: ResolvedJob  # for the target that was chosen, or is the first choice
         self.runs: list[LocatedRun] = []
 
+    @functools.cached_property
+    def submission(self) -> "LaunchSubmission":
+        """It brings half of a launch's imports, so `plan` first sets the hosts to work."""
+        from .submission import LaunchSubmission
+
+        return LaunchSubmission(self.workspace, self.reporter, self.options.fresh)
+
     @property
     def notices(self) -> list[str]:
         return list(dict.fromkeys([*self.resolved.notices, *self.submission.notices]))
 
     def plan(self) -> "Launch":
-        workspace, submission = self.workspace, self.submission
+        workspace, of_sweep = self.workspace, list[str]()
         keys = merge(self.request.table, self.request.flags)
         owners = [each for each in workspace.providers() if each.has_machine(str(keys["vm"]))] if "vm" in keys else []
         on = owners[0].target.name if owners and "on" not in self.request.flags else keys.get("on")
@@ -73,13 +80,13 @@ class Launch:
         choices = [resolve_job(workspace, self.request, target) for target in targets]
         first, name = choices[0], choices[0].job.name
         self.name = names.check_name(name) if name else names.new_name()
-        self.planned = _new_runs(self.name, first, workspace.project, submission.notices)
+        self.planned = _new_runs(self.name, first, workspace.project, of_sweep)
         self._probe(choices)
         search = name and name_conflicts.NameSearch(workspace, name, self.pools, with_machines=not self.options.dry_run)
+        self.submission.notices += of_sweep
         self._check_inputs()
         existing = search.existing() if search else []
-        continues, root = bool(existing) and not self.options.fresh, workspace.project.root
-        submission.notices += check_script(first, submission.snapshot(first), root, submission.subfolder, continues)
+        self.submission.check_script(first, continues=bool(existing) and not self.options.fresh)
         if search:
             self._claim_name(existing, choices)
         self._warn_of_reuse()
@@ -160,6 +167,8 @@ class Launch:
             shortest_queue(self.pools)  # nothing is stopped or set aside for a request that cannot fit
         live = name_conflicts.check_replaceable(self.name, existing, options.fresh, options.replace)
         if live and not options.dry_run:
+            from offsite.operations.runs.control import stop
+
             self.reporter.note(f"Stopping the live {self.name}.")
             stopped = {run.name: run for run in stop(live, self.reporter, release=False)}
             existing = [stopped.get(run.name, run) for run in existing]

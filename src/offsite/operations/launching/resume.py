@@ -9,7 +9,7 @@ from offsite.channel import requests
 from offsite.channel.reporter import Reporter
 from offsite.config.flags import merge
 from offsite.config.keys import Target
-from offsite.operations.planning.resolved_job import JobRequest, snapshot_for, with_scripts
+from offsite.operations.planning.resolved_job import JobRequest, with_scripts
 from offsite.operations.runs.find import LocatedRun
 from offsite.shared.errors import OffsiteError, UnreachableError, UsageError
 from offsite.shared.schema import Table
@@ -18,6 +18,7 @@ from offsite.shared.tree.entries import read_tree
 from offsite.shared.tree.snapshots import code_of
 
 from .launch import Launch, LaunchOptions
+from .submission import snapshot_for
 
 # These were meant for one launch, and are not carried into the next.
 ONE_TIME_FLAGS = ("attempts", "force", "on", "name")

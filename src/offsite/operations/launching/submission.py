@@ -1,6 +1,7 @@
 """Sends one launch to chosen hosts: the code, the data, and the request to start."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,19 +12,31 @@ from offsite.channel.endpoint import Endpoint
 from offsite.channel.parallel import all_of
 from offsite.channel.reporter import Reporter
 from offsite.config.flags import merge
+from offsite.config.keys import Job
+from offsite.config.project import Project
 from offsite.config.targets import target_record
-from offsite.operations.inputs.data import send_data
+from offsite.operations.inputs.data import data_paths, send_data
 from offsite.operations.inputs.dependency_files import dependency_files
-from offsite.operations.inputs.environments import before_launch, choose_environment, default_index
-from offsite.operations.inputs.snapshot import Snapshot, send_snapshot
-from offsite.operations.planning.resolved_job import ResolvedJob, config_name, job_record, read_secrets, snapshot_for
+from offsite.operations.inputs.environments import before_launch, choose_environment, default_index, paths_beside
+from offsite.operations.inputs.snapshot import Snapshot, send_snapshot, take_snapshot
+from offsite.operations.planning.resolved_job import ResolvedJob, job_record, read_secrets, sent_name, under_root
+from offsite.operations.planning.script_check import check_script
 from offsite.operations.runs import names
-from offsite.operations.runs.control import remove, stop
 from offsite.operations.runs.find import LocatedRun, accept, runs_named
 from offsite.operations.runs.workspace import Workspace
-from offsite.shared.errors import OffsiteError, UnreachableError
+from offsite.shared.errors import OffsiteError, UnreachableError, UsageError
 from offsite.shared.replies import Launched, RunDraft
-from offsite.shared.schema import CodeFields, Git, Gpus, LaunchFields, PlannedRun, RankGroupSpec, Spec, Table
+from offsite.shared.schema import (
+    BatchScript,
+    CodeFields,
+    Git,
+    Gpus,
+    LaunchFields,
+    PlannedRun,
+    RankGroupSpec,
+    Spec,
+    Table,
+)
 
 from .placement import Candidate
 
@@ -49,6 +62,9 @@ class LaunchSubmission:
         if key not in self._snapshots:
             self._snapshots[key] = None if self.kept else snapshot_for(job, self.project, resolved.request.script)
         return self._snapshots[key]
+
+    def check_script(self, resolved: ResolvedJob, continues: bool) -> None:
+        self.notices += check_script(resolved, self.snapshot(resolved), self.project.root, self.subfolder, continues)
 
     def note_move(self, arrived: LocatedRun) -> None:
         """A move brings the run's own versions of its data, which the next attempt then uses."""
@@ -125,6 +141,8 @@ class LaunchSubmission:
         try:
             all_of(start_rank, range(1, len(hosts)))
         except BaseException:
+            from offsite.operations.runs.control import remove, stop
+
             with contextlib.suppress(OffsiteError):
                 stopped = stop([run], self.reporter, release=False)
                 if not planned["after"]:
@@ -190,3 +208,27 @@ class LaunchSubmission:
 def _less_grid(keys: Table) -> Table:
     """Each trial has its own settings. With the whole grid in each, records would grow quadratically."""
     return {key: value for key, value in keys.items() if key != "grid"}
+
+
+def snapshot_for(job: Job, project: Project, script: BatchScript | None) -> Snapshot | None:
+    if job.in_place:
+        return None
+    extra = {}
+    if job.config:
+        path = project.find(job.config)
+        if not path.is_file():
+            raise UsageError("The file for --config does not exist.", str(path), "Check the path.", "no_file")
+        extra[sent_name(path, project)] = path
+    if script and not job.ref:
+        extra[script["path"]] = project.find(script["given"])
+    private = [under_root(project.find(path), project) or str(project.find(path)) for path in job.env_file]
+    leave_out = [*data_paths(job, project.root), *private]
+    beside = functools.partial(paths_beside, job, project)
+    return take_snapshot(
+        project.root, ref=job.ref, limit=job.snapshot_limit, leave_out=leave_out, extra=extra, beside=beside
+    )
+
+
+def config_name(job: Job, project: Project) -> str | None:
+    """Where the file for {{config}} is in the work folder."""
+    return sent_name(project.find(job.config), project) if job.config and not job.in_place else job.config or None

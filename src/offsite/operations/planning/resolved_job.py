@@ -1,6 +1,5 @@
 """From what the user asked for to the job as it applies to one target. Reads files, and contacts nobody."""
 
-import functools
 import os
 import shlex
 from pathlib import Path
@@ -12,10 +11,6 @@ from offsite.backends.provider import Provider
 from offsite.config.flags import merge
 from offsite.config.keys import GpuRequest, Job, Target
 from offsite.config.project import Project
-from offsite.operations.inputs.data import data_paths
-from offsite.operations.inputs.env_files import read_env_file
-from offsite.operations.inputs.environments import paths_beside
-from offsite.operations.inputs.snapshot import Snapshot, take_snapshot
 from offsite.operations.runs import names
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.commands.launchers import as_text, launchers_in
@@ -23,7 +18,6 @@ from offsite.shared.errors import UsageError
 from offsite.shared.schema import BatchScript, Command, Gpus, JobKeys, Table
 
 from . import gpu_requests
-from .batch_scripts import array_as_sweep, read_batch_script, script_command
 from .features import refuse_unsupported
 from .script_excerpts import read_excerpts
 
@@ -72,7 +66,9 @@ def with_scripts(request: JobRequest, project: Project) -> JobRequest:
     command = merge(request.table, request.flags).get("command") or []
     words, script = names.split_command(command), None
     if words and os.path.isfile(path := project.find(words[0])):
-        script = read_batch_script(project, words[0], _sent_name(path, project))
+        from .batch_scripts import read_batch_script
+
+        script = read_batch_script(project, words[0], sent_name(path, project))
     text = " ".join([*map(str, words), *request.arguments])
     return request._replace(script=script, excerpts=read_excerpts(project, text, words[0] if script else None))
 
@@ -89,6 +85,8 @@ def resolve_job(workspace: Workspace, request: JobRequest, target: Target, held:
         raise UsageError("--in-place sends no code, so --ref has nothing to choose.", "", "Leave out one of the two.")
     command, of_script = job.command, list[str]()
     if script or job.scheduler_args:
+        from .batch_scripts import array_as_sweep, script_command
+
         job, of_script = array_as_sweep(job, script)
         if script:
             command, of_script = script_command(command, script, job), [*script.get("notices", []), *of_script]
@@ -116,6 +114,8 @@ def read_secrets(job: Job, project: Project) -> dict[str, str]:
     """Whatever an env file holds is treated as a secret too."""
     secrets: dict[str, str] = {}
     for path in job.env_file:
+        from offsite.operations.inputs.env_files import read_env_file
+
         secrets.update(read_env_file(project.find(path)))
     secrets = {name: value for name, value in secrets.items() if name not in job.env}
     required = list(job.secrets)
@@ -133,34 +133,11 @@ def read_secrets(job: Job, project: Project) -> dict[str, str]:
     return secrets
 
 
-def snapshot_for(job: Job, project: Project, script: BatchScript | None) -> Snapshot | None:
-    if job.in_place:
-        return None
-    extra = {}
-    if job.config:
-        path = project.find(job.config)
-        if not path.is_file():
-            raise UsageError("The file for --config does not exist.", str(path), "Check the path.", "no_file")
-        extra[_sent_name(path, project)] = path
-    if script and not job.ref:
-        extra[script["path"]] = project.find(script["given"])
-    private = [_under_root(project.find(path), project) or str(project.find(path)) for path in job.env_file]
-    leave_out = [*data_paths(job, project.root), *private]
-    beside = functools.partial(paths_beside, job, project)
-    return take_snapshot(
-        project.root, ref=job.ref, limit=job.snapshot_limit, leave_out=leave_out, extra=extra, beside=beside
-    )
+def sent_name(path: Path, project: Project) -> str:
+    """Where a file that is sent with the code is in the work folder."""
+    return under_root(path, project) or f".offsite-sent/{path.name}"
 
 
-def config_name(job: Job, project: Project) -> str | None:
-    """Where the file for {{config}} is in the work folder."""
-    return _sent_name(project.find(job.config), project) if job.config and not job.in_place else job.config or None
-
-
-def _sent_name(path: Path, project: Project) -> str:
-    return _under_root(path, project) or f".offsite-sent/{path.name}"
-
-
-def _under_root(path: Path, project: Project) -> str | None:
+def under_root(path: Path, project: Project) -> str | None:
     whole = Path(os.path.abspath(path))
     return whole.relative_to(project.root).as_posix() if whole.is_relative_to(project.root) else None

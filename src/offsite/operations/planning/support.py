@@ -8,7 +8,6 @@ import msgspec
 from offsite.config.backends import Backend, backend_of
 from offsite.config.keys import Job
 from offsite.config.project import Project
-from offsite.operations.inputs.env_files import names_with_references
 from offsite.operations.runs import names
 from offsite.shared.commands.launchers import as_text, launchers_in
 from offsite.shared.errors import UsageError
@@ -16,7 +15,6 @@ from offsite.shared.replies import Probe
 from offsite.shared.schema import NO_SCHEDULER, Gpus
 
 from . import gpu_requests
-from .batch_scripts import check_several_nodes, is_only_an_array, unapplied_directives
 from .features import keys_without_effect, refuse_unsupported
 from .resolved_job import ResolvedJob
 from .script_excerpts import ARRAY_INDEX
@@ -34,19 +32,26 @@ def check(resolved: ResolvedJob, probe: Probe) -> None:
     job, script, name = resolved.job, resolved.request.script, resolved.target.name
     refuse_unsupported(job, resolved.target, backend_at(resolved, probe["scheduler"]))
     if script and job.nodes > 1 and not probe["is_cluster"]:
+        from .batch_scripts import check_several_nodes
+
         check_several_nodes(script, job, resolved.request.excerpts, name)
 
 
 def notices(resolved: ResolvedJob, scheduler: str, is_cluster: bool, gpus: Gpus | None) -> Iterator[str]:
     """For the target that was chosen."""
     job, script, name = resolved.job, resolved.request.script, resolved.target.name
-    if not is_cluster and is_only_an_array(job.scheduler_args):  # which is a sweep on any target
-        job = msgspec.structs.replace(job, scheduler_args=[])
+    if job.scheduler_args and not is_cluster:
+        from .batch_scripts import is_only_an_array
+
+        if is_only_an_array(job.scheduler_args):  # which is a sweep on any target
+            job = msgspec.structs.replace(job, scheduler_args=[])
     backend = backend_at(resolved, scheduler)
     yield from keys_without_effect(job, resolved.target, backend)
     runs_once = is_cluster and (script or resolved.calls_srun)
     yield from gpu_requests.conflicts(resolved.command, resolved.request.excerpts, gpus, 1 if runs_once else job.nodes)
     if script:
+        from .batch_scripts import check_several_nodes, unapplied_directives
+
         yield from unapplied_directives(script, job, backend, name)
         if job.nodes > 1 and not is_cluster:
             yield check_several_nodes(script, job, resolved.request.excerpts, name)
@@ -57,6 +62,8 @@ def unexpanded_variables(job: Job, project: Project) -> Iterator[str]:
     """By name only, since a value may be a secret. Hydra's ${oc.env:X} and the like are no shell's references."""
     names = [name for name, value in job.env.items() if re.search(r"\$\{?[A-Z_]+\b|\$\(|^~/", value)]
     for path in job.env_file:
+        from offsite.operations.inputs.env_files import names_with_references
+
         names += [name for name in names_with_references(project.find(path)) if name not in job.env]
     if names:
         yield (

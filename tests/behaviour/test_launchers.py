@@ -144,11 +144,14 @@ def test_a_launcher_that_would_train_alone_on_each_node_gets_a_warning(client, p
 
 def test_lightning_finds_its_other_node_without_torchrun(client, pool):
     trainer = """
+        import os, torch
         from lightning.fabric import Fabric
 
         fabric = Fabric(accelerator="cpu", devices=1, num_nodes=2, strategy="ddp")
         fabric.launch()
-        print("worker", fabric.global_rank, int(fabric.all_reduce(1, reduce_op="sum")))
+        print("worker", fabric.global_rank, int(fabric.all_reduce(1, reduce_op="sum")), flush=True)
+        torch.distributed.destroy_process_group()
+        os._exit(0)  # gloo's threads now and then abort a Python that is shutting down
     """
     client.write("t.py", trainer)
     result = client.run("run", "--on", "gpu-*", "--nodes", "2", "--time", "200s", PYTHON, "t.py", timeout=240).check()

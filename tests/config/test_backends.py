@@ -5,8 +5,10 @@ import sys
 
 import pytest
 
-from offsite.config.backends import installed
+from offsite.backends.provider import provider_for
+from offsite.config.backends import built_in, installed
 from offsite.config.flags import parse_overrides
+from offsite.config.keys import Target
 from offsite.config.reference.schema import json_schema
 from offsite.config.targets import keys_of
 from offsite.shared.errors import UsageError
@@ -109,3 +111,9 @@ def test_a_faulty_package_is_named_and_hinders_only_what_needs_it(configure, ins
     assert built(configure("[targets.a]\nkind = 'gce'"), "a").kind == "gce"
     with pytest.raises(UsageError, match=rf"(?s)back end r \(rented:BACKEND\) cannot be loaded.*{evidence}"):
         configure("[targets.a]\nkind = 'rented'")
+
+
+def test_a_provider_that_cannot_be_imported_is_named(monkeypatch):
+    monkeypatch.setitem(built_in(), "ssh", built_in()["ssh"]._replace(provider="no_such_module:Provider"))
+    with pytest.raises(UsageError, match=r"back end ssh \(no_such_module:Provider\) cannot be loaded"):
+        provider_for(Target(name="lab", kind="ssh"), "project", None)

@@ -1,5 +1,6 @@
 """MkDocs checks the links inside docs/. These are the pages outside it."""
 
+import inspect
 import re
 
 import pytest
@@ -36,3 +37,12 @@ def test_the_contributors_pages_name_files_that_exist(page):
     tops = [REPO, *(REPO / "src/offsite" / part for part in ("", "agent", "operations"))]
     missing = [path for path in paths if not any((top / path).exists() for top in tops)]
     assert paths and [path for path in missing if not re.match(r"offsite_spool|backends/spool", path)] == []
+
+
+def test_the_guide_to_adding_a_scheduler_has_todays_imports_and_fields():
+    text, names = (REPO / "docs/architecture.md").read_text(), {}
+    exec("\n".join(re.findall(r"(?m)^from offsite.*", text)), names)
+    described = re.findall(r"(?m)^\| `([A-Z]\w+)\(([\w, ]+)\)` \|", text)
+    assert len(described) == 7
+    for name, fields in described:
+        assert ", ".join(inspect.signature(names[name]).parameters).startswith(fields)

@@ -113,7 +113,8 @@ class Lab:
         for host in self.hosts.values():
             host.drop_connections()
         with contextlib.suppress(AssertionError):
-            wait_until(lambda: not any(machine.strays() for machine in self.machines), timeout=patience)
+            # Twice, since one look misses a process that starts a child and exits meanwhile.
+            wait_until(lambda: not any(machine.strays() for machine in self.machines * 2), timeout=patience)
         return {machine.name: found for machine in self.machines if (found := machine.strays())}
 
     def reset(self, keep=()):

@@ -15,7 +15,7 @@ from offsite.channel.transports.local import Local
 from offsite.channel.transports.ssh import Ssh
 from offsite.config.backends import backend_of
 from offsite.config.keys import Job, Target
-from offsite.shared.errors import OffsiteError
+from offsite.shared.errors import OffsiteError, UsageError
 from offsite.shared.schema import RunStatus
 
 
@@ -178,5 +178,10 @@ class MachineProvider(Provider, abc.ABC):
 def provider_for(target: Target, project: str, client: Client) -> Provider:
     backend = backend_of(target.kind)
     own: dict[str, Any] = {key: target.backend_keys[key] for key in backend.keys if key in target.backend_keys}
-    provider: Provider = pkgutil.resolve_name(backend.provider)(backend.target(**asdict(target) | own), project, client)
+    try:
+        kind = pkgutil.resolve_name(backend.provider)
+    except (ImportError, AttributeError) as error:
+        fact = f"The back end {backend.kind} ({backend.provider}) cannot be loaded."
+        raise UsageError(fact, repr(error), "Upgrade its package, or uninstall it.", "bad_backend") from error
+    provider: Provider = kind(backend.target(**asdict(target) | own), project, client)
     return provider

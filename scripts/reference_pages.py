@@ -142,6 +142,8 @@ def where_lacking(name, feature):
         yield f"{listed(feature.keys)} {'has' if len(feature.keys) == 1 else 'have'} no effect, and offsite says so."
     if feature.refused:
         yield f"A launch that sets {listed(feature.refused).replace(' and ', ' or ')} is refused."
+    if name == "tpus":
+        yield "A launch that sets `tpu` is refused."
     if name == "bucket_archive":
         yield "A launch whose `archive` is an address, and not a folder, is refused."
 

@@ -13,9 +13,9 @@ from offsite.channel.reporter import Reporter
 from offsite.channel.transports.base import Transport
 from offsite.channel.transports.local import Local
 from offsite.channel.transports.ssh import Ssh
-from offsite.config.backends import backend_of
+from offsite.config.backends import backend_of, cannot_load
 from offsite.config.keys import Job, Target
-from offsite.shared.errors import OffsiteError, UsageError
+from offsite.shared.errors import OffsiteError
 from offsite.shared.schema import RunStatus
 
 
@@ -181,7 +181,6 @@ def provider_for(target: Target, project: str, client: Client) -> Provider:
     try:
         kind = pkgutil.resolve_name(backend.provider)
     except (ImportError, AttributeError) as error:
-        fact = f"The back end {backend.kind} ({backend.provider}) cannot be loaded."
-        raise UsageError(fact, repr(error), "Upgrade its package, or uninstall it.", "bad_backend") from error
+        raise cannot_load(backend.kind, backend.provider, error) from error
     provider: Provider = kind(backend.target(**asdict(target) | own), project, client)
     return provider

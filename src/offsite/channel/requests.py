@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from offsite.shared.wire import Request
 
-__all__ = ["control", "details", "doctor", "environments", "inside", "launch", "move", "status", "tree"]
+__all__ = ["control", "details", "doctor", "environments", "inside", "launch", "metrics", "move", "status", "tree"]
 
 
 class RequestsOf:
@@ -22,6 +22,17 @@ class RequestsOf:
 
 
 if TYPE_CHECKING:
-    from offsite.agent.requests import control, details, doctor, environments, inside, launch, move, status, tree
+    from offsite.agent.requests import (
+        control,
+        details,
+        doctor,
+        environments,
+        inside,
+        launch,
+        metrics,
+        move,
+        status,
+        tree,
+    )
 else:
     globals().update({name: RequestsOf(name) for name in __all__})

@@ -17,7 +17,9 @@ BUILT_IN = (
     *("offsite.backends.google:GCE", "offsite.backends.google:TPU"),
 )
 
-FeatureName = Literal["machines", "scheduler", "limits", "gpu_claims", "tmux", "several_nodes", "bucket_archive"]
+FeatureName = Literal[
+    "machines", "tpus", "scheduler", "limits", "gpu_claims", "tmux", "several_nodes", "bucket_archive"
+]
 
 
 class Feature(NamedTuple):
@@ -38,6 +40,7 @@ FEATURES: dict[FeatureName, Feature] = {
         refused=("vm", "tpu"),
         hint="Name a cloud target with --on. `offsite vm list` shows kept machines.",
     ),
+    "tpus": Feature("Makes TPUs", "which makes no TPUs"),
     "scheduler": Feature(
         "Passes options to a batch scheduler",
         "which is no cluster",
@@ -105,9 +108,13 @@ def installed() -> dict[str, Backend]:
                 _check_keys(backend, backends.values())
                 backends[backend.kind] = backend
         except Exception as error:
-            fact = f"The back end {point.name} ({point.value}) cannot be loaded."
-            raise UsageError(fact, repr(error), "Upgrade its package, or uninstall it.", "bad_backend") from error
+            raise cannot_load(point.name, point.value, error) from error
     return backends
+
+
+def cannot_load(name: str, reference: str, error: Exception) -> UsageError:
+    fact = f"The back end {name} ({reference}) cannot be loaded."
+    return UsageError(fact, repr(error), "Upgrade its package, or uninstall it.", "bad_backend")
 
 
 def _check_keys(backend: Backend, others: Iterable[Backend]) -> None:

@@ -4,6 +4,7 @@ import os
 import re
 from typing import Dict, Mapping
 
+from offsite.agent.schedulers import scheduler_of
 from offsite.shared import host
 from offsite.shared.commands.scheduler_options import directives_in, long_names, marker_of_script
 from offsite.shared.records.run_folder import Attempt
@@ -28,7 +29,7 @@ def variables(attempt: Attempt, gpu_count: int) -> Dict[str, str]:
     marker = marker_of_script(text)
     made = (_slurm if marker == "#SBATCH" else _pbs)(spec, attempt.number, gpu_count)
     real = {name: os.environ[name] for name in made if name in os.environ and spec["scheduler"] != NO_SCHEDULER}
-    values = real if marker == "#SBATCH" and spec["scheduler"] == "slurm" else {**made, **real}
+    values = real if marker == scheduler_of(spec).native_marker else {**made, **real}
     if "SLURM_ARRAY_TASK_ID" in spec["job"]["env"]:
         values["SLURM_ARRAY_JOB_ID"] = real.get("SLURM_ARRAY_JOB_ID") or _number(spec["launch"], 0)
     used = {name: path for name, path in folders.items() if name in text or name == FOLDER_VARIABLES[marker]}

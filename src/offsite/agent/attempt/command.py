@@ -5,16 +5,13 @@ import math
 import os
 import re
 import shlex
-import time
-from typing import Dict, List, Mapping, Optional, Set
+from typing import Dict, List, Optional
 
 from offsite.agent.runs.spec import DEFAULT_GRACE, grace_of, marker_of, names_for, starts_own_tasks
-from offsite.shared import files
 from offsite.shared.commands import launchers
 from offsite.shared.commands.launchers import shell_under_torchrun, words_under_torchrun
 from offsite.shared.commands.placeholders import fill_shell, fill_text, fill_words
 from offsite.shared.commands.scheduler_options import unset_in_script
-from offsite.shared.compat import TypedDict
 from offsite.shared.errors import OffsiteError
 from offsite.shared.nvidia import MASK
 from offsite.shared.paths import copy_top
@@ -24,14 +21,6 @@ from offsite.shared.schema import JobStart, Spec
 RESUME_ARGS = "{{resume_args}}"
 # After SIGTERM, torchrun kills its workers in 30 s unless this says otherwise.
 SHUTDOWN_TIMEOUT = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
-# W&B prints the run's folder, online and offline. A folder whose name is taken gets a counter.
-_WANDB_FOLDER = re.compile(rb"run-(\d{8}_\d{6})-([\w-]+?)(?:-\d)?(?![\w-])")
-
-
-class WandbRuns(TypedDict):
-    """wandb.json, which is kept beside each attempt so that each log is read once."""
-
-    ids: List[str]
 
 
 def values_for(spec: Spec, number: int, gpu_count: int) -> Dict[str, str]:
@@ -78,7 +67,9 @@ def variables_for(attempt: Attempt, values: Dict[str, str], start: Optional[JobS
         own.pop(MASK, None)  # it would point at GPUs that others have claimed
     resumable = job["checkpoint"] or job["resume_args"] or spec["last_attempt"] > spec["first_attempt"]
     if resumable and start and attempt.number > 1 and spec["rank"] == 0:
-        variables.update(_wandb_variables(attempt, {**os.environ, **own}))
+        from . import wandb_runs
+
+        variables.update(wandb_runs.variables(attempt, {**os.environ, **own}))
     return {**variables, **own}
 
 
@@ -177,58 +168,3 @@ def _multiply(name: str, text: str, factor: float) -> str:
     except ValueError:
         hint = "scale_with_gpus takes variables that hold a number, or numbers with commas between."
         raise OffsiteError(f"{name} cannot be scaled.", "its value is " + text, hint, "bad_scale") from None
-
-
-def _wandb_variables(attempt: Attempt, env: Mapping[str, str]) -> Dict[str, str]:
-    """Continues the run's W&B run in a later attempt. `env` is what the job gets otherwise.
-
-    W&B gives the id in WANDB_RUN_ID to every `wandb.init`, which would merge a job's folds or seeds into one. So the
-    first attempt gets none, and a later one gets the id only if the earlier attempts made exactly one W&B run.
-    """
-    if "WANDB_RUN_ID" in env or env.get("WANDB_RESUME") == "never":
-        return {}
-    ids = _earlier_wandb_ids(attempt, env)
-    return {"WANDB_RUN_ID": min(ids), "WANDB_RESUME": env.get("WANDB_RESUME", "allow")} if len(ids) == 1 else {}
-
-
-def _earlier_wandb_ids(attempt: Attempt, env: Mapping[str, str]) -> Set[str]:
-    known: Optional[WandbRuns] = files.read_cache(attempt.file("wandb.json"))
-    if known:
-        return set(known["ids"])
-    ids: Set[str] = set()
-    for number in sorted((n for n in attempt.run.numbers() if n < attempt.number), reverse=True):
-        earlier = Attempt(attempt.run, number)
-        known = files.read_cache(earlier.file("wandb.json"))
-        ids |= _wandb_ids_in_log(earlier.log)
-        if known:
-            ids.update(known["ids"])
-            break
-    ids = ids or _wandb_ids_in_folder(attempt, env)
-    files.replace_json(attempt.file("wandb.json"), WandbRuns(ids=sorted(ids)), sync=False)
-    if len(ids) == 1:
-        attempt.note(f"The W&B run {min(ids)} continues. With --env WANDB_RESUME=never a new one starts.")
-    return ids
-
-
-def _wandb_ids_in_log(path: str) -> Set[str]:
-    ids: Set[str] = set()
-    if os.path.exists(path):
-        with open(path, "rb") as log:
-            while len(ids) < 2:
-                text = log.read(2**20) + log.readline(2**12)
-                if not text:
-                    break
-                for line in re.findall(rb"Run data is saved locally in .*", text):
-                    ids.update(found.decode() for _, found in _WANDB_FOLDER.findall(line)[-1:])
-    return ids
-
-
-def _wandb_ids_in_folder(attempt: Attempt, env: Mapping[str, str]) -> Set[str]:
-    """For a job that keeps W&B silent. Older folders came with the code, or belong to other runs."""
-    spec = attempt.spec
-    folder = os.path.normpath(os.path.join(spec["cwd"], env.get("WANDB_DIR", ""), "wandb"))
-    if spec["in_place"] or not folder.startswith(spec["work"] + os.sep):
-        return set()
-    since = time.strftime("%Y%m%d_%H%M%S", time.localtime(spec["run_created"])).encode()
-    found = _WANDB_FOLDER.findall(os.fsencode("/".join(files.list_folder(folder))))
-    return {name.decode() for made, name in found if made >= since}

@@ -80,6 +80,7 @@ class Scheduler(abc.ABC):
     # Whether further attempts wait in the scheduler as jobs of their own, and so outlive a node. Otherwise the
     # keeper starts them.
     queues_attempts = True
+    native_marker = ""  # a batch script with these directives gets all of its variables from the scheduler itself
 
     def __init__(self, target: TargetKeys) -> None:
         self.target = target

@@ -63,7 +63,7 @@ GCE = Backend(
 )
 TPU = GCE._replace(
     kind="tpu",
-    supports=frozenset({"machines", "tmux", "several_nodes", "bucket_archive"}),
+    supports=frozenset({"machines", "tpus", "tmux", "several_nodes", "bucket_archive"}),
     target=TpuTarget,
     descriptions={**_DESCRIPTIONS, "runtime": "The TPU runtime version."},
     provider="offsite.backends.google.tpu:TpuProvider",

@@ -157,7 +157,7 @@ class HostPoller:
         self.poller.version += 1
         began = time.monotonic()
         if not last or began >= self._metric_due or has_failed:
-            items = run.channel.stream(requests.details.series(refs=[run.ref], metric=metric, points=METRIC_POINTS))
+            items = run.channel.stream(requests.metrics.series(refs=[run.ref], metric=metric, points=METRIC_POINTS))
             self._details = self._details._replace(values=[value for item, _ in items for value in item["values"]])
             # Reading a long log takes the host's time: never more than a twentieth of it.
             self._metric_due = began + max(HOST_SECONDS, 20 * (time.monotonic() - began))

@@ -40,7 +40,7 @@ def rank_trials(runs: Sequence[LocatedRun], metric: str | None) -> Ranking:
     """Lowest first, unless the metric begins with max:. `metric` defaults to the sweep's own."""
 
     def read(group: list[LocatedRun]) -> list[MetricSeries]:
-        request = requests.details.series(refs=[run.ref for run in group], metric=metric, points=1)
+        request = requests.metrics.series(refs=[run.ref for run in group], metric=metric, points=1)
         return [item for item, _ in group[0].channel.stream(request)]
 
     def result_of(run: LocatedRun) -> TrialResult:

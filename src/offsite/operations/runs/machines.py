@@ -48,7 +48,8 @@ def machine_endpoints(workspace: Workspace, name: str, on: str | None) -> list[E
 
 def resolve_machine(workspace: Workspace, name: str, flags: Table) -> tuple[MachineProvider, Job]:
     """Who is to make a kept machine, and the job that asks for it."""
-    config, kinds = workspace.config, [kind for kind in _kinds() if (kind == "tpu") == bool(flags.get("tpu"))]
+    config, wants_tpu = workspace.config, bool(flags.get("tpu"))
+    kinds = [kind for kind in _kinds() if ("tpus" in built_in()[kind].supports) == wants_tpu]
     configured = [target.name for target in config.targets.values() if target.kind in kinds]
     if len(configured) > 1 and not flags.get("on"):
         raise UsageError("Several targets could make it.", ", ".join(configured), "Choose one with --on.")

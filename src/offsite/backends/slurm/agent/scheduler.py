@@ -32,7 +32,7 @@ class SlurmHandle(CommonHandle):
 class Slurm(SlurmOrPbs):
     handle: Optional[SlurmHandle]
     submit_tool = "sbatch"
-    marker = "#SBATCH"
+    marker = native_marker = "#SBATCH"
     export_option = "--export"
     # Whether the cluster is named to each command, or chosen by `cluster_command`.
     names_cluster = True

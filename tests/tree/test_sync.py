@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import os
 import random
 import shutil
@@ -119,6 +120,28 @@ def test_an_interrupted_file_resumes_and_never_shows_half(there, here, meanwhile
         assert sync(there, Receiver(str(here))).sent == (8 if meanwhile == "source changes" else 2) * MB
     assert (here / "big").read_bytes() == (there / "big").read_bytes()
     assert partial.exists() == (here / STAGING).exists() == (meanwhile == "old writer lives")
+
+
+@pytest.mark.parametrize("other", ["finishes", "takes over"])
+def test_a_copy_that_builds_on_another_writers_outlasts_that_writer(there, here, other):
+    write(there, {"big": BIG})
+    source, first, second = source_of(str(there)), Receiver(str(here)), Receiver(str(here))
+    planned = []
+
+    def pausing(packets):
+        for number, packet in enumerate(packets):
+            if number == 5:
+                planned.extend(second.plan(source.listing()))
+                if other == "takes over":
+                    return
+            yield packet
+
+    sync(there, first, pausing)
+    assert planned[0].kept
+    if other == "takes over":
+        sync(there, Receiver(str(here)), lambda packets: itertools.islice(packets, 3))
+    assert not second.receive(source.read(planned)).problems
+    assert (here / "big").read_bytes() == BIG
 
 
 def test_spoiled_bytes_and_files_that_change_while_read_are_not_kept(there, here):

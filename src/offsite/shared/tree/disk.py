@@ -167,13 +167,17 @@ class Folder:
         """The longest interrupted copy of a file."""
         if self._partials is None:
             self._partials = list_folder(self._staging)
+        return self._longest(path, self._partials)
+
+    def _longest(self, path: str, names: List[str]) -> Optional[str]:
         key = _key(path)
-        found = ((self._staging + name, status_of(self._staging + name)) for name in self._partials if key in name)
+        found = ((self._staging + name, status_of(self._staging + name)) for name in names if key in name)
         return max(((status.st_size, location) for location, status in found if status), default=(0, None))[1]
 
     def resume(self, path: str, keep: int) -> "Staged":
         """A staged file that begins with up to `keep` bytes of an interrupted copy."""
-        earlier = self.partial(path) if keep else None
+        # Since the plan, another writer may have taken that copy over, and so renamed it.
+        earlier = self._longest(path, list_folder(self._staging)) if keep else None
         staged = self.create(0o666, _key(path))
         if earlier and self._is_abandoned(earlier):
             staged.close()

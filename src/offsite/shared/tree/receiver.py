@@ -13,7 +13,7 @@ from offsite.shared.file_names import system_name
 
 from . import delta, entries
 from .disk import Folder, set_time, try_unlink
-from .entries import FILES, FOLDER, LINK, PROGRAM, Entry, Listing, Tree, chunks, hash_file, parents, refusal
+from .entries import FILES, FOLDER, LINK, PROGRAM, Entry, Listing, Tree, chunks, hash_file, holds, parents, refusal
 from .packets import Packet, PacketHeader, SmallFile, Want
 from .source import SMALL, Source
 
@@ -217,7 +217,9 @@ class Receiver:
         self._awaited.remove(path)
         placed = ""
         if digest != entry.content or entry.kind not in FILES:
-            self.problems[path] = "its checksum differs"
+            # Another writer of the same file may have finished first, and taken away what this copy built on.
+            if entry.kind not in FILES or not (self.folder.status(path) and holds(self.folder.at(path), entry)):
+                self.problems[path] = "its checksum differs"
         else:
             try:
                 placed = self.place(path, entry, staged)

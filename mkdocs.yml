@@ -47,7 +47,11 @@ nav:
       - how-to/several-nodes.md
       - how-to/batch-scripts.md
       - how-to/sweeps.md
+      - how-to/chains.md
       - how-to/pipelines.md
+      - how-to/finding-runs.md
+      - how-to/comparing.md
+      - how-to/reproducing.md
       - how-to/python.md
   - Reference:
       - reference/commands.md

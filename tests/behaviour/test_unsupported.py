@@ -17,6 +17,7 @@ EVERYWHERE = {
     *("ref", "in_place", "snapshot_limit", "data", "bwlimit", "gpus", "launcher", "scale_with_gpus"),
     *("time", "grace", "warn_signal", "attempts", "checkpoint", "resume_args"),
     *("output", "results", "pull", "metric", "hints", "notify", "sweep", "grid", "parallel"),
+    *("needs", "inputs", "metrics_file", "tags", "note"),
     *("kind", "hosts", "root", "scratch", "archive", "timeout"),
 }
 FEATURE_OF = {key: name for name, feature in FEATURES.items() for key in (*feature.keys, *feature.refused)}

@@ -8,7 +8,21 @@ from typing import TYPE_CHECKING, Any
 
 from offsite.shared.wire import Request
 
-__all__ = ["control", "details", "doctor", "environments", "inside", "launch", "metrics", "move", "status", "tree"]
+__all__ = [
+    "control",
+    "details",
+    "doctor",
+    "environments",
+    "history",
+    "inside",
+    "labels",
+    "launch",
+    "metrics",
+    "move",
+    "needs",
+    "status",
+    "tree",
+]
 
 
 class RequestsOf:
@@ -27,10 +41,13 @@ if TYPE_CHECKING:
         details,
         doctor,
         environments,
+        history,
         inside,
+        labels,
         launch,
         metrics,
         move,
+        needs,
         status,
         tree,
     )

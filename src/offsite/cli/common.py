@@ -21,7 +21,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 OPTION_GROUPS = {
     "Common options": "--on --gpus --time --name --sync --worker --port --install-kernel --detach --dry-run -o",
     "Resources": "--gpu-memory --gpu-ids --force --nodes --cpus --memory --partition",
-    "Code and environment": "--ref --in-place --image --env --secret --env-file --set --config",
+    "Code and environment": "--ref --in-place --image --env --secret --env-file --set --config --data",
+    "Runs that build on runs": "--needs --input",
+    "The record": "--tag --note --metric",
     "Checkpoints and long jobs": "--attempts --checkpoint --resume-args",
     "Sweeps": "--sweep --grid --parallel",
     "Cloud machines": "--tpu --spot --keep --vm",

@@ -18,23 +18,17 @@ from offsite.config.units import format_duration
 from offsite.shared.errors import as_error
 from offsite.shared.replies import Gpu
 from offsite.shared.schema import RunStatus
-from offsite.shared.text import format_size
+from offsite.shared.text import format_size, plain
 
 if TYPE_CHECKING:
     from rich.progress import Progress
 
     from offsite.operations.runs.find import LocatedRun
 
-CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 STATE_COLOURS = {"running": "green", "succeeded": "green", "queued": "yellow", "preparing": "yellow", "stopped": None}
 _HOW_IT_ENDED = {"timed_out": "reached its time limit", "preempted": "was preempted", "lost": "was lost"}
 QUIET_SECONDS, LINE_SECONDS = 0.5, 5.0  # before a transfer is shown, and between its lines
 Cell = str | tuple[str, str | None]  # text, or text and its colour
-
-
-def plain(text: object) -> str:
-    """Names and messages come from other people's machines, so codes in them must not reach the terminal."""
-    return CONTROL.sub("?", re.sub(r"\x1b\[[0-9;]*m|\r(?=\n|$)", "", str(text)))
 
 
 def styled(text: object, colour: str | None = None, bold: bool = False) -> str:

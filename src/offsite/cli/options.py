@@ -37,6 +37,12 @@ KEY_OPTIONS = (
     ("--parallel", "N", "The most trials at once."),
     ("--keep", None, "Keep the cloud machine afterwards."),
     ("--vm", "NAME", "Use this kept machine."),
+    ("--metric", "NAME", "The number to show and rank by, as in val_loss or max:accuracy."),
+    ("--note", "TEXT", "A remark that is kept with the run."),
+    ("--tag", "TAG", "A word by which `ps --tag` finds the run."),
+    ("--data", "PATH", "Sent once and shared by runs; found at the same path."),
+    ("--needs", "RUN", "Wait, holding no GPU, until this run or sweep has succeeded."),
+    ("--input", "PATH=RUN:GLOB", "Put the newest match among RUN's results at PATH. Waits for a live RUN."),
     ("--grid", "K=A,B", "One trial for each combination."),
     ("--env", "K=V", "Set a variable."),
     ("--secret", "K", "Pass this variable on from your shell, and keep it out of all records."),
@@ -44,7 +50,7 @@ KEY_OPTIONS = (
     ("--set", "K=V", "Fill {{K}}."),
     ("-o", "KEY=VALUE", "Set any key of the job or the target. `offsite help keys` lists them."),
 )
-REPEATED = ("--grid", "--env", "--secret", "--env-file", "--set", "-o")
+REPEATED = ("--tag", "--data", "--needs", "--input", "--grid", "--env", "--secret", "--env-file", "--set", "-o")
 FOR_NEW_RUNS = ("--name", "--sweep", "--grid")
 
 
@@ -66,12 +72,14 @@ def job_options(new_run: bool = True) -> Callable[[Function], Function]:
 def flags_from(options: dict[str, Any]) -> Table:
     flags = {key: value for key, value in options.items() if value not in (None, False, ())}
     overrides = parse_overrides(flags.pop("o", ()))
-    for option, key in (("env", "env"), ("set", "vars")):
+    for option, key in (("env", "env"), ("set", "vars"), ("input", "inputs")):
         if option in flags:
             flags[key] = _pairs(f"--{option}", flags.pop(option))
     if any("=" in name for name in flags.get("secret", ())):
         raise UsageError("--secret takes a variable's name, never its value.", "", "Export it, and pass --secret NAME.")
-    flags |= {key: list(flags[key]) for key in ("secret", "env_file") if key in flags}
+    flags |= {key: list(flags[key]) for key in ("secret", "env_file", "data", "needs") if key in flags}
+    if "tag" in flags:
+        flags["tags"] = list(flags.pop("tag"))
     if "grid" in flags:
         from offsite.config.sweeps.trials import parse_grid
 

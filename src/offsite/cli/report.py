@@ -1,25 +1,19 @@
-"""What `show` prints: the report on a run, or the ranking of a sweep. A launch ends with parts of the same."""
+"""What `show` prints: the report on a run. A launch ends with parts of the same."""
 
-import csv
 import json
-import re
 import shlex
-import sys
 import time
-from collections.abc import Sequence
 
 import click
 import msgspec
 
 from offsite.config.units import format_duration
 from offsite.operations.reports.details import RunReport, describe, idle_warning
-from offsite.operations.reports.ranking import Ranking, rank_trials
-from offsite.operations.runs.find import LocatedRun, last_seen_at, runs_named
-from offsite.operations.runs.names import varying_keys
+from offsite.operations.runs.find import LocatedRun
 from offsite.shared.schema import RunStatus
 from offsite.shared.text import format_size, some_of
 
-from .console import Cell, gpus_held, plain, print_fields, print_json, print_table, state_cell, styled, warn
+from .console import gpus_held, print_fields, print_json, state_cell, styled
 
 Fields = list[tuple[str, object]]
 NAMES_SHOWN, NOTES_SHOWN = 8, 4
@@ -81,6 +75,8 @@ def _progress(status: RunStatus, report: RunReport) -> Fields:
         ("GPUs", gpus.removeprefix(", ")),
         ("cost", None if cost is None else f"about ${cost:.2f}"),
         ("job id", status["job_id"]),
+        ("tags", ", ".join(status.get("tags") or [])),
+        ("note", status.get("note")),
         ("W&B", status["wandb_run_name"]),
         ("tmux", status["tmux_name"]),
         ("notes", "\n".join(notes[-NOTES_SHOWN:])),
@@ -117,68 +113,3 @@ def _option(key: str, value: object) -> str:
 
 def _clock(at: float | None) -> str | None:
     return time.strftime("%Y-%m-%d %H:%M", time.localtime(at)) if at else None
-
-
-def print_ranking(runs: Sequence[LocatedRun], as_json: bool, as_csv: bool, metric: str | None = None) -> None:
-    ranking = rank_trials(runs, metric)
-    for error in ranking.errors:
-        warn(f"{error.fact} Its trials are not ranked.")
-    if as_json:
-        print_json([{**each.run.public(), **each.fields(ranking.metric)} for each in ranking.trials])
-    elif as_csv:
-        _print_csv(ranking)
-    else:
-        _print_ranking_table(ranking)
-    succeeded = [each for each in ranking.trials if each.run.status["state"] == "succeeded"]
-    if ranking.metric and succeeded and not ranking.errors and not any(each.reading for each in succeeded):
-        warn(f"No trial's log has a number after `{ranking.metric}`, as in {ranking.metric}=0.25.")
-
-
-def with_earlier_trials(runs: Sequence[LocatedRun]) -> list[LocatedRun]:
-    """A launch may run only some of a sweep's trials. The others are taken into its ranking."""
-    workspace, name = runs[0].workspace, runs[0].group
-    own, endpoints = {run.name for run in runs}, last_seen_at(workspace, name)
-    seen = {status["name"] for endpoint in endpoints for status in workspace.index.statuses(endpoint)}
-    if not any(each.startswith(name + "/") for each in seen - own):
-        return list(runs)
-    others = [run for run in runs_named(workspace, name, endpoints).runs if run.name not in own]
-    return sorted([*runs, *others], key=lambda run: run.name)
-
-
-def _print_ranking_table(ranking: Ranking) -> None:
-    """Only the settings that differ, and no column that is empty."""
-    settings = [each.settings for each in ranking.trials]
-    keys = varying_keys(settings) if len(settings) > 1 else list(settings[0])
-    header = ["RANK", "TRIAL", "LABEL", "STATE", ranking.metric or "", "TIME", *keys]
-    rows: list[list[Cell]] = [
-        [
-            str(each.rank or ""),
-            each.run.name,
-            each.run.status.get("label") or "",
-            state_cell(each.run.status),
-            each.reading,
-            format_duration(each.seconds) if each.seconds else "",
-            *(each.settings.get(key, "") for key in keys),
-        ]
-        for each in ranking.trials
-    ]
-    used = [column for column in range(len(header)) if any(row[column] for row in rows)]
-    print_table([header[column] for column in used], [[row[column] or "-" for column in used] for row in rows])
-
-
-def _print_csv(ranking: Ranking) -> None:
-    keys = list(dict.fromkeys(key for each in ranking.trials for key in each.settings))
-    rows: list[list[object]] = [["rank", "trial", "label", "state", ranking.metric or "metric", "seconds", *keys]]
-    for each in ranking.trials:
-        status, seconds = each.run.status, each.seconds and round(each.seconds, 1)
-        settings = [each.settings.get(key) for key in keys]
-        value = each.not_finite or each.value
-        rows.append([each.rank, status["name"], status.get("label"), status["state"], value, seconds, *settings])
-    csv.writer(sys.stdout, lineterminator="\n").writerows([_inert(cell) for cell in row] for row in rows)
-
-
-def _inert(cell: object) -> str:
-    """A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first."""
-    text = "" if cell is None else plain(cell)
-    is_number = re.fullmatch(r"-(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|-inf", text)
-    return f"'{text}" if re.match(r"\s*[=+@-]|\t", text) and not is_number else text

@@ -13,9 +13,9 @@ from offsite.config.units import format_duration
 from offsite.shared.commands.placeholders import fill_text
 from offsite.shared.errors import OffsiteError
 from offsite.shared.schema import Gpus
-from offsite.shared.text import format_size, some_of
+from offsite.shared.text import format_size, plain, some_of
 
-from .console import STATE_COLOURS, Console, gpus_held, plain, print_fields, print_json, say, styled, warn
+from .console import STATE_COLOURS, Console, gpus_held, print_fields, print_json, say, styled, warn
 
 if TYPE_CHECKING:
     from offsite.operations.launching.launch import Launch

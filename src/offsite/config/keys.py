@@ -64,6 +64,8 @@ class Job(EnvironmentTable, kw_only=True):
     tmux: bool = False
     snapshot_limit: Size = 500 * 2**20
     data: list[str] = []
+    needs: Names = []
+    inputs: dict[str, str] = {}  # for each path in the work folder, RUN:GLOB
     bwlimit: Size | None = None
 
     gpus: GpuRequest | None = None
@@ -87,6 +89,9 @@ class Job(EnvironmentTable, kw_only=True):
     results: list[str] = []
     pull: bool = True
     metric: str | None = None
+    metrics_file: str | None = None
+    tags: Names = []
+    note: str | None = None
     hints: dict[Pattern, str] = {}
     notify: str | None = None
 

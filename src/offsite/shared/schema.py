@@ -85,6 +85,8 @@ class JobKeys(EnvironmentKeys):
     in_place: Optional[str]
     tmux: bool
     data: List[str]
+    needs: List[str]
+    inputs: Dict[str, str]
     bwlimit: Optional[int]
     gpus: Optional[Gpus]
     gpu_memory: Optional[int]
@@ -105,6 +107,9 @@ class JobKeys(EnvironmentKeys):
     results: List[str]
     pull: bool
     metric: Optional[str]
+    metrics_file: Optional[str]
+    tags: List[str]
+    note: Optional[str]
     hints: Dict[str, str]
     notify: Optional[str]
     sweep: Optional[str]
@@ -185,6 +190,39 @@ class RankGroupSpec(TypedDict, total=False):
     shares_work: bool
 
 
+class NeededRun(TypedDict):
+    name: str
+    id: str
+    attempt: int  # its latest at the launch. That attempt, and those that follow it, decide.
+
+
+class Need(TypedDict):
+    """A run, or the trials of a sweep, that must succeed first."""
+
+    name: str
+    runs: List[NeededRun]
+    is_here: bool  # whether this host sees their records, and the results that are wanted of them
+
+
+class Input(TypedDict):
+    """A result of another run. The keys after `pattern` are there once it has been copied to the run's host."""
+
+    run: str
+    id: str
+    pattern: str
+    match: NotRequired[str]  # its path among that run's results
+    checksum: NotRequired[str]  # SHA-256 of a file, or of a folder's list of paths and checksums
+    size: NotRequired[int]
+
+
+class Original(TypedDict):
+    """The run that a rerun repeats."""
+
+    name: str
+    id: str
+    packages: Optional[Dict[str, str]]  # each one's version, if they were recorded
+
+
 class CodeFields(TypedDict):
     """The part of a spec that `resume` keeps, unless it is told to --sync."""
 
@@ -218,7 +256,10 @@ class LaunchFields(CodeFields):
     words: Dict[str, List[str]]  # and those that stand for several words
     config_text: Optional[str]  # for {{config}}: a trial's content
     gpus: Optional[Gpus]
-    data: Dict[str, str]  # for each path of the `data` key, its folder on the host
+    data: Dict[str, str]  # for each path of the `data` key, and each input that has been copied, where it is
+    needs: List[Need]
+    inputs: Dict[str, Input]  # by their paths in the work folder
+    original: Optional[Original]
     default_index: Optional[str]  # pip's, if no other is set
     guessed_requirements: bool  # whether offsite chose the dependency file, and so may pass it over
     rank: int
@@ -418,6 +459,10 @@ class RunStatus(TypedDict):
     work_folder: str
     label: Optional[str]
     settings: Optional[Dict[str, str]]
+    tags: NotRequired[List[str]]
+    note: NotRequired[Optional[str]]
+    _words: NotRequired[List[str]]  # of its command, by which `ps` tells runs apart
+    _metric: NotRequired[Optional[List[str]]]  # the name of its `metric`, and the last reading
     _launch: str
     _place: Location
     _ranks: List[Location]

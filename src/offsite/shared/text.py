@@ -1,7 +1,10 @@
 """Text as both ends read and print it."""
 
 import json
+import re
 from typing import Sequence
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def decode_text(data: bytes, errors: str = "replace") -> str:
@@ -20,3 +23,8 @@ def format_size(size: float) -> str:
 def some_of(names: Sequence[str], most: int) -> str:
     """As in "a, b and 3 more"."""
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def plain(text: object) -> str:
+    """Names and messages come from other people's machines, so codes in them must not reach the terminal."""
+    return _CONTROL.sub("?", re.sub(r"\x1b\[[0-9;]*m|\r(?=\n|$)", "", str(text)))

@@ -129,7 +129,7 @@ def list_history(session: Session[List[Row]], *, run: RunRef, attempt: int, with
     def leave_out(path: str, location: str, entry: Entry) -> bool:
         steps = path.split("/")
         if len(steps) == 1:
-            return path not in ("run.json", "attempts", layout.PREPARED, layout.RECORD if with_layout else "")
+            return path not in ("run.json", "attempts", "labels", layout.PREPARED, layout.RECORD if with_layout else "")
         beyond = not steps[1].isdigit() or int(steps[1]) > attempt
         return beyond or path.endswith(".tmp") or path == f"attempts/{attempt}/spec.json"
 

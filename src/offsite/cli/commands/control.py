@@ -3,7 +3,8 @@
 import click
 
 from offsite.cli.common import command, completer, json_option, on_option, workspace
-from offsite.cli.console import Console, plain, print_json, say, warn
+from offsite.cli.console import Console, print_json, say, warn
+from offsite.shared.text import plain
 
 
 @command("stop")

@@ -154,7 +154,7 @@ class _LaunchFlow:
         runs = follow_launch(launch, self.console)
         summary.print_ends(runs)
         if summary.is_sweep(runs, launch.name) and not self.as_json:
-            from offsite.cli.report import print_ranking, with_earlier_trials
+            from offsite.cli.ranking import print_ranking, with_earlier_trials
 
             print_ranking(with_earlier_trials(runs), False, False)
         bring_home(runs, self.console, launch.resolved.job.pull and not launch.resolved.job.in_place)

@@ -7,9 +7,10 @@ import click
 from click.shell_completion import get_completion_class
 
 from offsite.cli.common import command, json_option, on_option, workspace
-from offsite.cli.console import plain, print_json, say, styled
+from offsite.cli.console import print_json, say, styled
 from offsite.shared.errors import UsageError
 from offsite.shared.replies import HostFindings
+from offsite.shared.text import plain
 
 COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
 INDENT = "\n" + " " * 23

@@ -1,48 +1,12 @@
-"""`ps`, `show`, `logs` and `wait`."""
-
-from collections import Counter
-from typing import TYPE_CHECKING
+"""`show`, `logs` and `wait`."""
 
 import click
 
 from offsite.channel import requests
-from offsite.cli import console
 from offsite.cli.common import command, json_option, on_option, run_argument, seconds, workspace
-from offsite.cli.console import Cell, Console, plain, print_json, print_table, say, styled, warn
+from offsite.cli.console import Console, print_json, say, styled
 from offsite.shared.errors import UsageError
-
-if TYPE_CHECKING:
-    from offsite.operations.runs.find import LocatedRun
-
-TRIALS_LISTED = 12
-
-
-@command("ps")
-@run_argument()
-@on_option
-@click.option("-a", "--all", "everything", is_flag=True, help="Every run, not only the live and the 20 last to end.")
-@json_option
-def ps(name: str | None, on: str | None, everything: bool, as_json: bool) -> None:
-    """List this project's live and recent runs, or one sweep's trials. A ? marks a state that could not be checked."""
-    from offsite.operations.runs.find import describe_problem, list_runs, select
-
-    listed, unreachable = (select(workspace(), name, on), {}) if name else list_runs(workspace(), on, everything)
-    for endpoint, error in unreachable.items():
-        warn(describe_problem(endpoint, error))
-    if as_json:
-        print_json([run.public() for run in listed])
-        return
-    if not listed:
-        say(f"Project {workspace().project.name} has no runs. Start one with `offsite run COMMAND`.")
-        return
-    groups: dict[str, list[LocatedRun]] = {}
-    for run in listed:
-        groups.setdefault(run.group, []).append(run)
-    rows = []
-    for group, runs in groups.items():
-        folded = len(runs) > TRIALS_LISTED and not name and not everything
-        rows += [_sweep_row(group, runs)] if folded else _rows(runs)
-    print_table(["NAME", "STATE", "HOST", "GPUS", "TRY", "TIME", "COMMAND", "NOTE"], rows)
+from offsite.shared.text import plain
 
 
 @command("show")
@@ -56,7 +20,8 @@ def show(name: str | None, on: str | None, metric: str | None, as_csv: bool, as_
 
     RUN is a name, a unique prefix or a W&B run name. By default it is the project's latest run.
     """
-    from offsite.cli.report import print_ranking, print_report
+    from offsite.cli.ranking import print_ranking
+    from offsite.cli.report import print_report
     from offsite.operations.runs.find import select
 
     if as_csv and as_json:
@@ -118,30 +83,3 @@ def wait(name: str | None, timeout: float | None, on: str | None, as_json: bool)
     if as_json:
         print_json(summary.as_value(runs, name))
     return follow.exit_status(runs)
-
-
-def _rows(runs: list["LocatedRun"]) -> list[list[Cell]]:
-    """One run, or the trials of one sweep."""
-    if len(runs) == 1:
-        return [_row(runs[0], set(runs[0].status.get("settings") or ()))]
-    from offsite.operations.runs.names import varying_keys
-
-    varying = set(varying_keys([run.status.get("settings") or {} for run in runs]))
-    return [_row(run, varying) for run in runs]
-
-
-def _row(run: "LocatedRun", varying: set[str]) -> list[Cell]:
-    status = run.status
-    settings = " ".join(f"{key}={value}" for key, value in (status.get("settings") or {}).items() if key in varying)
-    attempt, note = str(status["attempt"] or "-"), console.note_cell(status) or settings[:200]
-    return [*console.run_cells(run), attempt, console.time_cell(status), status["command_name"] or "-", note]
-
-
-def _sweep_row(name: str, trials: list["LocatedRun"]) -> list[Cell]:
-    counts = Counter(run.status["state"] for run in trials)
-    shown = next((run for run in trials if not run.status["ended"]), None)
-    shown = shown or next((run for run in trials if run.status["state"] != "succeeded"), trials[0])
-    hosts = ",".join(dict.fromkeys(run.endpoint.host for run in trials))
-    note = ", ".join(f"{count} {state}" for state, count in counts.items())
-    state, program = console.state_cell(shown.status), shown.status["command_name"] or "-"
-    return [f"{name}/*", state, hosts, "-", "-", "-", program, note]

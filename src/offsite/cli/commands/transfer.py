@@ -9,12 +9,12 @@ import click
 
 from offsite.channel.endpoint import Endpoint
 from offsite.cli.common import client, command, completer, json_option, on_option, run_argument, size, workspace
-from offsite.cli.console import Console, plain, print_error, print_json, say
+from offsite.cli.console import Console, print_error, print_json, say
 from offsite.operations.inputs import data
 from offsite.operations.results.pull import Pull, Pulled
 from offsite.operations.runs import find
 from offsite.shared.errors import OffsiteError, UsageError
-from offsite.shared.text import format_size
+from offsite.shared.text import format_size, plain
 
 bwlimit_option = click.option("--bwlimit", metavar="SIZE", callback=size, help="At most this much a second: 20MB.")
 dry_run_option = click.option("--dry-run", is_flag=True, help="List the files that would travel, and change nothing.")

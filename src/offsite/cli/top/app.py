@@ -19,7 +19,7 @@ from textual.screen import ModalScreen
 from textual.widgets import DataTable, Footer, Static
 
 from offsite.channel.reporter import Reporter
-from offsite.cli.console import note_cell, plain, run_cells, time_cell, why_busy
+from offsite.cli.console import note_cell, run_cells, time_cell, why_busy
 from offsite.config.units import format_duration
 from offsite.operations.reports import details
 from offsite.operations.results.pull import Pull
@@ -30,6 +30,7 @@ from offsite.shared import nvidia
 from offsite.shared.errors import as_error
 from offsite.shared.relay import in_background
 from offsite.shared.replies import Gpu, HostGpus, PartitionSummary
+from offsite.shared.text import plain
 
 from .poller import Poller, RunDetails
 

@@ -30,6 +30,9 @@ GROUPS: dict[str, dict[str, str]] = {
         "snapshot_limit": "A launch is refused if its code is larger than this. Default: `500MB`.",
         "data": "Files and folders of the project that are sent once and shared by its runs. "
         "The job finds them at the same paths, and cannot change them.",
+        "needs": "Runs or sweeps that must succeed first. The job waits for them, and holds no GPU meanwhile.",
+        "inputs": "Results of other runs. Each key is a path in the work folder, and its value is `RUN:GLOB`. "
+        "The newest match among that run's results appears at the path. The job waits for a run that is live.",
         "bwlimit": "The most that a transfer sends in a second. Default: no limit.",
     },
     "Resources": {
@@ -64,6 +67,10 @@ GROUPS: dict[str, dict[str, str]] = {
         "pull": "Copy the results to your machine when a run that you are following ends. Default: `true`.",
         "metric": "The name of a number that the command prints. Trials are ranked by it, lowest first. "
         "For highest first, write `max:accuracy`.",
+        "metrics_file": "A glob for the CSV or JSON-lines files that hold the job's metrics. "
+        "Default: they are read from the log.",
+        "tags": "Words by which `offsite ps --tag` finds the run.",
+        "note": "A remark that is kept with the run.",
         "hints": "Your own cures for known failures. Each is shown if its key, a regular expression, matches the log.",
         "notify": "A webhook that the target calls when the run ends. `$NAME` takes the address from a secret.",
     },

@@ -25,7 +25,21 @@ from .diagnosis import Details, Diagnosis, diagnose, match_hints
 
 IDLE_PERCENT, IDLE_SECONDS = 2, 15 * 60
 # Shown in other ways, or, as a webhook's address is, not at all.
-NOT_OPTIONS = ("command", "name", "on", "vars", "env", "secrets", "hints", "notify", "snapshot_limit")
+NOT_OPTIONS = (
+    "command",
+    "name",
+    "on",
+    "vars",
+    "env",
+    "secrets",
+    "hints",
+    "notify",
+    "snapshot_limit",
+    "tags",
+    "note",
+    "needs",
+    "inputs",
+)
 _DEPENDENCY_FILES = ("requirements.txt", "pyproject.toml", "setup.py", "environment.yml", "pixi.toml", "Pipfile")
 
 

@@ -15,7 +15,8 @@ JOB: Dict[str, Any] = {
     **dict.fromkeys(JobKeys.__annotations__),
     **ENVIRONMENT,
     **{key: [] for key in ("secrets", "env_file", "data", "gpu_ids", "scale_with_gpus", "results", "scheduler_args")},
-    **{key: {} for key in ("vars", "env", "hints", "environments")},
+    **{key: [] for key in ("needs", "tags")},
+    **{key: {} for key in ("vars", "env", "hints", "environments", "inputs")},
     **dict.fromkeys(("tmux", "force", "spot", "keep"), False),
     "nodes": 1,
     "attempts": 1,
@@ -28,7 +29,9 @@ TARGET: Dict[str, Any] = {
     "defaults": {},
 }
 SPEC: Dict[str, Any] = {
-    **dict.fromkeys(("label", "settings", "leader_folder", "ran_at", "default_index")),
+    **dict.fromkeys(("label", "settings", "leader_folder", "ran_at", "default_index", "original")),
+    "needs": [],
+    "inputs": {},
     "calls_srun": False,
     "excerpts": {},
     "nest": "",

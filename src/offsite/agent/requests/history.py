@@ -1,0 +1,1 @@
+"""What a run was made from, for a pulled folder, `diff` and `rerun`."""

@@ -1,0 +1,1 @@
+"""Requests that change a run's tags and note."""

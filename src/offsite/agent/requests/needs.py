@@ -1,0 +1,1 @@
+"""Requests for runs that wait for other runs, and take their results."""

@@ -1,0 +1,1 @@
+"""Tells what a run was made from, and how two runs differ."""

@@ -22,11 +22,11 @@ def write(folder, files):
 
 
 def contents(folder):
-    """Every file's bytes and every link's target."""
+    """Every file's bytes and every link's target, but for the record that a pull leaves."""
     return {
         file.relative_to(folder).as_posix(): os.readlink(file) if file.is_symlink() else file.read_bytes()
         for file in folder.rglob("*")
-        if file.is_symlink() or file.is_file()
+        if (file.is_symlink() or file.is_file()) and ".offsite" not in file.relative_to(folder).parts
     }
 
 

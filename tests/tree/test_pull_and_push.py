@@ -81,7 +81,7 @@ def test_pull_from_a_live_run_then_after_it_and_after_a_purge(client, old_host):
         "12:00/epoch_2_last.pt": b"half and whole",
         "best.pt": "12:00/epoch_1_last.pt",
     }
-    assert [file.name for file in home.parent.iterdir()] == ["outputs"]
+    assert sorted(file.name for file in home.parent.iterdir()) == [".offsite", "outputs"]
 
     old_host.sh("rm -r /home/alice/.offsite/projects/*/work/*").check()
     assert client.json("pull", "otter", "--to", "again")["files"] == 3

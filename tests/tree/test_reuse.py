@@ -11,7 +11,7 @@ def saving(text):
 def test_the_results_folder_ignores_itself_and_no_other_folder(client):
     client.git("init")
     client.run("run", "--name", "none", "true").check()
-    assert not (client.project / "offsite-results").exists()
+    assert client.git("status", "--porcelain") == ""
     client.run("run", "--name", "s", "--grid", "x=a,b", "touch", "{{x}}").check()
     assert client.git("status", "--porcelain") == ""
 

@@ -78,7 +78,7 @@ def transfer(
     def metered(advance: Callable[[int], None]) -> Iterator[Packet]:
         nonlocal sent
         packets = source.read(wants)
-        for item, blob in _rate_limited(packets, bwlimit) if bwlimit else packets:
+        for item, blob in rate_limited(packets, bwlimit) if bwlimit else packets:
             yield item, blob
             sent += len(blob)
             advance(covered(item))
@@ -88,7 +88,7 @@ def transfer(
     return Transferred(outcome.files, outcome.bytes, sent, source.problems | outcome.problems, paths)
 
 
-def _rate_limited(packets: Iterator[Packet], rate: int) -> Iterator[Packet]:
+def rate_limited(packets: Iterator[Packet], rate: int) -> Iterator[Packet]:
     due = time.monotonic()
     for item, blob in packets:
         # A pause earns no burst.

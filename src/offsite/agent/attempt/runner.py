@@ -4,6 +4,7 @@ It reports to the supervisor in lines of JSON, and waits for a `JobStart`. Being
 and timed like the job.
 """
 
+import contextlib
 import errno
 import json
 import os
@@ -85,6 +86,8 @@ def _run(attempt: Attempt, allocation: Allocation, pipe: socket.socket, output: 
     files.replace_json(attempt.file("given.json"), given, sync=False)
     terminal = os.isatty(output)
     words = command.words_for(spec, values, start)
+    with contextlib.suppress(OSError):
+        files.replace_json(attempt.file("command"), {"words": words}, sync=False)
     words, env = environment.wrap(words, command.variables_for(attempt, values, start), terminal)
     _hand_over_streams(output, terminal, spec["job"]["warn_signal"])
     for descriptor in allocation.descriptors:

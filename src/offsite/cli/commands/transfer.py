@@ -12,7 +12,9 @@ from offsite.cli.common import client, command, completer, json_option, on_optio
 from offsite.cli.console import Console, print_error, print_json, say
 from offsite.operations.inputs import data
 from offsite.operations.results.pull import Pull, Pulled
+from offsite.operations.results.results_folder import holds_results
 from offsite.operations.runs import find
+from offsite.operations.runs.pulled import RECORD_FOLDER
 from offsite.shared.errors import OffsiteError, UsageError
 from offsite.shared.text import format_size, plain
 
@@ -93,11 +95,12 @@ def _print_summary(pulled: list[Pulled], dry_run: bool) -> None:
             for path in one.paths:
                 _print_path(os.path.relpath(one.folder / path, folder))
         say(f"{_amount(files, length)} would be fetched into {plain(folder)}.")
-    elif os.path.isdir(folder):
+    elif files or any(holds_results(one.folder) for one in pulled):
         say(f"Fetched {_amount(files, length)}." if files else "Nothing new to fetch.")
         _print_path(pulled[0].path or folder)
     elif not any(one.problems for one in pulled):
-        say("There are no results.")
+        has_record = os.path.isdir(record := os.path.join(folder, RECORD_FOLDER))
+        say("There are no results." + f" The record is in {plain(record)}." * has_record)
 
 
 @command("push")

@@ -340,6 +340,12 @@ def _base(channel: Channel, store: str, known: Sequence[str], entries: Tree) -> 
     return known[0], shared(trees.read_listing(packets))
 
 
+def entries_sent(snapshot_id: str) -> Tree:
+    """Those of a snapshot that this machine has sent lately. Otherwise there are none."""
+    rows = _read_cache("entries-" + snapshot_id) if snapshot_id.isalnum() else ()
+    return {path: Entry(*row) for path, *row in rows}
+
+
 def _cache() -> Path:
     return user_folder("cache") / "snapshots"
 

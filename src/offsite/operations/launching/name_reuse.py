@@ -7,7 +7,7 @@ from pathlib import Path
 
 from offsite.channel.reporter import Reporter
 from offsite.operations.results.pull import RESULTS
-from offsite.operations.results.results_folder import local_name, spare_name
+from offsite.operations.results.results_folder import holds_results, local_name, spare_name
 from offsite.operations.runs.find import LocatedRun
 from offsite.shared.text import some_of
 
@@ -54,7 +54,7 @@ def _succeeded(earlier: Sequence[LocatedRun]) -> list[LocatedRun]:
 
 def _pulled_copy(name: str, done: Sequence[LocatedRun]) -> Path | None:
     folder = done[0].workspace.project.root / RESULTS / local_name(name) if done else None
-    return folder if folder and folder.is_dir() else None
+    return folder if folder and holds_results(folder) else None
 
 
 def _link_or_copy(source: str, copy: str) -> None:

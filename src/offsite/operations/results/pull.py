@@ -14,6 +14,7 @@ from offsite.channel.endpoint import Endpoint
 from offsite.channel.reporter import Reporter
 from offsite.channel.transfer import RemoteSource, transfer
 from offsite.operations.runs.find import LocatedRun, by_endpoint, make_readable
+from offsite.operations.runs.pulled import RESULTS as RESULTS
 from offsite.shared.errors import OffsiteError
 from offsite.shared.file_names import system_name
 from offsite.shared.tree.entries import refusal
@@ -23,7 +24,6 @@ from offsite.shared.tree.source import CHANGED, GONE, LEADS_OUT, VANISHED, Sourc
 
 from .results_folder import PullReceiver, local_name, set_aside_another
 
-RESULTS = "offsite-results"
 WAIT_FOR_LATEST = 30.0
 
 Results = RemoteSource[ListingReply]
@@ -50,8 +50,11 @@ class Pulled(NamedTuple):
         return {path: why for path, why in self.problems.items() if not (is_live and why in (CHANGED, GONE))}
 
 
-def _ignore_in_git(top: Path) -> None:
+def _ignore_in_git(folder: Path) -> None:
     """Or `git add -A` would commit checkpoints. A file that is there already is the user's."""
+    top = next((above for above in folder.parents if above.name == RESULTS), None)
+    if not top:
+        return
     with contextlib.suppress(OSError):
         top.mkdir(exist_ok=True)
         with open(top / ".gitignore", "x", encoding="ascii") as file:
@@ -70,17 +73,42 @@ class Pull(NamedTuple):
         pulled: dict[str, Pulled] = {}
         for group in by_endpoint(runs):
             provider = group[0].provider
+            folders: list[tuple[LocatedRun, Path]] = []
+            has_records = False
             try:
                 for run in group:
                     to = self.to / run.name.partition("/")[2] if self.to and len(runs) > 1 else self.to
                     readable = (run if self.dry_run else make_readable(run, self.reporter)).require_readable()
-                    pulled[run.name] = self._run(readable, to or self._default_folder(readable), len(runs) == 1)
+                    folder = Path(os.path.abspath(to or self._default_folder(readable)))
+                    folders.append((readable, folder))
+                    pulled[run.name] = self._run(readable, folder, len(runs) == 1)
+                has_records = self._record(folders, len(runs) > 1)
+            except OffsiteError as error:
+                if error.code == "results_gone":  # its log and its code are still worth having
+                    self._record(folders, len(runs) > 1)
+                raise
             finally:
                 ended = [run for run in group if run.status["ended"]]
                 if ended and not self.dry_run:
-                    complete = all(run.name in pulled and pulled[run.name].complete for run in ended)
+                    complete = has_records and all(pulled[run.name].complete for run in ended)
                     provider.release_machines(ended, complete, self.reporter)
         return [pulled[run.name] for run in runs]
+
+    def _record(self, folders: list[tuple[LocatedRun, Path]], is_sweep: bool) -> bool:
+        """False if a record is not whole."""
+        if self.latest or self.dry_run:
+            return True
+        from .record import Destination, Recorder
+
+        by_host: dict[Endpoint, list[Destination]] = {}
+        for run, folder in folders:
+            _ignore_in_git(folder)
+            is_in_sweep = "/" in run.name and (is_sweep or not self.to)
+            by_host.setdefault(run.endpoint, []).append(
+                Destination(run, folder, folder.parent if is_in_sweep else None)
+            )
+        written = [Recorder(self.reporter, self.bwlimit).write(places) for places in by_host.values()]
+        return all(written)
 
     def path(self, client: Client, endpoint: Endpoint, path: str) -> Pulled:
         """A folder's content goes into `to`, by default a folder of its name here. A file goes into `to`, or here."""
@@ -181,9 +209,8 @@ class Pull(NamedTuple):
     def _fetch(self, source: Source, folder: Path, origin: str, one: str) -> Pulled:
         """`origin` names the files' owner: only its own earlier copies are replaced. `one` is what was asked for."""
         folder = Path(os.path.abspath(folder))
-        top = next((above for above in folder.parents if above.name == RESULTS), None)
-        if top and not self.dry_run and (source.entries or top.is_dir()):
-            _ignore_in_git(top)
+        if source.entries and not self.dry_run:
+            _ignore_in_git(folder)
         if not source.entries and not source.problems:
             return Pulled(folder, 0, 0, None, not self.dry_run, {}, [], {})
         receiver = PullReceiver(folder, origin)

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from offsite.config.folders import user_folder
+from offsite.operations.runs.pulled import RECORD_FOLDER, TRIALS, recorded_id
 from offsite.shared.tree.disk import InTheWay
-from offsite.shared.tree.entries import FILE, FILES, LINK, Entry, hash_text, holds, scan, stays_inside
+from offsite.shared.tree.entries import FILE, FILES, LINK, Entry, Listing, hash_text, holds, scan, stays_inside
 from offsite.shared.tree.packets import Packet
 from offsite.shared.tree.receiver import Outcome, Receiver
 from offsite.shared.tree.source import LEADS_OUT
@@ -65,9 +66,22 @@ def _lines(folder: Path) -> Iterator[tuple[str, LedgerLine]]:
 def _is_anothers(folder: Path, origin: str, created: float | None) -> bool:
     if first := next(_lines(folder), None):
         return first[1].origin != origin
+    if recorded := recorded_id(folder / RECORD_FOLDER):
+        return recorded != origin
+    if created and os.path.isfile(folder / RECORD_FOLDER / TRIALS):
+        return True  # a sweep's
     # The ledger is lost when a project is renamed or copied. Pulled files keep the times of the host's clock.
-    times = sorted(entry.mtime for _, entry in scan(str(folder), {}) if entry.kind in FILES) if created else []
+    times = sorted(entry.mtime for _, entry in _results_in(folder) if entry.kind in FILES) if created else []
     return bool(created and times and times[(len(times) - 1) // 2] < int(created) * 10**9)
+
+
+def _results_in(folder: Path) -> Listing:
+    return scan(str(folder), {}, leave_out=lambda path, *_: path.rpartition("/")[2] == RECORD_FOLDER)
+
+
+def holds_results(folder: Path) -> bool:
+    """Whether it has more than records."""
+    return folder.is_dir() and any(_results_in(folder))
 
 
 def spare_name(folder: Path) -> Path:
@@ -93,8 +107,8 @@ class PullReceiver(Receiver):
     `origin` says whose files these are. `beside` gets each path whose name was taken, and where it went instead.
     """
 
-    def __init__(self, folder: Path, origin: str) -> None:
-        super().__init__(str(folder))
+    def __init__(self, folder: Path, origin: str, durable: bool = True) -> None:
+        super().__init__(str(folder), durable)
         self.beside: dict[str, str] = {}
         self.skipped_links: dict[str, str] = {}
         self._origin = origin

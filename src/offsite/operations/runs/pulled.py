@@ -3,24 +3,43 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple, NotRequired, TypedDict
 
+from offsite.channel.reporter import Reporter
 from offsite.shared import files
 from offsite.shared.errors import OffsiteError, UsageError
+from offsite.shared.history import AttemptHistory, Packages
 from offsite.shared.records.defaults import load_spec
-from offsite.shared.schema import RunStatus, Spec
+from offsite.shared.schema import EnvironmentFacts, RunStatus, Spec
 
-from .find import LocatedRun, select
+from .find import STORED_NAME, LocatedRun, follow_move, list_runs, select
 from .workspace import Workspace
 
 FORMAT = 1
-RECORD_FOLDER, RECORD = ".offsite", "run.json"
+RESULTS = "offsite-results"
+RECORD_FOLDER, RECORD, TRIALS = ".offsite", "run.json", "trials.csv"
+
+
+class Reading(TypedDict):
+    """A trial's, for its sweep's table."""
+
+    value: float | None
+    not_finite: str | None
+    seconds: float | None
 
 
 class PulledRecord(TypedDict):
+    """A `RunHistory` without anything secret, and what the pull adds."""
+
     format: int
     status: RunStatus  # at the pull
-    spec: Spec  # of the latest attempt, without anything secret
+    spec: Spec
+    attempts: list[AttemptHistory]
+    environment: EnvironmentFacts | None
+    packages: Packages | None
+    logs: list[str]  # the files' names
+    code: str | None  # the folder that has the code, counted from this one
+    reading: NotRequired[Reading]
 
 
 class PulledRun(NamedTuple):
@@ -39,34 +58,87 @@ class PulledRun(NamedTuple):
 
     def logs(self) -> list[Path]:
         """Of each attempt that wrote one, in order."""
-        paths = (log_file(self.folder, number) for number in range(1, self.status["attempt"] + 1))
+        paths = (self.folder / RECORD_FOLDER / os.path.basename(name) for name in self.record["logs"])
         return [path for path in paths if path.is_file()]
 
 
-def log_file(folder: Path, attempt: int) -> Path:
-    return folder / RECORD_FOLDER / f"attempt-{attempt}.log"
+def recorded_id(record_folder: Path) -> str | None:
+    """Whose record it is. None if there is none, or it is damaged."""
+    status = (files.read_cache(str(record_folder / RECORD)) or {}).get("status")
+    return status.get("id") if isinstance(status, dict) else None
 
 
 def read_pulled(folder: Path) -> list[PulledRun]:
     """The run that was pulled into a folder, or the trials in its subfolders."""
-    folders = [folder] if (folder / RECORD_FOLDER / RECORD).is_file() else sorted(folder.iterdir())
-    return [_read(each) for each in folders if (each / RECORD_FOLDER / RECORD).is_file()]
+    if (folder / RECORD_FOLDER / RECORD).is_file():
+        return [_read(folder)]
+    inside = [_read(each) for each in sorted(folder.iterdir()) if os.path.isfile(each / RECORD_FOLDER / RECORD)]
+    # Not 03.1, which is where an earlier trial of that name has been set aside.
+    return [run for run in inside if "/" not in run.name or run.name.partition("/")[2] == run.folder.name]
 
 
-def select_any(workspace: Workspace, wanted: Sequence[str], on: str | None = None) -> list[LocatedRun | PulledRun]:
-    """Each word names a run, a sweep or a pulled folder."""
+def select_any(
+    workspace: Workspace, wanted: Sequence[str], on: str | None = None, reporter: Reporter | None = None
+) -> list[LocatedRun | PulledRun]:
+    """Each word names a run, a sweep or a pulled folder. A run that its host cannot show is read from its folder."""
+    folders = {word: read_pulled(Path(word)) for word in wanted if os.path.isdir(word)}
+    names = [word for word in wanted if not folders.get(word)]
+    listed: dict[str, list[LocatedRun]] = {}
+    for run in list_runs(workspace, on, everything=True).runs if len(names) > 1 else ():
+        for key in {run.name, run.group}:
+            listed.setdefault(key, []).append(run)
     found: list[LocatedRun | PulledRun] = []
     for word in wanted:
-        pulled = read_pulled(Path(word)) if os.path.isdir(word) else []
-        found += pulled or select(workspace, word, on)
+        if folders.get(word):
+            found += folders[word]
+            continue
+        runs = sorted(listed.get(word, []), key=lambda run: run.name)
+        is_plain = len({run.name for run in runs}) == len(runs)  # or else `select` must choose among namesakes
+        known = list(map(follow_move, runs)) if runs and is_plain else None
+        found += _by_name(workspace, word, on, known, not runs and len(names) > 1, reporter or Reporter())
     return found
+
+
+def _by_name(
+    workspace: Workspace, word: str, on: str | None, runs: list[LocatedRun] | None, is_gone: bool, reporter: Reporter
+) -> Sequence[LocatedRun | PulledRun]:
+    """`runs` and `is_gone` are what a listing has already shown."""
+    folder = workspace.project.root / RESULTS / word
+
+    def pulled() -> list[PulledRun]:
+        there = read_pulled(folder) if STORED_NAME.fullmatch(word) and folder.is_dir() else []
+        return [run for run in there if word in (run.name, run.name.partition("/")[0])]
+
+    try:
+        runs = runs or ([] if is_gone and pulled() else select(workspace, word, on))
+    except OffsiteError as error:
+        if error.code != "no_run":
+            raise
+        if not pulled():
+            raise _no_record(word) if os.path.isdir(word) else error from None
+        runs = []
+    # A folder of that very name goes before a run whose name only begins so.
+    if not any(word in (run.name, run.group) for run in runs) and (kept := pulled()):
+        reporter.note(f"No host that answered has {word}, so it is read from {folder}.")
+        return kept
+    silent = {run.status["id"]: run.endpoint.host for run in runs if run.status.get("_cached")}
+    stand_ins = {run.status["id"]: run for run in (pulled() if silent else ()) if run.status["id"] in silent}
+    if stand_ins:
+        reporter.note(f"{silent[next(iter(stand_ins))]} does not answer, so {word} is read from {folder}.")
+    return [stand_ins.get(run.status["id"], run) for run in runs]
+
+
+def _no_record(word: str) -> UsageError:
+    hint = "Give a folder that `offsite pull` has filled. If an older offsite pulled this one, pull the run again."
+    return UsageError(f"{word} is no run, and that folder has no {RECORD_FOLDER}/{RECORD}.", "", hint, "no_run")
 
 
 def _read(folder: Path) -> PulledRun:
     path = folder / RECORD_FOLDER / RECORD
     record: PulledRecord | None = files.read_cache(str(path))
-    if not record:
-        raise UsageError(f"The record in {folder} is damaged.", str(path), "Pull the run again.", "damaged_record")
-    if record["format"] > FORMAT:
+    if record and isinstance(record.get("format"), int) and record["format"] > FORMAT:
         raise OffsiteError(f"{folder} was pulled by a newer offsite.", str(path), "Upgrade offsite.", "newer_format")
+    if not record or not record.keys() >= PulledRecord.__required_keys__:
+        hint = "Delete that file, and pull the run again."
+        raise UsageError(f"The record in {folder} is damaged.", str(path), hint, "damaged_record")
     return PulledRun(folder, record["status"], record)

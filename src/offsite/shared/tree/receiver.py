@@ -41,7 +41,7 @@ class Receiver:
         self._durable, self._checks_space = durable, checks_space
         self._awaited: Set[str] = set()
         self._links_and_folders: Tree = {}
-        self._placed: List[str] = []
+        self.placed: List[str] = []
         self._bytes = 0
         self._folder_times: Dict[str, int] = {}
 
@@ -97,9 +97,9 @@ class Receiver:
             self.folder.tidy([path for path in large if isinstance(path, str) and path not in self._awaited])
         self._date_folders()
         if self._durable:
-            self.folder.flush(self._placed)
+            self.folder.flush(self.placed)
         self.problems.update(dict.fromkeys(self._awaited, "it was not sent"))
-        return Outcome(len(self._placed), self._bytes, self.problems)
+        return Outcome(len(self.placed), self._bytes, self.problems)
 
     # What a kind of receiver may decide otherwise.
 
@@ -226,7 +226,7 @@ class Receiver:
             except OSError as error:
                 self._note(path, error)
         if placed:
-            self._placed.append(placed)
+            self.placed.append(placed)
             self._bytes += entry.size
         else:
             try_unlink(staged)

@@ -56,7 +56,7 @@ class Source:
             try:
                 if size > SMALL:
                     with open(descriptor, "rb", buffering=0, closefd=False) as file:
-                        digest = yield from _large(file, want, size)
+                        digest = yield from large_file(file, want, size)
                     data = b""
                 else:
                     data = os.read(descriptor, size)
@@ -142,7 +142,7 @@ def _unchanged(before: os.stat_result, after: os.stat_result) -> bool:
     return same_inode_time and (before.st_size, before.st_mtime_ns) == (after.st_size, after.st_mtime_ns)
 
 
-def _large(file: IO[bytes], want: Want, size: int) -> Generator[Packet, None, str]:
+def large_file(file: IO[bytes], want: Want, size: int) -> Generator[Packet, None, str]:
     """Returns the checksum, or "" if the file has shrunk."""
     digest = hash_chunks(chunks(file, min(want.kept, size)))
     if digest.hexdigest() != want.kept_hash:

@@ -1,0 +1,36 @@
+"""What a run was told to do, for its record and for `diff`. What only names the run is left unfilled."""
+
+import msgspec
+
+from offsite.config.keys import Job
+from offsite.config.units import format_duration
+from offsite.shared.commands.placeholders import fill_text
+from offsite.shared.schema import Spec
+from offsite.shared.text import format_size
+
+from .details import NOT_OPTIONS, command_text
+
+
+def command_of(spec: Spec) -> str:
+    return command_text(spec["command"], spec["vars"], spec["words"])
+
+
+def values_of(spec: Spec) -> dict[str, str]:
+    """Of `--set`, and of a trial."""
+    return {**spec["job"]["vars"], **(spec["settings"] or {})}
+
+
+def variables_of(spec: Spec) -> dict[str, str]:
+    return {name: fill_text(value, spec["vars"]) for name, value in spec["job"]["env"].items()}
+
+
+def options_of(spec: Spec) -> dict[str, object]:
+    """The job's keys that differ from their defaults, as a user would write them."""
+    job, usual = spec["job"], msgspec.to_builtins(Job())
+    options = {key: value for key, value in job.items() if key not in NOT_OPTIONS and value != usual.get(key)}
+    options |= {key: format_duration(value) for key, value in [("time", job["time"]), ("grace", job["grace"])] if value}
+    sizes = [("memory", job["memory"]), ("gpu_memory", job["gpu_memory"])]
+    options |= {key: format_size(value) for key, value in sizes if value}
+    if gpus := spec["gpus"]:
+        options["gpus"] = f"{gpus['type']}:{gpus['count']}" if gpus["type"] else str(gpus["count"])
+    return options

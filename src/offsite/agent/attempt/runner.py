@@ -11,7 +11,7 @@ import os
 import signal
 import socket
 import sys
-from typing import Dict, List, NoReturn, Optional
+from typing import Dict, List, NoReturn, Optional, Tuple
 
 from offsite.agent import environments
 from offsite.agent.results.checkpoints import checkpoint_to_resume
@@ -35,6 +35,7 @@ LEAST_FREE_BYTES = 2**20
 class RunnerReport(TypedDict, total=False):
     failed: End
     checkpoint: Optional[str]  # it is ready, and would resume from this
+    starts: Tuple[List[str], Dict[str, str]]  # the command's words and variables, as it is about to exec them
 
 
 def become_job(
@@ -85,10 +86,11 @@ def _run(attempt: Attempt, allocation: Allocation, pipe: socket.socket, output: 
     given: Given = {"values": values, "meeting": start, "adjusted": {name: inherited.get(name) for name in changed}}
     files.replace_json(attempt.file("given.json"), given, sync=False)
     terminal = os.isatty(output)
-    words = command.words_for(spec, values, start)
+    own_words, words = command.filled_command(spec, values, start), command.words_for(spec, values, start)
     with contextlib.suppress(OSError):
-        files.replace_json(attempt.file("command"), {"words": words}, sync=False)
+        files.replace_json(attempt.file("command"), {"words": own_words}, sync=False)
     words, env = environment.wrap(words, command.variables_for(attempt, values, start), terminal)
+    pipe.sendall(files.json_bytes(RunnerReport(starts=(own_words, env))))
     _hand_over_streams(output, terminal, spec["job"]["warn_signal"])
     for descriptor in allocation.descriptors:
         os.set_inheritable(descriptor, True)

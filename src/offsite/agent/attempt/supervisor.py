@@ -23,6 +23,7 @@ from offsite.shared.records.run_folder import Attempt, read_secrets
 from offsite.shared.schema import End, Progress
 
 from . import runner
+from .package_record import PackageRecorder
 from .rank_group import RankGroup, Rendezvous
 
 SIGNALS = (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCONT)
@@ -82,6 +83,7 @@ class Supervisor:
 
             self.terminal = tmux.Terminal(attempt, self.log)
         self.wandb = WandbNameFinder(attempt.log)
+        self.packages = PackageRecorder(attempt)
         self.new_progress: Progress = {}
         self.pid = 0
         self.runner_pipe: Optional[socket.socket] = None
@@ -106,10 +108,14 @@ class Supervisor:
             self._wait()
             self._decide()
             self._signal()
+            if self.running and not self.end:
+                self.packages.look()
         if self.terminal:
             self.terminal.close()
         self._report()
         assert self.end
+        if self.running:
+            self.packages.finish(may_wait=self.end["reason"] == "exited")
         code = self.exit_code if self.end["exit_code"] is None and self.running else self.end["exit_code"]
         return self.ranks.finish(ending.with_next(self.attempt, {**self.end, "exit_code": code}))
 
@@ -140,6 +146,8 @@ class Supervisor:
         pause = ENDING_SECONDS if self.end and self.end["state"] != "succeeded" else min(IDLE_SECONDS, self.ranks.tick)
         if not self.time_is_up:
             pause = min(pause, max(0.0, self.limit_at - time.monotonic()))
+        if self.running and not self.end:
+            pause = min(pause, max(0.0, self.packages.look_at - time.monotonic()))
         due = [at - time.monotonic() for at in (self.ask_at, self.term_at, self.kill_at)]
         ready = select.select(sources, [], [], min([pause, *(wait for wait in due if wait > 0)]))[0]
         if self.terminal:
@@ -167,6 +175,8 @@ class Supervisor:
             report: runner.RunnerReport = json.loads(line.decode())
             if "failed" in report:
                 self._end_by(report["failed"], 0)
+            elif "starts" in report:
+                self.packages.expect(environments.ExecCommand(*report["starts"]))
             else:
                 self.ranks.mark_ready(report["checkpoint"])
 

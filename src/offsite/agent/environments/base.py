@@ -74,3 +74,13 @@ def uses_host_as_it_is(spec: Spec) -> bool:
 def container_record(attempt: Attempt) -> str:
     """Written before any container of the attempt starts on this node."""
     return attempt.file(f"container-{host.hostname()}.json")
+
+
+def container_scripts(attempt: Attempt) -> str:
+    """A folder that the attempt's containers on this node can write to."""
+    return container_record(attempt)[: -len(".json")]
+
+
+def container_listing(attempt: Attempt) -> str:
+    """Where the job's container lists its packages, before it starts the command."""
+    return os.path.join(container_scripts(attempt), "packages")

@@ -9,9 +9,10 @@ import re
 from shlex import quote
 from typing import Dict, List, Optional, Sequence
 
-from offsite.agent.environments.base import ExecCommand, container_record
+from offsite.agent.environments.base import ExecCommand, container_listing, container_record, container_scripts
 from offsite.agent.environments.builder import EnvironmentBuilder
 from offsite.agent.environments.cache import cache_folder
+from offsite.agent.environments.packages import guess_python, listing_line
 from offsite.shared import files, host, nvidia, paths, processes
 from offsite.shared.compat import TypedDict
 from offsite.shared.errors import OffsiteError
@@ -29,6 +30,7 @@ START = """rm -f "$0"
 trap : TERM
 {exports}
 cd {cwd} || exit 125
+{before}
 {command}
 exit $?
 """
@@ -57,7 +59,7 @@ class ContainerBuilder(EnvironmentBuilder):
         self.inputs = [os.uname().machine, identity]
         self.facts = {"image": self.image, "tool": self.engine.name}
         self._label = label_of(context.attempt) if context else "offsite-" + files.unique_word()
-        self._folder = _scripts_folder(context.attempt) if context else self.request.temporary + "/start"
+        self._folder = container_scripts(context.attempt) if context else self.request.temporary + "/start"
         home, user = paths.container_home(self.spec["scratch"], self.spec["project"]), host.user_name(os.getuid())
         self._mounts = self._find_mounts(home)
         if context and self.request.may_build:
@@ -96,7 +98,7 @@ class ContainerBuilder(EnvironmentBuilder):
                 raise OffsiteError(fact, "the path holds a colon or a comma", "Choose another folder.", "no_mount")
         return [":".join(filter(None, mounts[target])) for target in sorted(mounts)]
 
-    def _script(self, words: Sequence[str], env: Dict[str, str], cwd: str) -> str:
+    def _script(self, words: Sequence[str], env: Dict[str, str], cwd: str, before: str = "") -> str:
         # What the tool sets for itself is put back as the job has it outside.
         own = self.engine.own_variables
         env = {**{name: self.inherited[name] for name in own if name in self.inherited}, **env}
@@ -108,7 +110,8 @@ class ContainerBuilder(EnvironmentBuilder):
             command = '"$(command -v bash || echo sh)"' + command[len("bash") :]
         path = os.path.join(self._folder, files.unique_word() + ".sh")
         files.make_private_folder(self._folder)
-        files.write_new(path, os.fsencode(START.format(exports=exports, cwd=quote(cwd), command=command)), sync=False)
+        text = START.format(exports=exports, cwd=quote(cwd), before=before, command=command)
+        files.write_new(path, os.fsencode(text), sync=False)
         return path
 
     def _start(self, script: str, terminal: bool = False, is_job: bool = False) -> ExecCommand:
@@ -122,7 +125,10 @@ class ContainerBuilder(EnvironmentBuilder):
     def wrap(self, words: Sequence[str], variables: Dict[str, str], terminal: bool = False) -> ExecCommand:
         env, cwd = self._with_gpus(super().wrap(words, variables).env), self.spec["cwd"]
         if self.request.may_build:
-            return self._start(self._script(words, {**env, MARKER: self._label}, cwd), terminal, is_job=True)
+            # Nothing outside can run the container's Python, and a second container would take far longer.
+            attempt = self.context.attempt if self.context and self.spec["rank"] == 0 else None
+            listing = listing_line(guess_python(words, env), container_listing(attempt)) if attempt else ""
+            return self._start(self._script(words, {**env, MARKER: self._label}, cwd, listing), terminal, is_job=True)
         script = self._script(words, env, cwd)
         joining = self.engine.join_words(self._label, ["/bin/sh", script], terminal)
         return ExecCommand(joining, self._host_env) if joining else self._start(script, terminal)
@@ -136,10 +142,6 @@ class ContainerBuilder(EnvironmentBuilder):
 
 def label_of(attempt: Attempt) -> str:
     return "offsite-{}-{}-{}".format(attempt.spec["id"], attempt.number, re.sub(r"[^\w.-]", "", host.hostname()))
-
-
-def _scripts_folder(attempt: Attempt) -> str:
-    return container_record(attempt)[: -len(".json")]
 
 
 def _recorded_engine(attempt: Attempt) -> Optional[Engine]:
@@ -178,7 +180,7 @@ def signal_roots(attempt: Attempt, pids: List[int], number: int) -> None:
 def clean_up(attempt: Attempt) -> None:
     engine = _recorded_engine(attempt)
     failure = engine.remove_containers(label_of(attempt)) if engine else None
-    files.remove_tree(_scripts_folder(attempt))
+    files.remove_tree(container_scripts(attempt))
     if failure:
         attempt.note(f"The container {label_of(attempt)} may be left on {host.hostname()}: {failure}")
     else:

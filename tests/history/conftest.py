@@ -1,0 +1,3 @@
+from environments.conftest import bare, index
+
+__all__ = ["bare", "index"]

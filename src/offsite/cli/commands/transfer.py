@@ -14,7 +14,7 @@ from offsite.operations.inputs import data
 from offsite.operations.results.pull import Pull, Pulled
 from offsite.operations.results.results_folder import holds_results
 from offsite.operations.runs import find
-from offsite.operations.runs.pulled import RECORD_FOLDER
+from offsite.operations.runs.pulled import RECORD_FOLDER, select_any
 from offsite.shared.errors import OffsiteError, UsageError
 from offsite.shared.text import format_size, plain
 
@@ -43,6 +43,7 @@ def _amount(files: int, length: int) -> str:
 @run_argument()
 @click.option("--to", type=click.Path(file_okay=False, path_type=Path), help="Default: offsite-results/RUN.")
 @click.option("--latest", metavar="GLOB", help="Fetch only the newest file or folder that matches, and print its path.")
+@click.option("--code", is_flag=True, help="Fetch the code that it ran, uncommitted edits included. Needs --to.")
 @bwlimit_option
 @on_option
 @dry_run_option
@@ -51,6 +52,7 @@ def pull(
     name: str | None,
     to: Path | None,
     latest: str | None,
+    code: bool,
     bwlimit: int | None,
     on: str | None,
     dry_run: bool,
@@ -64,7 +66,12 @@ def pull(
     fetch = Pull(Console(), to and to.expanduser(), latest, bwlimit, dry_run)
     host, colon, path = (name or "").partition(":")
     # A W&B name may hold a time, as in lr3_12:00:00.
-    if colon and host and not re.search(r"\d:\d\d(?:[:_ -]\D|:\d\d|$)", name or ""):
+    is_path = colon and host and not re.search(r"\d:\d\d(?:[:_ -]\D|:\d\d|$)", name or "")
+    if code:
+        if latest or (is_path and not os.path.isdir(name or "")):
+            raise click.UsageError("--code fetches a run's code, so it takes neither --latest nor HOST:PATH.")
+        return _pull_code(name, fetch, on, as_json)
+    if is_path:
         endpoint, *others = _endpoints(host)
         if others:
             raise UsageError(f"{host} has several hosts.", "", f"Name one, such as {endpoint.host}:{path}", "ambiguous")
@@ -80,6 +87,20 @@ def pull(
     else:
         _print_summary(pulled, dry_run)
     return 125 if any(one.failures(is_live) for one, is_live in zip(pulled, live, strict=True)) else 0
+
+
+def _pull_code(name: str | None, fetch: Pull, on: str | None, as_json: bool) -> int:
+    from offsite.operations.history.restore_code import restore_code
+
+    if not fetch.to:
+        raise click.UsageError("Say where the code goes: --code --to DIR.")
+    runs = select_any(workspace(), [name], on, fetch.reporter) if name else find.select(workspace(), None, on)
+    pulled = restore_code(runs, fetch.to, fetch.reporter, fetch.bwlimit, fetch.dry_run)
+    if as_json:
+        print_json(_report(runs[0].name if len(runs) == 1 else runs[0].name.partition("/")[0], pulled, fetch.dry_run))
+    else:
+        _print_summary([pulled], fetch.dry_run)
+    return 125 if pulled.problems else 0
 
 
 def _report(name: str, pulled: Pulled, dry_run: bool) -> dict[str, object]:

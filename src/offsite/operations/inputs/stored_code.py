@@ -87,9 +87,9 @@ class CodeOnHost(StoredCode):
 class ArchivedCode(StoredCode):
     """A file from which a secret was blanked no longer has its entry's checksum."""
 
-    def __init__(self, run: PulledRun) -> None:
+    def __init__(self, run: PulledRun, spec: Spec) -> None:
         self._file = run.folder / RECORD_FOLDER / (run.record["code"] or "") / ARCHIVE
-        contents = contents_of(self._file, str(run.spec()["snapshot"]))
+        contents = contents_of(self._file, str(spec["snapshot"]))
         if not contents:
             hint = "Pull the run again. A trial's code is in its sweep's folder."
             raise OffsiteError(f"{run.folder} does not hold the code of {run.name}.", "", hint, "snapshot_missing")
@@ -106,7 +106,7 @@ def code_of_run(run: LocatedRun | PulledRun, spec: Spec) -> StoredCode:
     if not spec["snapshot"]:
         fact = f"{run.name} ran in place, so offsite has no copy of its code."
         raise OffsiteError(fact, "", f"Its folder was {spec['work']} on {spec['place']['host']}.", "in_place")
-    return ArchivedCode(run) if isinstance(run, PulledRun) else CodeOnHost(run, spec)
+    return ArchivedCode(run, spec) if isinstance(run, PulledRun) else CodeOnHost(run, spec)
 
 
 def member_name(path: str) -> str:

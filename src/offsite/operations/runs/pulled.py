@@ -81,22 +81,35 @@ def select_any(
     workspace: Workspace, wanted: Sequence[str], on: str | None = None, reporter: Reporter | None = None
 ) -> list[LocatedRun | PulledRun]:
     """Each word names a run, a sweep or a pulled folder. A run that its host cannot show is read from its folder."""
+    return [run for runs in select_each(workspace, wanted, on, reporter or Reporter()) for run in runs]
+
+
+def select_each(
+    workspace: Workspace, wanted: Sequence[str], on: str | None, reporter: Reporter
+) -> list[Sequence[LocatedRun | PulledRun]]:
+    """As `select_any`, word by word. Several names cost one listing."""
     folders = {word: read_pulled(Path(word)) for word in wanted if os.path.isdir(word)}
     names = [word for word in wanted if not folders.get(word)]
     listed: dict[str, list[LocatedRun]] = {}
     for run in list_runs(workspace, on, everything=True).runs if len(names) > 1 else ():
         for key in {run.name, run.group}:
             listed.setdefault(key, []).append(run)
-    found: list[LocatedRun | PulledRun] = []
+    found: list[Sequence[LocatedRun | PulledRun]] = []
     for word in wanted:
         if folders.get(word):
-            found += folders[word]
+            found.append(folders[word])
             continue
         runs = sorted(listed.get(word, []), key=lambda run: run.name)
         is_plain = len({run.name for run in runs}) == len(runs)  # or else `select` must choose among namesakes
         known = list(map(follow_move, runs)) if runs and is_plain else None
-        found += _by_name(workspace, word, on, known, not runs and len(names) > 1, reporter or Reporter())
+        found.append(_by_name(workspace, word, on, known, not runs and len(names) > 1, reporter))
     return found
+
+
+def pulled_copy(workspace: Workspace, run: LocatedRun | PulledRun) -> PulledRun | None:
+    """In the usual folder."""
+    folder = workspace.project.root / RESULTS / run.name
+    return _read(folder) if recorded_id(folder / RECORD_FOLDER) == str(run.status["id"]) else None
 
 
 def _by_name(

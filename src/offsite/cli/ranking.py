@@ -15,7 +15,7 @@ from .console import Cell, print_json, print_table, state_cell, warn
 def print_ranking(runs: Sequence[LocatedRun], as_json: bool, as_csv: bool, metric: str | None = None) -> None:
     ranking = rank_trials(runs, metric)
     for error in ranking.errors:
-        warn(f"{error.fact} Its trials are not ranked.")
+        warn(f"{error.fact} Its trials are not ranked." if error.code != "unread" else error.fact)
     if as_json:
         print_json([{**each.run.public(), **each.fields(ranking.metric)} for each in ranking.trials])
     elif as_csv:
@@ -24,7 +24,8 @@ def print_ranking(runs: Sequence[LocatedRun], as_json: bool, as_csv: bool, metri
         _print_ranking_table(ranking)
     succeeded = [each for each in ranking.trials if each.run.status["state"] == "succeeded"]
     if ranking.metric and succeeded and not ranking.errors and not any(each.reading for each in succeeded):
-        warn(f"No trial's log has a number after `{ranking.metric}`, as in {ranking.metric}=0.25.")
+        fact = f"No trial's log has a number after `{ranking.metric}`, as in {ranking.metric}=0.25."
+        warn(f"{fact} `offsite plot {runs[0].group}` lists the metrics that can be found.")
 
 
 def with_earlier_trials(runs: Sequence[LocatedRun]) -> list[LocatedRun]:

@@ -1,1 +1,1 @@
-"""Reads the numbers that a job reports, from its logs and its files."""
+"""Reads a run's metrics on its host, so that only the numbers travel."""

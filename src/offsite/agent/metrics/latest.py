@@ -1,22 +1,52 @@
-"""The last reading of a run's own metric."""
+"""The last reading of a metric, found without reading the whole of a log."""
 
-import re
-from typing import Optional, Tuple
+import contextlib
+import math
+from typing import TYPE_CHECKING, Optional, Tuple
 
-from offsite.shared.logs.lines import COLOUR, read_end
+from offsite.shared.metrics.readings import split_metric
 from offsite.shared.records.run_folder import Attempt, RunFolder
 
-END_BYTES = 2**18
-_NUMBER = rb"([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|[-+]?(?i:nan|inf(?:inity)?)\b)"
+if TYPE_CHECKING:
+    from offsite.shared.metrics.sources import Source
+
+# So much of a log's end is read, until one has a reading.
+WINDOWS = (2**12, 2**16, 2**20, 2**23, 2**26)
 
 
 def last_reading(run: RunFolder) -> Optional[Tuple[str, float]]:
-    """Its name, without max: or min:, and its value, which may be nan or inf. None if there is no metric or reading."""
-    name = re.sub(r"^(?i:max|min):", "", run.latest().spec["job"]["metric"] or "")
-    label = rb"(?<![\w/.-])" + re.escape(name.encode()) + rb"[\"']?(?:[ \t]*[:=|][ \t]*|[ \t]+)"
-    for number in reversed(run.numbers() if name else []):
-        text = COLOUR.sub(b"", read_end(Attempt(run, number).log, END_BYTES))
-        values = re.findall(label + rb"(?:[\"']|[\w.]{1,20}\()?" + _NUMBER, text)
-        if values:
-            return name, float(values[-1])
+    """Of the run's own metric: its name, without max: or min:, and its value, which may be nan or inf."""
+    latest = run.latest()
+    name, _ = split_metric(latest.spec["job"]["metric"] or "")
+    with contextlib.suppress(OSError):
+        value = last_value(latest, name) if name else None
+        return None if value is None else (name, value)
     return None
+
+
+def last_value(latest: Attempt, name: str) -> Optional[float]:
+    from .cache import CachedMetrics
+
+    run = CachedMetrics(latest)
+    value = run.read_from(run.files, name, 0, math.inf)["summary"]["last"]
+    for log in reversed(run.logs):
+        value = _last_in(log, name) if value is None else value
+    return value
+
+
+def _last_in(log: "Source", name: str) -> Optional[float]:
+    from offsite.shared.metrics.in_logs import LogReader
+    from offsite.shared.metrics.series import pieces
+
+    with open(log.path, "rb") as file:
+        for window in WINDOWS:
+            start, reader, value = max(0, log.size - window), LogReader(name, {}), None
+            if start:  # its first line is cut, and val_loss must not pass for loss
+                file.seek(start)
+                start += len(next(iter(file.read(WINDOWS[0]).splitlines(keepends=True)), b""))
+            for piece in pieces(file, log, reader, start):
+                for reading in reader.read(piece) if name.encode("utf-8", "replace") in piece else ():
+                    value = reading.value
+            if value is not None or window >= log.size:
+                break
+    return value

@@ -4,6 +4,7 @@ Everything on it is a `Text` of safe characters, so no name is read as markup or
 """
 
 import contextlib
+import math
 import signal
 import subprocess
 import sys
@@ -21,6 +22,7 @@ from textual.widgets import DataTable, Footer, Static
 from offsite.channel.reporter import Reporter
 from offsite.cli.console import note_cell, run_cells, time_cell, why_busy
 from offsite.config.units import format_duration
+from offsite.operations.metrics.numbers import number_text
 from offsite.operations.reports import details
 from offsite.operations.results.pull import Pull
 from offsite.operations.runs.control import stop
@@ -219,11 +221,22 @@ class Top(App[None]):
         self.output.update(_joined([_safe(line) for line in lines[-300:]]))
         percents = [sample[1] for sample in chosen.details.facts["samples"]]
         self.use.show(f"GPU use: {percents[-1]}%" if percents else "GPU use: no reading", percents, 0, 100)
-        values = [value for value in chosen.values if value is not None]
-        latest = "not in the log" if not chosen.values else "nan" if chosen.values[-1] is None else f"{values[-1]:.4g}"
-        low, high = min(values, default=0), max(values, default=0)
-        span = f" (between {low:.4g} and {high:.4g})" if values else ""
-        self.curve.show(f"{chosen.metric}: {latest}{span}", values, low, high)
+        self.curve.show(*_curve(chosen))
+
+
+def _curve(chosen: RunDetails) -> tuple[str, list[float], float, float]:
+    """Its title, its values and their range."""
+    readings = chosen.readings
+    if not readings or not readings["curve"] or not readings["curve"]["points"]:
+        return f"{chosen.metric}: no reading" if chosen.metric else "No metric found", [], 0, 0
+    axis, points = readings["curve"]["axis"], readings["curve"]["points"]
+    values = [value for _, _, value in points if math.isfinite(value)]
+    low, high = min(values, default=0), max(values, default=0)
+    title = f"{chosen.metric}: {number_text(points[-1][2], 4)}" + (
+        f" at {axis} {round(points[-1][1], 2):.10g}" if axis else ""
+    )
+    span = " (still reading)" if chosen.is_reading else f" (between {low:.4g} and {high:.4g})" if values else ""
+    return title + span, values, low, high
 
 
 def _key(run: LocatedRun) -> str:

@@ -2,10 +2,13 @@
 
 import threading
 import time
+from functools import partial
 from typing import NamedTuple
 
 from offsite.channel import requests
 from offsite.channel.endpoint import Endpoint
+from offsite.channel.reporter import Reporter
+from offsite.operations.metrics.asking import ask_hosts
 from offsite.operations.reports import details
 from offsite.operations.reports.diagnosis import Details, Diagnosis, diagnose
 from offsite.operations.reports.gpus import gpu_endpoints, survey_host
@@ -13,8 +16,9 @@ from offsite.operations.runs.find import RECENT_RUNS, LocatedRun, accept, distin
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import OffsiteError, as_error
 from offsite.shared.logs.lines import CAUSE_BYTES
+from offsite.shared.metrics.readings import split_metric
 from offsite.shared.relay import in_background
-from offsite.shared.replies import HostGpus
+from offsite.shared.replies import HostGpus, MetricReadings
 from offsite.shared.schema import RunStatus
 
 LOG_SECONDS, HOST_SECONDS = 1.0, 2.0
@@ -22,7 +26,7 @@ CLUSTER_SECONDS = 15.0  # a scheduler is a shared resource
 ENDPOINTS_SECONDS = 30.0
 LOG_BYTES = 2**15
 METRIC_POINTS = 240
-USUAL_METRIC = "loss"
+METRIC_SECONDS = 2.0  # a long log is read in several goes, and the host is asked about other things between them
 
 
 class RunDetails(NamedTuple):
@@ -31,8 +35,12 @@ class RunDetails(NamedTuple):
     status: RunStatus
     details: Details
     cause: Diagnosis | None
-    metric: str
-    values: list[float | None]
+    metric: str | None
+    readings: MetricReadings | None
+
+    @property
+    def is_reading(self) -> bool:
+        return self.readings is not None and not self.readings["summary"]["is_complete"]
 
 
 class Poller:
@@ -143,7 +151,7 @@ class HostPoller:
 
     def _fetch_details(self, run: LocatedRun) -> None:
         has_failed, last = details.has_gone_wrong(run.status), self.details_of(run)
-        if has_failed and last and last.status == run.status:
+        if has_failed and last and last.status == run.status and not last.is_reading:
             return  # a long log is not searched again
         try:
             fetched = details.fetch(run, CAUSE_BYTES if has_failed else LOG_BYTES)
@@ -151,13 +159,27 @@ class HostPoller:
             if error.code not in ("no_run", "damaged_record", "newer_format"):
                 raise
             return
-        metric = fetched.facts["spec"]["job"]["metric"] or USUAL_METRIC
         cause = diagnose(run.status, fetched) if has_failed else None
-        self._details = RunDetails(run.status, fetched, cause, metric, last.values if last else [])
+        metric, readings = (last.metric, last.readings) if last else (None, None)
+        self._details = RunDetails(run.status, fetched, cause, metric, readings)
         self.poller.version += 1
         began = time.monotonic()
         if not last or began >= self._metric_due or has_failed:
-            items = run.channel.stream(requests.metrics.series(refs=[run.ref], metric=metric, points=METRIC_POINTS))
-            self._details = self._details._replace(values=[value for item, _ in items for value in item["values"]])
-            # Reading a long log takes the host's time: never more than a twentieth of it.
-            self._metric_due = began + max(HOST_SECONDS, 20 * (time.monotonic() - began))
+            metric, readings = _curve_of(run, fetched.facts["spec"]["job"]["metric"] or metric)
+            self._details = self._details._replace(metric=metric, readings=readings)
+            # Reading a long log takes the host's time: once it has caught up, never more than a twentieth of it.
+            pause = max(HOST_SECONDS, 20 * (time.monotonic() - began))
+            self._metric_due = began + (0 if self._details.is_reading else pause)
+
+
+def _curve_of(run: LocatedRun, metric: str | None) -> tuple[str | None, MetricReadings | None]:
+    """Without a `metric`, of the likeliest one that the run reports."""
+    if not metric:
+        (found,), _ = ask_hosts([run], lambda refs: requests.metrics.names(refs=refs), Reporter())
+        metric = next(iter(found["names"]), None) if found else None
+    if not metric:
+        return None, None
+    name, _ = split_metric(metric)
+    ask = partial(requests.metrics.read, metrics=[name], points=METRIC_POINTS, patience=METRIC_SECONDS)
+    (answer,), _ = ask_hosts([run], lambda refs: ask(refs=refs), Reporter())
+    return name, answer["metrics"][name] if answer else None

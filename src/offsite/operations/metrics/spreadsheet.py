@@ -17,5 +17,5 @@ def csv_text(rows: Iterable[Iterable[object]]) -> str:
 def _inert(cell: object) -> str:
     """A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first."""
     text = "" if cell is None else plain(cell)
-    is_number = re.fullmatch(r"-(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|-inf", text)
+    is_number = re.fullmatch(r"-(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|-inf|-Infinity", text)
     return f"'{text}" if re.match(r"\s*[=+@-]|\t", text) and not is_number else text

@@ -1,0 +1,149 @@
+"""Runs side by side: the settings in which they differ, and their metrics."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from offsite.channel import requests
+from offsite.channel.reporter import Reporter
+from offsite.config.text import nearest
+from offsite.operations.runs.names import varying_keys
+from offsite.operations.runs.pulled import PulledRun
+from offsite.shared.errors import OffsiteError
+from offsite.shared.metrics.readings import split_metric
+from offsite.shared.replies import Curve, MetricReadings, RunReadings
+from offsite.shared.text import some_of
+
+from .asking import ask_any
+from .selection import AnyRun
+from .settings import settings_of
+
+MOST_UNASKED = 6  # metrics that are shown when none is asked for
+NAMED = 5
+NO_READINGS: MetricReadings = {
+    "summary": {
+        "count": 0,
+        "last": None,
+        "lowest": None,
+        "highest": None,
+        "not_finite": 0,
+        "files": 0,
+        "is_complete": True,
+    },
+    "curve": None,
+}
+
+
+class Metric(NamedTuple):
+    name: str
+    is_highest_best: bool
+
+
+class ComparedRun(NamedTuple):
+    name: str  # which no other run of the comparison has
+    run: AnyRun
+    answer: RunReadings | None  # None if it could not be read
+    settings: dict[str, str]
+
+    def readings(self, metric: Metric) -> MetricReadings:
+        return self.answer["metrics"][metric.name] if self.answer else NO_READINGS
+
+    def best(self, metric: Metric) -> float | None:
+        summary = self.readings(metric)["summary"]
+        best = summary["highest"] if metric.is_highest_best else summary["lowest"]
+        return math.nan if best is None and summary["count"] else best
+
+
+class Comparison(NamedTuple):
+    runs: list[ComparedRun]
+    metrics: list[Metric]
+    keys: list[str]  # of the settings that differ
+    notices: list[str]
+    errors: list[OffsiteError]  # why some runs could not be read
+
+    def curves(self, metric: Metric) -> tuple[str, list[list[tuple[float, float]]]]:
+        """The name of an axis that all the runs have, and each run's points on it."""
+        curves = [run.readings(metric)["curve"] or Curve(axis=None, points=[]) for run in self.runs]
+        axes = {curve["axis"] for curve in curves if curve["points"]}
+        axis = axes.pop() if len(axes) == 1 else None
+        points = [[(at if axis else number, value) for number, at, value in curve["points"]] for curve in curves]
+        return axis or "reading", points
+
+
+class FoundMetrics(NamedTuple):
+    names: list[str]  # the runs' own first, and then the likeliest
+    errors: list[OffsiteError]
+
+
+def find_metrics(runs: Sequence[AnyRun], reporter: Reporter) -> FoundMetrics:
+    answers, errors = ask_any(runs, lambda refs: requests.metrics.names(refs=refs), lambda m: m.names_found(), reporter)
+    own = [split_metric(each["own_metric"])[0] for each in answers if each and each["own_metric"]]
+    counts = Counter(name for each in answers if each for name in each["names"])
+    return FoundMetrics(list(dict.fromkeys([*own, *(name for name, _ in counts.most_common())])), errors)
+
+
+def compare(runs: Sequence[AnyRun], metrics: Sequence[str], points: int, reporter: Reporter) -> Comparison:
+    """Without `metrics`, by the first few that can be found. Each curve has about `points`, and there is none for 0."""
+    found = None if metrics else find_metrics(runs, reporter).names
+    goals = dict(map(split_metric, metrics or (found or [])[:MOST_UNASKED]))
+    names = list(goals)
+    answers, errors = ask_any(
+        runs,
+        lambda refs: requests.metrics.read(refs=refs, metrics=names, points=points),
+        lambda metrics: metrics.read(names, points),
+        reporter,
+    )
+    own_goals = dict(split_metric(each["own_metric"]) for each in answers if each and each["own_metric"])
+    settings = [settings_of(each["choices"]) if each else {} for each in answers]
+    comparison = Comparison(
+        list(map(ComparedRun, _distinct_names(runs), runs, answers, settings)),
+        [Metric(name, (goal or own_goals.get(name)) == "max") for name, goal in goals.items()],
+        varying_keys([each for each, answer in zip(settings, answers, strict=True) if answer]),
+        [],
+        errors,
+    )
+    if any(answers):
+        comparison.notices.extend(_notices(comparison, found, reporter))
+    return comparison
+
+
+def _distinct_names(runs: Sequence[AnyRun]) -> list[str]:
+    counts = Counter(run.name for run in runs)
+
+    def apart(run: AnyRun) -> str:
+        return str(run.folder) if isinstance(run, PulledRun) else f"{run.name} ({run.status['id']})"
+
+    return [run.name if counts[run.name] == 1 else apart(run) for run in runs]
+
+
+def _notices(comparison: Comparison, found: list[str] | None, reporter: Reporter) -> Iterator[str]:
+    """A blank is always explained."""
+    read = [run for run in comparison.runs if run.answer]
+    patterns = {run.name: run.answer["unmatched"] for run in read if run.answer and run.answer["unmatched"]}
+    if patterns:
+        pattern = next(iter(patterns.values()))
+        yield f"`metrics_file` ({pattern}) matches no file of {some_of(list(patterns), NAMED)}, so the log was read."
+    if found is not None:
+        yield describe_found(found) + (" Choose among them with --metric." if len(found) > MOST_UNASKED else "")
+    for metric in comparison.metrics:
+        lacking = [run.name for run in read if not run.readings(metric)["summary"]["count"]]
+        if len(lacking) == len(read):
+            found = find_metrics([run.run for run in read], reporter).names if found is None else found
+            others = [name for name in found if name != metric.name]
+            near = nearest(metric.name, others)
+            hint = f"Did you mean `{near}`? " if near else ""
+            yield f"No run has a reading of `{metric.name}`. {hint}{describe_found(others)}"
+        elif lacking:
+            yield f"There is no reading of `{metric.name}` for {some_of(lacking, NAMED)}."
+        if several := [r.name for r in read if r.readings(metric)["summary"]["files"] > r.run.status["attempt"]]:
+            yield (
+                f"Several files of {some_of(several, NAMED)} have `{metric.name}`. "
+                "Where they have the same steps, the newest file counts."
+            )
+
+
+def describe_found(names: list[str]) -> str:
+    if not names:
+        return "No metrics were found. Print them as in loss=0.25, or name their file with the key `metrics_file`."
+    return f"The metrics found are {some_of(names, 40)}."

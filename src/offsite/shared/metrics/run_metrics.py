@@ -1,0 +1,82 @@
+"""The metrics of one run, from its metrics files or else from its logs."""
+
+import math
+from typing import List, Sequence
+
+from offsite.shared.logs.lines import read_end
+from offsite.shared.records.defaults import JOB
+from offsite.shared.replies import Choices, MetricNames, MetricReadings, RunReadings
+from offsite.shared.schema import Spec
+
+from .in_files import names_in_file
+from .in_logs import likeliest_first, names_in_log
+from .series import PIECE_BYTES, Series
+from .sources import Source
+
+SEARCHED_BYTES = 16 * 2**20  # for names, at the end of each log
+# They change nothing that the job computes, or `Choices` has them in another form.
+NOT_CHOICES = frozenset(
+    {"vars", "env", "data", "inputs", "needs", "ref", "sweep", "parallel", "metric", "metrics_file", "tags", "note"}
+    | {"secrets", "notify", "hints", "results", "pull", "bwlimit", "tmux", "force", "gpu_ids", "keep"}
+)
+
+
+class RunMetrics:
+    def __init__(self, spec: Spec, attempts: int, files: List[Source], logs: List[Source]) -> None:
+        self.spec, self.attempts, self.files, self.logs = spec, attempts, files, logs
+
+    def names_found(self) -> MetricNames:
+        return {"own_metric": self.spec["job"]["metric"], "names": self.names()}
+
+    def names(self) -> List[str]:
+        found = []
+        for source in self.files:
+            with open(source.path, "rb") as file:
+                start = file.read(PIECE_BYTES)
+            end = read_end(source.path, PIECE_BYTES) if source.size > PIECE_BYTES else b""
+            found += names_in_file(start + b"\n" + end)
+        for source in [] if found else self.logs:
+            found += names_in_log(read_end(source.path, SEARCHED_BYTES))
+        return likeliest_first(found)
+
+    def read(self, names: Sequence[str], points: int, deadline: float = math.inf) -> RunReadings:
+        """With curves of about so many `points`, if that is not 0."""
+        metrics = {}
+        for name in names:
+            in_files = self.read_from(self.files, name, points, deadline) if self.files else None
+            if in_files and (in_files["summary"]["count"] or not in_files["summary"]["is_complete"]):
+                metrics[name] = in_files
+            else:
+                metrics[name] = self.read_from(self.logs, name, points, deadline)
+        job = self.spec["job"]
+        return {
+            "choices": _choices(self.spec),
+            "own_metric": job["metric"],
+            "unmatched": None if self.files else job["metrics_file"],
+            "metrics": metrics,
+        }
+
+    def read_from(self, sources: List[Source], name: str, points: int, deadline: float) -> MetricReadings:
+        return readings_of(Series(name, self.attempts).updated(sources, deadline), points)
+
+
+def readings_of(series: Series, points: int) -> MetricReadings:
+    return {"summary": series.summary(), "curve": series.curve(points) if points else None}
+
+
+def _choices(spec: Spec) -> Choices:
+    job, git = spec["job"], spec["git"]
+    commit = git["commit"] if git else None
+    return {
+        "command": spec["command"],
+        "trial": spec["settings"] or {},
+        "vars": spec["vars"],
+        "env": job["env"],
+        "options": {
+            key: value for key, value in job.items() if value != JOB.get(key, value) and key not in NOT_CHOICES
+        },
+        "commit": commit,
+        "snapshot": spec["snapshot"] if not git or not commit or git["changed"] else None,
+        "inputs": spec["inputs"],
+        "data": spec["data"],
+    }

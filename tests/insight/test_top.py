@@ -26,7 +26,9 @@ async def drive():
         raise AssertionError(f"expected {texts} on\n{screen}")
 
     async with app.run_test(size=(140, 44)) as pilot:
-        screen = await see("claimed by alice", "Log of live", "step 2 loss=0.25", "loss: 0.25", "[bold]", "asking...")
+        screen = await see(
+            "claimed by alice", "Log of live", "step 2 loss=0.25", "loss: 0.25 at step 2", "[bold]", "asking..."
+        )
         assert "\x1b" not in screen and "\x07" not in screen
         await pilot.press("down")
         await see("Log of broken", "has no module nothing")

@@ -68,6 +68,7 @@ def test_separate_runs_are_told_apart_on_an_old_host_and_from_pulled_folders(lab
     folders = ["offsite-results/a", "offsite-results/b"]
     assert client.json("compare", *folders) == on_the_host
     assert client.run("plot", *folders, "--metric", "loss").check().stdout == drawn
+    client.sh("rm -r offsite-results/a").check()
     partly = client.run("compare", "a", folders[1], "--json").check(125)
     assert figures(partly.json(), "loss")["a"] == (None, None, 0) and "old does not answer" in partly.stderr
     client.run("compare", "a").refused(125, "old does not answer")

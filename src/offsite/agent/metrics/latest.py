@@ -2,13 +2,15 @@
 
 import contextlib
 import math
-from typing import TYPE_CHECKING, Optional, Tuple
+from typing import Optional, Tuple
 
+from offsite.shared.metrics.in_logs import LogReader
 from offsite.shared.metrics.readings import split_metric
+from offsite.shared.metrics.series import pieces
+from offsite.shared.metrics.sources import Source
 from offsite.shared.records.run_folder import Attempt, RunFolder
 
-if TYPE_CHECKING:
-    from offsite.shared.metrics.sources import Source
+from .cache import CachedMetrics
 
 # So much of a log's end is read, until one has a reading.
 WINDOWS = (2**12, 2**16, 2**20, 2**23, 2**26)
@@ -25,8 +27,6 @@ def last_reading(run: RunFolder) -> Optional[Tuple[str, float]]:
 
 
 def last_value(latest: Attempt, name: str) -> Optional[float]:
-    from .cache import CachedMetrics
-
     run = CachedMetrics(latest)
     value = run.read_from(run.files, name, 0, math.inf)["summary"]["last"]
     for log in reversed(run.logs):
@@ -34,10 +34,7 @@ def last_value(latest: Attempt, name: str) -> Optional[float]:
     return value
 
 
-def _last_in(log: "Source", name: str) -> Optional[float]:
-    from offsite.shared.metrics.in_logs import LogReader
-    from offsite.shared.metrics.series import pieces
-
+def _last_in(log: Source, name: str) -> Optional[float]:
     with open(log.path, "rb") as file:
         for window in WINDOWS:
             start, reader, value = max(0, log.size - window), LogReader(name, {}), None

@@ -68,15 +68,15 @@ def compare(
     """
     from offsite.cli.comparison import print_comparison
     from offsite.operations.metrics import comparison
-    from offsite.operations.metrics.selection import select_many
     from offsite.operations.metrics.spreadsheet import csv_text
     from offsite.operations.metrics.table import table_of_means, table_of_runs
+    from offsite.operations.runs.pulled import select_any
 
     if as_csv + as_json + bool(page) > 1:
         raise click.UsageError("Choose one of --csv, --json and --html.")
     if page and not page.parent.is_dir():
         raise UsageError(f"There is no folder {page.parent}.", "", "Make it, or give --html another file.")
-    runs = select_many(workspace(), names, on)
+    runs = select_any(workspace(), names, on, Console())
     # The page stays quick to open, however many curves it has.
     points = max(30, 200_000 // (len(runs) * (len(metrics) or comparison.MOST_UNASKED))) if page else 0
     compared = _readable(comparison.compare(runs, metrics, points, Console()))
@@ -108,9 +108,9 @@ def plot(names: tuple[str, ...], metrics: tuple[str, ...], on: str | None) -> in
     Each RUN is a run, a sweep or a pulled folder. Without --metric, the metrics that can be found are listed.
     """
     from offsite.operations.metrics import comparison
-    from offsite.operations.metrics.selection import select_many
+    from offsite.operations.runs.pulled import select_any
 
-    runs = select_many(workspace(), names, on)
+    runs = select_any(workspace(), names, on, Console())
     if not metrics:
         found, errors = comparison.find_metrics(runs, Console())
         for name in found:

@@ -26,6 +26,7 @@ CLUSTER_SECONDS = 15.0  # a scheduler is a shared resource
 ENDPOINTS_SECONDS = 30.0
 LOG_BYTES = 2**15
 METRIC_POINTS = 240
+USUAL_METRIC = "loss"
 METRIC_SECONDS = 2.0  # a long log is read in several goes, and the host is asked about other things between them
 
 
@@ -176,7 +177,8 @@ def _curve_of(run: LocatedRun, metric: str | None) -> tuple[str | None, MetricRe
     """Without a `metric`, of the likeliest one that the run reports."""
     if not metric:
         (found,), _ = ask_hosts([run], lambda refs: requests.metrics.names(refs=refs), Reporter())
-        metric = next(iter(found["names"]), None) if found else None
+        names = found["names"] if found else []
+        metric = USUAL_METRIC if USUAL_METRIC in names else next(iter(names), None)
     if not metric:
         return None, None
     name, _ = split_metric(metric)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from offsite.channel import requests
 from offsite.channel.reporter import Reporter
 from offsite.config.text import nearest
+from offsite.operations.runs.find import LocatedRun
 from offsite.operations.runs.names import varying_keys
 from offsite.operations.runs.pulled import PulledRun
 from offsite.shared.errors import OffsiteError
@@ -16,9 +17,9 @@ from offsite.shared.replies import Curve, MetricReadings, RunReadings
 from offsite.shared.text import some_of
 
 from .asking import ask_any
-from .selection import AnyRun
 from .settings import settings_of
 
+AnyRun = LocatedRun | PulledRun
 MOST_UNASKED = 6  # metrics that are shown when none is asked for
 NAMED = 5
 NO_READINGS: MetricReadings = {
@@ -85,6 +86,7 @@ def find_metrics(runs: Sequence[AnyRun], reporter: Reporter) -> FoundMetrics:
 
 def compare(runs: Sequence[AnyRun], metrics: Sequence[str], points: int, reporter: Reporter) -> Comparison:
     """Without `metrics`, by the first few that can be found. Each curve has about `points`, and there is none for 0."""
+    runs = list({(run.status["id"] or run.name, run.status["attempt"]): run for run in runs}.values())
     found = None if metrics else find_metrics(runs, reporter).names
     goals = dict(map(split_metric, metrics or (found or [])[:MOST_UNASKED]))
     names = list(goals)

@@ -49,7 +49,7 @@ def settings_of(choices: Choices) -> dict[str, str]:
     settings = _merged(choices["trial"], arguments, "--")
     settings = _merged(settings, {k: v for k, v in choices["vars"].items() if k not in choices["trial"]}, "vars.")
     settings = _merged(settings, choices["env"], "env.")
-    settings = _merged(settings, {key: _option(key, value) for key, value in choices["options"].items()}, "job.")
+    settings = _merged(settings, {key: option_text(key, value) for key, value in choices["options"].items()}, "job.")
     # A version of data is the name of its folder on the host.
     sent = {path: re.sub(r"(?s).*/offsite-data/\w+/(\w{1,8}).*", r"\1", at) for path, at in choices["data"].items()}
     for path, each in choices["inputs"].items():
@@ -67,12 +67,12 @@ def _joined(values: list[str]) -> str:
     return values[-1] if all(map(_NUMBER.fullmatch, values)) else " ".join(dict.fromkeys(values))
 
 
-def _option(key: str, value: object) -> str:
-    match key, value:
-        case "gpus", {"count": count, "type": kind}:
-            return f"{kind}:{count}" if kind else str(count)
-        case "time" | "grace", int(seconds) | float(seconds):
-            return format_duration(seconds)
-        case "memory" | "gpu_memory", int(size):
-            return format_size(size)
+def option_text(key: str, value: object) -> str:
+    """A job key's value, as -o takes it."""
+    if key == "gpus" and isinstance(value, dict):
+        return ":".join(str(part) for part in (value["type"], value["count"]) if part is not None)
+    if key in ("time", "grace") and isinstance(value, int | float):
+        return format_duration(value)
+    if key in ("memory", "gpu_memory", "bwlimit") and isinstance(value, int):
+        return format_size(value).replace(" ", "")
     return value if isinstance(value, str) else json.dumps(value)

@@ -12,6 +12,7 @@ from typing import Any
 from offsite.channel.client import Client
 from offsite.channel.reporter import Reporter
 from offsite.config.flags import plain
+from offsite.operations.launching.carry_over import carry_over, wait_for
 from offsite.operations.launching.launch import Launch, LaunchOptions
 from offsite.operations.launching.resume import plan_resume
 from offsite.operations.planning.resolved_job import new_request
@@ -82,9 +83,12 @@ class Run:
             if left == 0:
                 raise BusyError(f"{self.name} is still {status['state']} after {timeout} s.", code="timeout")
             pause = min(2 * pause, SCHEDULER_POLL_SECONDS if status["job_id"] else POLL_SECONDS)
+            if status.get("_waits"):  # which must not depend on getting a turn to watch
+                with _client.task("transfer"):
+                    (self._run,) = carry_over([self._run], Reporter(), seconds=0)
             with _client.task("wait", patience=min(pause, left or pause)) as has_turn:
                 if has_turn:
-                    (run,) = follow.wait([self._run], Reporter(), _left_until(deadline))
+                    (run,) = wait_for([self._run], Reporter(), _left_until(deadline))
                     self._run = run
                     if run.status["ended"]:
                         break

@@ -92,10 +92,12 @@ class Server:
             if high - low >= self.largest_array:
                 raise RefusalError(1, "qsub: Array job exceeds server or queue size limit\n")
             elements = range(low, high + 1)
-        kind, *after = options.get("-W", "depend=").partition("depend=")[2].split(":")
-        for earlier in after:
-            if not self._live(earlier) or (not self.pro and ("[]" in earlier) != kind.endswith("array")):
-                raise RefusalError(153, f"qsub: Unknown Job Id {earlier}\n")
+        after = []
+        for kind, *ids in (each.split(":") for each in options.get("-W", "").partition("depend=")[2].split(",")):
+            for earlier in ids:
+                if not self._live(earlier) or (not self.pro and ("[]" in earlier) != kind.endswith("array")):
+                    raise RefusalError(153, f"qsub: Unknown Job Id {earlier}\n")
+            after += ids
         number = self.jobs[-1].number + 1 if self.jobs else 0
         self.jobs += [Job(number, n, user, folder, script, options, resources, after, throttle) for n in elements]
         return 0, f"{number}{'[]' if span else ''}.pbs\n", ""
@@ -134,6 +136,11 @@ class Server:
             for job in self._live(name):
                 self.end(job, 271)
         return status, "", stderr
+
+    def qrls(self, words, user, folder):
+        for job in (job for name in words for job in self._live(name)):
+            job.options.pop("-h", None)
+        return 0, "", ""
 
     def qsig(self, words, user, folder):
         """How PBS preempts by default. The time spent suspended does not count towards the limit."""

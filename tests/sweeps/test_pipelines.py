@@ -2,7 +2,7 @@ import pytest
 from lab import BOARD, wait_until
 
 from offsite.config.pipelines import read_pipeline
-from offsite.operations.pipelines import Selection
+from offsite.operations.pipelines.steps import Selection
 from offsite.shared.errors import UsageError
 
 PREPARE = f"""

@@ -90,5 +90,9 @@ def flags_from(options: dict[str, Any]) -> Table:
 def _pairs(option: str, given: tuple[str, ...]) -> dict[str, str]:
     for pair in given:
         if "=" not in pair or pair.startswith("="):
-            raise UsageError(f"{option} {pair[:80]!r} is not K=V.", "", f"For example: {option} SEED=1")
-    return dict(pair.split("=", 1) for pair in given)
+            form, example = ("PATH=RUN:GLOB", "init.pt=pretrain:last.pt") if option == "--input" else ("K=V", "SEED=1")
+            raise UsageError(f"{option} {pair[:80]!r} is not {form}.", "", f"For example: {option} {example}")
+    pairs = dict(pair.split("=", 1) for pair in given)
+    if option == "--input" and len(pairs) < len(set(given)):
+        raise UsageError("--input is given twice for one path.", "\n".join(given), "Give each input a path of its own.")
+    return pairs

@@ -10,7 +10,7 @@ import msgspec
 from offsite.config.units import format_duration
 from offsite.operations.reports.details import RunReport, describe, idle_warning
 from offsite.operations.runs.find import LocatedRun
-from offsite.shared.schema import RunStatus
+from offsite.shared.schema import Input, RunStatus
 from offsite.shared.text import format_size, some_of
 
 from .console import gpus_held, print_fields, print_json, state_cell, styled
@@ -88,6 +88,9 @@ def _settings(status: RunStatus, report: RunReport) -> Fields:
     environment = ", ".join(f"{key} {value}" for key, value in (report.environment or {}).items() if value)
     return [
         ("command", report.command or status["command_name"]),
+        ("needs", ", ".join(report.needs or [])),
+        ("inputs", "\n".join(_input(path, each) for path, each in (report.inputs or {}).items())),
+        ("rerun of", report.rerun_of),
         ("commit", report.commit),
         ("uncommitted", some_of(report.changed or [], NAMES_SHOWN) if report.commit else None),
         ("not sent", some_of(report.skipped or [], NAMES_SHOWN)),
@@ -98,6 +101,11 @@ def _settings(status: RunStatus, report: RunReport) -> Fields:
         ("log", report.log_file),
         ("id", status["id"]),
     ]
+
+
+def _input(path: str, source: Input) -> str:
+    origin = f"{path} from {source['run']}:{source.get('match', source['pattern'])} (id {source['id']}"
+    return origin + (f", {format_size(source['size'])}, sha256 {source['checksum']})" if "checksum" in source else ")")
 
 
 def _option(key: str, value: object) -> str:

@@ -141,6 +141,9 @@ def _fields(launch: "Launch", sent: str) -> Fields:
     resolved = launch.resolved
     job, snapshot = resolved.job, launch.submission.snapshot(resolved)
     code, skipped = f"in place, in {job.in_place}" if job.in_place else "the run's own (--sync sends today's)", ""
+    original, prerequisites = launch.submission.original, launch.prerequisites
+    if original:
+        code = f"that of {original['name']}"
     if snapshot:
         commit = f", commit {snapshot.commit[:8]}" if snapshot.commit else ""
         edits = f" with {len(snapshot.changed)} uncommitted" if snapshot.changed and commit else ""
@@ -152,6 +155,9 @@ def _fields(launch: "Launch", sent: str) -> Fields:
     return [
         ("code", code),
         ("skipped", skipped),
+        ("waits for", ", ".join(prerequisites.awaited) if prerequisites else ""),
+        ("inputs", "\n".join(f"{path} from {source}" for path, source in job.inputs.items())),
+        ("data", some_of(job.data, SKIPPED_SHOWN)),
         ("LF ends", ", ".join(snapshot.mended[:SKIPPED_SHOWN]) if snapshot else ""),
         ("env", launch.submission.environment),
         ("time", job.time and format_duration(job.time) + each),

@@ -9,6 +9,7 @@ from typing import Any, Dict, List, Optional, Union
 from .compat import Literal, NotRequired, TypedDict
 
 NO_SCHEDULER = "direct"  # the spec's `scheduler` on a plain host
+ALL_RESULTS = "."  # as an input's pattern
 HOLD_VARIABLE = "OFFSITE_HOLD_SECONDS"  # in an interactive allocation: how long it lasts with nobody inside
 
 State = Literal["queued", "preparing", "running", "succeeded", "failed", "stopped", "timed_out", "preempted", "lost"]
@@ -193,7 +194,7 @@ class RankGroupSpec(TypedDict, total=False):
 class NeededRun(TypedDict):
     name: str
     id: str
-    attempt: int  # its latest at the launch. That attempt, and those that follow it, decide.
+    root: str  # as its own host spells it
 
 
 class Need(TypedDict):
@@ -202,6 +203,14 @@ class Need(TypedDict):
     name: str
     runs: List[NeededRun]
     is_here: bool  # whether this host sees their records, and the results that are wanted of them
+
+
+class Dependant(TypedDict):
+    """In a run's needed-by/: a launch that waits for it."""
+
+    name: str
+    launch: str
+    place: Location
 
 
 class Input(TypedDict):
@@ -213,6 +222,25 @@ class Input(TypedDict):
     match: NotRequired[str]  # its path among that run's results
     checksum: NotRequired[str]  # SHA-256 of a file, or of a folder's list of paths and checksums
     size: NotRequired[int]
+
+
+class InputMatch(TypedDict):
+    """What an input's pattern has found."""
+
+    match: str
+    is_file: bool
+    version: str  # of data, which its copy becomes
+    left_out: str  # links that lead out of the run's folders
+
+
+class InputCopy(TypedDict):
+    """In needs.json, by its path in the work folder: an input on the host that uses it."""
+
+    match: str
+    checksum: str
+    size: int
+    location: str
+    left_out: str
 
 
 class Original(TypedDict):
@@ -257,7 +285,7 @@ class LaunchFields(CodeFields):
     config_text: Optional[str]  # for {{config}}: a trial's content
     gpus: Optional[Gpus]
     data: Dict[str, str]  # for each path of the `data` key, and each input that has been copied, where it is
-    needs: List[Need]
+    needs: List[Need]  # what it has yet to wait for
     inputs: Dict[str, Input]  # by their paths in the work folder
     original: Optional[Original]
     default_index: Optional[str]  # pip's, if no other is set
@@ -335,6 +363,7 @@ class Submission(TypedDict):
     """submission.json. A scheduler declares its own keys in a subclass."""
 
     owner: NotRequired[ProcessId]  # on a plain host, the dispatcher
+    held: NotRequired[bool]  # the scheduler does not start it until offsite says that its needs are met
 
 
 class Started(TypedDict, total=False):
@@ -468,6 +497,7 @@ class RunStatus(TypedDict):
     _ranks: List[Location]
     _moved: Optional[Moved]
     _follows: Optional[State]  # how the attempt before it in the same launch ended
+    _waits: NotRequired[bool]  # it has yet to be let go after the runs that it needs
     _unreadable: NotRequired[bool]
     _cached: NotRequired[bool]  # as it was last seen, since its host does not answer
     # From a provider that makes machines.

@@ -33,6 +33,11 @@ def main(arguments: List[str]) -> int:
         attempt = Attempt(RunFolder(path), number)
         allocation, reserved = reserved, None
         try:
+            if keeper.belongs_to(attempt, launch) and attempt.awaits_others():
+                from .waiter import await_needs
+
+                await_needs([attempt, *(Attempt(RunFolder(turn[0]), turn[1]) for turn in turns[position + 1 :])])
+                attempt = Attempt(attempt.run, number)
             if keeper.belongs_to(attempt, launch) and not attempt.started():
                 # Trials that claim no GPUs have nothing else to keep them from all starting at once.
                 claims_gpus = attempt.spec["gpus"] and attempt.spec["gpus"]["count"]

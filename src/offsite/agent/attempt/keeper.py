@@ -9,6 +9,8 @@ import time
 from typing import Callable, List, Optional, Set
 
 from offsite.agent.lifecycle import crashes, ending
+from offsite.agent.runs.needs import dependants_of
+from offsite.agent.runs.shared_disk import disk_delay
 from offsite.agent.schedulers import scheduler_of
 from offsite.agent.schedulers.base import Allocation
 from offsite.shared import agent_log, files, processes
@@ -21,6 +23,7 @@ from . import supervisor, watchdog
 from .rank_group import Rendezvous, await_ranks
 
 SAMPLE_SECONDS = 30.0
+SETTLING_SECONDS = 30.0
 PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
 FAULTS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 
@@ -30,7 +33,13 @@ def main(arguments: List[str]) -> int:
         signal.signal(number, lambda *_: None)
     path, wanted, launch = arguments
     attempt = _await_turn(RunFolder(path), int(wanted), launch)
-    return keep(attempt) if attempt else 0
+    if attempt and attempt.spec["needs"]:
+        from .waiter import await_needs
+
+        # The scheduler has done the waiting. What remains is for the end of another job to show on this node's disk.
+        await_needs([attempt], patience=2 * disk_delay(path) + SETTLING_SECONDS)
+        attempt = Attempt(attempt.run, attempt.number)
+    return keep(attempt) if attempt and belongs_to(attempt, launch) and not attempt.spec["needs"] else 0
 
 
 def belongs_to(attempt: Attempt, launch: str) -> bool:
@@ -76,6 +85,10 @@ def _keep(attempt: Attempt, allocation: Allocation, on_record: Optional[Callable
         if not holds_on:
             allocation.release()
         end = ending.conclude(attempt, fallback)
+        if not end["next"] and dependants_of(attempt.run):
+            from offsite.agent.lifecycle.needs import end_dependants
+
+            end_dependants([attempt.run])
         if not end["next"] or scheduler.queues_attempts:
             return end["exit_code"] or (0 if end["state"] == "succeeded" else 1)
         attempt = attempt.follow_on()

@@ -1,23 +1,21 @@
 """Ends an attempt: clears its node, saves its results, decides whether another follows, and records it."""
 
 import contextlib
-import itertools
 import json
 import os
-import threading
 import time
-from typing import Dict, Iterator, Optional
+from typing import ContextManager, Dict, Iterator, Optional
 
 from offsite.agent import environments
 from offsite.agent.results.checkpoints import blame_checkpoint, why_not_resumable
-from offsite.agent.runs.shared_disk import NETWORK_DELAY, age_of, start_heartbeat
 from offsite.agent.runs.spec import marker_of
+from offsite.agent.runs.turns import take_turn
 from offsite.agent.schedulers import scheduler_of
 from offsite.shared import agent_log, files, processes
 from offsite.shared.errors import OffsiteError, as_error
 from offsite.shared.records.endings import end_by_error, make_end, who_retries
 from offsite.shared.records.run_folder import Attempt, RunFolder, read_secrets
-from offsite.shared.schema import End, OutputLock, ProcessId
+from offsite.shared.schema import End, OutputLock
 from offsite.shared.tree.entries import OUTPUT_LOCK
 
 from .summary import summarise
@@ -132,38 +130,9 @@ def conclude(attempt: Attempt, fallback: End, cancel_rest: bool = True) -> End:
     return attempt.end() or end
 
 
-@contextlib.contextmanager
-def turn_to_save(attempt: Attempt, patience: float = 0.0) -> Iterator[bool]:
-    """Chooses who copies the results of an attempt that was found gone. Many may find it so, and the copy takes long.
-
-    False if another process is still at it after `patience` seconds.
-    """
-    give_up = time.monotonic() + patience
-    claim, done = _claim_turn(attempt), threading.Event()
-    while not claim and time.monotonic() < give_up:
-        time.sleep(0.05)
-        claim = _claim_turn(attempt)
-    try:
-        if claim:
-            start_heartbeat(claim, done)
-        yield claim is not None
-    finally:
-        done.set()
-        if claim:
-            files.remove(claim)
-
-
-def _claim_turn(attempt: Attempt) -> Optional[str]:
-    """A dead owner's file stays and the next number is taken, so that only one process takes over."""
-    for number in itertools.count(1):
-        path = attempt.file(f"saving-{number}")
-        owner: Optional[ProcessId] = files.read_cache(path)
-        if not owner:
-            return path if files.create_json(path, processes.identify()) else None
-        alive = processes.is_alive(owner)
-        if alive or (alive is None and (age_of(path) or 0) < NETWORK_DELAY):
-            break
-    return None
+def turn_to_save(attempt: Attempt, patience: float = 0.0) -> ContextManager[bool]:
+    """Chooses who copies the results of an attempt that was found gone, since many may find it so."""
+    return take_turn(attempt.file("saving"), patience)
 
 
 def _has_results_to_save(attempt: Attempt) -> bool:

@@ -29,6 +29,11 @@ def observe(runs: Sequence[RunFolder]) -> List[RunStatus]:
                 live.setdefault((attempt.spec["scheduler"], attempt.spec["place"]["target"]), []).append(attempt)
         except (OffsiteError, KeyError, TypeError) as error:
             statuses[run.path] = _unreadable(run, error)
+    waiting = [attempt for attempts in live.values() for attempt in attempts if attempt.awaits_others()]
+    if waiting:
+        from . import needs
+
+        verdicts = needs.check_waiting(waiting)
     for attempts in live.values():
         try:
             observations = scheduler_of(attempts[0].spec).observe(attempts)
@@ -37,6 +42,10 @@ def observe(runs: Sequence[RunFolder]) -> List[RunStatus]:
         for attempt, observation in zip(attempts, observations):
             read = _record_end if observation.alive is False else status_of
             statuses[attempt.run.path] = read(attempt, observation)
+    for attempt in waiting:
+        status = statuses[attempt.run.path]
+        if status["state"] == "queued":
+            statuses[attempt.run.path] = needs.with_wait(status, attempt, verdicts[attempt.spec["launch"]])
     return [statuses[run.path] for run in runs]
 
 

@@ -13,7 +13,7 @@ from offsite.shared.records.endings import make_end
 from offsite.shared.records.run_folder import Attempt, RunFolder
 from offsite.shared.schema import End, RunStatus
 
-from . import ending, run_status
+from . import ending, needs, run_status
 
 # Beyond the job's grace, before the scheduler is told to kill it, and again before giving up.
 MARGIN_SECONDS = 20.0
@@ -43,6 +43,7 @@ def stop_runs(runs: Sequence[RunFolder], end: Optional[End] = None) -> List[RunS
         hint = "`offsite wait` returns when it has. If it is surely gone, add --force."
         raise UnreachableError(fact, evidence, hint, "still_stopping")
     _await_keepers(live)
+    needs.end_dependants(runs)
     return run_status.observe(runs)
 
 

@@ -8,11 +8,12 @@ from offsite.agent.environments import cache
 from offsite.agent.lifecycle import ending, run_status
 from offsite.agent.lifecycle.stopping import stop_runs
 from offsite.agent.results.code_removal import remove_code
+from offsite.agent.runs.needs import dependants_of
 from offsite.shared import files, host, paths
 from offsite.shared.errors import UsageError
 from offsite.shared.records import run_folder
 from offsite.shared.records.endings import make_end
-from offsite.shared.records.run_folder import Attempt, RunFolder
+from offsite.shared.records.run_folder import NEEDS_MET, Attempt, RunFolder
 from offsite.shared.schema import RunRef, RunStatus, Spec
 from offsite.shared.text import format_size
 from offsite.shared.tree import data, snapshots
@@ -40,9 +41,9 @@ def write_off(session: Session, *, refs: List[RunRef]) -> List[RunStatus]:
 
 @request
 def withdraw(session: Session, *, ref: RunRef) -> bool:
-    """Ends a run that has never started, so that it may start elsewhere. False if it is too late."""
+    """Ends a run that has never started, to start it elsewhere. False if it is too late, or others wait for it here."""
     attempt = run_folder.locate(session.root, ref).latest()
-    if attempt.number != 1 or attempt.end() or not attempt.withdraw():
+    if attempt.number != 1 or attempt.end() or dependants_of(attempt.run) or not attempt.withdraw():
         return False
     ending.conclude(attempt, make_end("relocated", "Taken out of this queue to start on another host."))
     return True
@@ -92,6 +93,8 @@ def clean(session: Session, *, project: str, scratch: Optional[str], dry_run: bo
         code_in_use = {spec["snapshot"] for spec in specs if spec["snapshot"]}
         freed = snapshots.collect(paths.code_store(session.root, project), code_in_use, dry_run)
         in_use = [path for spec in specs for path in spec["data"].values()]
+        met = (files.read_cache(Attempt(run, number).file(NEEDS_MET)) for run in runs for number in run.numbers())
+        in_use += [copy["location"] for record in filter(None, met) for copy in record["inputs"].values()]
         freed += data.collect_data(paths.data_store(scratch, project), in_use, dry_run)
         lines += [f"removed {format_size(freed)} of code and data that no run uses"] if freed else []
     return lines + cache.collect(scratch, dry_run)

@@ -16,11 +16,21 @@ from offsite.shared.records import run_folder
 from offsite.shared.records.defaults import load_spec
 from offsite.shared.records.run_folder import FORMAT, Attempt, RunFolder
 from offsite.shared.replies import Launched, Probe, Rendered, RunDraft
-from offsite.shared.schema import NO_SCHEDULER, Gpus, JobKeys, LaunchFields, PlannedRun, RunRef, Spec, TargetKeys
+from offsite.shared.schema import (
+    NO_SCHEDULER,
+    Gpus,
+    JobKeys,
+    LaunchFields,
+    PlannedRun,
+    RunRef,
+    RunStatus,
+    Spec,
+    TargetKeys,
+)
+from offsite.shared.tools import start_detached
 from offsite.shared.tree.snapshots import has_snapshot, known_snapshots
 
 from .server import Session, request
-from .status import runs_called
 
 START_PATIENCE = 3.0
 SYNC_EACH_UP_TO = 4
@@ -41,7 +51,7 @@ def probe(
         "store": store,
         "data_store": paths.data_store(paths.scratch_folder(target, session.root), project),
         "snapshots": known_snapshots(store),
-        "existing": run_status.observe(runs_called(session.root, project, name)),
+        "existing": run_status.observe(run_folder.runs_called(session.root, project, name)),
     }
     try:
         session.require_installed()
@@ -75,7 +85,8 @@ def start(
     scheduler = scheduler_named(common["scheduler"], common["target"])
     planned = [_plan(session, {**common, **run}, fresh) for run in runs]
     _check_host(planned[0][1])
-    scheduler.reserve(planned[0][1], may_queue)
+    if not common["needs"]:
+        scheduler.reserve(planned[0][1], may_queue)
     made: List[Attempt] = []
     try:
         for run, spec in planned:
@@ -98,7 +109,7 @@ def start(
         _await_start(made[0])
     first = made[0]
     return {
-        "statuses": [status_of(attempt) for attempt in made],
+        "statuses": _start_waiting(made) if common["needs"] else [status_of(attempt) for attempt in made],
         "notices": notices,
         "gang": {"leader": first.started().get("leader"), "folder": first.run.path, "work": first.spec["work"]},
     }
@@ -216,6 +227,16 @@ def _record(run: RunFolder, spec: Spec, secrets: Dict[str, str], sync: bool) -> 
             _undo(attempt)
             raise
     return attempt
+
+
+def _start_waiting(attempts: List[Attempt]) -> List[RunStatus]:
+    spec = attempts[0].spec
+    if (attempts[0].submission() or {}).get("held") and all(need["is_here"] for need in spec["needs"]):
+        import subprocess
+
+        launch = [spec["root"], spec["project"], spec["name"].partition("/")[0], spec["launch"]]
+        start_detached(host.agent_command("offsite.agent.attempt.waiter", *launch), subprocess.DEVNULL)
+    return run_status.observe([attempt.run for attempt in attempts])
 
 
 def _await_clean(before: Attempt) -> None:

@@ -1,1 +1,90 @@
 """Requests for runs that wait for other runs, and take their results."""
+
+from typing import Dict, List
+
+from offsite.agent.lifecycle import needs
+from offsite.agent.results import inputs
+from offsite.agent.runs.needs import add_dependant, dependants_of, find_needed, sees_results
+from offsite.shared import paths
+from offsite.shared.errors import OffsiteError
+from offsite.shared.records import run_folder
+from offsite.shared.records.run_folder import Attempt
+from offsite.shared.schema import Dependant, End, InputCopy, InputMatch, NeededRun, RunRef
+from offsite.shared.tree.entries import Row
+from offsite.shared.tree.packets import Listed
+
+from .server import Session, request
+from .tree import send_listing
+
+
+class InputListing(Listed):
+    found: InputMatch
+
+
+# Where the needed runs are.
+
+
+@request
+def mark(session: Session, *, refs: List[RunRef], dependant: Dependant) -> None:
+    for ref in refs:
+        add_dependant(run_folder.locate(session.root, ref), dependant)
+
+
+@request
+def dependants(session: Session, *, refs: List[RunRef]) -> Dict[str, List[Dependant]]:
+    """By the name of the run that they need."""
+    return {ref["name"]: dependants_of(run_folder.run_named(session.root, ref["project"], ref["name"])) for ref in refs}
+
+
+@request
+def list_input(session: Session[List[Row]], *, ref: RunRef, pattern: str) -> InputListing:
+    source, found = inputs.find_input(run_folder.locate(session.root, ref), pattern)
+    return {"problems": send_listing(session, source)["problems"], "found": found}
+
+
+# Where the waiting runs are.
+
+
+@request
+def visible(session: Session, *, project: str, target: str, runs: List[NeededRun], sources: List[str]) -> List[str]:
+    """The ids of the runs whose records this host sees. Of those among `sources` it must see the results too."""
+    found = ((each["id"], find_needed(project, each)) for each in runs)
+    return [
+        run_id for run_id, run in found if run and (run_id not in sources or sees_results(run.latest().spec, target))
+    ]
+
+
+@request
+def data_store(session: Session, *, ref: RunRef) -> str:
+    return paths.data_store(run_folder.locate(session.root, ref).latest().spec["scratch"], ref["project"])
+
+
+@request
+def take_input(session: Session, *, project: str, store: str, run: NeededRun, pattern: str) -> InputCopy:
+    source = find_needed(project, run)
+    if not source:
+        raise OffsiteError(f"{run['name']} has been removed.", code="input_missing")
+    return inputs.take_input(store, source, pattern)
+
+
+@request
+def describe_copy(session: Session, *, folder: str, found: InputMatch) -> InputCopy:
+    """Of an input that a client has sent."""
+    return inputs.describe_copy(folder, found)
+
+
+@request
+def admit(session: Session, *, refs: List[RunRef], launch: str, delivered: Dict[str, InputCopy]) -> None:
+    waiting = _waiting(session, refs, launch)
+    if waiting:
+        needs.admit(waiting, delivered)
+
+
+@request
+def give_up(session: Session, *, refs: List[RunRef], launch: str, end: End) -> None:
+    needs.give_up(_waiting(session, refs, launch), end)
+
+
+def _waiting(session: Session, refs: List[RunRef], launch: str) -> List[Attempt]:
+    latest = (run_folder.locate(session.root, ref).latest() for ref in refs)
+    return [attempt for attempt in latest if attempt.spec["launch"] == launch and attempt.awaits_others()]

@@ -116,7 +116,7 @@ def find_data(session: Session, *, store: str, versions: Dict[str, str]) -> Dict
     """For each path, the folder of that version and whether it is ready."""
     from offsite.shared.tree.data import is_ready, version_folder
 
-    folders = {path: version_folder(store, path, version) for path, version in versions.items()}
+    folders = {path: version_folder(store, version) for path, version in versions.items()}
     return {path: (folder, is_ready(folder)) for path, folder in folders.items()}
 
 

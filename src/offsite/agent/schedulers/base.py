@@ -111,11 +111,15 @@ class Scheduler(abc.ABC):
 
         Each attempt up to `last_attempt` must reach `keeper.keep`, as by `keeper_command`. If this raises,
         the launch is undone, and a job that starts after all finds no record of its launch and exits.
+        While a spec has `needs`, its attempt must be given no resources.
         """
 
     @abc.abstractmethod
     def observe(self, attempts: Sequence[Attempt]) -> List[JobObservation]:
         """One query for all. An attempt with no submission has a launcher that died, perhaps after submitting."""
+
+    def release(self, attempts: Sequence[Attempt]) -> None:  # noqa: B027
+        """Lets go what `submit` has recorded as `held`, now that the runs of one launch have what they need."""
 
     def interrupt(self, attempts: Sequence[Attempt]) -> None:  # noqa: B027
         """May send SIGUSR2 to the keepers, so that they look for a stop request now. Otherwise they soon do."""

@@ -50,11 +50,14 @@ def stop(names: tuple[str, ...], everything: bool, force: bool, on: str | None, 
 def rm(names: tuple[str, ...], force: bool, on: str | None, as_json: bool) -> None:
     """Delete runs from their hosts: records, logs and work folders, with any results that were not pulled.
 
-    Pulled results, an archive, a fixed output folder and an in-place folder stay.
+    Pulled results, an archive, a fixed output folder and an in-place folder stay. So does a run that another
+    is waiting for.
     """
     from offsite.operations.runs import control, find
+    from offsite.operations.runs.dependants import refuse_if_needed
 
     runs = [run for name in names for run in find.select(workspace(), name, on, exact=True)]
+    refuse_if_needed(runs, force)
     if force:
         control.remove_by_force(runs, Console())
     else:

@@ -1,4 +1,4 @@
-"""`run` and `resume`."""
+"""`run`, `resume` and `rerun`."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -99,6 +99,28 @@ def resume(name: str, arguments: tuple[str, ...], sync: bool, **options: Any) ->
     for notice in resume_notices(launch, is_sweep=len(runs) > 1):  # before anything is queued
         warn(notice)
     return flow.execute(launch)
+
+
+@command("rerun", cls=ArgumentsAfterDashes)
+@run_argument(required=True)
+@click.argument("arguments", nargs=-1, metavar="[-- ARGS]")
+@click.option("--name", "new_name", metavar="NAME", help="The new run's name. Default: generated.")
+@job_options(new_run=False)
+@click.option("--fresh", is_flag=True, help="With an ended --name: set that run's folder aside.")
+@launch_options
+def rerun(name: str, arguments: tuple[str, ...], new_name: str | None, fresh: bool, **options: Any) -> int:
+    """Start a new run with the code, options, data and inputs of RUN, whatever your files now hold.
+
+    It starts from the beginning, and leaves RUN as it is. For a sweep, every trial is repeated.
+    """
+    from offsite.operations.launching.launch import LaunchOptions
+    from offsite.operations.launching.rerun import plan_rerun
+    from offsite.operations.runs.find import select
+
+    flow = _LaunchFlow(options)
+    settings = LaunchOptions(fresh, queue=flow.may_queue, dry_run=flow.dry_run)
+    runs, flags = select(workspace(), name, exact=True), flags_from({**options, "name": new_name})
+    return flow.execute(plan_rerun(runs, summary.is_sweep(runs, name), flags, list(arguments), settings, flow.console))
 
 
 class _LaunchFlow:

@@ -16,20 +16,27 @@ from offsite.config.values import split_choices
 @click.option("--only", multiple=True, metavar="NAME,...", help="Run only these steps, items or STEP/ITEM.")
 @click.option("--set", "pairs", multiple=True, metavar="K=V", help="Fill {{K}} in every step.")
 @click.option("--fresh", is_flag=True, help="Start from the first step, though the last try did not finish.")
+@click.option("-d", "--detach", is_flag=True, help="Queue the job steps at once, up to one that needs this machine.")
 @click.option("--dry-run", is_flag=True, help="Print each step's command, and change nothing.")
 def pipeline(
-    name: str, skip: tuple[str, ...], only: tuple[str, ...], pairs: tuple[str, ...], fresh: bool, dry_run: bool
+    name: str,
+    skip: tuple[str, ...],
+    only: tuple[str, ...],
+    pairs: tuple[str, ...],
+    fresh: bool,
+    detach: bool,
+    dry_run: bool,
 ) -> int:
     """Run the steps of [pipelines.NAME] in order, and stop at the first that fails.
 
     The same command then continues at that step, and rejoins its job if that is still live.
     """
-    from offsite.operations.pipelines import PipelineRun
+    from offsite.operations.pipelines.run import PipelineRun
 
     values = flags_from({"set": pairs}).get("vars", {})
     run = PipelineRun(workspace(), name, split_choices(",".join(skip)), split_choices(",".join(only)), values, fresh)
     if not dry_run:
-        return run.execute(Console())
+        return run.queue(Console()) if detach else run.execute(Console())
     rows = [[task, shlex.join(words) if words else "(done)"] for task, words in run.preview()]
     print_table(["STEP", "COMMAND"], rows)
     return 0

@@ -68,13 +68,17 @@ def logs(name: str | None, follow: bool, attempt: int | None, tail: int | None, 
 @on_option
 @json_option
 def wait(name: str | None, timeout: float | None, on: str | None, as_json: bool) -> int:
-    """Block until a run's last attempt, or a sweep's last trial, has ended, and exit as it did."""
+    """Block until a run's last attempt, or a sweep's last trial, has ended, and exit as it did.
+
+    A run that waits for a run on another target starts only while this, or the command that launched it, is running.
+    """
     from offsite.cli import summary
+    from offsite.operations.launching.carry_over import wait_for
     from offsite.operations.runs import follow
     from offsite.operations.runs.find import select
 
     runs = [run.require_readable() for run in select(workspace(), name, on)]
-    runs = follow.wait(runs, Console(has_one_run=len(runs) == 1), timeout)
+    runs = wait_for(runs, Console(has_one_run=len(runs) == 1), timeout)
     if all(run.status["ended"] for run in runs):
         summary.print_ends(runs)
     else:

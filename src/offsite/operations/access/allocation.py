@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 from offsite.channel.reporter import Reporter
 from offsite.config.flags import merge
+from offsite.operations.launching.carry_over import carry_over
 from offsite.operations.launching.follow_launch import bring_home
 from offsite.operations.launching.launch import Launch, LaunchOptions
 from offsite.operations.planning.resolved_job import JobRequest, new_request
@@ -56,6 +57,7 @@ def allocation(
     try:
         (run,) = launch.start()
         on_launch(launch)
+        (run,) = carry_over([run], reporter)
         run = OutputFollower(run, reporter).follow(until=lambda now: now.status["state"] == "running")
         if run.status["ended"]:
             fact, hint = f"{run.name} ended before it was ready.", f"See `offsite show {run.name}`."

@@ -10,11 +10,12 @@ from offsite.channel.client import Client
 from offsite.channel.connection import Channel
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.reporter import Reporter
-from offsite.channel.transfer import RemoteReceiver, Transferred, transfer
+from offsite.channel.transfer import RemoteReceiver, RemoteSource, Transferred, transfer
 from offsite.config.keys import Job
 from offsite.config.project import Project
 from offsite.shared.errors import UsageError
 from offsite.shared.file_names import listed_name, system_name
+from offsite.shared.tree.data import data_version, split_location
 from offsite.shared.tree.entries import FILE, FOLDER, Entry, Tree, parents, tree_id
 from offsite.shared.tree.receiver import Receiver, require_all
 from offsite.shared.tree.source import Source, Walk, source_of
@@ -47,7 +48,7 @@ def send_data(channel: Channel, job: Job, project: Project, store: str, reporter
     sources = {path: source_of(str(location), follow=True) for path, location in here.items()}
     if not sources:
         return {}
-    versions = {path: _version_of(source.entries) for path, source in sources.items()}
+    versions = {path: data_version(path, _version_of(source.entries)) for path, source in sources.items()}
     locations = {}
     for path, (folder, ready) in channel.call(requests.tree.find_data(store=store, versions=versions)).items():
         require_all(sources[path].problems, path)
@@ -69,6 +70,24 @@ def send_version(
 ) -> None:
     receiver = RemoteReceiver(channel, requests.tree.plan_data(folder=folder))
     require_all(transfer(source, receiver, reporter, path, bwlimit).problems, path)
+
+
+def copy_versions(
+    source: Channel, there: Channel, data: dict[str, str], store: str, reporter: Reporter, bwlimit: int | None
+) -> dict[str, str]:
+    """From host to host, whatever has become of the client's own copy. Leaves out a version that neither has."""
+    parts = {path: found for path, location in data.items() if (found := split_location(location))}
+    versions = {path: "/".join(theirs.split("/")[-2:]) for path, (theirs, _) in parts.items()}
+    locations = {}
+    for path, (folder, ready) in there.call(requests.tree.find_data(store=store, versions=versions)).items():
+        theirs, rest = parts[path]
+        if not ready and not source.call(requests.move.has_data(folder=theirs)):
+            continue
+        if not ready:
+            files = RemoteSource(source, requests.move.list_data(folder=theirs))
+            send_version(there, files, path, folder, reporter, bwlimit)
+        locations[path] = folder + rest
+    return locations
 
 
 def push(

@@ -20,6 +20,10 @@ LOOK_ELSEWHERE_SECONDS = 3.0
 def follow_launch(launch: Launch, reporter: Reporter) -> list[LocatedRun]:
     """Returns when every run has ended for good. `launch.runs` stays current, for a caller that is interrupted."""
     first_attempt = launch.planned[0]["after"] + 1
+    if any(run.status.get("_waits") for run in launch.runs):
+        from .carry_over import carry_over
+
+        launch.runs = carry_over(launch.runs, reporter)
     while True:
         if len(launch.runs) > 1:
             launch.runs = wait(launch.runs, reporter)
@@ -67,6 +71,7 @@ def _follow(launch: Launch, reporter: Reporter, first_attempt: int) -> None:
     follower = OutputFollower(launch.runs[0], reporter, first_attempt)
     choices = sum(len(pool.endpoints) for pool in launch.pools)
     may_move = choices > 1 and len(launch.planned) == 1 and not launch.earlier and launch.resolved.job.nodes == 1
+    may_move = may_move and not (launch.prerequisites and launch.prerequisites.awaited)
     while may_move and (follower.run.status["state"], follower.run.status["attempt"]) == ("queued", 1):
         run = follower.follow(seconds=LOOK_ELSEWHERE_SECONDS)
         if run.status["state"] == "queued" and run.status["reachable"]:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from msgspec.structs import replace
 
@@ -13,7 +13,7 @@ from offsite.channel.endpoint import Endpoint
 from offsite.channel.reporter import Reporter
 from offsite.channel.transports.local import Local
 from offsite.config.flags import merge
-from offsite.config.keys import Job, Target
+from offsite.config.keys import Target
 from offsite.config.project import Project
 from offsite.operations.planning import support
 from offsite.operations.planning.resolved_job import JobRequest, ResolvedJob, read_secrets, resolve_job
@@ -22,12 +22,13 @@ from offsite.operations.runs.find import LocatedRun, by_endpoint, make_readable
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import BusyError, OffsiteError, UsageError
 from offsite.shared.replies import Probe, Rendered
-from offsite.shared.schema import NO_SCHEDULER, Gpus, PlannedRun, Spec
+from offsite.shared.schema import NO_SCHEDULER, Gpus, PlannedRun, Spec, TrialFields
 
 from . import name_conflicts
 from .placement import Candidate, HostPool, first_free, narrowed, probe_hosts, share_out, shortest_queue, why_nowhere
 
 if TYPE_CHECKING:
+    from .needs import Prerequisites
     from .submission import LaunchSubmission
 
 
@@ -67,7 +68,15 @@ class Launch:
 
     @property
     def notices(self) -> list[str]:
-        return list(dict.fromkeys([*self.resolved.notices, *self.submission.notices]))
+        notices = [*self.resolved.notices, *self.submission.notices]
+        if prerequisites := self.prerequisites:
+            waiting = dict.fromkeys(run.endpoint for run in self.runs if run.status.get("_waits"))
+            notices += [*prerequisites.notices, *(each for at in waiting for each in prerequisites.notices_for(at))]
+        return list(dict.fromkeys(notices))
+
+    @property
+    def prerequisites(self) -> "Prerequisites | None":
+        return self.submission.prerequisites(self.resolved, self.name.partition("/")[0])
 
     def plan(self) -> "Launch":
         workspace, of_sweep = self.workspace, list[str]()
@@ -87,6 +96,7 @@ class Launch:
         self._check_inputs()
         existing = search.existing() if search else []
         self.submission.check_script(first, continues=bool(existing) and not self.options.fresh)
+        self._check_needs(is_name_used=bool(existing))
         if search:
             self._claim_name(existing, choices)
         self._warn_of_reuse()
@@ -94,17 +104,39 @@ class Launch:
 
     def plan_resume(self, name: str, runs: list[LocatedRun], targets: list[Target], spec: Spec, sync: bool) -> "Launch":
         self.name, self.earlier = name, runs
-        self.submission.kept = None if sync else spec
+        self.submission.kept, self.submission.earlier = None if sync else spec, spec
         self.submission.subfolder = spec["subfolder"]
         choices = [resolve_job(self.workspace, self.request, target, spec["gpus"]) for target in targets]
-        self.planned = _resumed_runs(runs, choices[0].job)
+        self.planned = [
+            planned_run(run.name, run.status["id"], run.status["attempt"], fields)
+            for run, fields in zip(runs, trial_fields_of(runs, choices[0].job.vars), strict=True)
+        ]
         self._probe(choices)
         self._check_inputs()
+        self._check_needs(is_name_used=True)
         self._warn_of_reuse()
         return self
 
+    def plan_like(self, name: str, choices: list[ResolvedJob], planned: list[PlannedRun]) -> "Launch":
+        """New runs, which start from nothing. So their name must be free, or be freed."""
+        self.name, self.planned = name, planned
+        self._probe(choices)
+        existing = name_conflicts.NameSearch(self.workspace, name, self.pools, not self.options.dry_run).existing()
+        self._check_inputs()
+        self._check_needs(is_name_used=bool(existing))
+        if existing and not self.options.fresh:
+            hint = "Choose another name, or pass --fresh to set that run aside."
+            raise UsageError(f"There is already a run called {name}.", "", hint, "name_taken")
+        self._claim_name(existing, choices)
+        return self
+
     def start(self) -> list[LocatedRun]:
+        self._choose_waiting_hosts()
         self._start()
+        if self.prerequisites and self.prerequisites.has_failed():  # which a host that cannot see it does not know
+            from .carry_over import carry_over
+
+            self.runs = carry_over(self.runs, self.reporter, seconds=0)
         pools = (narrowed([pool], run.endpoint) for run in self.runs for pool in self.pools)
         self._note_limits(next((probe for pool in pools if pool for _, probe in pool.answers()), None))
         if self.earlier:
@@ -115,6 +147,7 @@ class Launch:
 
     def preview(self) -> Preview:
         """Where it would go, and the script that a scheduler would be given."""
+        self._choose_waiting_hosts()
         pools = self._fixed_pools()
         chosen = next(iter(self._current_hosts(pools).values()), None) or first_free(pools)
         if chosen is None and len(pools) < len(self.pools):
@@ -125,8 +158,12 @@ class Launch:
         self.resolved, endpoint, probe, offer = chosen or shortest_queue(pools)
         common = self.submission.common(self.resolved, endpoint, probe["scheduler"], offer["gpus"])
         self._note_limits(probe)
+        if prerequisites := self.prerequisites:
+            common["needs"] = prerequisites.needs_on(endpoint)
+            self.submission.notices += prerequisites.notices_for(endpoint)
         rendered = self.workspace.channel(endpoint).call(requests.launch.render(common=common, runs=self.planned))
-        return {"host": endpoint.host, "gpus": offer["gpus"], "starts_now": bool(offer["room"]), **rendered}
+        starts_now = bool(offer["room"]) and not common["needs"]
+        return {"host": endpoint.host, "gpus": offer["gpus"], "starts_now": starts_now, **rendered}
 
     def _warn_of_reuse(self) -> None:
         if self.earlier:
@@ -156,6 +193,21 @@ class Launch:
         self.submission.notices += support.check_resume_args(self.resolved)
         self.submission.notices += support.unexpanded_variables(self.resolved.job, self.workspace.project)
         self.submission.snapshot(self.resolved)
+
+    def _check_needs(self, is_name_used: bool) -> None:
+        if prerequisites := self.prerequisites:
+            if is_name_used:
+                prerequisites.refuse_circle()
+            prerequisites.check_pools(self.pools, self.options.queue)
+            if self.resolved.job.inputs and self.submission.subfolder and not self.resolved.job.cwd:
+                starts = f"the command starts in {self.submission.subfolder}"
+                self.submission.notices.append(f"The paths of inputs count from the project's root, but {starts}.")
+
+    def _choose_waiting_hosts(self) -> None:
+        if self.prerequisites and self.prerequisites.awaited:
+            self.pools = [pool for pool in self.pools if not pool.resolved.provider.makes_machines]
+            if not self.earlier:  # which stay where they are
+                self.pools = self.prerequisites.seeing_pools(self.pools) or self.pools
 
     def _claim_name(self, existing: list[LocatedRun], choices: Sequence[ResolvedJob]) -> None:
         options = self.options
@@ -333,13 +385,18 @@ def _new_runs(name: str, resolved: ResolvedJob, project: Project, notices: list[
     ]
 
 
-def _resumed_runs(runs: Sequence[LocatedRun], job: Job) -> list[PlannedRun]:
-    planned = {run.name: PlannedRun(name=run.name, id=run.status["id"], after=run.status["attempt"]) for run in runs}
-    for trials in by_endpoint([run for run in runs if "/" in run.name]):
+def planned_run(name: str, run_id: str, after: int, fields: TrialFields) -> PlannedRun:
+    return cast(PlannedRun, {**fields, "name": name, "id": run_id, "after": after})
+
+
+def trial_fields_of(runs: Sequence[LocatedRun], job_vars: dict[str, str]) -> list[TrialFields]:
+    """For each run, what its sweep gave it. That is nothing, unless it is a trial or the rerun of one."""
+    found: dict[str, TrialFields] = {}
+    for trials in by_endpoint([run for run in runs if "/" in run.name or run.status.get("settings") is not None]):
         stored = list(trials[0].channel.stream(requests.status.trial_fields(refs=[run.ref for run in trials])))
         for run, (fields, _) in zip(trials, stored, strict=True):
-            planned[run.name] = {**planned[run.name], **fields, "vars": {**job.vars, **(fields["settings"] or {})}}
-    return list(planned.values())
+            found[run.name] = {**fields, "vars": {**job_vars, **(fields["settings"] or {})}}
+    return [found.get(run.name, {}) for run in runs]
 
 
 def _free_host(pools: Sequence[HostPool], may_queue: bool) -> Candidate | None:

@@ -7,8 +7,11 @@ from offsite.shared.errors import UsageError
 from offsite.shared.schema import Table
 
 BUILD_SECONDS = 3600
-# They would make it a sweep, tie it to a real run's name or output, or change its command.
-UNWANTED_KEYS = ("name", "output", "sweep", "grid", "launcher", "checkpoint", "resume_args", "notify", "metric", "tmux")
+# They would make it a sweep, tie it to a real run's name, output or inputs, or change its command.
+UNWANTED_KEYS = (
+    *("name", "output", "sweep", "grid", "launcher", "checkpoint", "resume_args", "notify", "metric", "tmux"),
+    *("needs", "inputs", "tags", "note"),
+)
 
 
 def job_or_first(workspace: Workspace, name: str | None) -> str | None:

@@ -50,7 +50,7 @@ def plan_resume(
     request = stored._replace(table=table, flags=merge(kept, flags), arguments=[*stored.arguments, *arguments])
     if sync and (not stored.script or workspace.project.find(stored.script["given"]).is_file()):
         request = with_scripts(request, workspace.project)
-    targets = workspace.config.find_targets(flags["on"]) if flags.get("on") else _own_targets(runs)
+    targets = workspace.config.find_targets(flags["on"]) if flags.get("on") else own_targets(runs)
     return Launch(workspace, request, options, reporter).plan_resume(name, runs, targets, spec, sync)
 
 
@@ -80,15 +80,15 @@ def _ready(run: LocatedRun, reporter: Reporter, options: LaunchOptions) -> Locat
     return run
 
 
-def _own_targets(runs: Sequence[LocatedRun]) -> list[Target]:
-    """The hosts that the runs are on, their other ranks' hosts, and for more ranks the rest of the target."""
+def own_targets(runs: Sequence[LocatedRun], whole_pool: bool = False) -> list[Target]:
+    """The hosts of the runs and of their other ranks. With more ranks or `whole_pool`, the target's others too."""
     workspace = runs[0].workspace
     targets: dict[str, Target] = {}
     for run in runs:
         target = workspace.home_target(run.endpoint, run.status["_place"])
         target = targets.setdefault(target.name, target)
         if target.hosts:
-            pool = workspace.config.targets.get(target.name) if run.status.get("_ranks") else None
+            pool = workspace.config.targets.get(target.name) if whole_pool or run.status.get("_ranks") else None
             hosts = [run.endpoint.host, *(endpoint.host for endpoint, _ in run.ranks()), *(pool.hosts if pool else [])]
             targets[target.name] = msgspec.structs.replace(target, hosts=list(dict.fromkeys([*target.hosts, *hosts])))
     return list(targets.values())

@@ -3,9 +3,9 @@
 import contextlib
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from offsite.channel import requests
 from offsite.channel.endpoint import Endpoint
@@ -15,10 +15,11 @@ from offsite.config.flags import merge
 from offsite.config.keys import Job
 from offsite.config.project import Project
 from offsite.config.targets import target_record
-from offsite.operations.inputs.data import data_paths, send_data
+from offsite.operations.inputs.data import copy_versions, data_paths, send_data
 from offsite.operations.inputs.dependency_files import dependency_files
 from offsite.operations.inputs.environments import before_launch, choose_environment, default_index, paths_beside
 from offsite.operations.inputs.snapshot import Snapshot, send_snapshot, take_snapshot
+from offsite.operations.planning.inputs import wanted_inputs
 from offsite.operations.planning.resolved_job import ResolvedJob, job_record, read_secrets, sent_name, under_root
 from offsite.operations.planning.script_check import check_script
 from offsite.operations.runs import names
@@ -32,6 +33,7 @@ from offsite.shared.schema import (
     Git,
     Gpus,
     LaunchFields,
+    Original,
     PlannedRun,
     RankGroupSpec,
     Spec,
@@ -40,6 +42,9 @@ from offsite.shared.schema import (
 
 from .placement import Candidate
 
+if TYPE_CHECKING:
+    from .needs import Prerequisites
+
 LISTED_PATHS = 200
 
 
@@ -47,6 +52,9 @@ class LaunchSubmission:
     def __init__(self, workspace: Workspace, reporter: Reporter, fresh: bool) -> None:
         self.workspace, self.project, self.reporter, self.fresh = workspace, workspace.project, reporter, fresh
         self.kept: Spec | None = None  # of a run that is resumed with its own code
+        self.earlier: Spec | None = None  # of a run that is resumed or repeated, whose inputs it keeps
+        self.original: Original | None = None
+        self._repeated: LocatedRun | None = None
         self.subfolder = self.project.subfolder
         self.launch = names.new_id()
         self.sent: list[int] = []  # the size of each file of code
@@ -55,10 +63,26 @@ class LaunchSubmission:
         self.notices: list[str] = []
         self._snapshots: dict[str, Snapshot | None] = {}
         self._delivered: dict[Endpoint, LaunchFields] = {}
+        self._prerequisites: dict[str, Prerequisites] = {}
+
+    def repeat(self, run: LocatedRun, spec: Spec, original: Original) -> None:
+        """The code, the data and the inputs come from that run's host."""
+        self.kept = self.earlier = spec
+        self._repeated, self.original, self.subfolder = run, original, spec["subfolder"]
+
+    def prerequisites(self, resolved: ResolvedJob, name: str) -> "Prerequisites | None":
+        job = resolved.job
+        key = repr((job.needs, job.inputs, job.vars))
+        if (job.needs or job.inputs) and key not in self._prerequisites:
+            from .needs import Prerequisites
+
+            self._prerequisites[key] = Prerequisites(self.workspace, resolved, name, self.earlier)
+        return self._prerequisites.get(key)
 
     def snapshot(self, resolved: ResolvedJob) -> Snapshot | None:
         job = resolved.job
-        key = repr((job.ref, job.in_place, job.data, job.env_file, job.config, job.requirements, job.cwd, job.command))
+        left_out = job.data, job.inputs, job.env_file
+        key = repr((job.ref, job.in_place, left_out, job.config, job.requirements, job.cwd, job.command))
         if key not in self._snapshots:
             self._snapshots[key] = None if self.kept else snapshot_for(job, self.project, resolved.request.script)
         return self._snapshots[key]
@@ -68,9 +92,9 @@ class LaunchSubmission:
 
     def note_move(self, arrived: LocatedRun) -> None:
         """A move brings the run's own versions of its data, which the next attempt then uses."""
-        if self.kept and self.kept["data"]:
+        if self.earlier and self.earlier["data"]:
             spec = arrived.spec()
-            self.kept = {**self.kept, "place": spec["place"], "data": spec["data"]}
+            self.earlier = {**self.earlier, "place": spec["place"], "data": spec["data"]}
 
     def common(self, resolved: ResolvedJob, endpoint: Endpoint, scheduler: str, gpus: Gpus | None) -> LaunchFields:
         request, script, target = resolved.request, resolved.request.script, resolved.target
@@ -110,7 +134,7 @@ class LaunchSubmission:
             "data": {},
             "needs": [],
             "inputs": {},
-            "original": None,
+            "original": self.original,
             "default_index": default_index() if self.environment else None,
             "guessed_requirements": job.requirements != resolved.job.requirements,
             "rank": 0,
@@ -161,16 +185,50 @@ class LaunchSubmission:
         channel, snapshot, kept = self.workspace.channel(endpoint), self.snapshot(resolved), self.kept
         common = self.common(resolved, endpoint, probe["scheduler"], offer["gpus"])
         self.workspace.remember(resolved.provider, endpoint)
-        if kept and kept["job"]["data"] == resolved.job.data and kept["place"] == endpoint.location():
-            common["data"] = kept["data"]
-        else:
-            common["data"] = send_data(channel, resolved.job, self.project, probe["data_store"], self.reporter)
+        common["data"] = self._data(host)
         if snapshot:
             self.sent += send_snapshot(channel, snapshot, probe["store"], probe["snapshots"], self.reporter)
+        elif self._repeated and kept:
+            self._copy_code(self._repeated, kept, host)
+        if prerequisites := self.prerequisites(resolved, first["name"].partition("/")[0]):
+            common["data"] |= self._earlier_versions(host, prerequisites.kept)
+            common = prerequisites.deliver(common, endpoint, probe["data_store"], self.reporter)
         draft: RunDraft = {**common, **first}
         before_launch(channel, draft, self.reporter, read_secrets(resolved.job, self.project))
         self._delivered[endpoint] = common
         return common
+
+    def _data(self, host: Candidate) -> dict[str, str]:
+        """A run that keeps its code keeps its data too."""
+        job, earlier, channel = host.resolved.job, self.earlier, self.workspace.channel(host.endpoint)
+        if self.kept and earlier and earlier["job"]["data"] == job.data:
+            own = {path: at for path, at in earlier["data"].items() if path not in earlier["inputs"]}
+            if not self._repeated and earlier["place"] == host.endpoint.location():
+                return own
+            if self._repeated and (copied := self._earlier_versions(host, own)).keys() == own.keys():
+                return copied
+            if self._repeated:
+                self.notices.append(f"The data of {self._repeated.name} is no longer on its host, so today's is sent.")
+        return send_data(channel, job, self.project, host.probe["data_store"], self.reporter)
+
+    def _earlier_versions(self, host: Candidate, paths: Collection[str]) -> dict[str, str]:
+        """Copies the earlier run's own versions of these paths to the host, as far as they can be had."""
+        if not paths or not self.earlier:
+            return {}
+        data, there = {path: self.earlier["data"][path] for path in paths}, self.workspace.channel(host.endpoint)
+        source = self._repeated.endpoint if self._repeated else self.workspace.endpoint_of(self.earlier["place"])
+        with contextlib.closing(self.workspace.client.connect(source)) as channel:
+            return copy_versions(
+                channel, there, data, host.probe["data_store"], self.reporter, host.resolved.job.bwlimit
+            )
+
+    def _copy_code(self, run: LocatedRun, spec: Spec, host: Candidate) -> None:
+        from offsite.operations.results.move import copy_code
+
+        if run.endpoint.key != host.endpoint.key:
+            there, probe = self.workspace.channel(host.endpoint), host.probe
+            with contextlib.closing(self.workspace.client.connect(run.endpoint)) as channel:
+                copy_code(channel, there, spec, probe["store"], probe["snapshots"], self.reporter)
 
     def _code(self, resolved: ResolvedJob) -> CodeFields:
         if kept := self.kept:
@@ -225,7 +283,7 @@ def snapshot_for(job: Job, project: Project, script: BatchScript | None) -> Snap
     if script and not job.ref:
         extra[script["path"]] = project.find(script["given"])
     private = [under_root(project.find(path), project) or str(project.find(path)) for path in job.env_file]
-    leave_out = [*data_paths(job, project.root), *private]
+    leave_out = [*data_paths(job, project.root), *wanted_inputs(job), *private]
     beside = functools.partial(paths_beside, job, project)
     return take_snapshot(
         project.root, ref=job.ref, limit=job.snapshot_limit, leave_out=leave_out, extra=extra, beside=beside

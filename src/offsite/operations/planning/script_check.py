@@ -32,7 +32,9 @@ def check_script(
     if path.startswith("..") or path == "." or any(each in sent for each in [path, *parents(path)]):
         return []
     inside = (path + "/", path + ".") if is_module else path + "/"
-    data = tuple(re.split(r"[*?\[]", posixpath.normpath(each))[0] for each in job.data)  # up to any wildcard
+    data = tuple(
+        re.split(r"[*?\[]", posixpath.normpath(each))[0] for each in (*job.data, *job.inputs)
+    )  # up to any wildcard
     if any(each.startswith(inside) for each in sent) or path.startswith(data):
         return []
     if is_module:

@@ -19,7 +19,7 @@ from offsite.shared.commands.placeholders import Words, fill_shell, fill_text, f
 from offsite.shared.errors import OffsiteError
 from offsite.shared.logs.lines import CAUSE_BYTES, log_lines
 from offsite.shared.replies import AttemptFacts, EarlierAttempt
-from offsite.shared.schema import Command, EnvironmentFacts, RunStatus, Spec
+from offsite.shared.schema import Command, EnvironmentFacts, Input, RunStatus, Spec
 
 from .diagnosis import Details, Diagnosis, diagnose, match_hints
 
@@ -64,6 +64,9 @@ class RunReport(msgspec.Struct):
     variables: dict[str, str] | None = None
     secrets: list[str] | None = None
     options: dict[str, object] | None = None  # the job's keys that differ from their defaults
+    needs: list[str] | None = None
+    inputs: dict[str, Input] | None = None
+    rerun_of: str | None = None  # an id
     environment: EnvironmentFacts | None = None
     earlier_attempts: list[EarlierAttempt] | None = None
     notes: list[str] | None = None
@@ -149,6 +152,9 @@ def _from_host(facts: AttemptFacts) -> RunReport:
         variables={name: fill_text(value, values) for name, value in job["env"].items()},
         secrets=job["secrets"],
         options={key: value for key, value in job.items() if key not in NOT_OPTIONS and value != usual.get(key)},
+        needs=job["needs"],
+        inputs=spec["inputs"],
+        rerun_of=spec["original"]["id"] if spec["original"] else None,
         environment=facts["environment"],
         earlier_attempts=facts["earlier"],
         notes=log_lines(facts["notes"].encode()),

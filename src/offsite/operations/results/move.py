@@ -15,12 +15,11 @@ from offsite.channel.endpoint import Endpoint
 from offsite.channel.reporter import Reporter
 from offsite.channel.transfer import RemoteReceiver, RemoteSource, transfer
 from offsite.config.targets import target_record
-from offsite.operations.inputs.data import send_version
+from offsite.operations.inputs.data import copy_versions
 from offsite.operations.inputs.snapshot import send_code
 from offsite.operations.runs.find import LocatedRun, accept, statuses_from
 from offsite.shared.errors import OffsiteError, UsageError
 from offsite.shared.schema import Spec
-from offsite.shared.tree.data import split_location
 from offsite.shared.tree.entries import in_batches, read_tree
 from offsite.shared.tree.layout import EARLIER_NODES
 from offsite.shared.tree.packets import WantRows
@@ -126,7 +125,11 @@ class _Move:
         spec, draft, shared = site["spec"], site["draft"], site["shared_records"]
         if self.origin["has_code"]:
             copy_code(self.source, self.there, old, spec["store"], site["known"], self.reporter)
-        spec["data"] = self._copy_data(site["data_store"])
+        if old["data"]:  # one that is gone keeps its location, where the next attempt finds it missing
+            copied = copy_versions(
+                self.source, self.there, old["data"], site["data_store"], self.reporter, self.bwlimit
+            )
+            spec["data"] = old["data"] | copied
         if not site["shared_work"]:
             lay_out = requests.move.lay_out(run=ref, spec=spec, draft=draft, shared_records=shared)
             for notice in self.there.call(lay_out):
@@ -163,20 +166,6 @@ class _Move:
             if each.status["id"] == self.run.status["id"]:
                 return each
         raise _removed(self.run)
-
-    def _copy_data(self, store: str) -> dict[str, str]:
-        """The versions that the run had, whatever has become of the client's own copy."""
-        locations = {}
-        for path, location in self.origin["spec"]["data"].items():
-            if not (parts := split_location(location)):
-                continue
-            theirs, versions = parts[0], {path: posixpath.basename(parts[0])}
-            [(folder, ready)] = self.there.call(requests.tree.find_data(store=store, versions=versions)).values()
-            locations[path] = folder + parts[1]
-            if not ready and self.source.call(requests.move.has_data(folder=theirs)):
-                source = RemoteSource(self.source, requests.move.list_data(folder=theirs))
-                send_version(self.there, source, path, folder, self.reporter, self.bwlimit)
-        return locations
 
     def _results(self, part: int) -> Source:
         return RemoteSource(self.source, requests.move.list_results(run=self.run.ref, part=part))

@@ -12,6 +12,7 @@ from offsite.shared.replies import OutputPosition
 from .find import LocatedRun, accept, after_relocation, by_endpoint, refresh
 
 LONGEST_RETRY_SECONDS = 15.0
+LASTING_ERRORS = ("host_key_changed", "login_needed", "protocol")  # of a connection, which no further try cures
 OWN_EXITS = ("exited", "cut_checkpoint", "command_not_found", "not_executable")  # reasons with the job's own status
 
 
@@ -126,7 +127,7 @@ class _Reconnector:
     def recover(self, runs: list[LocatedRun], error: OffsiteError) -> list[LocatedRun]:
         if error.code in ("no_run", "damaged_record") and len(runs) == 1 and runs[0].status["state"] == "queued":
             return [after_relocation(runs[0]).require_readable()]
-        if not isinstance(error, UnreachableError) or error.code in ("host_key_changed", "login_needed", "protocol"):
+        if not isinstance(error, UnreachableError) or error.code in LASTING_ERRORS:
             raise error
         if not self._failures:
             self._reporter.note(f"{error.fact} The run does not depend on it. Trying again.")

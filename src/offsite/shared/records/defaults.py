@@ -1,8 +1,10 @@
 """The one loader of specs. It fills in the keys that the release which wrote a spec did not have."""
 
-from typing import Any, Dict, Mapping, cast
+from typing import Any, Dict, Mapping, TypeVar, cast
 
-from offsite.shared.schema import EnvironmentKeys, JobKeys, Spec
+from offsite.shared.schema import EnvironmentKeys, InputCopy, JobKeys, LaunchFields, Spec
+
+Fields = TypeVar("Fields", bound=LaunchFields)
 
 ENVIRONMENT: Dict[str, Any] = {
     **dict.fromkeys(EnvironmentKeys.__annotations__),
@@ -44,3 +46,12 @@ def load_spec(stored: Mapping[str, Any]) -> Spec:
     job = {**JOB, **stored["job"]}
     job["environments"] = {name: {**ENVIRONMENT, **keys} for name, keys in job["environments"].items()}
     return cast(Spec, {**SPEC, **stored, "job": job, "target": {**TARGET, **stored["target"]}})
+
+
+def with_inputs(spec: Fields, copies: Mapping[str, InputCopy]) -> Fields:
+    """An input that has been copied to the host is data like any other."""
+    inputs, data = dict(spec["inputs"]), dict(spec["data"])
+    for path, copy in copies.items():
+        inputs[path] = {**inputs[path], "match": copy["match"], "checksum": copy["checksum"], "size": copy["size"]}
+        data[path] = copy["location"]
+    return cast(Fields, {**spec, "inputs": inputs, "data": data})

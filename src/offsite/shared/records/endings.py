@@ -54,6 +54,7 @@ ENDINGS: Dict[str, Ending] = {
     "damaged_record": Ending("lost"),
     "lost": Ending("lost"),
     "stopped": Ending("stopped"),
+    "needs_failed": Ending("stopped"),
     "cancelled": Ending("stopped"),
     "tmux_closed": Ending("stopped"),
     "released": Ending("stopped"),

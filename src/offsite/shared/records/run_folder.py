@@ -15,12 +15,13 @@ from offsite.shared.compat import Unpack
 from offsite.shared.errors import OffsiteError, UsageError
 from offsite.shared.schema import End, Given, Moved, Progress, RunIdentity, RunRef, Spec, Started, Submission
 
-from .defaults import load_spec
+from .defaults import load_spec, with_inputs
 from .endings import make_end
 
 FORMAT = 1
 # Of a spec whose scheduler release 0.1 does not know. It then refuses that one run, and still lists the host's others.
 SPEC_FORMAT = 2
+NEEDS_MET = "needs.json"
 
 
 class Attempt:
@@ -47,6 +48,10 @@ class Attempt:
             if stored is None:
                 raise self.run.damaged(self.file("spec.json") + " is missing")
             self._spec = load_spec(stored)
+            met = self._current(NEEDS_MET) if self._spec["needs"] else None
+            if met:
+                self._spec = with_inputs(self._spec, met["inputs"])
+                self._spec["needs"] = []
         return self._spec
 
     @property
@@ -69,6 +74,12 @@ class Attempt:
 
     def record_submission(self, handle: Submission, sync: bool = True) -> None:
         files.replace_json(self.first.file("submission.json"), handle, sync)
+
+    def awaits_others(self) -> bool:
+        """Whether it is live, and has yet to be let go after the runs that it needs."""
+        may_be_held = self.spec["job"]["needs"] or self.spec["inputs"]
+        waits = self.spec["needs"] or (may_be_held and (self.submission() or {}).get("held"))
+        return bool(waits) and "keeper" not in self.started() and not self.end()
 
     def started(self) -> Started:
         """Empty until it has started or been withdrawn."""
@@ -233,6 +244,15 @@ def runs_folder(root: str, project: str) -> str:
 
 def run_named(root: str, project: str, name: str) -> RunFolder:
     return RunFolder(os.path.join(runs_folder(root, project), name.replace("/", "+")))
+
+
+def runs_called(root: str, project: str, name: str) -> List[RunFolder]:
+    """The run of that name, or the trials of that sweep."""
+    run = run_named(root, project, name)
+    if os.path.isdir(run.path):
+        return [run]
+    parent, prefix = os.path.dirname(run.path), os.path.basename(run.path) + "+"
+    return [RunFolder(os.path.join(parent, n)) for n in sorted(files.list_folder(parent)) if n.startswith(prefix)]
 
 
 def ranks_folder(root: str, project: str) -> str:

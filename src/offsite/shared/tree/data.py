@@ -1,6 +1,6 @@
 """Data that runs share. A version never changes: an edit makes a new one, which links to the files that it keeps.
 
-offsite-data/KEY/VERSION/       the files of one `data` path, read-only
+offsite-data/KEY/VERSION/       the files of one `data` path or input, read-only
 offsite-data/KEY/VERSION.json   their list, written last
 """
 
@@ -13,11 +13,12 @@ import time
 from typing import Callable, Dict, Iterable, Iterator, List, Optional, Tuple
 
 from offsite.shared.errors import OffsiteError
+from offsite.shared.file_names import system_name
 from offsite.shared.files import list_folder, read_cache, remove, replace_json, touch
 from offsite.shared.schema import Spec
 
 from .disk import Folder
-from .entries import FILES, PROGRAM, Entry, Listing, Tree, hash_text, scan
+from .entries import FILES, PROGRAM, Entry, Listing, Tree, hash_chunks, hash_file, hash_text, scan
 from .layout import DATA_FOLDER, WorkFolder
 from .packets import Packet, Want
 from .receiver import Outcome, Receiver, listed, matches
@@ -25,10 +26,20 @@ from .snapshots import LAUNCH_SECONDS
 from .source import GONE, Source
 
 LOCKS = ("lock.mdb", "-lock")  # LMDB's readers write to these
+INPUT_KEY = "input_"  # begins the KEY of another run's result
 
 
-def version_folder(store: str, path: str, version: str) -> str:
-    return os.path.join(store, DATA_FOLDER, hash_text(ascii(path), 12), version)
+def data_version(path: str, content: str) -> str:
+    """KEY/VERSION for a path of the `data` key."""
+    return hash_text(ascii(path), 12) + "/" + content
+
+
+def input_version(run_id: str, match: str, content: str) -> str:
+    return INPUT_KEY + data_version(run_id + "/" + match, content)
+
+
+def version_folder(store: str, version: str) -> str:
+    return os.path.join(store, DATA_FOLDER, version)
 
 
 def split_location(location: str) -> Optional[Tuple[str, str]]:
@@ -58,6 +69,18 @@ def is_ready(folder: str) -> bool:
 def as_sent(folder: str) -> Source:
     """A version without what jobs have added to it."""
     return Source(_listing(folder) or {}, Folder(folder).at)
+
+
+def checksum_of(folder: str, name: str) -> Tuple[str, int]:
+    """And the size, of a version that is ready: of its one file `name`, or else of all. It is read only once."""
+    listing = read_cache(folder + ".json") or {"entries": []}
+    entries = {row[0]: Entry(*row[1:]) for row in listing["entries"]}
+    if "checksum" not in listing:
+        sums = {path: hash_file(Folder(folder).at(path), e.size) for path, e in entries.items() if e.kind in FILES}
+        lines = (os.fsencode(system_name(f"{sums[path]}  {path}\n")) for path in sorted(sums))
+        listing["checksum"] = sums[name] if name else hash_chunks(lines).hexdigest()
+        replace_json(folder + ".json", listing)
+    return listing["checksum"], sum(entry.size for entry in entries.values())
 
 
 def _lost_from(folder: str) -> Dict[str, str]:
@@ -142,7 +165,7 @@ def link_data(spec: Spec, notice: Callable[[str], None]) -> None:
 
 
 def collect_data(store: str, in_use: Iterable[str], dry_run: bool = False) -> int:
-    """Deletes the versions that no run uses, but the newest of each path. `in_use`: values of every spec["data"]."""
+    """Deletes the versions that no run uses, but the newest of each `data` path. `in_use` has locations."""
     import shutil
 
     freed = 0
@@ -165,7 +188,8 @@ def _unused_versions(store: str, used: List[str]) -> Iterator[str]:
             version = os.path.splitext(item.path)[0]
             touched[version] = max(touched.get(version, 0), item.stat().st_mtime)
         whole = [version for version in touched if os.path.exists(version + ".json")]
-        newest = max(whole, key=touched.__getitem__, default=None)
+        is_input = os.path.basename(versions).startswith(INPUT_KEY)  # whose original is still with its run
+        newest = None if is_input else max(whole, key=touched.__getitem__, default=None)
         for version, changed in touched.items():
             # An upload may take days, and changes nothing at its top meanwhile.
             kept_for = LAUNCH_SECONDS if version in whole else 7 * 86400

@@ -5,6 +5,7 @@ import os
 import time
 from typing import Dict, List, Optional, Sequence, Tuple
 
+from offsite.agent.runs.needs import find_needed
 from offsite.agent.runs.shared_disk import NETWORK_DELAY, age_of, start_heartbeat
 from offsite.agent.schedulers.base import Allocation, JobObservation, make_offer
 from offsite.shared import files, processes
@@ -24,6 +25,7 @@ from .submission import BatchSubmission
 
 ANY_NUMBER = 1_000_000
 CLOCK_SLACK = 600.0
+_OF_ONE_LAUNCH = ("jobs", "index", "part", "name", "at", "held")  # a handle's other keys say how to reach its cluster
 
 
 class BatchScheduler(BatchInterface):
@@ -59,11 +61,50 @@ class BatchScheduler(BatchInterface):
     def render(self, specs: Sequence[Spec]) -> str:
         self._choose(specs[0]["job"])
         folders = [run_folder.run_named(spec["root"], spec["project"], spec["name"]).path for spec in specs]
-        return BatchSubmission(self, specs, folders).render()
+        return BatchSubmission(self, specs, folders, self._needed_jobs(specs[0])).render()
 
     def submit(self, attempts: Sequence[Attempt]) -> List[str]:
         self._choose(attempts[0].spec["job"])
-        submission = BatchSubmission(self, [each.spec for each in attempts], [each.run.path for each in attempts])
+        needed = self._needed_jobs(attempts[0].spec)
+        try:
+            return self._submit(attempts, needed)
+        except OffsiteError as error:
+            # PBS refuses a dependency on a job that has just ended.
+            if error.code != "refused" or not needed or self._needed_jobs(attempts[0].spec) == needed:
+                raise
+            return self.submit(attempts)
+
+    def release(self, attempts: Sequence[Attempt]) -> None:
+        held = [attempt for attempt in attempts if (attempt.submission() or {}).get("held")]
+        for scheduler, jobs in self._by_cluster(held):
+            listed = zip(jobs, scheduler._find(jobs, history=False))
+            ids = {job.handle["jobs"][0] for job, row in listed if row and row.phase == WAITING}
+            if ids:
+                scheduler.release_jobs(sorted(ids))
+            for job in jobs:
+                job.handle["held"] = False
+                job.attempt.record_submission(job.handle)
+
+    def _needed_jobs(self, spec: Spec) -> Optional[List[str]]:
+        """Every job that the needed runs still have. None if a dependency cannot say what is waited for."""
+        chains = []
+        for need in spec["needs"]:
+            for run in (find_needed(spec["project"], each) if need["is_here"] else None for each in need["runs"]):
+                attempt = run and run.latest()
+                job = job_of(attempt) if attempt and attempt.spec["scheduler"] == spec["scheduler"] else None
+                if not job or (job.handle["index"] is not None and "/" in need["name"]):  # one trial of an array
+                    return None
+                if not job.attempt.end():
+                    chains += _rest_of_chain(job)
+        listed = zip(chains, self._find(chains, history=False) if chains else [])
+        live = [job for job, row in listed if row and row.phase != ENDED]
+        if {job.attempt.path for job in live} != {job.attempt.path for job in chains}:  # as on another cluster
+            return None
+        return list(dict.fromkeys(job.handle["jobs"][job.link] for job in live))
+
+    def _submit(self, attempts: Sequence[Attempt], needed: Optional[List[str]]) -> List[str]:
+        specs, folders = [each.spec for each in attempts], [each.run.path for each in attempts]
+        submission = BatchSubmission(self, specs, folders, needed)
         try:
             for attempt, handle in zip(attempts, submission.queue()):
                 attempt.record_submission(handle, sync=False)
@@ -95,7 +136,7 @@ class BatchScheduler(BatchInterface):
     def cancel(self, attempts: Sequence[Attempt], running_too: bool) -> None:
         unspent = [a for a in attempts if running_too or a.number != a.spec["last_attempt"] or not has_run(a)]
         for scheduler, jobs in self._by_cluster(unspent):
-            chains = [job._replace(link=n) for job in jobs for n in range(job.link, len(job.handle["jobs"]))[::-1]]
+            chains = [link for job in jobs for link in _rest_of_chain(job)[::-1]]
             # By what is listed, because an id that is no longer ours may be someone else's.
             listed = filter(None, scheduler._find(chains, history=False))
             ids = [job.id for job in listed if job.phase == WAITING or (running_too and job.phase != ENDED)]
@@ -115,7 +156,7 @@ class BatchScheduler(BatchInterface):
     def _by_cluster(self, attempts: Sequence[Attempt]) -> List[Tuple["BatchScheduler", List[QueuedJob]]]:
         groups: Dict[str, List[QueuedJob]] = {}
         for job in filter(None, map(job_of, attempts)):
-            way_there = [item for item in job.handle.items() if item[0] not in ("jobs", "index", "part", "name", "at")]
+            way_there = [item for item in job.handle.items() if item[0] not in _OF_ONE_LAUNCH]
             groups.setdefault(repr(sorted(way_there)), []).append(job)
         return [(self._holding(jobs[0]), jobs) for jobs in groups.values()]
 
@@ -237,6 +278,10 @@ class BatchScheduler(BatchInterface):
             return self._find([job], history=False)[0]
         except OffsiteError:
             return None
+
+
+def _rest_of_chain(job: QueuedJob) -> List[QueuedJob]:
+    return [job._replace(link=link) for link in range(job.link, len(job.handle["jobs"]))]
 
 
 def _summary_of(error: OffsiteError) -> str:

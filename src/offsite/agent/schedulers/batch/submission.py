@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import time
-from typing import List, Sequence, Tuple
+from typing import List, Optional, Sequence, Tuple
 
 from offsite.agent.schedulers.base import keeper_command
 from offsite.shared import files
@@ -28,7 +28,10 @@ class ArrayRefusedError(Exception):
 
 
 class BatchSubmission:
-    def __init__(self, scheduler: BatchInterface, specs: Sequence[Spec], folders: Sequence[str]) -> None:
+    def __init__(
+        self, scheduler: BatchInterface, specs: Sequence[Spec], folders: Sequence[str], needed: Optional[List[str]]
+    ) -> None:
+        """`needed` are the jobs that it comes after. With None it is held, and offsite does the waiting."""
         self.scheduler, self.specs, self.folders = scheduler, specs, folders
         self.spec = specs[0]
         self.request = scheduler.request(self.spec)
@@ -40,9 +43,15 @@ class BatchSubmission:
         self.links = self.spec["last_attempt"] - self.spec["first_attempt"] + 1
         self.size = min(len(specs), LARGEST_ARRAY if scheduler.has_arrays() else 1)
         self.parts: List[Tuple[range, List[str]]] = []  # the runs of each array, and the ids of its chain
+        self.is_held = needed is None or self._displaces_own_dependency(needed)
+        self.needed = needed if needed and not self.is_held else []
+        if self.is_held and not scheduler.hold_option:
+            name = self.spec["needs"][0]["name"]
+            fact = f"--needs {name} does not work on this target, whose scheduler cannot hold a job for that run."
+            raise UsageError(fact, "", f"Run `offsite wait {name}` first.", "unsupported")
 
     def render(self) -> str:
-        return self._job(range(self.size), 0, 0, [])[2]
+        return self._job(range(self.size), 0, 0, self.needed)[2]
 
     def queue(self) -> List[BatchHandle]:
         """A handle for each run. No job gets past `allocate` until its handle is recorded."""
@@ -58,7 +67,7 @@ class BatchSubmission:
                 self.size = (len(runs) + 1) // 2
         cluster, name = self.scheduler.cluster, self.request.name
         handle = BatchHandle(cluster=cluster, name=name, at=time.time(), part=0, jobs=[], index=None)
-        handle = self.scheduler.extend_handle(handle)
+        handle = self.scheduler.extend_handle({**handle, "held": True} if self.is_held else handle)
         return [
             {**handle, "part": part, "jobs": ids, "index": index if len(runs) > 1 else None}
             for part, (runs, ids) in enumerate(self.parts)
@@ -67,6 +76,12 @@ class BatchSubmission:
 
     def queued(self) -> List[str]:
         return [job_id for _, ids in self.parts for job_id in ids][::-1]
+
+    def _displaces_own_dependency(self, needed: List[str]) -> bool:
+        """A job has one dependency, and the user may have given it in `scheduler_args`."""
+        alone = Slot(self.request.name, "", range(1), None, [])
+        options = [self.scheduler.job_options(self.request.options, s) for s in (alone, alone._replace(after=needed))]
+        return not set(options[0]).issubset(options[1])
 
     def _indices(self, runs: range) -> range:
         return range(self.scheduler.first_index, self.scheduler.first_index + len(runs))
@@ -82,7 +97,9 @@ class BatchSubmission:
         self.parts.append((runs, ids))
         try:
             for link in range(self.links):
-                ids.append(self._hand_over(*self._job(runs, part, link, ids or before), may_split=not ids))
+                ids.append(
+                    self._hand_over(*self._job(runs, part, link, ids or before or self.needed), may_split=not ids)
+                )
         finally:
             if not ids:
                 self.parts.pop()
@@ -91,9 +108,9 @@ class BatchSubmission:
         parallel = self.spec["job"]["parallel"]
         tag = launch_tag(self.spec["launch"], part, link)
         throttle = parallel if parallel and parallel < len(runs) else None
-        arrays = any(len(each) > 1 and set(ids) & set(after) for each, ids in self.parts)
-        slot = Slot(self.request.name, tag, self._indices(runs), throttle, list(after), arrays)
-        options = self.scheduler.job_options(self.request.options, slot)
+        slot = Slot(self.request.name, tag, self._indices(runs), throttle, list(after))
+        hold = self.scheduler.hold_option if self.is_held and not link else None
+        options = self.scheduler.job_options([*self.request.options, *filter(None, [hold])], slot)
         # Over ssh the session's PATH is the site's own. On the login node it is the submitter's.
         path = self.scheduler.commands.folder
         path += os.pathsep + os.environ.get("PATH", os.defpath) if self.spec["target"]["hosts"] else ""

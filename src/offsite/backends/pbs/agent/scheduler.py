@@ -43,6 +43,7 @@ class Pbs(SlurmOrPbs):
     submit_tool = "qsub"
     marker = "#PBS"
     export_option = "-v"
+    hold_option = Option("-h")
     _form: Optional[str] = None
 
     @property
@@ -97,8 +98,9 @@ class Pbs(SlurmOrPbs):
             options.append(Option("-J" if self.form == PRO else "-t", array_range(slot)))
             log += {PRO: "-^array_index^", TORQUE: "", OVER_SLURM: "-%a"}[self.form]
         if slot.after:
-            kind = "afteranyarray" if self.form == TORQUE and slot.after_arrays else "afterany"
-            options.append(Option("-W", ":".join(["depend=" + kind, *slot.after])))
+            arrays = [job_id for job_id in slot.after if self.form == TORQUE and "[]" in job_id]
+            kinds = {"afterany": [job_id for job_id in slot.after if job_id not in arrays], "afteranyarray": arrays}
+            options.append(Option("-W", "depend=" + ",".join(":".join([k, *ids]) for k, ids in kinds.items() if ids)))
         # Before 2021, PBS Pro refuses an array that may not be rerun. A rerun finds its attempt started, and exits.
         rerun = [] if len(slot.indices) > 1 and self.form == PRO else [Option("-r", "n")]
         return [*options, Option("-j", "oe"), Option("-o", log), *rerun]
@@ -136,6 +138,12 @@ class Pbs(SlurmOrPbs):
         reply = self.commands.ask("qdel", *ids)
         if reply.status and re.sub(r"(?im).*(unknown job|has finished|invalid for state).*", "", reply.words).strip():
             raise no_answer("qdel", reply)
+
+    def release_jobs(self, ids: Sequence[str]) -> None:
+        if self.slurm:
+            self.slurm.release_jobs(ids)
+        else:
+            self.commands.answer("qrls", *ids)
 
     def partitions(self) -> List[Partition]:
         if self.slurm:

@@ -34,6 +34,7 @@ class Slurm(SlurmOrPbs):
     submit_tool = "sbatch"
     marker = native_marker = "#SBATCH"
     export_option = "--export"
+    hold_option = Option("--hold")
     # Whether the cluster is named to each command, or chosen by `cluster_command`.
     names_cluster = True
 
@@ -103,6 +104,9 @@ class Slurm(SlurmOrPbs):
         reply = self.commands.ask(*self._call("scancel"), *ids)
         if reply.status and not re.search(r"already complet|Invalid job id", reply.words):
             raise no_answer("scancel", reply)
+
+    def release_jobs(self, ids: Sequence[str]) -> None:
+        self._answer("scontrol", "release", ",".join(ids))
 
     def partitions(self) -> List[Partition]:
         nodes = self._answer("sinfo", "--noheader", "--Node", "--Format=" + replies.NODE_FORMAT)

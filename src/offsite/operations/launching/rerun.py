@@ -1,0 +1,119 @@
+"""Plans a new run with the code, options and inputs of an earlier one, and says what cannot be the same."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from offsite.channel import requests
+from offsite.channel.reporter import Reporter
+from offsite.config.flags import merge
+from offsite.config.keys import Job
+from offsite.operations.planning.resolved_job import JobRequest, job_record, resolve_job
+from offsite.operations.runs import names
+from offsite.operations.runs.find import LocatedRun, make_readable
+from offsite.shared.commands.placeholders import PLACEHOLDER, fill_text
+from offsite.shared.errors import UnreachableError, UsageError
+from offsite.shared.schema import Original, PlannedRun, Spec, Table
+from offsite.shared.text import some_of
+
+from .launch import Launch, LaunchOptions, planned_run, trial_fields_of
+from .resume import own_targets
+
+# These belong to the earlier run, or to the moment of its launch.
+NOT_REPEATED = ("name", "on", "force", "note")
+NAMES_SHOWN = 6
+
+
+def plan_rerun(
+    runs: list[LocatedRun],
+    is_sweep: bool,
+    flags: Table,
+    arguments: list[str],
+    options: LaunchOptions,
+    reporter: Reporter,
+) -> Launch:
+    workspace, flags = runs[0].workspace, merge({}, flags)
+    for key in ("config", "ref", "in_place", "sweep", "grid"):
+        if key in flags:
+            raise UsageError(f"--{key.replace('_', '-')} does not go with rerun.", "", "Use `offsite run`.")
+    runs = [_readable(run, reporter, options.dry_run) for run in runs]
+    spec = runs[0].spec()
+    if not spec["snapshot"]:
+        fact = f"{runs[0].name} ran in place, so its code was not kept."
+        raise UsageError(fact, spec["work"], "Use `offsite run` with the code that is there now.", "in_place")
+    name = names.check_name(str(flags["name"])) if flags.get("name") else names.new_name()
+    if name == runs[0].group:
+        raise UsageError(f"A rerun of {name} needs a name of its own.", "", "Choose another, or leave out --name.")
+    stored = JobRequest(**spec["request"], excerpts=spec["excerpts"])
+    kept = {key: value for key, value in stored.flags.items() if key not in NOT_REPEATED}
+    request = stored._replace(flags=merge(kept, flags), arguments=[*stored.arguments, *arguments])
+    targets = workspace.config.find_targets(flags["on"]) if flags.get("on") else own_targets(runs, whole_pool=True)
+    # What a target gave as defaults is among the run's options, whatever its table says today.
+    then = spec["target"]
+    targets = [msgspec.structs.replace(t, defaults=then["defaults"]) if t.name == then["name"] else t for t in targets]
+    launch = Launch(workspace, request, options, reporter)
+    launch.submission.repeat(runs[0], spec, _original(runs[0]))
+    choices = [resolve_job(workspace, request, target, spec["gpus"]) for target in targets]
+    _refuse_same_output(choices[0].job, spec)
+    launch.plan_like(name, choices, _planned(runs, name, is_sweep, choices[0].job.vars, flags, spec))
+    launch.submission.notices += _differences(launch, runs, spec, flags)
+    return launch
+
+
+def _readable(run: LocatedRun, reporter: Reporter, dry_run: bool) -> LocatedRun:
+    if run.require_readable().status.get("_cached"):
+        fact = f"The code of {run.name} is on {run.status['host']}, which does not answer."
+        raise UnreachableError(fact, run.status["message"] or "", "Try again when it is back.", "unreachable")
+    return run if dry_run else make_readable(run, reporter)
+
+
+def _original(run: LocatedRun) -> Original:
+    packages = run.channel.call(requests.history.packages(ref=run.ref))
+    return {"name": run.name, "id": run.status["id"], "packages": packages}
+
+
+def _planned(
+    runs: list[LocatedRun], name: str, is_sweep: bool, job_vars: dict[str, str], flags: Table, spec: Spec
+) -> list[PlannedRun]:
+    planned, given = [], {key: job_vars[key] for key in flags.get("vars", {}) if key in job_vars}
+    used = set(PLACEHOLDER.findall(str([spec["command"], spec["job"]["env"], spec["job"]["resume_args"]])))
+    for run, fields in zip(runs, trial_fields_of(runs, job_vars), strict=True):
+        settings = fields.get("settings") or {}
+        if changed := sorted(given.keys() & settings.keys()):
+            if is_sweep or used & {*fields["words"], "config"}:
+                fact = f"--set {changed[0]} cannot change a setting that the sweep gave to {run.name}."
+                raise UsageError(fact, "", "Add the new value after --, or launch it with `offsite run`.")
+            fields = {
+                **fields,
+                "settings": settings | {key: given[key] for key in changed},
+                "vars": fields["vars"] | given,
+            }
+        own = name + run.name.removeprefix(run.group) if is_sweep else name
+        planned.append(planned_run(own, names.new_id(), 0, fields))
+    return planned
+
+
+def _refuse_same_output(job: Job, spec: Spec) -> None:
+    now, then = fill_text(job.output or "", job.vars), fill_text(spec["job"]["output"] or "", spec["job"]["vars"])
+    if spec["fixed_output"] and now == then and {"name", "id"}.isdisjoint(PLACEHOLDER.findall(now)):
+        fact = f"The rerun would write to {spec['output']}, over the results of {spec['name']}."
+        raise UsageError(fact, "", "Give it a folder of its own with -o output=PATH.", "output_taken")
+
+
+def _differences(launch: Launch, runs: list[LocatedRun], spec: Spec, flags: Table) -> Iterator[str]:
+    """Packages that resolve differently are named by the run itself, once its environment is there."""
+    name, then, now = spec["name"].partition("/")[0], spec["job"], job_record(launch.resolved.job)
+    # offsite fills in the dependency file, and makes a local job's paths absolute, only on the way to the host.
+    passed = {*flags, *NOT_REPEATED, "requirements", "python", "venv", "conda", "environments", "parallel"}
+    if changed := [key for key, value in now.items() if key not in passed and then.get(key, value) != value]:
+        yield f"These options are not those of {name}, because of the target: {some_of(changed, NAMES_SHOWN)}."
+    if any(run.status["attempt"] > 1 for run in runs) and spec["first_attempt"] > 1:
+        yield f"{name} was launched more than once. This runs the code and options of its last launch, from the start."
+    if len({run.status["_launch"] for run in runs}) > 1:
+        yield f"The trials of {name} were launched at different times. All get the code and options of {runs[0].name}."
+    if launch.submission.original and launch.submission.original["packages"] is None:
+        yield f"The packages of {name} were not recorded, so offsite cannot tell whether they are the same now."
+    if secrets := [*now["secrets"], *now["env_file"]]:
+        yield f"Secrets are never recorded, so these are read again: {some_of(secrets, NAMES_SHOWN)}."
+    if now["image"] and "@sha256:" not in now["image"]:
+        yield f"The image {now['image']} is named by a tag or a path, which may lead to another image than it did."

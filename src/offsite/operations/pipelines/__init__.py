@@ -1,0 +1,1 @@
+"""Runs a pipeline's steps in order, or queues them."""

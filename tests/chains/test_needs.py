@@ -1,0 +1,261 @@
+"""--needs: a run waits for others, on every kind of target, and without the laptop where it can."""
+
+import pytest
+from lab import BOARD, SHORT_LIMIT, bash, gate, held, wait_until
+
+from offsite.shared.records.needs import judge
+
+CAN_WAIT = ["local", "ssh", "slurm", "pbs", "openpbs", "spool"]
+
+
+def journal(lab):
+    return (lab.board / "journal").read_text().split() if (lab.board / "journal").exists() else []
+
+
+def noting(word, *before):
+    return bash(*before, f"echo {word} >> {BOARD}/journal")
+
+
+@pytest.fixture(params=CAN_WAIT)
+def site(request):
+    return request.getfixturevalue(f"{request.param}_site")
+
+
+def test_a_waiting_run_holds_no_gpu_and_starts_once_with_the_newest_result(lab, site):
+    client = site.client
+    save = "echo old > outputs/a.pt; touch -d 2020-01-01 outputs/a.pt; echo new > outputs/b.pt"
+    site.detach("--name", "pre", "--gpus", "1", *noting("pre", "echo ready", gate(), save))
+    tune = noting("fine", "cat start/init.pt > outputs/seen", "(echo spoilt > start/init.pt) 2>/dev/null")
+    fine = site.detach("--name", "fine", "--gpus", "1", "--input", "start/init.pt=pre:*.pt", *tune)
+    site.detach("--name", "last", "--gpus", "1", "--needs", "fine", *noting("last"))
+    client.wait_for_log("pre", "ready")
+    assert (fine["state"], fine["reason"], fine["gpu_ids"]) == ("queued", "waiting_for_runs", None)
+    assert "Waiting for pre (running on " in client.run("show", "fine").check().stdout
+    assert sum(not gpu["free"] for gpu in client.json("gpus", "--on", site.target)[0]["gpus"]) <= 1
+    client.run("rm", "--force", "pre").refused(2, "fine is waiting for pre")
+    client.run("clean").check()
+
+    lab.open_gate()
+    wait_until(lambda: "last" in journal(lab), lambda: client.run("ps").output)  # no client has had a part in this
+    client.run("wait", "last").check()
+    assert journal(lab) == ["pre", "fine", "last"]
+    client.run("pull", "fine").check()
+    client.run("pull", "pre").check()
+    assert client.result("fine", "outputs/seen") == client.result("pre", "outputs/b.pt") == "new\n"
+    assert not (client.project / "offsite-results/fine/start").exists()
+    checksum = client.sh("sha256sum offsite-results/pre/outputs/b.pt").stdout.split()[0]
+    source = {"run": "pre", "id": client.show("pre")["id"], "pattern": "*.pt", "match": "outputs/b.pt"}
+    assert client.show("fine")["inputs"] == {"start/init.pt": {**source, "checksum": checksum, "size": 4}}
+
+
+def test_a_failure_stops_the_chain_and_resume_queues_it_again(lab, site):
+    client = site.client
+    site.detach("--name", "pre", *bash(gate(), f"test -e {BOARD}/mended"))
+    site.detach("--name", "fine", "--needs", "pre", *noting("fine"))
+    site.detach("--name", "last", "--needs", "fine", *noting("last"))
+    lab.open_gate()
+    assert "It needs fine, and fine ended as stopped" in client.run("wait", "last").check(125).stderr
+    ends = [(run["state"], run["reason"]) for run in client.json("ps")]
+    assert ends == [("failed", "exited"), ("stopped", "needs_failed"), ("stopped", "needs_failed")]
+    client.run("resume", "fine").check(125)
+
+    (lab.board / "go").unlink()
+    (lab.board / "mended").touch()
+    for name in ("pre", "fine", "last"):
+        assert not client.json("resume", name, "-d")["ended"]
+    lab.open_gate()
+    client.run("wait", "last").check()
+    assert journal(lab) == ["fine", "last"]
+
+
+@pytest.mark.parametrize("site", ["ssh", "slurm"], indirect=True)
+def test_it_waits_for_every_attempt_and_every_trial(lab, site):
+    twice = noting("pre$OFFSITE_ATTEMPT", "touch outputs/last.pt")
+    twice[-1] += '\n[ "$OFFSITE_ATTEMPT" = 2 ] || sleep 1000'
+    site.detach("--name", "pre", *SHORT_LIMIT, "--attempts", "3", "--checkpoint", "outputs/last.pt", *twice)
+    trial = noting("trial", "[ {{n}} = 1 ] || " + gate(), "echo {{n}} > outputs/n")
+    site.detach("--name", "sw", "--gpus", "1", "--grid", "n=1,2", *trial)
+    after = noting("after{{k}}", "cat all/*/outputs/n")
+    site.detach("--name", "after", "--gpus", "1", "--needs", "pre", "--input", "all=sw:.", "--grid", "k=1,2", *after)
+    site.client.run("wait", "pre").check()
+    assert "Waiting for sw (1 of 2 trials to go)" in site.client.show("after/01")["message"]
+    lab.open_gate()
+    site.client.run("wait", "after").check()
+    assert sorted(journal(lab)[:4]) == ["pre1", "pre2", "trial", "trial"]
+    assert sorted(journal(lab)[4:]) == ["after1", "after2"]
+    assert site.client.run("logs", "after/01").stdout == "1\n2\n"
+
+
+@pytest.mark.parametrize("site", ["ssh", "slurm"], indirect=True)
+def test_a_pattern_that_matches_nothing_fails_before_the_command(lab, site):
+    site.detach("--name", "pre", *bash(gate(), "touch outputs/model.bin"))
+    site.detach("--name", "fine", "--input", "init.pt=pre:*.pt", *noting("fine"))
+    lab.open_gate()
+    said = site.client.run("wait", "fine").check(125).stderr
+    assert "No result of pre matches *.pt" in said and "outputs/model.bin" in said
+    assert site.client.show("fine")["reason"] == "no_match"
+    site.run("--input", "init.pt=pre:*.pt", *noting("late")).refused(125, "No result of pre matches")
+    assert journal(lab) == [] and len(site.client.json("ps")) == 2
+
+
+def test_a_pool_waits_on_the_host_that_has_the_run(lab, client, pool):
+    client.configure('[targets.lab]\nhosts = ["gpu-*"]')
+    client.detach("--on", "gpu-3", "--name", "pre", "--gpus", "2", *held())
+    launched = client.run("run", "-d", "--json", "--on", "lab", "--needs", "pre", *noting("fine")).check()
+    assert launched.json()["host"] == "gpu-3" and "needs this machine" not in launched.stderr
+    client.drop_connections()
+    client.machine.partition()
+    lab.open_gate()
+    wait_until(lambda: journal(lab) == ["fine"], "the second run")
+    client.machine.heal()
+
+
+@pytest.mark.parametrize("site", ["slurm", "pbs", "openpbs"], indirect=True)
+def test_a_job_is_held_for_a_run_that_its_scheduler_does_not_know(lab, site):
+    """The same root, as for a short step on the login node."""
+    login = "pbs" if site.kind == "openpbs" else "hpc"
+    site.client.configure(f'[targets.login]\nkind = "ssh"\nhost = "{login}"')
+    site.client.detach("--on", "login", "--name", "pre", *bash(gate(), "echo rows > outputs/set"))
+    launched = site.run("-d", "--name", "fine", "--input", "set=pre:set", *noting("$(cat set)")).check()
+    assert "needs this machine" not in launched.stderr
+    lab.open_gate()
+    wait_until(lambda: journal(lab) == ["rows"], lambda: site.client.run("ps").output)
+    site.client.run("wait", "fine").check()
+
+
+@pytest.mark.parametrize("site", ["ssh", "slurm", "openpbs"], indirect=True)
+def test_between_targets_a_client_carries_the_chain_over(lab, site):
+    client, far = site.client, lab.add_host("far", gpus=1)
+    save = "mkdir -p outputs/step-5/sub; head -c 3000000 /dev/urandom > outputs/step-5/sub/w"
+    client.detach("--on", "far", "--name", "pre", *bash(gate(), save, "md5sum < outputs/step-5/sub/w"))
+    launched = site.run("-d", "--name", "fine", "--input", "model=pre:step-*", *bash("md5sum < model/sub/w")).check()
+    assert "`offsite wait fine` carries it over" in launched.stderr
+    site.detach("--name", "last", "--needs", "fine", "true")
+    lab.open_gate()
+    client.run("wait", "pre").check()
+    assert "`offsite wait fine` carries it over" in client.show("fine")["message"]
+    other = lab.client()
+    other.write("~/.config/offsite/config.toml", client.sh("cat ~/.config/offsite/config.toml").stdout)
+    other.run("ps", "--on", site.target).check()
+    other.run("rm", "--on", "far", "pre").refused(2, "fine is waiting for pre")
+
+    assert "Copying outputs/step-5 of pre" in client.run("wait", "last").check().stderr
+    expected = client.run("logs", "pre").stdout
+    assert client.run("logs", "fine").stdout == expected
+    again = site.run("--input", "other=pre:step-*", *bash("md5sum < other/sub/w")).check()
+    assert again.stdout == expected and "Copying" not in again.stderr
+
+    client.run("rm", "pre").check()
+    far.power_off()
+    client.run("clean", "--on", site.target).check()
+    assert client.run("resume", "fine").check().stdout == expected
+
+
+def test_a_failure_on_another_target_reaches_the_waiting_run(lab, client, pool):
+    client.detach("--on", "gpu-1", "--name", "pre", *bash(gate(), "exit 3"))
+    follower = client.spawn("run", "--on", "gpu-2", "--name", "fine", "--needs", "pre", *noting("fine"))
+    follower.wait_for("needs this machine")
+    lab.open_gate()
+    assert "pre ended as failed" in follower.wait().check(125).stderr
+    late = client.run("run", "-d", "--json", "--on", "gpu-2", "--needs", "pre", *noting("late")).check(125).json()
+    assert (late["state"], late["reason"], journal(lab)) == ("stopped", "needs_failed", [])
+
+
+def test_slurm_waits_by_itself_and_drops_a_job_that_can_never_run(lab, slurm_site, slurm):
+    pre = slurm_site.detach("--name", "pre", "--attempts", "2", "--time", "5m", *bash(gate(), "exit 1"))
+    script = slurm_site.run("--dry-run", "--needs", "pre", "true").check().stdout
+    assert f"--dependency=afterany:{pre['job_id']}:{int(pre['job_id']) + 1}\n" in script
+    slurm_site.detach("--name", "fine", "--needs", "pre", "--gpus", "4", "--nodes", "2", "true")
+    blocker = slurm.sh("sbatch --parsable --gres=gpu:1 --wrap 'sleep 1000'").check().stdout.strip()
+    wait_until(lambda: slurm.jobs()[blocker] == "RUNNING" and not slurm.login.strays(), slurm.login.strays)
+    lab.open_gate()
+    wait_until(lambda: list(slurm.jobs()) == [blocker], slurm.jobs)
+    slurm.sh(f"scancel {blocker}").check()
+    assert slurm_site.client.show("fine")["reason"] == "needs_failed"
+
+
+def test_the_users_own_dependency_is_kept(lab, slurm_site, slurm):
+    own = slurm.sh("sbatch --parsable --hold --wrap true").check().stdout.strip()
+    slurm_site.detach("--name", "pre", *held())
+    script = slurm_site.run("--dry-run", "--needs", "pre", "-o", f"scheduler_args=--dependency=afterok:{own}", "true")
+    assert f"--dependency=afterok:{own}" in script.check().stdout and "--hold" in script.stdout
+    slurm.sh(f"scancel {own}").check()
+    slurm_site.client.run("stop", "pre").check()
+
+
+def test_mistakes_are_refused_at_launch(lab, client, host):
+    def launch(*words):
+        return client.run("run", "-d", "--on", host.name, *words, *noting("ran"))
+
+    client.detach("--on", host.name, "--name", "pre", "--gpus", "0", *held())
+    client.detach("--on", host.name, "--name", "sw", "--gpus", "0", "--grid", "n=1,2", "echo", "{{n}}")
+    client.detach("--on", host.name, "--name", "b", "--needs", "pre", "true")
+    client.detach("--on", host.name, "--name", "c", "--needs", "b", "true")
+    launch("--needs", "prw").refused(2, "no run called prw", "Did you mean pre")
+    launch("--needs", "").refused(2, "empty name")
+    launch("--name", "new", "--needs", "new").refused(2, "circle")
+    launch("--name", "pre", "--replace", "--needs", "c").refused(2, "circle", "pre needs c needs b needs pre")
+    launch("--needs", "pre", "--no-queue").refused(75, "pre has not succeeded")
+    launch("--input", "x=sw:*.pt").refused(2, "is a sweep", "sw/00")
+    launch("--input", "x=pre").refused(2, "PATH=RUN:GLOB")
+    launch("--input", "pre:x").refused(2, "--input")
+    launch("--input", "../x=pre:x").refused(2, "not inside the work folder")
+    launch("--input", "outputs=pre:x").refused(2, "output folder")
+    launch("--input", "a=pre:x", "--input", "a/b=pre:y").refused(2, "overlaps")
+    launch("--input", "a=pre:x", "--input", "a=pre:y").refused(2, "twice")
+    launch("--input", "a=pre:x", "--in-place", "~").refused(2, "--in-place")
+    lab.add_host("gpu-2", gpus=1)
+    client.run("run", "--on", "gpu-*", "--nodes", "2", "--needs", "pre", "true").refused(2, "cannot wait for pre")
+    assert client.show("pre")["state"] == "running" and journal(lab) == []
+
+    client.run("stop", "pre").check()
+    assert [client.show(name)["reason"] for name in "bc"] == ["needs_failed"] * 2
+    client.run("rm", "pre").check()
+
+
+def test_an_input_outlasts_its_source_and_moves_with_its_run(lab, client, pool):
+    client.write("init.pt", "a stale copy")
+    client.run("run", "--on", "gpu-1", "--name", "pre", *bash("echo one > outputs/w.pt; exit 1")).check(1)
+    words = ["--name", "fine", "--checkpoint", "*.pt", "--resume-args", "again", "--input", "init.pt=pre:w.pt"]
+    first = client.run("run", "--on", "gpu-1", *words, "cat", "init.pt").check()
+    assert first.stdout == "one\n" and "pre (failed), which did not succeed" in first.stderr
+    client.run("run", "--name", "pre", *bash("echo two > outputs/w.pt")).check()
+    assert client.run("resume", "fine", "--sync", "--on", "gpu-2").check().stdout == "one\n"
+    assert client.run("rerun", "fine", "--on", "gpu-3").check().stdout == "one\n"
+
+    pool[1].sh("rm -r /home/alice/.offsite/projects/project/data").check()
+    purged = client.run("resume", "fine").check()
+    assert purged.stdout == "two\n" and "its checksum differs" in purged.stderr
+
+
+def test_clean_collects_an_input_only_when_no_run_has_it(lab, client, host):
+    client.detach("--on", host.name, "--name", "pre", *bash(gate(), "echo weights > outputs/w"))
+    client.detach("--on", host.name, "--name", "fine", "--input", "w=pre:w", "true")
+    lab.open_gate()
+    client.run("wait", "fine").check()
+    store = "/home/alice/.offsite/projects/project/data/offsite-data"
+    host.sh(f"touch -d 2020-01-01 {store}/*/*").check()
+    client.run("clean").check()
+    assert host.sh(f"cat {store}/*/*/w").stdout == "weights\n"
+    client.run("rm", "fine").check()
+    client.run("clean").check()
+    assert host.sh(f"find {store} -type f").stdout == ""
+
+
+def test_python_waits_and_carries_over(lab, client, pool):
+    program = f"""
+        import offsite, warnings
+        warnings.simplefilter("ignore")
+        offsite.run("{gate()}; echo 7 > outputs/n", on="gpu-1", name="pre")
+        fine = offsite.run("cat n", on="gpu-2", inputs={{"n": "pre:outputs/n"}})
+        assert fine.state == "queued"
+        open("{BOARD}/go", "w").close()
+        print(fine.wait().state, fine.logs())
+    """
+    assert client.python(program).check().stdout.split() == ["succeeded", "7"]
+
+
+def test_a_run_that_was_lost_with_attempts_left_is_still_waited_for():
+    lost = {"name": "pre", "state": "lost", "ended": True, "reason": "rebooted", "attempt": 1, "last_attempt": 2}
+    assert "`offsite resume pre`" in judge({"pre": [lost]}).wait
+    assert judge({"pre": [{**lost, "attempt": 2}]}).end["reason"] == "needs_failed"

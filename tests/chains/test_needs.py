@@ -162,7 +162,8 @@ def test_a_failure_on_another_target_reaches_the_waiting_run(lab, client, pool):
 
 
 def test_slurm_waits_by_itself_and_drops_a_job_that_can_never_run(lab, slurm_site, slurm):
-    pre = slurm_site.detach("--name", "pre", "--attempts", "2", "--time", "5m", *bash(gate(), "exit 1"))
+    slurm_site.detach("--name", "pre", "--attempts", "2", "--time", "5m", *bash(gate(), "exit 1"))
+    pre = slurm_site.client.show("pre")
     script = slurm_site.run("--dry-run", "--needs", "pre", "true").check().stdout
     assert f"--dependency=afterany:{pre['job_id']}:{int(pre['job_id']) + 1}\n" in script
     slurm_site.detach("--name", "fine", "--needs", "pre", "--gpus", "4", "--nodes", "2", "true")

@@ -89,7 +89,11 @@ def test_a_job_gets_the_files_of_earlier_steps_beside_its_own_data(client, host,
     [
         ('data = ["words.txt"]', 'in_place = "~"', "in_place"),
         ('data = ["words.txt"]', 'cwd = "src"', "`cwd`"),
-        ('job = "pre"', 'job = "pre"\noptions.pull = false', "not brought home"),
+        (
+            'job = "pre"',
+            'job = "pre"\noptions.pull = false\n[[pipelines.all.steps]]\nlocal = "true"',
+            "not brought home",
+        ),
         ('latest = "*.pt"', 'to = "../models"', "outside the project"),
     ],
 )

@@ -8,7 +8,7 @@ from offsite.channel import requests
 from offsite.channel.reporter import Reporter
 from offsite.config.flags import merge
 from offsite.config.keys import Job
-from offsite.operations.planning.resolved_job import JobRequest, job_record, resolve_job
+from offsite.operations.planning.resolved_job import JobRequest, ResolvedJob, job_record, resolve_job
 from offsite.operations.runs import names
 from offsite.operations.runs.find import LocatedRun, make_readable
 from offsite.shared.commands.placeholders import PLACEHOLDER, fill_text
@@ -21,6 +21,7 @@ from .resume import own_targets
 
 # These belong to the earlier run, or to the moment of its launch.
 NOT_REPEATED = ("name", "on", "force", "note")
+PER_HOST = ("requirements", "parallel")  # offsite fills these in on the way to a host
 NAMES_SHOWN = 6
 
 
@@ -48,16 +49,31 @@ def plan_rerun(
     kept = {key: value for key, value in stored.flags.items() if key not in NOT_REPEATED}
     request = stored._replace(flags=merge(kept, flags), arguments=[*stored.arguments, *arguments])
     targets = workspace.config.find_targets(flags["on"]) if flags.get("on") else own_targets(runs, whole_pool=True)
-    # What a target gave as defaults is among the run's options, whatever its table says today.
-    then = spec["target"]
-    targets = [msgspec.structs.replace(t, defaults=then["defaults"]) if t.name == then["name"] else t for t in targets]
     launch = Launch(workspace, request, options, reporter)
     launch.submission.repeat(runs[0], spec, _original(runs[0]))
-    choices = [resolve_job(workspace, request, target, spec["gpus"]) for target in targets]
+    choices = [_as_then(resolve_job(workspace, request, target, spec["gpus"]), spec, flags) for target in targets]
     _refuse_same_output(choices[0].job, spec)
     launch.plan_like(name, choices, _planned(runs, name, is_sweep, choices[0].job.vars, flags, spec))
     launch.submission.notices += _differences(launch, runs, spec, flags)
     return launch
+
+
+def _as_then(resolved: ResolvedJob, spec: Spec, flags: Table) -> ResolvedJob:
+    """What the target gave as defaults is among the run's options, whatever its table says today."""
+    if resolved.target.name != spec["target"]["name"]:
+        return resolved
+    now, then = (
+        dict(job_record(resolved.job)),
+        {key: value for key, value in spec["job"].items() if key not in PER_HOST},
+    )
+    for key, value in then.items():
+        today = now.get(key)
+        if key not in flags and key not in NOT_REPEATED:
+            now[key] = value
+        elif isinstance(value, dict) and isinstance(today, dict) and key in ("env", "vars"):
+            now[key] = today | value | {name: today[name] for name in flags[key] if name in today}
+    job = msgspec.convert(now | {"command": resolved.job.command}, Job)
+    return resolved._replace(job=job, gpus=resolved.gpus if "gpus" in flags else spec["gpus"])
 
 
 def _readable(run: LocatedRun, reporter: Reporter, dry_run: bool) -> LocatedRun:
@@ -103,8 +119,7 @@ def _refuse_same_output(job: Job, spec: Spec) -> None:
 def _differences(launch: Launch, runs: list[LocatedRun], spec: Spec, flags: Table) -> Iterator[str]:
     """Packages that resolve differently are named by the run itself, once its environment is there."""
     name, then, now = spec["name"].partition("/")[0], spec["job"], job_record(launch.resolved.job)
-    # offsite fills in the dependency file, and makes a local job's paths absolute, only on the way to the host.
-    passed = {*flags, *NOT_REPEATED, "requirements", "python", "venv", "conda", "environments", "parallel"}
+    passed = {*flags, *NOT_REPEATED, *PER_HOST}
     if changed := [key for key, value in now.items() if key not in passed and then.get(key, value) != value]:
         yield f"These options are not those of {name}, because of the target: {some_of(changed, NAMES_SHOWN)}."
     if any(run.status["attempt"] > 1 for run in runs) and spec["first_attempt"] > 1:

@@ -195,6 +195,8 @@ class LaunchSubmission:
             common = prerequisites.deliver(common, endpoint, probe["data_store"], self.reporter)
         draft: RunDraft = {**common, **first}
         before_launch(channel, draft, self.reporter, read_secrets(resolved.job, self.project))
+        if self._repeated and self._repeated.status["ended"]:  # its machine may have been started to be read
+            self._repeated.provider.release_machines([self._repeated], False, self.reporter)
         self._delivered[endpoint] = common
         return common
 

@@ -11,6 +11,7 @@ import msgspec
 from offsite.config.flags import merge, parse_overrides
 from offsite.config.keys import Job, Target
 from offsite.config.pipelines import Step
+from offsite.operations.results.pull import RESULTS
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.commands.placeholders import fill_text
 from offsite.shared.errors import UsageError
@@ -48,7 +49,8 @@ def with_files(
         pulled += [name] * is_read_here
         if not mentions(on_host, name) or mentions(sent_by_user, name):
             continue
-        if name in direct and not is_read_here and (above := _way_to_root(jobs)):
+        is_data = is_read_here or any(path.startswith(RESULTS) for path in data)
+        if name in direct and not is_data and (above := _way_to_root(jobs)):
             inputs |= {
                 path: f"{run}:{ALL_RESULTS}" for path, run in zip(lists[name], lists[name + ".run"], strict=True)
             }

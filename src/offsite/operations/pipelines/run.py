@@ -156,16 +156,16 @@ class PipelineRun:
     def _direct_sources(self, task: Task, records: dict[str, TaskRecord]) -> list[str]:
         """The earlier job steps whose results are taken from their hosts.
 
-        A cloud machine is gone by then, a local step may have edited the pulled files, and the run of a step that is
-        left out may have been removed long ago.
+        A cloud machine is gone by then, a step on this machine may have changed the pulled files, and the run of a step
+        that is left out may have been removed long ago.
         """
         chosen, root = {each.step.name for each in self._selection.tasks}, self._workspace.project.root
         given, direct = self._placeholders(task, records).lists, list[str]()
         for step in self._before(task.step):
             is_home = step.name not in chosen and all((root / path).is_dir() for path in given.get(step.name, []))
-            if step.local:
+            if not step.job:
                 direct = []
-            elif step.job and step.name + ".run" in given and step.name not in self._on_machines and not is_home:
+            elif step.name + ".run" in given and step.name not in self._on_machines and not is_home:
                 direct.append(step.name)
         return direct
 

@@ -31,18 +31,25 @@ def deliver_input(
     source: LocatedRun, pattern: str, there: Channel, store: str, reporter: Reporter, bwlimit: int | None
 ) -> InputCopy:
     """It passes through this machine only if the host cannot read it, and does not have it from an earlier launch."""
-    project, readable = source.workspace.project.name, make_readable(source, reporter)
-    (needed,) = as_needed([readable])
+    readable = make_readable(source, reporter)
+    try:
+        return _copy(readable, pattern, there, store, reporter, bwlimit)
+    finally:
+        source.provider.release_machines([source], False, reporter)
+
+
+def _copy(
+    source: LocatedRun, pattern: str, there: Channel, store: str, reporter: Reporter, bwlimit: int | None
+) -> InputCopy:
+    project, (needed,) = source.workspace.project.name, as_needed([source])
     if visible_on(there, project, [needed], [needed["id"]]):
         return there.call(requests.needs.take_input(project=project, store=store, run=needed, pattern=pattern))
     # A channel of its own, since several hosts may be fetching at once.
-    with contextlib.closing(source.workspace.client.connect(readable.endpoint)) as channel:
+    with contextlib.closing(source.workspace.client.connect(source.endpoint)) as channel:
         files = RemoteSource(channel, requests.needs.list_input(ref=source.ref, pattern=pattern))
         found = files.facts["found"]
         folder, ready = there.call(requests.tree.find_data(store=store, versions={"": found["version"]}))[""]
         if not ready:
             reporter.note(f"Copying {found['match']} of {source.name} from {source.status['host']}.")
             send_version(there, files, found["match"], folder, reporter, bwlimit)
-    if readable.endpoint != source.endpoint:  # a stopped machine, which was started for this
-        source.provider.release_machines([readable], False, reporter)
     return there.call(requests.needs.describe_copy(folder=folder, found=found))

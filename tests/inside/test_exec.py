@@ -84,7 +84,7 @@ def test_words_signals_and_mistakes(lab, client):
     assert client.show("job")["state"] == "running" and sleepers(host)
     client.run("stop", "job").check()
     assert not sleepers(host)
-    client.run("shell", "job").refused(2, "job has ended")
+    client.run("forward", "job", "8000").refused(2, "job has ended")
 
 
 def test_workers_of_a_cluster_and_of_plain_hosts(client, slurm_site, pool):

@@ -9,7 +9,7 @@ import time
 from typing import Collection, Dict, Iterable, List, Optional, Set, Tuple
 
 from offsite.shared import agent_log, files
-from offsite.shared.records import run_folder
+from offsite.shared.records import labels, run_folder
 from offsite.shared.records.run_folder import Attempt, RunFolder
 from offsite.shared.schema import RunIdentity
 from offsite.shared.stores import backups
@@ -86,26 +86,29 @@ class Uploader:
         self._store = store
         self._can_stop = can_stop
         self._machine = machine
-        self._finished: List[Tuple[str, int, Optional[RunIdentity]]] = []
+        self._finished: List[Tuple[str, int, Optional[RunIdentity], List[str]]] = []
         self._watched: Dict[str, Dict[str, str]] = {}  # by manifest: each result of a live run, and where it was
 
     def save(self, runs: List[RunFolder]) -> None:
         """Raises if anything of an ended run is not in the store."""
         problems: Dict[str, str] = {}
         for run in runs:
-            top = run.top().number
-            if (run.path, top, run.identity()) not in self._finished:
+            version = run.path, run.top().number, run.identity(), labels.changes_of(run)
+            if version not in self._finished:
                 manifest, source = pack(run, self._machine)
                 lacking = self._save(run, manifest, source)
                 problems.update(lacking)
                 if manifest["ended"] and not lacking:
-                    self._finished.append((run.path, top, run.identity()))
+                    self._finished.append(version)
         require_all(problems, "the results")
 
     def _save(self, run: RunFolder, manifest: Manifest, source: Source) -> Dict[str, str]:
         stored = backups.stored_manifest(self._store, manifest)
         if stored and stored["attempt"] > manifest["attempt"]:
             return {}  # the run has moved on, and its new machine has newer results
+        for path, text in stored["records"].items() if stored else ():
+            if path.startswith(labels.FOLDER + "/"):  # a laptop may have added it there
+                manifest["records"].setdefault(path, text)
         manifest["results"] = stored["results"] if stored else self._results_folder(manifest)
         sent = {row[0]: Entry(*row[1:]) for row in stored["files"]} if stored else {}
         held_back = set() if manifest["ended"] else _half_written(run.latest(), source, sent)

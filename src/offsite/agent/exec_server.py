@@ -1,6 +1,6 @@
 """The process on a run's node that runs a command and opens connections for a client, and ends with it.
 
-Its stdin and stdout carry the messages of shared/relay.py.
+Its stdin and stdout carry the messages of shared/relay.py. With the argument ENDED it serves an ended run's folder.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ import subprocess
 import termios
 import threading
 import time
-from typing import IO, Dict, List, Optional
+from typing import IO, TYPE_CHECKING, Dict, List, Optional, Union
 
 from offsite.shared import files, host, processes
 from offsite.shared.errors import BusyError, OffsiteError, as_error, encode_error
@@ -23,15 +23,21 @@ from offsite.shared.records.endings import make_end
 from offsite.shared.records.run_folder import Attempt, RunFolder
 from offsite.shared.relay import PIECE, STDERR, STDIN, STDOUT, Message, Relay, in_background, read_message
 from offsite.shared.schema import HOLD_VARIABLE
+from offsite.shared.text import plain
 from offsite.shared.wire import FrameWriter
 
 from .attempt.command import cannot_run, rescale, variables_for
 from .environments import enter
 from .environments.base import ExecCommand
 
+if TYPE_CHECKING:
+    from .attempt.visit import Visit
+
+ENDED = "ended"
 GREETING = b"offsite-exec-begins\n"
 POLL_SECONDS = 0.5
 LEAVE_SECONDS = 3.0
+NOTICE_BYTES = 2000
 
 
 def main(arguments: List[str]) -> int:
@@ -40,7 +46,7 @@ def main(arguments: List[str]) -> int:
     sink.write(b"\n" + GREETING)
     server = _ExecServer(source, FrameWriter(sink))
     try:
-        server.tell({"exit": server.run()})
+        server.tell({"exit": server.visit() if ENDED in arguments else server.run()})
     except Exception as error:
         server.tell({"error": encode_error(as_error(error))})
     os._exit(0)  # a thread is still reading
@@ -66,6 +72,7 @@ class LiveJob:
         if node and has_keeper:
             attempt = attempt.of_rank(node)
         self.attempt = attempt
+        self.notices: List[str] = []
         self._keeper = attempt.started().get("keeper")
         given = attempt.given()
         if self.is_over():
@@ -90,6 +97,9 @@ class LiveJob:
 
     def is_over(self) -> bool:
         return bool(self.attempt.end() or (self._keeper and processes.is_alive(self._keeper) is False))
+
+    def why_over(self) -> Optional[OffsiteError]:
+        return has_ended(self.attempt) if is_ending(self.attempt) else None
 
     def keep_holding(self) -> None:
         """For a run that only holds an allocation. The supervisor passes the signal on, also into a container."""
@@ -128,7 +138,7 @@ class _ExecServer:
         self._options, self._job_address = first["start"], first["job"]
         self._relay = Relay(self.tell)
         self._marker = {"OFFSITE_VISIT": files.unique_word()}
-        self._job: Optional[LiveJob] = None
+        self._job: Union[LiveJob, "Visit", None] = None
         self._process: Optional["subprocess.Popen[bytes]"] = None
         self._terminal = -1
         self._heard_at = time.monotonic()
@@ -145,19 +155,33 @@ class _ExecServer:
         try:
             if held:
                 in_background(held.keep_holding)
-            for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
-                signal.signal(number, lambda *_: setattr(self, "_left", True))
-            processes.adopt_orphans()
-            if self._options["words"]:
-                self._start(self._options["words"])
-            else:
-                self.tell({"ready": True})
-            self._heard_at = time.monotonic()
-            in_background(self._listen)
-            return self._await_end()
+            return self._serve()
         finally:
             if held:
                 held.release()
+
+    def visit(self) -> Optional[int]:
+        from .attempt.visit import Visit
+
+        assert self._job_address
+        visit = self._job = Visit(*self._job_address[:2])
+        with visit.staying():
+            try:
+                return self._serve()
+            finally:  # no end of a run would take what was left in the background
+                processes.kill_all(self._marker, own_descendants=True, patience=LEAVE_SECONDS)
+
+    def _serve(self) -> Optional[int]:
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+            signal.signal(number, lambda *_: setattr(self, "_left", True))
+        processes.adopt_orphans()
+        if self._options["words"]:
+            self._start(self._options["words"])
+        else:
+            self.tell({"ready": True})
+        self._heard_at = time.monotonic()
+        in_background(self._listen)
+        return self._await_end()
 
     def _await_end(self) -> Optional[int]:
         job, process = self._job, self._process
@@ -168,8 +192,9 @@ class _ExecServer:
                 break
         code = process.returncode if process and self._finished.is_set() else None
         status = 128 - code if code and code < 0 else code
-        if job and status in (None, 128 + signal.SIGKILL, 128 + signal.SIGTERM) and is_ending(job.attempt):
-            raise has_ended(job.attempt)
+        cause = job.why_over() if job and status in (None, 128 + signal.SIGKILL, 128 + signal.SIGTERM) else None
+        if cause:
+            raise cause
         return status
 
     def _start(self, words: List[str]) -> None:
@@ -185,6 +210,9 @@ class _ExecServer:
         else:
             pipes = [os.pipe()[::-1], os.pipe(), os.pipe()]
             ours, theirs = [pipe[0] for pipe in pipes], [pipe[1] for pipe in pipes]
+        notices = [plain(notice) + "\n" for notice in (self._job.notices if self._job else ())]
+        # Ahead of the command's own output. Nothing reads yet, so it must fit a terminal's buffer.
+        write_all(theirs[2], "".join(notices).encode()[:NOTICE_BYTES])
         try:
             process = self._process = subprocess.Popen(
                 command.words,
@@ -196,7 +224,9 @@ class _ExecServer:
                 preexec_fn=(lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0)) if size else None,
             )
         except OSError as error:
-            raise cannot_run(command.words[0], command.env, error, "Check the spelling.") from None
+            problem = cannot_run(command.words[0], command.env, error, "Check the spelling.")
+            problem.evidence = "".join([*notices, problem.evidence])
+            raise problem from None
         for descriptor in set(theirs):
             os.close(descriptor)
         self._relay.receive(STDIN, lambda piece: write_all(ours[0], piece), lambda: os.close(ours[0]))

@@ -18,6 +18,8 @@ from offsite.config.keys import Job, Target
 from offsite.shared.errors import OffsiteError
 from offsite.shared.schema import RunStatus
 
+NewRecords = dict[str, dict[str, str]]  # by a run's id: the text of each new file, by its path in the run's folder
+
 
 class RunAt(Protocol):
     """A run, and where its records can be read."""
@@ -85,6 +87,13 @@ class Provider:
     def make_readable(self, run: RunAt, reporter: Reporter) -> Endpoint:
         """Where a run's files can be read, for `pull`, `resume` and `rm`. May start a stopped machine."""
         return run.endpoint
+
+    def add_records(self, runs: Sequence[RunAt], write: Callable[[Endpoint], NewRecords], reporter: Reporter) -> None:
+        """Has `write` add files to the folders of one host's runs, and makes them last. Raises if they would not."""
+        write(runs[0].endpoint)
+
+    def require_work_folder(self, run: RunAt) -> None:
+        """Raises if an ended run's work folder is not on a host that stays."""
 
     def release_machines(self, runs: Sequence[RunAt], results_home: bool, reporter: Reporter) -> None:
         """These runs have ended, and were followed, pulled, stopped or moved away. Their machines may now go."""

@@ -1,12 +1,22 @@
 """A run's status as its records give it, and the copy of an ended run's status in summary.json."""
 
 import contextlib
-from typing import Optional
+import os
+from typing import List, Optional
 
 from offsite.agent.schedulers.base import JobObservation
-from offsite.shared import files
+from offsite.shared import agent_log, files
+from offsite.shared.commands.placeholders import fill_words
+from offsite.shared.commands.words import split_command
+from offsite.shared.records.labels import changes_of, labels_of
 from offsite.shared.records.run_folder import FORMAT, Attempt, RunFolder
-from offsite.shared.schema import End, RunStatus, Summary
+from offsite.shared.schema import End, RunStatus, Spec, Summary
+
+COMMAND_CHARACTERS = 4000  # that a status holds
+
+
+class _LabelledSummary(Summary):
+    labels: List[str]  # the changes that it has taken in. Release 0.1 wrote no such key, and fewer in `view`.
 
 
 def status_of(attempt: Attempt, observation: Optional[JobObservation] = None) -> RunStatus:
@@ -18,6 +28,7 @@ def status_of(attempt: Attempt, observation: Optional[JobObservation] = None) ->
     ran = "keeper" in started
     locations = spec["gang"].get("places", [spec["place"]])
     before = Attempt(run, attempt.number - 1).end() if attempt.number > spec["first_attempt"] else None
+    labels = labels_of(attempt)
     status: RunStatus = {
         "id": spec["id"],
         "name": run.name if not spec["rank"] else spec["name"],
@@ -47,7 +58,10 @@ def status_of(attempt: Attempt, observation: Optional[JobObservation] = None) ->
         "work_folder": spec["work"],
         "label": spec["label"],
         "settings": spec["settings"],
+        "tags": labels["tags"],
+        "note": labels["note"],
         # The client keeps these to itself.
+        "_words": _words_of(spec),
         "_launch": spec["launch"],
         "_place": spec["place"],
         "_ranks": locations[1:],
@@ -65,23 +79,54 @@ def with_end(status: RunStatus, end: End) -> RunStatus:
     return {**status, "ended": True, "state": end["state"], "reason": end["reason"], "message": end["message"]}
 
 
+def with_metric(run: RunFolder, status: RunStatus) -> RunStatus:
+    """Adds the name of the job's metric, its last reading, and whether `max` or `min` is best."""
+    with agent_log.logged("reading a run's metric"):  # which must not hide the run, or keep its end from being told
+        metric = run.latest().spec["job"]["metric"]
+        if metric:
+            from offsite.agent.metrics.latest import last_reading
+
+            reading, best = last_reading(run), "max" if metric.lower().startswith("max:") else "min"
+            if reading:
+                return {**status, "_metric": [reading[0][:200], repr(reading[1]), best]}
+    return {**status, "_metric": None}
+
+
 def cached_status(run: RunFolder) -> Optional[RunStatus]:
-    """It holds until the next slot is taken."""
-    summary: Optional[Summary] = files.read_cache(run.summary)
-    if not summary or summary.get("format") != FORMAT or run.numbers()[-1:] != [summary["top"]]:
-        return None
-    return {**summary["view"], "name": run.name}
+    """It holds until the next slot is taken, or its labels change."""
+    summary = _summary_of(run)
+    return {**summary["view"], "name": run.name} if summary and summary.get("labels") == changes_of(run) else None
 
 
 def summarise(run: RunFolder) -> RunStatus:
     """The status of an ended run, which is also cached so that listing thousands reads one file for each."""
     run.identity()  # refuses a newer format before anything is written
-    top = run.top().number
-    status = status_of(run.latest())
+    top, labels = run.top().number, changes_of(run)
+    status = with_metric(run, status_of(run.latest()))
     if status["ended"] and not status["_moved"]:
         with contextlib.suppress(OSError):
-            files.replace_json(run.summary, Summary(format=FORMAT, top=top, view=status), sync=False)
+            # A listing takes the file's time for that of the run's end, so a newer version keeps it.
+            before = os.stat(run.summary) if _summary_of(run) else None
+            summary = _LabelledSummary(format=FORMAT, top=top, view=status, labels=labels)
+            files.replace_json(run.summary, summary, sync=False)
+            if before:
+                os.utime(run.summary, ns=(before.st_atime_ns, before.st_mtime_ns))
     return status
+
+
+def _summary_of(run: RunFolder) -> Optional[_LabelledSummary]:
+    summary: Optional[_LabelledSummary] = files.read_cache(run.summary)
+    return summary if summary and summary.get("format") == FORMAT and run.numbers()[-1:] == [summary["top"]] else None
+
+
+def _words_of(spec: Spec) -> List[str]:
+    """With the user's own placeholders filled. Those such as {{id}} would make every run look different."""
+    words, room = [], COMMAND_CHARACTERS
+    for word in fill_words(split_command(spec["command"]), spec["vars"], spec["words"]):
+        if room > 0:
+            words.append(word[:room])
+        room -= len(word) + 1
+    return words
 
 
 def _earlier_wandb_name(attempt: Attempt) -> Optional[str]:

@@ -6,14 +6,16 @@ import os
 import re
 import stat
 import subprocess
-from typing import Deque, Dict, Optional, Tuple
+from typing import Deque, Dict, List, Optional, Tuple
 
-from offsite.agent.exec_server import GREETING, LEAVE_SECONDS, has_ended, is_ending
+from offsite.agent.exec_server import ENDED, GREETING, LEAVE_SECONDS, has_ended, is_ending
 from offsite.agent.results.listing import results_or_archive
 from offsite.agent.schedulers import scheduler_of
+from offsite.agent.schedulers.batch.job_script import in_login_shell
 from offsite.shared import host
-from offsite.shared.errors import OffsiteError, decode_error
+from offsite.shared.errors import BusyError, OffsiteError, decode_error
 from offsite.shared.records import run_folder
+from offsite.shared.records.run_folder import Attempt
 from offsite.shared.relay import ExecOptions, Message, in_background, read_message
 from offsite.shared.schema import RunRef
 from offsite.shared.wire import FrameWriter
@@ -26,15 +28,18 @@ _SRUN_VARIABLE = re.compile(r"SRUN_|SLURM_(?!CONF|CLUSTERS$|JWT$)")
 
 
 @request
-def execute(session: Session[Message], *, ref: Optional[RunRef], node: int, options: ExecOptions) -> Optional[int]:
-    """Starts an exec server on the run's node, and passes frames both ways. Takes the whole channel."""
+def execute(
+    session: Session[Message], *, ref: Optional[RunRef], node: int, ended: bool, options: ExecOptions
+) -> Optional[int]:
+    """Starts an exec server on the run's node, or here if it has `ended`, and passes frames both ways.
+
+    Takes the whole channel.
+    """
     session.require_installed()
     words, job = host.agent_command("offsite.agent.exec_server"), None
     attempt = run_folder.locate(session.root, ref).latest() if ref else None
     if attempt:
-        if attempt.end():
-            raise has_ended(attempt)
-        words = scheduler_of(attempt.spec).join_command(attempt, node, words, terminal=False)
+        words = _to_folder(attempt, words) if ended else _to_node(attempt, node, words)
         job = (attempt.run.path, attempt.number, node)
     env = {name: value for name, value in os.environ.items() if not _SRUN_VARIABLE.match(name)}
     pipe = subprocess.PIPE
@@ -56,14 +61,31 @@ def execute(session: Session[Message], *, ref: Optional[RunRef], node: int, opti
             session.send(message, blob)
     except EOFError:
         listener.join(1)
-        if attempt and is_ending(attempt):
+        if attempt and not ended and is_ending(attempt):
             raise has_ended(attempt) from None
         evidence = b"".join(stderr_tail).decode("utf-8", "replace")
+        if ended:
+            hint = "Check that `bash -l` starts on the host."
+            raise OffsiteError("The session in the run's folder broke off.", evidence, hint, "no_way_in") from None
         hint = "Check that the run is still live, and that the site lets you join a job with srun or ssh."
         raise OffsiteError("There is no way to the run's node.", evidence, hint, "no_way_in") from None
     finally:
         process.stdout.close()
         _wait_or_terminate(process)
+
+
+def _to_node(attempt: Attempt, node: int, words: List[str]) -> List[str]:
+    if attempt.end():
+        raise has_ended(attempt)
+    return scheduler_of(attempt.spec).join_command(attempt, node, words, terminal=False)
+
+
+def _to_folder(attempt: Attempt, words: List[str]) -> List[str]:
+    """Under a scheduler, the job had a login shell's variables."""
+    if not attempt.end():
+        raise BusyError(f"{attempt.spec['name']} has just been resumed.", "", "Try again.", "run_changed")
+    words = [*words, ENDED]
+    return in_login_shell(words, "") if scheduler_of(attempt.spec).queues_attempts else words
 
 
 def _pass_on(session: Session[Message], process: "subprocess.Popen[bytes]", first: Message) -> None:

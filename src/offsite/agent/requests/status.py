@@ -5,7 +5,7 @@ import time
 from typing import Dict, List, Optional
 
 from offsite.agent.lifecycle import run_status
-from offsite.agent.lifecycle.summary import status_of
+from offsite.agent.lifecycle.summary import status_of, with_metric
 from offsite.agent.schedulers import choose_scheduler, scheduler_named, scheduler_of
 from offsite.shared import files
 from offsite.shared.records import run_folder
@@ -194,7 +194,10 @@ def _send_output(session: Session[RunUpdate], attempt: Attempt, position: Output
 
 
 def _send_statuses(session: Session[RunUpdate], runs: List[RunFolder]) -> None:
-    statuses = run_status.observe(runs)
+    statuses = [
+        status if "_metric" in status or status.get("_unreadable") else with_metric(run, status)
+        for run, status in zip(runs, run_status.observe(runs))
+    ]
     for start in range(0, len(statuses), 2000):
         session.send({"views": statuses[start : start + 2000]})
 

@@ -1,7 +1,7 @@
 """Takes unchanged code out of a work folder when an attempt ends. The store has it, and the next attempt gets it back.
 
 Nothing here may run beside that attempt's layout: the caller either has yet to record the end, or holds the saving
-lock, which a launch waits for.
+lock, which a launch waits for. While someone looks at the folder, the code stays.
 """
 
 import contextlib
@@ -9,7 +9,9 @@ import os
 import stat
 from typing import Dict, Iterable, List
 
-from offsite.shared.files import remove_tree
+from offsite.agent.runs.shared_disk import NETWORK_DELAY, age_of
+from offsite.shared import processes
+from offsite.shared.files import list_folder, read_cache, remove_tree
 from offsite.shared.paths import copy_top, is_inside
 from offsite.shared.records.run_folder import Attempt
 from offsite.shared.schema import Spec
@@ -26,7 +28,7 @@ from .listing import has_vanished, output_is_apart
 def remove_code(attempt: Attempt, dry_run: bool = False) -> int:
     """Returns the number of files."""
     spec, state = attempt.spec, attempt.run.path
-    if spec["in_place"] or spec["leader_folder"] or spec["gang"].get("shares_work"):
+    if spec["in_place"] or spec["leader_folder"] or spec["gang"].get("shares_work") or _is_visited(attempt):
         return 0
     layout = read_layout(state)
     if not layout.snapshot or not has_snapshot(spec["store"], layout.snapshot) or has_vanished(spec, state):
@@ -56,6 +58,20 @@ def remove_code(attempt: Attempt, dry_run: bool = False) -> int:
     if all(entry.kind == FOLDER or is_data_link(top + path) for path, entry in scan(top, {})):
         record(state, LayoutRecord(layout.snapshot, {}, removed=True))  # or release 0.1.0 would take this for a purge
     return len(times)
+
+
+def visit_prefix(attempt: Attempt) -> str:
+    """Each visitor of an ended attempt keeps a file whose path begins so. It names the process, and has a heartbeat."""
+    return os.path.join(attempt.run.path, f".visit-{attempt.number}-")
+
+
+def _is_visited(attempt: Attempt) -> bool:
+    for path in (os.path.join(attempt.run.path, name) for name in list_folder(attempt.run.path)):
+        visitor = read_cache(path) if path.startswith(visit_prefix(attempt)) else None
+        alive = processes.is_alive(visitor) if visitor else False
+        if alive or (alive is None and (age_of(path) or 0) < NETWORK_DELAY):
+            return True
+    return False
 
 
 def _unchanged(layout: LayoutRecord, work: Folder, or_empty: bool) -> Dict[str, int]:

@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from offsite.backends.provider import NewRecords
 from offsite.channel.connection import Channel
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.reporter import Reporter
@@ -32,6 +33,7 @@ from offsite.shared.tree.receiver import Receiver, listed, require_all
 
 from .requests import cloud
 
+MOST_TRIES = 30
 ONE_FOLDER = re.compile(r"[^/\\\0.][^/\\\0]*")
 
 
@@ -183,6 +185,25 @@ class RunMirror:
                 # If the run's new machine has already written here, its word stands.
                 self._open_store(manifest["bucket"]).write_if(name, files.json_bytes(manifest), manifest["generation"])
 
+    def publish_records(self, added: NewRecords) -> bool:
+        """Puts files that were added here into their runs' manifests. False if one of the runs is in no bucket."""
+        manifests = [manifest for manifest in map(self.manifest, added) if manifest]
+
+        def publish(manifest: Manifest) -> None:
+            records = added[manifest["id"]]
+            if "generation" not in manifest:
+                manifest["records"].update(records)
+                files.replace_json(str(self.folder(manifest) / "manifest.json"), manifest)
+                return
+            try:
+                _add_to_stored(self._open_store(manifest["bucket"]), backups.manifest_name(manifest), records)
+            except OffsiteError:
+                self.adopt(manifest)  # or this laptop alone would show them
+                raise
+
+        list(in_threads(publish, manifests))
+        return all("generation" in manifest for manifest in manifests)
+
     def remove(self, run_id: str, archive: str | None) -> None:
         for url in filter(None, {archive, *(manifest.get("bucket") for manifest in self._ranks(run_id))}):
             backups.delete_backup(self._open_store(url), self._project, run_id)
@@ -275,6 +296,21 @@ class RunMirror:
         with reporter.transfer("from the bucket", sum(entry.size for entry in wanted.values())) as advance:
             for size in in_threads(fetch, wanted):
                 advance(size)
+
+
+def _add_to_stored(bucket: Store, name: str, records: dict[str, str]) -> None:
+    """Other laptops may be doing the same, so it writes only over the version that it has read."""
+    for _ in range(MOST_TRIES):
+        blob, text = bucket.list(name).get(""), bucket.read(name)
+        if not blob or not text:
+            break
+        stored: Manifest = json.loads(text)
+        if records.items() <= stored["records"].items():
+            return
+        stored["records"].update(records)
+        bucket.write_if(name, files.json_bytes(stored), blob.version)
+    fact = "The change could not be saved, because the run's record has gone or keeps changing."
+    raise OffsiteError(fact, f"{bucket.url}/{name}", "Try again.", "not_saved")
 
 
 def _prune(home: str, entries: Tree, prefix: str) -> Tree:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
 
-from offsite.backends.provider import KeptMachine, MachineProvider, RunAt
+from offsite.backends.provider import KeptMachine, MachineProvider, NewRecords, RunAt
 from offsite.channel.client import Client
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.reporter import Reporter
@@ -220,6 +220,43 @@ class GoogleProvider(MachineProvider):
                 return self.machines.endpoints(machine)[0]  # for what can be had
         self.saved_runs.mirror.fetch(run_id, reporter)
         return self.saved_runs.mirror.endpoint
+
+    def add_records(self, runs: Sequence[RunAt], write: Callable[[Endpoint], NewRecords], reporter: Reporter) -> None:
+        name, machine = runs[0].status["name"], self._machine_of(runs[0])
+        machine = machine and self.saved_runs.hold_or_await_end(machine)
+        if not machine or machine.state == "preempted":
+            self.saved_runs.endpoints()  # takes in what it saved last
+            if not self.saved_runs.mirror.publish_records(write(self.saved_runs.mirror.endpoint)):
+                reporter.note(f"{name} is in no bucket, so the run and this change are known only on this computer.")
+            return
+        try:
+            if not self._takes_changes(machine):
+                state = "about to stop" if machine.state == "running" else machine.state
+                fact = f"The records of {name} are on {machine.name}, which is {state}, and cannot be changed."
+                first = f"vm start {machine.name}" if machine.settings.keep else f"pull {name}"
+                raise UsageError(fact, "", f"Run `offsite {first}` first.", "machine_off")
+            write(self.machines.endpoints(machine)[0])
+            # A live run is saved again and again. An ended one may have had its last upload.
+            is_live = not all(run.status["ended"] for run in runs)
+            self.machines.ask(machine, cloud.save(patience=FIRST_SAVE_SECONDS if is_live else None))
+        finally:
+            self.machines.release(machine)
+
+    def _takes_changes(self, machine: Machine) -> bool:
+        """With no bucket and no live run, another laptop may be taking the last copy before it deletes the machine."""
+        if machine.state != "running" or machine.settings.keep or machine.settings.archive:
+            return machine.state == "running"
+        return any(status.get("ended") is False for status in self.machines.ask(machine, cloud.runs())[0])
+
+    def require_work_folder(self, run: RunAt) -> None:
+        name, machine = run.status["name"], self._machine_of(run)
+        if not machine or not machine.settings.keep:
+            fact = f"{name} has ended, and a machine of target {self.target.name} goes with its runs unless it is kept."
+            hint = f"`offsite pull {name}` fetches its files. Another time, launch with --keep."
+            raise UsageError(fact, "", hint, "not_running")
+        if run.endpoint.is_local:
+            fact = f"{name} has ended, and its folder is on {machine.name}, which is {machine.state}."
+            raise UsageError(fact, "", f"Run `offsite vm start {machine.name}` first.", "machine_off")
 
     # The end.
 

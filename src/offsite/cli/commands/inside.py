@@ -32,12 +32,13 @@ def enter(name: str | None, vm: str | None, on: str | None, worker: str | None, 
     """Runs `words` in a run or on a machine, or without any a shell."""
     from offsite.operations.access.commands import execute, find_workers
 
-    return execute(find_workers(workspace(), name, vm, on, worker, several=bool(words)), words, Console())
+    workers = find_workers(workspace(), name, vm, on, worker, several=bool(words), or_ended=True)
+    return execute(workers, words, Console())
 
 
 @contextlib.contextmanager
 def _worker(purpose: str, name: str | None, worker: str | None, options: dict[str, Any]) -> Iterator["WorkerHandle"]:
-    """Of a live run, or else of a new allocation for the named job or for none."""
+    """Of a run, or else of a new allocation for the named job or for none."""
     from offsite.operations.access.commands import find_workers
     from offsite.operations.runs.find import last_seen_at, runs_named
 
@@ -53,7 +54,7 @@ def _worker(purpose: str, name: str | None, worker: str | None, options: dict[st
         raise UsageError(fact, "", f"Name a job of offsite.toml, or enter a run with `offsite {purpose} {name}`.")
     is_machine = not name and not resources and "vm" in flags and purpose == "shell"
     if is_machine or (name and not is_job):
-        yield find_workers(workspace(), name, flags.get("vm"), flags.get("on"), worker)[0]
+        yield find_workers(workspace(), name, flags.get("vm"), flags.get("on"), worker, or_ended=purpose == "shell")[0]
     elif worker not in (None, "0"):
         hint = "From another terminal, `offsite shell RUN --worker N` enters its other nodes."
         raise UsageError("A new allocation opens on its first node.", "", hint, "no_worker")
@@ -90,6 +91,8 @@ def exec_command(words: tuple[str, ...], name: str | None, worker: str | None, v
     """Run a command in a live run's folder, with its variables, its environment or container and its GPUs.
 
     The streams and the exit status are the command's. It ends with the run, or when you leave.
+
+    Of an ended run you get the folder, the code and the environment, but no GPUs. On a cluster that is the login node.
     """
     if not words or not (name or vm):
         raise UsageError("`exec` needs a run and a command.", "", "For example: offsite exec RUN -- nvidia-smi")
@@ -99,7 +102,7 @@ def exec_command(words: tuple[str, ...], name: str | None, worker: str | None, v
 @command("shell")
 @run_or_allocation
 def shell(name: str | None, worker: str | None, **options: Any) -> int:
-    """Open a shell in a live run, or in a new allocation with the job's code, environment and variables.
+    """Open a shell in a live run, in an ended run's folder, or in a new allocation with a job's code and environment.
 
     \b
       offsite shell RUN [--worker N]

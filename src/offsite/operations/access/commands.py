@@ -1,4 +1,4 @@
-"""Runs a command or a shell inside a live run or on a kept machine, and attaches to a run's terminal."""
+"""Runs a command or a shell in a live run, in an ended run's folder or on a kept machine. Attaches to terminals."""
 
 import contextlib
 import os
@@ -53,18 +53,21 @@ class WorkerHandle(NamedTuple):
     ref: RunRef | None = None
     node: int = 0  # in a scheduler's allocation
     holds: bool = False  # whether the run ends with the session
+    ended: bool = False  # whether only the run's folder is left
 
     def open(self, words: Sequence[str], variables: dict[str, str], size: list[int] | None = None) -> Tunnel:
         timeout = 3 * self.endpoint.timeout
         options = ExecOptions(words=list(words), variables=variables, size=size, holds=self.holds, timeout=timeout)
-        request = requests.inside.execute(ref=self.ref, node=self.node, options=options)
+        request = requests.inside.execute(ref=self.ref, node=self.node, ended=self.ended, options=options)
         return Tunnel(self.client.connect(self.endpoint), request)
 
 
-def workers_of_run(run: LocatedRun) -> list[WorkerHandle]:
+def workers_of_run(run: LocatedRun, or_ended: bool = False) -> list[WorkerHandle]:
     name, status, client = run.name, run.status, run.workspace.client
+    if status["ended"] and or_ended:
+        return _folders_of(run)
     if status["ended"]:
-        hint = f"`offsite pull {name}` fetches its files, and `offsite shell --on TARGET JOB` opens a new allocation."
+        hint = f"`offsite pull {name}` fetches its files, and `offsite shell {name}` opens its folder."
         raise UsageError(f"{name} has ended ({status['state']}).", "", hint, "not_running")
     if status["state"] != "running" and status["reachable"]:
         hint = f"Try again once it runs; `offsite logs -f {name}` follows it."
@@ -74,8 +77,24 @@ def workers_of_run(run: LocatedRun) -> list[WorkerHandle]:
     return [WorkerHandle(client, name, run.endpoint, run.ref, node) for node in range(len(status["hosts"]))]
 
 
+def _folders_of(run: LocatedRun) -> list[WorkerHandle]:
+    """Of an ended run. The nodes of a cluster had one folder, which is seen from the login node."""
+    if moved := run.status.get("_moved"):
+        fact = f"{run.name} has moved to {moved['place']['host']}, where it cannot be found now."
+        raise UnreachableError(fact, "", "Try again when that host answers.", "moved")
+    run.provider.require_work_folder(run)
+    ranks = [(run.endpoint, run.ref), *run.ranks()]
+    return [WorkerHandle(run.workspace.client, run.name, endpoint, ref, ended=True) for endpoint, ref in ranks]
+
+
 def find_workers(
-    workspace: Workspace, name: str | None, vm: str | None, on: str | None, wanted: str | None, several: bool = False
+    workspace: Workspace,
+    name: str | None,
+    vm: str | None,
+    on: str | None,
+    wanted: str | None,
+    several: bool = False,
+    or_ended: bool = False,
 ) -> list[WorkerHandle]:
     """Of a run or a kept machine. `wanted` is a number from 0, or "all" where `several` will do."""
     if vm and name:
@@ -83,7 +102,7 @@ def find_workers(
     if vm:
         workers = [WorkerHandle(workspace.client, vm, endpoint) for endpoint in machine_endpoints(workspace, vm, on)]
     else:
-        workers = workers_of_run(select_one(workspace, name, on, exact=True))
+        workers = workers_of_run(select_one(workspace, name, on, exact=True), or_ended)
     if wanted == "all" and several:
         return workers
     numbers = [str(number) for number in range(len(workers))]

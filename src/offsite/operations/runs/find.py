@@ -25,7 +25,7 @@ STORED_NAME = re.compile(r"[A-Za-z0-9_][\w.~-]*(/\d+)?", re.ASCII)
 FIELDS = (
     *("id", "name", "state", "ended", "reason", "message", "target", "host", "hosts", "attempt", "exit_code"),
     *("gpu_ids", "job_id", "command_name", "tmux_name", "wandb_run_name", "reachable"),
-    *("created_at", "launched_at", "started_at", "ended_at", "deadline", "estimated_start"),
+    *("created_at", "launched_at", "started_at", "ended_at", "deadline", "estimated_start", "note"),
 )
 UNKNOWN = cast(RunStatus, dict.fromkeys(FIELDS))  # a run whose records cannot be read has only a few of them
 
@@ -94,7 +94,7 @@ def accept(
     """Takes in a host's statuses. A name becomes a folder here, so one that offsite would not make is dropped."""
     provider = workspace.provider_of(endpoint)
     valid = [each for each in statuses if isinstance(each, dict) and STORED_NAME.fullmatch(str(each.get("name")))]
-    complete = [provider.add_cloud_status(endpoint, {**UNKNOWN, **status}) for status in valid]
+    complete = [provider.add_cloud_status(endpoint, _completed(status)) for status in valid]
     if not workspace.client.options.dry_run:
         workspace.index.note(endpoint, complete, whole=whole)
     return [LocatedRun(workspace, endpoint, status) for status in complete]
@@ -241,12 +241,17 @@ def _ask(
         if isinstance(answer, OffsiteError):
             unreachable[endpoint] = answer
             last_seen = workspace.index.statuses(endpoint)
-            runs += [LocatedRun(workspace, endpoint, status).unreached(answer) for status in last_seen]
+            runs += [LocatedRun(workspace, endpoint, _completed(status)).unreached(answer) for status in last_seen]
         else:
             runs += accept(workspace, endpoint, answer, whole=whole)
         if endpoint.is_local and (trouble := workspace.provider_of(endpoint).trouble):
             unreachable[endpoint] = trouble
     return RunListing(distinct(runs), unreachable)
+
+
+def _completed(status: RunStatus) -> RunStatus:
+    """That of an unreadable run lacks keys, and so does one that an older release put in the index."""
+    return {**UNKNOWN, **status, "tags": status.get("tags") or []}
 
 
 def _same_run(run: LocatedRun, endpoints: Sequence[Endpoint]) -> LocatedRun | None:

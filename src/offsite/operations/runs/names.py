@@ -2,9 +2,9 @@
 
 import os
 import re
-import shlex
 from collections import Counter
 
+from offsite.shared.commands.words import split_command as split_command
 from offsite.shared.errors import UsageError
 from offsite.shared.schema import Command
 
@@ -38,15 +38,6 @@ def check_name(name: str) -> str:
         hint = "Use up to 64 letters, digits, dots, dashes and underscores, beginning with a letter or a digit."
         raise UsageError(f"{name[:80]!r} cannot be a run's name.", "", hint, "bad_name")
     return name
-
-
-def split_command(command: Command) -> list[str]:
-    if not isinstance(command, str):
-        return command
-    try:
-        return shlex.split(command)
-    except ValueError:
-        return command.split()
 
 
 def command_name(command: Command) -> str:

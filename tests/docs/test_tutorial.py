@@ -15,7 +15,7 @@ INSTALL = "pip install .\n"
 VARYING = [
     (r"\b[0-9a-f]{16}\b", "ID"),
     (r"\d{4}-\d\d-\d\d \d\d:\d\d", "DATE"),
-    (r"(?<= )(\d+m)?\d+s\b *", "TIME "),
+    (r"(?<= )((\d+m)?\d+s|\d+m)\b *", "TIME "),
     (r"(?m)^ *[~^]+\n", ""),  # What a traceback underlines depends on the host's Python.
 ]
 

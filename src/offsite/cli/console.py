@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 STATE_COLOURS = {"running": "green", "succeeded": "green", "queued": "yellow", "preparing": "yellow", "stopped": None}
 _HOW_IT_ENDED = {"timed_out": "reached its time limit", "preempted": "was preempted", "lost": "was lost"}
 QUIET_SECONDS, LINE_SECONDS = 0.5, 5.0  # before a transfer is shown, and between its lines
+READABLE_WIDTH, LEAST_WIDTH = 24, 12  # of an elastic column
 Cell = str | tuple[str, str | None]  # text, or text and its colour
 
 
@@ -85,21 +86,43 @@ def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2 if sys.stdout.isatty() else None))
 
 
-def print_table(header: Sequence[str], rows: Sequence[Sequence[Cell]]) -> None:
-    """On a terminal the last columns are cut to its width. A pipe gets every character."""
+def print_table(
+    header: Sequence[str], rows: Sequence[Sequence[Cell]], elastic: Sequence[int] = (), optional: Sequence[int] = ()
+) -> None:
+    """A pipe gets every character. A terminal gets what fits.
+
+    First the `elastic` columns are shortened, then the `optional` ones go in their order, and then the last are cut.
+    """
     cells = [[(cell, None) if isinstance(cell, str) else cell for cell in row] for row in [header, *rows]]
     texts = [[" ".join(plain(text).split()) for text, _ in row] for row in cells]
     widths = [max(len(row[column]) for row in texts) for column in range(len(header))]
     room = (os.get_terminal_size().columns or 80) if sys.stdout.isatty() else sys.maxsize
+    fitted = _fit(dict(enumerate(widths)), room, elastic, optional)
     lines = []
     for number, (row, row_texts) in enumerate(zip(cells, texts, strict=True)):
         line, left = "", room
-        for (_, colour), text, width in zip(row, row_texts, widths, strict=True):
-            shown = text if len(text) <= left else text[: max(0, left - 1)] + "~" * (left > 0)
+        for column, width in fitted.items():
+            text, colour, most = row_texts[column], row[column][1], min(width, left)
+            shown = text if len(text) <= most else text[: max(0, most - 1)] + "~" * (most > 0)
             line += styled(shown, colour, bold=number == 0) + " " * max(0, min(width + 2, left) - len(shown))
             left = max(0, left - width - 2)
         lines.append(line.rstrip())
     click.echo("\n".join(lines))
+
+
+def _fit(widths: dict[int, int], room: int, elastic: Sequence[int], optional: Sequence[int]) -> dict[int, int]:
+    """The width of each column that stays."""
+
+    def capped(most: int) -> dict[int, int]:
+        return {column: min(width, most) if column in elastic else width for column, width in widths.items()}
+
+    def fits(most: int) -> bool:
+        return sum(capped(most).values()) + 2 * (len(widths) - 1) <= room
+
+    for column in optional:
+        if not fits(READABLE_WIDTH):
+            del widths[column]
+    return capped(next(filter(fits, range(min(room, max(widths.values())), LEAST_WIDTH, -1)), LEAST_WIDTH))
 
 
 def print_fields(fields: Sequence[tuple[str, object]], to_stderr: bool = False) -> None:

@@ -55,6 +55,12 @@ def format_duration(seconds: float) -> str:
     return "".join(parts[:2]) or "0s"
 
 
+def format_age(seconds: float) -> str:
+    """The largest unit only, as in 3d."""
+    unit = next((unit for unit in "dhm" if seconds >= _SECONDS[unit]), "s")
+    return f"{max(0, int(seconds // _SECONDS[unit]))}{unit}"
+
+
 def parse_size(value: object) -> int:
     """Bytes. G, GB and GiB are all 2**30, as they are to Slurm and PBS. A rate may end in /s."""
     text = _plain(value).removesuffix("/s")

@@ -1,70 +1,65 @@
 """`ps`."""
 
-from collections import Counter
-from typing import TYPE_CHECKING
-
 import click
 
-from offsite.cli import console
-from offsite.cli.common import command, json_option, on_option, run_argument, workspace
-from offsite.cli.console import Cell, print_json, print_table, say, warn
-
-if TYPE_CHECKING:
-    from offsite.operations.runs.find import LocatedRun
-
-TRIALS_LISTED = 12
+from offsite.cli.common import command, json_option, on_option, run_argument, seconds, workspace
+from offsite.cli.console import print_json, say, warn
+from offsite.config.text import nearest
+from offsite.shared.text import plain
 
 
 @command("ps")
 @run_argument()
 @on_option
 @click.option("-a", "--all", "everything", is_flag=True, help="Every run, not only the live and the 20 last to end.")
+@click.option("--tag", "tags", metavar="TAG", multiple=True, help="Only runs that have this tag.")
+@click.option(
+    "--state", "states", metavar="STATE", multiple=True, help="Only runs in this state: failed, or failed,lost."
+)
+@click.option("--since", metavar="TIME", callback=seconds, help="Only runs that were live in this last period: 2w.")
+@click.option(
+    "--grep",
+    "texts",
+    metavar="TEXT",
+    multiple=True,
+    help="Only runs with this in their name, command, settings, tags or note.",
+)
 @json_option
-def ps(name: str | None, on: str | None, everything: bool, as_json: bool) -> None:
-    """List this project's live and recent runs, or one sweep's trials. A ? marks a state that could not be checked."""
+def ps(
+    name: str | None,
+    on: str | None,
+    everything: bool,
+    tags: tuple[str, ...],
+    states: tuple[str, ...],
+    since: float | None,
+    texts: tuple[str, ...],
+    as_json: bool,
+) -> None:
+    """List this project's live and recent runs, or one sweep's trials. A ? marks a state that could not be checked.
+
+    Filters search all of the project's runs, and a run must pass each of them.
+    """
     from offsite.operations.runs.find import describe_problem, list_runs, select
 
-    listed, unreachable = (select(workspace(), name, on), {}) if name else list_runs(workspace(), on, everything)
+    wanted = None
+    if tags or states or texts or since is not None:
+        from offsite.operations.reports.filters import RunFilter, read_states
+
+        wanted = RunFilter(tags, read_states(states), since, texts)
+    everything = everything or wanted is not None
+    found, unreachable = (select(workspace(), name, on), {}) if name else list_runs(workspace(), on, everything)
     for endpoint, error in unreachable.items():
         warn(describe_problem(endpoint, error))
+    listed = [run for run in found if not wanted or wanted.accepts(run.status)]
     if as_json:
         print_json([run.public() for run in listed])
-        return
-    if not listed:
+    elif listed:
+        from offsite.cli.run_table import print_runs
+
+        print_runs(listed, found, fold_sweeps=not name)
+    elif found:
+        known = {tag for run in found for tag in run.status["tags"]}
+        near = next(filter(None, (nearest(tag, known) for tag in tags if tag not in known)), None)
+        say(f"No run matches, of {len(found):,}." + (f" Did you mean the tag {plain(near)}?" if near else ""))
+    else:
         say(f"Project {workspace().project.name} has no runs. Start one with `offsite run COMMAND`.")
-        return
-    groups: dict[str, list[LocatedRun]] = {}
-    for run in listed:
-        groups.setdefault(run.group, []).append(run)
-    rows = []
-    for group, runs in groups.items():
-        folded = len(runs) > TRIALS_LISTED and not name and not everything
-        rows += [_sweep_row(group, runs)] if folded else _rows(runs)
-    print_table(["NAME", "STATE", "HOST", "GPUS", "TRY", "TIME", "COMMAND", "NOTE"], rows)
-
-
-def _rows(runs: list["LocatedRun"]) -> list[list[Cell]]:
-    """One run, or the trials of one sweep."""
-    if len(runs) == 1:
-        return [_row(runs[0], set(runs[0].status.get("settings") or ()))]
-    from offsite.operations.runs.names import varying_keys
-
-    varying = set(varying_keys([run.status.get("settings") or {} for run in runs]))
-    return [_row(run, varying) for run in runs]
-
-
-def _row(run: "LocatedRun", varying: set[str]) -> list[Cell]:
-    status = run.status
-    settings = " ".join(f"{key}={value}" for key, value in (status.get("settings") or {}).items() if key in varying)
-    attempt, note = str(status["attempt"] or "-"), console.note_cell(status) or settings[:200]
-    return [*console.run_cells(run), attempt, console.time_cell(status), status["command_name"] or "-", note]
-
-
-def _sweep_row(name: str, trials: list["LocatedRun"]) -> list[Cell]:
-    counts = Counter(run.status["state"] for run in trials)
-    shown = next((run for run in trials if not run.status["ended"]), None)
-    shown = shown or next((run for run in trials if run.status["state"] != "succeeded"), trials[0])
-    hosts = ",".join(dict.fromkeys(run.endpoint.host for run in trials))
-    note = ", ".join(f"{count} {state}" for state, count in counts.items())
-    state, program = console.state_cell(shown.status), shown.status["command_name"] or "-"
-    return [f"{name}/*", state, hosts, "-", "-", "-", program, note]

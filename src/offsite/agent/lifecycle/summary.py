@@ -82,13 +82,15 @@ def with_end(status: RunStatus, end: End) -> RunStatus:
 def with_metric(run: RunFolder, status: RunStatus) -> RunStatus:
     """Adds the name of the job's metric, its last reading, and whether `max` or `min` is best."""
     with agent_log.logged("reading a run's metric"):  # which must not hide the run, or keep its end from being told
-        metric = run.latest().spec["job"]["metric"]
+        has_run = status["started_at"] or status["attempt"] > 1
+        metric = run.latest().spec["job"]["metric"] if has_run else None
         if metric:
             from offsite.agent.metrics.latest import last_reading
+            from offsite.shared.metrics.readings import split_metric
 
-            reading, best = last_reading(run), "max" if metric.lower().startswith("max:") else "min"
+            reading = last_reading(run)
             if reading:
-                return {**status, "_metric": [reading[0][:200], repr(reading[1]), best]}
+                return {**status, "_metric": [reading[0][:200], repr(reading[1]), split_metric(metric)[1] or "min"]}
     return {**status, "_metric": None}
 
 

@@ -32,8 +32,8 @@ class Command:
     output: str
 
 
-def steps():
-    for block in BLOCK.finditer(PAGE.read_text()):
+def steps(page):
+    for block in BLOCK.finditer(page.read_text()):
         if block["name"]:
             yield File(block["name"], block["text"])
         elif block["language"] == "console":
@@ -50,10 +50,9 @@ def steady(output):
     return output
 
 
-def test_the_tutorial_prints_what_the_page_shows(lab, client):
-    lab.add_host("gpu-1", gpus=2, used=False).gpus.occupy(0)
-    folder = client.home
-    for step in steps():
+def follow(page, client, folder, steady=steady):
+    """Returns the folder in which the reader ends."""
+    for step in steps(page):
         if isinstance(step, File):
             (folder / step.name).write_text(step.text)
             continue
@@ -63,4 +62,10 @@ def test_the_tutorial_prints_what_the_page_shows(lab, client):
         printed = result.stdout.replace(str(client.home), "/home/alice")
         assert steady(printed) == steady(step.output), f"$ {step.line}\n{printed}"
         result.check(1 if " failed: " in step.output else 0)
+    return folder
+
+
+def test_the_tutorial_prints_what_the_page_shows(lab, client):
+    lab.add_host("gpu-1", gpus=2, used=False).gpus.occupy(0)
+    folder = follow(PAGE, client, client.home)
     assert (folder / "offsite-results/search/01/outputs/model.txt").exists()

@@ -110,8 +110,8 @@ def observe(client):
 
 
 def files(folder):
-    """Less offsite's own hidden notes."""
-    paths = (path for path in folder.rglob("*") if path.is_file() and not path.name.startswith("."))
+    """Less offsite's own hidden notes and records."""
+    paths = (path for path in folder.rglob("*") if path.is_file() and "/." not in f"/{path.relative_to(folder)}")
     return {str(path.relative_to(folder)): path.read_text() for path in paths}
 
 

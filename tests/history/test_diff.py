@@ -1,5 +1,6 @@
 """`diff`, and `pull --code`."""
 
+import hashlib
 import shutil
 
 from history.test_packages import add_venv
@@ -109,3 +110,18 @@ def test_pull_code_gives_what_ran_and_overwrites_nothing(client, host):
     partial = client.run("pull", "r", "--code", "--to", "~/again").check(125)
     assert "large: the pulled folder has only its checksum" in partial.stderr
     assert contents(client.home / "again").keys() == ran.keys() - {"large"}
+
+
+def test_inputs_tags_and_the_note_are_in_the_record_and_inputs_in_the_diff(client):
+    for name in ("one", "two"):
+        client.run("run", "--name", name, "sh", "-c", f"echo {name} >w.pt").check()
+        labels = ["--tag", "paper", "--note", "a <b>|\x1b[2J"]
+        client.run("run", "--name", f"uses-{name}", "--input", f"init.pt={name}:*.pt", *labels, "true").check()
+    checksum, source = hashlib.sha256(b"one\n").hexdigest(), client.show("one")["id"]
+
+    readme = client.result("uses-one", ".offsite/README.md")
+    assert f"| init.pt | one | {source} | w.pt | {checksum} |" in readme
+    assert "- Tags: paper\n" in readme and "- Note: a \\<b>\\|" in readme and "\x1b" not in readme
+    inputs = client.json("diff", "offsite-results/uses-one", "uses-two")["inputs"]
+    assert inputs.keys() == {"init.pt"}
+    assert inputs["init.pt"][0] == {"run": "one", "id": source, "match": "w.pt", "checksum": checksum}

@@ -83,3 +83,13 @@ def test_in_a_container_they_are_the_images(client, boxed):
     printed = client.run("run", "--on", boxed.name, "--name", "r", *words).check().stdout
     found = packages_of(client, "r")
     assert (found["python"] + "\n", found["versions"]["inside"], found["guessed"]) == (printed, "2.0", False)
+
+
+def test_a_rerun_names_each_package_that_differs_also_if_its_job_is_brief(client, host):
+    add_venv(host, "mine", "labmath-1.0.dist-info", "old-1.dist-info", "same-1.dist-info")
+    client.run("run", "--on", host.name, "--name", "r", "-o", "venv=~/mine", "python", "-c", "pass").check()
+    assert "packages" not in client.run("rerun", "r").check().stderr
+    change = "cd ~/mine/lib/*/site-packages; rmdir lab* old*; mkdir labmath-2.0.dist-info fresh-3.dist-info"
+    host.sh(change, user="alice").check()
+    printed = client.run("rerun", "r").check().stderr
+    assert "differ from r's:\n  fresh 3 is new\n  labmath is 2.0, and was 1.0\n  old 1 is gone\n" in printed

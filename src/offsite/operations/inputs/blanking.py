@@ -15,8 +15,8 @@ from offsite.shared.schema import Spec
 from .env_files import read_env_file
 
 BLANK = "***"
-# Not ssh://git@, nor a login that a variable or a format string is yet to fill.
-_LOGIN = r"://(?!git@)([^/\s@$<>{}'\"]+)@"
+# USER:PASSWORD, unless a variable or a format string is yet to fill it, or a login so long that it is a token.
+_LOGIN = r"""://([^/\s:@"']*:(?![$<{]|%[s(])[^/\s"']+|(?![$<{])[^/\s:@"']{16,})@"""
 _SECRET_NAME = r"(?:token|secret|passw(?:or)?d|credentials?|(?:api|access|secret|private|auth)[_-]?key)"
 _SET_TO = re.compile(rf"(?i)(?:{_SECRET_NAME}=|--[\w-]*{_SECRET_NAME} |Bearer )[\"']?(?![/.~])([\w./+=~-]{{8,}})")
 _WEBHOOK = r"""(?<!\w)notify["']?\s*=\s*["']?((?:\w+\+)?https?://[^\s"']+)"""
@@ -36,14 +36,13 @@ class Blanker:
                 from_files |= read_env_file(project.find(path))
         names = [*job["secrets"], *filter(None, [secret_name(job["notify"])])]
         certain = [source.get(name, "") for name in names for source in (os.environ, from_files)]
-        certain += [value for name, value in from_files.items() if re.search(rf"(?i){_SECRET_NAME}|_key$", name)]
-        written = "\n".join(_settings_in("", spec))
+        certain += [value for name, value in from_files.items() if _looks_secret(name, value)]
+        written = "\n".join(_settings_in("", {**spec, "excerpts": {}}))  # which are lines of code
         certain += [*_SET_TO.findall(written), *re.findall(_WEBHOOK, written), *re.findall(_IN_ADDRESS, written)]
-        certain += [login.rpartition(":")[2] for login in re.findall(_LOGIN, written) if ":" in login]
-        self._secrets = [*certain, *(value for name, value in from_files.items() if name not in job["env"])]
-        self._in_text = _any_of(self._secrets)
-        # An env file also has values such as "offline", and code that has lost those would no longer run.
-        self._in_code = _any_of(certain)
+        certain += [login.split(":", 1)[-1] for login in re.findall(_LOGIN, written)]
+        # An env file also has values such as "cifar10". Code or a command that had lost those would be of no use.
+        self._in_text = sorted(forms_of(certain), key=len, reverse=True)
+        self._in_log = [*certain, *(value for name, value in from_files.items() if name not in job["env"])]
 
     def value(self, value: Value) -> Value:
         """Any of JSON's."""
@@ -56,11 +55,11 @@ class Blanker:
     def code(self, data: bytes) -> bytes:
         if b"\0" in data:
             return data
-        return _blanked(data.decode("utf-8", "surrogateescape"), self._in_code).encode("utf-8", "surrogateescape")
+        return _blanked(data.decode("utf-8", "surrogateescape"), self._in_text).encode("utf-8", "surrogateescape")
 
     def log(self, path: str) -> bool:
         """Overwrites them in the file, whose size stays. False if it has none."""
-        spans = find_spans(path, self._secrets, _LOGIN)
+        spans = find_spans(path, self._in_log, _LOGIN)
         with open(path, "r+b") as file:
             for start, end in spans:
                 file.seek(start)
@@ -78,8 +77,8 @@ def _settings_in(name: str, value: object) -> Iterator[str]:
         yield f"{name}={value if isinstance(value, str) else ' '.join(value)}"
 
 
-def _any_of(secrets: list[str]) -> list[str]:
-    return sorted(forms_of(secrets), key=len, reverse=True)
+def _looks_secret(name: str, value: str) -> bool:
+    return bool(re.search(rf"(?i){_SECRET_NAME}|_key$|hook", name) or re.fullmatch(r"(?=.*\d)[\w+=-]{20,}", value))
 
 
 def _blanked(text: str, secrets: list[str]) -> str:

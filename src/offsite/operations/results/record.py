@@ -177,11 +177,7 @@ class Recorder:
                 records.append(record := _Record(place, histories[place.run.status["id"]]))
                 record.wants = record.logs.plan(record.entries.items())
         self._fetch_logs([record for record in records if record.wants])
-        trials = [record.run for record in records if "/" in record.run.name]
-        readings = {
-            each.run.name: Reading(value=each.value, not_finite=each.not_finite, seconds=each.seconds)
-            for each in (rank_trials(trials, None).trials if trials else ())
-        }
+        readings = self._readings([record.run for record in records if "/" in record.run.name])
         for record in records:
             with self._for(record.run):
                 self._describe(record, readings.get(record.run.name))
@@ -190,6 +186,17 @@ class Recorder:
                 pulled = [each for each in read_pulled(sweep) if each.name.partition("/")[0] == run.group]
                 if pulled:
                     self._put(_RecordReceiver(sweep, RECORD_FOLDER, run.group), run.group, sweep_files(pulled))
+
+    def _readings(self, trials: list[LocatedRun]) -> dict[str, Reading]:
+        if not trials:
+            return {}
+        ranking = rank_trials(trials, None)
+        for error in ranking.errors:
+            self._failed.setdefault(f"Its trials are not ranked. {error.fact}", []).append(trials[0].group)
+        return {
+            each.run.name: Reading(value=each.value, not_finite=each.not_finite, seconds=each.seconds)
+            for each in ranking.trials
+        }
 
     def _fetch_logs(self, records: list[_Record]) -> None:
         wanted = [(each, want, each.entries[want.path]) for each in records for want in each.wants]
@@ -224,7 +231,7 @@ class Recorder:
         written: PulledRecord = {
             "format": FORMAT,
             "status": kept,
-            "spec": blank(history["spec"]),
+            "spec": {**blank(history["spec"]), "excerpts": {}},
             "attempts": blank(history["attempts"]),
             "environment": blank(history["environment"]),
             "packages": history["packages"],

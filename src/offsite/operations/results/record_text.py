@@ -13,6 +13,7 @@ from offsite.operations.metrics.spreadsheet import csv_text
 from offsite.operations.reports.settings import command_of, options_of, values_of, variables_of
 from offsite.operations.runs.pulled import RECORD, RECORD_FOLDER, TRIALS, PulledRecord, PulledRun, Reading
 from offsite.shared.history import Packages
+from offsite.shared.metrics.readings import split_metric
 from offsite.shared.records.defaults import load_spec
 from offsite.shared.schema import Spec
 from offsite.shared.text import format_size, plain
@@ -79,7 +80,8 @@ def run_readme(record: PulledRecord, code: Contents | None) -> str:
 def sweep_files(trials: Sequence[PulledRun]) -> dict[str, str]:
     """From the trials' own records, so that the table keeps those that were pulled earlier."""
     metric = next(filter(None, (trial.record["spec"]["job"]["metric"] for trial in reversed(trials))), "")
-    sign, shown = -1 if metric.lower().startswith("max:") else 1, re.sub(r"^(?i:max|min):", "", metric)
+    shown, goal = split_metric(metric)
+    sign = -1 if goal == "max" else 1
 
     def order(trial: PulledRun) -> tuple[bool, bool, float]:
         value = trial.record.get("reading", _NO_READING)["value"]

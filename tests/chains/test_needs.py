@@ -50,8 +50,8 @@ def test_a_waiting_run_holds_no_gpu_and_starts_once_with_the_newest_result(lab, 
 
 def test_a_failure_stops_the_chain_and_resume_queues_it_again(lab, site):
     client = site.client
-    site.detach("--name", "pre", *bash(gate(), f"test -e {BOARD}/mended"))
-    site.detach("--name", "fine", "--needs", "pre", *noting("fine"))
+    site.detach("--name", "pre", *bash(gate(), "echo $OFFSITE_ATTEMPT > outputs/w", f"test -e {BOARD}/mended"))
+    site.detach("--name", "fine", "--input", "w=pre:w", *noting("fine$(cat w)"))
     site.detach("--name", "last", "--needs", "fine", *noting("last"))
     lab.open_gate()
     assert "It needs fine, and fine ended as stopped" in client.run("wait", "last").check(125).stderr
@@ -65,7 +65,7 @@ def test_a_failure_stops_the_chain_and_resume_queues_it_again(lab, site):
         assert not client.json("resume", name, "-d")["ended"]
     lab.open_gate()
     client.run("wait", "last").check()
-    assert journal(lab) == ["fine", "last"]
+    assert journal(lab) == ["fine2", "last"]
 
 
 @pytest.mark.parametrize("site", ["ssh", "slurm"], indirect=True)

@@ -19,4 +19,4 @@ def test_a_machines_result_reaches_a_waiting_run_and_a_rerun(lab, client, cloud,
     back = client.run("run", "--on", target, "--input", "w=pre:*.pt", *bash("cat w"), timeout=200).check()
     assert back.stdout == "weights\n"
     client.run("pull", "pre", timeout=200).check()
-    assert client.json("vm", "list") == []
+    assert client.run("vm", "list", "--json").check().json() == []

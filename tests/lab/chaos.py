@@ -1,5 +1,8 @@
 """A user who launches, stops, resumes, moves and pulls at random while things break, and the invariants to keep.
 
+The runs are a and b. With `chain` they are a and c, which needs a and takes its newest result as an input.
+
+
 The job itself is the witness. It keeps a journal on the board, and holds kernel locks there for its run and its GPU.
 """
 
@@ -24,6 +27,7 @@ note start
 flock -n 8 || note overlap
 flock -n 9 || note shared-gpu
 [ -n "$TOKEN" ] || note no-secret
+[ $OFFSITE_RUN != c ] || grep -qx "done $(cat given)" {BOARD}/journal || note too-early
 setsid sleep 1000 &
 echo "$id $OFFSITE_ATTEMPT" >"$OFFSITE_OUTPUT_DIR/result-$OFFSITE_ATTEMPT" && note saved
 until [ -e {BOARD}/finish-$id-$OFFSITE_ATTEMPT ]; do sleep 0.05; done
@@ -31,10 +35,14 @@ note done
 """
 # About how many steps each action takes.
 STEPS = {"launch": 50, "replace": 70, "resume": 40, "move": 90, "stop": 16, "finish": 22, "pull": 14}
+STEPS |= {"carry": 45, "remove": 4, "clean": 6}
+# What each may exit with when no fault has struck. A run that needs a failed one ends at once.
+STATUSES = {"finish": (0, 125), "carry": (75, 125), "remove": (2,)}
 
 
 class Chaos:
-    def __init__(self, lab, client, hosts, targets, seed, faults=FAULTS, slurm=None):
+    def __init__(self, lab, client, hosts, targets, seed, faults=FAULTS, slurm=None, chain=False):
+        self.names = "ac" if chain else "ab"
         self.lab, self.client, self.hosts, self.targets, self.slurm = lab, client, hosts, targets, slurm
         self.random, self.faults = random.Random(seed), faults
         self.history, self.hits, self.runs = [f"seed {seed}"], Counter(), {}
@@ -50,10 +58,17 @@ class Chaos:
         client.env["TOKEN"] = SECRET
 
     def step(self):
-        name = self.random.choice("ab")
+        name = self.random.choice(self.names)
+        name = "a" if name == "c" and "a" not in self.runs else name
         run = self.runs.get(name)
         if not run:
             action = "launch"
+        elif name == "c" and not run["ended"] and run["state"] != "running":
+            action = self.random.choice(["carry", "carry", "carry", "remove", "clean", "stop"])
+        elif name == "c" and self.random.random() < 0.6:  # only a launch makes it wait again
+            action = "launch" if run["ended"] else "replace"
+        elif self._waits("c") and not run["ended"] and self.random.random() < 0.6:
+            action = "finish"
         elif run["ended"]:
             action = self.random.choice(["launch", "resume", "move", "move", "pull"])
         else:
@@ -79,7 +94,8 @@ class Chaos:
         result = process.wait()
         self.history.append(f"  hit {self._hit()!r}: status {result.status} {result.stderr[-300:]!r}")
         assert "Traceback" not in result.stderr and "unexpectedly" not in result.stderr, self.story()
-        assert self._hit() or result.status in (0, 125 if action == "finish" else 0), self.story()
+        is_needy = name == "c" and "It needs a" in result.stderr
+        assert self._hit() or result.status in STATUSES.get(action, (0, 125 if is_needy else 0)), self.story()
         self.hits[fault] += bool(self._hit())
         self.check()
         return bool(self._hit())
@@ -90,14 +106,19 @@ class Chaos:
         journal = self._journal()
         assert {event for event, *_ in journal} <= {"start", "saved", "done"}, self.story()
         assert len(journal) == len(set(journal)), f"an attempt started twice: {self.story()}"
+        if self._waits("c"):
+            assert "a" in self.runs, f"a needed run is gone: {self.story()}"
+            wait_until(self._holds_nothing, self.story)
         for run in self.runs.values():
             if run["state"] == "succeeded":
                 assert ("done", run["id"], str(run["attempt"])) in journal, self.story()
 
     def wind_up(self):
         """Every run can still be carried on, no result is lost, and nothing is left."""
-        for name, run in list(self.runs.items()):
-            if run["ended"]:
+        for name, run in sorted(self.runs.items()):
+            if self._waits(name):
+                self.act("carry", name)
+            if self.runs[name]["ended"]:
                 self.act("resume", name)
             self.act("finish", name)
             assert self.runs[name]["state"] == "succeeded", self.story()
@@ -123,9 +144,12 @@ class Chaos:
         if action in ("launch", "replace"):
             on = [] if run else ["--on", self.random.choice(self.targets)]
             options = ["-d", "--name", name, "--gpus", "1", "--secret", "TOKEN", "-o", "grace=1s", *on]
+            options += ["--needs", "a", "--input", "given=a:result-*"] if name == "c" else []
             return ["run", *options, *(["--replace"] if action == "replace" else []), "bash", "job.sh", "{{id}}"]
         if action == "move":
             return ["resume", name, "-d", "--on", self.random.choice([t for t in self.targets if t != run["host"]])]
+        if action in ("carry", "remove", "clean"):
+            return {"carry": ["wait", name, "--timeout", "1s"], "remove": ["rm", "-f", "a"], "clean": ["clean"]}[action]
         if action == "finish":
             # `wait` only keeps the test company: the steps are those of the attempt's end.
             (self.lab.board / f"finish-{run['id']}-{run['attempt']}").touch()
@@ -156,13 +180,24 @@ class Chaos:
         for run in listed:
             attempt = (run["id"], str(run["attempt"]))
             is_busy = run["state"] == "running" and ("saved", *attempt) in saved and ("done", *attempt) not in saved
-            if not run["reachable"] or not (run["ended"] or is_busy):
+            is_waiting = self._waits(run["name"]) and (
+                "carries it over" in run["message"] or not self.runs["a"]["ended"]
+            )
+            if not run["reachable"] or not (run["ended"] or is_busy or is_waiting):
                 return False
             is_held = self._is_held(run["id"])
             assert not (run["ended"] and is_held), f"{run['name']} has ended, but its processes live: {self.story()}"
             if is_busy and not is_held:
                 return False
         return True
+
+    def _waits(self, name):
+        return name in self.runs and self.runs[name]["reason"] == "waiting_for_runs"
+
+    def _holds_nothing(self):
+        """Only the run that is waited for may have a GPU."""
+        busy = sum(not gpu["free"] for host in self.client.json("gpus") for gpu in host["gpus"])
+        return busy <= (not self.runs["a"]["ended"])
 
     def _is_held(self, run_id):
         path = self.lab.board / f"locks/run-{run_id}"

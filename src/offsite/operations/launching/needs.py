@@ -39,6 +39,7 @@ class Prerequisites:
         self.awaited: dict[str, list[LocatedRun]] = {}
         self.sources: dict[str, InputSource] = {}
         self.notices: list[str] = []
+        self._unmet = {run["id"] for need in earlier["needs"] for run in need["runs"]} if earlier else set()
         met = earlier["job"]["needs"] if earlier and not earlier["needs"] else []
         for written in (each for each in resolved.job.needs if each not in met):
             runs = self._find(fill_text(written, resolved.job.vars))
@@ -155,10 +156,13 @@ class Prerequisites:
         if is_sweep and pattern != ALL_RESULTS:
             hint = f"Name one trial, such as {runs[0].name}. `{runs[0].group}:.` takes all results of every trial."
             raise UsageError(f"The input {path} names {runs[0].group}, which is a sweep.", "", hint, "ambiguous")
-        if not all(run.status["ended"] for run in runs):
+        unfinished = [run for run in runs if run.status["state"] != "succeeded"]
+        needed = self._unmet.union(run.status["id"] for own in self.awaited.values() for run in own)
+        if any(not run.status["ended"] or run.status["id"] in needed for run in unfinished):
             self._await(runs)
-        elif unfinished := [f"{r.name} ({r.status['state']})" for r in runs if r.status["state"] != "succeeded"]:
-            self.notices.append(f"The input {path} comes from {some_of(unfinished, 4)}, which did not succeed.")
+        elif unfinished:
+            names = some_of([f"{run.name} ({run.status['state']})" for run in unfinished], 4)
+            self.notices.append(f"The input {path} comes from {names}, which did not succeed.")
         for run in runs:
             own = path + run.name.removeprefix(run.group) if is_sweep else path
             self.sources[own] = InputSource(require_reachable(run), pattern)

@@ -229,6 +229,12 @@ def test_an_input_outlasts_its_source_and_moves_with_its_run(lab, client, pool):
     assert purged.stdout == "two\n" and "its checksum differs" in purged.stderr
 
 
+def test_what_a_moved_run_has_left_behind_is_not_taken_for_its_results(client, pool):
+    client.run("run", "--on", "gpu-1", "--name", "pre", *bash("echo $OFFSITE_ATTEMPT > outputs/w")).check()
+    client.run("resume", "pre", "--on", "gpu-2").check()
+    assert client.run("run", "--on", "gpu-1", "--input", "w=pre:w", "cat", "w").check().stdout == "2\n"
+
+
 def test_clean_collects_an_input_only_when_no_run_has_it(lab, client, host):
     client.detach("--on", host.name, "--name", "pre", *bash(gate(), "echo weights > outputs/w"))
     client.detach("--on", host.name, "--name", "fine", "--input", "w=pre:w", "true")

@@ -35,9 +35,9 @@ note done
 """
 # About how many steps each action takes.
 STEPS = {"launch": 50, "replace": 70, "resume": 40, "move": 90, "stop": 16, "finish": 22, "pull": 14}
-STEPS |= {"carry": 45, "remove": 4, "clean": 6}
+STEPS |= {"hand_over": 55, "carry": 30, "remove": 4, "clean": 6}
 # What each may exit with when no fault has struck. A run that needs a failed one ends at once.
-STATUSES = {"finish": (0, 125), "carry": (75, 125), "remove": (2,)}
+STATUSES = {"finish": (0, 125), "hand_over": (75, 125), "carry": (75, 125), "remove": (2,)}
 
 
 class Chaos:
@@ -58,21 +58,11 @@ class Chaos:
         client.env["TOKEN"] = SECRET
 
     def step(self):
-        name = self.random.choice(self.names)
-        name = "a" if name == "c" and "a" not in self.runs else name
-        run = self.runs.get(name)
-        if not run:
-            action = "launch"
-        elif name == "c" and not run["ended"] and run["state"] != "running":
-            action = self.random.choice(["carry", "carry", "carry", "remove", "clean", "stop"])
-        elif name == "c" and self.random.random() < 0.6:  # only a launch makes it wait again
-            action = "launch" if run["ended"] else "replace"
-        elif self._waits("c") and not run["ended"] and self.random.random() < 0.6:
-            action = "finish"
-        elif run["ended"]:
-            action = self.random.choice(["launch", "resume", "move", "move", "pull"])
-        else:
-            action = self.random.choice(["stop", "finish", "finish", "replace", "pull"])
+        in_chain = "c" in self.names and self.random.random() < 0.75
+        action, name = self._next_in_chain() if in_chain else self._any_action()
+        if in_chain and (action, name) == ("launch", "a"):  # which only sets the scene
+            self.act(action, name)
+            return
         self.act(action, name, self.random.choice(self.faults), self.random.randint(1, STEPS[action]))
 
     def act(self, action, name, fault=None, step=0):
@@ -85,7 +75,7 @@ class Chaos:
         process = self.client.start(PYTHON, TRIPWIRE, OFFSITE, *self._words(action, name))
         if fault in ("die", "full_disk"):
             wait_until(lambda: not process.running or self._hit(), self.story)
-            wait_until(lambda: not process.running or action == "finish", self.story)
+            wait_until(lambda: not process.running or action in ("finish", "hand_over"), self.story)
         else:
             wait_until(lambda: not process.running or self._hit(), self.story)
             if self._hit():
@@ -139,6 +129,24 @@ class Chaos:
             ["", *self.history[:1], *self.history[1:][-16:], f"runs: {self.runs}", f"{self._journal()[-9:]}"]
         )
 
+    def _any_action(self):
+        name = self.random.choice(self.names) if "a" in self.runs else "a"
+        run = self.runs.get(name)
+        if not run:
+            return "launch", name
+        if run["ended"]:
+            return self.random.choice(["launch", "resume", "move", "move", "pull"]), name
+        if self._waits(name):
+            return self.random.choice(["stop", "replace", "remove", "clean"]), name
+        return self.random.choice(["stop", "finish", "finish", "replace", "pull"]), name
+
+    def _next_in_chain(self):
+        """Chance alone would seldom have c waiting at the moment when a succeeds."""
+        is_live = {name: name in self.runs and not self.runs[name]["ended"] for name in "ac"}
+        if self._waits("c"):
+            return self.random.choice(["hand_over", "hand_over", "finish"]) if is_live["a"] else "carry", "a"
+        return ("replace" if is_live["c"] else "launch", "c") if is_live["a"] else ("launch", "a")
+
     def _words(self, action, name):
         run = self.runs.get(name)
         if action in ("launch", "replace"):
@@ -148,12 +156,13 @@ class Chaos:
             return ["run", *options, *(["--replace"] if action == "replace" else []), "bash", "job.sh", "{{id}}"]
         if action == "move":
             return ["resume", name, "-d", "--on", self.random.choice([t for t in self.targets if t != run["host"]])]
-        if action in ("carry", "remove", "clean"):
-            return {"carry": ["wait", name, "--timeout", "1s"], "remove": ["rm", "-f", "a"], "clean": ["clean"]}[action]
-        if action == "finish":
+        if action in ("remove", "clean"):
+            return ["rm", "--force", "a"] if action == "remove" else ["clean"]
+        if action in ("finish", "hand_over"):
             # `wait` only keeps the test company: the steps are those of the attempt's end.
             (self.lab.board / f"finish-{run['id']}-{run['attempt']}").touch()
-            return ["wait", name]
+        if action in ("finish", "hand_over", "carry"):
+            return ["wait", name] if action == "finish" else ["wait", "c", "--timeout", "2s"]
         return [action, name, *(["-d"] if action == "resume" else [])]
 
     def _harm(self, fault, process):

@@ -8,7 +8,7 @@ from offsite.agent.runs.needs import add_dependant, dependants_of, find_needed, 
 from offsite.shared import paths
 from offsite.shared.errors import OffsiteError
 from offsite.shared.records import run_folder
-from offsite.shared.records.run_folder import Attempt
+from offsite.shared.records.run_folder import Attempt, RunFolder
 from offsite.shared.schema import Dependant, End, InputCopy, InputMatch, NeededRun, RunRef
 from offsite.shared.tree.entries import Row
 from offsite.shared.tree.packets import Listed
@@ -49,9 +49,8 @@ def list_input(session: Session[List[Row]], *, ref: RunRef, pattern: str) -> Inp
 def visible(session: Session, *, project: str, target: str, runs: List[NeededRun], sources: List[str]) -> List[str]:
     """The ids of the runs whose records this host sees. Of those among `sources` it must see the results too."""
     found = ((each["id"], find_needed(project, each)) for each in runs)
-    return [
-        run_id for run_id, run in found if run and (run_id not in sources or sees_results(run.latest().spec, target))
-    ]
+    present = ((run_id, run.latest()) for run_id, run in found if run and not _has_left(run))
+    return [run_id for run_id, attempt in present if run_id not in sources or sees_results(attempt.spec, target)]
 
 
 @request
@@ -88,3 +87,9 @@ def give_up(session: Session, *, refs: List[RunRef], launch: str, end: End) -> N
 def _waiting(session: Session, refs: List[RunRef], launch: str) -> List[Attempt]:
     latest = (run_folder.locate(session.root, ref).latest() for ref in refs)
     return [attempt for attempt in latest if attempt.spec["launch"] == launch and attempt.awaits_others()]
+
+
+def _has_left(run: RunFolder) -> bool:
+    """What stays behind has the run's id, but not its later attempts."""
+    end = run.latest().end()
+    return bool(run.top().moved() or (end and end["reason"] == "relocated"))

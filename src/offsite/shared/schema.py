@@ -491,7 +491,7 @@ class RunStatus(TypedDict):
     tags: NotRequired[List[str]]
     note: NotRequired[Optional[str]]
     _words: NotRequired[List[str]]  # of its command, by which `ps` tells runs apart
-    _metric: NotRequired[Optional[List[str]]]  # the name of its `metric`, and the last reading
+    _metric: NotRequired[Optional[List[str]]]  # the name of its `metric`, the last reading, and "max" or "min"
     _launch: str
     _place: Location
     _ranks: List[Location]
@@ -513,4 +513,5 @@ class Summary(TypedDict):
 
     format: int
     top: int
+    labels: NotRequired[List[str]]  # the changes that it has taken in. Release 0.1 wrote none, and a smaller `view`.
     view: RunStatus

@@ -15,10 +15,6 @@ from offsite.shared.schema import End, RunStatus, Spec, Summary
 COMMAND_CHARACTERS = 4000  # that a status holds
 
 
-class _LabelledSummary(Summary):
-    labels: List[str]  # the changes that it has taken in. Release 0.1 wrote no such key, and fewer in `view`.
-
-
 def status_of(attempt: Attempt, observation: Optional[JobObservation] = None) -> RunStatus:
     spec, run = attempt.spec, attempt.run
     started, progress, end = attempt.started(), attempt.progress(), attempt.end()
@@ -109,15 +105,15 @@ def summarise(run: RunFolder) -> RunStatus:
         with contextlib.suppress(OSError):
             # A listing takes the file's time for that of the run's end, so a newer version keeps it.
             before = os.stat(run.summary) if _summary_of(run) else None
-            summary = _LabelledSummary(format=FORMAT, top=top, view=status, labels=labels)
+            summary = Summary(format=FORMAT, top=top, view=status, labels=labels)
             files.replace_json(run.summary, summary, sync=False)
             if before:
                 os.utime(run.summary, ns=(before.st_atime_ns, before.st_mtime_ns))
     return status
 
 
-def _summary_of(run: RunFolder) -> Optional[_LabelledSummary]:
-    summary: Optional[_LabelledSummary] = files.read_cache(run.summary)
+def _summary_of(run: RunFolder) -> Optional[Summary]:
+    summary: Optional[Summary] = files.read_cache(run.summary)
     return summary if summary and summary.get("format") == FORMAT and run.numbers()[-1:] == [summary["top"]] else None
 
 

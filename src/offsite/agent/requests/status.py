@@ -49,15 +49,7 @@ def listing(session: Session[RunUpdate], *, project: str, recent: Optional[int])
 def named(session: Session[RunUpdate], *, project: str, name: str) -> None:
     """Streams the run of that name, or the trials of that sweep."""
     session.answer_soon()
-    _send_statuses(session, runs_called(session.root, project, name))
-
-
-def runs_called(root: str, project: str, name: str) -> List[RunFolder]:
-    run = run_folder.run_named(root, project, name)
-    if os.path.isdir(run.path):
-        return [run]
-    parent, prefix = os.path.dirname(run.path), os.path.basename(run.path) + "+"
-    return [RunFolder(os.path.join(parent, n)) for n in sorted(files.list_folder(parent)) if n.startswith(prefix)]
+    _send_statuses(session, run_folder.runs_called(session.root, project, name))
 
 
 @request

@@ -20,7 +20,7 @@ from .launch import Launch, LaunchOptions, planned_run, trial_fields_of
 from .resume import own_targets
 
 # These belong to the earlier run, or to the moment of its launch.
-NOT_REPEATED = ("name", "on", "force", "note")
+NOT_REPEATED = ("name", "on", "force", "note", "tags")
 PER_HOST = ("requirements", "parallel")  # offsite fills these in on the way to a host
 NAMES_SHOWN = 6
 
@@ -47,6 +47,7 @@ def plan_rerun(
         raise UsageError(f"A rerun of {name} needs a name of its own.", "", "Choose another, or leave out --name.")
     stored = JobRequest(**spec["request"], excerpts=spec["excerpts"])
     kept = {key: value for key, value in stored.flags.items() if key not in NOT_REPEATED}
+    kept["tags"] = runs[0].status.get("tags") or []  # as they are now
     request = stored._replace(flags=merge(kept, flags), arguments=[*stored.arguments, *arguments])
     targets = workspace.config.find_targets(flags["on"]) if flags.get("on") else own_targets(runs, whole_pool=True)
     launch = Launch(workspace, request, options, reporter)

@@ -21,7 +21,7 @@ from .launch import Launch, LaunchOptions
 from .submission import snapshot_for
 
 # These were meant for one launch, and are not carried into the next.
-ONE_TIME_FLAGS = ("attempts", "force", "on", "name")
+ONE_TIME_FLAGS = ("attempts", "force", "on", "name", "tags", "note")
 NAMES_SHOWN = 6
 
 

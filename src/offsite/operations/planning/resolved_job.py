@@ -83,6 +83,10 @@ def resolve_job(workspace: Workspace, request: JobRequest, target: Target, held:
         raise UsageError("There is no command to run.", "", hint, "no_command")
     if job.in_place and job.ref:
         raise UsageError("--in-place sends no code, so --ref has nothing to choose.", "", "Leave out one of the two.")
+    if job.tags or job.note:
+        from offsite.shared.records.labels import check_labels
+
+        check_labels(job.tags, job.note)
     command, of_script = job.command, list[str]()
     if script or job.scheduler_args:
         from .batch_scripts import array_as_sweep, script_command

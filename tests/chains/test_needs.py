@@ -110,6 +110,38 @@ def test_a_pool_waits_on_the_host_that_has_the_run(lab, client, pool):
     client.machine.heal()
 
 
+def test_hosts_that_share_a_disk_need_no_client(lab, client):
+    for name in ("east", "west"):
+        lab.add_host(name, gpus=1, shared_home="nas")
+    client.detach("--on", "east", "--name", "pre", *bash(gate(), "echo rows > outputs/set"))
+    launched = client.run("run", "-d", "--on", "west", "--input", "set=pre:set", *noting("$(cat set)")).check()
+    assert "needs this machine" not in launched.stderr
+    lab.open_gate()
+    wait_until(lambda: journal(lab) == ["rows"], lambda: client.run("ps").output)
+    late = client.run("run", "--on", "west", "--input", "all=pre:.", "cat", "all/outputs/set").check()
+    assert late.stdout == "rows\n" and "Copying" not in late.stderr
+
+
+def test_every_node_gets_the_input(lab, slurm_site, pool):
+    slurm_site.detach("--name", "pre", *bash(gate(), "echo rows > outputs/set"))
+    words = ["--nodes", "2", "--input", "set=pre:set", *noting("$(cat set)$OFFSITE_NODE_RANK")]
+    slurm_site.detach("--name", "fine", *words)
+    lab.open_gate()
+    slurm_site.client.run("wait", "fine").check()
+    slurm_site.client.run("run", "--on", "gpu-*", *words).check()
+    assert sorted(journal(lab)) == ["rows0", "rows0", "rows1", "rows1"]
+
+
+def test_a_needed_run_that_dies_without_a_record_ends_the_wait(lab, slurm_site, slurm):
+    slurm_site.detach("--name", "pre", *held())
+    slurm_site.detach("--name", "fine", "--needs", "pre", *noting("fine"))
+    slurm_site.client.wait_for_log("pre", "ready")
+    slurm.lose(next(node for node in slurm.nodes if node.name in slurm_site.client.show("pre")["hosts"]))
+    wait_until(lambda: not slurm.jobs(), slurm.jobs)
+    fine = slurm_site.client.show("fine")
+    assert (fine["reason"], journal(lab)) == ("needs_failed", []) and "pre ended as lost" in fine["message"]
+
+
 @pytest.mark.parametrize("site", ["slurm", "pbs", "openpbs"], indirect=True)
 def test_a_job_is_held_for_a_run_that_its_scheduler_does_not_know(lab, site):
     """The same root, as for a short step on the login node."""

@@ -126,3 +126,15 @@ def test_removed_code_is_no_loss_to_either_version(host, released, client):
     assert client.run("resume", "old", cwd="app").check().stdout == "code\n"
     synced = client.run("resume", "old", "--sync", cwd="app").check()
     assert synced.stdout == "code\n" and "--fresh has it" in synced.stderr
+
+
+@pytest.mark.parametrize("site", ["ssh", "slurm"], indirect=True)
+def test_a_run_of_the_release_is_waited_for_and_repeated(site, released, client, lab):
+    released.detach("--on", site.target, "--name", "old", *write_job(client, gate()))
+    site.detach("--name", "new", "--input", "state=old:*.state", "cat", "state")
+    client.write("job.sh", "exit 1")
+    lab.open_gate()
+    client.run("wait", "new").check()
+    assert client.run("logs", "new").stdout == "saved\n"
+    again = client.run("rerun", "old").check()
+    assert again.stdout == "attempt 1 with nothing\nready\n" and "packages of old were not recorded" in again.stderr

@@ -137,13 +137,9 @@ class PipelineRun:
         """Keeps `records` current."""
         for task in self._selection.tasks:
             earlier = records.get(task.name, _NOT_RUN)
-            direct, run_name = self._direct_sources(task, records), earlier["made"].get(".run")
-            record, job = self._record(task, records, run_name, direct)
+            record, job = self._record(task, records, earlier["made"].get(".run"))
             if record["words"] != earlier["words"]:
-                with contextlib.suppress(UsageError):  # it may have been launched with its files sent from here
-                    record, job = self._record(task, records, run_name, [])
-            if record["words"] != earlier["words"]:
-                record, job = self._record(task, records, None, direct)
+                record, job = self._record(task, records, None)
             elif earlier["done"]:
                 record = earlier
             if not record["done"]:  # a later task that is only queued may still be rejoined
@@ -170,7 +166,7 @@ class PipelineRun:
         return direct
 
     def _record(
-        self, task: Task, records: dict[str, TaskRecord], run_name: str | None, direct: list[str]
+        self, task: Task, records: dict[str, TaskRecord], run_name: str | None
     ) -> tuple[TaskRecord, JobStep | None]:
         step, given = task.step, self._placeholders(task, records)
         made, job = {}, None
@@ -179,6 +175,7 @@ class PipelineRun:
             made_up = re.sub(r"[^A-Za-z0-9_.]+", "-", f"{self._name}-{task.name}").strip(".-")[:56] or "step"
             run_name = fill_text(str(own), given.texts) if own else run_name or f"{made_up}-{names.new_id()[:4]}"
             made = {"": f"{RESULTS}/{run_name}", ".run": names.check_name(run_name)}
+            direct = self._direct_sources(task, records)
             job = with_files(self._workspace, self._before(step), step, given, direct, self._where)
             step, given = job.step, job.given
         words = step_words(step, run_name or "", given, str([self._jobs.get(step.job or ""), step.options]))

@@ -7,6 +7,8 @@ from offsite.shared.text import some_of
 
 from .endings import make_end, who_retries
 
+_AGAIN = "Once that is put right, `offsite resume` queues this run again."
+
 
 class Verdict(NamedTuple):
     """With neither field, all that it needs has succeeded."""
@@ -33,7 +35,7 @@ def judge(needed: Mapping[str, Sequence[Optional[RunStatus]]]) -> Verdict:
         if live:
             waits.append(_progress(name, live, len(statuses)))
         elif failed:
-            return Verdict(end=make_end("needs_failed", f"It needs {name}, and {_failure(failed[0])}."))
+            return Verdict(end=make_end("needs_failed", f"It needs {name}, and {_failure(failed[0])}. {_AGAIN}"))
     return Verdict(f"Waiting for {some_of(waits, 4)}." if waits else None)
 
 

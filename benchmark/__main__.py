@@ -18,6 +18,7 @@ GROUPS = {
     "files": launching.files,
     "help": watching.usage,
     "ps": watching.ps,
+    "compare": watching.compare,
     "gpus": watching.gpus,
     "follow": watching.follow,
     "print": watching.printing,

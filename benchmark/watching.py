@@ -14,6 +14,7 @@ from .measure import (
     bounded,
     client_sharing_logins,
     compared,
+    duration,
     medians,
     python_folders,
     read_stamp,
@@ -24,6 +25,11 @@ from .measure import (
 
 LIVE_RUNS = 20
 IDLE_SECONDS = 10
+# 1 MB, with a reading in each line.
+TRAINER = """
+    for step in range(1, 20_001):
+        print(f"step {step:5} loss={1 / step:.6f} accuracy={step / 20_000:.4f} lr=3e-04")
+"""
 
 
 def usage(repeats=21):
@@ -47,6 +53,25 @@ def ps(repeats=9):
         ours, floor = medians(repeats, stopwatch(client, "offsite ps", "running"), stopwatch(sharing, "ssh gpu-1 true"))
         yield compared("`ps` with 1,000 runs, 20 live", ours, "warm `ssh true`", floor, 3.5)
         yield compared("`ps --all` with 1,000 runs", everything[1000], "100 runs", everything[100], 10)
+        yield bounded("Memory for that, at either end", peak.megabytes, "MB", 150)
+
+
+def compare(repeats=9):
+    with Lab(RTT_MS) as lab:
+        host, client = lab.add_host("gpu-1"), lab.client()
+        client.write("train.py", TRAINER)
+        client.run("run", "--on", "gpu-1", "--name", "ended-first", "python3", "train.py", "--lr", "0.1").check()
+        ours, read = {}, 0
+        for total in (100, 1000):
+            _copy_ended_run(host, client.show("ended-first")["id"], total)
+            command = f"offsite compare ended-{{0..{total - 1}}} --metric loss"
+            with PeakMemory(client.machine, host) as peak:
+                first, read = timed(client, command).seconds / (total - read), total
+            contenders = stopwatch(client, command, f"ended-{total - 1} "), stopwatch(client, "offsite ps", "succeeded")
+            ours[total], listing = medians(repeats, *contenders)
+        yield compared("`compare` on 1,000 runs with 1 MB of log each", ours[1000], "`ps`", listing, 5)
+        yield compared("The same", ours[1000], "100 runs", ours[100], 10)
+        yield "The first reading of such a log", duration(first), "", "", "", ""
         yield bounded("Memory for that, at either end", peak.megabytes, "MB", 150)
 
 

@@ -56,6 +56,7 @@ def test_separate_runs_are_told_apart_on_an_old_host_and_from_pulled_folders(lab
     client.run("compare", "a", "nobody").refused(2, "no run called nobody")
     client.run("compare", "a", "--html", "no/page.html").refused(2, "no folder")
     assert "needs a name" in client.run("compare", "a", "--metric", "max:").check(2).stderr
+    assert "only one of" in client.run("compare", "a", "--metric", "max:loss", "--metric", "min:loss").check(2).stderr
     assert "Choose one" in client.run("compare", "a", "--csv", "--json").check(2).stderr
 
     drawn = client.run("plot", "a", "b", "--metric", "loss").check().stdout

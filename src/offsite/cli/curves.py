@@ -41,20 +41,27 @@ def print_curves(comparison: Comparison, metric: Metric) -> None:
         # A reading that is not finite leaves a gap.
         for is_finite, stretch in itertools.groupby(points, lambda point: math.isfinite(point[1])):
             if is_finite:
-                places, values = map(list, zip(*stretch, strict=True))
+                places, values = map(list, zip(*map(_in_reach, stretch), strict=True))
                 figure.draw(figure.signal(places, values, marker=plotext.marker(sign, COLOURS[colour])).lines())
         odd = next((point for point in points if not math.isfinite(point[1])), None)
         remark = f"{number_text(odd[1])} first at {axis} {odd[0]:.10g}" if odd else ""
         settings = [setting_text(run.settings.get(key)) for key in comparison.keys]
         sample = ("⠒" if sign == "braille" else sign) * 3
         legend.append([(sample, colour), run.name, number_text(points[-1][1]), *settings, remark])
-    finite = [point for _, points in runs for point in points if math.isfinite(point[1])]
+    finite = [_in_reach(point) for _, points in runs for point in points if math.isfinite(point[1])]
     if finite:
         for side, along in zip("xy", zip(*finite, strict=True), strict=True):
             marks = _round_numbers(min(along), max(along))
+            if min(along) < max(along):
+                figure.ruler(side).lim(min(along), max(along))
             figure.ruler(side).ticks(marks, [f"{mark:.10g}" for mark in marks])
         click.echo("\n".join(line.rstrip() for line in figure.build().string(not has_colour).splitlines()))
     print_table(["", "RUN", metric.name, *comparison.keys, ""], legend)
+
+
+def _in_reach(point: tuple[float, float]) -> tuple[float, float]:
+    """plotext's arithmetic overflows near the largest float, which a diverging loss can come to."""
+    return point[0], max(-1e300, min(point[1], 1e300))
 
 
 def _round_numbers(low: float, high: float) -> list[float]:

@@ -20,6 +20,8 @@ def _check_metrics(_: click.Context, parameter: click.Parameter, metrics: tuple[
 
     if not all(split_metric(metric)[0].strip() for metric in metrics):
         raise click.BadParameter("It needs a name, as in val_loss or max:accuracy.", param=parameter)
+    if len(set(map(split_metric, metrics))) > len(dict(map(split_metric, metrics))):
+        raise click.BadParameter("A metric can have only one of max: and min:. Give each name once.", param=parameter)
     return metrics
 
 

@@ -44,7 +44,10 @@ def settings_in(words: Sequence[str]) -> dict[str, str]:
 
 def settings_of(choices: Choices) -> dict[str, str]:
     """Placeholders are not filled, so that a value which reaches the command through one counts only once."""
-    words = [word for word in split_command(choices["command"]) if not re.fullmatch(r"\{\{(flags|overrides)}}", word)]
+    words = split_command(choices["command"])
+    if words[:2] in (["bash", "-c"], ["sh", "-c"]) and words[2:]:
+        words = [*split_command(words[2]), *words[3:]]
+    words = [word for word in words if not re.fullmatch(r"\{\{(flags|overrides)}}", word)]
     arguments = {name: value for name, value in settings_in(words).items() if value != "{{" + name + "}}"}
     settings = _merged(choices["trial"], arguments, "--")
     settings = _merged(settings, {k: v for k, v in choices["vars"].items() if k not in choices["trial"]}, "vars.")

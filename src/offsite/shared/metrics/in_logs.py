@@ -13,8 +13,8 @@ _SPACE = rb"[\"']?[ \t]+"
 _VALUE = rb"(?:[\"']|[\w.]{1,20}\()?([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|[-+]?(?i:nan|inf(?:inity)?)\b)"
 
 # These four are looked for in lower case. Each word comes before the check of what precedes it, which is quicker.
-_TO_COUNT = rb"[\"']?[ \t]*[:=#]?[ \t]*[\"'\[]? *"
-_EPOCH = re.compile(rb"epoch(?<![\w-]epoch)" + _TO_COUNT + rb"(\d+(?:\.\d+)?)(?: */ *\d+)?")
+_TO_COUNT = rb"[\"']?(?:[ \t]*[:=#])?[ \t]*(?:[\"'\[] *)?"
+_EPOCH = re.compile(rb"epoch(?<![\w-]epoch)" + _TO_COUNT + rb"(\d{1,18}(?:\.\d+)?)(?: */ *\d+)?")
 _STEP = re.compile(
     rb"(?:step(?:(?<![\w/-]step)|(?<=global_step)|(?<=train/step))|iter(?<![\w/-]iter)(?:ation)?|num_updates)"
     + _TO_COUNT
@@ -63,10 +63,11 @@ class LogReader(Reader):
             line, done = lower[start : min(line_end.start(), start + _LONGEST_LINE)], line_end.end()
             position = self._position(line, match.start() - start)
             while match and match.start() < done:
-                reading = self._reading(line, position, float(match.group(1)), line_end.group() != b"\n")
+                value, match = float(match.group(1)), self._pattern.search(text, match.end())
+                is_drawn_over = line_end.group() != b"\n" and not (match and match.start() < done)
+                reading = self._reading(line, position, value, is_drawn_over)
                 if reading:
                     yield reading
-                match = self._pattern.search(text, match.end())
         self._pass_over(lower[done:])
 
     def _pass_over(self, lines: bytes) -> None:
@@ -124,7 +125,7 @@ def next_log(context: Context) -> Context:
 
 def names_in_log(log: bytes) -> List[str]:
     """Those that look like metrics, and not like settings or prose."""
-    lines = _CODES.sub(b"", log).splitlines()
+    lines = list(dict.fromkeys(_CODES.sub(b"", log).splitlines()))
     # Lines that differ only in their digits are searched once.
     shapes = [line[:_LONGEST_LINE].translate(_DIGITS) for line in lines]
     repeats, examples = Counter(shapes), dict(zip(shapes, lines))

@@ -153,3 +153,13 @@ def test_a_live_log_is_read_on_and_the_cache_never_matters(lab, client, pool):
     client.run("resume", "r", "--on", "gpu-2").check()
     assert not cache_files(pool[1])
     assert loss() == (5, 5, 3)
+
+
+def test_a_metrics_file_is_read_from_the_archive_once_the_work_folder_is_purged(client, host):
+    client.configure('[targets.box]\nkind = "ssh"\nhosts = ["gpu-1"]\narchive = "~/archive"')
+    keys = ["-o", "output=~/elsewhere", "-o", "metrics_file={{output}}/m.csv"]
+    client.run("run", "--on", "box", "--name", "r", *keys, *bash(r"printf 'loss\n2\n' > {{output}}/m.csv")).check()
+    assert figures(client.json("compare", "offsite-results/r"), "loss") == {"r": (2, 2, 1)}
+    assert figures(client.json("compare", "r"), "loss") == {"r": (2, 2, 1)}
+    host.path("~/elsewhere/m.csv").unlink()
+    assert figures(client.json("compare", "r"), "loss") == {"r": (2, 2, 1)}

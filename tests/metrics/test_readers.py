@@ -169,6 +169,18 @@ def test_a_long_curve_is_thinned_and_keeps_what_is_notable(write):
     assert found.summary()["count"] == 10_000 and len(json.dumps(vars(found))) < 20_000
 
 
+def test_reading_goes_on_after_a_deadline_and_starts_again_when_the_file_is_written_anew(write, monkeypatch):
+    monkeypatch.setattr(series, "PIECE_BYTES", 32)
+    sources = existing([str(write("a.csv", "step,loss", *(f"{n},1" for n in range(50))))], False, False)
+    found = Series("loss", 1).updated(sources, deadline=0)
+    assert 0 < found.summary()["count"] < 50 and not found.is_complete
+    found = found.updated(sources)
+    assert found.summary()["count"] == 50 and found.is_complete
+
+    sources = existing([str(write("a.csv", "acc,loss,step", *(f"0,2,{n}" for n in range(60))))], False, False)
+    assert [found.updated(sources).summary()[key] for key in ("count", "lowest")] == [60, 2]
+
+
 @settings(max_examples=60, deadline=None, database=None)
 @given(st.sampled_from(["bars.txt", "history.csv"]), st.lists(st.floats(0, 1), max_size=6), st.integers(200, 900))
 def test_reading_a_file_as_it_grows_gives_what_reading_it_at_once_does(tmp_path_factory, file, shares, piece):

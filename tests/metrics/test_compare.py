@@ -163,3 +163,18 @@ def test_a_metrics_file_is_read_from_the_archive_once_the_work_folder_is_purged(
     assert figures(client.json("compare", "r"), "loss") == {"r": (2, 2, 1)}
     host.path("~/elsewhere/m.csv").unlink()
     assert figures(client.json("compare", "r"), "loss") == {"r": (2, 2, 1)}
+
+
+def test_inputs_and_data_are_settings_and_a_token_is_blanked(client):
+    client.run("run", "--name", "pre", *bash("echo 1 > outputs/1.pt", "echo 2 > outputs/2.pt")).check()
+    for number in (1, 2):
+        client.write("table.txt", "x" * number)
+        sent = ["--input", f"start.pt=pre:outputs/{number}.pt", "--data", "table.txt"]
+        token = ["--env", "HF_TOKEN=hf_0123456789"] * (number - 1)
+        client.run("run", "--name", f"r{number}", *sent, *token, "bash", "-c", f"echo --width {number}").check()
+
+    first, second = (row["settings"] for row in client.json("compare", "r1", "r2"))
+
+    assert first.keys() == {"width", "table.txt", "start.pt", "HF_TOKEN"}
+    assert first["start.pt"].startswith("pre:outputs/1.pt ") and len(first["table.txt"]) == 8
+    assert (second["width"], second["HF_TOKEN"]) == ("2", "***")

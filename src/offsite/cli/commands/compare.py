@@ -81,7 +81,7 @@ def compare(
     runs = select_any(workspace(), names, on, Console())
     # The page stays quick to open, however many curves it has.
     points = max(30, 200_000 // (len(runs) * (len(metrics) or comparison.MOST_UNASKED))) if page else 0
-    compared = _readable(comparison.compare(runs, metrics, points, Console()))
+    compared = _readable(comparison.compare(workspace().project, runs, metrics, points, Console()))
     table = table_of_means(compared, mean_over) if mean_over else table_of_runs(compared)
     notices = [*(error.fact for error in compared.errors), *compared.notices, *table.notices]
     if page:
@@ -121,7 +121,7 @@ def plot(names: tuple[str, ...], metrics: tuple[str, ...], on: str | None) -> in
     else:
         from offsite.cli.curves import POINTS, print_curves
 
-        compared = _readable(comparison.compare(runs, metrics, POINTS, Console()))
+        compared = _readable(comparison.compare(workspace().project, runs, metrics, POINTS, Console()))
         errors, notices = compared.errors, compared.notices
         drawn = [metric for metric in compared.metrics if any(compared.curves(metric)[1])]
         if not drawn and not errors:

@@ -7,12 +7,15 @@ from typing import NamedTuple
 
 from offsite.channel import requests
 from offsite.channel.reporter import Reporter
+from offsite.config.project import Project
 from offsite.config.text import nearest
+from offsite.operations.inputs.blanking import Blanker
 from offsite.operations.runs.find import LocatedRun
 from offsite.operations.runs.names import varying_keys
 from offsite.operations.runs.pulled import PulledRun
 from offsite.shared.errors import OffsiteError
 from offsite.shared.metrics.readings import split_metric
+from offsite.shared.records.defaults import load_spec
 from offsite.shared.replies import Curve, MetricReadings, RunReadings
 from offsite.shared.text import some_of
 
@@ -84,7 +87,9 @@ def find_metrics(runs: Sequence[AnyRun], reporter: Reporter) -> FoundMetrics:
     return FoundMetrics(list(dict.fromkeys([*own, *(name for name, _ in counts.most_common())])), errors)
 
 
-def compare(runs: Sequence[AnyRun], metrics: Sequence[str], points: int, reporter: Reporter) -> Comparison:
+def compare(
+    project: Project, runs: Sequence[AnyRun], metrics: Sequence[str], points: int, reporter: Reporter
+) -> Comparison:
     """Without `metrics`, by the first few that can be found. Each curve has about `points`, and there is none for 0."""
     runs = list({(run.status["id"] or run.name, run.status["attempt"]): run for run in runs}.values())
     found = None if metrics else find_metrics(runs, reporter).names
@@ -97,7 +102,7 @@ def compare(runs: Sequence[AnyRun], metrics: Sequence[str], points: int, reporte
         reporter,
     )
     own_goals = dict(split_metric(each["own_metric"]) for each in answers if each and each["own_metric"])
-    settings = [settings_of(each["choices"]) if each else {} for each in answers]
+    settings = _without_secrets([settings_of(each["choices"]) if each else {} for each in answers], project)
     comparison = Comparison(
         list(map(ComparedRun, _distinct_names(runs), runs, answers, settings)),
         [Metric(name, (goal or own_goals.get(name)) == "max") for name, goal in goals.items()],
@@ -108,6 +113,14 @@ def compare(runs: Sequence[AnyRun], metrics: Sequence[str], points: int, reporte
     if any(answers):
         comparison.notices.extend(_notices(comparison, found, reporter))
     return comparison
+
+
+def _without_secrets(settings: list[dict[str, str]], project: Project) -> list[dict[str, str]]:
+    """Blanked as in a pulled folder's record, since a table or a page is made to be passed on."""
+    pairs = {pair for each in settings for pair in each.items()}
+    blanker = Blanker(load_spec({"job": {}, "target": {}, "pairs": [dict([pair]) for pair in pairs]}), project)
+    blanked = {value: blanker.value(value) for _, value in pairs}
+    return [{key: blanked[value] for key, value in each.items()} for each in settings]
 
 
 def _distinct_names(runs: Sequence[AnyRun]) -> list[str]:

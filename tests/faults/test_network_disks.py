@@ -89,3 +89,13 @@ def test_a_login_node_that_caches_attributes_sees_each_change_at_once(lab, clien
     assert client.result("r", "outputs/result") == "three\n"
     client.run("resume", "r", "-o", "scheduler_args=[]").check()
     assert client.show("r")["attempt"] == 2
+
+
+def test_a_held_job_is_released_by_a_login_node_that_caches_attributes(lab, client, slurm, caching_login_node):
+    trial = bash(gate(), "echo {{n}} > outputs/n")
+    client.detach("--on", "cluster", "--name", "sw", "--grid", "n=1,2", *trial)
+    client.detach("--on", "cluster", "--name", "one", "--input", "n=sw/01:n", "cp", "n", "outputs/m")
+    client.detach("--on", "cluster", "--name", "last", "--input", "m=one:m", "cat", "m")
+    lab.open_gate()
+    wait_until(lambda: not slurm.jobs(), slurm.jobs)
+    assert client.run("logs", "last").stdout == "2\n"

@@ -221,6 +221,8 @@ def _flags(keys: Table) -> Table:
 
 def _with_lists(value: object) -> object:
     """A tuple, a range or an array stands for its items, at any depth, and not for its own description."""
+    if isinstance(value, Run):  # as in needs=[pretraining]
+        return value.name
     if isinstance(value, Mapping):
         return {key: _with_lists(item) for key, item in value.items()}
     if isinstance(value, Iterable) and not isinstance(value, str | bytes) and getattr(value, "ndim", None) != 0:

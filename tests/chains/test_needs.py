@@ -285,8 +285,8 @@ def test_python_waits_and_carries_over(lab, client, pool):
     program = f"""
         import offsite, warnings
         warnings.simplefilter("ignore")
-        offsite.run("{gate()}; echo 7 > outputs/n", on="gpu-1", name="pre")
-        fine = offsite.run("cat n", on="gpu-2", inputs={{"n": "pre:outputs/n"}})
+        pre = offsite.run("{gate()}; echo 7 > outputs/n", on="gpu-1", name="pre")
+        fine = offsite.run("cat n", on="gpu-2", needs=pre, inputs={{"n": "pre:outputs/n"}})
         assert fine.state == "queued"
         open("{BOARD}/go", "w").close()
         print(fine.wait().state, fine.logs())

@@ -77,9 +77,7 @@ def flags_from(options: dict[str, Any]) -> Table:
             flags[key] = _pairs(f"--{option}", flags.pop(option))
     if any("=" in name for name in flags.get("secret", ())):
         raise UsageError("--secret takes a variable's name, never its value.", "", "Export it, and pass --secret NAME.")
-    flags |= {key: list(flags[key]) for key in ("secret", "env_file", "data", "needs") if key in flags}
-    if "tag" in flags:
-        flags["tags"] = list(flags.pop("tag"))
+    flags |= {key: list(flags[key]) for key in ("secret", "env_file", "data", "needs", "tag") if key in flags}
     if "grid" in flags:
         from offsite.config.sweeps.trials import parse_grid
 

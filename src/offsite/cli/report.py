@@ -1,6 +1,5 @@
 """What `show` prints: the report on a run. A launch ends with parts of the same."""
 
-import json
 import shlex
 import time
 
@@ -8,6 +7,7 @@ import click
 import msgspec
 
 from offsite.config.units import format_duration
+from offsite.operations.metrics.settings import option_text
 from offsite.operations.reports.details import RunReport, describe, idle_warning
 from offsite.operations.runs.find import LocatedRun
 from offsite.shared.schema import Input, RunStatus
@@ -96,7 +96,10 @@ def _settings(status: RunStatus, report: RunReport) -> Fields:
         ("not sent", some_of(report.skipped or [], NAMES_SHOWN)),
         ("environment", environment or (report.command and status["started_at"] and "the host's own")),
         ("variables", "\n".join([*variables, *(f"{name}=(secret)" for name in report.secrets or [])])),
-        ("options", " ".join(_option(key, value) for key, value in (report.options or {}).items())),
+        (
+            "options",
+            " ".join(f"{key}={shlex.quote(option_text(key, value))}" for key, value in (report.options or {}).items()),
+        ),
         ("folder", status.get("work_folder")),
         ("log", report.log_file),
         ("id", status["id"]),
@@ -106,17 +109,6 @@ def _settings(status: RunStatus, report: RunReport) -> Fields:
 def _input(path: str, source: Input) -> str:
     origin = f"{path} from {source['run']}:{source.get('match', source['pattern'])} (id {source['id']}"
     return origin + (f", {format_size(source['size'])}, sha256 {source['checksum']})" if "checksum" in source else ")")
-
-
-def _option(key: str, value: object) -> str:
-    """As -o takes it."""
-    if key == "gpus" and isinstance(value, dict):
-        value = ":".join(str(part) for part in (value["type"], value["count"]) if part is not None)
-    elif key in ("time", "grace") and isinstance(value, int | float):
-        value = format_duration(value)
-    elif key in ("memory", "gpu_memory", "bwlimit") and isinstance(value, int):
-        value = format_size(value).replace(" ", "")
-    return f"{key}={shlex.quote(value if isinstance(value, str) else json.dumps(value))}"
 
 
 def _clock(at: float | None) -> str | None:

@@ -93,3 +93,13 @@ def test_a_rerun_names_each_package_that_differs_also_if_its_job_is_brief(client
     host.sh(change, user="alice").check()
     printed = client.run("rerun", "r").check().stderr
     assert "differ from r's:\n  fresh 3 is new\n  labmath is 2.0, and was 1.0\n  old 1 is gone\n" in printed
+
+
+def test_in_a_batch_script_they_are_those_of_its_step(client, slurm):
+    add_venv(slurm.login, "mine", "labmath-1.0.dist-info")
+    client.write(
+        "job.sh", "#!/bin/bash\n#SBATCH -t 5\n. ~/mine/bin/activate\nsrun python -c 'import time; time.sleep(1)'\n"
+    )
+    client.run("run", "--on", "hpc", "--name", "r", "job.sh").check()
+    found = packages_of(client, "r")
+    assert (found["versions"].get("labmath"), found["guessed"]) == ("1.0", False)

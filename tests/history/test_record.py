@@ -205,3 +205,21 @@ def test_a_name_that_runs_again_or_anew_gets_todays_record(client):
     client.run("run", "--name", "r", "--fresh", "echo", "three").check()
     assert (record / "attempt-1.log").read_text() == "three\n"
     assert (record_of(client, "r.1") / "attempt-2.log").exists()
+
+
+def test_a_cloud_machine_goes_only_once_its_record_is_home(client, cloud):
+    def states():
+        return [vm["state"] for vm in client.run("vm", "list", "--json").check().json()]
+
+    client.configure('[targets.vm]\nkind = "gce"\ngpus = "l4"\ntime = "1h"')
+    client.write("job.py", "print('done')")
+    client.write("offsite-results/r/.offsite", "in the way")
+    assert "record of r is not" in client.run("run", "--on", "vm", "--name", "r", "python3", "job.py").check().stderr
+    wait_until(lambda: states() == ["stopped"], "the VM to stop")
+
+    record_of(client, "r").unlink()
+    client.run("pull", "r").check()
+    assert client.result("r", ".offsite/attempt-1.log") == "done\n" and states() == []
+    assert client.json("diff", "r", "offsite-results/r")["packages"] == {}
+    client.run("pull", "r", "--code", "--to", "~/code").check()
+    assert contents(client.home / "code") == {"job.py": b"print('done')"}

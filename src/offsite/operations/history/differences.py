@@ -231,9 +231,10 @@ def _add_lines(change: FileChange, before: bytes, after: bytes) -> None:
     if max(len(old), len(new)) > 10 * MOST_LINES:  # difflib can take minutes
         change.note = f"too large to show ({len(old):,} and {len(new):,} lines)"
         return
+    path = change.path.replace("\n", "\\n")
     names = (
-        "/dev/null" if change.change == "added" else f"a/{change.path}",
-        "/dev/null" if change.change == "removed" else f"b/{change.path}",
+        "/dev/null" if change.change == "added" else f"a/{path}",
+        "/dev/null" if change.change == "removed" else f"b/{path}",
     )
     lines = list(difflib.unified_diff(old, new, *names))
     if len(lines) > MOST_LINES or any(len(line) > 10_000 for line in lines):

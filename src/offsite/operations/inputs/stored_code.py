@@ -30,7 +30,8 @@ class Contents(TypedDict):
     snapshot: str
     entries: list[Row]
     has_patch: bool
-    notes: list[str]  # sentences on what the archive or the patch lacks
+    patch_lacks: list[str]  # this and the next are sentences
+    archive_lacks: list[str]
 
 
 class StoredCode(abc.ABC):

@@ -266,7 +266,7 @@ class Recorder:
             if not contents or (contents["has_patch"] and not (folder / PATCH).exists()):
                 made, contents = code_files(record.run, spec, record.blanker)
                 self._account(receiver, record.run.name, receiver.write(made, [PATCH]))
-                if lacks := [note for note in contents["notes"] if "patch" in note.partition(":")[0]]:
+                if lacks := contents["patch_lacks"]:
                     self._reporter.note(f"The record of {record.run.group} is not exact. {' '.join(lacks)}")
             self._codes[folder] = contents
         contents = self._codes[folder]

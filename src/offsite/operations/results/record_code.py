@@ -24,7 +24,7 @@ def code_files(run: LocatedRun, spec: Spec, blanker: Blanker) -> tuple[dict[str,
     kept, left_out = _within_limits(code.entries, set(git["changed"] if git else ()))
     whole = dict(code.read(kept))
     shown = {path: blanker.code(whole[path]) for path in sorted(kept)}
-    notes = list(patch.notes)
+    notes = []
     if left_out:
         limits = f"{format_size(LARGEST_FILE)} a file, {format_size(ALL_FILES)} in all or {MOST_FILES:,} files"
         notes.append(f"The archive has only the checksums of what is beyond {limits}: {some_of(left_out, 10)}.")
@@ -36,7 +36,8 @@ def code_files(run: LocatedRun, spec: Spec, blanker: Blanker) -> tuple[dict[str,
         "snapshot": str(spec["snapshot"]),
         "entries": rows,
         "has_patch": bool(patch.text),
-        "notes": notes,
+        "patch_lacks": patch.notes,
+        "archive_lacks": notes,
     }
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:

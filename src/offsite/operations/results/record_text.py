@@ -145,9 +145,9 @@ def _code(record: PulledRecord, spec: Spec, code: Contents | None) -> str:
         lines.append(f"`{_beside(record, PATCH)}` has what was not committed, new files included.")
     elif not (spec["git"] and spec["git"]["commit"]):
         lines.append("It belonged to no git commit.")
-    elif not spec["git"]["changed"] and not code["notes"]:
+    elif not spec["git"]["changed"] and not code["patch_lacks"]:
         lines.append("There were no uncommitted edits.")
-    return "\n".join([*lines, *map(_cell, code["notes"])])
+    return "\n".join([*lines, *map(_cell, code["patch_lacks"] + code["archive_lacks"])])
 
 
 def _packages(record: PulledRecord) -> str:
@@ -162,7 +162,7 @@ def _packages(record: PulledRecord) -> str:
 def _repeating(record: PulledRecord, spec: Spec, code: Contents | None) -> str:
     parts = ["While its host has the run:", _block(f"offsite rerun {record['status']['name']}")]
     commit, again = spec["git"] and spec["git"]["commit"], "Then run the command above, with the same options."
-    if commit and code and (code["has_patch"] or not code["notes"]):
+    if commit and code and (code["has_patch"] or not code["patch_lacks"]):
         applying = f"\ngit apply THIS_FOLDER/{_beside(record, PATCH)}" * code["has_patch"]
         parts += [
             "Otherwise restore the code at the top of a clean clone:",

@@ -230,6 +230,7 @@ def test_mistakes_are_refused_at_launch(lab, client, host):
     launch("--name", "pre", "--replace", "--needs", "c").refused(2, "circle", "pre needs c needs b needs pre")
     launch("--needs", "pre", "--no-queue").refused(75, "pre has not succeeded")
     launch("--input", "x=sw:*.pt").refused(2, "is a sweep", "sw/00")
+    launch("--input", "x=pre:{{n}}.pt", "--grid", "n=1,2", "--env", "N={{n}}").refused(2, "cannot use {{n}}")
     launch("--input", "x=pre").refused(2, "PATH=RUN:GLOB")
     launch("--input", "pre:x").refused(2, "--input")
     launch("--input", "../x=pre:x").refused(2, "not inside the work folder")
@@ -265,6 +266,89 @@ def test_what_a_moved_run_has_left_behind_is_not_taken_for_its_results(client, p
     client.run("run", "--on", "gpu-1", "--name", "pre", *bash("echo $OFFSITE_ATTEMPT > outputs/w")).check()
     client.run("resume", "pre", "--on", "gpu-2").check()
     assert client.run("run", "--on", "gpu-1", "--input", "w=pre:w", "cat", "w").check().stdout == "2\n"
+
+
+def test_what_a_job_writes_in_an_inputs_folder_is_its_own(client, host):
+    def run(name, *words):
+        return client.run("run", "--on", host.name, "--name", name, *words)
+
+    run("pre", *bash("mkdir -p outputs/m/sub tok; echo base > outputs/m/sub/w; ln -s ../../tok outputs/m/tok")).check()
+    tune = bash("cat m/sub/w; echo tuned > m/adapter; echo tuned > m/tmp; mv -f m/tmp m/sub/w")
+    first = run("a", "--input", "m=pre:m", *tune).check()
+    assert first.stdout == "base\n" and "outputs/m/tok: it leads to ../../tok" in first.stderr
+    assert client.result("a", "m/adapter") == client.result("a", "m/sub/w") == "tuned\n"
+    assert run("b", "--input", "m=pre:m", "grep", "-Rh", ".", "m").check().stdout == "base\n"
+    assert client.run("resume", "a").check().stdout == "tuned\n"
+
+    run("pre", "--fresh", *bash("mkdir outputs/m; echo other > outputs/m/v")).check()
+    assert run("b", "--input", "m=pre:m", "ls", "m").check().stdout == "v\n"
+    assert "m was in the way" in client.run("resume", "a", "--input", "m=pre:m").check(1).stderr
+
+
+def test_a_copy_that_a_job_has_changed_is_refused_and_taken_again(client, host):
+    client.run("run", "--on", host.name, "--name", "pre", *bash("echo base > outputs/w")).check()
+    spoil = bash("cat w; [ {{n}} = 2 ] || { chmod u+w w; echo spoilt > w; }")
+    words = ["--name", "sw", "--grid", "n=1,2", "--parallel", "1", "--input", "w=pre:w"]
+    client.run("run", "--on", host.name, *words, *spoil).check(125)
+    assert client.show("sw/01")["reason"] == "input_missing"
+    assert client.run("resume", "sw/01").check().stdout == "base\n"
+
+
+@pytest.mark.parametrize("verb", ["resume", "rerun"])
+def test_needs_and_inputs_that_are_typed_again_are_looked_up_again(lab, client, host, verb):
+    client.run("run", "--on", host.name, "--name", "pre", *bash("echo old > outputs/w")).check()
+    client.run("run", "--on", host.name, "--name", "fine", "--needs", "pre", "--input", "w=pre:w", "cat", "w").check()
+    client.detach("--on", host.name, "--name", "pre", "--fresh", *bash(gate(), "echo new > outputs/w"))
+    assert client.run(verb, "fine").check().stdout == "old\n"
+    follower = client.spawn(verb, "fine", "--needs", "pre", "--input", "w=pre:w").wait_for("waits for")
+    lab.open_gate()
+    assert follower.wait().check().stdout == "new\n"
+
+
+def test_a_queued_job_gets_its_input_before_the_source_runs_again(lab, slurm_site):
+    client, again = slurm_site.client, ["--name", "pre", *bash("echo second > outputs/w")]
+    slurm_site.detach("--name", "pre", *bash(gate(), "echo first > outputs/w"))
+    slurm_site.detach("--name", "block", "--gpus", "4", *held("free"))
+    slurm_site.detach("--name", "fine", "--gpus", "4", "--nodes", "2", "--input", "w=pre:w", "cat", "w")
+    slurm_site.detach("--name", "both", "--needs", "block", "--input", "w=pre:w", "true")
+    lab.open_gate()
+    client.run("wait", "pre").check()
+    slurm_site.run(*again).refused(2, "both has yet to take its input w from pre")
+    client.run("stop", "both").check()
+    slurm_site.run(*again).check()
+    lab.open_gate("free")
+    client.run("wait", "fine").check()
+    assert client.run("logs", "fine").stdout.count("first") == 2
+
+
+@pytest.mark.parametrize("site", ["slurm", "openpbs"], indirect=True)
+def test_a_trial_that_is_resumed_meanwhile_is_waited_for_too(lab, site):
+    trial = noting("trial{{n}}", "[ {{n}}$OFFSITE_ATTEMPT != 01 ] || exit 1", gate("go{{n}}"))
+    site.detach("--name", "sw", "--gpus", "1", "--grid", "n=0,1", *trial)
+    site.detach("--name", "after", "--needs", "sw", *noting("after"))
+    site.client.wait_for_state("sw/00", "failed")
+    site.client.json("resume", "sw/00", "-d")
+    lab.open_gate("go1")
+    site.client.run("wait", "sw/01").check()
+    queue = site.client.sh("ssh pbs 'bash -lc \"qstat -f 1\"'" if site.kind == "openpbs" else "ssh hpc squeue").stdout
+    assert "Hold_Types = u" in queue or "JobHeldUser" in queue
+    lab.open_gate("go0")
+    wait_until(lambda: "after" in journal(lab), lambda: site.client.run("ps").output)
+    assert journal(lab) == ["trial1", "trial0", "after"]
+    site.client.run("wait", "after").check()
+
+
+def test_a_needed_run_is_kept_after_it_has_moved(lab, client, pool):
+    twice = bash(gate(), "echo $OFFSITE_ATTEMPT > outputs/w; [ $OFFSITE_ATTEMPT = 2 ]")
+    client.detach("--on", "gpu-1", "--name", "pre", *twice)
+    client.detach("--on", "gpu-2", "--name", "fine", "--input", "w=pre:w", "cat", "w")
+    lab.open_gate()
+    client.run("wait", "pre").check(1)
+    client.run("resume", "pre", "--on", "gpu-3").check()
+    client.run("rm", "pre").refused(2, "fine is waiting for pre")
+    assert "`offsite wait fine` carries it over" in client.run("logs", "fine").check().stderr
+    client.run("wait", "fine").check()
+    assert client.run("logs", "fine").stdout == "2\n"
 
 
 def test_clean_collects_an_input_only_when_no_run_has_it(lab, client, host):

@@ -72,3 +72,29 @@ def test_a_dry_run_changes_nothing(client, host):
     client.run("run", "--on", host.name, "--name", "a", "echo", "one").check()
     plan = client.run("rerun", "a", "--dry-run").check().stdout
     assert "echo one" in plan and "that of a" in plan and len(client.json("ps")) == 1
+
+
+def test_the_command_is_the_same_or_its_change_is_named(client, pool):
+    pool[0].install("torchrun", '#!/bin/sh\necho "$@" on $CUDA_VISIBLE_DEVICES')
+    client.write("train.py", "")
+    client.write("~/.config/offsite/config.toml", '[targets.lab]\nhost = "gpu-1"\ngpus = 2')
+    first = client.run("run", "--on", "lab", "--name", "a", "torchrun", "--nproc-per-node=4", "train.py").check()
+    client.write("~/.config/offsite/config.toml", '[targets.lab]\nhost = "gpu-1"')
+    assert client.run("rerun", "a").check().stdout == first.stdout == "--nproc-per-node=2 train.py on 0,1\n"
+
+    client.write("offsite.toml", 'jobs.j = { command = "echo 32", per_target.gpu-2.command = "echo 256" }')
+    client.run("run", "j", "--on", "lab", "--name", "b").check()
+    assert "It was: echo 32" in client.run("rerun", "b", "--on", "gpu-2").check().stderr
+    assert client.json("rerun", "b", "--gpu-ids", "0,1")["gpu_ids"] == [0, 1]
+
+
+def test_an_option_that_is_given_one_at_a_time_adds_to_the_runs_own(client, host):
+    client.write("rows", "then\n")
+    client.env |= {"A": "secret-a", "B": "secret-b"}
+    job = bash("cat rows; cat more 2>/dev/null; echo $A $B")
+    client.run("run", "--on", host.name, "--name", "a", "--data", "rows", "--secret", "A", *job).check()
+    client.write("rows", "now\n")
+    client.write("more", "more\n")
+    assert (
+        client.run("rerun", "a", "--data", "more", "--secret", "B").check().stdout == "then\nmore\nsecret-a secret-b\n"
+    )

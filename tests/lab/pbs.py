@@ -11,7 +11,7 @@ from .pbs_server import RefusalError, Server
 from .process import wait_until
 from .sites import Site
 
-COMMANDS = ("pbsdsh", "pbsnodes", "qdel", "qrls", "qselect", "qsig", "qstat", "qsub")
+COMMANDS = ("pbsdsh", "pbsnodes", "qdel", "qhold", "qrls", "qselect", "qsig", "qstat", "qsub")
 CLIENT = f"""\
 #!/usr/bin/python3 -IS
 import json, os, pwd, socket, sys

@@ -137,6 +137,11 @@ class Server:
                 self.end(job, 271)
         return status, "", stderr
 
+    def qhold(self, words, user, folder):
+        for job in (job for name in words for job in self._live(name)):
+            job.options["-h"] = ""
+        return 0, "", ""
+
     def qrls(self, words, user, folder):
         for job in (job for name in words for job in self._live(name)):
             job.options.pop("-h", None)

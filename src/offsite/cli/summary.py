@@ -47,10 +47,15 @@ def print_launched(launch: "Launch") -> None:
     sent = f"; sent {len(submission.sent)} ({format_size(sum(submission.sent))})"
     fields = [("GPUs", gpus or _describe_gpus(submission.gpus)), *_fields(launch, sent), ("tmux", status["tmux_name"])]
     # One command a row, each behind its label, so that nothing stops the run by being pasted with the rest.
-    fields += [("next", f"offsite {'attach' if status['tmux_name'] else 'logs -f'} {name}")]
+    fields += [("next", f"offsite {'attach' if status['tmux_name'] else follow_verb(launch.runs)} {name}")]
     fields += [("to pull", f"offsite pull {name}"), ("to stop", f"offsite stop {name}")]
     print_fields(fields, to_stderr=True)
     _print_notices(launch)
+
+
+def follow_verb(runs: Sequence["LocatedRun"]) -> str:
+    """`logs` only reads, so it would not carry a waiting run over."""
+    return "wait" if any(run.status.get("_waits") for run in runs) else "logs -f"
 
 
 def print_plan(launch: "Launch", as_json: bool) -> None:

@@ -230,7 +230,7 @@ class InputMatch(TypedDict):
     match: str
     is_file: bool
     version: str  # of data, which its copy becomes
-    left_out: str  # links that lead out of the run's folders
+    left_out: str  # the links that could not be followed
 
 
 class InputCopy(TypedDict):

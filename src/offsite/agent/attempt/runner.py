@@ -123,6 +123,10 @@ def _lay_out(attempt: Attempt) -> None:
         from offsite.shared.tree import data
 
         data.link_data(spec, attempt.note)
+    if spec["inputs"]:
+        from offsite.agent.results.inputs import link_inputs
+
+        link_inputs(attempt)
     if spec["archive"] and spec["rank"] == 0:
         from offsite.agent.results import listing
 

@@ -15,7 +15,7 @@ from offsite.agent.runs.spec import grace_of
 from offsite.agent.schedulers import scheduler_of
 from offsite.agent.schedulers.base import Allocation
 from offsite.agent.schedulers.batch.listing import end_by
-from offsite.shared import agent_log, files, processes
+from offsite.shared import files, processes
 from offsite.shared.errors import as_error
 from offsite.shared.logs.lines import WandbNameFinder, why_it_failed
 from offsite.shared.records.endings import end_by_error, make_end
@@ -44,11 +44,6 @@ def supervise(
         end = end_by_error(as_error(error))
     with contextlib.suppress(OSError):  # on a full disk the keeper still gets it
         files.replace_json(attempt.file("outcome.json"), end, sync=False)
-    if os.path.exists(attempt.run.secrets_file(attempt.spec["launch"])):
-        from offsite.shared.logs.secret_spans import keep_spans
-
-        with agent_log.logged("finding the secrets in a log"):
-            keep_spans(attempt)
     try:
         os.write(to_keeper, files.json_bytes(end))
     except BrokenPipeError:

@@ -120,6 +120,11 @@ def conclude(attempt: Attempt, fallback: End, cancel_rest: bool = True) -> End:
         with _noting_failure(attempt, f"A copy of the code is left in {spec['work']}:"):
             if not attempt.end():
                 remove_code(attempt)
+    if os.path.exists(attempt.run.secrets_file(spec["launch"])) and os.path.exists(attempt.log):
+        from offsite.shared.logs.secret_spans import keep_spans
+
+        with agent_log.logged("finding the secrets in a log"):
+            keep_spans(attempt)
     secrets = {}
     if not end["next"]:
         secrets = read_secrets(attempt) if spec["job"]["notify"] else {}

@@ -2,11 +2,12 @@
 
 import contextlib
 import os
+import subprocess
 from typing import Dict, Iterable, List, Mapping, Optional, Sequence
 
 from offsite.agent.runs.needs import dependants_of, find_needed
 from offsite.agent.schedulers import scheduler_of
-from offsite.shared import files, paths
+from offsite.shared import files, host, paths
 from offsite.shared.errors import OffsiteError, as_error
 from offsite.shared.records import run_folder
 from offsite.shared.records.endings import end_by_error
@@ -14,6 +15,7 @@ from offsite.shared.records.needs import Verdict, judge
 from offsite.shared.records.run_folder import NEEDS_MET, Attempt, RunFolder
 from offsite.shared.schema import End, InputCopy, Need, RunStatus, Spec
 from offsite.shared.text import some_of
+from offsite.shared.tools import start_detached
 
 from .summary import cached_status, status_of
 
@@ -40,6 +42,14 @@ def with_wait(status: RunStatus, attempt: Attempt, verdict: Verdict) -> RunStatu
     wait = verdict.wait or (is_held and "What it needs has succeeded. " + _carries_on(attempt.spec))
     status = {**status, "_waits": True}
     return {**status, "reason": "waiting_for_runs", "message": wait, "estimated_start": None} if wait else status
+
+
+def start_waiter(attempt: Attempt) -> None:
+    """For its whole launch, if that is held and this host can tell when to release it."""
+    spec = attempt.spec
+    if (attempt.submission() or {}).get("held") and all(need["is_here"] for need in spec["needs"]):
+        launch = [spec["root"], spec["project"], spec["name"].partition("/")[0], spec["launch"]]
+        start_detached(host.agent_command("offsite.agent.attempt.waiter", *launch), subprocess.DEVNULL)
 
 
 def admit(attempts: Sequence[Attempt], delivered: Mapping[str, InputCopy]) -> None:

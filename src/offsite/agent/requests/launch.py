@@ -23,11 +23,9 @@ from offsite.shared.schema import (
     LaunchFields,
     PlannedRun,
     RunRef,
-    RunStatus,
     Spec,
     TargetKeys,
 )
-from offsite.shared.tools import start_detached
 from offsite.shared.tree.snapshots import has_snapshot, known_snapshots
 
 from .server import Session, request
@@ -108,8 +106,12 @@ def start(
     if not scheduler.queues_attempts:
         _await_start(made[0])
     first = made[0]
+    if common["needs"]:
+        from offsite.agent.lifecycle.needs import start_waiter
+
+        start_waiter(first)
     return {
-        "statuses": _start_waiting(made) if common["needs"] else [status_of(attempt) for attempt in made],
+        "statuses": run_status.observe([each.run for each in made]) if common["needs"] else list(map(status_of, made)),
         "notices": notices,
         "gang": {"leader": first.started().get("leader"), "folder": first.run.path, "work": first.spec["work"]},
     }
@@ -227,16 +229,6 @@ def _record(run: RunFolder, spec: Spec, secrets: Dict[str, str], sync: bool) -> 
             _undo(attempt)
             raise
     return attempt
-
-
-def _start_waiting(attempts: List[Attempt]) -> List[RunStatus]:
-    spec = attempts[0].spec
-    if (attempts[0].submission() or {}).get("held") and all(need["is_here"] for need in spec["needs"]):
-        import subprocess
-
-        launch = [spec["root"], spec["project"], spec["name"].partition("/")[0], spec["launch"]]
-        start_detached(host.agent_command("offsite.agent.attempt.waiter", *launch), subprocess.DEVNULL)
-    return run_status.observe([attempt.run for attempt in attempts])
 
 
 def _await_clean(before: Attempt) -> None:

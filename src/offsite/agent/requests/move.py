@@ -11,6 +11,7 @@ from typing import Dict, List, Optional, Tuple
 
 from offsite.agent.lifecycle import fixed_output
 from offsite.agent.results.listing import output_is_apart, results_or_archive, split_by_folder
+from offsite.agent.runs.needs import NEEDED_BY
 from offsite.agent.runs.spec import with_paths
 from offsite.shared import files, paths
 from offsite.shared.compat import TypedDict
@@ -128,6 +129,8 @@ def list_history(session: Session[List[Row]], *, run: RunRef, attempt: int, with
 
     def leave_out(path: str, location: str, entry: Entry) -> bool:
         steps = path.split("/")
+        if steps[0] == NEEDED_BY:
+            return False
         if len(steps) == 1:
             return path not in ("run.json", "attempts", "labels", layout.PREPARED, layout.RECORD if with_layout else "")
         beyond = not steps[1].isdigit() or int(steps[1]) > attempt

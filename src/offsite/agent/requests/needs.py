@@ -5,6 +5,7 @@ from typing import Dict, List
 from offsite.agent.lifecycle import needs
 from offsite.agent.results import inputs
 from offsite.agent.runs.needs import add_dependant, dependants_of, find_needed, sees_results
+from offsite.agent.schedulers import scheduler_of
 from offsite.shared import paths
 from offsite.shared.errors import OffsiteError
 from offsite.shared.records import run_folder
@@ -82,6 +83,15 @@ def admit(session: Session, *, refs: List[RunRef], launch: str, delivered: Dict[
 @request
 def give_up(session: Session, *, refs: List[RunRef], launch: str, end: End) -> None:
     needs.give_up(_waiting(session, refs, launch), end)
+
+
+@request
+def hold(session: Session, *, refs: List[RunRef], launch: str) -> None:
+    """A run that they need is about to get new jobs, which their dependency does not name."""
+    free = [each for each in _waiting(session, refs, launch) if not (each.submission() or {}).get("held")]
+    if free:
+        scheduler_of(free[0].spec).hold(free)
+        needs.start_waiter(free[0])
 
 
 def _waiting(session: Session, refs: List[RunRef], launch: str) -> List[Attempt]:

@@ -118,8 +118,11 @@ class Scheduler(abc.ABC):
     def observe(self, attempts: Sequence[Attempt]) -> List[JobObservation]:
         """One query for all. An attempt with no submission has a launcher that died, perhaps after submitting."""
 
+    def hold(self, attempts: Sequence[Attempt]) -> None:  # noqa: B027
+        """For waiting runs, if the scheduler's own way of waiting no longer covers all that they need."""
+
     def release(self, attempts: Sequence[Attempt]) -> None:  # noqa: B027
-        """Lets go what `submit` has recorded as `held`, now that the runs of one launch have what they need."""
+        """Lets go what `submit` or `hold` has recorded as `held`, now that these runs have what they need."""
 
     def interrupt(self, attempts: Sequence[Attempt]) -> None:  # noqa: B027
         """May send SIGUSR2 to the keepers, so that they look for a stop request now. Otherwise they soon do."""

@@ -199,5 +199,6 @@ class _LaunchFlow:
             summary.print_ends(stop(launch.runs, self.console))
         else:
             say(f"\nDetached. {name} carries on.")
-            print_fields([("to follow", f"offsite logs -f {name}"), ("to stop", f"offsite stop {name}")], True)
+            follow = f"offsite {summary.follow_verb(launch.runs)} {name}"
+            print_fields([("to follow", follow), ("to stop", f"offsite stop {name}")], True)
         return 130

@@ -52,6 +52,8 @@ def logs(name: str | None, follow: bool, attempt: int | None, tail: int | None, 
             raise UsageError(f"{run.name} has no attempt {attempt}.", evidence, "Ask for an earlier one.")
         if len(runs) > 1:
             click.echo(styled(f"==> {run.name} <==", bold=True))
+        if status.get("_waits"):
+            say(f"{run.name}: {plain(status['message'])}")
         # Between attempts, the one that has just ended has the last words.
         shown = attempt or status["attempt"] - (status["state"] == "queued" and status["attempt"] > 1 and not follow)
         offset = 0 if tail is None else run.channel.call(requests.status.tail(ref=run.ref, attempt=shown, lines=tail))

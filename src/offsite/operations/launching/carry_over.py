@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from offsite.channel import requests
 from offsite.channel.reporter import Reporter
 from offsite.operations.results.inputs import deliver_input
-from offsite.operations.runs.dependants import require_reachable
+from offsite.operations.runs.dependants import require_reachable, waiting_for
 from offsite.operations.runs.find import LocatedRun, by_endpoint, refresh, runs_named, select
 from offsite.operations.runs.follow import LASTING_ERRORS, wait
 from offsite.shared.errors import OffsiteError, UnreachableError, UsageError
@@ -50,6 +50,21 @@ def carry_over(runs: Sequence[LocatedRun], reporter: Reporter, seconds: float | 
             reporter.changed(now[run.status["id"]].status, run.status)
             now[run.status["id"]] = run
     return list(now.values())
+
+
+def before_relaunch(earlier: Sequence[LocatedRun], reporter: Reporter) -> None:
+    """Ended runs are about to run again. Whatever waits for them first gets the results that it has waited for."""
+    succeeded = {run.status["id"] for run in earlier if run.status["state"] == "succeeded"}
+    for _, runs in waiting_for(earlier, force=True):
+        waiting = [run for run in carry_over(runs, reporter, seconds=0) if run.status.get("_waits")]
+        if not waiting:
+            continue
+        spec, name = waiting[0].spec(), waiting[0].group
+        for path, source in spec["inputs"].items():
+            if path not in spec["data"] and source["id"] in succeeded:
+                fact = f"{name} has yet to take its input {path} from {source['run']}, whose results would change."
+                raise UsageError(fact, "", f"Wait until {name} has started, or launch under another name.", "needed")
+        waiting[0].channel.call(requests.needs.hold(refs=[run.ref for run in waiting], launch=spec["launch"]))
 
 
 def _refreshed(runs: list[LocatedRun]) -> list[LocatedRun]:

@@ -20,6 +20,7 @@ from offsite.operations.planning.resolved_job import JobRequest, ResolvedJob, re
 from offsite.operations.runs import names
 from offsite.operations.runs.find import LocatedRun, by_endpoint, make_readable
 from offsite.operations.runs.workspace import Workspace
+from offsite.shared.commands.placeholders import PLACEHOLDER
 from offsite.shared.errors import BusyError, OffsiteError, UsageError
 from offsite.shared.replies import Probe, Rendered
 from offsite.shared.schema import NO_SCHEDULER, Gpus, PlannedRun, Spec, TrialFields
@@ -104,7 +105,7 @@ class Launch:
 
     def plan_resume(self, name: str, runs: list[LocatedRun], targets: list[Target], spec: Spec, sync: bool) -> "Launch":
         self.name, self.earlier = name, runs
-        self.submission.kept, self.submission.earlier = None if sync else spec, spec
+        self.submission.kept = None if sync else spec
         self.submission.subfolder = spec["subfolder"]
         choices = [resolve_job(self.workspace, self.request, target, spec["gpus"]) for target in targets]
         self.planned = [
@@ -131,6 +132,11 @@ class Launch:
         return self
 
     def start(self) -> list[LocatedRun]:
+        # Any other end has already ended whatever waited for it.
+        if needed := [run for run in self.earlier if run.status["state"] == "succeeded" or "/" in run.name]:
+            from .carry_over import before_relaunch
+
+            before_relaunch(needed, self.reporter)
         self._choose_waiting_hosts()
         self._start()
         if self.prerequisites and self.prerequisites.has_failed():  # which a host that cannot see it does not know
@@ -195,11 +201,16 @@ class Launch:
         self.submission.snapshot(self.resolved)
 
     def _check_needs(self, is_name_used: bool) -> None:
+        job = self.resolved.job
+        swept = {key for each in self.planned for key in each.get("settings") or ()}
+        if used := swept.intersection(PLACEHOLDER.findall(str([job.needs, job.inputs]))):
+            fact = f"The trials of a sweep have the same needs and inputs, so those cannot use {{{{{min(used)}}}}}."
+            raise UsageError(fact, "", "Take all that they need, as in --input all=RUN:., and choose in the command.")
         if prerequisites := self.prerequisites:
             if is_name_used:
                 prerequisites.refuse_circle()
             prerequisites.check_pools(self.pools, self.options.queue)
-            if self.resolved.job.inputs and self.submission.subfolder and not self.resolved.job.cwd:
+            if job.inputs and self.submission.subfolder and not job.cwd:
                 starts = f"the command starts in {self.submission.subfolder}"
                 self.submission.notices.append(f"The paths of inputs count from the project's root, but {starts}.")
 

@@ -104,8 +104,8 @@ class Prerequisites:
     def notices_for(self, endpoint: Endpoint) -> Iterator[str]:
         if unseen := some_of([need["name"] for need in self.needs_on(endpoint) if not need["is_here"]], 4):
             yield (
-                f"{endpoint.host} cannot see {unseen}, so {self.name} needs this machine to start. If you do not "
-                f"follow it until then, `offsite wait {self.name}` carries it over."
+                f"{endpoint.host} cannot see {unseen}, so {self.name} needs this machine to start. A launch without -d "
+                f"does that. Otherwise `offsite wait {self.name}` carries it over, at any time."
             )
 
     def deliver(self, common: LaunchFields, endpoint: Endpoint, store: str, reporter: Reporter) -> LaunchFields:

@@ -7,17 +7,20 @@ import msgspec
 from offsite.channel import requests
 from offsite.channel.reporter import Reporter
 from offsite.config.flags import merge
-from offsite.config.keys import Job
+from offsite.config.keys import Job, Target
+from offsite.operations.metrics.settings import option_text
 from offsite.operations.planning.resolved_job import JobRequest, ResolvedJob, job_record, resolve_job
 from offsite.operations.runs import names
 from offsite.operations.runs.find import LocatedRun, make_readable
+from offsite.operations.runs.workspace import Workspace
+from offsite.shared.commands.launchers import as_text
 from offsite.shared.commands.placeholders import PLACEHOLDER, fill_text
 from offsite.shared.errors import UnreachableError, UsageError
 from offsite.shared.schema import Original, PlannedRun, Spec, Table
 from offsite.shared.text import some_of
 
 from .launch import Launch, LaunchOptions, planned_run, trial_fields_of
-from .resume import own_targets
+from .resume import less_asked_anew, own_targets
 
 # These belong to the earlier run, or to the moment of its launch.
 NOT_REPEATED = ("name", "on", "force", "note", "tags")
@@ -47,34 +50,44 @@ def plan_rerun(
         raise UsageError(f"A rerun of {name} needs a name of its own.", "", "Choose another, or leave out --name.")
     stored = JobRequest(**spec["request"], excerpts=spec["excerpts"])
     kept = {key: value for key, value in stored.flags.items() if key not in NOT_REPEATED}
-    kept["tags"] = runs[0].status.get("tags") or []  # as they are now
+    had: Table = {**spec["job"], "tags": runs[0].status.get("tags") or []}  # the tags as they are now
+    kept["tags"] = had["tags"]
+    for key in ("data", "secrets", "env_file", "tags"):  # whose options add one at a time
+        if isinstance(flags.get(key), list):
+            flags[key] = list(dict.fromkeys([*had[key], *flags[key]]))
     request = stored._replace(flags=merge(kept, flags), arguments=[*stored.arguments, *arguments])
     targets = workspace.config.find_targets(flags["on"]) if flags.get("on") else own_targets(runs, whole_pool=True)
     launch = Launch(workspace, request, options, reporter)
-    launch.submission.repeat(runs[0], spec, _original(runs[0]))
-    choices = [_as_then(resolve_job(workspace, request, target, spec["gpus"]), spec, flags) for target in targets]
+    launch.submission.repeat(runs[0], less_asked_anew(spec, flags), _original(runs[0]))
+    choices = [_resolve_as_then(workspace, request, target, spec, flags) for target in targets]
     _refuse_same_output(choices[0].job, spec)
     launch.plan_like(name, choices, _planned(runs, name, is_sweep, choices[0].job.vars, flags, spec))
     launch.submission.notices += _differences(launch, runs, spec, flags)
     return launch
 
 
-def _as_then(resolved: ResolvedJob, spec: Spec, flags: Table) -> ResolvedJob:
+def _resolve_as_then(
+    workspace: Workspace, request: JobRequest, target: Target, spec: Spec, flags: Table
+) -> ResolvedJob:
     """What the target gave as defaults is among the run's options, whatever its table says today."""
-    if resolved.target.name != spec["target"]["name"]:
-        return resolved
-    now, then = (
-        dict(job_record(resolved.job)),
-        {key: value for key, value in spec["job"].items() if key not in PER_HOST},
-    )
+    if target.name != spec["target"]["name"]:
+        return resolve_job(workspace, request, target, spec["gpus"])
+    then = {key: value for key, value in spec["job"].items() if key not in PER_HOST and key not in NOT_REPEATED}
+    # These also decide what becomes of the command.
+    shaping = {key: option_text(key, then[key]) if then[key] else "" for key in ("gpus", "gpu_memory", "nodes")}
+    defaults = merge(target.defaults, {**shaping, "gpu_ids": then["gpu_ids"]})
+    resolved = resolve_job(workspace, request, msgspec.structs.replace(target, defaults=defaults), spec["gpus"])
+    now = dict(job_record(resolved.job))
     for key, value in then.items():
         today = now.get(key)
-        if key not in flags and key not in NOT_REPEATED:
+        if key not in flags:
             now[key] = value
         elif isinstance(value, dict) and isinstance(today, dict) and key in ("env", "vars"):
             now[key] = today | value | {name: today[name] for name in flags[key] if name in today}
     job = msgspec.convert(now | {"command": resolved.job.command}, Job)
-    return resolved._replace(job=job, gpus=resolved.gpus if "gpus" in flags else spec["gpus"])
+    # The host's own default may have been used, and a pool's other hosts may have another.
+    is_same = not {"gpus", "gpu_ids", "gpu_memory"} & flags.keys()
+    return resolved._replace(job=job, gpus=spec["gpus"] if is_same else resolved.gpus)
 
 
 def _readable(run: LocatedRun, reporter: Reporter, dry_run: bool) -> LocatedRun:
@@ -113,7 +126,7 @@ def _planned(
 def _refuse_same_output(job: Job, spec: Spec) -> None:
     now, then = fill_text(job.output or "", job.vars), fill_text(spec["job"]["output"] or "", spec["job"]["vars"])
     if spec["fixed_output"] and now == then and {"name", "id"}.isdisjoint(PLACEHOLDER.findall(now)):
-        fact = f"The rerun would write to {spec['output']}, over the results of {spec['name']}."
+        fact = f"The rerun would write to {spec['output']}, and so perhaps over the results of {spec['name']}."
         raise UsageError(fact, "", "Give it a folder of its own with -o output=PATH.", "output_taken")
 
 
@@ -123,6 +136,9 @@ def _differences(launch: Launch, runs: list[LocatedRun], spec: Spec, flags: Tabl
     passed = {*flags, *NOT_REPEATED, *PER_HOST}
     if changed := [key for key, value in now.items() if key not in passed and then.get(key, value) != value]:
         yield f"These options are not those of {name}, because of the target: {some_of(changed, NAMES_SHOWN)}."
+    command, before = as_text(launch.resolved.command), as_text(spec["command"])
+    if not {"command", "gpus"} & flags.keys() and not f"{command} ".startswith(f"{before.rstrip()} "):
+        yield f"The command is not that of {name}, because of the target. It was: {before[:300]}"
     if any(run.status["attempt"] > 1 for run in runs) and spec["first_attempt"] > 1:
         yield f"{name} was launched more than once. This runs the code and options of its last launch, from the start."
     if len({run.status["_launch"] for run in runs}) > 1:

@@ -7,12 +7,13 @@ import msgspec
 
 from offsite.channel import requests
 from offsite.channel.reporter import Reporter
+from offsite.config.documents import flatten
 from offsite.config.flags import merge
 from offsite.config.keys import Target
 from offsite.operations.planning.resolved_job import JobRequest, with_scripts
 from offsite.operations.runs.find import LocatedRun
 from offsite.shared.errors import OffsiteError, UnreachableError, UsageError
-from offsite.shared.schema import Table
+from offsite.shared.schema import Spec, Table
 from offsite.shared.text import some_of
 from offsite.shared.tree.entries import read_tree
 from offsite.shared.tree.snapshots import code_of
@@ -51,7 +52,16 @@ def plan_resume(
     if sync and (not stored.script or workspace.project.find(stored.script["given"]).is_file()):
         request = with_scripts(request, workspace.project)
     targets = workspace.config.find_targets(flags["on"]) if flags.get("on") else own_targets(runs)
-    return Launch(workspace, request, options, reporter).plan_resume(name, runs, targets, spec, sync)
+    launch = Launch(workspace, request, options, reporter)
+    launch.submission.earlier = less_asked_anew(spec, flags)
+    return launch.plan_resume(name, runs, targets, spec, sync)
+
+
+def less_asked_anew(spec: Spec, flags: Table) -> Spec:
+    """A run keeps what it has waited for and what it has got, but for the needs and inputs that are typed again."""
+    job, typed = spec["job"], flatten(flags.get("inputs") or {})
+    inputs = {path: source for path, source in job["inputs"].items() if path not in typed}
+    return {**spec, "job": {**job, "needs": [] if "needs" in flags else job["needs"], "inputs": inputs}}
 
 
 def resume_notices(launch: Launch, is_sweep: bool) -> Iterator[str]:

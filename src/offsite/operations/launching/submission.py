@@ -7,6 +7,8 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
+from msgspec.structs import replace
+
 from offsite.channel import requests
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.parallel import all_of
@@ -201,17 +203,21 @@ class LaunchSubmission:
         return common
 
     def _data(self, host: Candidate) -> dict[str, str]:
-        """A run that keeps its code keeps its data too."""
-        job, earlier, channel = host.resolved.job, self.earlier, self.workspace.channel(host.endpoint)
-        if self.kept and earlier and earlier["job"]["data"] == job.data:
+        """A run that keeps its code keeps its data too. A rerun does so also if more is added."""
+        job, earlier, kept = host.resolved.job, self.earlier, dict[str, str]()
+        if self.kept and earlier:
+            before = earlier["job"]["data"]
             own = {path: at for path, at in earlier["data"].items() if path not in earlier["inputs"]}
-            if not self._repeated and earlier["place"] == host.endpoint.location():
+            if not self._repeated and before == job.data and earlier["place"] == host.endpoint.location():
                 return own
-            if self._repeated and (copied := self._earlier_versions(host, own)).keys() == own.keys():
-                return copied
-            if self._repeated:
-                self.notices.append(f"The data of {self._repeated.name} is no longer on its host, so today's is sent.")
-        return send_data(channel, job, self.project, host.probe["data_store"], self.reporter)
+            if self._repeated and own:
+                kept = self._earlier_versions(host, own) if set(before) <= set(job.data) else {}
+                if kept.keys() == own.keys():
+                    job = replace(job, data=[path for path in job.data if path not in before])
+                elif job.data:
+                    self.notices.append(f"The data of {self._repeated.name} is gone or replaced, so today's is sent.")
+        channel = self.workspace.channel(host.endpoint)
+        return kept | send_data(channel, job, self.project, host.probe["data_store"], self.reporter)
 
     def _earlier_versions(self, host: Candidate, paths: Collection[str]) -> dict[str, str]:
         """Copies the earlier run's own versions of these paths to the host, as far as they can be had."""

@@ -31,6 +31,7 @@ from .files import JobStep, with_files
 from .steps import Placeholders, Selection, Task, step_words
 
 FORMAT = 1
+LIVE = "is live, with the code and the job that it was launched with. To launch it anew, stop it first."
 _OFFSITE = (sys.executable, "-P", "-m", "offsite")  # -P keeps the project's modules from standing in for offsite's
 
 
@@ -117,12 +118,11 @@ class PipelineRun:
             if status := self._run_task(task, record, earlier, reporter, ["-d", *(f"--needs={run}" for run in needs)]):
                 return _stopped_at(task, status, reporter)
             queued[task.name] = record["made"][".run"]
-        follow = f"`offsite pipeline {self._name}`"
         if left and not queued:
             fact = f"Step {left[0]} needs this machine, so there is nothing for -d to queue."
             raise UsageError(fact, "", "Leave out -d.", "nothing_to_queue")
         rest = f"runs the steps that are not queued: {some_of(left, 6)}" if left else "brings their results home"
-        reporter.note(f"Without -d, {follow} follows these runs, and {rest}.")
+        reporter.note(f"The same command without -d follows these runs, and {rest}.")
         return 0
 
     def _needs_this_machine(self, job: JobStep, queued: Mapping[str, str]) -> bool:
@@ -232,7 +232,7 @@ class PipelineRun:
             self._save()
             if not detached:
                 return _rejoin(runs, reporter)
-            reporter.note(f"{runs[0].group} " + ("is live." if is_live else "has succeeded (--fresh repeats it)."))
+            reporter.note(f"{runs[0].group} " + (LIVE if is_live else "has succeeded (--fresh repeats it)."))
             return 0
         _expire(self._records, self._later(task))
         self._save()

@@ -42,6 +42,9 @@ def judge(needed: Mapping[str, Sequence[Optional[RunStatus]]]) -> Verdict:
 def _progress(name: str, live: Sequence[RunStatus], count: int) -> str:
     if count > 1:
         return f"{name} ({len(live)} of {count} trials to go)"
+    moved = live[0].get("_moved")
+    if moved:
+        return f"{name} (moved to {moved['place']['host']}, so this run starts only through `offsite wait`)"
     if live[0]["ended"]:
         return f"{name} ({live[0]['state']} with attempts left, so `offsite resume {name}` carries it on)"
     return f"{name} ({live[0]['state']} on {live[0]['host']})"

@@ -74,13 +74,25 @@ def as_sent(folder: str) -> Source:
 def checksum_of(folder: str, name: str) -> Tuple[str, int]:
     """And the size, of a version that is ready: of its one file `name`, or else of all. It is read only once."""
     listing = read_cache(folder + ".json") or {"entries": []}
-    entries = {row[0]: Entry(*row[1:]) for row in listing["entries"]}
     if "checksum" not in listing:
-        sums = {path: hash_file(Folder(folder).at(path), e.size) for path, e in entries.items() if e.kind in FILES}
-        lines = (os.fsencode(system_name(f"{sums[path]}  {path}\n")) for path in sorted(sums))
-        listing["checksum"] = sums[name] if name else hash_chunks(lines).hexdigest()
+        listing["checksum"] = _read_checksum(folder, name)
         replace_json(folder + ".json", listing)
-    return listing["checksum"], sum(entry.size for entry in entries.values())
+    return listing["checksum"], sum(Entry(*row[1:]).size for row in listing["entries"])
+
+
+def is_intact(folder: str, name: str, checksum: str) -> bool:
+    """It is read only if a file's time has changed, as it does where users touch their files against a purge."""
+    try:
+        return is_ready(folder) or _read_checksum(folder, name) == checksum
+    except FileNotFoundError:
+        return False
+
+
+def _read_checksum(folder: str, name: str) -> str:
+    places = {path: Folder(folder).at(path) for path, entry in as_sent(folder).entries.items() if entry.kind in FILES}
+    sums = {path: hash_file(place, os.path.getsize(place)) for path, place in places.items()}
+    lines = (os.fsencode(system_name(f"{sums[path]}  {path}\n")) for path in sorted(sums))
+    return sums.get(name, "") if name else hash_chunks(lines).hexdigest()
 
 
 def _lost_from(folder: str) -> Dict[str, str]:
@@ -150,18 +162,23 @@ def _require_whole(path: str, location: str) -> None:
 
 
 def link_data(spec: Spec, notice: Callable[[str], None]) -> None:
-    """spec["data"] maps paths in the work folder to locations on this host."""
+    """spec["data"] maps paths in the work folder to locations on this host. Inputs are laid out in their own way."""
     work = WorkFolder(spec["work"], notice)
     for path, location in sorted(spec["data"].items()):
-        _require_whole(path, location)
-        work.make_room_above(path)
-        status = work.status(path)
-        if status and stat.S_ISLNK(status.st_mode) and os.readlink(work.at(path)) == location:
-            continue
-        if status:
-            work.clear(path)
-        work.link(location, path)
+        if path not in spec["inputs"]:
+            _require_whole(path, location)
+            link_into(work, path, location)
     work.tidy([])
+
+
+def link_into(work: WorkFolder, path: str, location: str) -> None:
+    work.make_room_above(path)
+    status = work.status(path)
+    if status and stat.S_ISLNK(status.st_mode) and os.readlink(work.at(path)) == location:
+        return
+    if status:
+        work.clear(path)
+    work.link(location, path)
 
 
 def collect_data(store: str, in_use: Iterable[str], dry_run: bool = False) -> int:

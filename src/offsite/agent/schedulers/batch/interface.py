@@ -43,7 +43,7 @@ class BatchInterface(Scheduler):
     array_index: str  # shell text for an element's index, in its job
     first_index = 0
     export_option = ""  # the one that names variables for the job to get from its submitter
-    hold_option: Optional[Option] = None  # keeps a job from starting until `release_jobs`
+    hold_option: Optional[Option] = None  # keeps a job from starting until `set_held` lets it go
     array_refusal = r"(?i)array"  # in a refusal that a smaller array may avoid
     refusals: Sequence[Tuple[str, Type[OffsiteError], str]] = ()  # a pattern, its kind and its cure; the first counts
 
@@ -97,8 +97,8 @@ class BatchInterface(Scheduler):
         """The options are in the script too, but arguments outrank a profile's variables, and every qsub heeds them."""
         return [self.submit_tool, *options, script]
 
-    def release_jobs(self, ids: Sequence[str]) -> None:
-        """Lifts the hold of `hold_option`. An array is named as a whole."""
+    def set_held(self, ids: Sequence[str], held: bool) -> None:
+        """Holds waiting jobs, or releases them. An array is named as a whole."""
         raise NotImplementedError
 
     def has_arrays(self) -> bool:

@@ -74,16 +74,26 @@ class BatchScheduler(BatchInterface):
                 raise
             return self.submit(attempts)
 
+    def hold(self, attempts: Sequence[Attempt]) -> None:
+        if self.hold_option:
+            self._change_hold(attempts, True)
+
     def release(self, attempts: Sequence[Attempt]) -> None:
-        held = [attempt for attempt in attempts if (attempt.submission() or {}).get("held")]
-        for scheduler, jobs in self._by_cluster(held):
+        self._change_hold(attempts, False)
+
+    def _change_hold(self, attempts: Sequence[Attempt], held: bool) -> None:
+        changing = [attempt for attempt in attempts if (attempt.submission() or {}).get("held", False) != held]
+        for scheduler, jobs in self._by_cluster(changing):
             listed = zip(jobs, scheduler._find(jobs, history=False))
             ids = {job.handle["jobs"][0] for job, row in listed if row and row.phase == WAITING}
-            if ids:
-                scheduler.release_jobs(sorted(ids))
+            # A job that is held must be on record as held, whatever step is the last to be done.
+            if ids and not held:
+                scheduler.set_held(sorted(ids), False)
             for job in jobs:
-                job.handle["held"] = False
+                job.handle["held"] = held
                 job.attempt.record_submission(job.handle)
+            if ids and held:
+                scheduler.set_held(sorted(ids), True)
 
     def _needed_jobs(self, spec: Spec) -> Optional[List[str]]:
         """Every job that the needed runs still have. None if a dependency cannot say what is waited for."""

@@ -139,11 +139,11 @@ class Pbs(SlurmOrPbs):
         if reply.status and re.sub(r"(?im).*(unknown job|has finished|invalid for state).*", "", reply.words).strip():
             raise no_answer("qdel", reply)
 
-    def release_jobs(self, ids: Sequence[str]) -> None:
+    def set_held(self, ids: Sequence[str], held: bool) -> None:
         if self.slurm:
-            self.slurm.release_jobs(ids)
+            self.slurm.set_held(ids, held)
         else:
-            self.commands.answer("qrls", *ids)
+            self.commands.answer("qhold" if held else "qrls", *ids)
 
     def partitions(self) -> List[Partition]:
         if self.slurm:

@@ -105,8 +105,8 @@ class Slurm(SlurmOrPbs):
         if reply.status and not re.search(r"already complet|Invalid job id", reply.words):
             raise no_answer("scancel", reply)
 
-    def release_jobs(self, ids: Sequence[str]) -> None:
-        self._answer("scontrol", "release", ",".join(ids))
+    def set_held(self, ids: Sequence[str], held: bool) -> None:
+        self._answer("scontrol", "uhold" if held else "release", ",".join(ids))
 
     def partitions(self) -> List[Partition]:
         nodes = self._answer("sinfo", "--noheader", "--Node", "--Format=" + replies.NODE_FORMAT)

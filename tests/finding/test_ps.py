@@ -32,7 +32,7 @@ def test_rows_tell_runs_apart_and_filters_find_them(lab, client):
     rows = table(client.run("ps").check().stdout)
     assert {name: (row["acc"], row["COMMAND"], row["NOTE"]) for name, row in rows.items()} == {
         "base": ("0.2", "train lr=0.1", "[paper] The Figure 2 run"),
-        "wild": ("nan", "train lr=5 amp=true", "[paper, bad]"),
+        "wild": ("NaN", "train lr=5 amp=true", "[paper, bad]"),
         "s/*": ("0.6", "train lr=0.2,0.3,0.4,7", "3 succeeded, 1 failed; [scan]"),
         "live": ("0.5", "bash", ""),
     }
@@ -60,6 +60,12 @@ def test_rows_tell_runs_apart_and_filters_find_them(lab, client):
     client.run("ps", "--state", "COMPLETED").refused(2, "Did you mean `succeeded`")
     client.run("ps", "--since", "2").refused(2, "no unit")
     client.run("stop", "live").check()
+
+
+def test_a_host_that_does_not_answer_is_not_said_to_have_no_runs(client, host):
+    client.configure('[targets.box]\nkind = "ssh"\nhosts = ["gpu-1"]')
+    host.power_off()
+    assert "was found on the hosts that answered" in client.run("ps").stderr
 
 
 def test_filters_reach_past_the_recent_runs_and_a_label_makes_no_run_recent(client):

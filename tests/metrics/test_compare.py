@@ -95,6 +95,35 @@ def test_a_sweep_is_averaged_over_seeds_and_many_names_take_two_requests(client,
     assert [row["name"] for row in client.json("compare", *names, "s")] == [*names, "s/00"]
 
 
+@pytest.mark.parametrize("target", ["gpu-*", "hpc"])
+def test_series_are_kept_apart_on_two_nodes(client, request, target):
+    request.getfixturevalue("slurm" if target == "hpc" else "pool")
+    client.write(
+        "job.sh",
+        """
+        for step in 1 2 3; do
+            echo "step $step speed=$step"
+            [ $OFFSITE_NODE_RANK = 0 ] || continue
+            [ $2 = quiet ] || echo "iter $step: loss 3.$step, time 20ms"
+            echo "step $step: val loss 2.$step, train loss 1.$step"
+        done
+        """,
+    )
+    run = ["run", "--on", target, "--nodes", "2", "--metric", "loss", "--name"]
+    for name in ("all", "quiet"):
+        client.run(*run, name, "bash", "job.sh", "--name", name).check()
+
+    for names in (["all", "quiet"], ["offsite-results/all", "offsite-results/quiet"]):
+        result = client.run("compare", *names, "--metric", "loss", "--metric", "speed", "--json").check()
+        assert figures(result.json(), "loss") == {"all": (3.3, 3.1, 3), "quiet": (2.3, 2.1, 3)}
+        assert "in quiet, so the figures are those of `val loss`" in result.stderr
+        assert "`loss` leaves out `val loss`, `train loss`" in result.stderr
+        print(figures(result.json(), "speed"), result.stderr, client.run("logs", "all").stdout)
+    listed = client.run("ps").stdout
+    assert " loss=3.3" in listed and "val loss=2.3" in listed
+    assert client.run("compare", "all", "quiet", "--csv").stdout.startswith("name,state,setting.name,loss,")
+
+
 def test_metrics_files_are_read_for_the_ranking_too_and_old_ones_in_the_code_are_not(client, host):
     client.write("logs/version_9/metrics.csv", "step,score\n0,99\n1,99\n2,99\n")
     write = r"printf 'step,score\n0,0\n1,{{x}}\n' > logs/version_0/metrics.csv"

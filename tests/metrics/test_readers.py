@@ -59,6 +59,7 @@ def test_real_trainers_are_read_as_they_themselves_count(tmp_path):
     assert curve("val_loss", lightning) == ("epoch", [1, 2, 3], truth("lightning", "val_loss"))
     assert curve("train/loss", lightning) == ("epoch", [n / 4 for n in range(1, 13)], truth("lightning", "train/loss"))
     assert curve("test_loss", lightning)[2] == truth("lightning", "test_loss")
+    assert not any(read(name, lightning).summary()["is_mixed"] for name in ("train/loss", "val_loss"))
     assert set(names(lightning)) == {"train/loss", "val_loss", "test_loss"}
     table = tmp_path / "rich/version_0/metrics.csv"
     assert curve("val_loss", table) == ("step", [3, 7, 11], truth("rich", "val_loss"))
@@ -109,6 +110,53 @@ def test_steps_and_epochs_are_known(write, line, axis):
     assert curve("loss", write("a.log", *map(line.format, (10, 20, 30)))) == (axis, [10, 20, 30], [0.5] * 3)
 
 
+@pytest.mark.parametrize(
+    ("printed", "values"),
+    [
+        ("x=1,234,500 x 12,345.6, x=1,y=2", [1234500, 12345.6, 1]),
+        ("x=900k x=1.1M x=2B x 20ms x=3MB x=95%", [9e5, 1.1e6, 2e9, 20, 3, 95]),
+        ("x=tensor([0.5], device='cuda:0') x: 1.", [0.5, 1]),
+        ("x=0,51 x 1.2.3 x 00:01:21 x: 2d_focal saved m,x=0.12.ckpt m,x=1e-5.pt m,x=5.pt", []),
+        ('x=3\n  File "a.py", line 9, in f\n    x = 1 - dice(y)\n  File "<string>", line 1, in g\nx=4', [3, 4]),
+        ('[rank0]:   File "a.py", line 9, in f\n[rank0]:     x = 0.5 * y', []),
+    ],
+)
+def test_a_number_is_read_whole_or_not_at_all(write, printed, values):
+    assert curve("x", write("a.log", printed))[2] == values
+
+
+def test_a_word_such_as_val_makes_another_metric(write):
+    log = write("a.log", "train loss 1, val   loss 2, best val loss 3", "INFO loss 4, interval loss 5", "val", "loss 6")
+    assert [curve(name, log)[2] for name in ("loss", "val loss", "best val loss")] == [[4, 5, 6], [2], [3]]
+    assert read("loss", log).summary()["longer_names"] == ["val loss", "train loss", "best val loss"]
+
+
+@pytest.mark.parametrize(
+    ("draws", "values"),
+    [
+        ("\r 1%| | {0}/4 [00:01<00:01, 2it/s]loss=0.5\n", [0.5] * 3),
+        ("\rloss 0.{0}:  1%| | {0}/4 [00:01<00:01, 2it/s]" * 2, [0.1, 0.2, 0.3]),
+        ("\r 1%| | {0}/4 [00:01<00:01, 2it/s, shape=[2], loss=0.5]saved\n", [0.5]),
+    ],
+)
+def test_a_metric_before_inside_and_after_a_bar(write, draws, values):
+    assert curve("loss", write("a.log", "".join(map(draws.format, (1, 2, 3)))))[2] == values
+
+
+@pytest.mark.parametrize(
+    ("lines", "is_mixed"),
+    [
+        ([f"03:00:01,123 [rank{rank}] step {step} loss=1" for step in (1, 2) for rank in (0, 1)], True),
+        (["Epoch: [0][ 1/9] loss 1", "Epoch: [0][ 9/9] loss 1", "Test: [1/2] loss 1"], True),
+        ([f"fold {fold} epoch {epoch} loss=1" for fold in (0, 1) for epoch in (1, 2)], True),
+        (["step 1 loss=1", "step 2 loss=1", "done at step 2, loss=1", "wandb: loss 1"], False),
+        ([f"epoch {epoch} loss=1" for epoch in (1, 1, 2, 2)], False),
+    ],
+)
+def test_series_that_share_a_name_are_noticed(write, lines, is_mixed):
+    assert read("loss", write("a.log", *lines)).summary()["is_mixed"] == is_mixed
+
+
 def test_prose_and_settings_are_not_taken_for_metrics(write):
     prose = ["Python 3.11 on 2 nodes", "batch_size: 32", "Error: 404", "took 3.5 seconds", "Total params: 4"]
     lines = [f"step {n}: train loss 4.{n}, val loss 5.{n}, gap={n}" for n in (1, 2)]
@@ -123,6 +171,9 @@ def test_a_resumed_attempt_replaces_the_steps_that_it_repeats(write):
     logs = attempt(1, range(5000)), write("quiet.log"), attempt(2, range(4000, 9000)), attempt(3, range(3000, 3500))
     summary = read("loss", *logs).summary()
     assert [summary[key] for key in ("count", "lowest", "highest", "last")] == [3500, 1, 3, 3]
+    # Nor does a setting.
+    logs = (write(f"{number}.log", "Namespace(epoch=100)", f"loss={number}") for number in (1, 2))
+    assert curve("loss", *logs)[2] == [1, 2]
     # Steps that start over by themselves do not say what was repeated.
     assert curve("loss", attempt(1, [0, 1, 2] * 2), attempt(2, [0]))[::2] == (None, [1] * 6 + [2])
     assert curve("loss", write("1.log", "loss=1"), write("2.log", "loss=2"))[2] == [1, 2]
@@ -159,6 +210,22 @@ def test_files_as_they_are_found(write):
     appended = write("c.csv", "step,loss", "1,1", "2,1", "3,1", "2,2", "3,2")
     assert curve("loss", appended, attempts=2)[1:] == ([1, 2, 3], [1, 2, 2])
     assert curve("loss", appended, attempts=1)[2] == [1, 1, 1, 2, 2]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "sep=;\nstep;loss\n1;0,5\n2;2",
+        '#{"t_start": 1.5, "env_id": "A"}\nstep,loss,t\n1,0.5,0\n2,2,0',
+        "# step,loss\n1,0.5\n2,2",
+        "Results\nlr,0.1\n\nstep,loss\n1,0.5\n2,2",
+        "train,step,loss\ntrain,1,0.5\nval,,\ntrain,2,2",
+        'step,loss\n1,"tensor(0.5, grad_fn=<A>)"\n2,np.float32(2.0)',
+        '[\n{"step": 1, "loss": 0.5},\n{"step": 2, "loss": "2%"}\n]',
+    ],
+)
+def test_files_as_people_and_tools_write_them(write, content):
+    assert curve("loss", write("a.csv", content)) == ("step", [1, 2], [0.5, 2])
 
 
 def test_a_long_curve_is_thinned_and_keeps_what_is_notable(write):
@@ -205,6 +272,7 @@ def test_settings_in_a_command():
         "amp": "true",
         "layers": "1 -2",
         "a.b": "x",
+        "set": "true",
         "k": "v",
         "tag": "a b",
     }

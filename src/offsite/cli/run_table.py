@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from offsite.config.units import format_age
+from offsite.operations.metrics.numbers import number_text
 from offsite.operations.metrics.settings import settings_in
 from offsite.operations.runs.find import LocatedRun
 from offsite.operations.runs.names import varying_keys
@@ -120,7 +121,7 @@ def _metric(statuses: list[RunStatus], with_name: bool) -> str:
     if not readings:
         return "-"
     name, reading, _ = min(readings, key=badness)[1]
-    return f"{name}=" * with_name + f"{float(reading):.6g}"
+    return f"{name}=" * with_name + number_text(float(reading))
 
 
 def _note(statuses: list[RunStatus], message: str) -> str:

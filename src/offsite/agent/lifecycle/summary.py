@@ -84,7 +84,7 @@ def with_metric(run: RunFolder, status: RunStatus) -> RunStatus:
             from offsite.agent.metrics.latest import last_reading
             from offsite.shared.metrics.readings import split_metric
 
-            reading = last_reading(run)
+            reading = last_reading(run.latest(), metric)
             if reading:
                 return {**status, "_metric": [reading[0][:200], repr(reading[1]), split_metric(metric)[1] or "min"]}
     return {**status, "_metric": None}

@@ -10,16 +10,16 @@ import zlib
 from typing import List
 
 from offsite.shared import files
+from offsite.shared.metrics.answers import Readings
 from offsite.shared.metrics.run_metrics import RunMetrics, readings_of
 from offsite.shared.metrics.series import Series
 from offsite.shared.metrics.sources import Source
 from offsite.shared.records.run_folder import Attempt
-from offsite.shared.replies import MetricReadings
 
 from .sources import files_of, logs_of
 
 FOLDER = ".metrics"  # the dot keeps it out of a bucket, also with the agent of release 0.1
-VERSION = 1  # raise it when the readers or `Series` change
+VERSION = 2  # raise it when the readers or `Series` change
 
 
 class CachedMetrics(RunMetrics):
@@ -35,7 +35,7 @@ class CachedMetrics(RunMetrics):
             self._store(subject, [stamp, files.json_bytes(names)])
         return names
 
-    def read_from(self, sources: List[Source], name: str, points: int, deadline: float) -> MetricReadings:
+    def read_from(self, sources: List[Source], name: str, points: int, deadline: float) -> Readings:
         if not sources:
             return super().read_from(sources, name, points, deadline)
         subject, stamp = files.json_bytes([VERSION, name, sources[0].is_log]), files.json_bytes(sources)

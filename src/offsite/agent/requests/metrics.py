@@ -5,12 +5,12 @@ import time
 from typing import Callable, List, Optional, TypeVar, Union
 
 from offsite.agent.metrics.cache import CachedMetrics
-from offsite.agent.metrics.latest import last_value
+from offsite.agent.metrics.latest import last_reading
 from offsite.shared.errors import OffsiteError, as_error
-from offsite.shared.metrics.readings import split_metric
+from offsite.shared.metrics.answers import RunAnswer
 from offsite.shared.records import run_folder
 from offsite.shared.records.run_folder import Attempt
-from offsite.shared.replies import LastValue, MetricNames, RunReadings, Unread
+from offsite.shared.replies import LastValue, MetricNames, Unread
 from offsite.shared.schema import RunRef
 
 from .server import Session, request
@@ -24,9 +24,10 @@ def last(session: Session[Union[LastValue, Unread]], *, refs: List[RunRef], metr
 
     def answer(latest: Attempt) -> LastValue:
         own = metric or latest.spec["job"]["metric"]
+        reading = last_reading(latest, own) if own else None
         return {
             "metric": own,
-            "value": last_value(latest, split_metric(own)[0]) if own else None,
+            "value": reading[1] if reading else None,
             "seconds": sum(_seconds(Attempt(latest.run, number)) for number in latest.run.numbers()),
         }
 
@@ -40,7 +41,7 @@ def names(session: Session[Union[MetricNames, Unread]], *, refs: List[RunRef]) -
 
 @request
 def read(
-    session: Session[Union[RunReadings, Unread]],
+    session: Session[Union[RunAnswer, Unread]],
     *,
     refs: List[RunRef],
     metrics: List[str],

@@ -61,5 +61,7 @@ def ps(
         known = {tag for run in found for tag in run.status["tags"]}
         near = next(filter(None, (nearest(tag, known) for tag in tags if tag not in known)), None)
         say(f"No run matches, of {len(found):,}." + (f" Did you mean the tag {plain(near)}?" if near else ""))
+    elif unreachable or on:
+        say(f"No run of project {workspace().project.name} was found on {plain(on or 'the hosts that answered')}.")
     else:
         say(f"Project {workspace().project.name} has no runs. Start one with `offsite run COMMAND`.")

@@ -232,7 +232,7 @@ def _curve(chosen: RunDetails) -> tuple[str, list[float], float, float]:
     axis, points = readings["curve"]["axis"], readings["curve"]["points"]
     values = [value for _, _, value in points if math.isfinite(value)]
     low, high = min(values, default=0), max(values, default=0)
-    title = f"{chosen.metric}: {number_text(points[-1][2], 4)}" + (
+    title = f"{readings['summary']['name']}: {number_text(points[-1][2], 4)}" + (
         f" at {axis} {round(points[-1][1], 2):.10g}" if axis else ""
     )
     span = " (still reading)" if chosen.is_reading else f" (between {low:.4g} and {high:.4g})" if values else ""

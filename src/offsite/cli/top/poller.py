@@ -16,9 +16,10 @@ from offsite.operations.runs.find import RECENT_RUNS, LocatedRun, accept, distin
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import OffsiteError, as_error
 from offsite.shared.logs.lines import CAUSE_BYTES
+from offsite.shared.metrics.answers import Readings
 from offsite.shared.metrics.readings import split_metric
 from offsite.shared.relay import in_background
-from offsite.shared.replies import HostGpus, MetricReadings
+from offsite.shared.replies import HostGpus
 from offsite.shared.schema import RunStatus
 
 LOG_SECONDS, HOST_SECONDS = 1.0, 2.0
@@ -37,7 +38,7 @@ class RunDetails(NamedTuple):
     details: Details
     cause: Diagnosis | None
     metric: str | None
-    readings: MetricReadings | None
+    readings: Readings | None
 
     @property
     def is_reading(self) -> bool:
@@ -166,14 +167,17 @@ class HostPoller:
         self.poller.version += 1
         began = time.monotonic()
         if not last or began >= self._metric_due or has_failed:
-            metric, readings = _curve_of(run, fetched.facts["spec"]["job"]["metric"] or metric)
+            # A guess that has made no curve may be a setting, which was printed before the training began.
+            is_settled = readings and (readings["summary"]["count"] > 1 or self._details.is_reading)
+            own = fetched.facts["spec"]["job"]["metric"]
+            metric, readings = _curve_of(run, own or (metric if is_settled else None))
             self._details = self._details._replace(metric=metric, readings=readings)
             # Reading a long log takes the host's time: once it has caught up, never more than a twentieth of it.
             pause = max(HOST_SECONDS, 20 * (time.monotonic() - began))
             self._metric_due = began + (0 if self._details.is_reading else pause)
 
 
-def _curve_of(run: LocatedRun, metric: str | None) -> tuple[str | None, MetricReadings | None]:
+def _curve_of(run: LocatedRun, metric: str | None) -> tuple[str | None, Readings | None]:
     """Without a `metric`, of the likeliest one that the run reports."""
     if not metric:
         (found,), _ = ask_hosts([run], lambda refs: requests.metrics.names(refs=refs), Reporter())

@@ -14,9 +14,10 @@ from offsite.operations.runs.find import LocatedRun
 from offsite.operations.runs.names import varying_keys
 from offsite.operations.runs.pulled import PulledRun
 from offsite.shared.errors import OffsiteError
+from offsite.shared.metrics.answers import Readings, RunAnswer
 from offsite.shared.metrics.readings import split_metric
 from offsite.shared.records.defaults import load_spec
-from offsite.shared.replies import Curve, MetricReadings, RunReadings
+from offsite.shared.replies import Curve
 from offsite.shared.text import some_of
 
 from .asking import ask_any
@@ -25,8 +26,11 @@ from .settings import settings_of
 AnyRun = LocatedRun | PulledRun
 MOST_UNASKED = 6  # metrics that are shown when none is asked for
 NAMED = 5
-NO_READINGS: MetricReadings = {
+NO_READINGS: Readings = {
     "summary": {
+        "name": "",
+        "longer_names": [],
+        "is_mixed": False,
         "count": 0,
         "last": None,
         "lowest": None,
@@ -47,10 +51,10 @@ class Metric(NamedTuple):
 class ComparedRun(NamedTuple):
     name: str  # which no other run of the comparison has
     run: AnyRun
-    answer: RunReadings | None  # None if it could not be read
+    answer: RunAnswer | None  # None if it could not be read
     settings: dict[str, str]
 
-    def readings(self, metric: Metric) -> MetricReadings:
+    def readings(self, metric: Metric) -> Readings:
         return self.answer["metrics"][metric.name] if self.answer else NO_READINGS
 
     def best(self, metric: Metric) -> float | None:
@@ -151,11 +155,28 @@ def _notices(comparison: Comparison, found: list[str] | None, reporter: Reporter
             yield f"No run has a reading of `{metric.name}`. {hint}{describe_found(others)}"
         elif lacking:
             yield f"There is no reading of `{metric.name}` for {some_of(lacking, NAMED)}."
+        yield from _doubts(metric, read)
         if several := [r.name for r in read if r.readings(metric)["summary"]["files"] > r.run.status["attempt"]]:
             yield (
                 f"Several files of {some_of(several, NAMED)} have `{metric.name}`. "
                 "Where they have the same steps, the newest file counts."
             )
+
+
+def _doubts(metric: Metric, runs: list[ComparedRun]) -> Iterator[str]:
+    """Where the figures may not be of the series that the user has in mind."""
+    summaries = {run.name: run.readings(metric)["summary"] for run in runs}
+    read_as = dict.fromkeys(each["name"] for each in summaries.values())
+    for name in (name for name in read_as if name != metric.name):
+        whose = some_of([run for run, each in summaries.items() if each["name"] == name], NAMED)
+        yield f"`{metric.name}` never comes by itself in {whose}, so the figures are those of `{name}`."
+    if longer := list(dict.fromkeys(f"`{name}`" for each in summaries.values() for name in each["longer_names"])):
+        yield f"`{metric.name}` leaves out {some_of(longer, NAMED)}, which you can ask for by name."
+    if mixed := [run for run, each in summaries.items() if each["is_mixed"]]:
+        yield (
+            f"The steps of `{metric.name}` repeat or go back in {some_of(mixed, NAMED)}. Every reading is counted, "
+            "so several ranks, phases or folds may be mixed."
+        )
 
 
 def describe_found(names: list[str]) -> str:

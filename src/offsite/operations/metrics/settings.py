@@ -24,10 +24,8 @@ def settings_in(words: Sequence[str]) -> dict[str, str]:
     uses: dict[str, list[list[str]]] = {}
     command: list[str] = []
     values = command  # where the next plain word belongs
-    for before, word in zip(["", *words], words, strict=False):
+    for word in words:
         if assignment := _ASSIGNMENT.fullmatch(word):
-            if not values and _OPTION.match(before) and not word.startswith("-"):  # as in --set lr=0.1
-                uses[before.lstrip("-")].pop()
             uses.setdefault(assignment[1], []).append([assignment[2]])
             values = command
         elif _OPTION.match(word):
@@ -38,7 +36,7 @@ def settings_in(words: Sequence[str]) -> dict[str, str]:
             is_script = word.endswith(_SCRIPTS) and "m" not in uses and not any(w.endswith(_SCRIPTS) for w in command)
             values = command if is_script or word in _SEPARATORS else values
             values.append(word)
-    found = {name: _joined([" ".join(use) if use else "true" for use in each]) for name, each in uses.items() if each}
+    found = {name: _joined([" ".join(use) if use else "true" for use in each]) for name, each in uses.items()}
     return _merged({"command": " ".join(command)} if command else {}, found, "--")
 
 

@@ -56,8 +56,10 @@ class Table(NamedTuple):
     def as_cells(self) -> list[list[object]]:
         """With a header, and with every digit."""
         figures = [(name, kind) for name, kinds in self.headings.items() for kind in kinds]
-        header: list[object] = ["name", "state", *self.keys]
-        header += [name if kind == "last" else f"{name}_{kind}" for name, kind in figures]
+        titles = [name if kind == "last" else f"{name}_{kind}" for name, kind in figures]
+        # A program's own --name or --loss must not hide a column from those who read by name.
+        keys = [f"setting.{key}" if key in ("name", "state", *titles) else key for key in self.keys]
+        header: list[object] = ["name", "state", *keys, *titles]
         return [header] + [
             [row.name, row.state, *row.settings.values(), *(json_number(row.metrics[n][k]) for n, k in figures)]
             for row in self.rows

@@ -5,6 +5,7 @@ import contextlib
 import csv
 import json
 import math
+import re
 from typing import Any, Dict, Iterator, List, Optional, Sequence
 
 from .readings import Reader, Reading
@@ -12,10 +13,12 @@ from .readings import Reader, Reading
 Row = Dict[str, Any]
 _STEPS = ("global_step", "trainer/global_step", "step", "steps", "_step", "iteration", "iter", "Step", "Iteration")
 _EPOCHS = ("epoch", "Epoch")
+_DRESSED = re.compile(r"[\w.]+\(\[*([^,\])]+).*|(.+)%")  # tensor(0.5, device='cuda:0'), np.float32(0.5) and 95%
+_DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+(?:[eE][-+]?\d+)?")
 
 
 class FileReader(Reader):
-    """The first line tells which kind of file it is. A row may lack the metric, as most of Lightning's do."""
+    """A row may lack the metric, as most of Lightning's do."""
 
     def is_whole(self, rest: bytes) -> bool:
         return bool(_json_row(_text(rest)))
@@ -28,26 +31,38 @@ class FileReader(Reader):
 
     def rows(self, piece: bytes) -> Iterator[Row]:
         lines = [line for line in map(_text, piece.splitlines()) if line]
-        if lines and not self.context:
-            self.context["delimiter"] = None if lines[0].startswith("{") else max(",\t;", key=lines[0].count)
         for line in lines:
-            if not self.context["delimiter"]:
+            if line.startswith("{"):
                 yield _json_row(line)
                 continue
-            cells, header = self._cells(line), self.context.get("header")
-            # A trainer that appends may write its header again, and not in the same order.
-            if header is None or (header[0] or header[-1]) in cells:
-                self.context["header"] = cells
+            header = self.context.get("header")
+            cells = _cells(line, self.context["delimiter"]) if header else []
+            if not header or not _has_number(cells):
+                self._consider_header(line, header)
             elif not any(cells[len(header) :]):  # or else a row was cut off, and the next was appended to it
                 is_cut = len(cells) < len(header) and line is lines[-1] and not piece.endswith((b"\n", b"\r"))
                 yield {} if is_cut else dict(zip(header, cells))
 
-    def _cells(self, line: str) -> List[str]:
-        cells = line.split(self.context["delimiter"])
-        if '"' in line:
-            with contextlib.suppress(csv.Error):
-                cells = next(csv.reader([line], delimiter=self.context["delimiter"], skipinitialspace=True))
-        return [cell.strip() for cell in cells]
+    def _consider_header(self, line: str, header: Optional[List[str]]) -> None:
+        """A title or a comment may come first. A trainer that appends may write its header again, in another order."""
+        delimiter = max(",\t;", key=line.count)
+        cells = _cells(line.lstrip("# "), delimiter)  # as NumPy writes it
+        if not header or len(cells) > len(header) or {self.name, header[0] or header[-1]} & {*filter(None, cells)}:
+            self.context.update(delimiter=delimiter, header=cells)
+
+
+def _cells(line: str, delimiter: str) -> List[str]:
+    cells = line.split(delimiter)
+    if '"' in line:
+        with contextlib.suppress(csv.Error):
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    if delimiter == ";":
+        cells = [cell.replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell.strip()) else cell for cell in cells]
+    return [cell.strip() for cell in cells]
+
+
+def _has_number(cells: List[str]) -> bool:
+    return any(_number(cell) is not None for cell in cells)
 
 
 def names_in_file(content: bytes) -> List[str]:
@@ -63,7 +78,7 @@ def _text(line: bytes) -> str:
 
 def _json_row(line: str) -> Row:
     try:
-        row = json.loads(line)
+        row = json.loads(line.rstrip(","))
         return _flat(row) if isinstance(row, dict) else {}
     except (ValueError, RecursionError):
         return {}
@@ -85,7 +100,8 @@ def _number(cell: Any) -> Optional[float]:
     try:
         return float(cell)
     except (TypeError, ValueError, OverflowError):
-        return None
+        dressed = _DRESSED.fullmatch(cell) if isinstance(cell, str) and len(cell) < 200 else None
+        return _number(dressed.group(1) or dressed.group(2)) if dressed else None
 
 
 def _position(row: Row, names: Sequence[str]) -> Optional[float]:

@@ -11,6 +11,7 @@ class Reading(NamedTuple):
     step: Optional[float]
     value: float
     is_redraw: bool = False  # it takes the place of the reading before it
+    is_placed: bool = True  # its own line has its step or epoch
 
 
 class Reader:

@@ -5,9 +5,10 @@ from typing import List, Sequence
 
 from offsite.shared.logs.lines import read_end
 from offsite.shared.records.defaults import JOB
-from offsite.shared.replies import Choices, MetricNames, MetricReadings, RunReadings
+from offsite.shared.replies import Choices, MetricNames
 from offsite.shared.schema import Spec
 
+from .answers import Readings, RunAnswer
 from .in_files import names_in_file
 from .in_logs import likeliest_first, names_in_log
 from .series import PIECE_BYTES, Series
@@ -39,28 +40,32 @@ class RunMetrics:
             found += names_in_log(read_end(source.path, SEARCHED_BYTES))
         return likeliest_first(found)
 
-    def read(self, names: Sequence[str], points: int, deadline: float = math.inf) -> RunReadings:
+    def read(self, names: Sequence[str], points: int, deadline: float = math.inf) -> RunAnswer:
         """With curves of about so many `points`, if that is not 0."""
-        metrics = {}
-        for name in names:
-            in_files = self.read_from(self.files, name, points, deadline) if self.files else None
-            if in_files and (in_files["summary"]["count"] or not in_files["summary"]["is_complete"]):
-                metrics[name] = in_files
-            else:
-                metrics[name] = self.read_from(self.logs, name, points, deadline)
         job = self.spec["job"]
         return {
             "choices": _choices(self.spec),
             "own_metric": job["metric"],
             "unmatched": None if self.files else job["metrics_file"],
-            "metrics": metrics,
+            "metrics": {name: self._read_one(name, points, deadline) for name in names},
         }
 
-    def read_from(self, sources: List[Source], name: str, points: int, deadline: float) -> MetricReadings:
+    def _read_one(self, name: str, points: int, deadline: float) -> Readings:
+        for sources in (self.files, self.logs) if self.files else (self.logs,):
+            readings = self.read_from(sources, name, points, deadline)
+            if readings["summary"]["count"] or not readings["summary"]["is_complete"]:
+                return readings
+        longer = readings["summary"]["longer_names"]
+        if longer:
+            readings = self.read_from(self.logs, longer[0], points, deadline)
+            readings["summary"]["longer_names"] = longer[1:]
+        return readings
+
+    def read_from(self, sources: List[Source], name: str, points: int, deadline: float) -> Readings:
         return readings_of(Series(name, self.attempts).updated(sources, deadline), points)
 
 
-def readings_of(series: Series, points: int) -> MetricReadings:
+def readings_of(series: Series, points: int) -> Readings:
     return {"summary": series.summary(), "curve": series.curve(points) if points else None}
 
 

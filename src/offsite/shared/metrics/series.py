@@ -5,10 +5,11 @@ import time
 import zlib
 from typing import IO, Any, Dict, Iterator, List, NamedTuple, Optional, Sequence
 
-from offsite.shared.replies import Curve, MetricSummary
+from offsite.shared.replies import Curve
 
+from .answers import Summary
 from .in_files import FileReader
-from .in_logs import LogReader, next_log
+from .in_logs import LogReader, longer_names, next_log
 from .readings import Context, Reader, Reading, progress_from, starts_over
 from .sources import Source
 
@@ -40,7 +41,8 @@ class Series:
         self.last: Optional[Sequence[Any]] = None  # not yet counted, since it may be redrawn
         self.back_between: List[List[Any]] = []  # steps back from one file to the next
         self.back_within: List[List[Any]] = []  # and within a metrics file, to which attempts may append
-        self.log_starts_over = False
+        self.log_starts_over = self.log_is_mixed = self.has_moved = False
+        self.repeated: Optional[List[Any]] = None  # the first epoch and step at which a log had two readings
         self.count = self.not_finite = 0
         self.notable: Dict[str, Sequence[Any]] = {}  # the lowest, the highest and the first that is not finite
         self.points: List[Sequence[Any]] = []
@@ -58,10 +60,13 @@ class Series:
             series = Series(self.name, self.attempts, series._steps_back())
         return series
 
-    def summary(self) -> MetricSummary:
+    def summary(self) -> Summary:
         whole = self._with_last()
         extremes = [whole.notable[kind][3] if kind in whole.notable else None for kind in ("lowest", "highest")]
         return {
+            "name": self.name,
+            "longer_names": longer_names(each["context"] for each in self.files.values()),
+            "is_mixed": self.log_is_mixed or len(self.back_within) >= self.attempts,
             "count": whole.count,
             "last": self.last[2] if self.last else None,
             "lowest": extremes[0],
@@ -134,12 +139,18 @@ class Series:
         if self.last and not reading.is_redraw:
             last = Reading(*self.last)
             progress = progress_from(last, reading)
-            if progress is not None and progress <= 0:
+            self.has_moved = self.has_moved or bool(progress)
+            # An `epoch=100` that never changes, in a line of its own, is one of the settings that a program prints.
+            if progress is not None and progress <= 0 and (self.has_moved or reading.is_placed):
                 step_back = [self.seen, reading.epoch, reading.step]
                 if is_new_file:
                     self.back_between.append(step_back)
                 elif source.is_log:
                     self.log_starts_over = self.log_starts_over or starts_over(last, reading)
+                    if reading.is_placed and (progress or reading.step is not None):
+                        # One step may come twice, in a closing line.
+                        self.repeated = self.repeated or step_back[1:]
+                        self.log_is_mixed = self.log_is_mixed or progress < 0 or self.repeated != step_back[1:]
                 elif (progress or reading.step is not None) and len(self.back_within) < self.attempts:
                     self.back_within.append(step_back)
             if not self.replaced or not self._is_replaced(last):

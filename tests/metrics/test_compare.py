@@ -102,8 +102,8 @@ def test_series_are_kept_apart_on_two_nodes(client, request, target):
         "job.sh",
         """
         for step in 1 2 3; do
-            echo "step $step speed=$step"
-            [ $OFFSITE_NODE_RANK = 0 ] || continue
+            echo "step $step speed=$OFFSITE_NODE_RANK$step"
+            [ $OFFSITE_NODE_RANK = 0 ] || { echo "val acc $step"; continue; }
             [ $2 = quiet ] || echo "iter $step: loss 3.$step, time 20ms"
             echo "step $step: val loss 2.$step, train loss 1.$step"
         done
@@ -114,11 +114,12 @@ def test_series_are_kept_apart_on_two_nodes(client, request, target):
         client.run(*run, name, "bash", "job.sh", "--name", name).check()
 
     for names in (["all", "quiet"], ["offsite-results/all", "offsite-results/quiet"]):
-        result = client.run("compare", *names, "--metric", "loss", "--metric", "speed", "--json").check()
+        result = client.run("compare", *names, "--metric=loss", "--metric=speed", "--metric=acc", "--json").check()
         assert figures(result.json(), "loss") == {"all": (3.3, 3.1, 3), "quiet": (2.3, 2.1, 3)}
-        assert "in quiet, so the figures are those of `val loss`" in result.stderr
+        assert "`loss` is read as `val loss` for quiet," in result.stderr
         assert "`loss` leaves out `val loss`, `train loss`" in result.stderr
-        print(figures(result.json(), "speed"), result.stderr, client.run("logs", "all").stdout)
+        assert figures(result.json(), "speed")["all"] == (3, 1, 3) and "leaves out `[node 1] speed`" in result.stderr
+        assert figures(result.json(), "acc")["all"] == (3, 1, 3) and "as `[node 1] val acc`" in result.stderr
     listed = client.run("ps").stdout
     assert " loss=3.3" in listed and "val loss=2.3" in listed
     assert client.run("compare", "all", "quiet", "--csv").stdout.startswith("name,state,setting.name,loss,")

@@ -169,7 +169,7 @@ def _doubts(metric: Metric, runs: list[ComparedRun]) -> Iterator[str]:
     read_as = dict.fromkeys(each["name"] for each in summaries.values())
     for name in (name for name in read_as if name != metric.name):
         whose = some_of([run for run, each in summaries.items() if each["name"] == name], NAMED)
-        yield f"`{metric.name}` never comes by itself in {whose}, so the figures are those of `{name}`."
+        yield f"`{metric.name}` is read as `{name}` for {whose}, since the log has it only in a longer name."
     if longer := list(dict.fromkeys(f"`{name}`" for each in summaries.values() for name in each["longer_names"])):
         yield f"`{metric.name}` leaves out {some_of(longer, NAMED)}, which you can ask for by name."
     if mixed := [run for run, each in summaries.items() if each["is_mixed"]]:

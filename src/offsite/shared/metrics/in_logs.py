@@ -15,6 +15,8 @@ _SPACE = rb"[\"']?[ \t]+"
 _NUMBER = rb"(?:[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?|\d+\.(?![a-z])\d*|\d+(?!,\d)|\.\d+)(?:[eE][-+]?\d+|[kKMGB]\b)?"
 _GOES_ON = rb"\d|\.[\da-z]|:\d\d|[eE][-+]?\d|[a-z]*_"  # as a version, a file's name, a time or a word does
 _VALUE = rb"(?:[\"']|[\w.]{1,20}\(\[*)?([-+]?(?:" + _NUMBER + b"(?!" + _GOES_ON + rb")|(?i:nan|inf(?:inity)?)\b))"
+_NODE = r"\[node [1-9]\d{0,8}\] "  # which offsite puts before the lines of a run's other nodes
+_NODE_LINE = re.compile(b"(" + _NODE.encode() + rb")([^\r\n]*(?:\r\n?|\n)?)")
 _POWERS = {b"k": b"e3", b"K": b"e3", b"M": b"e6", b"G": b"e9", b"B": b"e9"}
 _QUOTED_CODE = re.compile(rb'File "[^"\n]*", line \d+, in [^\n]*\n(?:\[\w+\]: )?    (?! *File ")[^\r\n]*')
 
@@ -49,12 +51,13 @@ _MOST_SHAPES = 2000
 class LogReader(Reader):
     """Reads `loss=1`, `loss: 1`, `loss 1`, `'loss': '1'` and `loss=tensor(1.)`, but not `val_loss=1`.
 
-    It does not read `val loss 1` either, but notes that name under "longer_names" in its context.
+    It passes over `val loss 1` and `[node 1] loss=1` too, and notes those names for `longer_names`.
     """
 
     def __init__(self, name: str, context: Context) -> None:
         super().__init__(name, context)
-        first, *others = map(re.escape, name.encode("utf-8", "replace").split() or [b""])
+        self._node, self._on_node = _split_node(name)
+        first, *others = map(re.escape, self._on_node.encode("utf-8", "replace").split() or [b""])
         # The name comes first, and what precedes it is checked after, so that the search skips ahead quickly.
         label = b" +".join([first + rb"(?<![\w/.-]" + first + b")", *others])
         self._pattern = re.compile(label + b"(?:" + _SIGN + b"|" + _SPACE + b")" + _VALUE)
@@ -63,7 +66,7 @@ class LogReader(Reader):
         return rest.rstrip().endswith(b"]")  # tqdm ends a line only when it draws the next
 
     def read(self, piece: bytes) -> Iterator[Reading]:
-        text = _printed(piece)
+        text = self._own_lines(_printed(piece))
         lower, done = text.lower(), 0
         matches = self._matches(text, lower)
         match = next(matches, None)
@@ -86,12 +89,24 @@ class LogReader(Reader):
                     yield reading
         self._pass_over(lower[done:])
 
+    def _own_lines(self, text: bytes) -> bytes:
+        """Those of other nodes come late, and repeat the first node's steps."""
+        lines = _NODE_LINE.findall(text)
+        if self._node:
+            return b"".join(line for node, line in lines if node.decode() == self._node)
+        for node in {node for node, line in lines if self._pattern.search(line)}:
+            self._leave_out(node.decode() + self.name)
+        return _NODE_LINE.sub(b"", text) if lines else text
+
+    def _leave_out(self, name: str) -> None:
+        self.context.setdefault("longer_names", {})[name] = None
+
     def _matches(self, text: bytes, lower: bytes) -> Iterator[Match[bytes]]:
         for match in self._pattern.finditer(text):
             near, start = max(0, match.start() - 40), match.start()
             kinds = lower[near:start].rstrip(b" ").endswith(_KINDS) and _KINDS_BEFORE.search(text, near, start)
             if kinds:
-                self.context.setdefault("longer_names", {})[f"{_single_spaced(kinds.group())} {self.name}"] = None
+                self._leave_out(f"{self._node}{_single_spaced(kinds.group())} {self._on_node}")
             else:
                 yield match
 
@@ -152,8 +167,13 @@ def next_log(context: Context) -> Context:
 
 def longer_names(contexts: Iterable[Context]) -> List[str]:
     """Those that the readers have passed over. The first stands in for a name that never comes by itself."""
-    names = {name for context in contexts for name in context.get("longer_names", ())}
-    return sorted(names, key=lambda name: (_KINDS.index(name.split()[0].lower().encode()), name))
+
+    def order(name: str) -> Tuple[int, str, int, str]:
+        node, rest = _split_node(name)
+        word = rest.partition(" ")[0].lower().encode("utf-8", "replace")
+        return len(node), node, _KINDS.index(word) if word in _KINDS else 0, rest
+
+    return sorted({name for context in contexts for name in context.get("longer_names", ())}, key=order)
 
 
 def names_in_log(log: bytes) -> List[str]:
@@ -181,6 +201,11 @@ def likeliest_first(names: List[str]) -> List[str]:
 def _printed(log: bytes) -> bytes:
     """Without escape codes, and without the lines of code in a traceback, such as `loss = 1 - dice`."""
     return _QUOTED_CODE.sub(b"", _CODES.sub(b"", log))
+
+
+def _split_node(name: str) -> Tuple[str, str]:
+    node = re.match(_NODE, name)
+    return (node.group(), name[node.end() :]) if node else ("", name)
 
 
 def _single_spaced(words: bytes) -> str:

@@ -57,8 +57,8 @@ class RunMetrics:
                 return readings
         longer = readings["summary"]["longer_names"]
         if longer:
-            readings = self.read_from(self.logs, longer[0], points, deadline)
-            readings["summary"]["longer_names"] = longer[1:]
+            readings = self._read_one(longer[0], points, deadline)
+            readings["summary"]["longer_names"] += longer[1:]
         return readings
 
     def read_from(self, sources: List[Source], name: str, points: int, deadline: float) -> Readings:

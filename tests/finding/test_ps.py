@@ -58,8 +58,16 @@ def test_rows_tell_runs_apart_and_filters_find_them(lab, client):
     assert not nothing.stdout and "Did you mean the tag paper?" in nothing.stderr
     client.run("ps", "--state", "faild").refused(2, "faild", "Did you mean `failed`")
     client.run("ps", "--state", "COMPLETED").refused(2, "Did you mean `succeeded`")
+    client.run("ps", "--tag", "paper,bad").refused(2, "comma")
     client.run("ps", "--since", "2").refused(2, "no unit")
     client.run("stop", "live").check()
+
+
+def test_the_order_of_runs_does_not_decide_what_is_best(client):
+    for name, metric in (("a", "max:acc"), ("b", "acc")):
+        client.run("run", "--name", name, "--metric", metric, "echo", "acc=1 acc=2").check()
+    for names in ("ab", "ba"):
+        assert [row["metrics"]["acc"]["best"] for row in client.json("compare", *names)] == [2, 2]
 
 
 def test_a_host_that_does_not_answer_is_not_said_to_have_no_runs(client, host):

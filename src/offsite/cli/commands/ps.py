@@ -44,7 +44,9 @@ def ps(
     wanted = None
     if tags or states or texts or since is not None:
         from offsite.operations.reports.filters import RunFilter, read_states
+        from offsite.shared.records.labels import check_labels
 
+        check_labels(tags, None)
         wanted = RunFilter(tags, read_states(states), since, texts)
     everything = everything or wanted is not None
     found, unreachable = (select(workspace(), name, on), {}) if name else list_runs(workspace(), on, everything)

@@ -105,11 +105,11 @@ def compare(
         lambda metrics: metrics.read(names, points),
         reporter,
     )
-    own_goals = dict(split_metric(each["own_metric"]) for each in answers if each and each["own_metric"])
+    own = {split_metric(each["own_metric"]) for each in answers if each and each["own_metric"]}
     settings = _without_secrets([settings_of(each["choices"]) if each else {} for each in answers], project)
     comparison = Comparison(
         list(map(ComparedRun, _distinct_names(runs), runs, answers, settings)),
-        [Metric(name, (goal or own_goals.get(name)) == "max") for name, goal in goals.items()],
+        [Metric(name, goal == "max" if goal else (name, "max") in own) for name, goal in goals.items()],
         varying_keys([each for each, answer in zip(settings, answers, strict=True) if answer]),
         [],
         errors,

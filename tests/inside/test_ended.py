@@ -72,6 +72,16 @@ def test_visitors_clean_resume_and_rm_keep_out_of_each_others_way(lab, client, h
     assert not work.exists()
 
 
+def test_a_result_in_the_place_of_a_folder_of_the_code_stays_there(client, host):
+    client.write("logs/README", "")
+    client.run("run", "--on", host.name, "--name", "r", *bash("rm -r logs", "echo result >logs")).check()
+
+    seen = client.run("exec", "r", "cat", "logs").check()
+
+    assert seen.stdout == "result\n" and "logs is in the way" in seen.stderr
+    assert files_in(work_of(client, host, "r")) == ["logs"]
+
+
 def test_what_is_gone_is_named(client, host):
     host.sh("python3 -m venv --without-pip env", user="alice").check()
     client.write("code.txt", "code\n")

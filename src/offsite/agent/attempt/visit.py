@@ -21,7 +21,9 @@ from offsite.shared.nvidia import MASK
 from offsite.shared.records.run_folder import Attempt, RunFolder
 from offsite.shared.schema import NO_SCHEDULER
 from offsite.shared.tree import snapshots
-from offsite.shared.tree.layout import read_layout
+from offsite.shared.tree.disk import Folder
+from offsite.shared.tree.entries import FOLDER, parents
+from offsite.shared.tree.layout import LayoutRecord, read_layout
 
 from .command import rescale, values_for, variables_for
 
@@ -33,6 +35,14 @@ class _Visited(Attempt):
 
     def note(self, text: str) -> None:
         pass
+
+
+def _require_room(work: Folder, layout: LayoutRecord) -> None:
+    """The job may have put a file or a link in the place of one of the code's folders. A launch would set it aside."""
+    for folder in sorted({folder for path in layout.code for folder in parents(path)}):
+        entry = work.entry(folder)
+        if entry and entry.kind != FOLDER:
+            raise OffsiteError(f"The result {folder} is in the way. `offsite pull --code` fetches the code.")
 
 
 class Visit:
@@ -133,6 +143,7 @@ class Visit:
         layout = read_layout(state)
         snapshot = layout.snapshot or spec["snapshot"]  # none is on record after a kill in the middle of this
         if snapshot and (layout.removed or not layout.snapshot):
+            _require_room(Folder(spec["work"]), layout)
             snapshots.lay_out(spec["store"], snapshot, spec["work"], state, self.notices.append)
         if snapshot != spec["snapshot"]:
             self.notices.append(f"Attempt {self._owner.number} never began, so this is the code from before it.")

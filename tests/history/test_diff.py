@@ -72,6 +72,37 @@ def test_diff_of_trials_and_of_what_cannot_be_compared(client):
     client.run("diff", "s/00", "offsite-results/there").refused(2, "damaged")
 
 
+def test_diff_calls_nothing_the_same_that_may_differ(client):
+    for name, time, memory, key in (("a", "25h", "1G", "secret-one"), ("b", "25h10m", "1030M", "secret-two")):
+        client.write("private.env", f"LR={key}\n")
+        options = ["--time", time, "-o", f"memory={memory}", "--env-file", "private.env"]
+        client.run("run", "--name", name, *options, "true", "--api-key", key).check()
+
+    found = client.json("diff", "a", "b")
+    assert found["command"] == ["true --api-key ***"] * 2 and "secret-" not in str(found)
+    assert found["options"] == {"memory": ["1 GB", "1030 MB"], "time": ["1d1h", "90600s"]}
+    for pair in (("a", "b"), ("offsite-results/a", "b")):
+        assert client.json("diff", *pair)["same"] == ["values", "inputs", "packages", "code"]
+
+    client.write("d/x", "")
+    for _ in range(2):
+        client.run("run", "--name", "c", "--in-place", str(client.project), "--data", "d", "true").check()
+    found = client.json("diff", "c", "c")
+    assert "inputs" not in found["same"] and "c was launched more than once" in found["not_compared"][-1]
+
+
+def test_the_code_comes_from_the_pulled_folder_if_the_host_has_lost_it(client, host):
+    for name in "ab":
+        client.write("job.sh", f"echo {name}\n")
+        client.run("run", "--on", host.name, "--name", name, "sh", "job.sh").check()
+    client.write("job.sh", "")
+    host.sh("rm -r .offsite/projects/project/code", user="alice").check()
+
+    assert "-echo a\n+echo b" in client.run("diff", "a", "b").check().stdout
+    client.run("pull", "a", "--code", "--to", "~/code").check()
+    assert contents(client.home / "code") == {"job.sh": b"echo a\n"}
+
+
 def test_runs_of_format_1_have_a_record_a_diff_and_their_code(client, host):
     host.write("~/root.tar.gz", (REPO / "tests/formats/format-1/root.tar.gz").read_bytes())
     host.sh("tar -xzf root.tar.gz", user="alice").check()

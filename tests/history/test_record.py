@@ -2,12 +2,16 @@
 
 import csv
 import json
+import re
 import zipfile
 
+import pytest
 from lab import bash, gate, wait_until
 from speed.test_counts import counted
 from tree.helpers import contents
 
+from offsite.operations.inputs.blanking import Blanker
+from offsite.shared.records.defaults import load_spec
 from offsite.shared.tree.entries import CHUNK
 
 SELECT = """
@@ -92,17 +96,109 @@ def test_no_secret_reaches_the_record(lab, client, host):
     client.wait_for_log("r", "loss")
     (client.project / "private.env").unlink()  # so that only the host knows them
 
-    live = client.run("pull", "r", "--to", "live").check()
+    client.run("pull", "r", "--to", "live").check()
     lab.open_gate()
     client.run("wait", "r").check(1)
     client.run("pull", "r", "--to", "ended").check()
 
-    assert "committed text holds a secret" in live.stderr and "requirements.txt" in live.stderr
+    assert (
+        "holds a secret or cannot be read: requirements.txt" in (client.project / "live/.offsite/README.md").read_text()
+    )
     for folder in (client.project / "live", client.project / "ended"):
         text = everything_in(folder)
         assert [secret for secret in secrets if secret in text] == []
         assert (folder / ".offsite/attempt-1.log").read_text().startswith("loss=1 **************")
     client.sh("git clone -q . ../clone; cd ../clone; git apply ../project/ended/.offsite/uncommitted.patch").check()
+
+
+def test_nor_does_one_of_an_earlier_launch_of_an_address_or_of_the_code(client):
+    filler = "pass\n" * 9
+    client.write(".env", "K=SEKRET-removed\n")
+    client.write("far.py", f'login(token="hf_SEKRETabcdefghijklmnop")\n{filler}lr = 1\n')
+    commit(client)
+    client.git("rm", ".env")
+    client.write("far.py", (client.project / "far.py").read_text().replace("lr = 1", "lr = 2"))
+    client.write("env.sh", "export WANDB_API_KEY=SEKRET0123456789abcdef\n")
+    client.write("job.sh", 'S=SEK; echo $HF_TOKEN "https://x/y?token=${S}RET-one&n=1&X-Amz-Signature=${S}RET-two"\n')
+    client.run("run", "--name", "r", "--env", "HF_TOKEN=SEKRET-env", "sh", "job.sh", "--api-key", "SEKRET-flag").check()
+    client.run("run", "--name", "r", "true").check()
+
+    client.run("pull", "r", "--to", "~/r").check()
+
+    assert "SEKRET" not in everything_in(client.home / "r")
+    assert "&n=1&" in (client.home / "r/.offsite/attempt-1.log").read_text()
+    client.sh("git clone -q . ../clone; cd ../clone; git apply ../r/.offsite/uncommitted.patch").check()
+    assert (client.home / "clone/far.py").read_text() == (client.project / "far.py").read_text()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "token = self.tokenizer_for_the_2nd_language.eos",
+        "api_key = read_the_key_of_account_2(path)",
+        "commit = '877f793fff5844205d2dd2ffa27b1e31975954b7'",
+        "get('https://x/y?key=%s' % key); auto &key=other",
+        "stop = 'endoftext'",
+    ],
+)
+def test_ordinary_code_is_not_blanked(text):
+    spec = load_spec({"job": {}, "target": {}, "command": ["train", "--eos_token", "endoftext"]})
+    assert Blanker(spec, None).value(text) == text
+
+
+def test_the_patch_has_what_git_status_overlooks_and_its_gaps_are_no_notice(client):
+    client.write("conf.yaml", "lr: 1\n")
+    client.write("crlf.sh", "true\r\n")
+    client.write(".gitignore", "local.yaml\n")
+    client.write("sub/code.py", "")
+    client.sh("cd sub; git init -q && git add -A && git commit -qm first").check()
+    commit(client)
+    client.run("run", "--name", "clean", "true").check()
+    assert "There were no uncommitted edits" in client.result("clean", ".offsite/README.md")
+
+    client.sh("git update-index --assume-unchanged conf.yaml; echo 'lr: 2' >conf.yaml; echo a >local.yaml").check()
+    client.run("run", "--name", "r", "-o", "config=local.yaml", "true", "{{config}}").check()
+    assert re.findall(r"(?m)^\+\+\+ b/(.*)", client.result("r", ".offsite/uncommitted.patch")) == [
+        "conf.yaml",
+        "local.yaml",
+    ]
+
+    client.write("sub/code.py", "edited")
+    assert "record" not in client.run("run", "--name", "s", "true").check().stderr
+    readme = client.result("s", ".offsite/README.md")
+    assert "changes to submodules: sub/code.py" in readme and "--code --to" in readme and "git apply" not in readme
+    client.run("pull", "offsite-results/s/.offsite/..", "--code", "--to", "~/code").check()
+    assert (client.home / "code/sub/code.py").read_text() == "edited"
+
+
+def test_a_record_that_was_copied_is_kept_up_to_date(client):
+    client.write("job.sh", "echo one\n")
+    commit(client)
+    client.write("job.sh", "echo two\n")
+    client.run("run", "--name", "r", "sh", "job.sh").check()
+    client.sh("cp -r offsite-results/r ~/kept; git checkout job.sh").check()
+    client.run("run", "--name", "r", "sh", "job.sh").check()
+
+    assert "beside" not in client.run("pull", "r", "--to", "~/kept").check().stderr
+
+    assert not (client.home / "kept/.offsite/uncommitted.patch").exists()
+    client.run("pull", "../kept", "--code", "--to", "~/code").check()
+    assert (client.home / "code/job.sh").read_text() == "echo one\n"
+
+
+def test_a_sweeps_table_mixes_neither_metrics_nor_sweeps(client):
+    def sweep(*words):
+        client.run("run", "--name", "s", *words, "sh", "job.sh", "{{x}}").check()
+        return [row[1:2] + row[4:5] for row in csv.reader(client.result("s", ".offsite/trials.csv").splitlines())]
+
+    client.write("job.sh", "echo loss=$1 acc=0.$1\n")
+    sweep("-o", "metric=loss", "--grid", "x=1,2")
+    grown = sweep("-o", "metric=max:acc", "--grid", "x=1,2,3")
+    assert grown == [["trial", "acc"], ["s/02", "0.3"], ["s/00", ""], ["s/01", ""]]
+    client.run("pull", "s", "--code", "--to", "~/code").check()
+
+    assert sweep("--fresh", "-o", "metric=loss", "--grid", "x=7,8")[1:] == [["s/00", "7.0"], ["s/01", "8.0"]]
+    assert (record_of(client, "s/02.1") / "attempt-1.log").read_text() == "loss=3 acc=0.3\n"
 
 
 def test_a_log_travels_once_and_an_edited_record_is_kept(lab, client, host):

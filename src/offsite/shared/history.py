@@ -27,6 +27,7 @@ class AttemptHistory(TypedDict):
 
 class RunHistory(TypedDict):
     spec: Spec  # of the latest attempt
+    earlier: List[Spec]  # of each launch before it, whose secrets the logs and commands may hold
     attempts: List[AttemptHistory]
     environment: Optional[EnvironmentFacts]
     packages: Optional[Packages]

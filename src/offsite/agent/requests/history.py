@@ -33,10 +33,13 @@ def read(session: Session[RunHistory], *, refs: List[RunRef]) -> Dict[str, str]:
         try:
             run = run_folder.locate(session.root, ref)
             latest, ran = run.latest(), _last_to_run(run)
-            attempts = (Attempt(run, number) for number in run.numbers() if number <= latest.number)
+            slots = (Attempt(run, number) for number in run.numbers() if number <= latest.number)
+            attempts = [attempt for attempt in slots if not attempt.moved()]
+            launches = {attempt.spec["launch"]: attempt.spec for attempt in attempts}
             history: RunHistory = {
                 "spec": latest.spec,
-                "attempts": [_history_of(attempt) for attempt in attempts if not attempt.moved()],
+                "earlier": [spec for launch, spec in launches.items() if launch != latest.spec["launch"]],
+                "attempts": [_history_of(attempt) for attempt in attempts],
                 "environment": ran.progress().get("environment"),
                 "packages": _packages(ran),
             }

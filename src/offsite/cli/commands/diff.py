@@ -7,12 +7,11 @@ import msgspec
 
 from offsite.cli.common import command, completer, json_option, on_option, workspace
 from offsite.cli.console import Console, print_json, styled
-from offsite.operations.history.differences import Differences, FileChange, Pairs, differences
+from offsite.operations.history.differences import PARTS, Differences, FileChange, Pairs, differences
 from offsite.operations.runs.pulled import select_each
 from offsite.shared.errors import UsageError
 from offsite.shared.text import some_of
 
-PARTS = ("command", "options", "values", "variables", "inputs", "packages", "code")
 _COLOURS = {"-": "red", "+": "green", "@": "cyan"}
 
 
@@ -51,10 +50,8 @@ def _lines(compared: Differences) -> list[str]:
     }
     for part, own in sections.items():
         lines += ["", styled(part.capitalize(), bold=True), *own] if own else []
-    same = [part for part in PARTS if not sections[part] and getattr(compared, part) is not None]
-    closing = [f"The same: {', '.join(same)}."] * bool(same) + [
-        styled(text, "yellow") for text in compared.not_compared
-    ]
+    closing = [f"The same: {', '.join(compared.same)}."] * bool(compared.same)
+    closing += [styled(text, "yellow") for text in compared.not_compared]
     return [*lines, "", *closing] if closing else lines
 
 

@@ -10,10 +10,10 @@ import msgspec
 
 from offsite.channel import requests
 from offsite.operations.inputs.blanking import BLANK, Blanker
-from offsite.operations.inputs.stored_code import StoredCode, code_of_run
+from offsite.operations.inputs.stored_code import StoredCode, with_code
 from offsite.operations.reports.settings import command_of, options_of, values_of, variables_of
 from offsite.operations.runs.find import LocatedRun
-from offsite.operations.runs.pulled import PulledRun, pulled_copy
+from offsite.operations.runs.pulled import PulledRun
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import OffsiteError, UnreachableError
 from offsite.shared.history import Packages
@@ -23,6 +23,7 @@ from offsite.shared.text import format_size
 from offsite.shared.tree.data import split_location
 from offsite.shared.tree.entries import FILES, LINK, PROGRAM, Entry
 
+PARTS = ("command", "options", "values", "variables", "inputs", "packages", "code")
 LARGEST_SHOWN, ALL_SHOWN, MOST_LINES = 2**20, 32 * 2**20, 2000
 
 Pair = tuple[object, object]  # in the first run and in the second, where None is absence
@@ -37,7 +38,7 @@ class FileChange(msgspec.Struct):
 
 
 class Differences(msgspec.Struct):
-    """The keys are those of --json. Each part is empty if it was the same, and None if it cannot be compared."""
+    """The keys are those of --json. A part is None if it cannot be compared at all."""
 
     runs: list[dict[str, object]]
     command: list[str]
@@ -47,6 +48,7 @@ class Differences(msgspec.Struct):
     inputs: Pairs
     packages: Pairs | None = None
     code: list[FileChange] | None = None
+    same: list[str] = []  # the parts that are known to be
     not_compared: list[str] = []
 
 
@@ -59,35 +61,45 @@ class _Side(NamedTuple):
 
 def differences(workspace: Workspace, first: LocatedRun | PulledRun, second: LocatedRun | PulledRun) -> Differences:
     sides = [_side(first), _side(second)]
-    blankers = [Blanker(side.spec, workspace.project) for side in sides]
-    # Both alike, or a run would differ from its own pulled folder.
-    a, b = (blankers[0].value(blankers[1].value(side.spec)) for side in sides)
-    commands = [command_of(a), command_of(b)]
+    a, b = (side.spec for side in sides)
+    blanker = Blanker(a, workspace.project, b)
+    is_blanked = any(isinstance(side.run, PulledRun) for side in sides)
+    if is_blanked:  # both alike, or a run would differ from its own pulled folder
+        a, b = blanker.value((a, b))
     tables: dict[str, list[Mapping[str, object]]] = {
+        "command": [{"": command_of(spec)} for spec in (a, b)],
         "options": [_options(spec, side.environment) for spec, side in zip((a, b), sides, strict=True)],
         "values": [values_of(a), values_of(b)],
         "variables": [variables_of(spec) | dict.fromkeys(spec["job"]["secrets"], "(secret)") for spec in (a, b)],
     }
+    pairs = {part: blanker.value(_pairs(*both)) for part, both in tables.items()}
     found = Differences(
         runs=list(map(_identity, sides)),
-        command=commands if commands[0] != commands[1] else [],
+        command=list(map(str, pairs["command"].get("", ()))),
         inputs=_inputs(a, b),
-        options=_pairs(*tables["options"]),
-        values=_pairs(*tables["values"]),
-        variables=_pairs(*tables["variables"]),
+        options=pairs["options"],
+        values=pairs["values"],
+        variables=pairs["variables"],
     )
-    if all(side.spec["job"]["secrets"] or side.spec["job"]["env_file"] for side in sides) or BLANK in str(
-        [commands, tables]
-    ):
-        found.not_compared.append("The values of secrets are not recorded.")
-    found.not_compared += _unknown_data(sides)
+    unsure = {part for part, both in tables.items() if is_blanked and BLANK in str(both)}
+    if all(spec["job"]["secrets"] or spec["job"]["env_file"] for spec in (a, b)):
+        unsure.add("variables")
+    if unsure:
+        found.not_compared.append("The values of secrets and of env files are not recorded.")
+    if unknown := _unknown_data(sides):
+        found.not_compared += unknown
+        unsure.add("inputs")
     _compare_packages(sides, found)
     try:
-        found.code = _code_changes(workspace, sides, blankers)
+        found.code = _code_changes(sides, blanker)
     except OffsiteError as error:
         if error.code not in ("in_place", "snapshot_missing"):
             raise
         found.not_compared.append(f"The code is not compared. {error.fact}")
+    again = [side.run.name for side in sides if side.spec["first_attempt"] > 1]
+    found.not_compared += [f"{name} was launched more than once, and only its last launch counts." for name in again]
+    found.not_compared = list(dict.fromkeys(found.not_compared))
+    found.same = [part for part in PARTS if getattr(found, part) in ([], {}) and part not in unsure]
     return found
 
 
@@ -153,7 +165,16 @@ def _unknown_data(sides: list[_Side]) -> list[str]:
     waiting = [
         (side.run.name, path) for side in sides for path, each in side.spec["inputs"].items() if "checksum" not in each
     ]
-    return [f"{name} has not received its input {path}." for name, path in waiting]
+    # A run in place reads them where they are.
+    unsent = [path for side in sides if side.spec["in_place"] for path in side.spec["job"]["data"]]
+    return [
+        *(f"{name} has not received its input {path}." for name, path in waiting),
+        *(
+            f"What {path} held is not recorded."
+            for path in unsent
+            if not all(path in side.spec["data"] for side in sides)
+        ),
+    ]
 
 
 def _compare_packages(sides: list[_Side], found: Differences) -> None:
@@ -168,20 +189,14 @@ def _compare_packages(sides: list[_Side], found: Differences) -> None:
         found.not_compared.append(f"The packages are not compared, since none are recorded for {names}.")
 
 
-def _code_changes(workspace: Workspace, sides: list[_Side], blankers: list[Blanker]) -> list[FileChange]:
-    if sides[0].spec["snapshot"] and sides[0].spec["snapshot"] == sides[1].spec["snapshot"]:
+def _code_changes(sides: list[_Side], blanker: Blanker) -> list[FileChange]:
+    a, b = sides
+    if a.spec["snapshot"] and a.spec["snapshot"] == b.spec["snapshot"]:
         return []
-    try:
-        return _changes([code_of_run(side.run, side.spec) for side in sides], blankers)
-    except OffsiteError as error:
-        # As when a cloud machine has gone, and its code is only in a bucket.
-        copies = [pulled_copy(workspace, side.run) or side.run for side in sides]
-        if error.code != "snapshot_missing" or copies == [side.run for side in sides]:
-            raise
-        return _changes([code_of_run(run, side.spec) for run, side in zip(copies, sides, strict=True)], blankers)
+    return with_code(a.run, a.spec, lambda old: with_code(b.run, b.spec, lambda new: _changes([old, new], blanker)))
 
 
-def _changes(codes: list[StoredCode], blankers: list[Blanker]) -> list[FileChange]:
+def _changes(codes: list[StoredCode], blanker: Blanker) -> list[FileChange]:
     old, new = (code.entries for code in codes)
     paths = [path for path in sorted({*old, *new}) if old.get(path) != new.get(path)]
     shown, room = set(), ALL_SHOWN
@@ -214,7 +229,7 @@ def _changes(codes: list[StoredCode], blankers: list[Blanker]) -> list[FileChang
         elif any(b"\0" in text for text in texts if text):
             change.note = f"binary ({sizes})"
         else:
-            before, after = (blankers[0].code(blankers[1].code(text or b"")) for text in texts)
+            before, after = (blanker.code(text or b"") for text in texts)
             _add_lines(change, before, after)
         changes.append(change)
     return changes

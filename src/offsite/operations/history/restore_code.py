@@ -4,11 +4,12 @@ import hashlib
 import os
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from offsite.channel.reporter import Reporter
 from offsite.channel.transfer import transfer
-from offsite.operations.inputs.stored_code import StoredCode, code_of_run
+from offsite.operations.inputs.stored_code import StoredCode, with_code
 from offsite.operations.results.pull import Pulled, note_paths
 from offsite.operations.results.results_folder import local_name
 from offsite.operations.runs.find import LocatedRun, make_readable
@@ -25,25 +26,30 @@ from offsite.shared.tree.source import LEADS_OUT, Source
 def restore_code(
     runs: Sequence[LocatedRun | PulledRun], to: Path, reporter: Reporter, bwlimit: int | None, dry_run: bool
 ) -> Pulled:
-    """`runs` are one, or trials that were launched together. Nothing is written if a file of `to` is in the way."""
+    """`runs` are one, or trials with the same code. Nothing is written if a file of `to` is in the way."""
     run = runs[0]
-    if len({each.status["_launch"] for each in runs}) > 1:
-        fact = "These runs were not launched together, so their code may differ."
+    launches = {each.status["_launch"]: each for each in runs}
+    if len(launches) > 1 and len({each.spec()["snapshot"] for each in launches.values()}) > 1:
+        fact = "These runs were not all launched with the same code."
         raise UsageError(fact, some_of([each.name for each in runs], 8), "Name one of them.", "ambiguous")
+
+    def restore(readable: LocatedRun | PulledRun) -> Pulled:
+        return with_code(readable, readable.spec(), partial(_restore, run.name, to, reporter, bwlimit, dry_run))
+
     if isinstance(run, PulledRun) or dry_run:
-        return _restore(run, to, reporter, bwlimit, dry_run)
+        return restore(run)
     try:
-        return _restore(make_readable(run, reporter).require_readable(), to, reporter, bwlimit, dry_run)
+        return restore(make_readable(run, reporter).require_readable())
     finally:
         if run.status["ended"]:  # a machine that was started for this stops again
             run.provider.release_machines([run], False, reporter)
 
 
-def _restore(run: LocatedRun | PulledRun, to: Path, reporter: Reporter, bwlimit: int | None, dry_run: bool) -> Pulled:
+def _restore(name: str, to: Path, reporter: Reporter, bwlimit: int | None, dry_run: bool, code: StoredCode) -> Pulled:
     folder = Path(os.path.abspath(to))
-    source, receiver = _CodeSource(code_of_run(run, run.spec())), _NewFilesOnly(str(folder))
+    source, receiver = _CodeSource(code), _NewFilesOnly(str(folder))
     if taken := sorted(path for path, entry in source.entries.items() if receiver.is_taken(path, entry)):
-        fact = f"{folder} has other files under the names of {run.name}'s code, so nothing was written."
+        fact = f"{folder} has other files under the names of {name}'s code, so nothing was written."
         raise UsageError(fact, some_of(taken, 8), "Give --to a new folder.", "in_the_way")
     done = transfer(source, receiver, reporter, "code", bwlimit, dry_run)
     note_paths(reporter, "These are missing from the code:", done.problems)

@@ -6,13 +6,13 @@ import hashlib
 import itertools
 import json
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TypedDict
+from typing import TypedDict, TypeVar
 
 from offsite.channel import requests
 from offsite.operations.runs.find import LocatedRun
-from offsite.operations.runs.pulled import RECORD_FOLDER, PulledRun
+from offsite.operations.runs.pulled import RECORD_FOLDER, PulledRun, pulled_copy
 from offsite.shared.errors import OffsiteError
 from offsite.shared.file_names import system_name
 from offsite.shared.schema import Spec
@@ -22,6 +22,8 @@ from offsite.shared.tree.snapshots import NEST, code_of, plain_name, stored_name
 from .snapshot import entries_sent
 
 ARCHIVE, CONTENTS = "code.zip", ".offsite-contents.json"
+
+Value = TypeVar("Value")
 
 
 class Contents(TypedDict):
@@ -108,6 +110,17 @@ def code_of_run(run: LocatedRun | PulledRun, spec: Spec) -> StoredCode:
         fact = f"{run.name} ran in place, so offsite has no copy of its code."
         raise OffsiteError(fact, "", f"Its folder was {spec['work']} on {spec['place']['host']}.", "in_place")
     return ArchivedCode(run, spec) if isinstance(run, PulledRun) else CodeOnHost(run, spec)
+
+
+def with_code(run: LocatedRun | PulledRun, spec: Spec, use: Callable[[StoredCode], Value]) -> Value:
+    """Tries the pulled folder if the host lacks the code, as when a cloud machine has gone."""
+    try:
+        return use(code_of_run(run, spec))
+    except OffsiteError as error:
+        copy = isinstance(run, LocatedRun) and error.code == "snapshot_missing" and pulled_copy(run)
+        if not copy:
+            raise
+        return use(code_of_run(copy, spec))
 
 
 def member_name(path: str) -> str:

@@ -3,7 +3,7 @@
 import msgspec
 
 from offsite.config.keys import Job
-from offsite.config.units import format_duration
+from offsite.config.units import format_duration, parse_duration, parse_size
 from offsite.shared.commands.placeholders import fill_text
 from offsite.shared.schema import Spec
 from offsite.shared.text import format_size
@@ -28,9 +28,20 @@ def options_of(spec: Spec) -> dict[str, object]:
     """The job's keys that differ from their defaults, as a user would write them."""
     job, usual = spec["job"], msgspec.to_builtins(Job())
     options = {key: value for key, value in job.items() if key not in NOT_OPTIONS and value != usual.get(key)}
-    options |= {key: format_duration(value) for key, value in [("time", job["time"]), ("grace", job["grace"])] if value}
+    options |= {key: _duration(value) for key, value in [("time", job["time"]), ("grace", job["grace"])] if value}
     sizes = [("memory", job["memory"]), ("gpu_memory", job["gpu_memory"])]
-    options |= {key: format_size(value) for key, value in sizes if value}
+    options |= {key: _size(value) for key, value in sizes if value}
     if gpus := spec["gpus"]:
         options["gpus"] = f"{gpus['type']}:{gpus['count']}" if gpus["type"] else str(gpus["count"])
     return options
+
+
+def _duration(seconds: float) -> str:
+    """Like `_size` it is never rounded, or two runs would seem the same."""
+    short = format_duration(seconds)
+    return short if parse_duration(short) == seconds else f"{seconds:.15g}s"
+
+
+def _size(size: int) -> str:
+    short = format_size(size)
+    return short if parse_size(short) == size else f"{size / 2**20:.15g} MB"

@@ -17,12 +17,13 @@ from offsite.operations.runs.find import LocatedRun, by_endpoint, make_readable
 from offsite.operations.runs.pulled import RESULTS as RESULTS
 from offsite.shared.errors import OffsiteError
 from offsite.shared.file_names import system_name
+from offsite.shared.text import some_of
 from offsite.shared.tree.entries import refusal
 from offsite.shared.tree.packets import ListingReply, Packet, Want
 from offsite.shared.tree.receiver import listed, split_problems
 from offsite.shared.tree.source import CHANGED, GONE, LEADS_OUT, VANISHED, Source
 
-from .results_folder import PullReceiver, local_name, set_aside_another
+from .results_folder import PullReceiver, local_name, set_aside_another, set_aside_earlier_trials
 
 WAIT_FOR_LATEST = 30.0
 
@@ -129,7 +130,13 @@ class Pull(NamedTuple):
 
     def _default_folder(self, run: LocatedRun) -> Path:
         top = run.workspace.project.root / RESULTS
-        sweep, slash, _ = run.name.partition("/")
+        sweep, slash, number = run.name.partition("/")
+        is_first = slash and not number.strip("0") and not self.dry_run
+        if is_first and (earlier := set_aside_earlier_trials(top / local_name(sweep), run.status)):
+            names = some_of([folder.name for folder in earlier], 3)
+            self.reporter.note(
+                f"The trials of an earlier sweep called {sweep} are now in {earlier[0].parent}, as {names}."
+            )
         # A sweep's folder may be an earlier single run's. The times of its files say nothing: trials can be added.
         claims = [(sweep, None)] * bool(slash) + [(run.name, run.status["created_at"])]
         for name, created in [] if self.dry_run else claims:

@@ -7,6 +7,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -43,6 +44,7 @@ from .results_folder import PullReceiver, local_name
 
 # A host's reply may hold anything, and none of it may cost the user the results.
 _FAULTS = (OffsiteError, OSError, KeyError, TypeError, ValueError)
+_LEDGER = ".ledger"
 _NO_CODE = "Its code is no longer on its host."
 
 
@@ -53,12 +55,18 @@ class Destination(NamedTuple):
 
 
 class _RecordReceiver(PullReceiver):
-    """For a folder below `top`, to which no link leads. Nothing is synced to disk until all records are written."""
+    """For a folder below `top`, to which no link leads. Nothing is synced to disk until all records are written.
+
+    Its ledger lies in the folder, so that a record which has been moved or copied is still kept up to date.
+    """
 
     def __init__(self, top: Path, path: str, origin: str, blanker: Blanker | None = None) -> None:
         top.mkdir(parents=True, exist_ok=True)
         Folder(str(top)).make(path)
-        super().__init__(top / path, origin, durable=False)
+        if os.path.islink(top / path / _LEDGER):
+            raise InTheWay(f"{path}/{_LEDGER}")
+        super().__init__(top / path, origin, durable=False, ledger=top / path / _LEDGER)
+        self._ledger = {name: line for name, line in self._ledger.items() if not re.search(r"[/\\:]", line.where)}
         self._blanker = blanker
 
     def is_current(self, path: str, entry: Entry) -> bool:
@@ -73,13 +81,6 @@ class _RecordReceiver(PullReceiver):
             with open(staged, "rb") as file:
                 entry = entry._replace(content=hashlib.file_digest(file, "sha256").hexdigest())
         return super().place(path, entry, staged)
-
-    def _free_name(self, path: str, entry: Entry) -> str:
-        # A folder that has been moved has no ledger, and programs must still find today's record under its name.
-        is_stale = (
-            path == RECORD and path not in self._ledger and recorded_id(Path(self.folder.location)) == self._origin
-        )
-        return path if is_stale else super()._free_name(path, entry)
 
     def write(self, contents: dict[str, bytes], outdated: Sequence[str] = ()) -> dict[str, str]:
         """Also removes those of `outdated` that are still as a pull left them. Returns the problems."""
@@ -103,7 +104,7 @@ class _Record:
     def __init__(self, place: Destination, history: RunHistory) -> None:
         self.place, self.history, self.run = place, history, place.run
         self.id = str(self.run.status["id"])
-        self.blanker = Blanker(history["spec"], self.run.workspace.project)
+        self.blanker = Blanker(history["spec"], self.run.workspace.project, *history["earlier"])
         # Two runs may be pulled --to one folder.
         is_taken = recorded_id(place.folder / RECORD_FOLDER) not in (None, self.id)
         own = "/" + local_name(self.run.name.replace("/", "+")) + "." + hash_text(self.id, 6)
@@ -240,7 +241,7 @@ class Recorder:
         }
         if reading:
             written["reading"] = reading
-        texts = {README: run_readme(written, code[1] if code else None), RECORD: json.dumps(written, indent=1) + "\n"}
+        texts = {README: run_readme(written, code[1] if code else None), RECORD: json.dumps(written) + "\n"}
         if history["packages"]:
             texts[PACKAGES] = packages_text(history["packages"])
         outdated = [PACKAGES, *(() if code and code[0] == "." else (ARCHIVE, PATCH))]
@@ -266,8 +267,6 @@ class Recorder:
             if not contents or (contents["has_patch"] and not (folder / PATCH).exists()):
                 made, contents = code_files(record.run, spec, record.blanker)
                 self._account(receiver, record.run.name, receiver.write(made, [PATCH]))
-                if lacks := contents["patch_lacks"]:
-                    self._reporter.note(f"The record of {record.run.group} is not exact. {' '.join(lacks)}")
             self._codes[folder] = contents
         contents = self._codes[folder]
         return (Path(os.path.relpath(folder, place.folder / record.path)).as_posix(), contents) if contents else None

@@ -20,9 +20,9 @@ LARGEST_FILE, ALL_FILES, MOST_FILES = 2**20, 10 * 2**20, 5000
 def code_files(run: LocatedRun, spec: Spec, blanker: Blanker) -> tuple[dict[str, bytes], Contents]:
     """By their names, and what the archive says of itself."""
     code, git = CodeOnHost(run, spec), spec["git"]
-    patch = uncommitted_patch(code, git, run.workspace.project.root, blanker) if git else Patch(b"", [])
     kept, left_out = _within_limits(code.entries, set(git["changed"] if git else ()))
     whole = dict(code.read(kept))
+    patch = uncommitted_patch(code, whole, git, run.workspace.project.root, blanker) if git else Patch(b"", [])
     shown = {path: blanker.code(whole[path]) for path in sorted(kept)}
     notes = []
     if left_out:

@@ -79,19 +79,27 @@ def run_readme(record: PulledRecord, code: Contents | None) -> str:
 
 def sweep_files(trials: Sequence[PulledRun]) -> dict[str, str]:
     """From the trials' own records, so that the table keeps those that were pulled earlier."""
-    metric = next(filter(None, (trial.record["spec"]["job"]["metric"] for trial in reversed(trials))), "")
+    named = {trial.name: trial.record["spec"]["job"]["metric"] or "" for trial in trials}
+    metric = next(filter(None, reversed(named.values())), "")
     shown, goal = split_metric(metric)
     sign = -1 if goal == "max" else 1
 
+    def reading_of(trial: PulledRun) -> Reading:
+        """A sweep may have grown with another metric."""
+        reading = trial.record.get("reading", _NO_READING)
+        return (
+            reading if split_metric(named[trial.name])[0] == shown else {**_NO_READING, "seconds": reading["seconds"]}
+        )
+
     def order(trial: PulledRun) -> tuple[bool, bool, float]:
-        value = trial.record.get("reading", _NO_READING)["value"]
+        value = reading_of(trial)["value"]
         return value is None or trial.status["state"] != "succeeded", value is None, sign * (value or 0)
 
     keys = list(dict.fromkeys(key for trial in trials for key in trial.status.get("settings") or {}))
     header = ["rank", "trial", "label", "state", shown or "metric", "seconds", *keys]
     rows: list[list[object]] = []
     for rank, trial in enumerate(sorted(trials, key=order), 1):
-        status, reading = trial.status, trial.record.get("reading", _NO_READING)
+        status, reading = trial.status, reading_of(trial)
         value, seconds = reading["not_finite"] or reading["value"], reading["seconds"] and round(reading["seconds"], 1)
         own = [None if order(trial)[0] else rank, trial.name, status.get("label"), status["state"], value, seconds]
         rows.append([*own, *map((status.get("settings") or {}).get, keys)])
@@ -145,7 +153,7 @@ def _code(record: PulledRecord, spec: Spec, code: Contents | None) -> str:
         lines.append(f"`{_beside(record, PATCH)}` has what was not committed, new files included.")
     elif not (spec["git"] and spec["git"]["commit"]):
         lines.append("It belonged to no git commit.")
-    elif not spec["git"]["changed"] and not code["patch_lacks"]:
+    elif not code["patch_lacks"]:
         lines.append("There were no uncommitted edits.")
     return "\n".join([*lines, *map(_cell, code["patch_lacks"] + code["archive_lacks"])])
 
@@ -162,7 +170,7 @@ def _packages(record: PulledRecord) -> str:
 def _repeating(record: PulledRecord, spec: Spec, code: Contents | None) -> str:
     parts = ["While its host has the run:", _block(f"offsite rerun {record['status']['name']}")]
     commit, again = spec["git"] and spec["git"]["commit"], "Then run the command above, with the same options."
-    if commit and code and (code["has_patch"] or not code["patch_lacks"]):
+    if commit and code and (not code["patch_lacks"] or (code["has_patch"] and code["archive_lacks"])):
         applying = f"\ngit apply THIS_FOLDER/{_beside(record, PATCH)}" * code["has_patch"]
         parts += [
             "Otherwise restore the code at the top of a clean clone:",
@@ -170,7 +178,7 @@ def _repeating(record: PulledRecord, spec: Spec, code: Contents | None) -> str:
             again,
         ]
     elif code:
-        parts += ["Otherwise restore the code:", _block(f"unzip THIS_FOLDER/{_beside(record, ARCHIVE)} -d code"), again]
+        parts += ["Otherwise restore the code:", _block("offsite pull THIS_FOLDER/.. --code --to code"), again]
     return _paragraphs(*parts)
 
 

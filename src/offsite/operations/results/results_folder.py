@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from offsite.config.folders import user_folder
-from offsite.operations.runs.pulled import RECORD_FOLDER, TRIALS, recorded_id
+from offsite.operations.runs.pulled import RECORD_FOLDER, TRIALS, recorded_id, recorded_status
+from offsite.shared.schema import RunStatus
 from offsite.shared.tree.disk import InTheWay
 from offsite.shared.tree.entries import FILE, FILES, LINK, Entry, Listing, hash_text, holds, scan, stays_inside
 from offsite.shared.tree.packets import Packet
@@ -55,8 +56,8 @@ def _line(path: str, where: str, origin: str, size: int, their_mtime: int, our_m
     return f"[{quoted(path)},{quoted(where)},{quoted(origin)},{size},{their_mtime},{our_mtime},{quoted(content)}]\n"
 
 
-def _lines(folder: Path) -> Iterator[tuple[str, LedgerLine]]:
-    with contextlib.suppress(OSError), open(_ledger_file(folder), encoding="ascii") as file:
+def _lines(ledger: Path) -> Iterator[tuple[str, LedgerLine]]:
+    with contextlib.suppress(OSError), open(ledger, encoding="ascii", errors="replace") as file:
         for line in file:
             with contextlib.suppress(ValueError, TypeError):  # a line cut short
                 path, where, origin, *rest = json.loads(line)
@@ -64,7 +65,7 @@ def _lines(folder: Path) -> Iterator[tuple[str, LedgerLine]]:
 
 
 def _is_anothers(folder: Path, origin: str, created: float | None) -> bool:
-    if first := next(_lines(folder), None):
+    if first := next(_lines(_ledger_file(folder)), None):
         return first[1].origin != origin
     if recorded := recorded_id(folder / RECORD_FOLDER):
         return recorded != origin
@@ -93,6 +94,26 @@ def set_aside_another(folder: Path, origin: str, created: float | None) -> Path 
     """Renames a folder that holds the results of an earlier run of the same name. `created` is this run's time."""
     if not _is_anothers(folder, origin, created):
         return None
+    return _set_aside(folder)
+
+
+def set_aside_earlier_trials(sweep: Path, first: RunStatus) -> list[Path]:
+    """Renames the folders of an earlier sweep's trials, which are older than `first`, this sweep's first trial."""
+    own = first["name"].partition("/")[2]
+    if not sweep.is_dir() or recorded_id(sweep / own / RECORD_FOLDER) == first["id"]:
+        return []
+    trials = {each: recorded_status(each / RECORD_FOLDER) for each in sorted(sweep.iterdir()) if each.name.isdigit()}
+    earlier = [
+        folder
+        for folder, status in trials.items()
+        if status
+        and status.get("_launch") != first["_launch"]
+        and (status.get("created_at") or 0) < (first["created_at"] or 0)
+    ]
+    return list(filter(None, map(_set_aside, earlier)))
+
+
+def _set_aside(folder: Path) -> Path | None:
     aside = spare_name(folder) if folder.is_dir() else None
     ledger = _ledger_file(folder)
     if aside:
@@ -107,18 +128,18 @@ class PullReceiver(Receiver):
     `origin` says whose files these are. `beside` gets each path whose name was taken, and where it went instead.
     """
 
-    def __init__(self, folder: Path, origin: str, durable: bool = True) -> None:
+    def __init__(self, folder: Path, origin: str, durable: bool = True, ledger: Path | None = None) -> None:
         super().__init__(str(folder), durable)
         self.beside: dict[str, str] = {}
         self.skipped_links: dict[str, str] = {}
         self._origin = origin
-        self._ledger_file = _ledger_file(folder)
+        self._ledger_file = ledger or _ledger_file(folder)
         self._ledger: dict[str, LedgerLine] = {}
         self._ledger_lines = 0
         self._journal: IO[str] | None = None
         self._keeps_times = False
         self._is_new = not folder.is_dir()  # what the ledger says of a deleted folder is void
-        for path, written in () if self._is_new else _lines(folder):
+        for path, written in () if self._is_new else _lines(self._ledger_file):
             self._ledger[path] = written
             self._ledger_lines += 1
 

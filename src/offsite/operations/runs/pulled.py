@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple, NotRequired, TypedDict
+from typing import NamedTuple, NotRequired, TypedDict, cast
 
 from offsite.channel.reporter import Reporter
 from offsite.shared import files
@@ -62,10 +62,15 @@ class PulledRun(NamedTuple):
         return [path for path in paths if path.is_file()]
 
 
-def recorded_id(record_folder: Path) -> str | None:
-    """Whose record it is. None if there is none, or it is damaged."""
+def recorded_status(record_folder: Path) -> RunStatus | None:
+    """None if there is no record, or it is damaged."""
     status = (files.read_cache(str(record_folder / RECORD)) or {}).get("status")
-    return status.get("id") if isinstance(status, dict) else None
+    return cast(RunStatus, status) if isinstance(status, dict) else None
+
+
+def recorded_id(record_folder: Path) -> str | None:
+    status = recorded_status(record_folder)
+    return status.get("id") if status else None
 
 
 def read_pulled(folder: Path) -> list[PulledRun]:
@@ -106,9 +111,9 @@ def select_each(
     return found
 
 
-def pulled_copy(workspace: Workspace, run: LocatedRun | PulledRun) -> PulledRun | None:
+def pulled_copy(run: LocatedRun) -> PulledRun | None:
     """In the usual folder."""
-    folder = workspace.project.root / RESULTS / run.name
+    folder = run.workspace.project.root / RESULTS / run.name
     return _read(folder) if recorded_id(folder / RECORD_FOLDER) == str(run.status["id"]) else None
 
 

@@ -4,7 +4,7 @@ import json
 import mmap
 import os
 import re
-from typing import Iterable, List, Optional, Sequence, Set, Tuple
+from typing import Callable, Iterable, List, Optional, Sequence, Set, Tuple
 
 from offsite.shared import files
 from offsite.shared.records.run_folder import Attempt, read_secrets
@@ -21,15 +21,16 @@ def forms_of(secrets: Iterable[str]) -> Set[str]:
     return {form for form in forms if len(form) >= SHORTEST and not re.fullmatch(r"[-+.\deE]{,11}", form)}
 
 
-def find_spans(path: str, secrets: Iterable[str], pattern: Optional[str] = None) -> List[Span]:
-    """`pattern` finds more of them, as its first group."""
-    patterns = [b"(%b)" % re.escape(form.encode("utf-8", "surrogateescape")) for form in forms_of(secrets)]
-    patterns += [pattern.encode()] if pattern else []
-    if not patterns or not os.path.getsize(path):
+def find_spans(
+    path: str, secrets: Iterable[str], more: Optional[Callable[[mmap.mmap], Iterable[Span]]] = None
+) -> List[Span]:
+    patterns = [re.escape(form.encode("utf-8", "surrogateescape")) for form in forms_of(secrets)]
+    if not (patterns or more) or not os.path.getsize(path):
         return []
     with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         # One search for each, since only a pattern that begins with plain text skips ahead quickly.
-        return sorted(match.span(1) for each in patterns for match in re.finditer(each, data))
+        spans = [match.span() for each in patterns for match in re.finditer(each, data)]
+        return sorted([*spans, *(more(data) if more else ())])
 
 
 def keep_spans(attempt: Attempt) -> None:

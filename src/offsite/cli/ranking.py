@@ -8,6 +8,7 @@ from offsite.operations.metrics.ranking import Ranking, rank_trials
 from offsite.operations.metrics.spreadsheet import csv_text
 from offsite.operations.runs.find import LocatedRun, last_seen_at, runs_named
 from offsite.operations.runs.names import varying_keys
+from offsite.shared.text import some_of
 
 from .console import Cell, print_json, print_table, state_cell, warn
 
@@ -16,13 +17,16 @@ def print_ranking(runs: Sequence[LocatedRun], as_json: bool, as_csv: bool, metri
     ranking = rank_trials(runs, metric)
     for error in ranking.errors:
         warn(f"{error.fact} Its trials are not ranked." if error.code != "unread" else error.fact)
+    if ranking.read_as:
+        warn(f"Where a log has no plain `{ranking.metric}`, the ranking uses {some_of(ranking.read_as, 3)}.")
     if as_json:
-        print_json([{**each.run.public(), **each.fields(ranking.metric)} for each in ranking.trials])
+        public = {run.name: run.public() for run in runs}
+        print_json([{**public[each.status["name"]], **each.fields(ranking.metric)} for each in ranking.trials])
     elif as_csv:
-        _print_csv(ranking)
+        sys.stdout.write(csv_text(ranking.rows()))
     else:
         _print_ranking_table(ranking)
-    succeeded = [each for each in ranking.trials if each.run.status["state"] == "succeeded"]
+    succeeded = [each for each in ranking.trials if each.status["state"] == "succeeded"]
     if ranking.metric and succeeded and not ranking.errors and not any(each.reading for each in succeeded):
         fact = f"No trial's log has a number after `{ranking.metric}`, as in {ranking.metric}=0.25."
         warn(f"{fact} `offsite plot {runs[0].group}` lists the metrics that can be found.")
@@ -47,9 +51,9 @@ def _print_ranking_table(ranking: Ranking) -> None:
     rows: list[list[Cell]] = [
         [
             str(each.rank or ""),
-            each.run.name,
-            each.run.status.get("label") or "",
-            state_cell(each.run.status),
+            each.status["name"],
+            each.status.get("label") or "",
+            state_cell(each.status),
             each.reading,
             format_duration(each.seconds) if each.seconds else "",
             *(each.settings.get(key, "") for key in keys),
@@ -58,14 +62,3 @@ def _print_ranking_table(ranking: Ranking) -> None:
     ]
     used = [column for column in range(len(header)) if any(row[column] for row in rows)]
     print_table([header[column] for column in used], [[row[column] or "-" for column in used] for row in rows])
-
-
-def _print_csv(ranking: Ranking) -> None:
-    keys = list(dict.fromkeys(key for each in ranking.trials for key in each.settings))
-    rows: list[list[object]] = [["rank", "trial", "label", "state", ranking.metric or "metric", "seconds", *keys]]
-    for each in ranking.trials:
-        status, seconds = each.run.status, each.seconds and round(each.seconds, 1)
-        settings = [each.settings.get(key) for key in keys]
-        value = each.not_finite or each.value
-        rows.append([each.rank, status["name"], status.get("label"), status["state"], value, seconds, *settings])
-    sys.stdout.write(csv_text(rows))

@@ -1,10 +1,10 @@
 """What a host answers to requests: about its GPUs, a launch, an environment, its runs and itself."""
 
-from typing import Dict, List, Optional, Tuple
+from typing import Dict, List, Optional
 
 from .compat import Literal, NotRequired, TypedDict
 from .errors import OffsiteError
-from .schema import Command, DraftSpec, End, EnvironmentFacts, Gpus, Input, RankGroupSpec, RunStatus, Spec, State
+from .schema import DraftSpec, End, EnvironmentFacts, Gpus, RankGroupSpec, RunStatus, Spec, State
 
 OutputFile = Literal["notes", "log"]
 Severity = Literal["ok", "warning", "fault"]
@@ -183,58 +183,6 @@ class Unread(TypedDict):
     """In place of an answer about one run's metrics."""
 
     unread: str  # why
-
-
-class LastValue(TypedDict):
-    metric: Optional[str]
-    value: Optional[float]  # here and below, a reading may be nan or inf
-    seconds: float  # that its attempts ran
-
-
-class MetricNames(TypedDict):
-    own_metric: Optional[str]
-    names: List[str]  # the likeliest first
-
-
-class MetricSummary(TypedDict):
-    count: int
-    last: Optional[float]
-    lowest: Optional[float]  # never nan
-    highest: Optional[float]
-    not_finite: int  # how many readings are
-    files: int  # how many had readings
-    is_complete: bool  # or else the time ran out before the end
-
-
-class Curve(TypedDict):
-    axis: Optional[str]  # "step" or "epoch"
-    points: List[Tuple[int, float, float]]  # a reading's number from 1, its place on the axis, and its value
-
-
-class MetricReadings(TypedDict):
-    summary: MetricSummary
-    curve: Optional[Curve]
-
-
-class Choices(TypedDict):
-    """The parts of a spec in which runs may differ."""
-
-    command: Command
-    trial: Dict[str, str]
-    vars: Dict[str, str]
-    env: Dict[str, str]
-    options: Dict[str, object]  # the job's keys that differ from their defaults
-    commit: Optional[str]
-    snapshot: Optional[str]  # unless the commit says it all
-    inputs: Dict[str, Input]
-    data: Dict[str, str]
-
-
-class RunReadings(TypedDict):
-    choices: Choices
-    own_metric: Optional[str]
-    unmatched: Optional[str]  # its `metrics_file`, if that matches nothing
-    metrics: Dict[str, MetricReadings]
 
 
 class Finding(TypedDict):

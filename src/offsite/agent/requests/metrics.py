@@ -7,10 +7,10 @@ from typing import Callable, List, Optional, TypeVar, Union
 from offsite.agent.metrics.cache import CachedMetrics
 from offsite.agent.metrics.latest import last_reading
 from offsite.shared.errors import OffsiteError, as_error
-from offsite.shared.metrics.answers import RunAnswer
+from offsite.shared.metrics.answers import LastValue, MetricNames, RunAnswer
 from offsite.shared.records import run_folder
 from offsite.shared.records.run_folder import Attempt
-from offsite.shared.replies import LastValue, MetricNames, Unread
+from offsite.shared.replies import Unread
 from offsite.shared.schema import RunRef
 
 from .server import Session, request
@@ -27,6 +27,7 @@ def last(session: Session[Union[LastValue, Unread]], *, refs: List[RunRef], metr
         reading = last_reading(latest, own) if own else None
         return {
             "metric": own,
+            "read": reading[0] if reading else None,
             "value": reading[1] if reading else None,
             "seconds": sum(_seconds(Attempt(latest.run, number)) for number in latest.run.numbers()),
         }

@@ -17,7 +17,7 @@ from offsite.shared.tree.entries import FOLDER, STAGING, glob_matcher, parents, 
 
 from .git import STATUS, SUBMODULE, GitCommand, repository_top
 
-NEVER_SENT = frozenset({".env", "offsite-results", ".git", STAGING})
+NEVER_SENT = frozenset({".env", "offsite-results", ".offsite", ".git", STAGING})
 _FIELDS_BEFORE_PATH = {"1": 8, "u": 10}
 MOST_BELOW = 20
 MOST_LOOKS = 1000

@@ -14,10 +14,9 @@ from offsite.operations.runs.find import LocatedRun
 from offsite.operations.runs.names import varying_keys
 from offsite.operations.runs.pulled import PulledRun
 from offsite.shared.errors import OffsiteError
-from offsite.shared.metrics.answers import Readings, RunAnswer
+from offsite.shared.metrics.answers import Curve, Readings, RunAnswer
 from offsite.shared.metrics.readings import split_metric
 from offsite.shared.records.defaults import load_spec
-from offsite.shared.replies import Curve
 from offsite.shared.text import some_of
 
 from .asking import ask_any

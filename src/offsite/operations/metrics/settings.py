@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from offsite.config.units import format_duration
 from offsite.operations.runs.names import split_command
-from offsite.shared.replies import Choices
+from offsite.shared.metrics.answers import Choices
 from offsite.shared.text import format_size
 
 _OPTION = re.compile(r"--?[^\W\d]")  # not -1 or -.5, which are values

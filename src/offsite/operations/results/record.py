@@ -195,7 +195,7 @@ class Recorder:
         for error in ranking.errors:
             self._failed.setdefault(f"Its trials are not ranked. {error.fact}", []).append(trials[0].group)
         return {
-            each.run.name: Reading(value=each.value, not_finite=each.not_finite, seconds=each.seconds)
+            each.status["name"]: Reading(value=each.value, not_finite=each.not_finite, seconds=each.seconds)
             for each in ranking.trials
         }
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from offsite.config.units import format_duration
 from offsite.operations.inputs.stored_code import ARCHIVE, Contents
+from offsite.operations.metrics.ranking import TrialResult, in_order
 from offsite.operations.metrics.spreadsheet import csv_text
 from offsite.operations.reports.settings import command_of, options_of, values_of, variables_of
 from offsite.operations.runs.pulled import RECORD, RECORD_FOLDER, TRIALS, PulledRecord, PulledRun, Reading
@@ -82,31 +83,21 @@ def sweep_files(trials: Sequence[PulledRun]) -> dict[str, str]:
     named = {trial.name: trial.record["spec"]["job"]["metric"] or "" for trial in trials}
     metric = next(filter(None, reversed(named.values())), "")
     shown, goal = split_metric(metric)
-    sign = -1 if goal == "max" else 1
 
-    def reading_of(trial: PulledRun) -> Reading:
+    def result_of(trial: PulledRun) -> TrialResult:
         """A sweep may have grown with another metric."""
         reading = trial.record.get("reading", _NO_READING)
-        return (
-            reading if split_metric(named[trial.name])[0] == shown else {**_NO_READING, "seconds": reading["seconds"]}
-        )
+        if split_metric(named[trial.name])[0] != shown:
+            return TrialResult(trial.status, seconds=reading["seconds"])
+        return TrialResult(trial.status, reading["value"], reading["not_finite"], reading["seconds"])
 
-    def order(trial: PulledRun) -> tuple[bool, bool, float]:
-        value = reading_of(trial)["value"]
-        return value is None or trial.status["state"] != "succeeded", value is None, sign * (value or 0)
-
-    keys = list(dict.fromkeys(key for trial in trials for key in trial.status.get("settings") or {}))
-    header = ["rank", "trial", "label", "state", shown or "metric", "seconds", *keys]
-    rows: list[list[object]] = []
-    for rank, trial in enumerate(sorted(trials, key=order), 1):
-        status, reading = trial.status, reading_of(trial)
-        value, seconds = reading["not_finite"] or reading["value"], reading["seconds"] and round(reading["seconds"], 1)
-        own = [None if order(trial)[0] else rank, trial.name, status.get("label"), status["state"], value, seconds]
-        rows.append([*own, *map((status.get("settings") or {}).get, keys)])
+    header, *rows = in_order(list(map(result_of, trials)), metric).rows()
     intro = f"offsite wrote this record when it pulled the sweep. Each trial has its own, in `NN/{RECORD_FOLDER}/`."
-    ranking = f"They are ranked by {_cell(shown)}, {'highest' if sign < 0 else 'lowest'} first." if metric else ""
+    ranking = f"They are ranked by {_cell(shown)}, {'highest' if goal == 'max' else 'lowest'} first." if metric else ""
     about = f"These are the trials that have been pulled, as `{TRIALS}` also has them. {ranking}".strip()
-    page = _page(trials[0].name.partition("/")[0], intro, {"Trials": _paragraphs(about, _table(header, rows))})
+    page = _page(
+        trials[0].name.partition("/")[0], intro, {"Trials": _paragraphs(about, _table(list(map(str, header)), rows))}
+    )
     return {README: page, TRIALS: csv_text([header, *rows])}
 
 

@@ -4,8 +4,8 @@ import math
 from typing import List, Sequence
 
 from offsite.shared.logs.lines import read_end
+from offsite.shared.metrics.answers import Choices, MetricNames
 from offsite.shared.records.defaults import JOB
-from offsite.shared.replies import Choices, MetricNames
 from offsite.shared.schema import Spec
 
 from .answers import Readings, RunAnswer

@@ -5,7 +5,7 @@ import time
 import zlib
 from typing import IO, Any, Dict, Iterator, List, NamedTuple, Optional, Sequence
 
-from offsite.shared.replies import Curve
+from offsite.shared.metrics.answers import Curve
 
 from .answers import Summary
 from .in_files import FileReader

@@ -18,7 +18,8 @@ def test_a_gpu_vm_for_one_run(client, cloud):
     assert client.run(*smoke).check().stdout == "weight 2.00\n"
     home = client.project / "offsite-results/smoke"
     pulled = {path.relative_to(home).as_posix() for path in home.rglob("*") if path.is_file()}
-    assert pulled == {"outputs/checkpoints/model.txt", "outputs/logs/steps.csv"}
+    record = {f".offsite/{name}" for name in ("README.md", "run.json", "attempt-1.log", "code.zip", "packages.txt")}
+    assert pulled - {".offsite/.ledger"} == {"outputs/checkpoints/model.txt", "outputs/logs/steps.csv", *record}
 
     client.run(*sweep).check(101)
     trials = {run["name"]: run["state"] for run in client.json("ps") if "/" in run["name"]}

@@ -49,7 +49,8 @@ def fetch(client, url):
 
 
 def url_from(process):
-    return process.wait_for("Ctrl-C closes").stdout.strip()
+    process.wait_for("Ctrl-C closes")  # on stderr, which another thread collects
+    return wait_until(lambda: process.stdout.endswith("\n") and process.stdout.strip(), "the address")
 
 
 def open_ports(machine):

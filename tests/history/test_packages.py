@@ -13,6 +13,15 @@ VENV = """
 """
 
 
+# A Python that stays until it has been seen.
+STAY = """
+    import os, pathlib, time
+    record = pathlib.Path.home() / ".offsite/projects/project/runs" / os.environ["OFFSITE_RUN"] / "attempts/1/packages"
+    while not (record.exists() and "math" in record.read_text()):
+        time.sleep(0.02)
+"""
+
+
 def add_venv(host, name, *folders):
     host.run("sh", "-c", VENV, name, *folders, user="alice").check()
 
@@ -23,7 +32,8 @@ def packages_of(client, run):
 
 def test_they_are_those_of_the_python_that_runs(client, host):
     add_venv(host, "mine", "Lab_Math-1.0.dist-info", "legacy-0.1-py3.11.egg-info")
-    client.write("script.sh", ". ~/mine/bin/activate\npython -c 'import time; time.sleep(1)'\n")
+    client.write("stay.py", STAY)
+    client.write("script.sh", ". ~/mine/bin/activate\npython stay.py\n")
     host.write("~/mine/bin/tool", "#!/home/alice/mine/bin/python\n", mode=0o755)
     commands = {
         "key": ["-o", "venv=~/mine", "python", "-c", "pass"],
@@ -65,7 +75,8 @@ def test_under_uv_run_they_are_the_projects(client, bare, index):
         url = "{index.url}"
         default = true
     """)  # fmt: skip
-    client.run("run", "--on", bare.name, "--name", "r", "uv", "run", "python", "-c", "import labmath").check()
+    client.write("stay.py", STAY)
+    client.run("run", "--on", bare.name, "--name", "r", "uv", "run", "python", "stay.py").check()
     assert packages_of(client, "r")["versions"]["labmath"] == "1.0"
 
 
@@ -97,9 +108,8 @@ def test_a_rerun_names_each_package_that_differs_also_if_its_job_is_brief(client
 
 def test_in_a_batch_script_they_are_those_of_its_step(client, slurm):
     add_venv(slurm.login, "mine", "labmath-1.0.dist-info")
-    client.write(
-        "job.sh", "#!/bin/bash\n#SBATCH -t 5\n. ~/mine/bin/activate\nsrun python -c 'import time; time.sleep(1)'\n"
-    )
+    client.write("stay.py", STAY)
+    client.write("job.sh", "#!/bin/bash\n#SBATCH -t 5\n. ~/mine/bin/activate\nsrun python stay.py\n")
     client.run("run", "--on", "hpc", "--name", "r", "job.sh").check()
     found = packages_of(client, "r")
     assert (found["versions"].get("labmath"), found["guessed"]) == ("1.0", False)

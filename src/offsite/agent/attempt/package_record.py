@@ -66,7 +66,7 @@ class PackageRecorder:
             else:
                 is_done = self._observe(now)
             if not is_done:
-                self.look_at = time.monotonic() + max(FIRST_PAUSE, (now - self._began) / 20)
+                self.look_at = time.monotonic() + max(FIRST_PAUSE, (now - self._began) / 6)
 
     def finish(self, may_wait: bool) -> None:
         if not self._command:

@@ -2,6 +2,7 @@
 
 import pytest
 from lab import BOARD, SHORT_LIMIT, bash, gate, held, wait_until
+from lab.containers import IMAGE, add_podman, stop_podman
 
 from offsite.shared.records.needs import judge
 
@@ -349,6 +350,17 @@ def test_a_needed_run_is_kept_after_it_has_moved(lab, client, pool):
     assert "`offsite wait fine` carries it over" in client.run("logs", "fine").check().stderr
     client.run("wait", "fine").check()
     assert client.run("logs", "fine").stdout == "2\n"
+
+
+def test_an_input_reaches_a_container(lab, client):
+    host = lab.add_host("boxed", hide=["docker"])
+    add_podman(host)
+    client.detach("--on", "boxed", "--name", "pre", *bash(gate(), "mkdir outputs/m; echo base > outputs/m/w"))
+    client.detach("--on", "boxed", "--name", "fine", "--image", IMAGE, "--input", "m=pre:m", "cat", "m/w")
+    lab.open_gate()
+    waited = client.run("wait", "fine")
+    stop_podman(host)
+    assert waited.check() and client.run("logs", "fine").stdout == "base\n"
 
 
 def test_clean_collects_an_input_only_when_no_run_has_it(lab, client, host):

@@ -1,4 +1,7 @@
-"""Seeded random use under faults. FAULTS=1000 sets how many must strike, and SEED where the seeds begin."""
+"""Seeded random use under faults.
+
+FAULTS=500 sets how many must strike in each variant, and SEED where the seeds begin.
+"""
 
 import os
 

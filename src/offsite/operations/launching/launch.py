@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
@@ -14,19 +14,19 @@ from offsite.channel.reporter import Reporter
 from offsite.channel.transports.local import Local
 from offsite.config.flags import merge
 from offsite.config.keys import Target
-from offsite.config.project import Project
 from offsite.operations.planning import support
 from offsite.operations.planning.resolved_job import JobRequest, ResolvedJob, read_secrets, resolve_job
 from offsite.operations.runs import names
-from offsite.operations.runs.find import LocatedRun, by_endpoint, make_readable
+from offsite.operations.runs.find import LocatedRun, make_readable
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.commands.placeholders import PLACEHOLDER
 from offsite.shared.errors import BusyError, OffsiteError, UsageError
 from offsite.shared.replies import Probe, Rendered
-from offsite.shared.schema import NO_SCHEDULER, Gpus, PlannedRun, Spec, TrialFields
+from offsite.shared.schema import NO_SCHEDULER, Gpus, PlannedRun, Spec
 
 from . import name_conflicts
 from .placement import Candidate, HostPool, first_free, narrowed, probe_hosts, share_out, shortest_queue, why_nowhere
+from .planned_runs import new_runs, planned_run, trial_fields_of
 
 if TYPE_CHECKING:
     from .needs import Prerequisites
@@ -90,7 +90,7 @@ class Launch:
         choices = [resolve_job(workspace, self.request, target) for target in targets]
         first, name = choices[0], choices[0].job.name
         self.name = names.check_name(name) if name else names.new_name()
-        self.planned = _new_runs(self.name, first, workspace.project, of_sweep)
+        self.planned = new_runs(self.name, first, workspace.project, of_sweep)
         self._probe(choices)
         search = name and name_conflicts.NameSearch(workspace, name, self.pools, with_machines=not self.options.dry_run)
         self.submission.notices += of_sweep
@@ -372,42 +372,6 @@ class Launch:
                     error.hint += f" {len(started)} trials have started on other hosts; {stop}"
                 raise
         return started
-
-
-def _new_runs(name: str, resolved: ResolvedJob, project: Project, notices: list[str]) -> list[PlannedRun]:
-    """Warnings about a sweep are added to `notices`."""
-    job = replace(resolved.job, command=resolved.command)  # with the arguments that follow a job's name
-    if not job.sweep and not job.grid:
-        return [{"name": name, "id": names.new_id(), "after": 0}]
-    from offsite.operations.planning.trials import trials_for
-
-    return [
-        {
-            "name": f"{name}/{trial.suffix}",
-            "id": names.new_id(),
-            "after": 0,
-            "label": trial.label or None,
-            "settings": trial.vars,
-            "vars": {**job.vars, **trial.vars},
-            "words": trial.words,
-            "config_text": None if job.config else trial.config_text,
-        }
-        for trial in trials_for(job, project, notices)
-    ]
-
-
-def planned_run(name: str, run_id: str, after: int, fields: TrialFields) -> PlannedRun:
-    return cast(PlannedRun, {**fields, "name": name, "id": run_id, "after": after})
-
-
-def trial_fields_of(runs: Sequence[LocatedRun], job_vars: dict[str, str]) -> list[TrialFields]:
-    """For each run, what its sweep gave it. That is nothing, unless it is a trial or the rerun of one."""
-    found: dict[str, TrialFields] = {}
-    for trials in by_endpoint([run for run in runs if "/" in run.name or run.status.get("settings") is not None]):
-        stored = list(trials[0].channel.stream(requests.status.trial_fields(refs=[run.ref for run in trials])))
-        for run, (fields, _) in zip(trials, stored, strict=True):
-            found[run.name] = {**fields, "vars": {**job_vars, **(fields["settings"] or {})}}
-    return [found.get(run.name, {}) for run in runs]
 
 
 def _free_host(pools: Sequence[HostPool], may_queue: bool) -> Candidate | None:

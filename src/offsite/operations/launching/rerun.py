@@ -19,7 +19,8 @@ from offsite.shared.errors import UnreachableError, UsageError
 from offsite.shared.schema import Original, PlannedRun, Spec, Table
 from offsite.shared.text import some_of
 
-from .launch import Launch, LaunchOptions, planned_run, trial_fields_of
+from .launch import Launch, LaunchOptions
+from .planned_runs import planned_run, trial_fields_of
 from .resume import less_asked_anew, own_targets
 
 # These belong to the earlier run, or to the moment of its launch.

@@ -1,0 +1,49 @@
+"""Each run's own part of a launch: its name and id, and what sets a trial apart."""
+
+from collections.abc import Sequence
+from typing import cast
+
+from msgspec.structs import replace
+
+from offsite.channel import requests
+from offsite.config.project import Project
+from offsite.operations.planning.resolved_job import ResolvedJob
+from offsite.operations.runs import names
+from offsite.operations.runs.find import LocatedRun, by_endpoint
+from offsite.shared.schema import PlannedRun, TrialFields
+
+
+def new_runs(name: str, resolved: ResolvedJob, project: Project, notices: list[str]) -> list[PlannedRun]:
+    """Warnings about a sweep are added to `notices`."""
+    job = replace(resolved.job, command=resolved.command)  # with the arguments that follow a job's name
+    if not job.sweep and not job.grid:
+        return [{"name": name, "id": names.new_id(), "after": 0}]
+    from offsite.operations.planning.trials import trials_for
+
+    return [
+        {
+            "name": f"{name}/{trial.suffix}",
+            "id": names.new_id(),
+            "after": 0,
+            "label": trial.label or None,
+            "settings": trial.vars,
+            "vars": {**job.vars, **trial.vars},
+            "words": trial.words,
+            "config_text": None if job.config else trial.config_text,
+        }
+        for trial in trials_for(job, project, notices)
+    ]
+
+
+def planned_run(name: str, run_id: str, after: int, fields: TrialFields) -> PlannedRun:
+    return cast(PlannedRun, {**fields, "name": name, "id": run_id, "after": after})
+
+
+def trial_fields_of(runs: Sequence[LocatedRun], job_vars: dict[str, str]) -> list[TrialFields]:
+    """For each run, what its sweep gave it. That is nothing, unless it is a trial or the rerun of one."""
+    found: dict[str, TrialFields] = {}
+    for trials in by_endpoint([run for run in runs if "/" in run.name or run.status.get("settings") is not None]):
+        stored = list(trials[0].channel.stream(requests.status.trial_fields(refs=[run.ref for run in trials])))
+        for run, (fields, _) in zip(trials, stored, strict=True):
+            found[run.name] = {**fields, "vars": {**job_vars, **(fields["settings"] or {})}}
+    return [found.get(run.name, {}) for run in runs]

@@ -85,6 +85,12 @@ def test_gpus_of_three_slurm_versions(version, total, free):
     assert [summary[key] for key in ("gpus_total", "gpus_free", "running", "pending")] == [total, free, 1, 1]
 
 
+def test_partitions_are_listed_with_the_default_first_whatever_order_sinfo_gives():
+    rows = [f"{name} n idle 1:00:00 0/2/0/2 gpu:1 gpu:0\n" for name in ("long", "main*", "debug")]
+    for order in (rows, rows[::-1]):
+        assert [each.name for each in slurm_replies.parse_partitions("".join(order), "")] == ["main", "debug", "long"]
+
+
 @captured
 @pytest.mark.parametrize(
     ("name", "form", "phase", "detail"),

@@ -110,7 +110,8 @@ def parse_partitions(nodes: str, load: str) -> List[Partition]:
         for partition in partitions.split(",")
         if not re.match(r"Dependency|JobHeld|BeginTime|JobArrayTaskLimit", reason)
     )
-    names = {shown: shown.rstrip("*") for shown in members}
+    # sinfo's own order changes from call to call.
+    names = {shown: shown.rstrip("*") for shown in sorted(members, key=lambda name: (not name.endswith("*"), name))}
     return [
         Partition(name, name != shown, limits[shown], members[shown], jobs[name, "RUNNING"], jobs[name, "PENDING"])
         for shown, name in names.items()

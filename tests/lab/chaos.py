@@ -204,8 +204,10 @@ class Chaos:
         return name in self.runs and self.runs[name]["reason"] == "waiting_for_runs"
 
     def _holds_nothing(self):
-        """Only the run that is waited for may have a GPU."""
-        busy = sum(not gpu["free"] for host in self.client.json("gpus") for gpu in host["gpus"])
+        """Only the run that is waited for may have a GPU. Slurm miscounts GPUs after a restart, so its jobs count."""
+        plain = [host for host in self.client.json("gpus") if not host.get("partitions")]
+        busy = sum(not gpu["free"] for host in plain for gpu in host["gpus"])
+        busy += sum(state != "PENDING" for state in self.slurm.jobs().values()) if self.slurm else 0
         return busy <= (not self.runs["a"]["ended"])
 
     def _is_held(self, run_id):

@@ -99,13 +99,14 @@ class Slurm:
 
     def add_settings(self, lines):
         """Add lines to slurm.conf. The cluster is not used by another test afterwards."""
-        self.is_changed = True
         for host in self.hosts:
             host.write("/etc/slurm/slurm.conf", host.path("/etc/slurm/slurm.conf").read_text() + lines)
         self.stop_controller()
         self.start_controller()
 
     def stop_controller(self):
+        """Slurm may go on counting the GPU of a job that ends meanwhile, so no other test gets this cluster."""
+        self.is_changed = True
         self._controller.signal(15)
         self._controller.wait()
 

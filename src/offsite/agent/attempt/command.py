@@ -120,8 +120,7 @@ def rescale(attempt: Attempt, gpu_count: int) -> List[str]:
     return notices
 
 
-def words_for(spec: Spec, values: Dict[str, str], start: Optional[JobStart] = None) -> List[str]:
-    words = filled_command(spec, values, start)
+def with_srun_if_called(spec: Spec, words: List[str]) -> List[str]:
     script_lines = "\n".join(spec["excerpts"].values()) if spec["script"] else ""
     if spec["calls_srun"] or re.search(r"\b(srun|scontrol)\b", script_lines):
         from .local_srun import with_srun
@@ -138,7 +137,7 @@ def cannot_run(program: str, env: Dict[str, str], error: OSError, hint_if_missin
     return OffsiteError(f"{program}: command not found.", "PATH is " + env.get("PATH", ""), hint, "command_not_found")
 
 
-def filled_command(spec: Spec, values: Dict[str, str], start: Optional[JobStart]) -> List[str]:
+def words_for(spec: Spec, values: Dict[str, str], start: Optional[JobStart] = None) -> List[str]:
     job = spec["job"]
     allocated = None if spec["gpus"] is None else int(values["gpus"])
     command = launchers.fitted(spec["command"], allocated, start["port"] if start else None)

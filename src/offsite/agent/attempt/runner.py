@@ -86,7 +86,8 @@ def _run(attempt: Attempt, allocation: Allocation, pipe: socket.socket, output: 
     given: Given = {"values": values, "meeting": start, "adjusted": {name: inherited.get(name) for name in changed}}
     files.replace_json(attempt.file("given.json"), given, sync=False)
     terminal = os.isatty(output)
-    own_words, words = command.filled_command(spec, values, start), command.words_for(spec, values, start)
+    own_words = command.words_for(spec, values, start)
+    words = command.with_srun_if_called(spec, own_words)
     with contextlib.suppress(OSError):
         files.replace_json(attempt.file("command"), {"words": own_words}, sync=False)
     words, env = environment.wrap(words, command.variables_for(attempt, values, start), terminal)

@@ -5,7 +5,7 @@ import os
 import subprocess
 from typing import Dict, Iterable, List, Mapping, Optional, Sequence
 
-from offsite.agent.runs.needs import dependants_of, find_needed
+from offsite.agent.runs.needs import dependants_of, find_needed, still_waiting
 from offsite.agent.schedulers import scheduler_of
 from offsite.shared import files, host, paths
 from offsite.shared.errors import OffsiteError, as_error
@@ -65,10 +65,7 @@ def admit(attempts: Sequence[Attempt], delivered: Mapping[str, InputCopy]) -> No
     try:
         for path, wanted in spec["inputs"].items():
             if path not in spec["data"] and path not in copies:
-                source = find_needed(spec["project"], needed[wanted["id"]])
-                if not source:
-                    raise OffsiteError(f"{wanted['run']} has been removed.", code="input_missing")
-                copies[path] = take_input(store, source, wanted["pattern"])
+                copies[path] = take_input(store, spec["project"], needed[wanted["id"]], wanted["pattern"])
     except (OffsiteError, OSError) as error:
         give_up(attempts, end_by_error(as_error(error)))
         return
@@ -92,10 +89,7 @@ def end_dependants(runs: Iterable[RunFolder]) -> None:
             with contextlib.suppress(OffsiteError, OSError):  # it still finds out by itself
                 root = os.path.normpath(os.path.join(run.path, "../../../.."))
                 named = run_folder.runs_called(root, run.latest().spec["project"], dependant["name"])
-                latest = (each.latest() for each in named)
-                waiting = [
-                    each for each in latest if each.spec["launch"] == dependant["launch"] and each.awaits_others()
-                ]
+                waiting = still_waiting(named, dependant["launch"])
                 end = verdict_for(waiting[0].spec).end if waiting else None
                 ended += _withdraw(waiting, end) if end else []
 

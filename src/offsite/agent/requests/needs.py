@@ -4,10 +4,9 @@ from typing import Dict, List
 
 from offsite.agent.lifecycle import needs
 from offsite.agent.results import inputs
-from offsite.agent.runs.needs import add_dependant, dependants_of, find_needed, sees_results
+from offsite.agent.runs.needs import add_dependant, dependants_of, find_needed, sees_results, still_waiting
 from offsite.agent.schedulers import scheduler_of
 from offsite.shared import paths
-from offsite.shared.errors import OffsiteError
 from offsite.shared.records import run_folder
 from offsite.shared.records.run_folder import Attempt, RunFolder
 from offsite.shared.schema import Dependant, End, InputCopy, InputMatch, NeededRun, RunRef
@@ -61,10 +60,7 @@ def data_store(session: Session, *, ref: RunRef) -> str:
 
 @request
 def take_input(session: Session, *, project: str, store: str, run: NeededRun, pattern: str) -> InputCopy:
-    source = find_needed(project, run)
-    if not source:
-        raise OffsiteError(f"{run['name']} has been removed.", code="input_missing")
-    return inputs.take_input(store, source, pattern)
+    return inputs.take_input(store, project, run, pattern)
 
 
 @request
@@ -95,8 +91,7 @@ def hold(session: Session, *, refs: List[RunRef], launch: str) -> None:
 
 
 def _waiting(session: Session, refs: List[RunRef], launch: str) -> List[Attempt]:
-    latest = (run_folder.locate(session.root, ref).latest() for ref in refs)
-    return [attempt for attempt in latest if attempt.spec["launch"] == launch and attempt.awaits_others()]
+    return still_waiting((run_folder.locate(session.root, ref) for ref in refs), launch)
 
 
 def _has_left(run: RunFolder) -> bool:

@@ -9,8 +9,7 @@ import os
 import stat
 from typing import Dict, Iterable, List
 
-from offsite.agent.runs.shared_disk import NETWORK_DELAY, age_of
-from offsite.shared import processes
+from offsite.agent.runs.turns import is_held
 from offsite.shared.files import list_folder, read_cache, remove_tree
 from offsite.shared.paths import copy_top, is_inside
 from offsite.shared.records.run_folder import Attempt
@@ -68,8 +67,7 @@ def visit_prefix(attempt: Attempt) -> str:
 def _is_visited(attempt: Attempt) -> bool:
     for path in (os.path.join(attempt.run.path, name) for name in list_folder(attempt.run.path)):
         visitor = read_cache(path) if path.startswith(visit_prefix(attempt)) else None
-        alive = processes.is_alive(visitor) if visitor else False
-        if alive or (alive is None and (age_of(path) or 0) < NETWORK_DELAY):
+        if visitor and is_held(path, visitor):
             return True
     return False
 

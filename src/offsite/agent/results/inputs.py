@@ -4,12 +4,13 @@ import contextlib
 import os
 from typing import Dict, Optional, Tuple
 
+from offsite.agent.runs.needs import find_needed
 from offsite.agent.runs.shared_disk import refresh_results
 from offsite.agent.runs.turns import take_turn
 from offsite.shared import files
 from offsite.shared.errors import OffsiteError
 from offsite.shared.records.run_folder import Attempt, RunFolder
-from offsite.shared.schema import ALL_RESULTS, InputCopy, InputMatch
+from offsite.shared.schema import ALL_RESULTS, InputCopy, InputMatch, NeededRun
 from offsite.shared.text import some_of
 from offsite.shared.tree import data
 from offsite.shared.tree.disk import Folder
@@ -60,8 +61,11 @@ def _links_left_out(results: Source, taken: Source, match: str) -> Dict[str, str
     return {path: "it leads to " + entry.content for path, entry in links.items() if path.startswith(match + "/")}
 
 
-def take_input(store: str, run: RunFolder, pattern: str) -> InputCopy:
+def take_input(store: str, project: str, needed: NeededRun, pattern: str) -> InputCopy:
     """From a run whose results this host sees. Of the trials that start at one moment, only one makes the copy."""
+    run = find_needed(project, needed)
+    if not run:
+        raise OffsiteError(f"{needed['name']} has been removed.", code="input_missing")
     source, found = find_input(run, pattern)
     folder = data.version_folder(store, found["version"])
     files.make_private_folder(os.path.dirname(folder))

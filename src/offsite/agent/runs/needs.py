@@ -1,11 +1,11 @@
 """The links between a waiting run and the runs that it needs, as this host sees them."""
 
 import os
-from typing import List, Optional
+from typing import Iterable, List, Optional
 
 from offsite.shared import files, host
 from offsite.shared.records import run_folder
-from offsite.shared.records.run_folder import RunFolder
+from offsite.shared.records.run_folder import Attempt, RunFolder
 from offsite.shared.schema import NO_SCHEDULER, Dependant, NeededRun, Spec
 from offsite.shared.tree.entries import hash_inputs
 
@@ -41,6 +41,11 @@ def dependants_of(run: RunFolder) -> List[Dependant]:
     """The launches that have ever waited for it. Only their own records tell whether they still do."""
     folder = os.path.join(run.path, NEEDED_BY)
     return list(filter(None, (files.read_cache(os.path.join(folder, name)) for name in files.list_folder(folder))))
+
+
+def still_waiting(runs: Iterable[RunFolder], launch: str) -> List[Attempt]:
+    latest = (run.latest() for run in runs)
+    return [attempt for attempt in latest if attempt.spec["launch"] == launch and attempt.awaits_others()]
 
 
 def _has_id(run: RunFolder, run_id: str) -> bool:

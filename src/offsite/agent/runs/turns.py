@@ -30,6 +30,12 @@ def take_turn(stem: str, patience: float) -> Iterator[bool]:
             files.remove(claim)
 
 
+def is_held(path: str, owner: ProcessId) -> bool:
+    """Of an owner on another host, only the file's heartbeat tells."""
+    alive = processes.is_alive(owner)
+    return (age_of(path) or 0) < NETWORK_DELAY if alive is None else alive
+
+
 def _claim(stem: str) -> Optional[str]:
     """A dead owner's file stays and the next number is taken, so that only one process takes over."""
     for number in itertools.count(1):
@@ -37,7 +43,6 @@ def _claim(stem: str) -> Optional[str]:
         owner: Optional[ProcessId] = files.read_cache(path)
         if not owner:
             return path if files.create_json(path, processes.identify()) else None
-        alive = processes.is_alive(owner)
-        if alive or (alive is None and (age_of(path) or 0) < NETWORK_DELAY):
+        if is_held(path, owner):
             break
     return None

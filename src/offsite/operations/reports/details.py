@@ -19,7 +19,7 @@ from offsite.shared.commands.placeholders import Words, fill_shell, fill_text, f
 from offsite.shared.errors import OffsiteError
 from offsite.shared.logs.lines import CAUSE_BYTES, log_lines
 from offsite.shared.replies import AttemptFacts, EarlierAttempt
-from offsite.shared.schema import Command, EnvironmentFacts, Input, RunStatus, Spec
+from offsite.shared.schema import Command, EnvironmentFacts, Input, JobKeys, RunStatus, Spec
 
 from .diagnosis import Details, Diagnosis, diagnose, match_hints
 
@@ -139,10 +139,15 @@ def idle_warning(status: RunStatus, use: GpuUse | None) -> str | None:
     return f"Its GPUs have been idle for {format_duration(use.idle_seconds)}."
 
 
+def changed_options(job: JobKeys) -> dict[str, object]:
+    """The keys that differ from their defaults."""
+    usual = msgspec.to_builtins(Job())
+    return {key: value for key, value in job.items() if key not in NOT_OPTIONS and value != usual.get(key)}
+
+
 def _from_host(facts: AttemptFacts) -> RunReport:
     spec, job, git = facts["spec"], facts["spec"]["job"], facts["spec"]["git"]
     values = {**spec["vars"], "name": spec["name"]}
-    usual = msgspec.to_builtins(Job())
     return RunReport(
         gpu_use=gpu_use(facts["samples"]),
         command=command_text(spec["command"], values, spec["words"]),
@@ -151,7 +156,7 @@ def _from_host(facts: AttemptFacts) -> RunReport:
         skipped=spec["skipped"],
         variables={name: fill_text(value, values) for name, value in job["env"].items()},
         secrets=job["secrets"],
-        options={key: value for key, value in job.items() if key not in NOT_OPTIONS and value != usual.get(key)},
+        options=changed_options(job),
         needs=job["needs"],
         inputs=spec["inputs"],
         rerun_of=spec["original"]["id"] if spec["original"] else None,

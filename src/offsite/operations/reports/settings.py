@@ -1,14 +1,11 @@
 """What a run was told to do, for its record and for `diff`. What only names the run is left unfilled."""
 
-import msgspec
-
-from offsite.config.keys import Job
 from offsite.config.units import format_duration, parse_duration, parse_size
 from offsite.shared.commands.placeholders import fill_text
 from offsite.shared.schema import Spec
 from offsite.shared.text import format_size
 
-from .details import NOT_OPTIONS, command_text
+from .details import changed_options, command_text
 
 
 def command_of(spec: Spec) -> str:
@@ -26,8 +23,8 @@ def variables_of(spec: Spec) -> dict[str, str]:
 
 def options_of(spec: Spec) -> dict[str, object]:
     """The job's keys that differ from their defaults, as a user would write them."""
-    job, usual = spec["job"], msgspec.to_builtins(Job())
-    options = {key: value for key, value in job.items() if key not in NOT_OPTIONS and value != usual.get(key)}
+    job = spec["job"]
+    options = changed_options(job)
     options |= {key: _duration(value) for key, value in [("time", job["time"]), ("grace", job["grace"])] if value}
     sizes = [("memory", job["memory"]), ("gpu_memory", job["gpu_memory"])]
     options |= {key: _size(value) for key, value in sizes if value}

@@ -15,7 +15,7 @@ from .common import Function, completer
 KEY_OPTIONS = (
     ("--name", "NAME", "An ended name continues in its folder. Default: generated."),
     ("--sweep", "FILE", "One trial for each entry of a JSON, YAML, TOML or CSV file."),
-    ("--gpus", "N|TYPE[:N]|all", "GPUs for each node; 0 asks for none."),
+    ("--gpus", "N|TYPE[:N]|all", "GPUs for each node; 0 asks for none, and 0.25 for a share of one."),
     ("--gpu-memory", "SIZE", "The least memory of each GPU, as in 40GB."),
     ("--gpu-ids", "0,1", "Preferred GPUs."),
     ("--force", None, "Take the GPUs even when they are busy."),
@@ -27,6 +27,7 @@ KEY_OPTIONS = (
     ("--spot", None, "Use a preemptible cloud machine."),
     ("--time", "DURATION", "Limit for each attempt: 45s, 2h, 1d12h or 12:00:00."),
     ("--attempts", "N", "Attempts for this launch; more follow a time limit or a preemption."),
+    ("--stall", "DURATION", "Log the Python stacks and fail after this long with no output and no new result."),
     ("--checkpoint", "GLOB", "Where the job saves. {{checkpoint}} is the newest match."),
     ("--resume-args", "ARGS", "Added to the command once a checkpoint exists."),
     ("--config", "FILE", "Sent along; fills {{config}}."),
@@ -35,6 +36,9 @@ KEY_OPTIONS = (
     ("--in-place", "DIR", "Run in this folder on the target; nothing is copied or deleted."),
     ("--tmux", None, "Give it a terminal that you can attach to."),
     ("--parallel", "N", "The most trials at once."),
+    ("--trials", "N", "How many trials --search samples."),
+    ("--seed", "N", "The same seed samples the same trials."),
+    ("--early-stop", None, "Stop the trials whose --metric falls behind."),
     ("--keep", None, "Keep the cloud machine afterwards."),
     ("--vm", "NAME", "Use this kept machine."),
     ("--metric", "NAME", "The number to show and rank by, as in val_loss or max:accuracy."),
@@ -44,14 +48,19 @@ KEY_OPTIONS = (
     ("--needs", "RUN", "Wait, holding no GPU, until this run or sweep has succeeded."),
     ("--input", "PATH=RUN:GLOB", "Put the newest match among RUN's results at PATH. Waits for a live RUN."),
     ("--grid", "K=A,B", "One trial for each combination."),
+    ("--search", "K=KIND:A,B", "Sample K from loguniform:, uniform:, int: or choice:."),
+    ("--mean-over", "K", "Rank trials that differ only in K, such as the seed, as one."),
     ("--env", "K=V", "Set a variable."),
     ("--secret", "K", "Pass this variable on from your shell, and keep it out of all records."),
     ("--env-file", "FILE", "Variables from a file, kept as secrets."),
     ("--set", "K=V", "Fill {{K}}."),
     ("-o", "KEY=VALUE", "Set any key of the job or the target. `offsite help keys` lists them."),
 )
-REPEATED = ("--tag", "--data", "--needs", "--input", "--grid", "--env", "--secret", "--env-file", "--set", "-o")
-FOR_NEW_RUNS = ("--name", "--sweep", "--grid")
+REPEATED = (
+    *("--tag", "--data", "--needs", "--input", "--grid", "--search", "--mean-over"),
+    *("--env", "--secret", "--env-file", "--set", "-o"),
+)
+FOR_NEW_RUNS = ("--name", "--sweep", "--grid", "--search", "--trials", "--seed")
 
 
 def job_options(new_run: bool = True) -> Callable[[Function], Function]:
@@ -72,12 +81,12 @@ def job_options(new_run: bool = True) -> Callable[[Function], Function]:
 def flags_from(options: dict[str, Any]) -> Table:
     flags = {key: value for key, value in options.items() if value not in (None, False, ())}
     overrides = parse_overrides(flags.pop("o", ()))
-    for option, key in (("env", "env"), ("set", "vars"), ("input", "inputs")):
+    for option, key in (("env", "env"), ("set", "vars"), ("input", "inputs"), ("search", "search")):
         if option in flags:
             flags[key] = _pairs(f"--{option}", flags.pop(option))
     if any("=" in name for name in flags.get("secret", ())):
         raise UsageError("--secret takes a variable's name, never its value.", "", "Export it, and pass --secret NAME.")
-    flags |= {key: list(flags[key]) for key in ("secret", "env_file", "data", "needs", "tag") if key in flags}
+    flags |= {key: list(value) for key, value in flags.items() if isinstance(value, tuple)}
     if "grid" in flags:
         from offsite.config.sweeps.trials import parse_grid
 

@@ -26,6 +26,7 @@ Words = Annotated[list[str], "words"]
 class GpuRequest(Struct, frozen=True):
     count: int | Literal["all"]
     type: str | None = None
+    fraction: float | None = None  # of one card
 
 
 class EnvironmentTable(Struct, kw_only=True):
@@ -82,6 +83,8 @@ class Job(EnvironmentTable, kw_only=True):
     grace: Duration | None = None
     warn_signal: Signal | None = None
     attempts: Count = 1
+    stall: TimeLimit | None = None
+    retry_on: Names = []
     checkpoint: str | None = None
     resume_args: str | list[str] | None = None
 
@@ -97,7 +100,14 @@ class Job(EnvironmentTable, kw_only=True):
 
     sweep: str | None = None
     grid: dict[str, Annotated[list[str], "choices"]] = {}
+    search: dict[str, str] = {}  # for each setting, DISTRIBUTION:ARGUMENTS
+    trials: Count | None = None
+    seed: int | None = None
     parallel: Count | None = None
+    mean_over: Names = []
+    early_stop: bool = False
+    early_stop_after: Count = 3
+    early_stop_factor: float = 3.0
 
     environments: dict[str, EnvironmentTable] = {}  # the tables that the key names, in order
 

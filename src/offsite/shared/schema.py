@@ -49,6 +49,7 @@ class Gpus(TypedDict):
 
     count: Union[int, Literal["all"]]
     type: Optional[str]
+    fraction: NotRequired[Optional[float]]  # of its one card
     implied: NotRequired[bool]  # not asked for in so many words, so a host without GPUs will do
 
 
@@ -102,6 +103,8 @@ class JobKeys(EnvironmentKeys):
     grace: Optional[float]
     warn_signal: Optional[str]
     attempts: int
+    stall: Optional[float]
+    retry_on: List[str]
     checkpoint: Optional[str]
     resume_args: Optional[Command]
     output: Optional[str]
@@ -115,6 +118,10 @@ class JobKeys(EnvironmentKeys):
     notify: Optional[str]
     sweep: Optional[str]
     parallel: Optional[int]
+    mean_over: List[str]
+    early_stop: bool
+    early_stop_after: int
+    early_stop_factor: float
     environments: Dict[str, EnvironmentKeys]
     partition: Optional[str]
     account: Optional[str]
@@ -403,6 +410,7 @@ class Progress(TypedDict, total=False):
     environment: EnvironmentFacts
     running_at: float
     deadline: Optional[float]
+    ending: "End"  # why the job is being ended, before it is signalled
     wandb_run_name: str
 
 

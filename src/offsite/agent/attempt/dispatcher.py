@@ -10,7 +10,7 @@ from typing import List, Optional, Set
 from offsite.agent.lifecycle import crashes, ending
 from offsite.agent.schedulers import scheduler_of, standby
 from offsite.agent.schedulers.base import Allocation
-from offsite.agent.schedulers.direct import Claimed
+from offsite.agent.schedulers.gpu_queue import Claimed
 from offsite.shared import processes
 from offsite.shared.records.run_folder import Attempt, RunFolder
 

@@ -23,6 +23,7 @@ from offsite.shared.records.run_folder import Attempt, read_secrets
 from offsite.shared.schema import End, Progress
 
 from . import runner
+from .monitors import monitors_for
 from .package_record import PackageRecorder
 from .rank_group import RankGroup, Rendezvous
 
@@ -31,6 +32,7 @@ IDLE_SECONDS, ENDING_SECONDS = 1.0, 0.05
 LEFTOVER_GRACE = 5.0
 CANCEL_SECONDS = 5.0
 NEVER = float("inf")
+TIME_LIMIT = make_end("time_limit", "The attempt reached its time limit.")
 RAISED = "The scheduler allows the job more time than was asked for, so its limit applies."
 
 
@@ -79,6 +81,7 @@ class Supervisor:
             self.terminal = tmux.Terminal(attempt, self.log)
         self.wandb = WandbNameFinder(attempt.log)
         self.packages = PackageRecorder(attempt)
+        self.monitors = monitors_for(attempt, self.log)
         self.new_progress: Progress = {}
         self.pid = 0
         self.runner_pipe: Optional[socket.socket] = None
@@ -94,6 +97,7 @@ class Supervisor:
         self.turn_at = time.monotonic()
         self.suspended = 0.0  # seconds, which the scheduler does not count
         self.ask_at = self.limit_at = self.term_at = self.kill_at = self.kill_leftovers_at = NEVER
+        self.end_at_limit = TIME_LIMIT
         self._set_time_limit(None)
 
     def run(self) -> End:
@@ -110,6 +114,8 @@ class Supervisor:
         self._report()
         assert self.end
         if self.running:
+            for monitor in self.monitors:
+                monitor.finish(self.end)
             self.packages.finish(may_wait=self.end["reason"] == "exited")
         code = self.exit_code if self.end["exit_code"] is None and self.running else self.end["exit_code"]
         return self.ranks.finish(ending.with_next(self.attempt, {**self.end, "exit_code": code}))
@@ -142,7 +148,8 @@ class Supervisor:
         if not self.time_is_up:
             pause = min(pause, max(0.0, self.limit_at - time.monotonic()))
         if self.running and not self.end:
-            pause = min(pause, max(0.0, self.packages.look_at - time.monotonic()))
+            look_at = min([self.packages.look_at, *(monitor.look_at for monitor in self.monitors)])
+            pause = min(pause, max(0.0, look_at - time.monotonic()))
         due = [at - time.monotonic() for at in (self.ask_at, self.term_at, self.kill_at)]
         ready = select.select(sources, [], [], min([pause, *(wait for wait in due if wait > 0)]))[0]
         if self.terminal:
@@ -218,6 +225,10 @@ class Supervisor:
             self._end_by(_own_end(self.attempt, self.exit_code, self.running), LEFTOVER_GRACE)
         if (looked_at >= self.limit_at or has_heeded) and not self.time_is_up:
             self._time_out()
+        for monitor in self.monitors:
+            verdict = monitor.look() if self.running and not self.end and time.monotonic() >= monitor.look_at else None
+            if verdict:
+                self._end_by(verdict, self.grace)
         start = None if self.end else self.ranks.start()
         if start and self.runner_pipe:
             self._set_time_limit(self.job["time"])
@@ -231,7 +242,7 @@ class Supervisor:
         if self.end and self.end["state"] == "succeeded" and not self.ranks.alone:
             self.kill_at = NEVER  # each of the other ranks judges its own command, and says if it was too late
         else:
-            self._end_by(make_end("time_limit", "The attempt reached its time limit."), left)
+            self._end_by(self.end_at_limit, left)
 
     def _ask_scheduler(self) -> None:
         left = self.allocation.preemption()
@@ -285,6 +296,8 @@ class Supervisor:
         if self.end and (self.end["state"] != "succeeded" or end["state"] == "succeeded" or self.ranks.alone):
             return
         self.end = end
+        if end["reason"] != "exited":
+            self.new_progress["ending"] = end
         now = time.monotonic()
         self.term_at = now
         if end["state"] == "succeeded" and not self.ranks.alone:
@@ -340,10 +353,12 @@ class Supervisor:
         """The job's limit counts from its command's start. A scheduler's counts from now, and needs a margin."""
         if self.allocation.deadline is not None:
             left = self.allocation.deadline - time.time()
-            if limit and left > limit + 60:  # more than rounding: it was raised while the job waited
+            shared_end, allowed = self.allocation.shared_end, max(left - self._margin(left), 0.1)
+            if limit and left > limit + 60 and not shared_end:  # more than rounding: it was raised while the job waited
                 self.attempt.note(RAISED)
                 limit = None
-            limit = min(limit or NEVER, max(left - self._margin(left), 0.1))
+            self.end_at_limit = shared_end if shared_end and allowed < (limit or NEVER) else TIME_LIMIT
+            limit = min(limit or NEVER, allowed)
         if limit is not None and self.ranks.keeps_time:
             self.kill_at = time.monotonic() + limit
             self.limit_at = self.kill_at - grace_of(self.job, limit)

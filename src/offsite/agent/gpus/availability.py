@@ -8,15 +8,15 @@ from offsite.shared import host, nvidia
 from offsite.shared.replies import Gpu
 from offsite.shared.schema import JobKeys
 
-from .claims import Claims
+from .claims import HOST, Claims
 
 # A desktop's own processes are listed beside compute jobs, and must not make its GPU unusable.
 _DESKTOP = r"(kwin_\w+|gnome-shell|gnome-remote-desktop-daemon|Xorg|Xwayland|mutter|plasmashell|sway)$"
 
 
-def read_gpus(timeout: float, busy_percent: float) -> List[Gpu]:
+def read_gpus(timeout: float, busy_percent: float, scope: str = HOST) -> List[Gpu]:
     """With who uses and who has claimed each. Raises OffsiteError if the driver is broken or does not answer."""
-    gpus, claims = nvidia.read_gpus(timeout), Claims()
+    gpus, claims = nvidia.read_gpus(timeout), Claims(scope)
     for gpu in gpus:
         for process in gpu["processes"]:
             process["user"] = _owner(process["pid"])

@@ -15,12 +15,15 @@ from offsite.shared import files, host
 if TYPE_CHECKING:
     import socket
 
+# The scope of claims on a whole host. A hold has one of its own, no longer than this, for the runs that share its GPUs.
+HOST = "offsite"
+
 
 class Claims:
     """The claims and the tickets of this moment."""
 
-    def __init__(self) -> None:
-        self.names: Set[str] = set(re.findall(r"(?m) @offsite/([!-~]+)$", files.text_or_empty("/proc/net/unix")))
+    def __init__(self, scope: str = HOST) -> None:
+        self.names: Set[str] = set(re.findall(rf"(?m) @{scope}/([!-~]+)$", files.text_or_empty("/proc/net/unix")))
 
     def holders(self, uuid: str) -> List[str]:
         labels = sorted(rest.split("/")[0].replace("+", "/") for rest in self._under(uuid + "/by/"))
@@ -33,23 +36,23 @@ class Claims:
         return [name[len(prefix) :] for name in self.names if name.startswith(prefix)]
 
 
-def claim(uuid: str, run_name: str, force: bool) -> Optional[List["socket.socket"]]:
+def claim(uuid: str, run_name: str, force: bool, scope: str = HOST) -> Optional[List["socket.socket"]]:
     """The sockets to hold, or None if the GPU is taken."""
-    exclusive = _bind(uuid + "/claim")
+    exclusive = _bind(f"{scope}/{uuid}/claim")
     if exclusive is None and not force:
         return None
     label = re.sub(r"[^!-~]", "_", f"{host.user_name(os.getuid())}:{run_name.replace('/', '+')}")
-    shown = _bind(f"{uuid}/by/{label[:44]}/{files.unique_word()[:6]}")
+    shown = _bind(f"{scope}/{uuid}/by/{label[:44]}/{files.unique_word()[:6]}")
     return [held for held in (exclusive, shown) if held]
 
 
 class Ticket:
     """A position in the queue for each GPU that would do. Tickets sort by age."""
 
-    def __init__(self, uuids: Iterable[str]) -> None:
+    def __init__(self, uuids: Iterable[str], scope: str = HOST) -> None:
         # Unlike the wall clock, this one is never set back.
         self.name = f"{int(time.monotonic() * 1e6):016d}-{files.unique_word()[:6]}"
-        self.sockets = [held for held in (_bind(f"{uuid}/wait/{self.name}") for uuid in uuids) if held]
+        self.sockets = [held for held in (_bind(f"{scope}/{uuid}/wait/{self.name}") for uuid in uuids) if held]
 
 
 def release(sockets: List["socket.socket"]) -> None:
@@ -62,7 +65,7 @@ def _bind(name: str) -> Optional["socket.socket"]:
 
     held = socket.socket(socket.AF_UNIX)
     try:
-        held.bind("\0offsite/" + name)
+        held.bind("\0" + name)
     except OSError as error:
         held.close()
         if error.errno != errno.EADDRINUSE:

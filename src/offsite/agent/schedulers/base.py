@@ -45,6 +45,7 @@ class Allocation:
         self.deadline: Optional[float] = None  # when the scheduler ends the job, by time.time()
         # Asks for the deadline anew, since the limit may have been raised. Time spent suspended is not in it.
         self.ask_deadline: Callable[[], Optional[float]] = lambda: None
+        self.shared_end: Optional[End] = None  # what to record at the deadline, if that is not the run's own limit
         self.warning_seconds: Optional[float] = None  # how long before that a signal of its own may warn of it
         self.descriptors: List[int] = []  # for the job to inherit
         self.starts_ranks = False  # whether `rank_command` reaches the other nodes, which then share the disks

@@ -1,58 +1,32 @@
-"""Plain hosts: a first-come queue for this host's GPUs."""
+"""Plain hosts, where offsite's own processes start each attempt once it has its GPUs."""
 
 import contextlib
-import os
 import signal
-import time
-from typing import TYPE_CHECKING, Dict, List, Optional, Sequence
+from typing import List, Optional, Sequence
 
-from offsite.agent.gpus import claims
-from offsite.agent.gpus.availability import read_gpus, suitable
 from offsite.agent.runs.cloud_machine import cloud_machine
-from offsite.shared import host, nvidia, processes
+from offsite.shared import host, processes
 from offsite.shared.errors import BusyError, OffsiteError
 from offsite.shared.records.endings import make_end
 from offsite.shared.records.run_folder import Attempt
-from offsite.shared.replies import Gpu, Offer, Survey
-from offsite.shared.schema import End, Gpus, JobKeys, Spec
+from offsite.shared.replies import Offer, Survey
+from offsite.shared.schema import End, Gpus, JobKeys, Spec, TargetKeys
 
-from .base import Allocation, JobObservation, Scheduler, count_of, make_offer
-
-if TYPE_CHECKING:
-    import socket
-
-LOOK_SECONDS = 0.25
-ASK_DRIVER_SECONDS = 3.0
-
-
-class Claimed(Allocation):
-    def __init__(self, cards: Optional[List[Gpu]], sockets: List["socket.socket"]) -> None:
-        """`cards` is None if no GPUs were asked for, and the job then sees what the host shows it."""
-        super().__init__()
-        self.cards = cards
-        self.sockets = sockets
-        # The job holds its claims too, in case it outlives offsite's own processes.
-        self.descriptors = [held.fileno() for held in sockets]
-        if cards is not None:
-            self.gpu_count = len(cards)
-            self.gpu_ids = [card["index"] for card in cards]
-            self.gpu_uuids = [card["uuid"] for card in cards]
-
-    def adjust(self, env: Dict[str, str]) -> None:
-        if self.gpu_ids is not None:
-            env.update(nvidia.mask_for(self.gpu_ids))
-
-    def release(self) -> None:
-        claims.release(self.sockets)
+from .base import Allocation, JobObservation, Scheduler, make_offer
+from .gpu_queue import Claimed, GpuQueue, offer_of
 
 
 class Direct(Scheduler):
     queues_attempts = False
-    _reserved: Optional[Claimed] = None
+
+    def __init__(self, target: TargetKeys) -> None:
+        super().__init__(target)
+        self.queue = GpuQueue(target)
+        self._reserved: Optional[Claimed] = None
 
     def survey(self) -> Survey:
         try:
-            return {"gpus": self._read(), "error": None}
+            return {"gpus": self.queue.read(), "error": None}
         except OffsiteError as error:
             return {"gpus": [], "error": " ".join([error.fact, *error.evidence.splitlines()[:2]])}
 
@@ -67,11 +41,11 @@ class Direct(Scheduler):
             return make_offer(1, 1, gpus=gpus)
         if gpus is None and self.target["kind"] == "local":
             return make_offer(1, 1)
-        cards = self._read()
+        cards = self.queue.read()
         # A count that only the command implies is one of CPU processes on a host without GPUs.
         if not cards and (gpus is None or gpus.get("implied")):
             return make_offer(1, 1)
-        return _offer(cards, job, gpus or {"count": 1, "type": None})
+        return offer_of(cards, job, gpus or {"count": 1, "type": None})
 
     def expect_launch(self) -> None:
         from . import standby
@@ -79,9 +53,9 @@ class Direct(Scheduler):
         standby.prepare()
 
     def reserve(self, spec: Spec, may_queue: bool) -> None:
-        self._reserved = self._try_to_claim(spec, None)
+        self._reserved = self.queue.try_to_claim(spec, None)
         if self._reserved is None and spec["gpus"] and not may_queue:
-            why = _offer(self._read(), spec["job"], spec["gpus"])["why"]
+            why = offer_of(self.queue.read(), spec["job"], spec["gpus"])["why"]
             raise BusyError("The GPUs are taken.", why, "Leave out --no-queue to wait for them.", "no_free_gpus")
 
     def take_reserved(self) -> Optional[Claimed]:
@@ -137,70 +111,13 @@ class Direct(Scheduler):
                     processes.signal_if_alive(owner, signal.SIGKILL)
 
     def allocate(self, attempt: Attempt) -> Optional[Allocation]:
-        spec = attempt.spec
-        ticket: Optional[claims.Ticket] = None
-        seen, asked_at, said = None, 0.0, ""
-        try:
-            while os.path.isdir(attempt.path) and not attempt.started():
-                if attempt.stop_requested():
-                    return Allocation()  # for the keeper to record the stop
-                names = claims.Claims().names
-                if names != seen or time.monotonic() - asked_at > ASK_DRIVER_SECONDS:
-                    seen, asked_at = names, time.monotonic()
-                    try:
-                        claimed = self._try_to_claim(spec, ticket)
-                        if claimed or not spec["gpus"]:
-                            return claimed
-                        cards = self._read()
-                        fitting = suitable(cards, spec["gpus"]["type"], spec["job"])
-                        ticket = ticket or claims.Ticket(card["uuid"] for card in fitting)
-                        why = f"Waiting for GPUs: {_offer(cards, spec['job'], spec['gpus'])['why']}."
-                    except OffsiteError as error:
-                        why = f"Waiting for the driver: {error.fact} {error.evidence}"
-                    if why != said:
-                        with contextlib.suppress(OSError):  # a full disk must not end the wait
-                            attempt.update_progress(waits=True, message=why)
-                        said = why
-                time.sleep(LOOK_SECONDS)
-            return None
-        finally:
-            if ticket:
-                claims.release(ticket.sockets)
+        return self.queue.wait(attempt)
 
     def explain_termination(self, attempt: Attempt) -> End:
         machine = cloud_machine(self.target)
         message = "Something on the host ended offsite's supervisor: a shutdown, a logout or a kill."
         cause = machine.explain_termination(attempt) if machine else attempt.stop_requested()
         return cause or make_end("terminated", message)
-
-    def _read(self) -> List[Gpu]:
-        # Short of the client's own limit, so that it is the driver that gets the blame.
-        return read_gpus(self.timeout * 0.9, self.target["gpu_busy_percent"])
-
-    def _try_to_claim(self, spec: Spec, ticket: Optional[claims.Ticket]) -> Optional[Claimed]:
-        request, force = spec["gpus"], spec["job"]["force"]
-        if request is None or request["count"] == 0:
-            return Claimed(None if request is None else [], [])
-        fitting = suitable(self._read(), request["type"], spec["job"])
-        wanted = count_of(request, max(1, len(fitting)))
-        queue = claims.Claims()
-
-        def is_ours(card: Gpu) -> bool:
-            earlier = [name for name in queue.tickets(card["uuid"]) if ticket is None or name < ticket.name]
-            return force or (card["free"] and not earlier)
-
-        available = list(filter(is_ours, fitting))
-        taken: List[Gpu] = []
-        sockets: List[socket.socket] = []
-        for card in available if len(available) >= wanted else ():
-            held = claims.claim(card["uuid"], spec["name"], force)
-            if held is not None:
-                taken.append(card)
-                sockets.extend(held)
-            if len(taken) == wanted:
-                return Claimed(taken, sockets)
-        claims.release(sockets)
-        return None
 
     def _observation(self, attempt: Attempt) -> JobObservation:
         started, progress = attempt.started(), attempt.progress()
@@ -224,28 +141,6 @@ class Direct(Scheduler):
             return JobObservation(False, end=make_end("rebooted", "The host restarted while the run was live."))
         message = "offsite's processes on the host were killed, as a logout does where KillUserProcesses is set."
         return JobObservation(False, end=make_end("supervisor_killed", message))
-
-
-def _offer(cards: List[Gpu], job: JobKeys, request: Gpus) -> Offer:
-    fitting = suitable(cards, request["type"], job)
-    wanted = count_of(request, max(1, len(fitting)))
-    indices = [card["index"] for card in fitting]
-    if len(fitting) < wanted or (job["force"] and not set(job["gpu_ids"]).issubset(indices)):
-        return make_offer(0, 0, "it has " + _inventory(cards), request)
-    free = [card["index"] for card in fitting if job["force"] or (card["free"] and not card["waiting"])]
-    busy = [f"GPU {c['index']} {c['why'] or 'promised to a waiting run'}" for c in fitting if c["index"] not in free]
-    why = f"{wanted} needed, {len(free)} free ({'; '.join(busy)})"
-    waiting = max(card["waiting"] for card in fitting)
-    offer = make_offer(len(fitting) // wanted, len(free) // wanted, why, request, waiting)
-    return {**offer, "preferred": set(job["gpu_ids"]).issubset(free)}
-
-
-def _inventory(cards: List[Gpu]) -> str:
-    sizes = [card["fault"] or f"{(card['memory_total_mib'] or 0) / 1024:.0f} GiB" for card in cards]
-    kinds = [f"{card['name']} ({size})" for card, size in zip(cards, sizes)]
-    text = ", ".join(f"{kinds.count(kind)} x {kind}" for kind in sorted(set(kinds))) or "no GPUs"
-    mask = os.environ.get(nvidia.MASK)
-    return text if mask is None or not cards else f"{text}, narrowed by {nvidia.MASK}={mask}"
 
 
 SCHEDULER = Direct

@@ -36,7 +36,7 @@ GROUPS: dict[str, dict[str, str]] = {
         "bwlimit": "The most that a transfer sends in a second. Default: no limit.",
     },
     "Resources": {
-        "gpus": "The GPUs for each node. `0` hides all GPUs from the job. "
+        "gpus": "The GPUs for each node. `0` hides all GPUs from the job, and `0.25` is a share of one. "
         "Default: as the command says, or else one on an SSH host with GPUs.",
         "gpu_memory": "Use only GPUs that have at least this much memory.",
         "gpu_ids": "The indexes of the GPUs that you prefer.",
@@ -55,6 +55,9 @@ GROUPS: dict[str, dict[str, str]] = {
         "warn_signal": "A signal, such as `USR1`, that warns the job of its time limit before SIGTERM does.",
         "attempts": "The most attempts that one launch may use. "
         "Another follows a time limit or a preemption. Default: `1`.",
+        "stall": "End an attempt that has printed nothing and changed no result for this long. "
+        "The Python stacks of its processes go to the log.",
+        "retry_on": "Exit statuses, or causes as `offsite show` names them, after which a further attempt follows.",
         "checkpoint": "A glob that matches the job's checkpoints. The newest complete one fills `{{checkpoint}}`.",
         "resume_args": "Arguments that are added to the command once a checkpoint exists. "
         "Without `checkpoint`, they are added from the second attempt on.",
@@ -77,7 +80,16 @@ GROUPS: dict[str, dict[str, str]] = {
     "Sweeps": {
         "sweep": "A JSON, YAML, TOML or CSV file that lists the trials of a sweep.",
         "grid": "A list of values for each setting. Every combination of them is a trial.",
+        "search": "A distribution for each setting that is sampled: "
+        "`loguniform:LOW,HIGH`, `uniform:LOW,HIGH`, `int:LOW,HIGH` or `choice:A,B`.",
+        "trials": "How many samples a search draws. Each is crossed with the grid.",
+        "seed": "The seed of a search. The same seed gives the same trials. Default: `0`.",
         "parallel": "The most trials that run at once. Default: as many as fit.",
+        "mean_over": "Settings such as the seed. Trials that differ only in them are ranked and stopped as one.",
+        "early_stop": "Stop the trials whose `metric` falls behind the others'.",
+        "early_stop_after": "How many readings of the metric a trial reports before it is first judged. Default: `3`.",
+        "early_stop_factor": "One trial in this many goes on each time, and runs this many times as long before it "
+        "is judged again. Default: `3`.",
     },
     "Environment": {
         "python": "A Python interpreter that is already on the target, by name or path.",

@@ -30,6 +30,7 @@ ENDINGS: Dict[str, Ending] = {
     "exited": Ending("failed"),  # or "succeeded", with status 0. The cure is read from the log.
     "cut_checkpoint": Ending("failed", retried_by=("host",)),  # if there is an earlier checkpoint
     "out_of_memory": Ending("failed", MORE_MEMORY),
+    "stalled": Ending("failed", "The log ends with the stacks of the job's processes.", ("host",)),
     "preparation_killed": Ending("failed", MORE_MEMORY),
     "node_unreachable": Ending("failed"),
     "root_not_shared": Ending("failed"),
@@ -54,6 +55,7 @@ ENDINGS: Dict[str, Ending] = {
     "damaged_record": Ending("lost"),
     "lost": Ending("lost"),
     "stopped": Ending("stopped"),
+    "pruned": Ending("stopped", CARRY_ON + "."),
     "needs_failed": Ending("stopped"),
     "cancelled": Ending("stopped"),
     "tmux_closed": Ending("stopped"),

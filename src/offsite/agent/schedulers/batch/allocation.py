@@ -7,7 +7,8 @@ from typing import Dict, List, Optional
 from offsite.agent.gpus.availability import suitable
 from offsite.agent.runs.spec import starts_own_tasks
 from offsite.agent.schedulers.base import Allocation, count_of
-from offsite.agent.schedulers.direct import Claimed, Direct
+from offsite.agent.schedulers.direct import Direct
+from offsite.agent.schedulers.gpu_queue import Claimed
 from offsite.shared import host, nvidia
 from offsite.shared.errors import OffsiteError
 from offsite.shared.records.run_folder import Attempt

@@ -1,0 +1,21 @@
+"""What judges a running command from outside, and may end its attempt."""
+
+from typing import List
+
+from offsite.shared.records.run_folder import Attempt
+
+from .monitor import Monitor
+
+
+def monitors_for(attempt: Attempt, log: int) -> List[Monitor]:
+    """`log` is a descriptor that appends to the attempt's log."""
+    monitors: List[Monitor] = []
+    if attempt.spec["job"]["stall"]:
+        from .stall import StallMonitor
+
+        monitors.append(StallMonitor(attempt, log))
+    if attempt.spec["job"]["early_stop"] and attempt.spec["rank"] == 0:
+        from .pruning import PruningMonitor
+
+        monitors.append(PruningMonitor(attempt))
+    return monitors

@@ -8,13 +8,15 @@ import sys
 import time
 from pathlib import Path
 
-from . import launching, transfers, watching
+from . import holding, launching, transfers, watching
 
 GROUPS = {
     "pool": launching.pool,
     "slurm": launching.slurm,
     "venv": launching.venv,
     "sweep": launching.sweep,
+    "hold": holding.launch,
+    "hold-sweep": holding.sweep,
     "files": launching.files,
     "help": watching.usage,
     "ps": watching.ps,

@@ -18,7 +18,7 @@ EVERYWHERE = {
     *("time", "grace", "warn_signal", "attempts", "checkpoint", "resume_args"),
     *("output", "results", "pull", "metric", "hints", "notify", "sweep", "grid", "parallel"),
     *("stall", "retry_on", "search", "trials", "seed", "mean_over"),
-    *("early_stop", "early_stop_after", "early_stop_factor"),
+    *("idle", "early_stop", "early_stop_after", "early_stop_factor"),
     *("needs", "inputs", "metrics_file", "tags", "note"),
     *("kind", "hosts", "root", "scratch", "archive", "timeout"),
 }

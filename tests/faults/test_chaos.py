@@ -40,3 +40,17 @@ def test_no_fault_breaks_a_promise_under_slurm(lab, client, slurm, seed, chain):
     finally:
         for host in slurm.hosts:
             host.path("/usr/local/bin/python3").unlink()
+
+
+@pytest.mark.parametrize("seed", SEEDS[::2])
+def test_no_fault_breaks_a_promise_in_a_hold(lab, client, slurm, seed):
+    client.configure('[targets.hpc]\nkind = "slurm"\nhost = "hpc"')
+    faults = ("die", "die", "kill_all", "cut_link", "kill_client", "cancel_hold")
+    chaos = Chaos(lab, client, slurm.hosts, ["dev", "dev", "dev", "hpc"], seed, faults, slurm, shares=False)
+    try:
+        while chaos.hits.total() < PER_SEED:
+            chaos.step()
+        chaos.wind_up()
+    finally:
+        for host in slurm.hosts:
+            host.path("/usr/local/bin/python3").unlink()

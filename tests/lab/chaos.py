@@ -1,7 +1,7 @@
 """A user who launches, stops, resumes, moves and pulls at random while things break, and the invariants to keep.
 
-The runs are a and b. With `chain` they are a and c, which needs a and takes its newest result as an input.
-
+The runs are a and b. With `chain` they are a and c, which needs a and takes its newest result as an input. With `shares`
+they ask for parts of a GPU too. If "dev" is among the targets, it is a hold that is made and ended at random.
 
 The job itself is the witness. It keeps a journal on the board, and holds kernel locks there for its run and its GPU.
 """
@@ -20,28 +20,37 @@ from .process import wait_until
 TRIPWIRE = str(Path(__file__).with_name("tripwire.py"))
 SECRET = "hunter2-of-the-chaos"
 FAULTS = ("die", "kill_all", "reboot", "cut_link", "kill_client", "full_disk")
-JOB = f"""
+WITNESS = f"""
 id=$1; note() {{ echo "$1 $id $OFFSITE_ATTEMPT" >>{BOARD}/journal; }}
-exec 8>>{BOARD}/locks/run-$id 9>>{BOARD}/locks/gpu-$(hostname)-$CUDA_VISIBLE_DEVICES
+exec 8>>{BOARD}/locks/run-$id
 note start
 flock -n 8 || note overlap
-flock -n 9 || note shared-gpu
+case $OFFSITE_GPU_FRACTION in 0.25) quarters=1 ;; 0.5) quarters=2 ;; 0.75) quarters=3 ;; *) quarters=4 ;; esac
+for n in 1 2 3 4; do
+    [ $quarters = 0 ] && break
+    exec {{lock}}>>{BOARD}/locks/gpu-$(hostname)-$CUDA_VISIBLE_DEVICES-$n
+    flock -n $lock && quarters=$((quarters - 1))
+done
+[ $quarters = 0 ] || note shared-gpu
 [ -n "$TOKEN" ] || note no-secret
 [ $OFFSITE_RUN != c ] || grep -qx "done $(cat given)" {BOARD}/journal || note too-early
 setsid sleep 1000 &
 echo "$id $OFFSITE_ATTEMPT" >"$OFFSITE_OUTPUT_DIR/result-$OFFSITE_ATTEMPT" && note saved
+"""
+JOB = f"""{WITNESS}
 until [ -e {BOARD}/finish-$id-$OFFSITE_ATTEMPT ]; do sleep 0.05; done
 note done
 """
 # About how many steps each action takes.
 STEPS = {"launch": 50, "replace": 70, "resume": 40, "move": 90, "stop": 16, "finish": 22, "pull": 14}
-STEPS |= {"hand_over": 55, "carry": 30, "remove": 4, "clean": 6}
+STEPS |= {"hand_over": 55, "carry": 30, "remove": 4, "clean": 6, "hold": 50, "release": 40}
 # What each may exit with when no fault has struck. A run that needs a failed one ends at once.
 STATUSES = {"finish": (0, 125), "hand_over": (75, 125), "carry": (75, 125), "remove": (2,)}
 
 
 class Chaos:
-    def __init__(self, lab, client, hosts, targets, seed, faults=FAULTS, slurm=None, chain=False):
+    def __init__(self, lab, client, hosts, targets, seed, faults=FAULTS, slurm=None, chain=False, shares=False):
+        self.sizes, self.hold = ("1", "0.75", "0.5", "0.5") if shares else ("1",), None
         self.names = "ac" if chain else "ab"
         self.lab, self.client, self.hosts, self.targets, self.slurm = lab, client, hosts, targets, slurm
         self.random, self.faults = random.Random(seed), faults
@@ -58,6 +67,12 @@ class Chaos:
         client.env["TOKEN"] = SECRET
 
     def step(self):
+        if "dev" in self.targets and (not self._has_hold() or self.random.random() < 0.1):
+            action = "release" if self._has_hold() else "hold"
+            # Most holds are made in peace, or few runs would ever get into one.
+            fault = self.random.choice(self.faults) if action == "release" or self.random.random() < 0.3 else None
+            self.act(action, "dev", fault, self.random.randint(1, STEPS[action]))
+            return
         in_chain = "c" in self.names and self.random.random() < 0.75
         action, name = self._next_in_chain() if in_chain else self._any_action()
         if in_chain and (action, name) == ("launch", "a"):  # which only sets the scene
@@ -87,7 +102,11 @@ class Chaos:
         is_needy = name == "c" and "It needs a" in result.stderr
         assert self._hit() or result.status in STATUSES.get(action, (0, 125 if is_needy else 0)), self.story()
         self.hits[fault] += bool(self._hit())
+        was_lost = {run["id"] for run in self.runs.values() if run["state"] == "lost"}
         self.check()
+        for run in self.runs.values():
+            is_newly_lost = run["hold"] and run["state"] == "lost" and run["id"] not in was_lost
+            assert not is_newly_lost or fault != "cancel_hold", f"lost with its hold: {self.story()}"
         return bool(self._hit())
 
     def check(self):
@@ -117,12 +136,14 @@ class Chaos:
                 if event == "saved" and run_id == run["id"]:
                     result = self.client.home / f"final-{name}/outputs/result-{attempt}"
                     assert result.exists() and result.read_text() == f"{run_id} {attempt}\n", self.story()
+        if self._has_hold():
+            self.act("release", "dev")
         started = {run_id for _, run_id, _ in self._journal()}
         assert started == {run["id"] for run in self.runs.values()}, f"a run is orphaned: {self.story()}"
         for machine in (*self.hosts, self.client.machine):
             assert not machine.files_holding(SECRET), self.story()
         for host in self.hosts:
-            wait_until(lambda host=host: "@offsite/" not in host.run("cat", "/proc/net/unix").stdout, "claims to go")
+            wait_until(lambda host=host: "/GPU-" not in host.run("cat", "/proc/net/unix").stdout, "claims to go")
 
     def story(self):
         return "\n".join(
@@ -149,9 +170,12 @@ class Chaos:
 
     def _words(self, action, name):
         run = self.runs.get(name)
+        if action in ("hold", "release"):
+            return ["stop", name] if action == "release" else ["hold", "-d", "--on", "hpc", "--name", name, "--gpus=2"]
         if action in ("launch", "replace"):
             on = [] if run else ["--on", self.random.choice(self.targets)]
-            options = ["-d", "--name", name, "--gpus", "1", "--secret", "TOKEN", "-o", "grace=1s", *on]
+            options = ["-d", "--name", name, "--secret", "TOKEN", "-o", "grace=1s", *on]
+            options += ["--gpus", self.random.choice(self.sizes) if len(self.sizes) > 1 else "1"]
             options += ["--needs", "a", "--input", "given=a:result-*"] if name == "c" else []
             return ["run", *options, *(["--replace"] if action == "replace" else []), "bash", "job.sh", "{{id}}"]
         if action == "move":
@@ -171,6 +195,8 @@ class Chaos:
             process.kill()
         elif fault == "kill_all":
             host.kill("tripwire.py")
+        elif fault == "cancel_hold":
+            self.slurm.sh("scancel --name=dev").check()
         elif fault == "stop_scheduler":
             self.slurm.stop_controller()
             (self.trip / "armed").unlink()
@@ -183,6 +209,10 @@ class Chaos:
 
     def _is_settled(self):
         listed = self.client.json("ps", "--all")
+        self.hold = next((run for run in listed if run["is_hold"]), None)
+        if self._has_hold() and (self.hold["state"] != "running" or "RUNNING" not in self._hold_job()):
+            return False
+        listed = [run for run in listed if not run["is_hold"]]
         self.runs = {run["name"]: run for run in listed}
         assert len(listed) == len(self.runs), f"two runs have one name: {listed} {self.story()}"
         saved = self._journal()
@@ -199,6 +229,12 @@ class Chaos:
             if is_busy and not is_held:
                 return False
         return True
+
+    def _has_hold(self):
+        return bool(self.hold) and not self.hold["ended"]
+
+    def _hold_job(self):
+        return self.slurm.jobs().get(self.hold["job_id"], "")
 
     def _waits(self, name):
         return name in self.runs and self.runs[name]["reason"] == "waiting_for_runs"

@@ -19,7 +19,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # The headings of --help, for a command with more than FEW_OPTIONS.
 OPTION_GROUPS = {
-    "Common options": "--on --gpus --time --name --sync --worker --port --install-kernel --detach --dry-run -o",
+    "Common options": "--on --gpus --time --idle --name --sync --worker --port --install-kernel --detach --dry-run -o",
     "Resources": "--gpu-memory --gpu-ids --force --nodes --cpus --memory --partition",
     "Code and environment": "--ref --in-place --image --env --secret --env-file --set --config --data",
     "Runs that build on runs": "--needs --input",
@@ -70,7 +70,9 @@ def _names(kind: str) -> list[str]:
         return [name for status in statuses for name in (status["name"].partition("/")[0], status["name"])]
     if kind == "targets":
         hosts = [host for target in config.targets.values() for host in target.hosts]
-        return [*config.targets, "local", *hosts, *known_aliases()]
+        statuses = Index(config.project.name).all_statuses()
+        holds = [status["name"] for status in statuses if status.get("_takes_runs")]
+        return [*config.targets, *holds, "local", *hosts, *known_aliases()]
     return list(config.pipelines) if kind == "pipelines" else config.job_names
 
 

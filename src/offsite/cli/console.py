@@ -48,7 +48,8 @@ def run_cells(run: "LocatedRun") -> list[Cell]:
     """The columns with which `ps` and `top` begin: name, state, hosts and GPUs."""
     status, ids = run.status, run.status["gpu_ids"]
     gpus = f"{len(ids)}(#{','.join(map(str, ids))})" if ids else "-"  # a bare 0 would read as "no GPU"
-    return [run.name, state_cell(status), ",".join(status["hosts"] or [run.endpoint.host]), gpus]
+    hosts = ",".join(status["hosts"] or [run.endpoint.host])
+    return [run.name, state_cell(status), f"{status['hold']}:{hosts}" if status["hold"] else hosts, gpus]
 
 
 def time_cell(status: RunStatus) -> str:
@@ -68,6 +69,8 @@ def why_busy(gpu: Gpu) -> str:
 
 def note_cell(status: RunStatus) -> str:
     """A table is cut at the right, so the cause must come early."""
+    if status["is_hold"] and status["deadline"] and status["reachable"]:
+        return f"{format_duration(max(0, status['deadline'] - time.time()))} left"
     message = "" if status["state"] == "stopped" else status["message"] or ""
     parts = re.fullmatch(r"The command (exited with status [^.]*\.) (?:Its last words: )?(.+?)\.?", message, re.DOTALL)
     return f"{parts[2]}. It {parts[1]}" if parts else message or status["wandb_run_name"] or status.get("label") or ""

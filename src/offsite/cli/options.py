@@ -1,6 +1,6 @@
 """The options that set a job's keys, for every command that starts one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import click
@@ -63,13 +63,13 @@ REPEATED = (
 FOR_NEW_RUNS = ("--name", "--sweep", "--grid", "--search", "--trials", "--seed")
 
 
-def job_options(new_run: bool = True) -> Callable[[Function], Function]:
+def job_options(new_run: bool = True, only: Collection[str] = ()) -> Callable[[Function], Function]:
     """The command receives them as keyword arguments, which `flags_from` turns into keys."""
     on_help = "A target, `local`, an SSH host, the ending of one, or a pattern. a,b takes the first that can start."
 
     def decorate(function: Function) -> Function:
         for flag, metavar, text in reversed(KEY_OPTIONS):
-            if new_run or flag not in FOR_NEW_RUNS:
+            if flag in only or not (only or (flag in FOR_NEW_RUNS and not new_run)):
                 is_flag = None if metavar else True  # to click, False means that the value may be left out
                 option = click.option(flag, metavar=metavar, is_flag=is_flag, multiple=flag in REPEATED, help=text)
                 function = option(function)

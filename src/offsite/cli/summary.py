@@ -12,7 +12,7 @@ from offsite.channel import requests
 from offsite.config.units import format_duration
 from offsite.shared.commands.placeholders import fill_text
 from offsite.shared.errors import OffsiteError
-from offsite.shared.schema import Gpus
+from offsite.shared.schema import HOLD_COMMAND, Gpus
 from offsite.shared.text import format_size, plain, some_of
 
 from .console import STATE_COLOURS, Console, gpus_held, print_fields, print_json, say, styled, warn
@@ -42,14 +42,18 @@ def print_launched(launch: "Launch") -> None:
     what = f"{len(launch.runs)} trials" if len(launch.runs) > 1 else f"attempt {status['attempt']}"
     verb = "is queued on" if status["state"] == "queued" and len(launch.runs) == 1 else "on"
     job = f", job {status['job_id']}" if status["job_id"] else ""
-    say(styled(name, bold=True) + plain(f" {verb} {hosts} ({what}{job})"))
+    held = f", in the hold {status['hold']}" if status["hold"] else ""
+    say(styled(name, bold=True) + plain(f" {verb} {hosts} ({what}{held or job})"))
     gpus = gpus_held(status) if len(launch.runs) == 1 else ""
     sent = f"; sent {len(submission.sent)} ({format_size(sum(submission.sent))})"
     fields = [("GPUs", gpus or _describe_gpus(submission.gpus)), *_fields(launch, sent), ("tmux", status["tmux_name"])]
     # One command a row, each behind its label, so that nothing stops the run by being pasted with the rest.
-    fields += [("next", f"offsite {'attach' if status['tmux_name'] else follow_verb(launch.runs)} {name}")]
-    fields += [("to pull", f"offsite pull {name}"), ("to stop", f"offsite stop {name}")]
-    print_fields(fields, to_stderr=True)
+    if status["is_hold"]:
+        fields += [("next", f"offsite run --on {name} COMMAND")]
+    else:
+        fields += [("next", f"offsite {'attach' if status['tmux_name'] else follow_verb(launch.runs)} {name}")]
+        fields += [("to pull", f"offsite pull {name}")]
+    print_fields([*fields, ("to stop", f"offsite stop {name}")], to_stderr=True)
     _print_notices(launch)
 
 
@@ -78,7 +82,8 @@ def print_plan(launch: "Launch", as_json: bool) -> None:
         print_json(plan)
         return
     when = "" if preview["starts_now"] else ", after a wait in its queue"
-    click.echo(f"{styled(launch.name, bold=True)} would run on {plain(preview['host'] or resolved.target.name)}{when}")
+    where = resolved.target.hold["name"] if resolved.target.hold else preview["host"] or resolved.target.name
+    click.echo(f"{styled(launch.name, bold=True)} would run on {plain(where)}{when}")
     variables = [*(f"{name}={value}" for name, value in job.env.items()), *(f"{s}=(secret)" for s in job.secrets)]
     fields = [*_commands(launch, preview["gpus"]), ("GPUs", _describe_gpus(preview["gpus"]))]
     fields += [("variables", "\n".join(variables)), ("fills", "\n".join(f"{k}={v}" for k, v in job.vars.items()))]
@@ -145,6 +150,9 @@ def _listed(paths: list[str]) -> str:
 def _fields(launch: "Launch", sent: str) -> Fields:
     resolved = launch.resolved
     job, snapshot = resolved.job, launch.submission.snapshot(resolved)
+    if job.command == HOLD_COMMAND:
+        idle = f"given back after {format_duration(job.idle)} with no live run"
+        return [("time", job.time and format_duration(job.time)), ("idle", idle)]
     code, skipped = f"in place, in {job.in_place}" if job.in_place else "the run's own (--sync sends today's)", ""
     original, prerequisites = launch.submission.original, launch.prerequisites
     if original:

@@ -17,7 +17,7 @@ from .values import as_table, canonical, canonical_key, read_key, read_table
 
 # Where a target's runs are found. Every command needs these, so no job can have its own.
 ADDRESS_KEYS = ("kind", "hosts", "root")
-UNWRITTEN = ("name", "configured", "backend_keys", "defaults")
+UNWRITTEN = ("name", "configured", "hold", "backend_keys", "defaults")
 
 
 class ConfigFile(Struct):

@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Struct
 
+from offsite.shared.schema import HoldRef
+
 # Each tag names the reader in values.py that takes the value as people write it.
 Duration = Annotated[float, "duration"]
 TimeLimit = Annotated[float, "time_limit"]
@@ -116,6 +118,7 @@ class Job(EnvironmentTable, kw_only=True):
     qos: str | None = None
     cluster: str | None = None
     scheduler_args: Words = []
+    idle: TimeLimit = 1800.0
 
     tpu: str | None = None
     spot: bool = False
@@ -134,6 +137,7 @@ class Target(Struct, kw_only=True):
     timeout: TimeLimit = 10.0
     gpu_busy_percent: Percent = 10.0
 
+    hold: HoldRef | None = None  # where --on names a hold on this target
     backend_keys: dict[str, object] = {}  # those that were given, of any back end
     defaults: dict[str, object] = {}  # job keys, as written
 

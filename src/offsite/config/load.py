@@ -1,6 +1,7 @@
 """The user's file and the project's, as one configuration. Loading reads files and runs nothing."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +10,7 @@ from msgspec.structs import asdict
 
 from offsite.shared.errors import UsageError
 
-from .backends import backend_of
+from .backends import backend_of, built_in
 from .documents import MAX_NESTING, Table
 from .files import ADDRESS_KEYS, ConfigFile, backends_for, read_config_file, target_keys, written_keys
 from .flags import merge
@@ -72,11 +73,17 @@ class Config:
                 targets[name] = self._expanded(target)
         return targets
 
-    def find_targets(self, on: str | None) -> list[Target]:
+    def find_targets(self, on: str | None, other: Callable[[str], Target | None] = lambda _: None) -> list[Target]:
+        """`other` is asked about a name that is no target's and no host's, before it is taken for a host's ending."""
         names = dict.fromkeys(name.strip() for name in (on or "local").split(",") if name.strip())
         if not names:
             raise UsageError(f"{on!r} names no target.", hint="Give a target or a host, as in --on lab.")
-        return [self._find(name) for name in names]
+        return [(None if self.is_target_or_host(name) else other(name)) or self._find(name) for name in names]
+
+    def is_target_or_host(self, name: str) -> bool:
+        if name in self._declared or name.lower() in (*self._declared, "local") or name in built_in():
+            return True
+        return name in self._aliases or any(name in target.hosts for target in self.targets.values())
 
     def near_target(self, name: str) -> str | None:
         hosts = [host for target in self.targets.values() for host in target.hosts]

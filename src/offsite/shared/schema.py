@@ -9,6 +9,8 @@ from typing import Any, Dict, List, Optional, Union
 from .compat import Literal, NotRequired, TypedDict
 
 NO_SCHEDULER = "direct"  # the spec's `scheduler` on a plain host
+IN_HOLD = "hold"  # and that of a run inside a hold
+HOLD_COMMAND = ["(hold)"]  # of the run that keeps a hold's allocation
 ALL_RESULTS = "."  # as an input's pattern
 HOLD_VARIABLE = "OFFSITE_HOLD_SECONDS"  # in an interactive allocation: how long it lasts with nobody inside
 
@@ -32,6 +34,11 @@ class RunRef(TypedDict):
     name: str
     id: Optional[str]  # None for a run that is too damaged to have one
     rank: int
+
+
+class HoldRef(TypedDict):
+    project: str
+    name: str
 
 
 class ProcessId(TypedDict):
@@ -128,6 +135,7 @@ class JobKeys(EnvironmentKeys):
     qos: Optional[str]
     cluster: Optional[str]
     scheduler_args: List[str]
+    idle: float
     tpu: Optional[str]
     spot: bool
     keep: bool
@@ -147,6 +155,7 @@ class TargetKeys(TypedDict):
     timeout: float
     gpu_busy_percent: float
     defaults: Table
+    hold: Optional[HoldRef]  # inside which the run is
     machine_class: Optional[str]  # MODULE:CLASS of the agent's CloudMachine
 
 
@@ -276,7 +285,7 @@ class LaunchFields(CodeFields):
     project: str
     launch: str  # a random id
     place: Location
-    scheduler: str  # NO_SCHEDULER, or the kind of the back end that has it
+    scheduler: str  # NO_SCHEDULER, IN_HOLD, or the kind of the back end that has it
     job: JobKeys
     target: TargetKeys
     request: WrittenJob
@@ -496,6 +505,9 @@ class RunStatus(TypedDict):
     work_folder: str
     label: Optional[str]
     settings: Optional[Dict[str, str]]
+    is_hold: bool
+    hold: Optional[str]  # the name of the hold that it is in
+    _takes_runs: NotRequired[bool]  # of a live hold
     tags: NotRequired[List[str]]
     note: NotRequired[Optional[str]]
     _words: NotRequired[List[str]]  # of its command, by which `ps` tells runs apart

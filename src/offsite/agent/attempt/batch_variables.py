@@ -8,12 +8,14 @@ from offsite.agent.schedulers import scheduler_of
 from offsite.shared import host
 from offsite.shared.commands.scheduler_options import directives_in, long_names, marker_of_script
 from offsite.shared.records.run_folder import Attempt
-from offsite.shared.schema import NO_SCHEDULER, Spec
+from offsite.shared.schema import Spec
 
 from .local_srun import is_under_slurm, shared_folder
 
 FOLDER_VARIABLES = {"#SBATCH": "SLURM_SUBMIT_DIR", "#PBS": "PBS_O_WORKDIR"}
 OTHER_FOLDER_VARIABLES = ("SGE_O_WORKDIR", "LS_SUBCWD")  # Grid Engine's and LSF's
+# What a run in a hold would take for its own GPUs and folder.
+OF_WHOLE_ALLOCATION = re.compile(r"(SLURM|PBS)_\w*(GPU|SUBMIT_DIR|O_WORKDIR)|GPU_DEVICE_ORDINAL$")
 
 
 def variables(attempt: Attempt, gpu_count: int) -> Dict[str, str]:
@@ -28,7 +30,7 @@ def variables(attempt: Attempt, gpu_count: int) -> Dict[str, str]:
     text = spec["script_text"] or ""
     marker = marker_of_script(text)
     made = (_slurm if marker == "#SBATCH" else _pbs)(spec, attempt.number, gpu_count)
-    real = {name: os.environ[name] for name in made if name in os.environ and spec["scheduler"] != NO_SCHEDULER}
+    real = {name: os.environ[name] for name in made if name in os.environ and scheduler_of(spec).queues_attempts}
     values = real if marker == scheduler_of(spec).native_marker else {**made, **real}
     if "SLURM_ARRAY_TASK_ID" in spec["job"]["env"]:
         values["SLURM_ARRAY_JOB_ID"] = real.get("SLURM_ARRAY_JOB_ID") or _number(spec["launch"], 0)

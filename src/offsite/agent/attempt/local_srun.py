@@ -5,7 +5,7 @@ import os
 from typing import Dict, List
 
 from offsite.shared import files, nvidia, paths
-from offsite.shared.schema import NO_SCHEDULER, Spec
+from offsite.shared.schema import IN_HOLD, NO_SCHEDULER, Spec
 
 _SRUN = r"""#!/bin/sh
 # offsite's srun, for a machine without Slurm: it starts the step's tasks here.
@@ -81,14 +81,14 @@ exit 2
 
 
 def is_under_slurm(spec: Spec) -> bool:
-    return spec["scheduler"] != NO_SCHEDULER and "SLURM_JOB_ID" in os.environ
+    return spec["scheduler"] not in (NO_SCHEDULER, IN_HOLD) and "SLURM_JOB_ID" in os.environ
 
 
 def with_srun(spec: Spec, words: List[str]) -> List[str]:
-    """Only a batch script is kept from a real srun, which would queue a job of its own."""
+    """A batch script is kept from a real srun, which would queue a job. In a hold, it would take all of the GPUs."""
     if is_under_slurm(spec):
         return words
-    path = "$0:$PATH" if spec["script"] else "$PATH:$0"
+    path = "$0:$PATH" if spec["script"] or spec["scheduler"] == IN_HOLD else "$PATH:$0"
     folder = shared_folder(spec, {"srun": _SRUN, "scontrol": _SCONTROL})
     return ["bash", "-c", f'OFFSITE_SCRIPT_PID=$$ PATH={path} exec "$@"', folder, *words]
 

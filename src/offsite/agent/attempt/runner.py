@@ -17,14 +17,14 @@ from offsite.agent import environments
 from offsite.agent.results.checkpoints import checkpoint_to_resume
 from offsite.agent.runs.spec import marker_of
 from offsite.agent.schedulers.base import Allocation
-from offsite.shared import files, processes
+from offsite.shared import files, host, processes
 from offsite.shared.commands.placeholders import fill_text
 from offsite.shared.compat import TypedDict
 from offsite.shared.errors import OffsiteError, as_error
 from offsite.shared.nvidia import MASK
 from offsite.shared.records.endings import end_by_error
 from offsite.shared.records.run_folder import Attempt, read_secrets
-from offsite.shared.schema import End, Given, JobStart
+from offsite.shared.schema import HOLD_COMMAND, End, Given, JobStart
 from offsite.shared.tree import snapshots
 
 from . import command
@@ -87,6 +87,8 @@ def _run(attempt: Attempt, allocation: Allocation, pipe: socket.socket, output: 
     files.replace_json(attempt.file("given.json"), given, sync=False)
     terminal = os.isatty(output)
     own_words = command.words_for(spec, values, start)
+    if spec["command"] == HOLD_COMMAND:
+        own_words = host.agent_command("offsite.agent.attempt.hold_server", *attempt.arguments)
     words = command.with_srun_if_called(spec, own_words)
     with contextlib.suppress(OSError):
         files.replace_json(attempt.file("command"), {"words": own_words}, sync=False)

@@ -189,7 +189,7 @@ class Supervisor:
             self.exit_code = code
             while self.runner_pipe and select.select([self.runner_pipe], [], [], 0)[0]:
                 self._read_runner()
-            if not self.end and scheduler_of(self.attempt.spec).queues_attempts:
+            if not self.end and scheduler_of(self.attempt.spec).may_be_signalling(self.attempt):
                 time.sleep(0.2)  # a scheduler signals every process, and the job may die before ours has arrived
         received = self._received()
         self._follow_scheduler(was_continued=signal.SIGCONT in received)
@@ -296,7 +296,7 @@ class Supervisor:
         if self.end and (self.end["state"] != "succeeded" or end["state"] == "succeeded" or self.ranks.alone):
             return
         self.end = end
-        if end["reason"] != "exited":
+        if end["state"] != "succeeded":
             self.new_progress["ending"] = end
         now = time.monotonic()
         self.term_at = now
@@ -307,7 +307,8 @@ class Supervisor:
         self.ranks.announce_end(end)
 
     def _signal(self) -> None:
-        if self.end and self.end["reason"] == "time_limit" and self.job["warn_signal"] and not self.warned:
+        is_at_limit = self.end and self.end["reason"] == self.end_at_limit["reason"]
+        if is_at_limit and self.job["warn_signal"] and not self.warned:
             self.warned = True
             if self._warn(getattr(signal, self.job["warn_signal"])):
                 self.term_at = self.kill_at - min(LEFTOVER_GRACE, (self.kill_at - time.monotonic()) / 4)

@@ -7,6 +7,7 @@ import subprocess
 from typing import List
 
 from offsite.agent.lifecycle import ending
+from offsite.agent.runs.spec import MARKER
 from offsite.shared import host
 from offsite.shared.records.run_folder import Attempt, RunFolder
 from offsite.shared.tools import start_detached
@@ -17,7 +18,8 @@ _WAIT = 'trap "" HUP INT TERM USR1 USR2; read nothing; exec "$@"'
 def start(attempt: Attempt) -> "subprocess.Popen[bytes]":
     """It acts when this process and its forks are all gone, unless it is killed first."""
     words = host.agent_command(__name__, *attempt.arguments)
-    return start_detached(["sh", "-c", _WAIT, "offsite-watchdog", *words], subprocess.PIPE)
+    # Inside a hold it would bear the hold's marker, and be killed with the keeper that it is to outlive.
+    return start_detached(["env", "-u", MARKER, "sh", "-c", _WAIT, "offsite-watchdog", *words], subprocess.PIPE)
 
 
 def main(arguments: List[str]) -> int:

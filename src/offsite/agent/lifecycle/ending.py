@@ -30,7 +30,8 @@ def with_next(attempt: Attempt, end: End) -> End:
     end = blame_checkpoint(attempt, end) or end  # which rules out another attempt if there is no earlier checkpoint
     retriers = who_retries(end["reason"], attempt.number, attempt.spec["last_attempt"]) if end.get("next", True) else ()
     follows = "host" in retriers or ("scheduler" in retriers and scheduler_of(attempt.spec).queues_attempts)
-    why = follows and end["state"] == "timed_out" and why_not_resumable(attempt)
+    may_overwrite = follows or (retriers and "running_at" in attempt.progress())
+    why = may_overwrite and end["state"] == "timed_out" and why_not_resumable(attempt)
     if why:
         return {**end, **make_end("no_checkpoint", f"{end['message']} {why}", end["exit_code"]), "next": False}
     return {**end, "next": follows}

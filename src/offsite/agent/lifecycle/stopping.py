@@ -11,7 +11,7 @@ from offsite.shared import processes
 from offsite.shared.errors import OffsiteError, UnreachableError
 from offsite.shared.records.endings import make_end
 from offsite.shared.records.run_folder import Attempt, RunFolder
-from offsite.shared.schema import End, RunStatus
+from offsite.shared.schema import HOLD_COMMAND, End, RunStatus
 
 from . import ending, needs, run_status
 
@@ -22,8 +22,11 @@ MARGIN_SECONDS = 20.0
 def stop_runs(runs: Sequence[RunFolder], end: Optional[End] = None) -> List[RunStatus]:
     """`end` is the `make_end` to record, if it is not the user who asks."""
     live = [attempt for attempt in (run.latest() for run in runs) if not attempt.end()]
-    for attempt in live:
+    holds = [attempt for attempt in live if attempt.spec["command"] == HOLD_COMMAND]
+    for attempt in (attempt for attempt in live if attempt not in holds):
         attempt.request_stop(end)
+    for attempt in holds:
+        _stop_hold(attempt, end)
     running = [attempt for attempt in live if not _drop_if_waiting(attempt)]
     for launch in _by_launch(live):
         with contextlib.suppress(OffsiteError):  # the stop is on record, and each job looks there first
@@ -45,6 +48,16 @@ def stop_runs(runs: Sequence[RunFolder], end: Optional[End] = None) -> List[RunS
     _await_keepers(live)
     needs.end_dependants(runs)
     return run_status.observe(runs)
+
+
+def _stop_hold(attempt: Attempt, end: Optional[End]) -> None:
+    """Its runs go first, since each has a grace of its own."""
+    from offsite.agent.runs.holds import Hold
+
+    hold = Hold(attempt)
+    with contextlib.suppress(UnreachableError):  # then they end with the allocation
+        stop_runs(hold.live_runs(), hold.passed_on(end or make_end("stopped")))
+    attempt.request_stop(end)
 
 
 def _drop_if_waiting(attempt: Attempt) -> bool:

@@ -10,7 +10,7 @@ from offsite.shared.commands.placeholders import fill_words
 from offsite.shared.commands.words import split_command
 from offsite.shared.records.labels import changes_of, labels_of
 from offsite.shared.records.run_folder import FORMAT, Attempt, RunFolder
-from offsite.shared.schema import End, RunStatus, Spec, Summary
+from offsite.shared.schema import HOLD_COMMAND, End, RunStatus, Spec, Summary
 
 COMMAND_CHARACTERS = 4000  # that a status holds
 
@@ -54,6 +54,8 @@ def status_of(attempt: Attempt, observation: Optional[JobObservation] = None) ->
         "work_folder": spec["work"],
         "label": spec["label"],
         "settings": spec["settings"],
+        "is_hold": spec["command"] == HOLD_COMMAND,
+        "hold": spec["target"]["hold"]["name"] if spec["target"]["hold"] else None,
         "tags": labels["tags"],
         "note": labels["note"],
         # The client keeps these to itself.
@@ -64,6 +66,10 @@ def status_of(attempt: Attempt, observation: Optional[JobObservation] = None) ->
         "_moved": run.top().moved(),
         "_follows": before["state"] if before else None,
     }
+    if status["is_hold"] and not end:
+        from offsite.agent.runs.holds import Hold
+
+        status["_takes_runs"] = observation.alive is not False and not Hold(attempt).closing()
     if spec["job"]["tmux"]:
         from offsite.agent.runs.tmux import session_name
 

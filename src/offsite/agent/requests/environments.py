@@ -24,7 +24,7 @@ def look_ahead(session: Session[str], *, draft: DraftSpec, secrets: Dict[str, st
     """Builds on a login node, since compute nodes may have no network. A plain host builds in the run."""
     spec: PlacedSpec = with_paths(draft, session.root, None)
     job = spec["job"]
-    builds = scheduler_of(spec).queues_attempts
+    builds = scheduler_of(spec).is_on_cluster
     installs = any(keys["requirements"] for keys in (job, *job["environments"].values()))
     if not (builds or installs or needs_uv(spec)):
         return {"self_sufficient": True}

@@ -132,7 +132,7 @@ class _Watcher:
         self.session = session
         self.live = runs
         self.deadline = None if patience is None else time.monotonic() + patience
-        self.interval = OBSERVE_SECONDS[scheduler_of(runs[0].latest().spec).queues_attempts]
+        self.interval = OBSERVE_SECONDS[scheduler_of(runs[0].latest().spec).is_on_cluster]
         self.observed_at = float("-inf")
         self.observations = 0
         self.sent: Dict[str, RunStatus] = {}

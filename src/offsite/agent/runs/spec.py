@@ -9,6 +9,7 @@ from offsite.shared.errors import UsageError
 from offsite.shared.schema import DraftSpec, JobKeys, PlacedSpec, Spec
 
 DEFAULT_GRACE = 30.0
+MARKER = "OFFSITE_ATTEMPT_ID"
 
 
 def with_paths(draft: DraftSpec, root: str, earlier: Optional[Spec]) -> PlacedSpec:
@@ -61,7 +62,7 @@ def starts_own_tasks(spec: DraftSpec) -> bool:
 
 def marker_of(spec: Spec, number: int) -> Dict[str, str]:
     """A variable that every process of an attempt inherits, by which they are found if nothing else is left."""
-    return {"OFFSITE_ATTEMPT_ID": f"{spec['id']}.{number}.{spec['rank']}"}
+    return {MARKER: f"{spec['id']}.{number}.{spec['rank']}"}
 
 
 def _is_from_here(earlier: Spec, draft: DraftSpec) -> bool:

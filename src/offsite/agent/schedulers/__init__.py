@@ -4,7 +4,7 @@ import importlib
 from typing import Optional, Type
 
 from offsite.shared.errors import OffsiteError
-from offsite.shared.schema import NO_SCHEDULER, LaunchFields, TargetKeys
+from offsite.shared.schema import IN_HOLD, NO_SCHEDULER, LaunchFields, TargetKeys
 
 from .base import Scheduler
 
@@ -23,6 +23,8 @@ def scheduler_of(spec: LaunchFields) -> Scheduler:
 
 def choose_scheduler(target: TargetKeys) -> str:
     """A bare host that has a scheduler's commands is a login node, where nothing must be trained."""
+    if target["hold"]:
+        return IN_HOLD
     if _scheduler_class(target["kind"]):
         return target["kind"]
     if target["configured"] or target["kind"] == "local":
@@ -34,7 +36,7 @@ def choose_scheduler(target: TargetKeys) -> str:
 
 
 def _scheduler_class(name: str) -> Optional[Type[Scheduler]]:
-    module = "offsite.agent.schedulers.direct" if name == NO_SCHEDULER else f"offsite.backends.{name}.agent.scheduler"
+    module = f"{__name__}.{name}" if name in (NO_SCHEDULER, IN_HOLD) else f"offsite.backends.{name}.agent.scheduler"
     try:
         kind: Type[Scheduler] = importlib.import_module(module).SCHEDULER
     except ModuleNotFoundError as error:

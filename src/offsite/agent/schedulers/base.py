@@ -81,6 +81,7 @@ class Scheduler(abc.ABC):
     # Whether further attempts wait in the scheduler as jobs of their own, and so outlive a node. Otherwise the
     # keeper starts them.
     queues_attempts = True
+    is_on_cluster = True  # whether the client reaches a login node, and not the machine on which attempts run
     native_marker = ""  # a batch script with these directives gets all of its variables from the scheduler itself
 
     def __init__(self, target: TargetKeys) -> None:
@@ -141,6 +142,14 @@ class Scheduler(abc.ABC):
     @abc.abstractmethod
     def allocate(self, attempt: Attempt) -> Optional[Allocation]:
         """Waits for the attempt's turn. None if it was withdrawn meanwhile."""
+
+    def may_be_signalling(self, attempt: Attempt) -> bool:
+        """Whether a command that has just exited may have got a signal that has yet to reach its supervisor."""
+        return self.is_on_cluster
+
+    def has_begun_to_end(self, attempt: Attempt) -> bool:
+        """Whether the scheduler has said that it ends the job. It is asked often, so it must not ask the scheduler."""
+        return False
 
     @abc.abstractmethod
     def explain_termination(self, attempt: Attempt) -> End:

@@ -17,7 +17,7 @@ from .gpu_queue import Claimed, GpuQueue, offer_of
 
 
 class Direct(Scheduler):
-    queues_attempts = False
+    queues_attempts = is_on_cluster = False
 
     def __init__(self, target: TargetKeys) -> None:
         super().__init__(target)

@@ -24,11 +24,15 @@ class Dispatch(TypedDict):
     cards: Optional[List[Gpu]]
 
 
+def dispatcher_command() -> List[str]:
+    return host.agent_command("offsite.agent.attempt.dispatcher")
+
+
 class Standby:
-    def __init__(self) -> None:
+    def __init__(self, words: Optional[List[str]] = None) -> None:
         self._socket, theirs = socket.socketpair()
         with theirs:
-            self.process = start_detached(host.agent_command("offsite.agent.attempt.dispatcher"), theirs.fileno())
+            self.process = start_detached(words or dispatcher_command(), theirs.fileno())
 
     def hand_over(self, dispatch: Dispatch, descriptors: Sequence[int]) -> None:
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))] if descriptors else []
@@ -46,7 +50,10 @@ def prepare() -> None:
         _waiting[:] = [Standby()]
 
 
-def take() -> Standby:
+def take(words: Optional[List[str]] = None) -> Standby:
+    """`words` may start the dispatcher of another release."""
+    if words and words != dispatcher_command():
+        return Standby(words)
     prepare()
     return _waiting.pop()
 

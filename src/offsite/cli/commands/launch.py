@@ -53,7 +53,7 @@ def run(ctx: click.Context, /, words: tuple[str, ...], fresh: bool, replace: boo
     from offsite.operations.launching.launch import Launch, LaunchOptions
     from offsite.operations.planning.resolved_job import new_request
 
-    flow = _LaunchFlow(options)
+    flow = LaunchFlow(options)
     flags = flags_from(options)
     if ctx.meta.get("names_job"):
         request = new_request(workspace(), words[0], flags, list(words[1:]))
@@ -92,7 +92,7 @@ def resume(name: str, arguments: tuple[str, ...], sync: bool, **options: Any) ->
     from offsite.operations.launching.resume import plan_resume, resume_notices
     from offsite.operations.runs.find import select
 
-    flow = _LaunchFlow(options)
+    flow = LaunchFlow(options)
     settings = LaunchOptions(queue=flow.may_queue, dry_run=flow.dry_run)
     runs = select(workspace(), name, exact=True)
     launch = plan_resume(runs, flags_from(options), list(arguments), sync, settings, flow.console)
@@ -117,13 +117,13 @@ def rerun(name: str, arguments: tuple[str, ...], new_name: str | None, fresh: bo
     from offsite.operations.launching.rerun import plan_rerun
     from offsite.operations.runs.find import select
 
-    flow = _LaunchFlow(options)
+    flow = LaunchFlow(options)
     settings = LaunchOptions(fresh, queue=flow.may_queue, dry_run=flow.dry_run)
     runs, flags = select(workspace(), name, exact=True), flags_from({**options, "name": new_name})
     return flow.execute(plan_rerun(runs, summary.is_sweep(runs, name), flags, list(arguments), settings, flow.console))
 
 
-class _LaunchFlow:
+class LaunchFlow:
     """Takes the `launch_options` out of a command's options, and acts on them."""
 
     def __init__(self, options: dict[str, Any]) -> None:

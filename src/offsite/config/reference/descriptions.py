@@ -119,6 +119,7 @@ GROUPS: dict[str, dict[str, str]] = {
         "account": "The account that is charged for the job. Default: the site's.",
         "qos": "The job's quality of service (QOS). Default: the site's.",
         "cluster": "The cluster to use, if the login node serves several.",
+        "idle": "How long a hold keeps its allocation with no live run in it. Default: `30m`.",
         "scheduler_args": "More arguments for `sbatch` or `qsub`.",
     },
     "Cloud machines": {

@@ -17,7 +17,7 @@ from offsite.config.keys import Target
 from offsite.operations.planning import support
 from offsite.operations.planning.resolved_job import JobRequest, ResolvedJob, read_secrets, resolve_job
 from offsite.operations.runs import names
-from offsite.operations.runs.find import LocatedRun, make_readable
+from offsite.operations.runs.find import LocatedRun, home_of, make_readable
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.commands.placeholders import PLACEHOLDER
 from offsite.shared.errors import BusyError, OffsiteError, UsageError
@@ -84,7 +84,7 @@ class Launch:
         keys = merge(self.request.table, self.request.flags)
         owners = [each for each in workspace.providers() if each.has_machine(str(keys["vm"]))] if "vm" in keys else []
         on = owners[0].target.name if owners and "on" not in self.request.flags else keys.get("on")
-        targets = workspace.config.find_targets(str(on) if on else None)
+        targets = workspace.find_targets(str(on) if on else None)
         if not on:  # this machine was nobody's choice, so a login node that offsite cannot submit from is refused
             targets = [replace(target, configured=False) for target in targets]
         choices = [resolve_job(workspace, self.request, target) for target in targets]
@@ -250,8 +250,7 @@ class Launch:
             hint = f"`offsite resume {self.name} --on {targets[0]} --sync` moves it; --fresh starts anew."
             raise UsageError(fact, "", hint, "name_elsewhere")
         if used - sites or not (is_told or first.status["target"] in targets or len(used) > 1):
-            target = self.workspace.home_target(first.endpoint, first.status["_place"])
-            self._probe([resolve_job(self.workspace, self.request, target)])
+            self._probe([resolve_job(self.workspace, self.request, home_of(first))])
         elif options.replace:
             self._probe(choices)
 

@@ -29,7 +29,7 @@ def build_requests(workspace: Workspace, job_name: str | None, flags: Table, fre
     variants = {target: trimmed(table) for target, table in request.table.get("per_target", {}).items()}
     request = request._replace(table={**trimmed(request.table), "per_target": variants})
     requests = []
-    for target in workspace.config.find_targets(merge(request.table, flags).get("on")):
+    for target in workspace.find_targets(merge(request.table, flags).get("on")):
         resolved = resolve_job(workspace, request, target)
         if resolved.provider.makes_machines and not resolved.job.vm:
             hint = "Name a kept machine with --vm."

@@ -57,7 +57,7 @@ def plan_rerun(
         if isinstance(flags.get(key), list):
             flags[key] = list(dict.fromkeys([*had[key], *flags[key]]))
     request = stored._replace(flags=merge(kept, flags), arguments=[*stored.arguments, *arguments])
-    targets = workspace.config.find_targets(flags["on"]) if flags.get("on") else own_targets(runs, whole_pool=True)
+    targets = workspace.find_targets(flags["on"]) if flags.get("on") else own_targets(runs, whole_pool=True)
     launch = Launch(workspace, request, options, reporter)
     launch.submission.repeat(runs[0], less_asked_anew(spec, flags), _original(runs[0]))
     choices = [_resolve_as_then(workspace, request, target, spec, flags) for target in targets]

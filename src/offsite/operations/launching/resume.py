@@ -11,7 +11,7 @@ from offsite.config.documents import flatten
 from offsite.config.flags import merge
 from offsite.config.keys import Target
 from offsite.operations.planning.resolved_job import JobRequest, with_scripts
-from offsite.operations.runs.find import LocatedRun
+from offsite.operations.runs.find import LocatedRun, home_of
 from offsite.shared.errors import OffsiteError, UnreachableError, UsageError
 from offsite.shared.schema import Spec, Table
 from offsite.shared.text import some_of
@@ -51,7 +51,7 @@ def plan_resume(
     request = stored._replace(table=table, flags=merge(kept, flags), arguments=[*stored.arguments, *arguments])
     if sync and (not stored.script or workspace.project.find(stored.script["given"]).is_file()):
         request = with_scripts(request, workspace.project)
-    targets = workspace.config.find_targets(flags["on"]) if flags.get("on") else own_targets(runs)
+    targets = workspace.find_targets(flags["on"]) if flags.get("on") else own_targets(runs)
     launch = Launch(workspace, request, options, reporter)
     launch.submission.earlier = less_asked_anew(spec, flags)
     return launch.plan_resume(name, runs, targets, spec, sync)
@@ -95,7 +95,7 @@ def own_targets(runs: Sequence[LocatedRun], whole_pool: bool = False) -> list[Ta
     workspace = runs[0].workspace
     targets: dict[str, Target] = {}
     for run in runs:
-        target = workspace.home_target(run.endpoint, run.status["_place"])
+        target = targets.get(run.status["_place"]["target"]) or home_of(run)
         target = targets.setdefault(target.name, target)
         if target.hosts:
             pool = workspace.config.targets.get(target.name) if whole_pool or run.status.get("_ranks") else None

@@ -30,6 +30,7 @@ from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import OffsiteError, UnreachableError, UsageError
 from offsite.shared.replies import Launched, RunDraft
 from offsite.shared.schema import (
+    HOLD_COMMAND,
     BatchScript,
     CodeFields,
     Git,
@@ -64,7 +65,7 @@ class LaunchSubmission:
         self.gpus: Gpus | None = None
         self.notices: list[str] = []
         self._snapshots: dict[str, Snapshot | None] = {}
-        self._delivered: dict[Endpoint, LaunchFields] = {}
+        self._delivered: dict[tuple[Endpoint, str], LaunchFields] = {}
         self._prerequisites: dict[str, Prerequisites] = {}
 
     def repeat(self, run: LocatedRun, spec: Spec, original: Original) -> None:
@@ -182,8 +183,9 @@ class LaunchSubmission:
     def deliver(self, host: Candidate, first: PlannedRun) -> LaunchFields:
         """Everything but the request to start."""
         resolved, endpoint, probe, offer = host
-        if endpoint in self._delivered:
-            return self._delivered[endpoint]
+        where = endpoint, repr(resolved.target.hold)
+        if where in self._delivered:
+            return self._delivered[where]
         channel, snapshot, kept = self.workspace.channel(endpoint), self.snapshot(resolved), self.kept
         common = self.common(resolved, endpoint, probe["scheduler"], offer["gpus"])
         self.workspace.remember(resolved.provider, endpoint)
@@ -199,7 +201,7 @@ class LaunchSubmission:
         before_launch(channel, draft, self.reporter, read_secrets(resolved.job, self.project))
         if self._repeated and self._repeated.status["ended"]:  # its machine may have been started to be read
             self._repeated.provider.release_machines([self._repeated], False, self.reporter)
-        self._delivered[endpoint] = common
+        self._delivered[where] = common
         return common
 
     def _data(self, host: Candidate) -> dict[str, str]:
@@ -280,7 +282,7 @@ def _less_grid(keys: Table) -> Table:
 
 
 def snapshot_for(job: Job, project: Project, script: BatchScript | None) -> Snapshot | None:
-    if job.in_place:
+    if job.in_place or job.command == HOLD_COMMAND:
         return None
     extra = {}
     if job.config:

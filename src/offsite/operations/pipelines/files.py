@@ -88,7 +88,7 @@ def _jobs(workspace: Workspace, step: Step, table: Table, given: Placeholders) -
     """The step's job on each target that it may run on."""
     flags = parse_overrides(option_words(step, given))
     on = fill_text(step.on, given.texts) if step.on else merge(table, flags).get("on")
-    return [workspace.config.build(target, table, flags) for target in workspace.config.find_targets(on or None)]
+    return [workspace.config.build(target, table, flags) for target in workspace.find_targets(on or None)]
 
 
 def _obstacle(workspace: Workspace, source: Step, jobs: list[Job], texts: Mapping[str, str]) -> tuple[str, str] | None:

@@ -15,9 +15,9 @@ from offsite.operations.runs import names
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.commands.launchers import as_text, launchers_in
 from offsite.shared.errors import UsageError
-from offsite.shared.schema import BatchScript, Command, Gpus, JobKeys, Table
+from offsite.shared.schema import HOLD_COMMAND, BatchScript, Command, Gpus, JobKeys, Table
 
-from . import gpu_requests
+from . import gpu_requests, holds
 from .features import refuse_unsupported
 from .script_excerpts import read_excerpts
 
@@ -77,6 +77,9 @@ def resolve_job(workspace: Workspace, request: JobRequest, target: Target, held:
     """`held` is the GPUs of the run's last attempt, which it keeps unless something else is asked for."""
     script = request.script
     job, target = workspace.config.build(target, merge(script["keys"] if script else {}, request.table), request.flags)
+    if job.command == HOLD_COMMAND:
+        job, target = holds.as_hold(job, target, request.flags)
+    holds.check_in_hold(job, target)
     if not job.command:
         jobs = "" if request.job_name else ", ".join(workspace.config.job_names)
         hint = "For example: offsite run python train.py" + (f". Or name a job: {jobs}" if jobs else "")

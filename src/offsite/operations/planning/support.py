@@ -12,9 +12,9 @@ from offsite.operations.runs import names
 from offsite.shared.commands.launchers import as_text, launchers_in
 from offsite.shared.errors import UsageError
 from offsite.shared.replies import Probe
-from offsite.shared.schema import NO_SCHEDULER, Gpus
+from offsite.shared.schema import HOLD_COMMAND, IN_HOLD, NO_SCHEDULER, Gpus
 
-from . import gpu_requests
+from . import gpu_requests, holds
 from .features import keys_without_effect, refuse_unsupported
 from .resolved_job import ResolvedJob
 from .script_excerpts import ARRAY_INDEX
@@ -24,6 +24,9 @@ QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
 
 def backend_at(resolved: ResolvedJob, scheduler: str) -> Backend:
     """A host whose kind was not given may turn out to be a cluster's login node."""
+    if scheduler == IN_HOLD:  # holds.py has what a hold lacks
+        backend = resolved.provider.backend
+        return backend._replace(supports=frozenset(("scheduler", "limits", "gpu_claims")))
     return resolved.provider.backend if scheduler == NO_SCHEDULER else backend_of(scheduler)
 
 
@@ -31,6 +34,8 @@ def check(resolved: ResolvedJob, probe: Probe) -> None:
     """Raises if the host that answered the probe would do something other than what was asked."""
     job, script, name = resolved.job, resolved.request.script, resolved.target.name
     refuse_unsupported(job, resolved.target, backend_at(resolved, probe["scheduler"]))
+    if job.command == HOLD_COMMAND and not probe["is_cluster"]:
+        raise holds.no_cluster(resolved.target)
     if script and job.nodes > 1 and not probe["is_cluster"]:
         from .batch_scripts import check_several_nodes
 
@@ -47,6 +52,9 @@ def notices(resolved: ResolvedJob, scheduler: str, is_cluster: bool, gpus: Gpus 
             job = msgspec.structs.replace(job, scheduler_args=[])
     backend = backend_at(resolved, scheduler)
     yield from keys_without_effect(job, resolved.target, backend)
+    yield from holds.notices_in_hold(job, resolved.target)
+    if "idle" in resolved.request.flags and job.command != HOLD_COMMAND:
+        yield "`idle` has no effect on a run. It is for `offsite hold`."
     runs_once = is_cluster and (script or resolved.calls_srun)
     yield from gpu_requests.conflicts(resolved.command, resolved.request.excerpts, gpus, 1 if runs_once else job.nodes)
     if script:

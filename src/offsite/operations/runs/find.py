@@ -11,6 +11,7 @@ from offsite.channel.connection import Channel
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.parallel import in_parallel
 from offsite.channel.reporter import Reporter
+from offsite.config.keys import Target
 from offsite.config.text import nearest
 from offsite.shared.errors import OffsiteError, UnreachableError, UsageError
 from offsite.shared.replies import RunUpdate
@@ -25,7 +26,7 @@ STORED_NAME = re.compile(r"[A-Za-z0-9_][\w.~-]*(/\d+)?", re.ASCII)
 FIELDS = (
     *("id", "name", "state", "ended", "reason", "message", "target", "host", "hosts", "attempt", "exit_code"),
     *("gpu_ids", "job_id", "command_name", "tmux_name", "wandb_run_name", "reachable"),
-    *("created_at", "launched_at", "started_at", "ended_at", "deadline", "estimated_start", "note"),
+    *("created_at", "launched_at", "started_at", "ended_at", "deadline", "estimated_start", "note", "hold"),
 )
 UNKNOWN = cast(RunStatus, dict.fromkeys(FIELDS))  # a run whose records cannot be read has only a few of them
 
@@ -103,6 +104,8 @@ def accept(
 def list_runs(workspace: Workspace, on: str | None = None, everything: bool = False) -> RunListing:
     request = requests.status.listing(project=workspace.project.name, recent=None if everything else RECENT_RUNS)
     listing = _ask(workspace, workspace.endpoints(on), request, whole=True)
+    if on:
+        listing = listing._replace(runs=_within_holds(workspace, on, listing.runs))
     if everything:
         return listing
     by_end = sorted(listing.runs, key=lambda run: run.status["ended_at"] or 0, reverse=True)
@@ -163,6 +166,17 @@ def refresh(run: LocatedRun) -> LocatedRun:
         if same and (same.status["reachable"] or not run.provider.makes_machines):
             return follow_move(same)
     return same or select(run.workspace, run.status["id"], exact=True)[0]
+
+
+def home_of(run: LocatedRun) -> Target:
+    """Where a run carries on unless it is told otherwise: on its target, and in its hold while that takes runs."""
+    target = run.workspace.home_target(run.endpoint, run.status["_place"])
+    holds = runs_named(run.workspace, run.status["hold"], [run.endpoint]).runs if run.status["hold"] else []
+    if holds and holds[0].status.get("_takes_runs"):
+        from .holds import inside
+
+        return inside(target, holds[0].status)
+    return target
 
 
 def make_readable(run: LocatedRun, reporter: Reporter) -> LocatedRun:
@@ -249,9 +263,19 @@ def _ask(
     return RunListing(distinct(runs), unreachable)
 
 
+def _within_holds(workspace: Workspace, on: str, runs: list[LocatedRun]) -> list[LocatedRun]:
+    """A hold stands for its own runs, and not for the others of its cluster."""
+    targets = workspace.find_targets(on)
+    holds = {target.hold["name"] for target in targets if target.hold}
+    if not holds:
+        return runs
+    whole = {each.key for target in targets if not target.hold for each in workspace.provider(target).endpoints()}
+    return [run for run in runs if run.status["hold"] in holds or run.endpoint.key in whole]
+
+
 def _completed(status: RunStatus) -> RunStatus:
     """That of an unreadable run lacks keys, and so does one that an older release put in the index."""
-    return {**UNKNOWN, **status, "tags": status.get("tags") or []}
+    return {**UNKNOWN, **status, "tags": status.get("tags") or [], "is_hold": bool(status.get("is_hold"))}
 
 
 def _same_run(run: LocatedRun, endpoints: Sequence[Endpoint]) -> LocatedRun | None:

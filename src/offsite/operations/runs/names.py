@@ -20,6 +20,7 @@ goat goose hare hawk heron horse ibis koala lark lemur lion llama lynx magpie ma
 owl panda parrot puffin puma rabbit raven robin salmon seal shark sloth swan tapir tiger toad trout turtle walrus
 whale wolf yak zebra
 """
+NAME = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
 PYTHON = re.compile(r"python[\d.]*|torchrun|deepspeed|accelerate")
 
 
@@ -34,7 +35,7 @@ def new_name() -> str:
 
 
 def check_name(name: str) -> str:
-    if not re.fullmatch(r"\w[\w.-]{0,63}", name, re.ASCII):
+    if not NAME.fullmatch(name):
         hint = "Use up to 64 letters, digits, dots, dashes and underscores, beginning with a letter or a digit."
         raise UsageError(f"{name[:80]!r} cannot be a run's name.", "", hint, "bad_name")
     return name

@@ -20,6 +20,7 @@ from offsite.shared.errors import UsageError
 from offsite.shared.schema import Location
 
 from .index import Index
+from .names import NAME
 
 
 class Workspace:
@@ -74,10 +75,35 @@ class Workspace:
                 endpoint = next((each for each in own if (each.target, each.key) == (name, endpoint.key)), endpoint)
         return self.target_of(endpoint)
 
+    def find_targets(self, on: str | None) -> list[Target]:
+        """As the configuration finds them, but a name may also be that of a hold."""
+        return self.config.find_targets(on, self._hold_named)
+
+    def _hold_named(self, name: str) -> Target | None:
+        from . import holds
+
+        used = self.index.endpoints()
+        seen = [(endpoint, status) for endpoint in used for status in self.index.statuses(endpoint)]
+        found = holds.best_hold(name, seen)
+        if not found and self._may_be_unseen_hold(name, used):
+            targets = [each for each in self.config.targets.values() if "scheduler" in backend_of(each.kind).supports]
+            clusters = _each_once([endpoint for each in targets for endpoint in self.provider(each).endpoints()])
+            found = holds.best_hold(name, holds.ask_for(name, self.project.name, self.client, clusters))
+        return holds.inside(self.home_target(found[0], found[1]["_place"]), found[1]) if found else None
+
+    def _may_be_unseen_hold(self, name: str, used: list[Endpoint]) -> bool:
+        """Not if it has served as a host, or is the ending of one."""
+        if not NAME.fullmatch(name) or any(endpoint.host == name for endpoint in used):
+            return False
+        try:
+            return self.config.find_targets(name)[0].hosts == [name]
+        except UsageError:
+            return True
+
     def providers(self, on: str | None = None) -> list[Provider]:
         """Those that `on` names, else all that are configured or have made machines for this project."""
         if on:
-            return [self.provider(target) for target in self.config.find_targets(on)]
+            return [self.provider(target) for target in self.find_targets(on)]
         targets = list(self.config.targets.values())
         for keys in self.index.machine_targets():
             # Not configured, so that a refusal there is no error.

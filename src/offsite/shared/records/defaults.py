@@ -24,10 +24,11 @@ JOB: Dict[str, Any] = {
     "early_stop_factor": 3.0,
     "nodes": 1,
     "attempts": 1,
+    "idle": 1800.0,
     "pull": True,
 }
 TARGET: Dict[str, Any] = {
-    **dict.fromkeys(("scratch", "archive", "machine_class")),
+    **dict.fromkeys(("scratch", "archive", "machine_class", "hold")),
     "timeout": 10.0,
     "gpu_busy_percent": 10.0,
     "defaults": {},

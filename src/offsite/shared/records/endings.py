@@ -24,6 +24,7 @@ MORE_MEMORY = "Ask for more with --memory, use fewer data loader workers, or loa
 CARRY_ON = "`offsite resume {name}` carries on"
 _BY_ITSELF = "With --attempts and --checkpoint, that happens by itself."
 _ELSEWHERE = CARRY_ON + ". " + _BY_ITSELF
+_IN_ANOTHER_HOLD = CARRY_ON + " as a job of its own, or --on another hold or target."
 _LOGOUT = "`offsite doctor` tells whether logging out kills jobs there. " + CARRY_ON + "."
 
 ENDINGS: Dict[str, Ending] = {
@@ -42,6 +43,9 @@ ENDINGS: Dict[str, Ending] = {
         "timed_out", "Save a checkpoint sooner, correct the --checkpoint pattern, or allow more --time."
     ),
     "lifetime": Ending("timed_out", CARRY_ON + " on a new machine. Raise the target's `lifetime` for longer runs."),
+    "hold_expired": Ending("timed_out", _IN_ANOTHER_HOLD, ("client",)),
+    "hold_ended": Ending("preempted", _IN_ANOTHER_HOLD),
+    "idle": Ending("succeeded"),
     "preempted": Ending("preempted", _ELSEWHERE, ("scheduler", "client")),
     "node_lost": Ending("lost", _ELSEWHERE, ("scheduler", "client")),
     "rebooted": Ending("lost", CARRY_ON + ".", ("client",)),

@@ -40,7 +40,7 @@ def gpus_of(builder: EnvironmentBuilder) -> List[str]:
     if mask is not None:
         return [name for name in mask.split(",") if re.match(r"\d|GPU-|MIG-", name)]
     # A batch job without a mask was given no GPUs.
-    return ["all"] if os.path.exists(nvidia.DEVICE_FILE) and not scheduler_of(builder.spec).queues_attempts else []
+    return ["all"] if os.path.exists(nvidia.DEVICE_FILE) and not scheduler_of(builder.spec).is_on_cluster else []
 
 
 def _has_option(words: Sequence[str], *names: str) -> bool:

@@ -233,6 +233,10 @@ class BatchScheduler(BatchInterface):
             allocation.deadline = None  # rank 0 watches it for all
         return allocation
 
+    def has_begun_to_end(self, attempt: Attempt) -> bool:
+        job = job_of(attempt)
+        return bool(job and self.cause_in_log(job.log() or ""))
+
     def explain_termination(self, attempt: Attempt) -> End:
         job = job_of(_leader_of(attempt))
         assert job, "no job gets past `allocate` without its handle"

@@ -1,0 +1,43 @@
+"""What a hold takes from a job's keys, and what a run in a hold cannot ask for."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from offsite.config.backends import FEATURES, backend_of
+from offsite.config.keys import Job, Target
+from offsite.shared.errors import UsageError
+from offsite.shared.schema import Table
+
+OF_ALLOCATION = (*FEATURES["scheduler"].keys, *FEATURES["limits"].keys)
+# The other keys are for a command. Each run in the hold has its own.
+HOLD_KEYS = ("command", "on", "name", "gpus", "time", "idle", "tags", "note", "notify", "secrets", *OF_ALLOCATION)
+
+
+def as_hold(job: Job, target: Target, flags: Table) -> tuple[Job, Target]:
+    if not backend_of(target.kind).takes_hosts:  # of the others, a probe tells
+        raise no_cluster(target)
+    if unused := [key for key in flags if key in Job.__struct_fields__ and key not in HOLD_KEYS]:
+        why = "A hold has one node." if unused[0] == "nodes" else "Give it to each run that you launch in the hold."
+        raise UsageError(f"A hold has no use for `{unused[0]}`.", "", why, "unsupported")
+    return Job(**{key: getattr(job, key) for key in HOLD_KEYS}, pull=False), replace(target, archive=None)
+
+
+def no_cluster(target: Target) -> UsageError:
+    name = target.hold["name"] if target.hold else target.name
+    hint = "Name a cluster with --on. On other hosts runs start without one, and --keep keeps a cloud machine."
+    return UsageError(f"A hold keeps a cluster's allocation, and {name} is no cluster.", "", hint, "unsupported")
+
+
+def check_in_hold(job: Job, target: Target) -> None:
+    if target.hold and job.nodes > 1:
+        fact = f"--nodes does not work in the hold {target.hold['name']}, which has one node."
+        raise UsageError(fact, "", f"Leave it out, or queue a job of its own with --on {target.name}.", "unsupported")
+
+
+def notices_in_hold(job: Job, target: Target) -> Iterator[str]:
+    """The target's own defaults are passed over in silence, since the hold was made with them."""
+    keys = [f"`{key}`" for key in OF_ALLOCATION if getattr(job, key) and key not in target.defaults]
+    if target.hold and keys:
+        have = "has" if len(keys) == 1 else "have"
+        yield f"{', '.join(keys)} {have} no effect in the hold {target.hold['name']}, whose runs share one allocation."

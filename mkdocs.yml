@@ -46,6 +46,8 @@ nav:
       - how-to/checkpoints.md
       - how-to/several-nodes.md
       - how-to/batch-scripts.md
+      - how-to/holds.md
+      - how-to/sharing-gpus.md
       - how-to/sweeps.md
       - how-to/chains.md
       - how-to/pipelines.md

@@ -1,7 +1,7 @@
 """A user who launches, stops, resumes, moves and pulls at random while things break, and the invariants to keep.
 
-The runs are a and b. With `chain` they are a and c, which needs a and takes its newest result as an input. With `shares`
-they ask for parts of a GPU too. If "dev" is among the targets, it is a hold that is made and ended at random.
+The runs are a and b. With `chain` they are a and c, which needs a and takes its newest result as an input. With
+`shares` they ask for parts of a GPU too. If "dev" is among the targets, it is a hold that is made and ended at random.
 
 The job itself is the witness. It keeps a journal on the board, and holds kernel locks there for its run and its GPU.
 """

@@ -74,6 +74,7 @@ def _progress(status: RunStatus, report: RunReport) -> Fields:
         ("attempt", attempt if last and last > 1 else None),
         ("GPUs", gpus.removeprefix(", ")),
         ("cost", None if cost is None else f"about ${cost:.2f}"),
+        ("in the hold", status["hold"]),
         ("job id", status["job_id"]),
         ("tags", ", ".join(status.get("tags") or [])),
         ("note", status.get("note")),

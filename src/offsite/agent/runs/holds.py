@@ -79,7 +79,7 @@ class Hold:
         if end["state"] == "timed_out":
             return self.expiry()
         if end["state"] in ("stopped", "succeeded"):
-            return make_end("hold_ended", f"The hold {self.name} was given back. {end['message'] or ''}".strip())
+            return make_end("hold_ended", f"The hold {self.name} was given back.")
         return make_end("preempted", f"The hold {self.name} has ended. {end['message'] or ''}".strip())
 
 

@@ -98,8 +98,7 @@ class InHold(Direct):
         end = hold.closing() or (_observe_hold(hold).end if hold.attempt.started() else None)
         if end:
             hint = f"`offsite resume {name} -d` queues it again. --on {self.target['name']} queues a job of its own."
-            fact = f"The hold {name} takes no more runs."
-            raise BusyError(fact, end["message"] or "", hint, "hold_ended")
+            raise BusyError(f"{end['message']} It takes no more runs.", "", hint, "hold_ended")
         return hold
 
     def _ask(self, hold: Hold) -> Optional[Survey]:

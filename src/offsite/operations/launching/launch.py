@@ -70,6 +70,9 @@ class Launch:
     @property
     def notices(self) -> list[str]:
         notices = [*self.resolved.notices, *self.submission.notices]
+        left = None if self.resolved.target.hold or not self.earlier else self.earlier[0].status["hold"]
+        if left and self.resolved.target.name == self.earlier[0].status["target"]:
+            notices.append(f"{self.name} was in the hold {left}, and now waits in the cluster's own queue.")
         if prerequisites := self.prerequisites:
             waiting = dict.fromkeys(run.endpoint for run in self.runs if run.status.get("_waits"))
             notices += [*prerequisites.notices, *(each for at in waiting for each in prerequisites.notices_for(at))]

@@ -43,6 +43,8 @@ def plan_rerun(
             raise UsageError(f"--{key.replace('_', '-')} does not go with rerun.", "", "Use `offsite run`.")
     runs = [_readable(run, reporter, options.dry_run) for run in runs]
     spec = runs[0].spec()
+    if runs[0].status["is_hold"]:
+        raise UsageError(f"{runs[0].name} is a hold.", "", f"`offsite resume {runs[0].name} -d` queues it again.")
     if not spec["snapshot"]:
         fact = f"{runs[0].name} ran in place, so its code was not kept."
         raise UsageError(fact, spec["work"], "Use `offsite run` with the code that is there now.", "in_place")

@@ -20,7 +20,7 @@ def as_hold(job: Job, target: Target, flags: Table) -> tuple[Job, Target]:
     if unused := [key for key in flags if key in Job.__struct_fields__ and key not in HOLD_KEYS]:
         why = "A hold has one node." if unused[0] == "nodes" else "Give it to each run that you launch in the hold."
         raise UsageError(f"A hold has no use for `{unused[0]}`.", "", why, "unsupported")
-    return Job(**{key: getattr(job, key) for key in HOLD_KEYS}, pull=False), replace(target, archive=None)
+    return Job(**{key: getattr(job, key) for key in HOLD_KEYS}), replace(target, archive=None)
 
 
 def no_cluster(target: Target) -> UsageError:

@@ -46,7 +46,7 @@ def test_a_description_gives_the_default_that_the_code_has():
 
 
 def test_every_option_of_a_command_that_takes_a_job_is_under_a_heading(pages):
-    helps = [text for text in pages["commands.md"].split("```") if "  --checkpoint GLOB" in text]
+    helps = [text for text in pages["commands.md"].split("```") if "  --partition NAME" in text]
     commands = {re.search(r"Usage: offsite (.*) \[OPTIONS", text)[1] for text in helps}
     assert commands >= {"run", "resume", "shell", "jupyter", "env build"}
     for text in helps:

@@ -1,5 +1,6 @@
 """Disks that have no hard links, or that cache what they know of a file."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -52,20 +53,25 @@ assert files.create_json("{tmp_path}/late", dict())
     assert json.loads(subprocess.check_output([PYTHON, "-c", program])) == list(range(200))
 
 
-@pytest.fixture
-def caching_login_node(client, slurm):
-    """The login node sees the root through a mount that remembers sizes and missing files for an hour."""
+@contextlib.contextmanager
+def caching(client, host):
+    """The host sees the root through a mount that remembers sizes and missing files for an hour."""
     need_commands("bindfs", "bindfs")
     need(os.path.exists("/dev/fuse"), "FUSE")
-    login = slurm.login
-    login.sh("install -d -o alice -g alice /mnt/cached").check()
+    host.sh("install -d -o alice -g alice /mnt/cached").check()
     options = "allow_other,attr_timeout=3600,entry_timeout=3600,negative_timeout=3600"
-    mount = login.serve("bindfs", "-f", "-o", options, "/mnt/cached", "/mnt/cached")
-    wait_until(lambda: "/mnt/cached" in login.sh("cat /proc/mounts").stdout, lambda: mount.output)
+    mount = host.serve("bindfs", "-f", "-o", options, "/mnt/cached", "/mnt/cached")
+    wait_until(lambda: "/mnt/cached" in host.sh("cat /proc/mounts").stdout, lambda: mount.output)
     client.configure('[targets.cluster]\nkind = "slurm"\nhost = "hpc"\nroot = "/mnt/cached/offsite"')
     yield
-    login.sh("umount --lazy /mnt/cached").check()
+    host.sh("umount --lazy /mnt/cached").check()
     mount.kill()
+
+
+@pytest.fixture
+def caching_login_node(client, slurm):
+    with caching(client, slurm.login):
+        yield
 
 
 def test_a_login_node_that_caches_attributes_sees_each_change_at_once(lab, client, slurm, caching_login_node):
@@ -99,3 +105,18 @@ def test_a_held_job_is_released_by_a_login_node_that_caches_attributes(lab, clie
     lab.open_gate()
     wait_until(lambda: not slurm.jobs(), slurm.jobs)
     assert client.run("logs", "last").stdout == "2\n"
+
+
+@pytest.mark.parametrize("side", ["login node", "node"])
+def test_a_hold_serves_at_once_though_either_side_caches_attributes(client, slurm, side):
+    with caching(client, slurm.login if side == "login node" else slurm.nodes[0]):
+        client.json("hold", "-d", "--on", "cluster", "--name", "dev", "--gpus", "1", "--partition", "debug")
+        client.wait_for_log("dev", "is ready")
+        for word, options in (("one", []), ("two", ["--no-queue"]), ("three", [])):
+            client.write("word", word + "\n")
+            result = client.run("run", "--on", "dev", "--name", "r", *options, *bash("cat word | tee copy")).check()
+            assert result.stdout == client.result("r", "copy") == word + "\n"
+        client.detach("--on", "dev", "--name", "long", *bash(gate()))
+        client.run("stop", "dev").check()
+        assert client.show("long")["state"] == "preempted"
+        wait_until(lambda: not slurm.jobs(), slurm.jobs)

@@ -46,6 +46,7 @@ class HoldServer:
         # The supervisor records the deadline, which the runs need, just after it has started this process.
         while "running_at" not in hold.attempt.progress() and not hold.ending():
             time.sleep(ALERT_LOOK_SECONDS)
+        files.make_private_folder(hold.inbox)  # or a network disk would remember that it was missing
         self._survey()
         print(f"{hold.name} is ready. Run in it with: offsite run --on {hold.name} COMMAND", flush=True)
         while self.orders or not (self.is_signalled and hold.ending()):
@@ -79,6 +80,8 @@ class HoldServer:
             files.remove(os.path.join(hold.inbox, name))
 
     def _dispatch(self, order: Order) -> None:
+        for path, _, _ in order["turns"]:  # this node may remember an earlier run of the same name
+            files.look_up_again(path)
         attempts = live_in(order)
         if not attempts or self.hold.closing():
             return

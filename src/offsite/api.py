@@ -12,10 +12,11 @@ from typing import Any
 from offsite.channel.client import Client
 from offsite.channel.reporter import Reporter
 from offsite.config.flags import plain
+from offsite.operations.launching.bayes_launch import BayesLaunch
 from offsite.operations.launching.carry_over import carry_over, wait_for
 from offsite.operations.launching.launch import Launch, LaunchOptions
 from offsite.operations.launching.resume import plan_resume
-from offsite.operations.planning.resolved_job import new_request
+from offsite.operations.planning.resolved_job import is_bayes, new_request
 from offsite.operations.reports.gpus import survey
 from offsite.operations.results.pull import Pull
 from offsite.operations.runs import control, find, follow
@@ -144,15 +145,23 @@ def run(
     """Launches a command (a string for bash, or exact words) or a named job, with any keys of offsite.toml.
 
     Returns once it has started or is queued. For a sweep that is the first trial; `runs(name)` has them all.
+    A sweep with `method: bayes` needs its client, so the call returns only once the last trial has been launched.
     """
     workspace = Workspace(_client)
     words = command if command is None or isinstance(command, str) else _words(command)
     request = new_request(workspace, job, _flags({**keys, "command": words}), [])
     name = request.flags.get("name") or request.table.get("name")
     with _client.lock("name", str(name) if name else object()), _client.task("transfer", launches=True):
-        launch = Launch(workspace, request, LaunchOptions(fresh, replace, queue), Reporter()).plan()
-        first, *others = launch.start()
+        kind = BayesLaunch if is_bayes(request.sweep, workspace.project) else Launch
+        launch = kind(workspace, request, LaunchOptions(fresh, replace, queue), Reporter()).plan()
+        launch.start()
     _warn_of(launch)
+    if isinstance(launch, BayesLaunch):
+        with _client.task("wait", launches=True):
+            launch.follow(to_the_end=False)
+        if launch.failure:
+            raise launch.failure
+    first, *others = launch.runs
     if others:
         warnings.warn(
             f"{launch.name} is a sweep of {len(others) + 1} trials, and offsite.run returns only the first, "

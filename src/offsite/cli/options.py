@@ -14,7 +14,7 @@ from .common import Function, completer
 # flag, metavar (None for a switch), help. common.py has each one's heading in --help.
 KEY_OPTIONS = (
     ("--name", "NAME", "An ended name continues in its folder. Default: generated."),
-    ("--sweep", "FILE", "One trial for each entry of a JSON, YAML, TOML or CSV file."),
+    ("--sweep", "FILE", "A JSON, YAML, TOML or CSV file of trials, or a W&B sweep file."),
     ("--gpus", "N|TYPE[:N]|all", "GPUs for each node; 0 asks for none, and 0.25 for a share of one."),
     ("--gpu-memory", "SIZE", "The least memory of each GPU, as in 40GB."),
     ("--gpu-ids", "0,1", "Preferred GPUs."),
@@ -61,6 +61,10 @@ REPEATED = (
     *("--env", "--secret", "--env-file", "--set", "-o"),
 )
 FOR_NEW_RUNS = ("--name", "--sweep", "--grid", "--search", "--trials", "--seed")
+_FORMS = {
+    "--input": ("PATH=RUN:GLOB", "init.pt=pretrain:last.pt"),
+    "--search": ("K=KIND:A,B", "lr=loguniform:1e-5,1e-2"),
+}
 
 
 def job_options(new_run: bool = True) -> Callable[[Function], Function]:
@@ -97,9 +101,13 @@ def flags_from(options: dict[str, Any]) -> Table:
 def _pairs(option: str, given: tuple[str, ...]) -> dict[str, str]:
     for pair in given:
         if "=" not in pair or pair.startswith("="):
-            form, example = ("PATH=RUN:GLOB", "init.pt=pretrain:last.pt") if option == "--input" else ("K=V", "SEED=1")
+            form, example = _FORMS.get(option, ("K=V", "SEED=1"))
             raise UsageError(f"{option} {pair[:80]!r} is not {form}.", "", f"For example: {option} {example}")
     pairs = dict(pair.split("=", 1) for pair in given)
     if option == "--input" and len(pairs) < len(set(given)):
         raise UsageError("--input is given twice for one path.", "\n".join(given), "Give each input a path of its own.")
+    if option == "--search":
+        pairs = {key.strip(): value for key, value in pairs.items()}
+        if len(pairs) < len(given):
+            raise UsageError("--search is given twice for one setting.", "\n".join(given), "Give each setting once.")
     return pairs

@@ -22,6 +22,8 @@ Names = Annotated[list[str], "commas"]
 Variables = Annotated[list[Variable], "commas"]
 Words = Annotated[list[str], "words"]
 
+TRIAL_KEYS = ("sweep", "grid", "search", "trials", "seed")  # they decide which trials a sweep has
+
 
 class GpuRequest(Struct, frozen=True):
     count: int | Literal["all"]
@@ -121,6 +123,10 @@ class Job(EnvironmentTable, kw_only=True):
     spot: bool = False
     keep: bool = False
     vm: str | None = None
+
+    @property
+    def is_sweep(self) -> bool:
+        return bool(self.sweep or self.grid or self.search)
 
 
 class Target(Struct, kw_only=True):

@@ -126,7 +126,8 @@ def _number(value: object, most: float = math.inf) -> float:
 def _integer(value: object, least: int = 0) -> int:
     match = re.fullmatch(r"\+?(\d{1,9})(?:\.0*)?", _text(value).strip())
     if not match or int(match[1]) < least:
-        raise UsageError(f"{_shown(value)} is not a whole number in range.", hint=f"Give {least} or more.")
+        hint = f"Give {least} or more" + ", with at most nine digits" * (len(_text(value)) > 9) + "."
+        raise UsageError(f"{_shown(value)} is not a whole number in range.", hint=hint)
     return int(match[1])
 
 

@@ -9,8 +9,10 @@ from offsite.cli import summary
 from offsite.cli.common import Function, client, command, completer, json_option, run_argument, seconds, workspace
 from offsite.cli.console import Console, print_fields, print_json, say, warn
 from offsite.cli.options import flags_from, job_options
+from offsite.shared.errors import UsageError
 
 if TYPE_CHECKING:
+    from offsite.operations.launching.bayes_launch import BayesLaunch
     from offsite.operations.launching.launch import Launch
     from offsite.operations.runs.find import LocatedRun
 
@@ -51,7 +53,7 @@ def run(ctx: click.Context, /, words: tuple[str, ...], fresh: bool, replace: boo
     After the command's first word, every word is the command's. Ctrl-C stops a local run, and detaches from any other.
     """
     from offsite.operations.launching.launch import Launch, LaunchOptions
-    from offsite.operations.planning.resolved_job import new_request
+    from offsite.operations.planning.resolved_job import is_bayes, new_request
 
     flow = _LaunchFlow(options)
     flags = flags_from(options)
@@ -62,6 +64,10 @@ def run(ctx: click.Context, /, words: tuple[str, ...], fresh: bool, replace: boo
             say("warning: --on comes after the command's first word, so it goes to the command and not to offsite.")
         request = new_request(workspace(), None, {**flags, "command": list(words)} if words else flags, [])
     settings = LaunchOptions(fresh, replace, flow.may_queue, flow.dry_run)
+    if is_bayes(request.sweep, workspace().project):
+        from offsite.operations.launching.bayes_launch import BayesLaunch
+
+        return flow.execute_bayes(BayesLaunch(workspace(), request, settings, flow.console))
     return flow.execute(Launch(workspace(), request, settings, flow.console).plan())
 
 
@@ -151,6 +157,33 @@ class _LaunchFlow:
             click.echo(launch.name)
         return status
 
+    def execute_bayes(self, launch: "BayesLaunch") -> int:
+        if self.detach:
+            fact = "`method: bayes` chooses trials while this command follows them, so it cannot be detached."
+            raise UsageError(fact, "", "Leave out -d and --confirm, or use `method: random`.", "needs_client")
+        launch.plan()
+        if self.dry_run and launch.planned:
+            return self.execute(launch)
+        if self.dry_run:
+            if self.as_json:
+                print_json({"name": launch.name, "trials": []})
+            say("No trial would start now.")
+            return 0
+        try:
+            launch.start()
+            if launch.planned:
+                summary.print_launched(launch)
+            status = self._finish(launch, launch.follow())
+        except KeyboardInterrupt:
+            self._interrupted(launch, is_growing=True)
+            say(f"No more trials are added. To carry on, run the same command with --name {launch.name}.")
+            return 130
+        if self.as_json:
+            print_json(summary.as_value(launch.runs, launch.name))
+        if launch.failure:
+            raise launch.failure
+        return status
+
     def _confirm(self, launch: "Launch") -> int:
         from offsite.operations.runs.follow import OutputFollower, exit_status, wait
 
@@ -169,11 +202,15 @@ class _LaunchFlow:
         return exit_status(failed)
 
     def _follow(self, launch: "Launch") -> int:
-        from offsite.operations.launching.follow_launch import bring_home, follow_launch
-        from offsite.operations.runs.follow import exit_status
+        from offsite.operations.launching.follow_launch import follow_launch
 
         self.console.has_one_run = len(launch.runs) == 1
-        runs = follow_launch(launch, self.console)
+        return self._finish(launch, follow_launch(launch, self.console))
+
+    def _finish(self, launch: "Launch", runs: list["LocatedRun"]) -> int:
+        from offsite.operations.launching.follow_launch import bring_home
+        from offsite.operations.runs.follow import exit_status
+
         summary.print_ends(runs)
         if summary.is_sweep(runs, launch.name) and not self.as_json:
             from offsite.cli.ranking import print_ranking, with_earlier_trials
@@ -182,16 +219,16 @@ class _LaunchFlow:
         bring_home(runs, self.console, launch.resolved.job.pull and not launch.resolved.job.in_place)
         return exit_status(runs)
 
-    def _interrupted(self, launch: "Launch") -> int:
+    def _interrupted(self, launch: "Launch", is_growing: bool = False) -> int:
         from offsite.operations.runs.control import stop
         from offsite.operations.runs.find import runs_named
 
         client().close()
         name = launch.name
         is_local = launch.resolved.target.kind == "local" and not self.detach
-        if is_local and not launch.runs:
+        if is_local and (is_growing or not launch.runs):  # a launch may have got through unseen
             named = runs_named(launch.workspace, name, launch.resolved.provider.endpoints()).runs
-            launch.runs = [run for run in named if run.status.get("_launch") == launch.submission.launch]
+            launch.runs = [run for run in named if is_growing or run.status.get("_launch") == launch.submission.launch]
         if not launch.runs:
             say(f"\nInterrupted. If {name} had already started, `offsite ps` lists it.")
         elif is_local:

@@ -78,11 +78,12 @@ GROUPS: dict[str, dict[str, str]] = {
         "notify": "A webhook that the target calls when the run ends. `$NAME` takes the address from a secret.",
     },
     "Sweeps": {
-        "sweep": "A JSON, YAML, TOML or CSV file that lists the trials of a sweep.",
+        "sweep": "A JSON, YAML, TOML or CSV file that lists the trials of a sweep, or a W&B sweep file.",
         "grid": "A list of values for each setting. Every combination of them is a trial.",
         "search": "A distribution for each setting that is sampled: "
         "`loguniform:LOW,HIGH`, `uniform:LOW,HIGH`, `int:LOW,HIGH` or `choice:A,B`.",
-        "trials": "How many samples a search draws. Each is crossed with the grid.",
+        "trials": "How many samples a search draws. Each is crossed with the grid. "
+        "Default: the `run_cap` of a W&B sweep file.",
         "seed": "The seed of a search. The same seed gives the same trials. Default: `0`.",
         "parallel": "The most trials that run at once. Default: as many as fit.",
         "mean_over": "Settings such as the seed. Trials that differ only in them are ranked and stopped as one.",

@@ -2,13 +2,12 @@
 
 import json
 import re
-import shlex
 from collections.abc import Iterator
 
 from offsite.config.documents import Table, Unquoted
 from offsite.shared.errors import UsageError
 
-SHOWN_PARAMETERS = SHOWN_VALUES = 20
+SHOWN_VALUES = 20
 _RANGE = (("min", "max"), ("low", "high"), ("lower", "upper"), ("minval", "maxval"), ("min_value", "max_value"))
 _CHOICES = ("values", "value", "_value", "grid_search", "choices", "vals", "val")
 _WANDB_PARAMETER = {"values", "value", "min", "max", "distribution", "probabilities", "mu", "sigma", "q", "parameters"}
@@ -34,15 +33,17 @@ _CONTROLS = {"method", "algorithm", "strategy", "sampler", "metric", "objective"
 def refuse_other_tools(table: Table, source: str) -> None:
     """For a file that has none of offsite's sections."""
     tables = list(_tables(table))
-    for each in tables:
-        if _is_wandb(each):
-            raise _wandb_error(each, source)
+    if any(map(is_wandb, tables)):
+        fact = f"{source} holds a W&B sweep inside another table."
+        raise UsageError(fact, hint="Move `method`, `parameters` and their neighbours to the top of the file.")
     tool = next(filter(None, map(_tool, tables)), None)
     if tool or _describes_a_search(table):
         fact = f"{source} looks like a sweep file for {tool or 'another tool'}, which offsite cannot read."
         hint = "List each setting's values under `grid`, as in grid: {lr: [0.001, 0.01], seed: [1, 2]}."
         more = " {{overrides}} in the command passes them as Hydra takes them." if tool == "Hydra" else ""
-        raise UsageError(fact, hint=hint + more + " Under `grid`, every key is taken for a setting.")
+        raise UsageError(
+            fact, hint=hint + more + " Under `grid`, every key is taken for a setting. To sample values, use --search."
+        )
 
 
 def refuse_described_values(grid: Table, where: str) -> None:
@@ -52,7 +53,7 @@ def refuse_described_values(grid: Table, where: str) -> None:
             if isinstance(value, dict) and _describes_values(value):
                 fact = f"{where}: `{key[:80]}` describes its values, as in a sweep file for W&B, Optuna or Ray Tune."
                 listed = _line(key, value) or f"{_shown(key)}: [A, B]"
-                raise UsageError(fact, hint=f"offsite does not sample. List the values themselves: {listed}")
+                raise UsageError(fact, hint=f"To sample it, use --search. Or list the values themselves: {listed}")
 
 
 def _tables(table: Table) -> Iterator[Table]:
@@ -62,7 +63,7 @@ def _tables(table: Table) -> Iterator[Table]:
             yield from _tables(value)
 
 
-def _is_wandb(table: Table) -> bool:
+def is_wandb(table: Table) -> bool:
     parameters = table.get("parameters")
     if table.get("method") in ("grid", "random", "bayes") and table.keys() & {"parameters", "program"}:
         return True
@@ -99,34 +100,6 @@ def _describes_values(table: Table) -> bool:
     if is_range and keys & {"type", "_type", "distribution", "log", "scale", "step"}:
         return True
     return bool(lists) and keys - lists <= {"type", "_type", "name", "distribution", "probabilities", "log", "scale"}
-
-
-def _wandb_error(table: Table, source: str) -> UsageError:
-    parameters = list(_parameters(table.get("parameters"), ""))
-    lines = [f"  {_line(key, each) or _shown(key) + ': [A, B]'}" for key, each in parameters[:SHOWN_PARAMETERS]]
-    lines += ["  # and so on"] * (len(parameters) > SHOWN_PARAMETERS)
-    metric, program = table.get("metric"), table.get("program")
-    words = ["offsite", "run", "--sweep", "grid.yaml"]
-    if isinstance(metric, dict) and isinstance(metric.get("name"), str):
-        words += ["-o", "metric=" + "max:" * (metric.get("goal") == "maximize") + metric["name"][:80]]
-    words += ["python", program[:200] if isinstance(program, str) else "train.py"]
-    command = table.get("command")
-    is_hydra = isinstance(command, list) and "${args_no_hyphens}" in command
-    hint = [
-        "Write its parameters as a grid, in a file such as grid.yaml. Every combination runs; nothing is sampled.",
-        "grid:",
-        *(lines or ["  lr: [0.001, 0.01]"]),
-        f"Then launch it with `{shlex.join(words)} {'{{overrides}}' if is_hydra else '{{flags}}'}`.",
-    ]
-    return UsageError(f"{source} is a W&B (wandb) sweep file, which offsite cannot read.", hint="\n".join(hint))
-
-
-def _parameters(table: object, prefix: str) -> Iterator[tuple[str, object]]:
-    for key, value in table.items() if isinstance(table, dict) else ():
-        if isinstance(value, dict) and isinstance(value.get("parameters"), dict):
-            yield from _parameters(value["parameters"], f"{prefix}{key[:80]}.")
-        else:
-            yield prefix + key[:80], value
 
 
 def _line(key: str, described: object) -> str | None:

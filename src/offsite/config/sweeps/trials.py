@@ -1,19 +1,23 @@
-"""A sweep file and a grid, multiplied out into the settings of each trial."""
+"""A sweep file, a grid and a search, multiplied out into the settings of each trial."""
 
 import itertools
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
+from msgspec.structs import replace
 
-from offsite.config.documents import Table, Unquoted, flatten, spelling
+from offsite.config.documents import Table, Unquoted, flatten
+from offsite.config.keys import Job
 from offsite.config.values import as_table, canonical, split_choices
 from offsite.shared.errors import UsageError
 
 from .dialects import refuse_described_values, refuse_other_tools
+from .distributions import Choice, Space, parse_distribution
 from .files import MAX_SETTINGS_BYTES, MAX_TRIALS, read_sweep_file, too_large
+from .value_text import as_text
+from .wandb_files import WandbFile, read_wandb
 
 _SECTIONS = ("description", "base", "configs", "grid")
 _FORMS, _SETTING_BYTES = 5, 24  # a setting is sent in five forms, with quotes and commas around each
@@ -30,9 +34,20 @@ class Settings(NamedTuple):
 
 
 class Sweep(NamedTuple):
-    trials: list[Settings]
+    base: Table
+    entries: list[Settings]
     axes: Grid
-    passed_over: list[str]  # keys that begin with _, and are not plainly remarks
+    space: Space  # the settings that are sampled
+    notices: list[str]
+    wandb: WandbFile | None = None
+    samples: int = 1
+    seed: int = 0
+    cap: int | None = None  # on the combinations of `entries` and `axes`
+    passed_over: Sequence[str] = ()  # keys that begin with _, and are not plainly remarks
+
+    @property
+    def is_bayes(self) -> bool:
+        return bool(self.space and self.wandb and self.wandb.method == "bayes")
 
 
 def parse_grid(options: Iterable[str]) -> dict[str, list[str]]:
@@ -47,55 +62,82 @@ def parse_grid(options: Iterable[str]) -> dict[str, list[str]]:
     return grid
 
 
-def read_sweep(path: Path | None, grid: dict[str, list[str]], used: Container[str] = ()) -> Sweep:
-    """Every entry of the file with every combination of the grids. The last key varies fastest.
+def read_sweep(path: Path | None, job: Job, used: Container[str] = ()) -> Sweep:
+    """The job's `grid` and `search` outrank the file's values for the same settings.
 
     `used` has the placeholders of the job. A key among them is a setting, even if it begins with _.
     """
     annotations = _Annotations(used)
-    base, entries, axes = _read_file(path, annotations) if path else ({}, [Settings("The grid", "", {})], {})
-    axes |= _checked_grid({key: [Unquoted(each) for each in choices] for key, choices in grid.items()}, "The grid")
-    count = len(entries)
-    for choices in axes.values():
-        count = min(count * len(choices), 10**18)
-    if count > MAX_TRIALS:
+    sweep = _read_file(path, annotations) if path else Sweep({}, [Settings("The grid", "", {})], {}, {}, [])
+    grid = _checked_grid({key: list(map(Unquoted, choices)) for key, choices in job.grid.items()}, "The grid")
+    search = {key: parse_distribution(key, text) for key, text in _checked(job.search, "The search").items()}
+    for key in grid.keys() & search.keys():
+        raise UsageError(f"`{key}` is both in the grid and in the search.", hint="Leave it out of one of them.")
+    in_file = {*sweep.axes, *(key for entry in sweep.entries for key in flatten(entry.values))} if search else set()
+    sweep.notices.extend(
+        f"`{key}` is sampled, and its values in {path} are not used." for key in search if key in in_file
+    )
+    axes = {key: choices for key, choices in sweep.axes.items() if key not in search} | grid
+    space = {key: each for key, each in sweep.space.items() if key not in grid} | search
+    sweep = sweep._replace(axes=axes, space=space, seed=job.seed or 0, passed_over=list(annotations.passed_over))
+    return _with_count(sweep, job)
+
+
+def _with_count(sweep: Sweep, job: Job) -> Sweep:
+    wandb = sweep.wandb
+    if not sweep.space:
+        refuse_stray_keys(replace(job, trials=None) if wandb else job)
+        return sweep._replace(cap=(job.trials or wandb.run_cap) if wandb else None)
+    is_grid = not wandb or wandb.method == "grid"
+    count = job.trials or (wandb.run_cap if wandb and not is_grid else None)
+    if not count:
+        fact = "A search needs a number of trials." if is_grid else f"{job.sweep} has no `run_cap`, so it has no end."
+        raise UsageError(fact, hint="Say how many trials to run, as in --trials 20. You can raise that later.")
+    return sweep._replace(samples=count, cap=wandb.run_cap if wandb and is_grid else None)
+
+
+def refuse_stray_keys(job: Job) -> None:
+    """For a job that samples nothing."""
+    if job.trials:
+        hint = "Add one, as in --search lr=loguniform:1e-5,1e-2. To repeat a run, use --grid seed=1,2,3."
+        raise UsageError("--trials counts the samples of a search, and there is no search.", hint=hint)
+    if job.seed is not None:
+        hint = "To give your program a seed, put it in the command, or use --grid seed=1,2,3."
+        raise UsageError("--seed is the seed of a search, and there is no search.", hint=hint)
+
+
+def trials_per_sample(sweep: Sweep) -> int:
+    """Refuses a sweep that is too large, before any of it is made."""
+    combinations = len(sweep.entries)
+    for choices in sweep.axes.values():
+        combinations = min(combinations * len(choices), 10**18)
+    kept = min(combinations, sweep.cap or combinations)
+    if (count := kept * sweep.samples) > MAX_TRIALS:
         shown = f"{count:,}" if count < 10**18 else "countless"
-        raise UsageError(f"The sweep has {shown} trials, over the limit of {MAX_TRIALS:,}.", hint="Give fewer values.")
+        hint = "Give fewer values" + " or fewer --trials" * (sweep.samples > 1) + "."
+        raise UsageError(f"The sweep has {shown} trials, over the limit of {MAX_TRIALS:,}.", hint=hint)
+    if kept * sweep.samples * len(sweep.space) * _SETTING_BYTES > MAX_SETTINGS_BYTES:
+        raise too_large()
+    return kept
+
+
+def combine(sweep: Sweep, samples: Iterable[Table]) -> list[Settings]:
+    """Every sample with every entry of the file and every combination of the grids. The last key varies fastest."""
+
+    def combinations(sample: Table) -> Iterator[Settings]:
+        for entry in sweep.entries:
+            own = _lay_over(_lay_over(sweep.base, entry.values), sample)
+            for combination in itertools.product(*sweep.axes.values()):
+                yield entry._replace(values=_lay_over(own, dict(zip(sweep.axes, combination, strict=True))))
+
     trials, size = [], 0
-    for entry in entries:
-        own = _lay_over(base, entry.values)
-        for combination in itertools.product(*axes.values()):
-            trials.append(entry._replace(values=_lay_over(own, dict(zip(axes, combination, strict=True)))))
-            size += len(entry.label) + max(_least_size(trials[-1].values), _SETTING_BYTES * len(axes))
+    for sample in samples:
+        for trial in itertools.islice(combinations(sample), sweep.cap):
+            trials.append(trial)
+            size += len(trial.label) + max(_least_size(trial.values), _SETTING_BYTES * len(sweep.axes))
             if size > MAX_SETTINGS_BYTES:
                 raise too_large()
-    return Sweep(trials, axes, list(annotations.passed_over))
-
-
-def as_text(value: object) -> str:
-    """A value as one word of a command."""
-    return as_json(value) if value is None or isinstance(value, dict | list) else spelling(value)
-
-
-def as_json(value: object) -> str:
-    return msgspec.json.encode(_typed(value)).decode()
-
-
-def _typed(value: object) -> object:
-    """What was written without quotes is a number, a truth value or null if it looks like one, and else text."""
-    if isinstance(value, dict):
-        return {key: _typed(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_typed(item) for item in value]
-    if not isinstance(value, Unquoted):
-        return value
-    if re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?|(?i:true|false|null)", value, re.ASCII):
-        return msgspec.Raw(value.lower() if value.isalpha() else str(value))
-    if re.fullmatch(r"[-+]?(\d++(_\d++)*+\.\d*|\.\d+)([eE][-+]?\d{1,2})?", value):  # .5 and 1. are not JSON
-        return float(value)
-    if listed := re.fullmatch(r"\[([^\[\]\"']*)\]", value):
-        return [_typed(Unquoted(item)) for item in split_choices(listed[1])]
-    return str(value)
+    return trials
 
 
 def _least_size(value: object, key_length: int = 0) -> int:
@@ -132,8 +174,13 @@ class _Annotations:
         return kept
 
 
-def _read_file(path: Path, annotations: _Annotations) -> tuple[Table, list[Settings], Grid]:
+def _read_file(path: Path, annotations: _Annotations) -> Sweep:
     document = read_sweep_file(path)
+    if wandb := read_wandb(document, str(path)):
+        where = f"{path}, parameters"
+        _checked({key: each.values if isinstance(each, Choice) else None for key, each in wandb.space.items()}, where)
+        base, axes = _checked(wandb.base, where), _checked_grid(wandb.axes, where)
+        return Sweep(base, [Settings(str(path), "", {})], axes, wandb.space, list(wandb.notices), wandb)
     table = {"configs": document} if isinstance(document, list) else as_table(document, str(path))
     if not {"base", "configs", "grid"} & {key.lower() for key in table}:
         refuse_other_tools(table, str(path))
@@ -159,7 +206,7 @@ def _read_file(path: Path, annotations: _Annotations) -> tuple[Table, list[Setti
         if size > MAX_SETTINGS_BYTES:
             raise too_large()
         entries.append(Settings(where, label, _checked(values, where)))
-    return _checked(base, f"{path}, base"), entries, _checked_grid(grid, f"{path}, grid")
+    return Sweep(_checked(base, f"{path}, base"), entries, _checked_grid(grid, f"{path}, grid"), {}, [])
 
 
 def _is_bare_grid(table: Table) -> bool:

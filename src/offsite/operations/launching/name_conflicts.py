@@ -1,9 +1,10 @@
 """Finds the runs that already have a launch's name, and refuses them, sets them aside or carries them on."""
 
 import contextlib
+import re
 import time
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from offsite.channel import requests
 from offsite.channel.endpoint import Endpoint
@@ -14,6 +15,7 @@ from offsite.operations.runs.find import LocatedRun
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import UnreachableError, UsageError
 from offsite.shared.schema import PlannedRun, RunStatus
+from offsite.shared.text import some_of
 
 from .placement import HostPool
 
@@ -89,13 +91,14 @@ def carry_on(
     name: str, existing: list[LocatedRun], planned: list[PlannedRun], dry_run: bool, reporter: Reporter
 ) -> list[LocatedRun]:
     """Makes `planned` the next attempts of the ended runs that have their names, and returns those runs."""
-    earlier = _grow_sweep(name, {run.name: run for run in existing}, planned, reporter)
+    earlier = list({run.name: run for run in existing}.values())
+    if earlier and "/" in planned[0]["name"] and all("/" in run.name for run in earlier):
+        earlier = _grow_sweep(name, earlier, planned, reporter)
     by_name = {each["name"]: each for each in planned}
     for position, run in enumerate(earlier):
         successor = by_name.get(run.name)
-        if successor is None or successor.get("settings") != run.status.get("settings"):
-            hint = "Choose another name, or pass --fresh to set the earlier one aside."
-            raise UsageError(f"The earlier {name} had other trials.", f"{run.name} differs", hint, "name_taken")
+        if successor is None or ("/" not in run.name and run.status.get("settings") is not None):
+            raise other_trials(name, run)
         if run.status.get("_moved") and not dry_run:
             from offsite.operations.results.move import finish_move
 
@@ -104,36 +107,71 @@ def carry_on(
     return earlier
 
 
-def _grow_sweep(
-    name: str, earlier: dict[str, LocatedRun], planned: list[PlannedRun], reporter: Reporter
-) -> list[LocatedRun]:
-    """If `planned` holds every earlier trial and more: leaves in it only the new and the unfinished.
+def is_done(status: RunStatus) -> bool:
+    """Whether a sweep that grows leaves this trial as it is."""
+    return status["state"] == "succeeded" or status["reason"] == "pruned"
 
-    Earlier trials keep their names, wherever the new values were put. Returns those that are to run again.
+
+def other_trials(name: str, missing: LocatedRun) -> UsageError:
+    values = some_of([f"{key}={value[:80]}" for key, value in (missing.status.get("settings") or {}).items()], 8)
+    hint = "Choose another name, or pass --fresh to set the earlier one aside."
+    hint += " To add trials to it, give all its earlier values too, and keep its --seed." * bool(values)
+    evidence = f"{missing.name} ({values}) is not in this launch" if values else f"{missing.name} differs"
+    return UsageError(f"The earlier {name} had other trials.", evidence, hint, "name_taken")
+
+
+def _grow_sweep(
+    name: str, earlier: list[LocatedRun], planned: list[PlannedRun], reporter: Reporter
+) -> list[LocatedRun]:
+    """`planned` must hold every earlier trial. If it holds more, only the new and the unfinished are left in it.
+
+    Earlier trials keep their names, wherever their values now stand. Returns those that are to run again.
     """
-    if not earlier or len(planned) <= len(earlier) or not all("/" in each for each in earlier):
-        return list(earlier.values())
-    unmatched: defaultdict[object, deque[LocatedRun]] = defaultdict(deque)
-    for run in earlier.values():
-        unmatched[_settings(run.status)].append(run)
-    matches = [same.popleft() if (same := unmatched[_settings(trial)]) else None for trial in planned]
-    if any(unmatched.values()):
-        return list(earlier.values())
-    number = max(int(each.partition("/")[2]) for each in earlier)
-    width = min(len(each.partition("/")[2]) for each in earlier)
+    matches = _matches(name, earlier, planned)
+    number = max(int(run.name.partition("/")[2]) for run in earlier)
+    width = min(len(run.name.partition("/")[2]) for run in earlier)
+    respelt: dict[str, None] = {}
     for trial, match in zip(planned, matches, strict=True):
         number += match is None
         trial["name"] = match.name if match else f"{name}/{number:0{width}}"
-    kept = {each for each, run in earlier.items() if run.status["state"] == "succeeded"}
-    new = len(planned) - len(earlier)
+        then, now = (match and match.status.get("settings")) or {}, trial.get("settings") or {}
+        respelt |= {f"{key}={now[key]} for {value}": None for key, value in then.items() if now[key] != value}
+    if respelt:
+        reporter.note(f"These count as the same numbers as before: {some_of(list(respelt), 6)}.")
+    if not (new := len(planned) - len(earlier)):
+        return earlier
+    kept = {run.name: run.status["state"] for run in earlier if is_done(run.status)}
+    how = "succeeded or were pruned" if "stopped" in kept.values() else "succeeded"
     planned[:] = sorted((t for t in planned if t["name"] not in kept), key=lambda t: int(t["name"].partition("/")[2]))
     reporter.note(
         f"{name} gets {new} new trial{'s' * (new != 1)}. Of the earlier ones, {len(earlier) - len(kept)} run again, "
-        f"and the {len(kept)} that succeeded stay as they are, even if the code or the command has changed since. "
+        f"and the {len(kept)} that {how} stay as they are, even if the code or the command has changed since. "
         "--fresh starts over."
     )
-    return [run for run in earlier.values() if run.name not in kept]
+    return [run for run in earlier if run.name not in kept]
 
 
-def _settings(trial: PlannedRun | RunStatus) -> object:
-    return frozenset((trial.get("settings") or {}).items())
+def _matches(name: str, earlier: list[LocatedRun], planned: list[PlannedRun]) -> list[LocatedRun | None]:
+    """Each planned trial's earlier one: with the same text, or else with the same numbers, as 1e-4 and 0.0001 are."""
+    matches: list[LocatedRun | None] = [None] * len(planned)
+    left = sorted(earlier, key=lambda run: run.name)
+    for read in (str, _as_number):
+        unmatched: defaultdict[object, deque[LocatedRun]] = defaultdict(deque)
+        for run in left:
+            unmatched[_settings(run.status, read)].append(run)
+        for position, trial in enumerate(planned):
+            if not matches[position] and (same := unmatched[_settings(trial, read)]):
+                matches[position] = same.popleft()
+        if not (left := [run for same in unmatched.values() for run in same]):
+            return matches
+    raise other_trials(name, left[0])
+
+
+def _settings(trial: PlannedRun | RunStatus, read: Callable[[str], object]) -> object:
+    return frozenset((key, read(value)) for key, value in (trial.get("settings") or {}).items())
+
+
+def _as_number(text: str) -> object:
+    from decimal import Decimal
+
+    return Decimal(text) if re.fullmatch(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d{1,3})?", text) else text

@@ -1,38 +1,55 @@
 """Each run's own part of a launch: its name and id, and what sets a trial apart."""
 
 from collections.abc import Sequence
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from msgspec.structs import replace
 
 from offsite.channel import requests
+from offsite.config.keys import Job
 from offsite.config.project import Project
 from offsite.operations.planning.resolved_job import ResolvedJob
 from offsite.operations.runs import names
 from offsite.operations.runs.find import LocatedRun, by_endpoint
+from offsite.shared.errors import UsageError
 from offsite.shared.schema import PlannedRun, TrialFields
+
+if TYPE_CHECKING:
+    from offsite.operations.planning.trials import Trial
 
 
 def new_runs(name: str, resolved: ResolvedJob, project: Project, notices: list[str]) -> list[PlannedRun]:
     """Warnings about a sweep are added to `notices`."""
-    job = replace(resolved.job, command=resolved.command)  # with the arguments that follow a job's name
-    if not job.sweep and not job.grid:
+    job = job_with_command(resolved)
+    if not job.is_sweep and not job.trials and job.seed is None:
         return [{"name": name, "id": names.new_id(), "after": 0}]
     from offsite.operations.planning.trials import trials_for
 
-    return [
-        {
-            "name": f"{name}/{trial.suffix}",
-            "id": names.new_id(),
-            "after": 0,
-            "label": trial.label or None,
-            "settings": trial.vars,
-            "vars": {**job.vars, **trial.vars},
-            "words": trial.words,
-            "config_text": None if job.config else trial.config_text,
-        }
-        for trial in trials_for(job, project, notices)
-    ]
+    if job.sweep and job.sweep != resolved.request.sweep:
+        from offsite.config.sweeps.wandb_files import wandb_file
+
+        if wandb_file(project.find(job.sweep)):  # which has to be known before the target is
+            fact = f"{job.sweep} is a W&B sweep file, which a target or `per_target` cannot name."
+            raise UsageError(fact, "", "Pass it with --sweep, or set `sweep` in the job itself.")
+    return [planned_trial(name, job, trial) for trial in trials_for(job, project, notices)]
+
+
+def job_with_command(resolved: ResolvedJob) -> Job:
+    """With the arguments that follow a job's name."""
+    return replace(resolved.job, command=resolved.command)
+
+
+def planned_trial(sweep: str, job: Job, trial: "Trial") -> PlannedRun:
+    return {
+        "name": f"{sweep}/{trial.suffix}",
+        "id": names.new_id(),
+        "after": 0,
+        "label": trial.label or None,
+        "settings": trial.vars,
+        "vars": {**job.vars, **trial.vars},
+        "words": trial.words,
+        "config_text": None if job.config else trial.config_text,
+    }
 
 
 def planned_run(name: str, run_id: str, after: int, fields: TrialFields) -> PlannedRun:

@@ -7,7 +7,7 @@ import msgspec
 from offsite.channel import requests
 from offsite.channel.reporter import Reporter
 from offsite.config.flags import merge
-from offsite.config.keys import Job, Target
+from offsite.config.keys import TRIAL_KEYS, Job, Target
 from offsite.operations.metrics.settings import option_text
 from offsite.operations.planning.resolved_job import JobRequest, ResolvedJob, job_record, resolve_job
 from offsite.operations.runs import names
@@ -38,7 +38,7 @@ def plan_rerun(
     reporter: Reporter,
 ) -> Launch:
     workspace, flags = runs[0].workspace, merge({}, flags)
-    for key in ("config", "ref", "in_place", "sweep", "grid"):
+    for key in ("config", "ref", "in_place", *TRIAL_KEYS):
         if key in flags:
             raise UsageError(f"--{key.replace('_', '-')} does not go with rerun.", "", "Use `offsite run`.")
     runs = [_readable(run, reporter, options.dry_run) for run in runs]

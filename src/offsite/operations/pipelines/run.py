@@ -9,6 +9,8 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypedDict
 
+from msgspec.structs import replace
+
 from offsite.channel.reporter import Reporter
 from offsite.config.folders import user_folder
 from offsite.config.keys import Job, Target
@@ -16,6 +18,8 @@ from offsite.config.pipelines import Step, read_pipeline
 from offsite.config.text import suggestion
 from offsite.operations.launching.carry_over import carry_over
 from offsite.operations.launching.follow_launch import bring_home
+from offsite.operations.launching.name_conflicts import is_done
+from offsite.operations.planning.resolved_job import is_bayes
 from offsite.operations.results.pull import RESULTS
 from offsite.operations.runs import names
 from offsite.operations.runs.control import stop
@@ -92,11 +96,11 @@ class PipelineRun:
     def execute(self, reporter: Reporter) -> int:
         """Returns the exit status of the first task that fails."""
         count = len(self.preview())
-        for number, (task, record, earlier, _) in enumerate(self._tasks(self._records), 1):
+        for number, (task, record, earlier, job) in enumerate(self._tasks(self._records), 1):
             reporter.note(f"[{number}/{count}] {task.name}" + " is done (--fresh repeats it)" * record["done"])
             if record["done"]:
                 continue
-            if status := self._run_task(task, record, earlier, reporter):
+            if status := self._run_task(Turn(task, record, earlier, job), reporter):
                 return _stopped_at(task, status, reporter)
             record["done"] = True
             self._save()
@@ -115,7 +119,8 @@ class PipelineRun:
                 break
             reporter.note(f"[{number}/{count}] {task.name}")
             needs = [*job.jobs[0][0].needs, *list(queued.values())[-1:]] if queued else []
-            if status := self._run_task(task, record, earlier, reporter, ["-d", *(f"--needs={run}" for run in needs)]):
+            options = ["-d", *(f"--needs={run}" for run in needs)]
+            if status := self._run_task(Turn(task, record, earlier, job), reporter, options):
                 return _stopped_at(task, status, reporter)
             queued[task.name] = record["made"][".run"]
         if left and not queued:
@@ -128,7 +133,11 @@ class PipelineRun:
     def _needs_this_machine(self, job: JobStep, queued: Mapping[str, str]) -> bool:
         """A cloud machine is not made to wait, and a pulled file is not here until its step has been followed."""
         is_unpulled = any(name.partition("/")[0] in job.pulled for name in queued)
-        return is_unpulled or bool(queued and self._makes_machines(job.jobs))
+        return is_unpulled or self._is_bayes(job) or bool(queued and self._makes_machines(job.jobs))
+
+    def _is_bayes(self, job: JobStep) -> bool:
+        project, sweep = replace(self._workspace.project, subfolder=""), job.jobs[0][0].sweep  # steps run at the root
+        return bool(sweep and project.find(sweep).is_file()) and is_bayes(sweep, project)
 
     def _makes_machines(self, jobs: Sequence[tuple[Job, Target]]) -> bool:
         return any(self._workspace.provider(target).makes_machines for _, target in jobs)
@@ -214,10 +223,9 @@ class PipelineRun:
             if not task.step.job:
                 raise UsageError(fact, suggestion(name, given.texts), f"Add it to `vars`, or pass --set {name}=VALUE.")
 
-    def _run_task(
-        self, task: Task, record: TaskRecord, earlier: TaskRecord, reporter: Reporter, detached: Sequence[str] = ()
-    ) -> int:
+    def _run_task(self, turn: Turn, reporter: Reporter, detached: Sequence[str] = ()) -> int:
         """`detached` are the options that queue a job, and return."""
+        task, record, earlier, job = turn
         words = record["words"] or []
         runs = [] if earlier["done"] else self._runs_of(earlier)
         is_same = earlier["words"] == words
@@ -228,7 +236,9 @@ class PipelineRun:
             name = runs[0].group
             fact = f"Step {task.name} would start anew, but its earlier run {name} is still live."
             raise BusyError(fact, hint=f"Wait for it, or `offsite stop {name}`.")
-        if runs and is_same and (is_live or all(run.status["state"] == "succeeded" for run in runs)):
+        if job and self._is_bayes(job):
+            runs = []  # it may lack trials, and only its own command adds those
+        if runs and is_same and (is_live or all(is_done(run.status) for run in runs)):
             self._save()
             if not detached:
                 return _rejoin(runs, reporter)

@@ -1,5 +1,6 @@
 """From what the user asked for to the job as it applies to one target. Reads files, and contacts nobody."""
 
+import functools
 import os
 import shlex
 from pathlib import Path
@@ -14,6 +15,7 @@ from offsite.config.project import Project
 from offsite.operations.runs import names
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.commands.launchers import as_text, launchers_in
+from offsite.shared.commands.placeholders import PLACEHOLDER
 from offsite.shared.errors import UsageError
 from offsite.shared.schema import BatchScript, Command, Gpus, JobKeys, Table
 
@@ -31,6 +33,11 @@ class JobRequest(NamedTuple):
     arguments: list[str]  # added to the command
     script: BatchScript | None = None
     excerpts: dict[str, str] = {}  # noqa: RUF012
+
+    @property
+    def sweep(self) -> object:
+        """The sweep file that is named whatever the target."""
+        return merge(self.table, self.flags).get("sweep")
 
 
 class ResolvedJob(NamedTuple):
@@ -58,7 +65,36 @@ def job_record(job: Job) -> JobKeys:
 
 def new_request(workspace: Workspace, job_name: str | None, flags: Table, arguments: list[str]) -> JobRequest:
     table = workspace.config.job_table(job_name) if job_name else {}
-    return with_scripts(JobRequest(job_name, table, merge({}, flags), arguments), workspace.project)
+    request = JobRequest(job_name, table, merge({}, flags), arguments)
+    return with_scripts(_with_wandb_keys(request, workspace.project), workspace.project)
+
+
+def _with_wandb_keys(request: JobRequest, project: Project) -> JobRequest:
+    """Adds what a W&B sweep file asks for, and the job and the flags leave open."""
+    given = merge(request.table, request.flags)
+    if not given.get("sweep") or not isinstance(given["sweep"], str):
+        return request
+    from offsite.config.sweeps.wandb_files import wandb_file
+    from offsite.config.sweeps.wandb_jobs import job_keys
+
+    if not (file := wandb_file(project.find(given["sweep"]))):
+        return request
+    anywhere = functools.reduce(merge, given.get("per_target", {}).values(), given)
+    keys = job_keys(file, given, "config" in anywhere or "config" in PLACEHOLDER.findall(str([anywhere, request])))
+    # As flags they outlast `resume --sync`, which reads the job's table again.
+    flags = {key: value for key, value in keys.items() if key not in anywhere}
+    flags["env"] = {name: value for name, value in keys["env"].items() if name not in anywhere.get("env", {})}
+    return request._replace(table=merge(keys, request.table), flags=merge(flags, request.flags))
+
+
+def is_bayes(sweep: object, project: Project) -> bool:
+    """Whether the key `sweep` names a file with `method: bayes`."""
+    if not sweep or not isinstance(sweep, str):
+        return False
+    from offsite.config.sweeps.wandb_files import wandb_file
+
+    file = wandb_file(project.find(sweep))
+    return bool(file and file.method == "bayes")
 
 
 def with_scripts(request: JobRequest, project: Project) -> JobRequest:

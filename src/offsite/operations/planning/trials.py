@@ -1,23 +1,29 @@
 """The trials of a sweep, how their settings reach the command, and mistakes that would spoil the experiment."""
 
+import itertools
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import msgspec
 
-from offsite.config.documents import flatten
+from offsite.config.documents import Table
 from offsite.config.keys import EnvironmentTable, Job
 from offsite.config.project import Project
+from offsite.config.sweeps.distributions import random_samples
 from offsite.config.sweeps.files import MAX_SETTINGS_BYTES, too_large
-from offsite.config.sweeps.trials import Sweep, as_json, as_text, read_sweep
+from offsite.config.sweeps.trials import Sweep, combine, read_sweep, refuse_stray_keys, trials_per_sample
+from offsite.config.sweeps.value_text import as_json, as_text, as_texts
+from offsite.config.sweeps.wandb_jobs import MACROS, fills_wandb_config, macro_words, wandb_config, wandb_notices
 from offsite.operations.runs.names import varying_keys
 from offsite.shared.commands.placeholders import PLACEHOLDER
 from offsite.shared.errors import UsageError
 from offsite.shared.text import some_of
 
 KEYS_NAMED = 8
+BAYES_AT_ONCE = 4  # with more, each choice would rest on fewer results
 _BUILT_IN = {"name", "id", "attempt", "output", "gpus", "checkpoint", "config", "flags", "overrides"}
 _FILLED_KEYS = ("env", "output", "in_place", "environments", *EnvironmentTable.__struct_fields__)
 _NUMBER = r"[-+]?(?:\d++(?:\.\d++)?|\.\d++)(?:[eE][-+]?\d++)?"
@@ -44,28 +50,53 @@ class Trial(NamedTuple):
 
 
 def trials_for(job: Job, project: Project, warnings: list[str] | None = None) -> list[Trial]:
-    """Empty when the job is no sweep. Every trial is checked before any is returned, and `warnings` is added to."""
-    if not job.sweep and not job.grid:
+    """Empty when the job is no sweep. Every trial is checked before any is returned, and `warnings` is added to.
+
+    Of a Bayesian search, these are the first few, which are drawn at random.
+    """
+    if not job.is_sweep:
+        refuse_stray_keys(job)
         return []
-    used = _placeholders_of(job)
-    sweep = read_sweep(project.find(job.sweep) if job.sweep else None, job.grid, used)
-    width = max(2, len(str(len(sweep.trials) - 1)))
-    trials, size = [], len(json.dumps(job.vars)) * len(sweep.trials)
-    for index, each in enumerate(sweep.trials):
-        values = {key: as_text(value) for key, value in flatten(each.values).items()}
+    sweep = sweep_of(job, project)
+    each = trials_per_sample(sweep)
+    wanted = min(sweep.samples, max(1, (job.parallel or BAYES_AT_ONCE) // each)) if sweep.is_bayes else sweep.samples
+    samples = list(itertools.islice(random_samples(sweep.space, sweep.seed), wanted))
+    trials = trials_of(job, sweep, samples)
+    if warnings is not None:
+        warnings += sweep.notices
+        warnings += _warnings_for(job, [trial.vars for trial in trials], sweep)
+        if len(samples) < wanted:
+            warnings.append(f"The search has only {len(samples):,} different samples, not {wanted:,}. Each runs once.")
+        if sweep.cap and sweep.cap < math.prod(map(len, sweep.axes.values())):
+            warnings.append(f"Only the first {sweep.cap:,} combinations of the grid run. --trials changes that.")
+        if sweep.wandb:
+            warnings += wandb_notices(job, sweep.wandb)
+    return trials
+
+
+def sweep_of(job: Job, project: Project) -> Sweep:
+    return read_sweep(project.find(job.sweep) if job.sweep else None, job, _placeholders_of(job))
+
+
+def trials_of(job: Job, sweep: Sweep, samples: list[Table], first: int = 0) -> list[Trial]:
+    """Numbered from `first`."""
+    used, combined = _placeholders_of(job), combine(sweep, samples)
+    width = max(2, len(str(trials_per_sample(sweep) * (sweep.samples if sweep.is_bayes else len(samples)) - 1)))
+    trials, size = [], len(json.dumps(job.vars)) * len(combined)
+    for index, each in enumerate(combined, first):
+        values = as_texts(each.values)
         words = {
             "flags": [f"--{key}={value}" for key, value in values.items()],
             "overrides": [f"{key}={_hydra(value)}" for key, value in values.items()],
+            **macro_words(each.values, used),
         }
-        trials.append(Trial(f"{index:0{width}}", each.label, values, words, as_json(each.values) + "\n"))
+        config = wandb_config(each.values) if fills_wandb_config(job) else as_json(each.values)
+        trials.append(Trial(f"{index:0{width}}", each.label, values, words, config + "\n"))
         # As a launch sends it: the values go twice, as `settings` and among `vars`.
         size += len(json.dumps([trials[-1], values], separators=(",", ":")))
         if size > MAX_SETTINGS_BYTES:
             raise too_large()
-    settings = [trial.vars for trial in trials]
-    _check_placeholders(job, used, settings, [each.where for each in sweep.trials])
-    if warnings is not None:
-        warnings += _warnings_for(job, used, settings, sweep)
+    _check_placeholders(job, used, [trial.vars for trial in trials], [each.where for each in combined])
     return trials
 
 
@@ -93,10 +124,18 @@ def _check_placeholders(job: Job, used: set[str], settings: list[dict[str, str]]
                 raise UsageError(f"{where} has no `{key}`, which the command uses.", hint=hint)
 
 
-def _warnings_for(job: Job, used: set[str], settings: list[dict[str, str]], sweep: Sweep) -> Iterator[str]:
-    keys = list(dict.fromkeys(key for values in settings for key in values))
-    has_all = used & {"flags", "overrides"} or ("config" in used and not job.config)
-    if unused := [] if has_all else [key for key in keys if key not in used or key in _BUILT_IN]:
+def _warnings_for(job: Job, settings: list[dict[str, str]], sweep: Sweep) -> Iterator[str]:
+    used, keys = _placeholders_of(job), list(dict.fromkeys(key for values in settings for key in values))
+    has_all = used & {"flags", "overrides", *MACROS} or (
+        "config" in used and not (job.config or fills_wandb_config(job))
+    )
+    unused = [] if has_all else [key for key in keys if key not in used or key in _BUILT_IN]
+    if unused and fills_wandb_config(job):
+        yield (
+            f"The command has no place for {_named(unused)}, so the program gets the values only through wandb.config. "
+            "If it reads its arguments, put {{flags}} or {{overrides}} in the command."
+        )
+    elif unused:
         same = ", so trials that differ only in that are the same run" if {*unused} & {*varying_keys(settings)} else ""
         own = " {{config}} stays your own file, which is not changed." if "config" in used else ""
         one = "" if unused[0] in _BUILT_IN else f"{{{{{unused[0][:80]}}}}}, "
@@ -111,15 +150,15 @@ def _warnings_for(job: Job, used: set[str], settings: list[dict[str, str]], swee
             ranges[key] = value
     for key, value in list(ranges.items())[:KEYS_NAMED]:
         yield (
-            f"warning: {key[:80]}={value[:80]} is one value, and is passed as that literal text: offsite does not "
-            "expand ranges or sample. List the values, as in --grid seed=1,2,3."
+            f"warning: {key[:80]}={value[:80]} is one value, and is passed as that literal text. List the values, as "
+            "in --grid seed=1,2,3, or sample them, as in --search lr=loguniform:1e-5,1e-2 --trials 20."
         )
     single = {key for key, choices in sweep.axes.items() if len(choices) == 1}
     for low, high in ((".min", ".max"), (".low", ".high")):
         if ends := [key[: -len(low)] for key in single if key.endswith(low) and key[: -len(low)] + high in single]:
             yield f"warning: Under {_named(sorted(ends))}, {low[1:]} and {high[1:]} are two settings, and not a range."
     if sweep.passed_over:
-        yield f"Keys that begin with _ are notes, and are not passed as settings: {_named(sweep.passed_over)}."
+        yield f"Keys that begin with _ are notes, and are not passed as settings: {_named(list(sweep.passed_over))}."
 
 
 def _is_range(value: str) -> bool:

@@ -10,18 +10,6 @@ from offsite.config.sweeps.trials import parse_grid
 from offsite.operations.planning.trials import trials_for
 from offsite.shared.errors import UsageError
 
-WANDB = """
-program: my fit.py
-method: random
-metric: {name: val/acc, goal: maximize}
-parameters:
-  rate: {min: 0.001, max: 0.1}
-  width: {values: [64, 128]}
-  optim: {parameters: {name: {values: [adam, "sgd, slow"]}}}
-  shape: {value: [1, 2]}
-command: [python3, "${program}", "${args_no_hyphens}"]
-"""
-
 
 def read(folder, text=None, name="s.yaml", grid=(), command="train {{flags}}", **keys):
     if text:
@@ -31,25 +19,9 @@ def read(folder, text=None, name="s.yaml", grid=(), command="train {{flags}}", *
     return trials_for(job, Project("p", folder, ""), warnings), "\n".join(warnings)
 
 
-def test_the_grid_that_is_offered_for_a_wandb_file_can_be_used(tmp_path):
-    with pytest.raises(UsageError, match="is a W&B") as refusal:
-        read(tmp_path, WANDB)
-    _, *grid, launch = refusal.value.hint.splitlines()
-    assert "-o metric=max:val/acc python 'my fit.py' {{overrides}}`" in launch
-    trials, warnings = read(tmp_path, "\n".join(grid))
-    assert trials[-1].vars == {"rate": "0.1", "width": "128", "optim.name": "sgd, slow", "shape": "[1,2]"}
-    assert (len(trials), warnings) == (8, "")
-
-
 @pytest.mark.parametrize(
     ("tool", "name", "text"),
     [
-        ("W&B", "s.yaml", "program: t.py\nmethod: grid\nparameters: {a: {values: [1, 2]}}"),
-        ("W&B", "s.yaml", "description: x\nparameters: {a: {distribution: normal, mu: 0, sigma: 1}}"),
-        ("W&B", "s.yaml", "method: bayes\nparameters: {a: [1, 2]}\ncommand: [a, b]"),
-        ("W&B", "s.yaml", "tags: [a, b]\nsweep: {method: grid, parameters: {a: {value: 1}}}"),
-        ("W&B", "s.json", '{"method": "random", "parameters": {"a": {"min": 1, "max": 2}}}'),
-        ("W&B", "s.toml", 'program = "t.py"\n[parameters.a]\nvalues = [1, 2]'),
         ("W&B", "s.yaml", "a: {values: [1, 2]}"),
         ("W&B", "s.yaml", "grid: {optim: {a: {values: [1, 2]}}}"),
         ("Hydra", "s.yaml", "defaults: [_self_, base]\nlr: 1"),

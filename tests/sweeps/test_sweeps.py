@@ -90,7 +90,12 @@ def test_more_values_run_only_the_new_and_the_unfinished_trials(lab, client):
     ranking = sweep("1,2,3,4").check().stdout.splitlines()[-4:]
     assert [row.split()[1] for row in ranking] == ["s/02", "s/00", "s/01", "s/03"]
     assert starts(lab) == ["1", "2", "3", "3", "4"]
-    sweep("1,2,5,6,7").refused(2, "had other trials")
+    sweep("1,2,5,6,7").refused(2, "had other trials", "(n=3) is not in this launch")
+    sweep("1,2").refused(2, "had other trials")
+    assert "n=3e0 for 3" in sweep("4,3e0,2,1,5").check().stderr
+    assert starts(lab) == ["1", "2", "3", "3", "4", "5"]
+    same = sweep("5,4,3,2,1", "--dry-run").check()
+    assert "already succeeded" in same.stderr and "s/00  sh trial.sh 2\n" in same.stdout
     sweep("2", "--fresh").check()
     assert starts(lab).count("2") == 2
 

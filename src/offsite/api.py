@@ -12,7 +12,6 @@ from typing import Any
 from offsite.channel.client import Client
 from offsite.channel.reporter import Reporter
 from offsite.config.flags import plain
-from offsite.operations.launching.bayes_launch import BayesLaunch
 from offsite.operations.launching.carry_over import carry_over, wait_for
 from offsite.operations.launching.launch import Launch, LaunchOptions
 from offsite.operations.launching.resume import plan_resume
@@ -151,16 +150,20 @@ def run(
     words = command if command is None or isinstance(command, str) else _words(command)
     request = new_request(workspace, job, _flags({**keys, "command": words}), [])
     name = request.flags.get("name") or request.table.get("name")
+    options, bayes = LaunchOptions(fresh, replace, queue), None
+    if is_bayes(request.sweep, workspace.project):
+        from offsite.operations.launching.bayes_launch import BayesLaunch
+
+        bayes = BayesLaunch(workspace, request, options, Reporter())
+    launch = bayes or Launch(workspace, request, options, Reporter())
     with _client.lock("name", str(name) if name else object()), _client.task("transfer", launches=True):
-        kind = BayesLaunch if is_bayes(request.sweep, workspace.project) else Launch
-        launch = kind(workspace, request, LaunchOptions(fresh, replace, queue), Reporter()).plan()
-        launch.start()
+        launch.plan().start()
     _warn_of(launch)
-    if isinstance(launch, BayesLaunch):
+    if bayes:
         with _client.task("wait", launches=True):
-            launch.follow(to_the_end=False)
-        if launch.failure:
-            raise launch.failure
+            bayes.follow(to_the_end=False)
+        if bayes.failure:
+            raise bayes.failure
     first, *others = launch.runs
     if others:
         warnings.warn(

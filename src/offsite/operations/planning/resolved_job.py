@@ -79,7 +79,7 @@ def _with_wandb_keys(request: JobRequest, project: Project) -> JobRequest:
 
     if not (file := wandb_file(project.find(given["sweep"]))):
         return request
-    anywhere = functools.reduce(merge, given.get("per_target", {}).values(), given)
+    anywhere = functools.reduce(merge, request.table.get("per_target", {}).values(), given)
     keys = job_keys(file, given, "config" in anywhere or "config" in PLACEHOLDER.findall(str([anywhere, request])))
     # As flags they outlast `resume --sync`, which reads the job's table again.
     flags = {key: value for key, value in keys.items() if key not in anywhere}

@@ -32,7 +32,8 @@ def values_for(spec: Spec, number: int, gpu_count: int) -> Dict[str, str]:
 
 def config_path(spec: Spec) -> str:
     if spec["config_text"] is not None:
-        return os.path.join(spec["output"], "offsite-trial.json")
+        is_shared = spec["in_place"] and not spec["fixed_output"]  # by all the trials, with no lock
+        return os.path.join(spec["output"], f".offsite-trial-{spec['id']}.json" if is_shared else "offsite-trial.json")
     return os.path.join(spec["work"], spec["config"]) if spec["config"] else ""
 
 

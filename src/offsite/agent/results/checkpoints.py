@@ -24,7 +24,7 @@ from offsite.shared.tree.newest import SavedPath, first_whole, innermost, is_tru
 RECORD = "checkpoint.json"
 SECOND = 10**9
 # What is set aside, what other nodes have left, and a trial's settings.
-_OFFSITES_OWN = r"(?:^|/)(?:{}|{}|offsite-trial\.json)(?:/|$)".format(SET_ASIDE, EARLIER_NODES.format(r"\d+"))
+_OFFSITES_OWN = r"(?:^|/)(?:{}|{}|\.?offsite-trial[-\w]*\.json)(?:/|$)".format(SET_ASIDE, EARLIER_NODES.format(r"\d+"))
 # What readers say of a file that stops short.
 UNREADABLE = re.compile(
     r"(?i)EOFError|truncat|corrupt|incomplete|unpickl|PytorchStreamReader|BadZipFile|SafetensorError|JSONDecodeError"

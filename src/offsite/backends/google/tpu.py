@@ -272,7 +272,7 @@ class TpuProvider(GoogleProvider):
 
     def fit(self, job: Job, shape: str, is_new: bool) -> Job:
         workers = catalog.tpu_shape(shape).workers
-        if workers > 1 and (job.sweep or job.grid):
+        if workers > 1 and job.is_sweep:
             raise UsageError("A sweep cannot run on a pod.", f"A {shape} has {workers} workers.", "Use a TPU with one.")
         # One process at a time can open a TPU, and a container reaches it only when privileged.
         arguments = ["--privileged", *job.container_args]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 from offsite.channel.reporter import Reporter
 from offsite.config.flags import merge
+from offsite.config.keys import TRIAL_KEYS
 from offsite.operations.launching.carry_over import carry_over
 from offsite.operations.launching.follow_launch import bring_home
 from offsite.operations.launching.launch import Launch, LaunchOptions
@@ -34,7 +35,7 @@ while :; do
 done
 """
 # These belong to the job's command, or would take its name or its output folder.
-_NOT_INHERITED = ("command", "name", "output", "sweep", "grid", "checkpoint", "resume_args", "notify", "metric")
+_NOT_INHERITED = ("command", "name", "output", *TRIAL_KEYS, "checkpoint", "resume_args", "notify", "metric")
 _FIXED = {"command": ["sh", "-c", _HOLD], "attempts": 1, "tmux": False}
 
 
@@ -70,14 +71,14 @@ def allocation(
 
 
 def _request(workspace: Workspace, job_name: str | None, flags: Table, purpose: str) -> JobRequest:
-    for key in ("command", "sweep", "grid", "tmux", "attempts", "checkpoint", "resume_args", "parallel"):
+    for key in ("command", *TRIAL_KEYS, "tmux", "attempts", "checkpoint", "resume_args", "parallel"):
         if key in flags:
             raise UsageError(f"`{purpose}` has no use for {key}.", "", "Leave it out, or use `offsite run`.")
 
     def inherited(table: Table) -> Table:
         return {key: value for key, value in table.items() if key not in _NOT_INHERITED}
 
-    job = new_request(workspace, job_name, flags, [])
+    job = new_request(workspace, job_name, {**flags, "sweep": ""}, [])
     table = inherited(merge(job.script["keys"] if job.script else {}, job.table))
     if "per_target" in table:
         table["per_target"] = {target: inherited(keys) for target, keys in table["per_target"].items()}

@@ -1,6 +1,7 @@
 """Builds a job's environment ahead of time, as a run that does nothing. It is then built where jobs run."""
 
 from offsite.config.flags import merge
+from offsite.config.keys import TRIAL_KEYS
 from offsite.operations.planning.resolved_job import JobRequest, new_request, resolve_job
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import UsageError
@@ -9,7 +10,7 @@ from offsite.shared.schema import Table
 BUILD_SECONDS = 3600
 # They would make it a sweep, tie it to a real run's name, output or inputs, or change its command.
 UNWANTED_KEYS = (
-    *("name", "output", "sweep", "grid", "launcher", "checkpoint", "resume_args", "notify", "metric", "tmux"),
+    *("name", "output", *TRIAL_KEYS, "launcher", "checkpoint", "resume_args", "notify", "metric", "tmux"),
     *("needs", "inputs", "tags", "note"),
 )
 
@@ -24,7 +25,7 @@ def build_requests(workspace: Workspace, job_name: str | None, flags: Table, fre
     def trimmed(table: Table) -> Table:
         return {key: value for key, value in table.items() if key not in UNWANTED_KEYS}
 
-    fixed = {"command": ["true"], "attempts": 1, "env": {"OFFSITE_REBUILD": "1"} if fresh else {}}
+    fixed = {"command": ["true"], "sweep": "", "attempts": 1, "env": {"OFFSITE_REBUILD": "1"} if fresh else {}}
     request = new_request(workspace, job_name, merge(flags, fixed), [])
     variants = {target: trimmed(table) for target, table in request.table.get("per_target", {}).items()}
     request = request._replace(table={**trimmed(request.table), "per_target": variants})

@@ -9,7 +9,7 @@ from offsite.channel import requests
 from offsite.channel.reporter import Reporter
 from offsite.config.documents import flatten
 from offsite.config.flags import merge
-from offsite.config.keys import Target
+from offsite.config.keys import TRIAL_KEYS, Target
 from offsite.operations.planning.resolved_job import JobRequest, with_scripts
 from offsite.operations.runs.find import LocatedRun
 from offsite.shared.errors import OffsiteError, UnreachableError, UsageError
@@ -40,6 +40,9 @@ def plan_resume(
     spec = runs[0].spec()
     stored = JobRequest(**spec["request"], excerpts=spec["excerpts"])
     flags = merge({}, flags)
+    for key in filter(flags.__contains__, TRIAL_KEYS):
+        hint = f"To add trials, repeat the `offsite run` command with --name {runs[0].group}."
+        raise UsageError(f"`{key}` does not go with resume.", "", hint)
     kept = {key: value for key, value in stored.flags.items() if key not in ONE_TIME_FLAGS}
     # --sync means today's files, so the job's table is read again too.
     table = stored.table

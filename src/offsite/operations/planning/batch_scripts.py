@@ -102,7 +102,7 @@ def unapplied_directives(script: BatchScript, job: Job, backend: Backend, target
     if left := [option.text for option in options if not _PORTABLE[marker].fullmatch(option.name)]:
         yield f"These {marker} options have no effect on {target}: {', '.join(left)}"
     # A single run says this itself, but a trial's notes are seen only in its log.
-    unset = unset_in_script({"script_text": script["text"]}, job.env) if job.grid or job.sweep else []  # type: ignore[typeddict-item]
+    unset = unset_in_script({"script_text": script["text"]}, job.env) if job.is_sweep else []  # type: ignore[typeddict-item]
     if folders := [name for name in unset if re.search("TMPDIR|SCRATCH|JOBFS", name)]:
         yield f"warning: The script reads {', '.join(folders)}, which {target} may not set. Name a folder with --env."
 

@@ -49,6 +49,7 @@ nav:
       - how-to/holds.md
       - how-to/sharing-gpus.md
       - how-to/sweeps.md
+      - how-to/searching.md
       - how-to/chains.md
       - how-to/pipelines.md
       - how-to/finding-runs.md

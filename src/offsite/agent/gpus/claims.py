@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 # The scope of claims on a whole host. A hold has one of its own, no longer than this, for the runs that share its GPUs.
 HOST = "offsite"
+MOST_WATCHERS = 1024  # of one socket in its life: see watch.py
 
 
 class Claims:
@@ -52,12 +53,14 @@ class Ticket:
     def __init__(self, uuids: Iterable[str], scope: str = HOST) -> None:
         # Unlike the wall clock, this one is never set back.
         self.name = f"{int(time.monotonic() * 1e6):016d}-{files.unique_word()[:6]}"
-        self.sockets = [held for held in (_bind(f"{scope}/{uuid}/wait/{self.name}") for uuid in uuids) if held]
+        self.names = {f"{uuid}/wait/{self.name}" for uuid in uuids}
+        self.sockets = [held for held in (_bind(f"{scope}/{name}") for name in self.names) if held]
 
 
 def release(sockets: List["socket.socket"]) -> None:
+    """In order, so that a claim has gone when its `by` wakes the runs that wait."""
     while sockets:
-        sockets.pop().close()
+        sockets.pop(0).close()
 
 
 def _bind(name: str) -> Optional["socket.socket"]:
@@ -66,6 +69,7 @@ def _bind(name: str) -> Optional["socket.socket"]:
     held = socket.socket(socket.AF_UNIX)
     try:
         held.bind("\0" + name)
+        held.listen(MOST_WATCHERS)
     except OSError as error:
         held.close()
         if error.errno != errno.EADDRINUSE:

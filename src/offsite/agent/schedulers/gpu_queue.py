@@ -18,7 +18,6 @@ from .base import Allocation, count_of, make_offer
 if TYPE_CHECKING:
     import socket
 
-LOOK_SECONDS = 0.25
 ASK_DRIVER_SECONDS = 3.0
 
 
@@ -49,9 +48,11 @@ class GpuQueue:
 
     def wait(self, attempt: Attempt) -> Optional[Allocation]:
         """None if the attempt was started elsewhere or withdrawn meanwhile."""
+        from offsite.agent.gpus.watch import Watch
+
         spec = attempt.spec
         ticket: Optional[claims.Ticket] = None
-        seen, asked_at, said = None, 0.0, ""
+        seen, asked_at, said, watch = None, 0.0, "", Watch(self.scope)
         try:
             while os.path.isdir(attempt.path) and not attempt.started():
                 if attempt.stop_requested():
@@ -60,12 +61,14 @@ class GpuQueue:
                 if names != seen or time.monotonic() - asked_at > ASK_DRIVER_SECONDS:
                     seen, asked_at = names, time.monotonic()
                     try:
-                        claimed = self.try_to_claim(spec, ticket)
+                        cards = self.read() if count_of(spec["gpus"], 1) else []
+                        claimed = self._claim_among(cards, spec, ticket)
                         if claimed or not spec["gpus"]:
                             return claimed
-                        cards = self.read()
                         fitting = suitable(cards, spec["gpus"]["type"], spec["job"])
-                        ticket = ticket or claims.Ticket([card["uuid"] for card in fitting], self.scope)
+                        if not ticket:
+                            ticket = claims.Ticket([card["uuid"] for card in fitting], self.scope)
+                            seen = names | ticket.names  # which is no reason to ask the driver again
                         why = f"Waiting for GPUs: {offer_of(cards, spec['job'], spec['gpus'])['why']}."
                     except OffsiteError as error:
                         why = f"Waiting for the driver: {error.fact} {error.evidence}"
@@ -73,9 +76,10 @@ class GpuQueue:
                         with contextlib.suppress(OSError):  # a full disk must not end the wait
                             attempt.update_progress(waits=True, message=why)
                         said = why
-                time.sleep(LOOK_SECONDS)
+                watch.pause(names)
             return None
         finally:
+            watch.close()
             if ticket:
                 claims.release(ticket.sockets)
 
@@ -84,10 +88,13 @@ class GpuQueue:
         return read_gpus(self.target["timeout"] * 0.9, self.target["gpu_busy_percent"], self.scope)
 
     def try_to_claim(self, spec: Spec, ticket: Optional[claims.Ticket]) -> Optional[Claimed]:
+        return self._claim_among(self.read() if count_of(spec["gpus"], 1) else [], spec, ticket)
+
+    def _claim_among(self, cards: List[Gpu], spec: Spec, ticket: Optional[claims.Ticket]) -> Optional[Claimed]:
         request, force = spec["gpus"], spec["job"]["force"]
         if request is None or request["count"] == 0:
             return Claimed(None if request is None else [], [])
-        fitting = suitable(self.read(), request["type"], spec["job"])
+        fitting = suitable(cards, request["type"], spec["job"])
         wanted = count_of(request, max(1, len(fitting)))
         queue = claims.Claims(self.scope)
 

@@ -29,6 +29,7 @@ class Gpu(TypedDict):
     processes: NotRequired[List[GpuProcess]]
     claims: NotRequired[List[str]]  # USER:RUN of each run that holds it
     waiting: NotRequired[int]  # how many runs do
+    share_left: NotRequired[float]  # of a shared card: how much of it this user's further runs may have
     why: NotRequired[Optional[str]]  # it is not free
     fault: NotRequired[Optional[str]]  # why it never will be
 

@@ -2,15 +2,19 @@
 
 The kernel lets one process at a time bind a name, shows the names to every user, and frees them when their holders
 die. Under `offsite/UUID/` there is `claim`, `by/WHO/NONCE` for each holder, and `wait/TICKET` for each waiting run.
+
+A holder of a share also has `share/NONCE/SHARER/PARTS`. Only one of a card's sharers can have `claim`, and it may end
+first. The others' `by` then keeps the card taken, for release 0.1 too. `turn` is held for the moment of claiming.
 """
 
 import errno
 import os
 import re
 import time
-from typing import TYPE_CHECKING, Iterable, List, Optional, Set
+from typing import TYPE_CHECKING, Dict, Iterable, List, NamedTuple, Optional, Set
 
 from offsite.shared import files, host
+from offsite.shared.shares import WHOLE
 
 if TYPE_CHECKING:
     import socket
@@ -18,17 +22,41 @@ if TYPE_CHECKING:
 # The scope of claims on a whole host. A hold has one of its own, no longer than this, for the runs that share its GPUs.
 HOST = "offsite"
 MOST_WATCHERS = 1024  # of one socket in its life: see watch.py
+TURN_SECONDS = 2.0
+
+
+class Share(NamedTuple):
+    sharer: str  # only runs with the same one share a card
+    parts: int
 
 
 class Claims:
     """The claims and the tickets of this moment."""
 
     def __init__(self, scope: str = HOST) -> None:
-        self.names: Set[str] = set(re.findall(rf"(?m) @{scope}/([!-~]+)$", files.text_or_empty("/proc/net/unix")))
+        self._sockets = re.findall(rf"(?m) (\d+) @{scope}/([!-~]+)$", files.text_or_empty("/proc/net/unix"))
+        self.names: Set[str] = {name for _, name in self._sockets}
 
     def holders(self, uuid: str) -> List[str]:
         labels = sorted(rest.split("/")[0].replace("+", "/") for rest in self._under(uuid + "/by/"))
         return labels or (["another run"] if uuid + "/claim" in self.names else [])
+
+    def shares(self, uuid: str) -> List[Share]:
+        """Empty unless every holder has a share."""
+        known: Dict[str, Share] = {}
+        for nonce, sharer, parts in re.findall(r"(?m)^(\w+)/(\w+)/(\d+)$", "\n".join(self._under(uuid + "/share/"))):
+            known[nonce] = Share(sharer, int(parts))
+        nonces = [rest.rpartition("/")[2] for rest in self._under(uuid + "/by/")]
+        return [known[nonce] for nonce in nonces] if set(nonces).issubset(known) else []
+
+    def parts_left(self, uuid: str, sharer: str) -> int:
+        """Of a card that this sharer's runs already share, and otherwise 0."""
+        held = self.shares(uuid)
+        return max(0, WHOLE - sum(each.parts for each in held)) if {each.sharer for each in held} == {sharer} else 0
+
+    def descriptors(self, uuid: str) -> Set[str]:
+        """The holders' sockets, as /proc/PID/fd shows them."""
+        return {f"socket:[{inode}]" for inode, name in self._sockets if name.startswith(uuid + "/by/")}
 
     def tickets(self, uuid: str) -> List[str]:
         return self._under(uuid + "/wait/")
@@ -37,14 +65,34 @@ class Claims:
         return [name[len(prefix) :] for name in self.names if name.startswith(prefix)]
 
 
-def claim(uuid: str, run_name: str, force: bool, scope: str = HOST) -> Optional[List["socket.socket"]]:
+def claim(
+    uuid: str, run_name: str, force: bool, scope: str = HOST, share: Optional[Share] = None
+) -> Optional[List["socket.socket"]]:
     """The sockets to hold, or None if the GPU is taken."""
-    exclusive = _bind(f"{scope}/{uuid}/claim")
-    if exclusive is None and not force:
-        return None
     label = re.sub(r"[^!-~]", "_", f"{host.user_name(os.getuid())}:{run_name.replace('/', '+')}")
-    shown = _bind(f"{scope}/{uuid}/by/{label[:44]}/{files.unique_word()[:6]}")
-    return [held for held in (exclusive, shown) if held]
+    nonce = files.unique_word()[:6]
+    own = f"{uuid}/by/{label[:44]}/{nonce}"
+    turn = _await_turn(f"{scope}/{uuid}/turn")
+    if not turn and not force:
+        return None
+    try:
+        # Shown before the others are looked at, so that the card does not seem free if the last of them ends now.
+        size = _bind(f"{scope}/{uuid}/share/{nonce}/{share.sharer}/{share.parts}") if share else None
+        shown, exclusive = _bind(f"{scope}/{own}"), _bind(f"{scope}/{uuid}/claim")
+        sockets = [held for held in (exclusive, shown, size) if held]
+        others = Claims(scope)
+        # The kernel's list can skip a name while another is being removed.
+        others.names = (others.names | Claims(scope).names) - {own, uuid + "/claim"}
+        if others.holders(uuid):
+            fits = share is not None and share.parts <= others.parts_left(uuid, share.sharer)
+        else:
+            fits = exclusive is not None
+        if fits or force:
+            return sockets
+        release(sockets)
+        return None
+    finally:
+        release(turn)
 
 
 class Ticket:
@@ -61,6 +109,17 @@ def release(sockets: List["socket.socket"]) -> None:
     """In order, so that a claim has gone when its `by` wakes the runs that wait."""
     while sockets:
         sockets.pop(0).close()
+
+
+def _await_turn(name: str) -> List["socket.socket"]:
+    """Empty if its holder is stuck."""
+    give_up = time.monotonic() + TURN_SECONDS
+    while time.monotonic() < give_up:
+        held = _bind(name)
+        if held:
+            return [held]
+        time.sleep(0.002)
+    return []
 
 
 def _bind(name: str) -> Optional["socket.socket"]:

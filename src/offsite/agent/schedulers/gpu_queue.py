@@ -6,8 +6,8 @@ import time
 from typing import TYPE_CHECKING, Dict, List, Optional
 
 from offsite.agent.gpus import claims
-from offsite.agent.gpus.availability import read_gpus, suitable
-from offsite.shared import nvidia
+from offsite.agent.gpus.availability import read_gpus, room_on, suitable
+from offsite.shared import nvidia, shares
 from offsite.shared.errors import OffsiteError
 from offsite.shared.records.run_folder import Attempt
 from offsite.shared.replies import Gpu, Offer
@@ -45,6 +45,7 @@ class Claimed(Allocation):
 class GpuQueue:
     def __init__(self, target: TargetKeys, scope: str = claims.HOST) -> None:
         self.target, self.scope = target, scope
+        self.sharer = str(os.getuid())
 
     def wait(self, attempt: Attempt) -> Optional[Allocation]:
         """None if the attempt was started elsewhere or withdrawn meanwhile."""
@@ -65,7 +66,7 @@ class GpuQueue:
                         claimed = self._claim_among(cards, spec, ticket)
                         if claimed or not spec["gpus"]:
                             return claimed
-                        fitting = suitable(cards, spec["gpus"]["type"], spec["job"])
+                        fitting = _fitting(cards, spec["job"], spec["gpus"])
                         if not ticket:
                             ticket = claims.Ticket([card["uuid"] for card in fitting], self.scope)
                             seen = names | ticket.names  # which is no reason to ask the driver again
@@ -85,7 +86,7 @@ class GpuQueue:
 
     def read(self) -> List[Gpu]:
         # Short of the client's own limit, so that it is the driver that gets the blame.
-        return read_gpus(self.target["timeout"] * 0.9, self.target["gpu_busy_percent"], self.scope)
+        return read_gpus(self.target["timeout"] * 0.9, self.target["gpu_busy_percent"], self.scope, self.sharer)
 
     def try_to_claim(self, spec: Spec, ticket: Optional[claims.Ticket]) -> Optional[Claimed]:
         return self._claim_among(self.read() if count_of(spec["gpus"], 1) else [], spec, ticket)
@@ -94,19 +95,20 @@ class GpuQueue:
         request, force = spec["gpus"], spec["job"]["force"]
         if request is None or request["count"] == 0:
             return Claimed(None if request is None else [], [])
-        fitting = suitable(cards, request["type"], spec["job"])
+        fitting, fraction = _fitting(cards, spec["job"], request), request.get("fraction")
+        share = claims.Share(self.sharer, shares.parts_of(fraction)) if fraction else None
         wanted = count_of(request, max(1, len(fitting)))
         queue = claims.Claims(self.scope)
 
         def is_ours(card: Gpu) -> bool:
             earlier = [name for name in queue.tickets(card["uuid"]) if ticket is None or name < ticket.name]
-            return force or (card["free"] and not earlier)
+            return force or (room_on(card, fraction) > 0 and not earlier)
 
         available = list(filter(is_ours, fitting))
         taken: List[Gpu] = []
         sockets: List[socket.socket] = []
         for card in available if len(available) >= wanted else ():
-            held = claims.claim(card["uuid"], spec["name"], force, self.scope)
+            held = claims.claim(card["uuid"], spec["name"], force, self.scope, share)
             if held is not None:
                 taken.append(card)
                 sockets.extend(held)
@@ -117,17 +119,27 @@ class GpuQueue:
 
 
 def offer_of(cards: List[Gpu], job: JobKeys, request: Gpus) -> Offer:
-    fitting = suitable(cards, request["type"], job)
+    fitting, fraction = _fitting(cards, job, request), request.get("fraction")
     wanted = count_of(request, max(1, len(fitting)))
     indices = [card["index"] for card in fitting]
     if len(fitting) < wanted or (job["force"] and not set(job["gpu_ids"]).issubset(indices)):
         return make_offer(0, 0, "it has " + _inventory(cards), request)
-    free = [card["index"] for card in fitting if job["force"] or (card["free"] and not card["waiting"])]
-    busy = [f"GPU {c['index']} {c['why'] or 'promised to a waiting run'}" for c in fitting if c["index"] not in free]
-    why = f"{wanted} needed, {len(free)} free ({'; '.join(busy)})"
+    on_each = shares.how_many(fraction)
+    rooms = [on_each if job["force"] else 0 if card["waiting"] else room_on(card, fraction) for card in fitting]
+    free = [index for index, room in zip(indices, rooms) if room]
+    busy = [f"GPU {card['index']} {_why_not(card, fraction)}" for card in fitting if card["index"] not in free]
+    why = f"{fraction or wanted} needed, {len(free)} {'with room' if fraction else 'free'} ({'; '.join(busy)})"
     waiting = max(card["waiting"] for card in fitting)
-    offer = make_offer(len(fitting) // wanted, len(free) // wanted, why, request, waiting)
+    offer = make_offer(len(fitting) * on_each // wanted, sum(rooms) // wanted, why, request, waiting)
     return {**offer, "preferred": set(job["gpu_ids"]).issubset(free)}
+
+
+def _fitting(cards: List[Gpu], job: JobKeys, request: Gpus) -> List[Gpu]:
+    return suitable(cards, request["type"], job, request.get("fraction"))
+
+
+def _why_not(card: Gpu, fraction: Optional[float]) -> Optional[str]:
+    return "promised to a waiting run" if room_on(card, fraction) else card["why"]
 
 
 def _inventory(cards: List[Gpu]) -> str:

@@ -248,7 +248,7 @@ class GceProvider(GoogleProvider):
         if not (is_new and job.gpus and job.gpus.type):
             return job
         # The type has chosen the machine, whose driver may spell it otherwise.
-        return msgspec.structs.replace(job, gpus=GpuRequest(job.gpus.count))
+        return msgspec.structs.replace(job, gpus=GpuRequest(job.gpus.count, None, job.gpus.fraction))
 
 
 def _with_disk(shape: catalog.VmShape, target: GceTarget) -> catalog.VmShape:

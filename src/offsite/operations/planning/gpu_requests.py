@@ -9,6 +9,7 @@ from offsite.shared.commands import launchers
 from offsite.shared.commands.launchers import Launcher
 from offsite.shared.nvidia import MASK
 from offsite.shared.schema import Command, Gpus
+from offsite.shared.shares import amount_of
 
 # DeepSpeed's count is not corrected but dropped, on the host.
 CORRECTED = ("torchrun", "accelerate")
@@ -28,14 +29,17 @@ def reconcile(
             return command, {"count": count, "type": None, "implied": True}, []
         wanted = job.gpu_ids or job.gpu_memory
         return command, {"count": len(job.gpu_ids) or 1, "type": None} if wanted else None, []
+    asked: Gpus = {"count": job.gpus.count, "type": job.gpus.type}
+    if job.gpus.fraction:
+        asked["fraction"] = job.gpus.fraction
     edits, notices = [], []
     for launcher in counting if job.gpus.count else ():
         setting = launcher.processes
         is_per_node = launcher.name != "accelerate" or job.nodes == 1
         if setting and is_per_node and _per_node(launcher, job.nodes, {}) not in (None, str(job.gpus.count)):
             edits += [(setting.value_start, setting.end, "{{gpus}}")] if launcher.name in CORRECTED else []
-            notices.append(f"The command's {setting.written} is changed to match --gpus {job.gpus.count}.")
-    return launchers.edited(command, edits), {"count": job.gpus.count, "type": job.gpus.type}, notices
+            notices.append(f"The command's {setting.written} is changed to match --gpus {amount_of(asked)}.")
+    return launchers.edited(command, edits), asked, notices
 
 
 def conflicts(command: Command, excerpts: dict[str, str], gpus: Gpus | None, copies: int) -> Iterator[str]:

@@ -3,6 +3,7 @@
 from offsite.config.units import format_duration, parse_duration, parse_size
 from offsite.shared.commands.placeholders import fill_text
 from offsite.shared.schema import Spec
+from offsite.shared.shares import amount_of
 from offsite.shared.text import format_size
 
 from .details import changed_options, command_text
@@ -29,7 +30,7 @@ def options_of(spec: Spec) -> dict[str, object]:
     sizes = [("memory", job["memory"]), ("gpu_memory", job["gpu_memory"])]
     options |= {key: _size(value) for key, value in sizes if value}
     if gpus := spec["gpus"]:
-        options["gpus"] = f"{gpus['type']}:{gpus['count']}" if gpus["type"] else str(gpus["count"])
+        options["gpus"] = f"{gpus['type']}:{amount_of(gpus)}" if gpus["type"] else amount_of(gpus)
     return options
 
 

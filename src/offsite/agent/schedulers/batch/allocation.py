@@ -2,14 +2,15 @@
 
 import os
 import threading
+import zlib
 from typing import Dict, List, Optional
 
-from offsite.agent.gpus.availability import suitable
+from offsite.agent.gpus.availability import room_on, suitable
 from offsite.agent.runs.spec import starts_own_tasks
 from offsite.agent.schedulers.base import Allocation, count_of
 from offsite.agent.schedulers.direct import Direct
 from offsite.agent.schedulers.gpu_queue import Claimed
-from offsite.shared import host, nvidia
+from offsite.shared import host, nvidia, shares
 from offsite.shared.errors import OffsiteError
 from offsite.shared.records.run_folder import Attempt
 from offsite.shared.schema import Gpus, JobKeys
@@ -25,6 +26,7 @@ class BatchAllocation(Allocation):
         super().__init__()
         self.spec = attempt.spec
         self.job_id, self.hosts, self.starts_ranks = job_id, hosts, True
+        self.is_packed = False  # whether other trials are in the same job
         self.released = threading.Event()
         self.claimed = Claimed(None, [])
         mask, gpus = os.environ.get(nvidia.MASK), self.spec["gpus"]
@@ -45,7 +47,8 @@ class BatchAllocation(Allocation):
     def claim_unnamed_gpus(self, attempt: Attempt, leader: Attempt) -> None:
         """Where a scheduler only counts GPUs and names none, a job claims its cards on each node as on a plain host."""
         if self.mask is None and self.gpus_asked_for():
-            self.claimed = _claim_cards(attempt, leader, self.gpus_asked_for()) or self.claimed
+            pack = self.job_id if self.is_packed else None
+            self.claimed = _claim_cards(attempt, leader, self.gpus_asked_for(), pack) or self.claimed
         if self.claimed.cards is not None:
             self.gpu_count, self.descriptors = self.claimed.gpu_count, self.claimed.descriptors
             self.gpu_ids, self.gpu_uuids = self.claimed.gpu_ids, self.claimed.gpu_uuids
@@ -61,10 +64,16 @@ class BatchAllocation(Allocation):
         self.claimed.release()
 
 
-def _claim_cards(attempt: Attempt, leader: Attempt, wanted: int) -> Optional[Claimed]:
-    """Waits until they are free. None if there is nothing to choose from, or the run was stopped meanwhile."""
+def _claim_cards(attempt: Attempt, leader: Attempt, wanted: int, pack: Optional[str]) -> Optional[Claimed]:
+    """Waits until they are free. None if there is nothing to choose from, or the run was stopped meanwhile.
+
+    `pack` is the job's id, if its trials share a card. They share it with no other job, as the scheduler counts it.
+    """
     spec, node = attempt.spec, "Node " + host.hostname()
     direct = Direct(spec["target"])
+    if pack:
+        direct.queue.sharer += f"_{zlib.crc32(pack.encode()):x}"
+    fraction = shares.fraction_of(spec["gpus"]) if pack else None
     survey = direct.survey()
     job: JobKeys = {**spec["job"], "gpu_ids": [], "gpu_memory": None, "force": False}
     cards = suitable(survey["gpus"], None, job)
@@ -78,11 +87,11 @@ def _claim_cards(attempt: Attempt, leader: Attempt, wanted: int) -> Optional[Cla
         leader.note("The scheduler named no GPUs. offsite has claimed them on the first node, but not on the others.")
     # A job that has the whole node, or that a cgroup confines, sees only its own cards and has no others to wait for.
     job["force"] = len(cards) <= wanted and not any(card["fault"] for card in survey["gpus"])
-    for card in (card for card in cards if job["force"] and not card["free"]):
+    for card in (card for card in cards if job["force"] and not room_on(card, fraction)):
         leader.note(f"{node}: GPU {card['index']} is the job's own, but it is not free: {card['why']}.")
     kind = spec["gpus"]["type"] if spec["gpus"] else None
     kind = kind if len(suitable(cards, kind, job)) >= wanted else None  # a site has its own names for types
-    request: Gpus = {"count": min(wanted, len(cards)), "type": kind}
+    request: Gpus = {"count": min(wanted, len(cards)), "type": kind, "fraction": fraction}
     own = Attempt(attempt.run, attempt.number, {**spec, "job": job, "gpus": request})
     try:
         direct.reserve(own.spec, may_queue=False)

@@ -6,7 +6,8 @@ import time
 from typing import Callable, List, NamedTuple, Optional, cast
 
 from offsite.agent.runs.shared_disk import HEARTBEAT_SECONDS, age_of, disk_delay
-from offsite.shared import files, paths
+from offsite.shared import files, paths, shares
+from offsite.shared.compat import NotRequired
 from offsite.shared.logs.lines import read_end
 from offsite.shared.records.endings import make_end
 from offsite.shared.records.run_folder import Attempt
@@ -30,6 +31,7 @@ class BatchHandle(Submission):
     part: int  # which of the launch's arrays it is in
     name: str  # of the jobs
     at: float
+    pack: NotRequired[List[str]]  # the names of all the runs that share its jobs
 
 
 class QueuedJob(NamedTuple):
@@ -55,7 +57,9 @@ def job_of(attempt: Attempt) -> Optional[QueuedJob]:
 
 
 def launch_folder(spec: Spec) -> str:
-    return paths.launch_folder(spec["root"], spec["project"], spec["launch"])
+    # Release 0.1 cannot read a cluster's runs with shares, so its `clean` would take their folder for a leftover.
+    folder = paths.pack_folder if shares.fraction_of(spec["gpus"]) else paths.launch_folder
+    return folder(spec["root"], spec["project"], spec["launch"])
 
 
 def has_run(attempt: Attempt) -> bool:

@@ -8,6 +8,7 @@ from offsite.shared.errors import UsageError
 from offsite.shared.records.endings import make_end
 from offsite.shared.replies import Gpu, PartitionSummary
 from offsite.shared.schema import End, Gpus, JobKeys
+from offsite.shared.shares import how_many
 
 WAITING, RUNNING, ENDED = "waiting", "running", "ended"
 
@@ -123,6 +124,6 @@ def room_in(partition: Partition, job: JobKeys, gpus: Optional[Gpus]) -> int:
         fits = node.free_cpus // (job["cpus"] or 1) if node.up else 0
         if gpus and count_of(gpus):
             free = sum(n for kind, n in node.free_gpus.items() if not kind or gpus["type"] in (None, kind))
-            fits = min(fits, free // count_of(gpus))
+            fits = min(fits, free * how_many(gpus.get("fraction")) // count_of(gpus))
         on_each_node.append(fits)
     return sum(on_each_node) if job["nodes"] == 1 else sum(map(bool, on_each_node)) // job["nodes"]

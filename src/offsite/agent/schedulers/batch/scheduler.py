@@ -16,7 +16,7 @@ from offsite.shared.records.run_folder import Attempt
 from offsite.shared.replies import Offer, Survey
 from offsite.shared.schema import End, Gpus, JobKeys, Spec
 
-from . import job_evidence
+from . import job_evidence, packing
 from .interface import BatchInterface
 from .job_evidence import QueuedJob, has_run, job_of
 from .job_script import START_VARIABLE
@@ -25,7 +25,8 @@ from .submission import BatchSubmission
 
 ANY_NUMBER = 1_000_000
 CLOCK_SLACK = 600.0
-_OF_ONE_LAUNCH = ("jobs", "index", "part", "name", "at", "held")  # a handle's other keys say how to reach its cluster
+# A handle's other keys say how to reach its cluster.
+_OF_ONE_LAUNCH = ("jobs", "index", "part", "name", "at", "held", "pack")
 
 
 class BatchScheduler(BatchInterface):
@@ -102,8 +103,8 @@ class BatchScheduler(BatchInterface):
             for run in (find_needed(spec["project"], each) if need["is_here"] else None for each in need["runs"]):
                 attempt = run and run.latest()
                 job = job_of(attempt) if attempt and attempt.spec["scheduler"] == spec["scheduler"] else None
-                if not job or (job.handle["index"] is not None and "/" in need["name"]):  # one trial of an array
-                    return None
+                if not job or ("/" in need["name"] and (job.handle["index"] is not None or "pack" in job.handle)):
+                    return None  # one trial of an array or of a pack
                 if not job.attempt.end():
                     chains += _rest_of_chain(job)
         listed = zip(chains, self._find(chains, history=False) if chains else [])
@@ -145,13 +146,15 @@ class BatchScheduler(BatchInterface):
 
     def cancel(self, attempts: Sequence[Attempt], running_too: bool) -> None:
         unspent = [a for a in attempts if running_too or a.number != a.spec["last_attempt"] or not has_run(a)]
+        leaving = {attempt.spec["name"] for attempt in attempts}
         for scheduler, jobs in self._by_cluster(unspent):
-            chains = [link for job in jobs for link in _rest_of_chain(job)[::-1]]
+            spare = [job for job in jobs if not packing.is_needed_by_others(job, leaving)]
+            chains = [link for job in spare for link in _rest_of_chain(job)[::-1]]
             # By what is listed, because an id that is no longer ours may be someone else's.
-            listed = filter(None, scheduler._find(chains, history=False))
+            listed = filter(None, scheduler._find(chains, history=False) if chains else [])
             ids = [job.id for job in listed if job.phase == WAITING or (running_too and job.phase != ENDED)]
             if ids:
-                scheduler.remove(ids)
+                scheduler.remove(list(dict.fromkeys(ids)))
 
     def join_command(self, attempt: Attempt, rank: int, words: Sequence[str], terminal: bool) -> List[str]:
         job, hosts = job_of(attempt), attempt.started().get("hosts", [])
@@ -224,6 +227,7 @@ class BatchScheduler(BatchInterface):
             return None
         scheduler = self._holding(job)
         allocation = scheduler.allocation(attempt)
+        allocation.is_packed = "pack" in job.handle
         allocation.claim_unnamed_gpus(attempt, job.attempt)
         if attempt.spec["rank"] == 0:
             start_heartbeat(attempt.file("pulse"), allocation.released)

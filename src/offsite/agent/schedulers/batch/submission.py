@@ -1,4 +1,7 @@
-"""Queues one launch: an array for its runs, and after it one more for each further attempt."""
+"""Queues one launch: an array for its runs, and after it one more for each further attempt.
+
+An element of an array has one run, or a pack of trials that share its GPU.
+"""
 
 import contextlib
 import os
@@ -7,12 +10,13 @@ import time
 from typing import List, Optional, Sequence, Tuple
 
 from offsite.agent.schedulers.base import keeper_command
-from offsite.shared import files
+from offsite.shared import files, host
 from offsite.shared.commands.scheduler_options import Option, clock
 from offsite.shared.errors import BusyError, OffsiteError, UnreachableError, UsageError
 from offsite.shared.schema import Spec
 from offsite.shared.tools import Reply
 
+from . import packing
 from .interface import BatchInterface, Slot
 from .job_evidence import BatchHandle, launch_folder
 from .job_script import in_login_shell, job_script
@@ -33,16 +37,18 @@ class BatchSubmission:
     ) -> None:
         """`needed` are the jobs that it comes after. With None it is held, and offsite does the waiting."""
         self.scheduler, self.specs, self.folders = scheduler, specs, folders
-        self.spec = specs[0]
+        pack_size, runs = packing.pack_size(specs), range(len(specs))
+        self.packs = [runs[start : start + pack_size] for start in runs[::pack_size]]
+        self.spec = packing.job_spec(specs)
         self.request = scheduler.request(self.spec)
-        self.notices = list(self.request.notices)
+        self.notices = [*self.request.notices, *packing.notices(specs)]
         self.folder = launch_folder(self.spec)
         if "%" in self.folder:
             fact = "A scheduler reads % in a log's path as a pattern."
             raise UsageError(fact, self.folder, "Choose a `root` without it.", "bad_value")
         self.links = self.spec["last_attempt"] - self.spec["first_attempt"] + 1
-        self.size = min(len(specs), LARGEST_ARRAY if scheduler.has_arrays() else 1)
-        self.parts: List[Tuple[range, List[str]]] = []  # the runs of each array, and the ids of its chain
+        self.size = min(len(self.packs), LARGEST_ARRAY if scheduler.has_arrays() else 1)
+        self.parts: List[Tuple[range, List[str]]] = []  # the packs of each array, and the ids of its chain
         self.is_held = needed is None or self._displaces_own_dependency(needed)
         self.needed = needed if needed and not self.is_held else []
         if self.is_held and not scheduler.hold_option:
@@ -57,22 +63,25 @@ class BatchSubmission:
         """A handle for each run. No job gets past `allocate` until its handle is recorded."""
         files.make_private_folder(self.folder)
         start = 0
-        while start < len(self.specs):
-            runs = range(start, min(start + self.size, len(self.specs)))
+        while start < len(self.packs):
+            packs = range(start, min(start + self.size, len(self.packs)))
             try:
-                self._queue_part(runs)
-                start = runs.stop
+                self._queue_part(packs)
+                start = packs.stop
             except ArrayRefusedError:
                 # Sites limit arrays in several ways, and not all of them can be asked.
-                self.size = (len(runs) + 1) // 2
+                self.size = (len(packs) + 1) // 2
         cluster, name = self.scheduler.cluster, self.request.name
         handle = BatchHandle(cluster=cluster, name=name, at=time.time(), part=0, jobs=[], index=None)
         handle = self.scheduler.extend_handle({**handle, "held": True} if self.is_held else handle)
-        return [
-            {**handle, "part": part, "jobs": ids, "index": index if len(runs) > 1 else None}
-            for part, (runs, ids) in enumerate(self.parts)
-            for index in self._indices(runs)
-        ]
+        handles: List[BatchHandle] = []
+        for part, (packs, ids) in enumerate(self.parts):
+            for index, pack in zip(self._indices(packs), self.packs[packs.start : packs.stop]):
+                own: BatchHandle = {**handle, "part": part, "jobs": ids, "index": index if len(packs) > 1 else None}
+                if len(pack) > 1:
+                    own["pack"] = [self.specs[run]["name"] for run in pack]
+                handles += [own.copy() for _ in pack]
+        return handles
 
     def queued(self) -> List[str]:
         return [job_id for _, ids in self.parts for job_id in ids][::-1]
@@ -83,41 +92,48 @@ class BatchSubmission:
         options = [self.scheduler.job_options(self.request.options, s) for s in (alone, alone._replace(after=needed))]
         return not set(options[0]).issubset(options[1])
 
-    def _indices(self, runs: range) -> range:
-        return range(self.scheduler.first_index, self.scheduler.first_index + len(runs))
+    def _indices(self, packs: range) -> range:
+        return range(self.scheduler.first_index, self.scheduler.first_index + len(packs))
 
-    def _queue_part(self, runs: range) -> None:
+    def _queue_part(self, packs: range) -> None:
         part = len(self.parts)
         parallel = self.spec["job"]["parallel"]
         # A throttle holds within one array, so only as many arrays run at once as fit under it.
-        largest = max([len(runs)] + [len(each) for each, _ in self.parts])
+        largest = max([len(packs)] + [len(each) for each, _ in self.parts])
         at_once = max(1, parallel // largest) if parallel else part + 1
         before = list(self.parts[part - at_once][1]) if part >= at_once else []
         ids: List[str] = []
-        self.parts.append((runs, ids))
+        self.parts.append((packs, ids))
         try:
             for link in range(self.links):
                 ids.append(
-                    self._hand_over(*self._job(runs, part, link, ids or before or self.needed), may_split=not ids)
+                    self._hand_over(*self._job(packs, part, link, ids or before or self.needed), may_split=not ids)
                 )
         finally:
             if not ids:
                 self.parts.pop()
 
-    def _job(self, runs: range, part: int, link: int, after: List[str]) -> Tuple[Slot, List[Option], str]:
+    def _job(self, packs: range, part: int, link: int, after: List[str]) -> Tuple[Slot, List[Option], str]:
         parallel = self.spec["job"]["parallel"]
         tag = launch_tag(self.spec["launch"], part, link)
-        throttle = parallel if parallel and parallel < len(runs) else None
-        slot = Slot(self.request.name, tag, self._indices(runs), throttle, list(after))
+        throttle = parallel if parallel and parallel < len(packs) else None
+        slot = Slot(self.request.name, tag, self._indices(packs), throttle, list(after))
         hold = self.scheduler.hold_option if self.is_held and not link else None
         options = self.scheduler.job_options([*self.request.options, *filter(None, [hold])], slot)
         # Over ssh the session's PATH is the site's own. On the login node it is the submitter's.
         path = self.scheduler.commands.folder
         path += os.pathsep + os.environ.get("PATH", os.defpath) if self.spec["target"]["hosts"] else ""
-        turns = [(self.folders[n], str(self.specs[n]["first_attempt"] + link), self.spec["launch"]) for n in runs]
-        commands = {index: in_login_shell(keeper_command(*turn), path) for index, turn in zip(slot.indices, turns)}
+        words = [self._command(self.packs[number], link) for number in packs]
+        commands = {index: in_login_shell(each, path) for index, each in zip(slot.indices, words)}
         directives = [f"{self.scheduler.marker} {option.text}" for option in options]
         return slot, options, job_script(directives, self.spec["root"], self.scheduler.array_index, commands)
+
+    def _command(self, pack: range, link: int) -> List[str]:
+        turns = [(self.folders[run], str(self.specs[run]["first_attempt"] + link)) for run in pack]
+        if len(self.packs[0]) == 1:
+            return keeper_command(*turns[0], self.spec["launch"])
+        words = [word for turn in turns for word in turn]
+        return host.agent_command("offsite.agent.attempt.pack", self.spec["launch"], *words)
 
     def _hand_over(self, slot: Slot, options: List[Option], script: str, may_split: bool) -> str:
         scheduler, name = self.scheduler, slot.tag + ".sh"

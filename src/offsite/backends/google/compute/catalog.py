@@ -81,6 +81,7 @@ def vm_shape(request: GpuRequest | None, memory: int | None, machine_type: str |
     if name not in GPUS:
         hint = f"Choose from: {', '.join(GPUS)}."
         raise UsageError(f"Google Cloud has no GPU type {request.type!r}.", "", hint, "gpu_type")
+    memory = memory and round(memory / (request.fraction or 1))  # a share must have that much
     if name == "a100" and (memory or 0) > GPUS[name].memory_gib * 2**30:
         name = "a100-80gb"
     family = GPUS[name]

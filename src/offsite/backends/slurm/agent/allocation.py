@@ -77,6 +77,8 @@ class SlurmAllocation(SlurmOrPbsAllocation):
         return was_warned
 
     def signal_steps(self, number: int) -> bool:
+        if self.is_packed:
+            return False  # it would reach the other trials' steps too
         return try_tool(["scancel", f"--signal={number:d}", self.job_id], self.timeout).status == 0
 
     def rank_command(self, rank: int, words: Sequence[str]) -> List[str]:

@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from . import launching, transfers, watching
+from . import launching, sharing, transfers, watching
 
 GROUPS = {
     "pool": launching.pool,
@@ -16,6 +16,7 @@ GROUPS = {
     "venv": launching.venv,
     "sweep": launching.sweep,
     "files": launching.files,
+    "shares": sharing.shares,
     "help": watching.usage,
     "ps": watching.ps,
     "compare": watching.compare,

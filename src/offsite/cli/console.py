@@ -47,7 +47,7 @@ def state_cell(status: RunStatus) -> Cell:
 def run_cells(run: "LocatedRun") -> list[Cell]:
     """The columns with which `ps` and `top` begin: name, state, hosts and GPUs."""
     status, ids = run.status, run.status["gpu_ids"]
-    gpus = f"{len(ids)}(#{','.join(map(str, ids))})" if ids else "-"  # a bare 0 would read as "no GPU"
+    gpus = f"{_amount(status)}(#{','.join(map(str, ids))})" if ids else "-"  # a bare 0 would read as "no GPU"
     return [run.name, state_cell(status), ",".join(status["hosts"] or [run.endpoint.host]), gpus]
 
 
@@ -59,7 +59,11 @@ def time_cell(status: RunStatus) -> str:
 def gpus_held(status: RunStatus) -> str:
     ids = status["gpu_ids"] or []
     where = f" on {status['hosts'][0]}" if len(status["hosts"] or []) > 1 else ""
-    return f"{len(ids)} ({', '.join(f'#{each}' for each in ids)}){where}" if ids else ""
+    return f"{_amount(status)} ({', '.join(f'#{each}' for each in ids)}){where}" if ids else ""
+
+
+def _amount(status: RunStatus) -> float:
+    return status.get("gpu_fraction") or len(status["gpu_ids"] or [])
 
 
 def why_busy(gpu: Gpu) -> str:

@@ -184,4 +184,6 @@ def _print_notices(launch: "Launch") -> None:
 def _describe_gpus(gpus: Gpus | None) -> str:
     if gpus is None:
         return "none asked for"
+    if gpus.get("fraction"):
+        return f"{gpus['fraction']} of one {gpus['type'] or 'GPU'}"
     return f"{gpus['count']} {gpus['type'] or 'of any type'} for each node" if gpus["count"] else "none"

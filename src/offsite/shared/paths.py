@@ -60,6 +60,11 @@ def launch_folder(root: str, project: str, launch: str) -> str:
     return os.path.join(project_folder(root, project), "launches", launch)
 
 
+def pack_folder(root: str, project: str, launch: str) -> str:
+    """The same, for a cluster's runs with shares of GPUs."""
+    return os.path.join(project_folder(root, project), "packs", launch)
+
+
 def is_inside(path: str, folder: str) -> bool:
     return (path + os.sep).startswith(folder.rstrip(os.sep) + os.sep)
 

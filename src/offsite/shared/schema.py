@@ -481,6 +481,7 @@ class RunStatus(TypedDict):
     attempt: int
     exit_code: Optional[int]
     gpu_ids: Optional[List[int]]
+    gpu_fraction: NotRequired[Optional[float]]  # if it has a share of a card
     job_id: Optional[str]
     command_name: str
     tmux_name: Optional[str]

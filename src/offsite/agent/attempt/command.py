@@ -7,6 +7,7 @@ import re
 import shlex
 from typing import Dict, List, Optional
 
+from offsite.agent.gpus.limits import share_variables
 from offsite.agent.runs.spec import DEFAULT_GRACE, grace_of, marker_of, names_for, starts_own_tasks
 from offsite.shared.commands import launchers
 from offsite.shared.commands.launchers import shell_under_torchrun, words_under_torchrun
@@ -70,7 +71,7 @@ def variables_for(attempt: Attempt, values: Dict[str, str], start: Optional[JobS
         from . import wandb_runs
 
         variables.update(wandb_runs.variables(attempt, {**os.environ, **own}))
-    return {**variables, **own}
+    return {**variables, **share_variables(spec, own), **own}
 
 
 def _git_variables(spec: Spec) -> Dict[str, str]:

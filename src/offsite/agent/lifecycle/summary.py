@@ -11,6 +11,7 @@ from offsite.shared.commands.words import split_command
 from offsite.shared.records.labels import changes_of, labels_of
 from offsite.shared.records.run_folder import FORMAT, Attempt, RunFolder
 from offsite.shared.schema import End, RunStatus, Spec, Summary
+from offsite.shared.shares import fraction_of
 
 COMMAND_CHARACTERS = 4000  # that a status holds
 
@@ -39,6 +40,7 @@ def status_of(attempt: Attempt, observation: Optional[JobObservation] = None) ->
         "attempt": attempt.number,
         "exit_code": None,
         "gpu_ids": started.get("gpu_ids") if started.get("gpu_ids") is not None or not ran or spec["gpus"] else [],
+        "gpu_fraction": fraction_of(spec["gpus"]),
         "job_id": started.get("job_id") or observation.job_id or progress.get("job_id"),
         "command_name": spec["command_name"],
         "tmux_name": None,

@@ -78,8 +78,9 @@ def clean(session: Session, *, project: str, scratch: Optional[str], dry_run: bo
     launches = {status.get("_launch") for status in statuses if not status.get("ended")}
     lines = []
     leftovers = [os.path.join(p, n) for p in parents for n in files.list_folder(p) if n.startswith((".new-", ".old-"))]
-    parent = os.path.dirname(paths.launch_folder(session.root, project, "any"))
-    leftovers += [os.path.join(parent, name) for name in files.list_folder(parent) if name not in launches]
+    for folder in (paths.launch_folder, paths.pack_folder):
+        parent = os.path.dirname(folder(session.root, project, "any"))
+        leftovers += [os.path.join(parent, name) for name in files.list_folder(parent) if name not in launches]
     for path in [*filter(_is_old, leftovers), *_unused_agents(session.root)]:
         lines.append("removed " + path)
         if not dry_run:

@@ -26,6 +26,7 @@ from offsite.shared.schema import (
     Spec,
     TargetKeys,
 )
+from offsite.shared.shares import fraction_of
 from offsite.shared.tree.snapshots import has_snapshot, known_snapshots
 
 from .server import Session, request
@@ -164,8 +165,10 @@ def _plan(session: Session, draft: RunDraft, fresh: bool) -> Tuple[RunFolder, Sp
 
 def _complete(session: Session, draft: RunDraft, earlier: Optional[Spec], number: int) -> Spec:
     now = time.time()
+    # Release 0.1 would cancel the job of a trial that it stops, and with it the trials that share its GPU.
+    known = (NO_SCHEDULER,) if fraction_of(draft["gpus"]) else (NO_SCHEDULER, "slurm", "pbs")
     own = {
-        "format": FORMAT if draft["scheduler"] in (NO_SCHEDULER, "slurm", "pbs") else run_folder.SPEC_FORMAT,
+        "format": FORMAT if draft["scheduler"] in known else run_folder.SPEC_FORMAT,
         "created": now,
         "run_created": earlier["run_created"] if earlier else now,
         "first_attempt": number,

@@ -19,7 +19,7 @@ _LEAVES: dict[object, Table] = {
     bool: {"type": "boolean"},
     int: {"type": ["integer", "string"], "minimum": 0, "pattern": r"^\d+$"},
     float: {"type": ["number", "string"], "minimum": 0},
-    GpuRequest: {"type": ["integer", "string"], "minimum": 0},
+    GpuRequest: {"type": ["integer", "number", "string"], "minimum": 0},
     "duration": _WITH_UNIT,
     "time_limit": _WITH_UNIT,
     "size": _WITH_UNIT,

@@ -160,7 +160,7 @@ def why_nowhere(pools: Sequence[HostPool]) -> OffsiteError:
 
 def _describe_request(resolved: ResolvedJob) -> str:
     job, gpus = resolved.job, resolved.gpus or {"count": 1, "type": None}
-    parts = [f"{gpus['count']} x {gpus['type'] or 'GPU'}"]
+    parts = [f"{gpus.get('fraction') or gpus['count']} x {gpus['type'] or 'GPU'}"]
     parts += [f"with {format_size(job.gpu_memory)}"] if job.gpu_memory else []
     parts += [f"with the ids {','.join(map(str, job.gpu_ids))}"] if job.gpu_ids and job.force else []
     parts += [f"on each of {job.nodes} nodes"] if job.nodes > 1 else []

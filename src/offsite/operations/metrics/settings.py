@@ -71,7 +71,9 @@ def _joined(values: list[str]) -> str:
 def option_text(key: str, value: object) -> str:
     """A job key's value, as -o takes it."""
     if key == "gpus" and isinstance(value, dict):
-        return ":".join(str(part) for part in (value["type"], value["count"]) if part is not None)
+        return ":".join(
+            str(part) for part in (value["type"], value.get("fraction") or value["count"]) if part is not None
+        )
     if key in ("time", "grace") and isinstance(value, int | float):
         return format_duration(value)
     if key in ("memory", "gpu_memory", "bwlimit") and isinstance(value, int):

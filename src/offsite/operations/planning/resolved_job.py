@@ -100,9 +100,11 @@ def resolve_job(workspace: Workspace, request: JobRequest, target: Target, held:
     provider = workspace.provider(target)
     if gpus is None and held and held["count"] and not provider.decides_gpus(job):
         gpus = {"count": held["count"], "type": None, "implied": True}
+        if held.get("fraction"):
+            gpus["fraction"] = held["fraction"]
     if provider.makes_machines:
         refuse_unsupported(job, target, provider.backend)
-        asked = GpuRequest(gpus["count"], gpus["type"]) if gpus else None
+        asked = GpuRequest(gpus["count"], gpus["type"], gpus.get("fraction")) if gpus else None
         job, parallel = provider.adapt(msgspec.structs.replace(job, gpus=asked)), job.parallel
         if parallel not in (None, job.parallel):
             notices.append(f"`parallel` is {job.parallel} on {target.name}, whose machine can run no more at once.")

@@ -42,7 +42,7 @@ def run_readme(record: PulledRecord, code: Contents | None) -> str:
         "Note": status.get("note"),
         "Tags": ", ".join(status.get("tags") or []),
         "Host": f"{', '.join(status['hosts'])} (target {status['target']})",
-        "GPUs": len(status["gpu_ids"] or []),
+        "GPUs": status.get("gpu_fraction") or len(status["gpu_ids"] or []),
         "Launched": _moment(status["launched_at"]),
         "Started": _moment(started),
         "Ended": _moment(ended) + (f", after {format_duration(ended - started)}" if started and ended else ""),

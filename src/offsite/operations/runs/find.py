@@ -24,7 +24,7 @@ RECENT_RUNS = 20
 STORED_NAME = re.compile(r"[A-Za-z0-9_][\w.~-]*(/\d+)?", re.ASCII)
 FIELDS = (
     *("id", "name", "state", "ended", "reason", "message", "target", "host", "hosts", "attempt", "exit_code"),
-    *("gpu_ids", "job_id", "command_name", "tmux_name", "wandb_run_name", "reachable"),
+    *("gpu_ids", "gpu_fraction", "job_id", "command_name", "tmux_name", "wandb_run_name", "reachable"),
     *("created_at", "launched_at", "started_at", "ended_at", "deadline", "estimated_start", "note"),
 )
 UNKNOWN = cast(RunStatus, dict.fromkeys(FIELDS))  # a run whose records cannot be read has only a few of them

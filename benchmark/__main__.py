@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from . import holding, launching, transfers, watching
+from . import holding, launching, sharing, transfers, watching
 
 GROUPS = {
     "pool": launching.pool,
@@ -18,6 +18,7 @@ GROUPS = {
     "hold": holding.launch,
     "hold-sweep": holding.sweep,
     "files": launching.files,
+    "shares": sharing.shares,
     "help": watching.usage,
     "ps": watching.ps,
     "compare": watching.compare,

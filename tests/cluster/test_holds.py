@@ -169,6 +169,14 @@ def test_a_sweep_and_a_batch_script_run_as_on_a_lab_server(hpc, slurm):
     hpc.run("stop", "dev").check()
 
 
+def test_runs_share_a_card_of_a_hold(hpc):
+    hold(hpc, "--gpus", "1")
+    job = bash("echo $OFFSITE_GPU_FRACTION of $CUDA_VISIBLE_DEVICES", "echo ready", gate())
+    assert [start(hpc, name, "--gpus", "0.5", "--no-queue", *job) for name in "ab"] == ["0.5 of 0\nready\n"] * 2
+    hpc.run("run", "--on", "dev", "--gpus", "0.5", "--no-queue", "true").refused(75, "shared (1) by alice:a, alice:b")
+    hpc.run("stop", "dev").check()
+
+
 def test_another_laptop_finds_the_hold(hpc):
     hold(hpc)
     hpc.sh("rm -r ~/.local/state/offsite/index").check()
@@ -185,6 +193,7 @@ def test_what_cannot_be_a_hold_is_refused(hpc, slurm, host):
     hpc.run("hold", "--on", "hpc", "--name", "torque").refused(2, "name of a target")
     hpc.run("hold", "--on", "hpc", "-o", "nodes=2").refused(2, "one node")
     hpc.run("hold", "--on", "hpc", "-o", "image=ubuntu").refused(2, "no use for `image`")
+    hpc.run("hold", "--on", "hpc", "--gpus", "0.5").refused(2, "whole GPUs")
     hpc.run("hold", "--on", "hpc", "--idle", "20").refused(2, "idle")
     hpc.run("run", "--name", "train", "true").check()
     hpc.run("hold", "--on", "hpc", "--name", "train").refused(2, "it is no hold")

@@ -10,6 +10,8 @@ from offsite.config.units import format_duration
 from offsite.operations.metrics.settings import option_text
 from offsite.operations.reports.details import RunReport, describe, idle_warning
 from offsite.operations.runs.find import LocatedRun
+from offsite.shared.records import stalls
+from offsite.shared.replies import EarlierAttempt
 from offsite.shared.schema import Input, RunStatus
 from offsite.shared.text import format_size, some_of
 
@@ -34,7 +36,8 @@ def print_report(run: LocatedRun, as_json: bool) -> None:
         ("warning", report.details_error and f"{report.details_error} This is what was last seen."),
         ("warning", idle and f"{idle} It may hang, or train on the CPU: see `offsite logs -n 20 {name}`."),
     ]
-    told = _cause_fields(report) or [("waiting" if status["state"] == "queued" else "message", status["message"] or "")]
+    told = _cause_fields(report, with_code=True)
+    told = told or [("waiting" if status["state"] == "queued" else "message", status["message"] or "")]
     print_fields([*warnings, *told, *_progress(status, report), *_settings(status, report)])
 
 
@@ -48,11 +51,23 @@ def print_cause(run: LocatedRun) -> None:
     print_fields(fields, to_stderr=True)
 
 
-def _cause_fields(report: RunReport) -> list[tuple[str, str]]:
+def _cause_fields(report: RunReport, with_code: bool = False) -> list[tuple[str, str]]:
     if not (cause := report.cause):
         return []
     hints = [("hint", f"{hint.cure}\n(because of: {hint.evidence[0]})") for hint in report.hints or []]
-    return [("cause", cause.summary), ("evidence", "\n".join(cause.evidence)), ("cure", cause.cure), *hints]
+    return [
+        ("cause", f"{cause.code}: {cause.summary}" if with_code and cause.code else cause.summary),
+        ("evidence", "\n".join(cause.evidence)),
+        ("stacks", "\n".join(stalls.rows(report.stall)) if report.stall else ""),
+        ("cure", cause.cure),
+        *hints,
+    ]
+
+
+def _how_it_ended(earlier: EarlierAttempt) -> str:
+    if earlier["state"] != "failed":
+        return earlier["state"]
+    return f"failed with status {earlier['exit_code']}" if earlier["reason"] == "exited" else earlier["reason"]
 
 
 def _progress(status: RunStatus, report: RunReport) -> Fields:
@@ -63,7 +78,7 @@ def _progress(status: RunStatus, report: RunReport) -> Fields:
     if use := report.gpu_use:
         now = "" if status["ended"] else f"{use.percent}% busy now, "
         gpus += f", {now}{use.mean_percent}% on average, {format_size(use.memory_mib * 2**20)} in use"
-    earlier = ", ".join(f"{each['attempt']} {each['state']}" for each in report.earlier_attempts or [])
+    earlier = ", ".join(f"{each['attempt']} {_how_it_ended(each)}" for each in report.earlier_attempts or [])
     attempt = f"{status['attempt']} of {last}" + (f" (before it: {earlier})" if earlier else "")
     notes = [note for note in report.notes or [] if not note.startswith("Environment: ")]
     return [

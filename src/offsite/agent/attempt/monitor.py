@@ -8,6 +8,7 @@ from offsite.shared.schema import End
 
 class Monitor(abc.ABC):
     look_at = 0.0  # when `look` is next due, by time.monotonic()
+    watches_other_nodes = False  # whether it still looks once this node's command has succeeded
 
     @abc.abstractmethod
     def look(self) -> Optional[End]:

@@ -8,7 +8,7 @@ import re
 import socket
 import subprocess
 import time
-from typing import List, Optional, Sequence
+from typing import Any, Dict, List, Optional, Sequence
 
 from offsite.agent.runs.spec import starts_own_tasks
 from offsite.agent.schedulers.base import Allocation, keeper_command
@@ -33,6 +33,7 @@ class RankGroup:
         self.has_started = False
         self.ready = False
         self.checkpoint: Optional[str] = None
+        self.answers: Dict[int, Any] = {}  # by rank, to rank 0's last question
 
     def descriptors(self) -> List[int]:
         return []
@@ -61,6 +62,18 @@ class RankGroup:
 
     def announce_end(self, end: End) -> None:
         """This rank's job has ended or is being ended."""
+
+    def ask(self, question: str) -> None:
+        """Rank 0 puts one question at a time to the others."""
+
+    def have_answered(self) -> bool:
+        return True
+
+    def take_question(self) -> Optional[str]:
+        return None
+
+    def answer(self, value: Any) -> None:
+        """It reaches rank 0 after what this rank has logged so far."""
 
     def others_are_gone(self) -> bool:
         return True

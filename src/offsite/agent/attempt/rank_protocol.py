@@ -36,9 +36,11 @@ class RankMessage(TypedDict, total=False):
     state: str  # "ready", or "gone" once its processes are
     log: str
     notes: str
+    answer: Any
     # From the leader.
     prepare: bool
     go: JobStart
+    question: str
     time_left: float  # the limit has come
     final: End  # the end to record
 
@@ -157,6 +159,13 @@ class LeaderRank(_Rank):
             self.ending = end
             self._broadcast({"end": end})
 
+    def ask(self, question: str) -> None:
+        self.answers = {}
+        self._broadcast({"question": question})
+
+    def have_answered(self) -> bool:
+        return all(rank in self.answers or peer.state == "gone" for rank, peer in self.peers.items())
+
     def others_are_gone(self) -> bool:
         return all(peer.state == "gone" for peer in self.peers.values())
 
@@ -203,6 +212,8 @@ class LeaderRank(_Rank):
             self.attempt.note(notes.decode("utf-8", "replace").rstrip("\n"))
         if "end" in message and message["end"]["state"] != "succeeded":
             self.impose({**message["end"], "message": f"{peer.name}: {message['end']['message'] or ''}"})
+        if "answer" in message:
+            self.answers[rank] = message["answer"]
         peer.state = message.get("state", peer.state)
 
     def _broadcast(self, message: RankMessage) -> None:
@@ -252,6 +263,14 @@ class FollowerRank(_Rank):
     def announce_end(self, end: End) -> None:
         self._send_output(whole=False)
         self._send({"end": end})
+
+    def take_question(self) -> Optional[str]:
+        return self.received.pop("question", None)
+
+    def answer(self, value: Any) -> None:
+        while self._send_output(whole=False):
+            pass
+        self._send({"answer": value})
 
     def finish(self, end: End) -> End:
         while self._send_output(whole=True):

@@ -74,6 +74,11 @@ def _run(attempt: Attempt, allocation: Allocation, pipe: socket.socket, output: 
     if spec["config_text"] is not None and not shares_work:
         escaped = {name: json.dumps(value)[1:-1] for name, value in values.items()}
         files.replace_bytes(command.config_path(spec), fill_text(spec["config_text"], escaped).encode(), sync=False)
+    hook = None
+    if spec["job"]["stall"]:
+        from . import stack_hook
+
+        hook = stack_hook.install(attempt)  # before a container's mounts are chosen
     context = environments.Context(attempt, inherited, allocation.gpu_ids, allocation.gpu_uuids)
     environment = environments.prepare(context, command.variables_for(attempt, values))
 
@@ -87,7 +92,8 @@ def _run(attempt: Attempt, allocation: Allocation, pipe: socket.socket, output: 
     files.replace_json(attempt.file("given.json"), given, sync=False)
     terminal = os.isatty(output)
     own_words = command.words_for(spec, values, start)
-    words = command.with_srun_if_called(spec, own_words)
+    words = command.with_srun_if_called(spec, stack_hook.kept_on_path(own_words, hook) if hook else own_words)
+    environment.first_on_path = hook
     with contextlib.suppress(OSError):
         files.replace_json(attempt.file("command"), {"words": own_words}, sync=False)
     words, env = environment.wrap(words, command.variables_for(attempt, values, start), terminal)

@@ -23,6 +23,7 @@ from offsite.shared.records.run_folder import Attempt, read_secrets
 from offsite.shared.schema import End, Progress
 
 from . import runner
+from .monitor import Monitor
 from .monitors import monitors_for
 from .package_record import PackageRecorder
 from .rank_group import RankGroup, Rendezvous
@@ -81,7 +82,7 @@ class Supervisor:
             self.terminal = tmux.Terminal(attempt, self.log)
         self.wandb = WandbNameFinder(attempt.log)
         self.packages = PackageRecorder(attempt)
-        self.monitors = monitors_for(attempt, self.log)
+        self.monitors = monitors_for(attempt, self.log, allocation, self.ranks)
         self.new_progress: Progress = {}
         self.pid = 0
         self.runner_pipe: Optional[socket.socket] = None
@@ -147,8 +148,8 @@ class Supervisor:
         pause = ENDING_SECONDS if self.end and self.end["state"] != "succeeded" else min(IDLE_SECONDS, self.ranks.tick)
         if not self.time_is_up:
             pause = min(pause, max(0.0, self.limit_at - time.monotonic()))
-        if self.running and not self.end:
-            look_at = min([self.packages.look_at, *(monitor.look_at for monitor in self.monitors)])
+        looks = [self.packages.look_at] if self.running and not self.end else []
+        for look_at in [*looks, *(monitor.look_at for monitor in self.monitors if self._heeds(monitor))]:
             pause = min(pause, max(0.0, look_at - time.monotonic()))
         due = [at - time.monotonic() for at in (self.ask_at, self.term_at, self.kill_at)]
         ready = select.select(sources, [], [], min([pause, *(wait for wait in due if wait > 0)]))[0]
@@ -214,7 +215,7 @@ class Supervisor:
             self.limit_at, self.kill_at = looked_at, min(self.kill_at, time.monotonic() + self.ranks.time_left)
         if imposed:
             # After a failure there is nothing to save: the others only hang in a collective.
-            may_save = imposed["state"] in ("stopped", "timed_out", "preempted")
+            may_save = imposed["state"] in ("stopped", "timed_out", "preempted") or imposed["reason"] == "stalled"
             self._end_by(imposed, self.grace if may_save else LEFTOVER_GRACE)
         if signal.SIGUSR1 in received and self._warn(signal.SIGUSR1) and self._is_time_for_warning():
             self.warned_by_scheduler = True
@@ -226,7 +227,7 @@ class Supervisor:
         if (looked_at >= self.limit_at or has_heeded) and not self.time_is_up:
             self._time_out()
         for monitor in self.monitors:
-            verdict = monitor.look() if self.running and not self.end and time.monotonic() >= monitor.look_at else None
+            verdict = monitor.look() if self._heeds(monitor) and time.monotonic() >= monitor.look_at else None
             if verdict:
                 self._end_by(verdict, self.grace)
         start = None if self.end else self.ranks.start()
@@ -234,6 +235,10 @@ class Supervisor:
             self._set_time_limit(self.job["time"])
             self.runner_pipe.sendall(files.json_bytes(start))
         self._report()
+
+    def _heeds(self, monitor: Monitor) -> bool:
+        awaits_others = self.end and self.end["state"] == "succeeded" and not self.ranks.others_are_gone()
+        return self.running and (not self.end or bool(awaits_others and monitor.watches_other_nodes))
 
     def _time_out(self) -> None:
         self.time_is_up = True

@@ -29,6 +29,8 @@ class ExecCommand(NamedTuple):
 
 
 class Environment:
+    first_on_path: Optional[str] = None  # a folder of offsite's own, for PYTHONPATH
+
     def __init__(self, spec: PlacedSpec, inherited: Dict[str, str]) -> None:
         self.spec, self.inherited = spec, inherited
 
@@ -36,6 +38,11 @@ class Environment:
         """What to exec, in the job's folder. `variables` are offsite's and the user's, secrets among them."""
         env = {**self.inherited, **variables}
         put_first(env, "PYTHONPATH", *import_roots(self.spec, []))
+        return self._command(words, env)
+
+    def _command(self, words: Sequence[str], env: Dict[str, str]) -> ExecCommand:
+        if self.first_on_path:  # the rest stays as it is, since an empty entry means the current folder
+            env["PYTHONPATH"] = ":".join(filter(None, [self.first_on_path, env.get("PYTHONPATH")]))
         return ExecCommand(list(words), env)
 
 
@@ -69,6 +76,11 @@ def uses_host_as_it_is(spec: Spec) -> bool:
     if job["environments"] or job["numa_node"] is not None or any(map(job.get, KEYS)) or needs_uv(spec):
         return False
     return not (isinstance(command, str) and re.search(USES_MODULES + "|" + USES_CONDA, command))
+
+
+def stacks_folder(attempt: Attempt) -> str:
+    """With `stall`: where the job's Pythons find offsite's sitecustomize, and write their stacks."""
+    return attempt.file("stacks")
 
 
 def container_record(attempt: Attempt) -> str:

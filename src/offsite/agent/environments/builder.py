@@ -93,7 +93,7 @@ class EnvironmentBuilder(Environment):
     def wrap(self, words: Sequence[str], variables: Dict[str, str], terminal: bool = False) -> ExecCommand:
         given = self.request.variables
         changed = {name: value for name, value in variables.items() if given.get(name) != value}
-        return ExecCommand(list(words), {**self.env, **changed})
+        return self._command(words, {**self.env, **changed})
 
     def start_failure(self, reply: Reply) -> OffsiteError:
         """For a shell that ended outside any step that can fail."""

@@ -4,7 +4,7 @@ from typing import List
 
 from offsite.shared import files
 from offsite.shared.logs.lines import read_end
-from offsite.shared.records import run_folder
+from offsite.shared.records import run_folder, stalls
 from offsite.shared.records.run_folder import Attempt
 from offsite.shared.replies import AttemptFacts, EarlierAttempt
 from offsite.shared.schema import RunRef
@@ -27,6 +27,7 @@ def read(session: Session[AttemptFacts], *, ref: RunRef, log_bytes: int) -> None
     facts: AttemptFacts = {
         "spec": attempt.spec,
         "end": attempt.end(),
+        "stall": files.read_cache(attempt.file(stalls.RECORD)),
         "notes": read_end(attempt.notes, NOTES_BYTES).decode("utf-8", "replace"),
         "environment": attempt.progress().get("environment"),
         "samples": _samples(attempt),

@@ -18,6 +18,7 @@ from offsite.operations.runs.find import LocatedRun
 from offsite.shared.commands.placeholders import Words, fill_shell, fill_text, fill_words
 from offsite.shared.errors import OffsiteError
 from offsite.shared.logs.lines import CAUSE_BYTES, log_lines
+from offsite.shared.records.stalls import Stall
 from offsite.shared.replies import AttemptFacts, EarlierAttempt
 from offsite.shared.schema import Command, EnvironmentFacts, Input, JobKeys, RunStatus, Spec
 
@@ -55,6 +56,7 @@ class RunReport(msgspec.Struct):
 
     cause: Diagnosis | None = None
     hints: list[Diagnosis] | None = None
+    stall: Stall | None = None
     time_left: int | None = None
     gpu_use: GpuUse | None = None
     command: str | None = None
@@ -149,6 +151,7 @@ def _from_host(facts: AttemptFacts) -> RunReport:
     spec, job, git = facts["spec"], facts["spec"]["job"], facts["spec"]["git"]
     values = {**spec["vars"], "name": spec["name"]}
     return RunReport(
+        stall=facts["stall"],
         gpu_use=gpu_use(facts["samples"]),
         command=command_text(spec["command"], values, spec["words"]),
         commit=git["commit"] if git else None,

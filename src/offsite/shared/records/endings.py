@@ -25,12 +25,17 @@ CARRY_ON = "`offsite resume {name}` carries on"
 _BY_ITSELF = "With --attempts and --checkpoint, that happens by itself."
 _ELSEWHERE = CARRY_ON + ". " + _BY_ITSELF
 _LOGOUT = "`offsite doctor` tells whether logging out kills jobs there. " + CARRY_ON + "."
+_STALLED = (
+    "`offsite logs {name}` shows what each process was doing. If the job was only quiet, "
+    + CARRY_ON
+    + "; add a longer --stall."
+)
 
 ENDINGS: Dict[str, Ending] = {
     "exited": Ending("failed"),  # or "succeeded", with status 0. The cure is read from the log.
     "cut_checkpoint": Ending("failed", retried_by=("host",)),  # if there is an earlier checkpoint
     "out_of_memory": Ending("failed", MORE_MEMORY),
-    "stalled": Ending("failed", "The log ends with the stacks of the job's processes.", ("host",)),
+    "stalled": Ending("failed", _STALLED, ("host",)),
     "preparation_killed": Ending("failed", MORE_MEMORY),
     "node_unreachable": Ending("failed"),
     "root_not_shared": Ending("failed"),

@@ -9,7 +9,13 @@ import re
 from shlex import quote
 from typing import Dict, List, Optional, Sequence
 
-from offsite.agent.environments.base import ExecCommand, container_listing, container_record, container_scripts
+from offsite.agent.environments.base import (
+    ExecCommand,
+    container_listing,
+    container_record,
+    container_scripts,
+    stacks_folder,
+)
 from offsite.agent.environments.builder import EnvironmentBuilder
 from offsite.agent.environments.cache import cache_folder
 from offsite.agent.environments.packages import guess_python, listing_line
@@ -81,6 +87,7 @@ class ContainerBuilder(EnvironmentBuilder):
         writable += [copy_top(context.attempt.spec), spec["output"]] if context else [self.request.temporary]
         writable += [spec["work"]] if spec["in_place"] else []
         writable += spec["data"].values() if context else []  # read-only files, but for LMDB's lock
+        writable += [stacks_folder(context.attempt)] if context else []
         mounts = {path: (path, path, "") for path in sorted(writable) if os.path.exists(path)}
         for text in self.keys["mounts"]:
             source, _, rest = text.partition(":")

@@ -13,6 +13,7 @@ from offsite.agent.runs.turns import take_turn
 from offsite.agent.schedulers import scheduler_of
 from offsite.shared import agent_log, files, processes
 from offsite.shared.errors import OffsiteError, as_error
+from offsite.shared.logs.lines import cause_code
 from offsite.shared.records.endings import end_by_error, make_end, who_retries
 from offsite.shared.records.run_folder import Attempt, RunFolder, read_secrets
 from offsite.shared.schema import End, OutputLock
@@ -30,10 +31,26 @@ def with_next(attempt: Attempt, end: End) -> End:
     end = blame_checkpoint(attempt, end) or end  # which rules out another attempt if there is no earlier checkpoint
     retriers = who_retries(end["reason"], attempt.number, attempt.spec["last_attempt"]) if end.get("next", True) else ()
     follows = "host" in retriers or ("scheduler" in retriers and scheduler_of(attempt.spec).queues_attempts)
+    follows = follows or _is_retry_wanted(attempt, end)
     why = follows and end["state"] == "timed_out" and why_not_resumable(attempt)
     if why:
         return {**end, **make_end("no_checkpoint", f"{end['message']} {why}", end["exit_code"]), "next": False}
     return {**end, "next": follows}
+
+
+def _is_retry_wanted(attempt: Attempt, end: End) -> bool:
+    """Whether `retry_on` names the exit status of a failure, or its cause."""
+    spec, reason = attempt.spec, end["reason"]
+    wanted = spec["job"]["retry_on"]
+    if not wanted or attempt.number >= spec["last_attempt"] or "next" in end or "keeper" not in attempt.started():
+        return False
+    if end["state"] != "failed":
+        return reason == "vanished" and reason in wanted
+    if str(end["exit_code"]) in wanted:
+        return True
+    if reason == "exited":
+        return cause_code(attempt.log, end["exit_code"], files.free_bytes(spec["output"])) in wanted
+    return ("missing_command" if reason == "command_not_found" else reason) in wanted
 
 
 def outcome(attempt: Attempt, fallback: End) -> End:

@@ -14,12 +14,11 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from offsite.shared.logs.failure_patterns import KNOWN_FAILURES, NAME_THE_ENVIRONMENT
-from offsite.shared.logs.failures import Cause, cause_in_log, clipped, first_match
+from offsite.shared.logs.failures import Cause, cause_in_log, clipped, first_match, is_disk_to_blame
 from offsite.shared.records.endings import CARRY_ON, ending_of
 from offsite.shared.replies import AttemptFacts
 from offsite.shared.schema import RunStatus, Spec
 
-FULL_BYTES = 2**20
 PULLED = "offsite-results"
 LAST_ATTEMPT = f"That was its last attempt. {CARRY_ON}; add more --attempts or a longer --time."
 _PACKAGES = {
@@ -65,7 +64,7 @@ def diagnose(status: RunStatus, details: Details | None) -> Diagnosis:
     # Where the hint is not stored apart, it is the last line of an error's message.
     hint = end["hint"] if end and "hint" in end else "" if cure else "".join(said[-1:])
     evidence = [line for line in said if line not in hint.splitlines()]
-    if cure and details and reason != "job_failed":
+    if cure and details and reason not in ("job_failed", "stalled"):
         evidence += clipped(details.lines[-2:])
     if reason == "time_limit" and details and details.facts["spec"]["job"]["checkpoint"]:
         cure = LAST_ATTEMPT
@@ -95,8 +94,7 @@ def _from_log(status: RunStatus, details: Details | None, exited: str) -> Diagno
     cause = cause_in_log(details.lines if details and details.lines else quoted, status["exit_code"])
     evidence = [exited, *cause.evidence] if cause.summary and not cause.proof else cause.evidence
     free = details.facts["free_bytes"] if details else None
-    if cause.code in ("exited", "exception") and free is not None and free < FULL_BYTES:
-        # On a full disk the job cannot even log its complaint.
+    if is_disk_to_blame(cause, free):
         full = next(known for known in KNOWN_FAILURES if known.code == "disk_full")
         return Diagnosis(full.code, full.summary, [*evidence, f"{free} bytes are free in its folder"], full.cure)
     cause = cause._replace(summary=cause.summary or exited, evidence=evidence)

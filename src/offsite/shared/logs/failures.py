@@ -8,6 +8,7 @@ from .failure_patterns import KNOWN_FAILURES, OFTEN_SURVIVED, SECONDARY_FAILURES
 LAST_WORDS = 30  # an error among these lines counts without further proof
 AFTERMATH = 400  # lines that launchers and other ranks usually print after the one that matters
 EVIDENCE_LINES, EVIDENCE_WIDTH = 3, 400
+FULL_BYTES = 2**20
 _RANK = re.compile(r"^(\[(rank|default)\d+\]: ?)+")
 _RELAYED = re.compile(r"ChildFailedError|CalledProcessError|SignalException|ProcessExitedException")
 _CHAINED = re.compile(r"During handling of the above|The above exception was the direct cause")
@@ -65,6 +66,11 @@ def cause_in_log(log: Sequence[str], status: Optional[int]) -> Cause:
     evidence = lines[-3:] if last is None or last >= len(lines) - 3 else [lines[last], "...", *lines[-2:]]
     proof = "".join(lines[-1:]) if last is None else lines[last]
     return Cause("exited", "", clipped(evidence), "`offsite logs {name}` has the whole output.", proof)
+
+
+def is_disk_to_blame(cause: Cause, free_bytes: Optional[int]) -> bool:
+    """On a full disk the job cannot even log its complaint."""
+    return cause.code in ("exited", "exception") and free_bytes is not None and free_bytes < FULL_BYTES
 
 
 def first_match(failures: Iterable[KnownFailure], lines: Sequence[str]) -> Optional[Cause]:

@@ -50,6 +50,14 @@ def why_it_failed(log: str, status: int, secrets: Iterable[str]) -> str:
     return cause.summary + (proof and " The log says: " + proof)
 
 
+def cause_code(log: str, status: Optional[int], free_bytes: Optional[int]) -> str:
+    """The word by which `show` names the job's own failure."""
+    from .failures import is_disk_to_blame
+
+    cause = _cause(log, status, ())
+    return "disk_full" if is_disk_to_blame(cause, free_bytes) else cause.code
+
+
 def _cause(log: str, status: Optional[int], secrets: Iterable[str]) -> "Cause":
     from .failures import cause_in_log
 

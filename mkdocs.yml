@@ -44,6 +44,7 @@ nav:
       - how-to/watching.md
       - how-to/debugging.md
       - how-to/checkpoints.md
+      - how-to/hangs.md
       - how-to/several-nodes.md
       - how-to/batch-scripts.md
       - how-to/sweeps.md

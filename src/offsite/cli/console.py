@@ -26,7 +26,12 @@ if TYPE_CHECKING:
     from offsite.operations.runs.find import LocatedRun
 
 STATE_COLOURS = {"running": "green", "succeeded": "green", "queued": "yellow", "preparing": "yellow", "stopped": None}
-_HOW_IT_ENDED = {"timed_out": "reached its time limit", "preempted": "was preempted", "lost": "was lost"}
+_HOW_IT_ENDED = {
+    "timed_out": "reached its time limit",
+    "preempted": "was preempted",
+    "lost": "was lost",
+    "failed": "failed",
+}
 QUIET_SECONDS, LINE_SECONDS = 0.5, 5.0  # before a transfer is shown, and between its lines
 READABLE_WIDTH, LEAST_WIDTH = 24, 12  # of an elastic column
 Cell = str | tuple[str, str | None]  # text, or text and its colour

@@ -4,6 +4,7 @@ import math
 import re
 
 from offsite.shared.errors import UsageError
+from offsite.shared.text import format_duration as format_duration
 from offsite.shared.text import format_size as format_size
 
 from .keys import GpuRequest
@@ -42,17 +43,6 @@ def parse_duration(value: object) -> float:
         hint = "Write it as 45s, 90m, 2h, 1d12h or 12:00:00."
         raise UsageError(f"{str(value)[:80]!r} is not a length of time.", hint=hint)
     return sum(float(number) * _SECONDS[unit] for number, unit in parts)
-
-
-def format_duration(seconds: float) -> str:
-    """The two largest units, as in 1d12h or 3m20s."""
-    rest = max(0, round(seconds))
-    parts: list[str] = []
-    for unit in "dhms":
-        count, rest = divmod(rest, int(_SECONDS[unit]))
-        if count or parts:
-            parts.append(f"{count}{unit}" if count else "")
-    return "".join(parts[:2]) or "0s"
 
 
 def format_age(seconds: float) -> str:

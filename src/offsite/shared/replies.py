@@ -4,6 +4,7 @@ from typing import Dict, List, Optional
 
 from .compat import Literal, NotRequired, TypedDict
 from .errors import OffsiteError
+from .records.stalls import Stall
 from .schema import DraftSpec, End, EnvironmentFacts, Gpus, RankGroupSpec, RunStatus, Spec, State
 
 OutputFile = Literal["notes", "log"]
@@ -170,6 +171,7 @@ class EarlierAttempt(TypedDict):
 class AttemptFacts(TypedDict):
     spec: Spec
     end: Optional[End]
+    stall: Optional[Stall]
     notes: str
     environment: Optional[EnvironmentFacts]
     samples: List[List[int]]  # of its GPUs: the time, percent busy and MiB

@@ -35,7 +35,7 @@ done
 """
 # These belong to the job's command, or would take its name or its output folder.
 _NOT_INHERITED = ("command", "name", "output", "sweep", "grid", "checkpoint", "resume_args", "notify", "metric")
-_FIXED = {"command": ["sh", "-c", _HOLD], "attempts": 1, "tmux": False}
+_FIXED = {"command": ["sh", "-c", _HOLD], "attempts": 1, "tmux": False, "stall": "", "retry_on": []}
 
 
 @contextlib.contextmanager
@@ -70,7 +70,18 @@ def allocation(
 
 
 def _request(workspace: Workspace, job_name: str | None, flags: Table, purpose: str) -> JobRequest:
-    for key in ("command", "sweep", "grid", "tmux", "attempts", "checkpoint", "resume_args", "parallel"):
+    for key in (
+        "command",
+        "sweep",
+        "grid",
+        "tmux",
+        "attempts",
+        "checkpoint",
+        "resume_args",
+        "parallel",
+        "stall",
+        "retry_on",
+    ):
         if key in flags:
             raise UsageError(f"`{purpose}` has no use for {key}.", "", "Leave it out, or use `offsite run`.")
 

@@ -24,7 +24,13 @@ def build_requests(workspace: Workspace, job_name: str | None, flags: Table, fre
     def trimmed(table: Table) -> Table:
         return {key: value for key, value in table.items() if key not in UNWANTED_KEYS}
 
-    fixed = {"command": ["true"], "attempts": 1, "env": {"OFFSITE_REBUILD": "1"} if fresh else {}}
+    fixed = {
+        "command": ["true"],
+        "attempts": 1,
+        "stall": "",
+        "retry_on": [],
+        "env": {"OFFSITE_REBUILD": "1"} if fresh else {},
+    }
     request = new_request(workspace, job_name, merge(flags, fixed), [])
     variants = {target: trimmed(table) for target, table in request.table.get("per_target", {}).items()}
     request = request._replace(table={**trimmed(request.table), "per_target": variants})

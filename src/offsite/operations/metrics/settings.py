@@ -72,7 +72,7 @@ def option_text(key: str, value: object) -> str:
     """A job key's value, as -o takes it."""
     if key == "gpus" and isinstance(value, dict):
         return ":".join(str(part) for part in (value["type"], value["count"]) if part is not None)
-    if key in ("time", "grace") and isinstance(value, int | float):
+    if key in ("time", "grace", "stall") and isinstance(value, int | float):
         return format_duration(value)
     if key in ("memory", "gpu_memory", "bwlimit") and isinstance(value, int):
         return format_size(value).replace(" ", "")

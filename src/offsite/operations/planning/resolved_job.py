@@ -87,7 +87,11 @@ def resolve_job(workspace: Workspace, request: JobRequest, target: Target, held:
         from offsite.shared.records.labels import check_labels
 
         check_labels(job.tags, job.note)
-    command, of_script = job.command, list[str]()
+    command, of_script, of_retries = job.command, list[str](), list[str]()
+    if job.retry_on:
+        from .retries import check_retry_on
+
+        job, of_retries = check_retry_on(job)
     if script or job.scheduler_args:
         from .batch_scripts import array_as_sweep, script_command
 
@@ -111,7 +115,7 @@ def resolve_job(workspace: Workspace, request: JobRequest, target: Target, held:
         # A host without tmux is passed over once it is probed, since another of the targets may have it.
         refuse_unsupported(msgspec.structs.replace(job, tmux=False), target, provider.backend)
         job = provider.adapt(job)
-    return ResolvedJob(request, job, target, provider, command, gpus, notices + of_script)
+    return ResolvedJob(request, job, target, provider, command, gpus, notices + of_script + of_retries)
 
 
 def read_secrets(job: Job, project: Project) -> dict[str, str]:

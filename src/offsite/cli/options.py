@@ -26,7 +26,7 @@ KEY_OPTIONS = (
     ("--tpu", "TYPE", "TPU type, as in v4-32."),
     ("--spot", None, "Use a preemptible cloud machine."),
     ("--time", "DURATION", "Limit for each attempt: 45s, 2h, 1d12h or 12:00:00."),
-    ("--attempts", "N", "Attempts for this launch; more follow a time limit or a preemption."),
+    ("--attempts", "N", "Attempts for this launch; more follow a time limit, a preemption or a stall."),
     ("--stall", "DURATION", "Log the Python stacks and fail after this long with no output and no new result."),
     ("--checkpoint", "GLOB", "Where the job saves. {{checkpoint}} is the newest match."),
     ("--resume-args", "ARGS", "Added to the command once a checkpoint exists."),

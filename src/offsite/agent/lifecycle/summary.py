@@ -2,10 +2,11 @@
 
 import contextlib
 import os
+import time
 from typing import List, Optional
 
 from offsite.agent.schedulers.base import JobObservation
-from offsite.shared import agent_log, files
+from offsite.shared import agent_log, files, processes
 from offsite.shared.commands.placeholders import fill_words
 from offsite.shared.commands.words import split_command
 from offsite.shared.records.labels import changes_of, labels_of
@@ -13,6 +14,7 @@ from offsite.shared.records.run_folder import FORMAT, Attempt, RunFolder
 from offsite.shared.schema import End, RunStatus, Spec, Summary
 
 COMMAND_CHARACTERS = 4000  # that a status holds
+MOVE_SECONDS = 60.0  # after which a move counts as abandoned, since an agent can outlive a cut link
 
 
 def status_of(attempt: Attempt, observation: Optional[JobObservation] = None) -> RunStatus:
@@ -64,6 +66,13 @@ def status_of(attempt: Attempt, observation: Optional[JobObservation] = None) ->
         "_moved": run.top().moved(),
         "_follows": before["state"] if before else None,
     }
+    if spec["pool"]:
+        status["_pool"] = spec["pool"]
+    if "moving" in started:
+        status["_moving"] = started["moving"]
+        status["_abandoned"] = (
+            processes.is_alive(started["mover"]) is False or time.time() > started["at"] + MOVE_SECONDS
+        )
     if spec["job"]["tmux"]:
         from offsite.agent.runs.tmux import session_name
 
@@ -101,7 +110,7 @@ def summarise(run: RunFolder) -> RunStatus:
     run.identity()  # refuses a newer format before anything is written
     top, labels = run.top().number, changes_of(run)
     status = with_metric(run, status_of(run.latest()))
-    if status["ended"] and not status["_moved"]:
+    if status["ended"] and not status["_moved"] and "_moving" not in status:
         with contextlib.suppress(OSError):
             # A listing takes the file's time for that of the run's end, so a newer version keeps it.
             before = os.stat(run.summary) if _summary_of(run) else None

@@ -78,11 +78,22 @@ def start(
     may_queue: bool,
     fresh: bool,
 ) -> Launched:
-    """Records and submits a launch, or leaves nothing of it."""
+    return record_and_submit(session, common, runs, secrets, may_queue, fresh)
+
+
+def record_and_submit(
+    session: Session,
+    common: LaunchFields,
+    runs: List[PlannedRun],
+    secrets: Dict[str, str],
+    may_queue: bool,
+    fresh: bool,
+) -> Launched:
+    """Or else leaves nothing of the launch."""
     session.require_installed()
     scheduler = scheduler_named(common["scheduler"], common["target"])
     planned = [_plan(session, {**common, **run}, fresh) for run in runs]
-    _check_host(planned[0][1])
+    check_host(planned[0][1])
     if not common["needs"]:
         scheduler.reserve(planned[0][1], may_queue)
     made: List[Attempt] = []
@@ -186,7 +197,7 @@ def _share_work(spec: Spec, work: str) -> None:
                 spec[key] = work + spec[key][len(own) :]
 
 
-def _check_host(spec: Spec) -> None:
+def check_host(spec: Spec) -> None:
     # This request does not wait for the upload before it, which may have failed.
     if spec["snapshot"] and not has_snapshot(spec["store"], spec["snapshot"]):
         hint = "Launch again, or resume with --sync to send today's code."

@@ -66,6 +66,8 @@ def marker_of(spec: Spec, number: int) -> Dict[str, str]:
 
 def _is_from_here(earlier: Spec, draft: DraftSpec) -> bool:
     """A host that only shares the records may have another scratch disk, to which a move has brought the files."""
+    if len(draft["pool"]) > 1 and os.path.isdir(earlier["work"]):
+        return True  # the client has seen to it that these hosts share their scratch disk
     return earlier["place"]["host"] == draft["place"]["host"] or earlier["launcher"]["machine"] == host.machine()
 
 

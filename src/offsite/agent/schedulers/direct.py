@@ -2,15 +2,16 @@
 
 import contextlib
 import signal
-from typing import List, Optional, Sequence
+from typing import Dict, List, Optional, Sequence
 
+from offsite.agent.runs import pool
 from offsite.agent.runs.cloud_machine import cloud_machine
-from offsite.shared import host, processes
+from offsite.shared import processes
 from offsite.shared.errors import BusyError, OffsiteError
 from offsite.shared.records.endings import make_end
 from offsite.shared.records.run_folder import Attempt
 from offsite.shared.replies import Offer, Survey
-from offsite.shared.schema import End, Gpus, JobKeys, Spec, TargetKeys
+from offsite.shared.schema import End, Gpus, JobKeys, Spec, Submission, TargetKeys
 
 from .base import Allocation, JobObservation, Scheduler, make_offer
 from .gpu_queue import Claimed, GpuQueue, offer_of
@@ -74,12 +75,17 @@ class Direct(Scheduler):
                     tmux.open_session(attempt)
             dispatcher = standby.take()
             owner = processes.identify(dispatcher.process.pid)
-            for attempt in attempts:
-                attempt.record_submission({"owner": owner}, sync=False)
             turns = [(attempt.run.path, attempt.number, attempt.spec["launch"]) for attempt in attempts]
             dispatch = standby.Dispatch(
                 turns=turns, is_reserved=bool(reserved), cards=reserved.cards if reserved else None
             )
+            spec, submission = attempts[0].spec, Submission(owner=owner)
+            if len(spec["pool"]) > 1:
+                submission = pool.create(attempts)
+                member = pool.Member(owner=owner, place=spec["place"], root=spec["root"], data={}, fresh=False)
+                dispatch["member"] = pool.enter(pool.folder_of(attempts[0], submission), member)
+            for attempt in attempts:
+                attempt.record_submission(submission, sync=False)
             dispatcher.hand_over(dispatch, reserved.descriptors if reserved else ())
         finally:
             if reserved:
@@ -96,7 +102,8 @@ class Direct(Scheduler):
         return []
 
     def observe(self, attempts: Sequence[Attempt]) -> List[JobObservation]:
-        return [self._observation(attempt) for attempt in attempts]
+        rolls: Dict[str, pool.Roll] = {}
+        return [self._observation(attempt, rolls) for attempt in attempts]
 
     def interrupt(self, attempts: Sequence[Attempt]) -> None:
         for attempt in attempts:
@@ -119,14 +126,21 @@ class Direct(Scheduler):
         cause = machine.explain_termination(attempt) if machine else attempt.stop_requested()
         return cause or make_end("terminated", message)
 
-    def _observation(self, attempt: Attempt) -> JobObservation:
+    def _observation(self, attempt: Attempt, rolls: Dict[str, pool.Roll]) -> JobObservation:
         started, progress = attempt.started(), attempt.progress()
+        if "moving" in started:
+            return JobObservation(True, f"Moving to {started['moving']['to']['host']}.", reason="moving")
         if started:
             owners = [started.get("keeper"), progress.get("supervisor")]
         elif attempt.number > attempt.first.number:
             owners = [Attempt(attempt.run, attempt.number - 1).started().get("keeper")]
         else:
-            owners = [(attempt.submission() or {}).get("owner")]
+            submission = attempt.submission() or {}
+            if "pool" in submission:
+                folder = pool.folder_of(attempt, submission)
+                rolls[folder] = rolls.get(folder) or pool.call_roll(folder)
+                return _waiting_in_pool(attempt, rolls[folder])
+            owners = [submission.get("owner")]
         known = [owner for owner in owners if owner] or [attempt.spec["launcher"]]
         alive = [processes.is_alive(owner) for owner in known]
         if None in alive:
@@ -137,10 +151,15 @@ class Direct(Scheduler):
             return JobObservation(True, progress.get("message") or "Waiting for its turn.", reason="waiting_for_gpus")
         if attempt.started() != started:
             return JobObservation(True)  # it changed hands while we looked
-        if known[0]["boot"] != host.boot():
-            return JobObservation(False, end=make_end("rebooted", "The host restarted while the run was live."))
-        message = "offsite's processes on the host were killed, as a logout does where KillUserProcesses is set."
-        return JobObservation(False, end=make_end("supervisor_killed", message))
+        return JobObservation(False, end=pool.end_of_killed(known[0]))
+
+
+def _waiting_in_pool(attempt: Attempt, roll: pool.Roll) -> JobObservation:
+    if roll.end:
+        # A dispatcher leaves as soon as the last trial has started.
+        return JobObservation(True) if attempt.started() else JobObservation(False, end=roll.end)
+    message = f"Waiting for its turn on {' or '.join(roll.hosts)}."
+    return JobObservation(roll.is_alive_here or None, message, reason="waiting_for_gpus")
 
 
 SCHEDULER = Direct

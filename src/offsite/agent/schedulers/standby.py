@@ -11,7 +11,7 @@ import socket
 from typing import List, Optional, Sequence, Tuple
 
 from offsite.shared import files, host
-from offsite.shared.compat import TypedDict
+from offsite.shared.compat import NotRequired, TypedDict
 from offsite.shared.replies import Gpu
 from offsite.shared.tools import start_detached
 
@@ -22,6 +22,7 @@ class Dispatch(TypedDict):
     turns: List[Tuple[str, int, str]]  # each run's folder, attempt and launch
     is_reserved: bool  # whether the first of them has its `cards`
     cards: Optional[List[Gpu]]
+    member: NotRequired[str]  # its file, if other hosts take from the same list
 
 
 class Standby:

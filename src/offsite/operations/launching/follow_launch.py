@@ -19,13 +19,19 @@ LOOK_ELSEWHERE_SECONDS = 3.0
 
 def follow_launch(launch: Launch, reporter: Reporter) -> list[LocatedRun]:
     """Returns when every run has ended for good. `launch.runs` stays current, for a caller that is interrupted."""
-    first_attempt = launch.planned[0]["after"] + 1
+    first_attempt, spread = launch.planned[0]["after"] + 1, launch.spread
     if any(run.status.get("_waits") for run in launch.runs):
         from .carry_over import carry_over
 
         launch.runs = carry_over(launch.runs, reporter)
     while True:
-        if len(launch.runs) > 1:
+        if spread and spread.may_move and spread.has_separate_disks:
+            from offsite.operations.runs.follow_pool import PoolFollower
+
+            from .rebalancing import Rebalancer
+
+            launch.runs, spread = PoolFollower(launch.runs, reporter).wait(mover=Rebalancer(spread)), None
+        elif len(launch.runs) > 1:
             launch.runs = wait(launch.runs, reporter)
         else:
             _follow(launch, reporter, first_attempt)

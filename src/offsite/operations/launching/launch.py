@@ -20,16 +20,17 @@ from offsite.operations.runs import names
 from offsite.operations.runs.find import LocatedRun, make_readable
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.commands.placeholders import PLACEHOLDER
-from offsite.shared.errors import BusyError, OffsiteError, UsageError
+from offsite.shared.errors import BusyError, UsageError
 from offsite.shared.replies import Probe, Rendered
 from offsite.shared.schema import NO_SCHEDULER, Gpus, PlannedRun, Spec
 
 from . import name_conflicts
-from .placement import Candidate, HostPool, first_free, narrowed, probe_hosts, share_out, shortest_queue, why_nowhere
+from .placement import Candidate, HostPool, first_free, narrowed, probe_hosts, shortest_queue, why_nowhere
 from .planned_runs import new_runs, planned_run, trial_fields_of
 
 if TYPE_CHECKING:
     from .needs import Prerequisites
+    from .spreading import Spread
     from .submission import LaunchSubmission
 
 
@@ -59,6 +60,7 @@ class Launch:
         self.pools: list[HostPool] = []
         self.resolved: ResolvedJob  # for the target that was chosen, or is the first choice
         self.runs: list[LocatedRun] = []
+        self.spread: Spread | None = None  # of a sweep that has started
 
     @functools.cached_property
     def submission(self) -> "LaunchSubmission":
@@ -74,6 +76,19 @@ class Launch:
             waiting = dict.fromkeys(run.endpoint for run in self.runs if run.status.get("_waits"))
             notices += [*prerequisites.notices, *(each for at in waiting for each in prerequisites.notices_for(at))]
         return list(dict.fromkeys(notices))
+
+    @property
+    def hosts(self) -> list[str]:
+        """Where its runs are, or may start."""
+        pooled = [place["host"] for run in self.runs for place in run.status.get("_pool") or []]
+        usable = [host.endpoint.host for host in self.spread.hosts] if self.spread else []
+        own = [host for run in self.runs for host in run.status["hosts"]]
+        return list(dict.fromkeys([*(host for host in usable if host in pooled), *own]))
+
+    @property
+    def has_separate_disks(self) -> bool:
+        """After `start`: whether a sweep's trials are, or may move to be, on hosts that share no records."""
+        return bool(self.spread and self.spread.has_separate_disks)
 
     @property
     def prerequisites(self) -> "Prerequisites | None":
@@ -287,15 +302,8 @@ class Launch:
             self._move_earlier(pools, hosts, may_queue)
         if len(self.planned) == 1:
             return self._start_one(pools, next(iter(hosts.values()), None), may_queue)
-        placed = {run.name: run.endpoint for run in self.earlier}
-        started = []
-        for endpoint, host in hosts.items():
-            self.resolved = host.resolved
-            own = [each for each in self.planned if placed.get(each["name"]) == endpoint]
-            started += self.submission.start(host, own, may_queue)
-        if waiting := [each for each in self.planned if each["name"] not in placed]:
-            started += self._spread(pools, waiting, may_queue)
-        return sorted(started, key=lambda run: run.name)
+        placed = {run.name: hosts[run.endpoint] for run in self.earlier}
+        return sorted(self._spread(pools, placed, may_queue), key=lambda run: run.name)
 
     def _move_earlier(self, pools: Sequence[HostPool], hosts: dict[Endpoint, Candidate], may_queue: bool) -> None:
         """Those that are on none of `hosts` go to one more, which is added."""
@@ -355,23 +363,20 @@ class Launch:
     def _pool_of(self, host: Candidate) -> HostPool:
         return next(pool for pool in self.pools if pool.resolved is host.resolved)
 
-    def _spread(self, pools: Sequence[HostPool], waiting: list[PlannedRun], may_queue: bool) -> list[LocatedRun]:
-        free = _free_host(pools, may_queue)
-        first = shortest_queue([self._pool_of(free)] if free else pools)
+    def _spread(self, pools: Sequence[HostPool], placed: dict[str, Candidate], may_queue: bool) -> list[LocatedRun]:
+        from .spreading import Spread
+
+        if len(placed) < len(self.planned):
+            free = _free_host(pools, may_queue)
+            first = shortest_queue([self._pool_of(free)] if free else pools)
+        else:
+            first = next(iter(placed.values()))
         if first.hosts_needed > 1:
             hint = "Leave out --nodes, or use a cluster."
             raise UsageError("On plain hosts a sweep's trials use one node each.", "", hint)
-        self.resolved, hosts = first.resolved, list(self._pool_of(first).fitting())
-        started: list[LocatedRun] = []
-        for host, count, parallel in share_out(hosts, len(waiting), self.resolved.job.parallel):
-            try:
-                started += self.submission.start(host, waiting[len(started) :][:count], True, parallel)
-            except OffsiteError as error:
-                if started:
-                    stop = f"`offsite stop {self.name}` ends them."
-                    error.hint += f" {len(started)} trials have started on other hosts; {stop}"
-                raise
-        return started
+        hosts = {host.endpoint: host for host in (*self._pool_of(first).fitting(), *placed.values())}
+        self.resolved, self.spread = first.resolved, Spread(self.submission, self.name, list(hosts.values()))
+        return self.spread.start(self.planned, placed, may_queue)
 
 
 def _free_host(pools: Sequence[HostPool], may_queue: bool) -> Candidate | None:

@@ -122,22 +122,6 @@ def shortest_queue(pools: Sequence[HostPool]) -> Candidate:
     raise why_nowhere(pools)
 
 
-def share_out(
-    candidates: Sequence[Candidate], count: int, parallel: int | None
-) -> list[tuple[Candidate, int, int | None]]:
-    """For a sweep: each host's number of trials and its part of `parallel`, by how many it can start now."""
-    weights = [each.offer["room"] for each in candidates]
-    if not any(weights):
-        weights = [each.offer["capacity"] for each in candidates]
-    slots = [host for host, weight in enumerate(weights) for _ in range(min(weight, count))][:parallel]
-    shares = []
-    for host in dict.fromkeys(slots[:count]):
-        trials = sum(1 for trial in range(count) if slots[trial % len(slots)] == host)
-        at_once = parallel and sum(1 for turn in range(parallel) if slots[turn % len(slots)] == host)
-        shares.append((candidates[host], trials, at_once))
-    return shares
-
-
 def why_nowhere(pools: Sequence[HostPool]) -> OffsiteError:
     answers = [(endpoint, answer) for pool in pools for endpoint, answer in pool.answers() if "offer" in answer]
     skipped = {endpoint: error for pool in pools for endpoint, error in pool.problems()}

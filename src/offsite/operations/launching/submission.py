@@ -35,6 +35,7 @@ from offsite.shared.schema import (
     Git,
     Gpus,
     LaunchFields,
+    Location,
     Original,
     PlannedRun,
     RankGroupSpec,
@@ -141,17 +142,66 @@ class LaunchSubmission:
             "guessed_requirements": job.requirements != resolved.job.requirements,
             "rank": 0,
             "gang": {},
+            "pool": [],
         }
 
     def start(
-        self, host: Candidate, planned: list[PlannedRun], may_queue: bool, parallel: int | None = None
+        self,
+        host: Candidate,
+        planned: list[PlannedRun],
+        may_queue: bool,
+        parallel: int | None = None,
+        pool: Sequence[Location] = (),
     ) -> list[LocatedRun]:
-        common = self.deliver(host, planned[0])
-        if parallel:
-            common = {**common, "job": {**common["job"], "parallel": parallel}}
+        common = _for_share(self.deliver(host, planned[0]), parallel, pool)
         if host.resolved.job.nodes > 1:
             common = {**common, "gang": {"token": os.urandom(16).hex()}}
         return accept(self.workspace, host.endpoint, self._request(host, common, planned, may_queue)["statuses"])
+
+    def join(self, host: Candidate, first: Candidate, trial: PlannedRun, run: LocatedRun, shares_scratch: bool) -> None:
+        """Lets a host take from the list of trials that `first` has recorded on their shared disk."""
+        theirs = self._delivered[first.endpoint]
+        if shares_scratch:
+            common = self._like(theirs, host, theirs["data"], trial)
+        else:
+            host.probe["snapshots"] = [theirs["snapshot"] or ""]
+            common = self.deliver(host, trial)
+        prerequisites = self.prerequisites(host.resolved, run.group)
+        if prerequisites and prerequisites.needs_on(host.endpoint) != theirs["needs"]:
+            raise OffsiteError(f"It does not see the runs that {run.group} needs as {first.endpoint.host} does.")
+        request = requests.pools.join(ref=run.ref, place=common["place"], data=common["data"], fresh=self.fresh)
+        self.workspace.channel(host.endpoint).call(request)
+
+    def deliver_from(self, run: LocatedRun, first: Candidate, host: Candidate, trial: PlannedRun) -> None:
+        """As `deliver`, but from the host where `run` waits, because the working tree may have changed since."""
+        if host.endpoint in self._delivered:
+            return
+        spec, there = run.spec(), self.workspace.channel(host.endpoint)
+        if spec["snapshot"]:
+            self._copy_code(run, spec, host)
+        with contextlib.closing(self.workspace.client.connect(run.endpoint)) as channel:
+            store, bwlimit = host.probe["data_store"], host.resolved.job.bwlimit
+            data = copy_versions(channel, there, spec["data"], store, self.reporter, bwlimit) if spec["data"] else {}
+        if gone := sorted(spec["data"].keys() - data.keys()):
+            raise OffsiteError(f"The data {gone[0]} is no longer on {run.endpoint.host}.")
+        there.call(requests.status.hello())  # all has arrived
+        self._like(self._delivered[first.endpoint], host, data, trial)
+
+    def start_moved(self, host: Candidate, planned: list[PlannedRun], parallel: int | None, move: str) -> None:
+        common = _for_share(self._delivered[host.endpoint], parallel, [host.endpoint.location()])
+        secrets = read_secrets(host.resolved.job, self.project)
+        request = requests.pools.arrive(move=move, common=common, runs=planned, secrets=secrets, fresh=self.fresh)
+        self.workspace.channel(host.endpoint).call(request)
+
+    def _like(self, theirs: LaunchFields, host: Candidate, data: dict[str, str], trial: PlannedRun) -> LaunchFields:
+        """For a host that has been given the code and the data of another."""
+        common: LaunchFields = {**theirs, "place": host.endpoint.location(), "data": data}
+        self.workspace.remember(host.resolved.provider, host.endpoint)
+        draft: RunDraft = {**common, **trial}
+        secrets = read_secrets(host.resolved.job, self.project)
+        before_launch(self.workspace.channel(host.endpoint), draft, self.reporter, secrets)
+        self._delivered[host.endpoint] = common
+        return common
 
     def start_ranks(self, hosts: Sequence[Candidate], planned: PlannedRun) -> list[LocatedRun]:
         """One run on several plain hosts: all of them, or none."""
@@ -272,6 +322,10 @@ class LaunchSubmission:
             return {"statuses": ours, "notices": [], "gang": {}}
         hint = f"It may or may not have started. `offsite show {name}` will tell, once the host answers."
         raise UnreachableError(error.fact, error.evidence, hint if unreachable or ours else error.hint, error.code)
+
+
+def _for_share(common: LaunchFields, parallel: int | None, pool: Sequence[Location]) -> LaunchFields:
+    return {**common, "job": {**common["job"], "parallel": parallel or common["job"]["parallel"]}, "pool": list(pool)}
 
 
 def _less_grid(keys: Table) -> Table:

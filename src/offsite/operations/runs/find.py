@@ -1,5 +1,6 @@
 """Finds runs by asking their hosts. A host that does not answer leaves its runs as they were last seen."""
 
+import contextlib
 import re
 import time
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ from offsite.shared.wire import Request
 from .workspace import Workspace
 
 RECENT_RUNS = 20
+LASTING_ERRORS = ("host_key_changed", "login_needed", "protocol")  # of a connection, which no further try cures
 STORED_NAME = re.compile(r"[A-Za-z0-9_][\w.~-]*(/\d+)?", re.ASCII)
 FIELDS = (
     *("id", "name", "state", "ended", "reason", "message", "target", "host", "hosts", "attempt", "exit_code"),
@@ -128,7 +130,7 @@ def select(workspace: Workspace, wanted: str | None, on: str | None = None, exac
         hinted = [] if on else last_seen_at(workspace, wanted)
         runs = runs_named(workspace, wanted, hinted).runs
         # One run that answers for itself is the whole answer. A sweep may have more trials elsewhere.
-        if [run.name for run in runs] != [wanted] or runs[0].status.get("_moved") or not _is_on_own_host(runs[0]):
+        if [run.name for run in runs] != [wanted] or not _speaks_for_itself(runs[0]):
             runs = runs_named(workspace, wanted, workspace.endpoints(on)).runs
         if runs:
             return _one_of(list(map(follow_move, runs)), wanted)
@@ -160,7 +162,7 @@ def refresh(run: LocatedRun) -> LocatedRun:
     """The same run as it is now, wherever it is now."""
     for everywhere in (False, True):
         same = _same_run(run, run.workspace.endpoints() if everywhere else [run.endpoint])
-        if same and (same.status["reachable"] or not run.provider.makes_machines):
+        if same and (same.status["reachable"] or not (run.provider.makes_machines or is_pooled(same))):
             return follow_move(same)
     return same or select(run.workspace, run.status["id"], exact=True)[0]
 
@@ -201,11 +203,27 @@ def distinct(runs: Sequence[LocatedRun]) -> list[LocatedRun]:
 
     def preference(run: LocatedRun) -> tuple[object, ...]:
         status = run.status
-        current = not status.get("_moved") and status["reason"] != "relocated"
-        return current, status["attempt"] or 0, bool(status["reachable"]), _is_on_own_host(run)
+        current = not status.get("_moved") and not status.get("_moving") and status["reason"] != "relocated"
+        # A silent host's last word on a trial may be older than what another reads from their disk.
+        progress = progress_of(run) if is_pooled(run) else (status["attempt"] or 0, 0)
+        return current, progress, bool(status["reachable"]), is_on_own_host(run)
 
     best = {run.status["id"] or (run.name, run.endpoint): run for run in sorted(runs, key=preference)}
     return sorted(best.values(), key=lambda run: (run.status["created_at"] or 0, run.name))
+
+
+def progress_of(run: LocatedRun) -> tuple[int, int]:
+    """Of two statuses of one run, the later never has less."""
+    return run.status["attempt"] or 0, 2 if run.status["ended"] else int(run.status["state"] != "queued")
+
+
+def is_pooled(run: LocatedRun) -> bool:
+    """Whether it is a trial that any of several hosts may start, or might have."""
+    return len(run.status.get("_pool") or []) > 1
+
+
+def is_on_own_host(run: LocatedRun) -> bool:
+    return run.status["host"] == run.endpoint.host
 
 
 def follow_move(run: LocatedRun) -> LocatedRun:
@@ -235,7 +253,12 @@ def describe_problem(endpoint: Endpoint, error: OffsiteError) -> str:
 def _ask(
     workspace: Workspace, endpoints: Sequence[Endpoint], request: Request[None, RunUpdate], whole: bool = False
 ) -> RunListing:
-    answers = in_parallel(lambda endpoint: statuses_from(workspace.channel(endpoint), request), endpoints)
+    def ask(endpoint: Endpoint) -> list[RunStatus]:
+        return statuses_from(workspace.channel(endpoint), request)
+
+    answers = in_parallel(ask, endpoints)
+    if not workspace.client.options.dry_run and _end_abandoned_moves(workspace, endpoints, answers):
+        answers = in_parallel(ask, endpoints)
     runs, unreachable = [], {}
     for endpoint, answer in zip(endpoints, answers, strict=True):
         if isinstance(answer, OffsiteError):
@@ -247,6 +270,26 @@ def _ask(
         if endpoint.is_local and (trouble := workspace.provider_of(endpoint).trouble):
             unreachable[endpoint] = trouble
     return RunListing(distinct(runs), unreachable)
+
+
+def _end_abandoned_moves(
+    workspace: Workspace, endpoints: Sequence[Endpoint], answers: Sequence[list[RunStatus] | OffsiteError]
+) -> bool:
+    """True if there were any, and both their hosts answered."""
+    moves: dict[str, tuple[Endpoint, list[RunStatus]]] = {}
+    for endpoint, answer in zip(endpoints, answers, strict=True):
+        for status in [] if isinstance(answer, OffsiteError) else answer:
+            if isinstance(status, dict) and status.get("_abandoned"):
+                source, trials = moves.setdefault(status["_moving"]["id"], (endpoint, []))
+                trials += [status] if source == endpoint else []
+    has_acted = False
+    for source, trials in moves.values():
+        from .trial_moves import end_move
+
+        with contextlib.suppress(OffsiteError):
+            end_move(workspace, source, trials[0]["_moving"], trials)
+            has_acted = True
+    return has_acted
 
 
 def _completed(status: RunStatus) -> RunStatus:
@@ -281,8 +324,10 @@ def _no_such_run(workspace: Workspace, wanted: str | None, listing: RunListing) 
     return UsageError(f"{fact}.", "", hint if wanted else "Start one with `offsite run COMMAND`.", "no_run")
 
 
-def _is_on_own_host(run: LocatedRun) -> bool:
-    return run.status["host"] == run.endpoint.host
+def _speaks_for_itself(run: LocatedRun) -> bool:
+    status = run.status
+    may_be_elsewhere = status.get("_moved") or status.get("_moving") or (is_pooled(run) and not status["reachable"])
+    return is_on_own_host(run) and not may_be_elsewhere
 
 
 def _is_called(status: RunStatus, name: str) -> bool:

@@ -70,6 +70,21 @@ class Index:
             kept = [status for rank, status in enumerate(newest) if rank < ENDED_RUNS_KEPT or not status["ended"]]
             if kept != before:
                 self._write(self._path(endpoint.key, ".runs.json"), {"runs": kept})
+            if removed := {each["id"]: each for each in before if each["id"] in gone}:
+                self._drop_copies(removed)
+
+    def _drop_copies(self, removed: dict[str, RunStatus]) -> None:
+        """Every host that shares their disk has reported these runs, and would be quoted when it is silent."""
+
+        def is_copy(status: RunStatus) -> bool:
+            own = removed.get(status["id"])
+            return bool(own and (own.get("_place") == status.get("_place") or len(status.get("_pool") or []) > 1))
+
+        for name in files.list_folder(self._folder):
+            path = os.path.join(self._folder, name)
+            before = self._read(path).get("runs", []) if name.endswith(".runs.json") else []
+            if any(map(is_copy, before)):
+                self._write(path, {"runs": [status for status in before if not is_copy(status)]})
 
     def forget(self, endpoint: Endpoint, ids: Sequence[str]) -> None:
         """Also the endpoint, if these were its last runs."""

@@ -32,6 +32,8 @@ class Attempt:
         self.log = self.file("log")
         self.notes = self.file("notes")
         self._spec = spec
+        # While it waits for GPUs: whether it lets every other run go first, because its sweep has some of them.
+        self.gives_way: Callable[[], bool] = bool
 
     def file(self, name: str) -> str:
         return self.path + os.sep + name
@@ -44,7 +46,11 @@ class Attempt:
     @property
     def spec(self) -> Spec:
         if self._spec is None:
-            stored = self.run.read(self.file("spec.json"), SPEC_FORMAT)
+            try:
+                stored = self.run.read(self.file("spec.json"), SPEC_FORMAT)
+            except OffsiteError:  # the host that has taken a trial replaces its spec, whose old size may be cached
+                files.look_up_again(self.file("spec.json"))
+                stored = self.run.read(self.file("spec.json"), SPEC_FORMAT)
             if stored is None:
                 raise self.run.damaged(self.file("spec.json") + " is missing")
             self._spec = load_spec(stored)

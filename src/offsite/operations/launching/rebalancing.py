@@ -1,0 +1,165 @@
+"""While a client follows a sweep: moves trials that have not begun to a host that has come free, on another disk."""
+
+import time
+from collections import Counter
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from offsite.channel import requests
+from offsite.channel.endpoint import Endpoint
+from offsite.operations.runs import names
+from offsite.operations.runs.find import LocatedRun, describe_problem, runs_named
+from offsite.operations.runs.trial_moves import end_move
+from offsite.shared.errors import OffsiteError
+from offsite.shared.schema import TrialMove
+
+from .placement import Candidate, HostPool, probe_hosts
+from .spreading import Share, Spread, group_of
+
+LOOK_SECONDS = 3.0
+LONGEST_PAUSE = 600.0  # after moves to a host have failed
+
+
+Groups = list[list[LocatedRun]]
+
+
+class _Move(NamedTuple):
+    record: TrialMove
+    runs: list[LocatedRun]  # as they were at the source
+    share: Share  # that they form at the destination
+
+
+class Rebalancer:
+    def __init__(self, spread: Spread) -> None:
+        self.spread, self.job, self.submission = spread, spread.job, spread.submission
+        self.workspace, self.reporter = self.submission.workspace, self.submission.reporter
+        self.planned = {trial["id"]: trial for share in spread.shares for trial in share.trials}
+        self.share_of = {trial["id"]: share for share in spread.shares for trial in share.trials}
+        # Groups with a trial from an earlier launch stay where that is.
+        earlier = [] if self.submission.fresh else [run for host in spread.hosts for run in host.probe["existing"]]
+        self.staying = {group_of(self.job, run) for run in earlier}
+        self._asked: dict[Endpoint, HostPool] = {}
+        self._ask_at = dict.fromkeys(spread.disks, time.monotonic() + LOOK_SECONDS)
+        self._failures = Counter[Endpoint]()
+        self._unfinished: _Move | None = None
+
+    def __call__(self, runs: list[LocatedRun]) -> list[LocatedRun]:
+        """Returns those that it has moved. It does not wait for a host that is slow to answer."""
+        if self._unfinished:
+            is_due = time.monotonic() > self._ask_at[self._unfinished.share.host.endpoint]
+            return self._finish(self._unfinished) if is_due else []
+        live = [run for run in runs if run.status["ended"] is False]
+        offered = self._offered(runs)
+        for host in self.spread.hosts:
+            disk = self.spread.disk_of(host.endpoint)
+            others = [groups for groups in offered if self._disk_of(groups[0][0]) != disk]
+            if not others or self._is_supplied(host, live):
+                self._asked.pop(host.endpoint, None)
+            elif free := self._if_free(host):
+                moved = self._move(max(others, key=len), free, live)
+                if moved or self._unfinished:
+                    return moved
+        return []
+
+    def _offered(self, runs: list[LocatedRun]) -> list[Groups]:
+        """For each share that has any, its groups that have not begun."""
+        groups: dict[Hashable, list[LocatedRun]] = {}
+        for run in runs:
+            groups.setdefault(group_of(self.job, run.status), []).append(run)
+        shares: dict[int, Groups] = {}
+        for key, group in groups.items():
+            if key not in self.staying and all(_waits(run) and run.status["reachable"] for run in group):
+                shares.setdefault(id(self.share_of[group[0].status["id"]]), []).append(group)
+        return list(shares.values())
+
+    def _is_supplied(self, host: Candidate, live: list[LocatedRun]) -> bool:
+        """Whether it has trials to take. A host always has room for a trial without GPUs, so there any trial counts."""
+        own = [run for run in live if host.endpoint.location() in (run.status.get("_pool") or [])]
+        return any(map(_waits, own)) if _claims_gpus(host) else bool(own)
+
+    def _if_free(self, host: Candidate) -> Candidate | None:
+        endpoint = host.endpoint
+        if endpoint not in self._asked and time.monotonic() > self._ask_at[endpoint]:
+            # Under a name that no run has, since the answer would list the sweep's trials.
+            self._asked[endpoint] = probe_hosts(self.workspace, host.resolved, [endpoint], names.new_id(), True)
+        if endpoint not in self._asked or not self._asked[endpoint].probes[endpoint].is_done:
+            return None
+        self._ask_at[endpoint] = time.monotonic() + LOOK_SECONDS
+        free = next(self._asked.pop(endpoint).free(), None)
+        return free if free and free.offer["gpus"] == host.offer["gpus"] else None
+
+    def _move(self, groups: Groups, free: Candidate, live: list[LocatedRun]) -> list[LocatedRun]:
+        """Takes as many as would end with the rest, from the end of the queue."""
+        source, room = self.share_of[groups[0][0].status["id"]], free.offer["room"]
+        running = sum(self.share_of[run.status["id"]] is source and not _waits(run) for run in live)
+        count = max(-(-room // len(groups[0])), len(groups) * room // (room + running))
+        # The source's part of `parallel` comes free only with its last trials, so those may all have to go.
+        for chosen in (groups[-count:], groups):
+            if self._part(live, [run for group in chosen for run in group]) != 0:
+                try:
+                    self.submission.deliver_from(chosen[0][0], source.host, free, source.trials[0])
+                    self._send(chosen, free, live)
+                except OffsiteError as error:
+                    self._note_failure(free, error)
+                break
+        return self._finish(self._unfinished) if self._unfinished else []
+
+    def _send(self, groups: Groups, free: Candidate, live: list[LocatedRun]) -> None:
+        record = TrialMove(id=names.new_id(), to=free.endpoint.location())
+        runs, refs = [run for group in groups for run in group], [[run.ref for run in group] for group in groups]
+        self._unfinished = _Move(record, runs, Share(free, [], None))
+        ids = set(runs[0].channel.call(requests.pools.set_aside(groups=refs, move=record["id"], to=record["to"])))
+        self.staying.update(group_of(self.job, run.status) for run in runs if run.status["id"] not in ids)
+        taken = [run for run in runs if run.status["id"] in ids]
+        part = self._part(live, taken)
+        if taken and part != 0:
+            trials = [self.planned[run.status["id"]] for run in taken]
+            share = Share(free, trials, part and min(part, free.offer["capacity"] if _claims_gpus(free) else part))
+            self._unfinished = _Move(record, runs, share)
+            self.submission.start_moved(free, trials, share.parallel, record["id"])
+
+    def _finish(self, move: _Move) -> list[LocatedRun]:
+        """Until this has worked, nobody knows where the trials are, so no others move."""
+        source, there = move.runs[0].endpoint, move.share.host.endpoint
+        self._ask_at[there] = max(self._ask_at[there], time.monotonic() + LOOK_SECONDS)
+        try:
+            arrived = end_move(self.workspace, source, move.record, [run.status for run in move.runs])
+        except OffsiteError:
+            return []
+        listed, unreachable = runs_named(self.workspace, self.spread.name, [there] if arrived else [])
+        if unreachable:
+            return []
+        self._unfinished = None
+        self.share_of.update(dict.fromkeys(arrived, move.share))
+        if arrived:
+            self._failures.pop(there, None)
+            trials = "1 trial has" if len(arrived) == 1 else f"{len(arrived)} trials have"
+            self.reporter.note(f"{trials} moved from {move.runs[0].status['host']} to {there.host}, which came free.")
+        return [run for run in listed if self.share_of.get(run.status["id"]) is move.share]
+
+    def _part(self, live: list[LocatedRun], leaving: list[LocatedRun]) -> int | None:
+        """How much of `parallel` no share can use once these have left theirs."""
+        if not self.job.parallel:
+            return None
+        gone = {run.status["id"] for run in leaving}
+        shares = [self.share_of[run.status["id"]] for run in live if run.status["id"] not in gone]
+        counts, parts = Counter(map(id, shares)), {id(share): share.parallel or 0 for share in shares}
+        return max(0, self.job.parallel - sum(min(parts[key], count) for key, count in counts.items()))
+
+    def _disk_of(self, run: LocatedRun) -> int:
+        return self.spread.disk_of(self.share_of[run.status["id"]].host.endpoint)
+
+    def _note_failure(self, host: Candidate, error: OffsiteError) -> None:
+        endpoint = host.endpoint
+        if not self._failures[endpoint]:
+            self.reporter.note(f"For now no trial moves to {describe_problem(endpoint, error)}")
+        self._failures[endpoint] += 1
+        self._ask_at[endpoint] = time.monotonic() + min(LOOK_SECONDS * 2 ** self._failures[endpoint], LONGEST_PAUSE)
+
+
+def _claims_gpus(host: Candidate) -> bool:
+    return bool(host.offer["gpus"] and host.offer["gpus"]["count"])
+
+
+def _waits(run: LocatedRun) -> bool:
+    return run.status["state"] == "queued" and run.status["attempt"] == 1

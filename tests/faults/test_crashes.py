@@ -18,7 +18,7 @@ def failing(function, condition="True"):
         _sound = {function}
         def _broken(*args, **options):
             if {condition}:
-                import glob, json
+                import glob, json, os
                 paths = glob.glob(os.path.expanduser("~/.offsite/projects/*/runs/*/secrets-*"))
                 raise ZeroDivisionError("planted %r" % [json.load(open(path)) for path in paths])
             return _sound(*args, **options)

@@ -20,6 +20,7 @@ __all__ = [
     "metrics",
     "move",
     "needs",
+    "pools",
     "status",
     "tree",
 ]
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
         metrics,
         move,
         needs,
+        pools,
         status,
         tree,
     )

@@ -299,6 +299,7 @@ class LaunchFields(CodeFields):
     guessed_requirements: bool  # whether offsite chose the dependency file, and so may pass it over
     rank: int
     gang: RankGroupSpec
+    pool: List[Location]  # for a sweep on several plain hosts: those that may start it, which share its disk
 
 
 class TrialFields(TypedDict, total=False):
@@ -370,7 +371,15 @@ class Submission(TypedDict):
     """submission.json. A scheduler declares its own keys in a subclass."""
 
     owner: NotRequired[ProcessId]  # on a plain host, the dispatcher
+    pool: NotRequired[str]  # the list of trials that several hosts take it from, under the launch's folder
     held: NotRequired[bool]  # the scheduler does not start it until offsite says that its needs are met
+
+
+class TrialMove(TypedDict):
+    """Of waiting trials, to a host with another disk."""
+
+    id: str
+    to: Location
 
 
 class Started(TypedDict, total=False):
@@ -378,6 +387,8 @@ class Started(TypedDict, total=False):
 
     at: float
     withdrawn: bool
+    moving: TrialMove  # it is withdrawn only until the move has ended, one way or the other
+    mover: ProcessId  # the agent of the client that moves it
     keeper: ProcessId
     hosts: List[str]
     job_id: Optional[str]
@@ -506,6 +517,9 @@ class RunStatus(TypedDict):
     _moved: Optional[Moved]
     _follows: Optional[State]  # how the attempt before it in the same launch ended
     _waits: NotRequired[bool]  # it has yet to be let go after the runs that it needs
+    _pool: NotRequired[List[Location]]
+    _moving: NotRequired[TrialMove]
+    _abandoned: NotRequired[bool]  # by the client that was moving it
     _unreadable: NotRequired[bool]
     _cached: NotRequired[bool]  # as it was last seen, since its host does not answer
     # From a provider that makes machines.

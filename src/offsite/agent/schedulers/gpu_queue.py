@@ -65,7 +65,8 @@ class GpuQueue:
                             return claimed
                         cards = self.read()
                         fitting = suitable(cards, spec["gpus"]["type"], spec["job"])
-                        ticket = ticket or claims.Ticket([card["uuid"] for card in fitting], self.scope)
+                        if not ticket and not attempt.gives_way():
+                            ticket = claims.Ticket([card["uuid"] for card in fitting], self.scope)
                         why = f"Waiting for GPUs: {offer_of(cards, spec['job'], spec['gpus'])['why']}."
                     except OffsiteError as error:
                         why = f"Waiting for the driver: {error.fact} {error.evidence}"

@@ -8,8 +8,8 @@ from offsite.channel import requests
 from offsite.channel.reporter import Reporter
 from offsite.operations.results.inputs import deliver_input
 from offsite.operations.runs.dependants import require_reachable, waiting_for
-from offsite.operations.runs.find import LocatedRun, by_endpoint, refresh, runs_named, select
-from offsite.operations.runs.follow import LASTING_ERRORS, wait
+from offsite.operations.runs.find import LASTING_ERRORS, LocatedRun, by_endpoint, refresh, runs_named, select
+from offsite.operations.runs.follow import wait
 from offsite.shared.errors import OffsiteError, UnreachableError, UsageError
 from offsite.shared.records.endings import end_by_error
 from offsite.shared.records.needs import judge

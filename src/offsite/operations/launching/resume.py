@@ -100,6 +100,7 @@ def own_targets(runs: Sequence[LocatedRun], whole_pool: bool = False) -> list[Ta
         if target.hosts:
             pool = workspace.config.targets.get(target.name) if whole_pool or run.status.get("_ranks") else None
             hosts = [run.endpoint.host, *(endpoint.host for endpoint, _ in run.ranks()), *(pool.hosts if pool else [])]
+            hosts += [place["host"] for place in run.status.get("_pool") or [] if len(runs) > 1]
             targets[target.name] = msgspec.structs.replace(target, hosts=list(dict.fromkeys([*target.hosts, *hosts])))
     return list(targets.values())
 

@@ -87,7 +87,7 @@ def preparing_ranks(
 
 def _spec_for(run: LocatedRun, spec: Spec, endpoint: Endpoint) -> Spec:
     target = target_record(run.workspace.target_of(endpoint))
-    return {**spec, "place": endpoint.location(), "target": target, "gang": {}}
+    return {**spec, "place": endpoint.location(), "target": target, "gang": {}, "pool": []}
 
 
 def copy_code(source: Channel, there: Channel, spec: Spec, store: str, known: list[str], reporter: Reporter) -> None:

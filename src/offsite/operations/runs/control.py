@@ -1,7 +1,7 @@
 """Stops runs, removes them, and collects leftovers."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypedDict
 
 from offsite.channel import requests
@@ -9,9 +9,10 @@ from offsite.channel.endpoint import Endpoint
 from offsite.channel.parallel import all_of, in_parallel
 from offsite.channel.reporter import Reporter
 from offsite.shared.errors import OffsiteError, UnreachableError, UsageError
-from offsite.shared.schema import RunRef
+from offsite.shared.schema import RunRef, RunStatus
+from offsite.shared.wire import Request
 
-from .find import LocatedRun, accept, by_endpoint, last_seen_at, runs_named
+from .find import LocatedRun, accept, by_endpoint, is_on_own_host, last_seen_at, runs_named
 from .workspace import Workspace
 
 
@@ -25,14 +26,21 @@ def stop(runs: Sequence[LocatedRun], reporter: Reporter, release: bool = True, f
     """Returns once they are gone. With `force`, one that cannot be checked is recorded as lost."""
 
     def stop_at(group: list[LocatedRun]) -> list[LocatedRun]:
-        first, send = group[0], requests.control.stop
-        if force and not any(run.status["reachable"] for run in group):
-            send = requests.control.write_off
-        elif first.status["host"] != first.endpoint.host and not first.status["reachable"]:
-            fact = f"{first.name} is on {first.status['host']}, which does not answer."
+        # On a shared disk, one host reports the runs of another that does not answer.
+        away = list(filter(is_away, group))
+        stopped = send(requests.control.stop, [run for run in group if not is_away(run)])
+        if away and not force:
+            fact = f"{away[0].name} is on {away[0].status['host']}, which does not answer."
             hint = "Try again when it is back. If it is gone for good, add --force."
             raise UnreachableError(fact, "", hint, "unreachable")
-        return accept(first.workspace, first.endpoint, first.channel.call(send(refs=[run.ref for run in group])))
+        return stopped + send(requests.control.write_off, away)
+
+    def is_away(run: LocatedRun) -> bool:
+        return not run.status["reachable"] and (force or not is_on_own_host(run))
+
+    def send(request: Callable[..., Request[list[RunStatus], None]], runs: list[LocatedRun]) -> list[LocatedRun]:
+        refs = [run.ref for run in runs]
+        return accept(runs[0].workspace, runs[0].endpoint, runs[0].channel.call(request(refs=refs))) if runs else []
 
     live = [run.require_readable() for run in runs if not run.status["ended"]]
     stopped = [run for group in all_of(stop_at, by_endpoint(live)) for run in group]

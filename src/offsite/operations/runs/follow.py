@@ -9,10 +9,9 @@ from offsite.channel.reporter import Reporter
 from offsite.shared.errors import OffsiteError, UnreachableError
 from offsite.shared.replies import OutputPosition
 
-from .find import LocatedRun, accept, after_relocation, by_endpoint, refresh
+from .find import LASTING_ERRORS, LocatedRun, accept, after_relocation, by_endpoint, is_on_own_host, is_pooled, refresh
 
 LONGEST_RETRY_SECONDS = 15.0
-LASTING_ERRORS = ("host_key_changed", "login_needed", "protocol")  # of a connection, which no further try cures
 OWN_EXITS = ("exited", "cut_checkpoint", "command_not_found", "not_executable")  # reasons with the job's own status
 
 
@@ -51,6 +50,12 @@ class OutputFollower:
         for item, data in run.channel.stream(request):
             if "views" in item:
                 (now,) = accept(run.workspace, run.endpoint, item["views"])
+                if (
+                    is_pooled(now)
+                    and self.run.status["state"] == "queued" != now.status["state"]
+                    and not is_on_own_host(now)
+                ):
+                    raise OffsiteError(f"{run.name} has started on {now.status['host']}.", code="no_run")
                 self.reporter.changed(self.run.status, _require_current(now).status)
                 self.run = now
             else:
@@ -61,6 +66,10 @@ class OutputFollower:
 
 def wait(runs: Sequence[LocatedRun], reporter: Reporter, seconds: float | None = None) -> list[LocatedRun]:
     """The runs once all have ended, or as they are when `seconds` have passed."""
+    if any(run.status.get("_pool") for run in runs):
+        from .follow_pool import PoolFollower
+
+        return PoolFollower(runs, reporter).wait(seconds)
 
     def wait_at(group: list[LocatedRun]) -> list[LocatedRun]:
         connection = _Reconnector(reporter, seconds)
@@ -134,6 +143,6 @@ class _Reconnector:
         pause = min(0.2 * 2 ** min(self._failures, 10), LONGEST_RETRY_SECONDS)
         time.sleep(pause if self.patience is None else min(pause, self.patience))
         self._failures += 1
-        if runs[0].provider.makes_machines:
+        if runs[0].provider.makes_machines or is_pooled(runs[0]):
             return [refresh(run) for run in runs]  # the machine may have gone, leaving its records elsewhere
         return [run.unreached(error) for run in runs]

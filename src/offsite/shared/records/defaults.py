@@ -35,6 +35,7 @@ TARGET: Dict[str, Any] = {
 SPEC: Dict[str, Any] = {
     **dict.fromkeys(("label", "settings", "leader_folder", "ran_at", "default_index", "original")),
     "needs": [],
+    "pool": [],
     "inputs": {},
     "calls_srun": False,
     "excerpts": {},

@@ -2,10 +2,11 @@
 
 import contextlib
 import os
+import time
 from typing import List, Optional
 
 from offsite.agent.schedulers.base import JobObservation
-from offsite.shared import agent_log, files
+from offsite.shared import agent_log, files, processes
 from offsite.shared.commands.placeholders import fill_words
 from offsite.shared.commands.words import split_command
 from offsite.shared.records.labels import changes_of, labels_of
@@ -14,6 +15,7 @@ from offsite.shared.schema import HOLD_COMMAND, End, RunStatus, Spec, Summary
 from offsite.shared.shares import fraction_of
 
 COMMAND_CHARACTERS = 4000  # that a status holds
+MOVE_SECONDS = 60.0  # after which a move counts as abandoned, since an agent can outlive a cut link
 
 
 def status_of(attempt: Attempt, observation: Optional[JobObservation] = None) -> RunStatus:
@@ -72,6 +74,13 @@ def status_of(attempt: Attempt, observation: Optional[JobObservation] = None) ->
         from offsite.agent.runs.holds import Hold
 
         status["_takes_runs"] = observation.alive is not False and not Hold(attempt).closing()
+    if spec["pool"]:
+        status["_pool"] = spec["pool"]
+    if "moving" in started:
+        status["_moving"] = started["moving"]
+        status["_abandoned"] = (
+            processes.is_alive(started["mover"]) is False or time.time() > started["at"] + MOVE_SECONDS
+        )
     if spec["job"]["tmux"]:
         from offsite.agent.runs.tmux import session_name
 
@@ -109,7 +118,7 @@ def summarise(run: RunFolder) -> RunStatus:
     run.identity()  # refuses a newer format before anything is written
     top, labels = run.top().number, changes_of(run)
     status = with_metric(run, status_of(run.latest()))
-    if status["ended"] and not status["_moved"]:
+    if status["ended"] and not status["_moved"] and "_moving" not in status:
         with contextlib.suppress(OSError):
             # A listing takes the file's time for that of the run's end, so a newer version keeps it.
             before = os.stat(run.summary) if _summary_of(run) else None

@@ -67,7 +67,7 @@ class GpuQueue:
                         if claimed or not spec["gpus"]:
                             return claimed
                         fitting = _fitting(cards, spec["job"], spec["gpus"])
-                        if not ticket:
+                        if not ticket and not attempt.gives_way():
                             ticket = claims.Ticket([card["uuid"] for card in fitting], self.scope)
                             seen = names | ticket.names  # which is no reason to ask the driver again
                         why = f"Waiting for GPUs: {offer_of(cards, spec['job'], spec['gpus'])['why']}."

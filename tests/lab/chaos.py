@@ -90,7 +90,7 @@ class Chaos:
         process = self.client.start(PYTHON, TRIPWIRE, OFFSITE, *self._words(action, name))
         if fault in ("die", "full_disk"):
             wait_until(lambda: not process.running or self._hit(), self.story)
-            wait_until(lambda: not process.running or action in ("finish", "hand_over"), self.story)
+            wait_until(lambda: not process.running or action in ("finish", "hand_over", "sweep"), self.story)
         else:
             wait_until(lambda: not process.running or self._hit(), self.story)
             if self._hit():
@@ -132,10 +132,16 @@ class Chaos:
             self.act("finish", name)
             assert self.runs[name]["state"] == "succeeded", self.story()
             self.client.run("pull", name, "--to", f"../final-{name}").check()
-            for event, run_id, attempt in self._journal():
-                if event == "saved" and run_id == run["id"]:
-                    result = self.client.home / f"final-{name}/outputs/result-{attempt}"
-                    assert result.exists() and result.read_text() == f"{run_id} {attempt}\n", self.story()
+            self._check_results(run, self.client.home / f"final-{name}")
+        self._check_nothing_is_left()
+
+    def _check_results(self, run, pulled):
+        for event, run_id, attempt in self._journal():
+            if event == "saved" and run_id == run["id"]:
+                result = pulled / f"outputs/result-{attempt}"
+                assert result.exists() and result.read_text() == f"{run_id} {attempt}\n", self.story()
+
+    def _check_nothing_is_left(self):
         if self._has_hold():
             self.act("release", "dev")
         started = {run_id for _, run_id, _ in self._journal()}

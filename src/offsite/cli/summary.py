@@ -1,6 +1,7 @@
 """What is printed before and after a launch."""
 
 import contextlib
+import itertools
 import shlex
 from collections import Counter
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from offsite.channel import requests
 from offsite.config.units import format_duration
 from offsite.shared.commands.placeholders import fill_text
 from offsite.shared.errors import OffsiteError
+from offsite.shared.records.endings import WENT_WELL, outcome_of
 from offsite.shared.schema import Gpus
 from offsite.shared.text import format_size, plain, some_of
 
@@ -90,9 +92,9 @@ def print_plan(launch: "Launch", as_json: bool) -> None:
 
 def print_ends(runs: Sequence["LocatedRun"], with_tail: bool = False) -> None:
     if len(runs) > 1:
-        counts = Counter(run.status["state"] for run in runs)
+        counts = Counter(outcome_of(run.status) for run in runs)
         say(f"{len(runs)} trials: " + ", ".join(f"{count} {plain(state)}" for state, count in counts.items()))
-        if counts.keys() == {"succeeded", "stopped"}:
+        if counts.keys() - {"pruned"} == {"succeeded", "stopped"}:
             say("No trial failed. The exit status is 125 because a stopped trial has not succeeded.")
         return
     (run,) = runs
@@ -166,6 +168,7 @@ def _fields(launch: "Launch", sent: str) -> Fields:
         ("LF ends", ", ".join(snapshot.mended[:SKIPPED_SHOWN]) if snapshot else ""),
         ("env", launch.submission.environment),
         ("time", job.time and format_duration(job.time) + each),
+        ("early stop", _describe_early_stop(launch)),
         ("machine", "\n".join(resolved.provider.describe(job, len(launch.planned)))),
     ]
 
@@ -177,8 +180,26 @@ def _print_notices(launch: "Launch") -> None:
     notices += [f"Skipped {describe_problem(*each)}" for pool in launch.pools for each in pool.problems()]
     if job.attempts > 1 and not job.checkpoint:
         notices.append("There is no --checkpoint, so each attempt trusts the command to resume by itself.")
+    if job.early_stop and launch.runs and is_sweep(launch.runs, launch.name):
+        from offsite.operations.launching.disks import separate_disks
+
+        from .ranking import with_earlier_trials
+
+        notices += separate_disks(with_earlier_trials(launch.runs), job)
     for notice in dict.fromkeys(notices):
         warn(notice)
+
+
+def _describe_early_stop(launch: "Launch") -> str:
+    job, first = launch.resolved.job, launch.planned[0]
+    is_spared = first.get("resumed") and outcome_of(launch.earlier[0].status) in WENT_WELL
+    if not job.early_stop or "/" not in first["name"] or is_spared:
+        return ""
+    from offsite.shared.metrics.halving import rungs
+
+    reports = ", ".join(map(str, itertools.islice(rungs(job.early_stop_after, job.early_stop_factor), 3)))
+    by = f"mean {job.metric} over {' and '.join(job.mean_over)}" if job.mean_over else job.metric
+    return f"by {by} at report {reports}, ...; 1 in {job.early_stop_factor:g} goes on each time"
 
 
 def _describe_gpus(gpus: Gpus | None) -> str:

@@ -10,6 +10,7 @@ from typing import Dict, List, Mapping, Optional, Tuple
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from .errors import OffsiteError, UsageError
+from .records.endings import outcome_of
 from .schema import RunStatus
 
 PATIENCE_SECONDS = 10.0
@@ -73,7 +74,7 @@ def compose(shape: str, status: RunStatus) -> Tuple[bytes, Dict[str, str]]:
     # What follows the first sentence can quote the job's or a tool's output, which is not for a chat room.
     text = " ".join([text + ".", re.split(r"(?<=\.) |\n", status["message"] or "")[0]]).strip()[:1000]
     if shape == "ntfy":
-        tag = "white_check_mark" if status["state"] == "succeeded" else "warning"
+        tag = {"succeeded": "white_check_mark", "pruned": "scissors"}.get(outcome_of(status), "warning")
         return text.encode("utf-8", "replace"), {"Content-Type": "text/plain", "Title": "offsite", "Tags": tag}
     shapes = {
         "slack": {"text": text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")},

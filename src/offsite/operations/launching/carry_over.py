@@ -11,7 +11,7 @@ from offsite.operations.runs.dependants import require_reachable, waiting_for
 from offsite.operations.runs.find import LocatedRun, by_endpoint, refresh, runs_named, select
 from offsite.operations.runs.follow import LASTING_ERRORS, wait
 from offsite.shared.errors import OffsiteError, UnreachableError, UsageError
-from offsite.shared.records.endings import end_by_error
+from offsite.shared.records.endings import WENT_WELL, end_by_error, outcome_of
 from offsite.shared.records.needs import judge
 from offsite.shared.schema import Need, Spec
 
@@ -54,7 +54,7 @@ def carry_over(runs: Sequence[LocatedRun], reporter: Reporter, seconds: float | 
 
 def before_relaunch(earlier: Sequence[LocatedRun], reporter: Reporter) -> None:
     """Ended runs are about to run again. Whatever waits for them first gets the results that it has waited for."""
-    succeeded = {run.status["id"] for run in earlier if run.status["state"] == "succeeded"}
+    succeeded = {run.status["id"] for run in earlier if outcome_of(run.status) in WENT_WELL}
     for _, runs in waiting_for(earlier, force=True):
         waiting = [run for run in carry_over(runs, reporter, seconds=0) if run.status.get("_waits")]
         if not waiting:
@@ -125,7 +125,7 @@ def _locate(waiting: LocatedRun, need: Need) -> list[LocatedRun]:
             hint = f"Add its target to your configuration. If it has been removed, `offsite stop {waiting.group}`."
             raise OffsiteError(fact, "", hint, "no_run")
     found = [known[run["id"]] for run in need["runs"]]
-    return [run if run.status["state"] == "succeeded" else require_reachable(run) for run in found]
+    return [run if outcome_of(run.status) in WENT_WELL else require_reachable(run) for run in found]
 
 
 def _by_launch(runs: Sequence[LocatedRun]) -> list[list[LocatedRun]]:

@@ -16,7 +16,8 @@ from offsite.operations.runs.workspace import Workspace
 from offsite.shared.commands.placeholders import fill_text
 from offsite.shared.errors import BusyError, UsageError
 from offsite.shared.records.defaults import with_inputs
-from offsite.shared.records.needs import judge
+from offsite.shared.records.endings import outcome_of
+from offsite.shared.records.needs import failures, judge
 from offsite.shared.schema import ALL_RESULTS, Dependant, Input, LaunchFields, Need, Spec
 from offsite.shared.text import some_of
 
@@ -43,7 +44,7 @@ class Prerequisites:
         met = earlier["job"]["needs"] if earlier and not earlier["needs"] else []
         for written in (each for each in resolved.job.needs if each not in met):
             runs = self._find(fill_text(written, resolved.job.vars))
-            if any(run.status["state"] != "succeeded" for run in runs):
+            if failures([run.status for run in runs]):
                 self._await(runs)
         for path, wanted in self._wanted.items():
             if not any(_is_part(own, path) for own in self.kept):
@@ -161,7 +162,7 @@ class Prerequisites:
         if any(not run.status["ended"] or run.status["id"] in needed for run in unfinished):
             self._await(runs)
         elif unfinished:
-            names = some_of([f"{run.name} ({run.status['state']})" for run in unfinished], 4)
+            names = some_of([f"{run.name} ({outcome_of(run.status)})" for run in unfinished], 4)
             self.notices.append(f"The input {path} comes from {names}, which did not succeed.")
         for run in runs:
             own = path + run.name.removeprefix(run.group) if is_sweep else path

@@ -13,6 +13,7 @@ from offsite.config.keys import Target
 from offsite.operations.planning.resolved_job import JobRequest, with_scripts
 from offsite.operations.runs.find import LocatedRun
 from offsite.shared.errors import OffsiteError, UnreachableError, UsageError
+from offsite.shared.records.endings import WENT_WELL, outcome_of
 from offsite.shared.schema import Spec, Table
 from offsite.shared.text import some_of
 from offsite.shared.tree.entries import read_tree
@@ -29,13 +30,15 @@ NAMES_SHOWN = 6
 def plan_resume(
     runs: list[LocatedRun], flags: Table, arguments: list[str], sync: bool, options: LaunchOptions, reporter: Reporter
 ) -> Launch:
-    """Of a sweep, only the trials that have ended without success."""
+    """Of a sweep, only the trials that have ended without success, and were not pruned."""
     workspace = runs[0].workspace
     name = runs[0].name if len(runs) == 1 else runs[0].group
     if len(runs) > 1:
-        runs = [run for run in runs if run.status["ended"] and run.status["state"] != "succeeded"]
-    if not runs:
-        raise UsageError("Every trial has succeeded or is still live.", "", "To run one again, resume it by its name.")
+        pruned = ", was pruned" if _pruned(runs) else ""
+        runs = [run for run in runs if run.status["ended"] and outcome_of(run.status) not in WENT_WELL]
+        if not runs:
+            hint = "To run one again, resume it by its name."
+            raise UsageError(f"Every trial has succeeded{pruned} or is still live.", "", hint)
     runs = [_ready(run, reporter, options) for run in runs]
     spec = runs[0].spec()
     stored = JobRequest(**spec["request"], excerpts=spec["excerpts"])
@@ -54,7 +57,9 @@ def plan_resume(
     targets = workspace.config.find_targets(flags["on"]) if flags.get("on") else own_targets(runs)
     launch = Launch(workspace, request, options, reporter)
     launch.submission.earlier = less_asked_anew(spec, flags)
-    return launch.plan_resume(name, runs, targets, spec, sync)
+    for planned in launch.plan_resume(name, runs, targets, spec, sync).planned:
+        planned["resumed"] = True
+    return launch
 
 
 def less_asked_anew(spec: Spec, flags: Table) -> Spec:
@@ -64,7 +69,8 @@ def less_asked_anew(spec: Spec, flags: Table) -> Spec:
     return {**spec, "job": {**job, "needs": [] if "needs" in flags else job["needs"], "inputs": inputs}}
 
 
-def resume_notices(launch: Launch, is_sweep: bool) -> Iterator[str]:
+def resume_notices(launch: Launch, asked_for: Sequence[LocatedRun]) -> Iterator[str]:
+    is_sweep, pruned = len(asked_for) > 1, _pruned(asked_for)
     if edited := _edited_since(launch):
         yield (
             f"warning: {some_of(edited, NAMES_SHOWN)} {'has' if len(edited) == 1 else 'have'} changed since "
@@ -73,6 +79,15 @@ def resume_notices(launch: Launch, is_sweep: bool) -> Iterator[str]:
     if is_sweep and (stopped := [run.name for run in launch.earlier if run.status["state"] == "stopped"]):
         names = some_of(stopped, NAMES_SHOWN)
         yield f"The trials that were stopped run again too: {names}. To avoid that, resume others by name."
+    if pruned and is_sweep:
+        names = some_of(pruned, NAMES_SHOWN)
+        yield f"The trials that were pruned stay as they are: {names}. To carry one on, resume it by its name."
+    elif pruned:
+        yield f"{launch.name} was pruned. It now runs to its end, and --early-stop does not judge it again."
+
+
+def _pruned(runs: Sequence[LocatedRun]) -> list[str]:
+    return [run.name for run in runs if run.status["reason"] == "pruned"]
 
 
 def _ready(run: LocatedRun, reporter: Reporter, options: LaunchOptions) -> LocatedRun:

@@ -1,6 +1,5 @@
 """A comparison as rows: one for each run, or for each group of runs whose mean is taken."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,9 +8,7 @@ from offsite.shared.errors import UsageError
 from offsite.shared.text import some_of
 
 from .comparison import NAMED, ComparedRun, Comparison
-from .numbers import json_number, number_text
-
-Figures = dict[str, float | None]
+from .numbers import Figures, json_number, mean_of, number_text
 
 
 class Row(NamedTuple):
@@ -101,7 +98,7 @@ def table_of_means(comparison: Comparison, over: Sequence[str]) -> Table:
     rows = []
     for values, runs in groups.items():
         lasts = {each.name: [run.readings(each)["summary"]["last"] for run in runs] for each in comparison.metrics}
-        means = {name: _mean([value for value in each if value is not None]) for name, each in lasts.items()}
+        means = {name: mean_of([value for value in each if value is not None]) for name, each in lasts.items()}
         rows.append(Row(runs, dict(zip(keys, values, strict=True)), means))
     notices = []
     if len(groups) == len(read) > 1:
@@ -111,11 +108,3 @@ def table_of_means(comparison: Comparison, over: Sequence[str]) -> Table:
         notices.append(f"The means take in runs that have not succeeded: {some_of(unfinished, NAMED)}.")
     headings = {metric.name: {"mean": "mean", "std": "std", "n": "n"} for metric in comparison.metrics}
     return Table(keys, headings, rows, notices)
-
-
-def _mean(values: list[float]) -> Figures:
-    """`std` is a sample's, so one value has none. `statistics` would refuse a NaN."""
-    count = len(values)
-    mean = sum(values) / count if count else None
-    deviations = [value - mean for value in values] if mean is not None and count > 1 else []
-    return {"mean": mean, "std": math.hypot(*deviations) / math.sqrt(count - 1) if deviations else None, "n": count}

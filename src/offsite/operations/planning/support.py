@@ -1,7 +1,7 @@
 """Names or refuses whatever a job asks for that its target cannot do, so that nothing is dropped in silence."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import msgspec
 
@@ -12,7 +12,7 @@ from offsite.operations.runs import names
 from offsite.shared.commands.launchers import as_text, launchers_in
 from offsite.shared.errors import UsageError
 from offsite.shared.replies import Probe
-from offsite.shared.schema import NO_SCHEDULER, Gpus
+from offsite.shared.schema import NO_SCHEDULER, Gpus, PlannedRun, Spec
 
 from . import gpu_requests
 from .features import keys_without_effect, refuse_unsupported
@@ -82,6 +82,16 @@ def check_resume_args(resolved: ResolvedJob) -> Iterator[str]:
             raise UsageError("resume_args would go to the last program of a pipe.", command, hint, "resume_args")
         if operators:
             yield f"resume_args go to the last of the job's commands. If that is not the trainer: {hint}"
+
+
+def check_sweep_keys(job: Job, planned: Sequence[PlannedRun], earlier: Spec | None) -> Iterator[str]:
+    if job.early_stop or job.mean_over:
+        from .early_stopping import check_early_stopping
+
+        yield from check_early_stopping(job, planned, earlier)
+    given = [key for key in ("early_stop_after", "early_stop_factor") if getattr(job, key) != getattr(Job(), key)]
+    if given and not job.early_stop and "/" in planned[0]["name"]:
+        yield f"Without --early-stop no trial is stopped early, whatever `{given[0]}` says."
 
 
 def _unread_scripts(resolved: ResolvedJob) -> Iterator[str]:

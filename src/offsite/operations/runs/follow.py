@@ -7,6 +7,7 @@ from offsite.channel import requests
 from offsite.channel.parallel import all_of
 from offsite.channel.reporter import Reporter
 from offsite.shared.errors import OffsiteError, UnreachableError
+from offsite.shared.records.needs import failures
 from offsite.shared.replies import OutputPosition
 
 from .find import LocatedRun, accept, after_relocation, by_endpoint, refresh
@@ -88,11 +89,15 @@ def wait(runs: Sequence[LocatedRun], reporter: Reporter, seconds: float | None =
     return [now[run.status["id"]] for run in runs]
 
 
-def exit_status(runs: Sequence[LocatedRun]) -> int:
-    """The job's own where it ended by itself. For a sweep, that of the first trial that did not succeed."""
+def exit_status(runs: Sequence[LocatedRun], sweep: Sequence[LocatedRun] = ()) -> int:
+    """The job's own where it ended by itself. For a sweep, that of the first trial that failed it.
+
+    `sweep` has all the trials, if `runs` are only some.
+    """
     if any(run.status["ended"] is False for run in runs):
         return 75
-    status = next((run.status for run in runs if run.status["state"] != "succeeded"), None)
+    own = {run.name for run in runs}
+    status = next((each for each in failures([run.status for run in sweep or runs]) if each["name"] in own), None)
     if status is None:
         return 0
     if status["state"] == "failed" and status["exit_code"] and status["reason"] in OWN_EXITS:

@@ -11,6 +11,8 @@ class LastValue(TypedDict):
     value: Optional[float]  # here and below, a reading may be nan or inf
     seconds: float  # that its attempts ran
     read: Optional[str]  # the name under which it was found
+    mean_over: List[str]
+    judged_after: Optional[int]  # `early_stop_after`, if it has `early_stop`
 
 
 class MetricNames(TypedDict):

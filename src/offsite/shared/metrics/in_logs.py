@@ -160,6 +160,12 @@ class LogReader(Reader):
         return Reading(epoch, step, value, drawn_at == at, is_placed)
 
 
+def may_be_redrawn(context: Context) -> bool:
+    """Whether a progress bar may yet draw over the last reading."""
+    drawn_at = context.get("drawn_at")
+    return drawn_at is not None and drawn_at == [context.get("epoch"), context.get("step")][: len(drawn_at)]
+
+
 def next_log(context: Context) -> Context:
     """What the reader of an attempt's log hands on to that of the next."""
     return {"first_total": context["first_total"]} if "first_total" in context else {}

@@ -19,6 +19,7 @@ SEARCHED_BYTES = 16 * 2**20  # for names, at the end of each log
 NOT_CHOICES = frozenset(
     {"vars", "env", "data", "inputs", "needs", "ref", "sweep", "parallel", "metric", "metrics_file", "tags", "note"}
     | {"secrets", "notify", "hints", "results", "pull", "bwlimit", "tmux", "force", "gpu_ids", "keep"}
+    | {"mean_over", "early_stop", "early_stop_after", "early_stop_factor"}
 )
 
 
@@ -47,17 +48,17 @@ class RunMetrics:
             "choices": _choices(self.spec),
             "own_metric": job["metric"],
             "unmatched": None if self.files else job["metrics_file"],
-            "metrics": {name: self._read_one(name, points, deadline) for name in names},
+            "metrics": {name: self.read_one(name, points, deadline) for name in names},
         }
 
-    def _read_one(self, name: str, points: int, deadline: float) -> Readings:
+    def read_one(self, name: str, points: int, deadline: float) -> Readings:
         for sources in (self.files, self.logs) if self.files else (self.logs,):
             readings = self.read_from(sources, name, points, deadline)
             if readings["summary"]["count"] or not readings["summary"]["is_complete"]:
                 return readings
         longer = readings["summary"]["longer_names"]
         if longer:
-            readings = self._read_one(longer[0], points, deadline)
+            readings = self.read_one(longer[0], points, deadline)
             readings["summary"]["longer_names"] += longer[1:]
         return readings
 

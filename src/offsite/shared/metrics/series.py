@@ -3,7 +3,7 @@
 import math
 import time
 import zlib
-from typing import IO, Any, Dict, Iterator, List, NamedTuple, Optional, Sequence
+from typing import IO, Any, Dict, Iterator, List, NamedTuple, Optional, Sequence, TypeVar, cast
 
 from offsite.shared.metrics.answers import Curve
 
@@ -16,6 +16,7 @@ from .sources import Source
 MOST_POINTS = 600
 PIECE_BYTES = 2**20
 _CHECKED_BYTES = 2**12
+AnySeries = TypeVar("AnySeries", bound="Series")
 
 
 class Point(NamedTuple):
@@ -49,16 +50,20 @@ class Series:
         self.stride = 1
         self.is_complete = False
 
-    def updated(self, sources: Sequence[Source], deadline: float = math.inf) -> "Series":
+    def anew(self, replaced: Sequence[List[Any]] = ()) -> "Series":
+        """One like it that has read nothing."""
+        return Series(self.name, self.attempts, replaced)
+
+    def updated(self: AnySeries, sources: Sequence[Source], deadline: float = math.inf) -> AnySeries:
         """With what has been written since, or as much of it as can be read until the `deadline`."""
-        series = self if self._can_continue(sources) else Series(self.name, self.attempts)
+        series = self if self._can_continue(sources) else self.anew()
         for _ in range(3):
             series._read(sources, deadline)
             in_order = [source.path for source in sources if source.path in series.holders]
             if not series.is_complete or (series.holders == in_order and series.replaced == series._steps_back()):
                 break
-            series = Series(self.name, self.attempts, series._steps_back())
-        return series
+            series = self.anew(series._steps_back())
+        return cast(AnySeries, series)
 
     def summary(self) -> Summary:
         whole = self._with_last()

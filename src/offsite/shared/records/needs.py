@@ -1,6 +1,6 @@
 """Whether a run that waits for others may start. The host and the client both ask here."""
 
-from typing import Mapping, NamedTuple, Optional, Sequence
+from typing import List, Mapping, NamedTuple, Optional, Sequence
 
 from offsite.shared.schema import End, RunStatus
 from offsite.shared.text import some_of
@@ -26,12 +26,18 @@ def may_yet_succeed(status: RunStatus) -> bool:
     return not status.get("_unreadable") and (not status["ended"] or is_interrupted(status))
 
 
+def failures(statuses: Sequence[RunStatus]) -> List[RunStatus]:
+    """Of one run or of a sweep's trials, those that keep it from success. The pruned do only if there are no others."""
+    unpruned = [status for status in statuses if status.get("reason") != "pruned"]
+    return [status for status in unpruned or statuses if status.get("state") != "succeeded"]
+
+
 def judge(needed: Mapping[str, Sequence[Optional[RunStatus]]]) -> Verdict:
     """For each name, the status of that run or of that sweep's trials. None stands for one that was removed."""
     waits = []
     for name, statuses in needed.items():
         live = [status for status in statuses if status and may_yet_succeed(status)]
-        failed = [status for status in statuses if not status or status.get("state") != "succeeded"]
+        failed = [None] if None in statuses else failures(list(filter(None, statuses)))
         if live:
             waits.append(_progress(name, live, len(statuses)))
         elif failed:
@@ -53,4 +59,6 @@ def _progress(name: str, live: Sequence[RunStatus], count: int) -> str:
 def _failure(status: Optional[RunStatus]) -> str:
     if not status:
         return "that has been removed, or its records are damaged"
+    if status.get("reason") == "pruned":
+        return f"{status['name']} was pruned"
     return f"{status['name']} " + ("cannot be read" if status.get("_unreadable") else f"ended as {status['state']}")

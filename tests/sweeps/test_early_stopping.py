@@ -84,6 +84,13 @@ def test_a_pruned_trial_fails_nothing_and_is_resumed_only_by_name(client, let_fi
     assert outcomes(client) == ["succeeded", "succeeded", "pruned", "succeeded"]
 
 
+def test_resuming_a_sweep_leaves_the_pruned_alone_and_a_failure_still_counts(client):
+    script = "echo loss={{loss}}; [ {{loss}} = nan ] && sleep 600; [ $OFFSITE_ATTEMPT = 2 ] || exit 3"
+    client.run("run", *STOPPING, "--grid", "loss=nan,1", "sh", "-c", script).check(3)
+    assert "pruned stay as they are: s/00" in client.run("resume", "s").check().stderr
+    assert outcomes(client) == ["pruned", "succeeded"]
+
+
 def test_a_pipeline_and_confirm_go_on_after_pruning(client, let_finish):
     let_finish(1)
     client.run("run", "--confirm", "60s", *IN_TURN, "--grid", "loss=1,2", *COMMAND).check()

@@ -36,6 +36,7 @@ def early_stopping(repeats=5):
     with Lab() as lab:
         host, client = lab.add_host("gpu-1", gpus=GPUS), lab.client()
         client.write("train.py", (Path(__file__).with_name("peers") / "language_model.py").read_bytes())
+        client.write("letters.bin", _letters())
         seconds, reports, found = Counter(), Counter(), Counter()
         for seed in range(repeats):
             client.write("trials.json", json.dumps(sample(seed)))
@@ -47,7 +48,7 @@ def early_stopping(repeats=5):
             seconds.update(whole=_gpu_seconds(host, f"whole-{seed}"), ours=_gpu_seconds(host, f"stopped-{seed}"))
             reports.update(whole=sum(map(len, curves)), ours=sum(map(len, parts)), optuna=optuna_reports)
             found.update(ours=_is_among_best(whole[winner]), optuna=_is_among_best(whole[optuna_winner]))
-            print(f"After seed {seed}: {dict(seconds)} s, {dict(reports)} reports, {dict(found)}", file=sys.stderr)
+            print(f"After seed {seed}: {seconds['ours']:.0f} of {seconds['whole']:.0f} s", file=sys.stderr)
     share, needed = seconds["ours"] / seconds["whole"], math.ceil(repeats * 4 / 5)
     what = f"GPU time of {TRIALS} trials with `--early-stop`, mean of {repeats} seeds"
     ours, whole = (duration(seconds[key] / repeats) for key in ("ours", "whole"))
@@ -58,6 +59,14 @@ def early_stopping(repeats=5):
     ours, theirs, goal = (f"{count} of {repeats}" for count in (found["ours"], found["optuna"], needed))
     what = f"The winner is among the true best {BEST}"
     yield what, ours, f"Optuna, same curves: {theirs}", "", goal, _verdict(found["ours"] >= needed)
+
+
+def _letters():
+    """Python's own manual, with a number for each character."""
+    from pydoc_data.topics import topics
+
+    text = " ".join(" ".join(topics.values()).split()).lower().encode("ascii", "ignore")
+    return bytes(map(sorted(set(text)).index, text))
 
 
 def _sweep(client, host, name, *options):

@@ -1,23 +1,21 @@
-"""A small neural language model that predicts the next character of Python's own manual."""
+"""A small neural language model that predicts the next character of the text in letters.bin."""
 
 import argparse
-from pydoc_data.topics import topics
 
 import numpy as np
 
-REPORTS, STEPS, BATCH, CONTEXT, EMBEDDING = 50, 120, 64, 4, 16
+REPORTS, STEPS, BATCH, CONTEXT, EMBEDDING = 50, 160, 64, 4, 16
 
 parser = argparse.ArgumentParser()
 for option, kind in {"lr": float, "decay": float, "momentum": float, "width": int, "init": int}.items():
     parser.add_argument(f"--{option}", type=kind, required=True)
 settings = parser.parse_args()
 
-text = np.frombuffer(" ".join(" ".join(topics.values()).split()).lower().encode("ascii", "ignore"), np.uint8)
-is_used = np.bincount(text) > 0
-windows = np.lib.stride_tricks.sliding_window_view((is_used.cumsum() - 1)[text], CONTEXT + 1)
+text = np.fromfile("letters.bin", np.uint8)
+windows = np.lib.stride_tricks.sliding_window_view(text, CONTEXT + 1)
 train, validation = windows[: len(windows) * 9 // 10], windows[len(windows) * 9 // 10 :: 20]
 
-random, letters = np.random.default_rng(settings.init), is_used.sum()
+random, letters = np.random.default_rng(settings.init), int(text.max()) + 1
 shapes = [(letters, EMBEDDING), (CONTEXT * EMBEDDING, settings.width), (settings.width, letters)]
 weights = [(random.normal(size=shape) / shape[0] ** 0.5).astype(np.float32) for shape in shapes]
 means, squares = ([np.zeros_like(each) for each in weights] for _ in range(2))

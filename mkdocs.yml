@@ -47,6 +47,7 @@ nav:
       - how-to/several-nodes.md
       - how-to/batch-scripts.md
       - how-to/sweeps.md
+      - how-to/early-stopping.md
       - how-to/chains.md
       - how-to/pipelines.md
       - how-to/finding-runs.md

@@ -8,13 +8,14 @@ import sys
 import time
 from pathlib import Path
 
-from . import launching, transfers, watching
+from . import launching, pruning, transfers, watching
 
 GROUPS = {
     "pool": launching.pool,
     "slurm": launching.slurm,
     "venv": launching.venv,
     "sweep": launching.sweep,
+    "prune": pruning.early_stopping,
     "files": launching.files,
     "help": watching.usage,
     "ps": watching.ps,

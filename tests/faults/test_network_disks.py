@@ -99,3 +99,13 @@ def test_a_held_job_is_released_by_a_login_node_that_caches_attributes(lab, clie
     lab.open_gate()
     wait_until(lambda: not slurm.jobs(), slurm.jobs)
     assert client.run("logs", "last").stdout == "2\n"
+
+
+def test_what_pruned_trials_shared_is_removed_by_a_login_node_that_caches_attributes(client, slurm, caching_login_node):
+    trial = bash("for epoch in 1 2 3; do echo loss={{n}}; done", "[ {{n}} = 1 ] || sleep 600", "echo loss=0")
+    sweep = ["--grid", "n=2,1,3", "--grid", "seed=1,2", "--mean-over", "seed", "--metric", "loss", "--early-stop"]
+    client.detach("--on", "cluster", "--name", "s", "--gpus", "1", "--time", "5m", *sweep, *trial)
+    client.run("run", "--on", "cluster", "--needs", "s", "true").check()
+    assert [each["reason"] for each in client.json("show", "s")] == ["exited"] * 2 + ["pruned"] * 4
+    client.run("rm", "s").check()
+    assert slurm.login.sh("ls -A /mnt/cached/offsite/projects/*/sweeps").check().stdout == ""

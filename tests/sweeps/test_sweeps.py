@@ -112,8 +112,9 @@ def test_a_diverged_trial_shows_as_nan(client):
     script = "echo loss=0.1; echo loss={{loss}}"
     ended = client.run("run", "--name", "s", "--grid", "loss=NaN,2,-Infinity", "-o", "metric=loss", "sh", "-c", script)
     rows = [row.split()[:4] for row in ended.check().stdout.splitlines()[-3:]]
-    assert [(row[0], row[3]) for row in rows] == [("1", "2"), ("-", "nan"), ("-", "-inf")]
-    assert [row[4] for row in csv.reader(io.StringIO(client.run("show", "s", "--csv").stdout))][2:] == ["nan", "-inf"]
+    assert [(row[0], row[3]) for row in rows] == [("1", "2"), ("-", "NaN"), ("-", "-Infinity")]
+    cells = list(csv.reader(io.StringIO(client.run("show", "s", "--csv").stdout)))
+    assert [row[4] for row in cells[2:]] == ["NaN", "-Infinity"]
     assert [each["value"] for each in client.json("show", "s")] == [2, None, None]
 
 

@@ -16,6 +16,7 @@ import click
 from offsite.channel.reporter import Reporter
 from offsite.config.units import format_duration
 from offsite.shared.errors import as_error
+from offsite.shared.records.endings import outcome_of
 from offsite.shared.replies import Gpu
 from offsite.shared.schema import RunStatus
 from offsite.shared.text import format_size, plain
@@ -68,7 +69,7 @@ def why_busy(gpu: Gpu) -> str:
 
 def note_cell(status: RunStatus) -> str:
     """A table is cut at the right, so the cause must come early."""
-    message = "" if status["state"] == "stopped" else status["message"] or ""
+    message = "" if outcome_of(status) == "stopped" else status["message"] or ""
     parts = re.fullmatch(r"The command (exited with status [^.]*\.) (?:Its last words: )?(.+?)\.?", message, re.DOTALL)
     return f"{parts[2]}. It {parts[1]}" if parts else message or status["wandb_run_name"] or status.get("label") or ""
 
@@ -178,7 +179,7 @@ class Console(Reporter):
             why = f"attempt {now['attempt'] - 1} {how}, and " if how else ""
             self.note(f"{name}: {why}attempt {now['attempt']} follows.")
         if now["ended"] and not before["ended"] and is_trial:
-            self.note(f"{name} {now['state']}")
+            self.note(f"{name} {outcome_of(now)}")
         elif not now["ended"] and now["message"] and now["message"] != before["message"] and not is_trial:
             self.note(f"{name}: {now['message']}")
         elif before["state"] == "queued" and now["state"] in ("preparing", "running") and not is_trial:

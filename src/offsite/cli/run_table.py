@@ -10,6 +10,8 @@ from offsite.operations.metrics.numbers import number_text
 from offsite.operations.metrics.settings import settings_in
 from offsite.operations.runs.find import LocatedRun
 from offsite.operations.runs.names import varying_keys
+from offsite.shared.records.endings import outcome_of
+from offsite.shared.records.needs import failures
 from offsite.shared.schema import RunStatus
 
 from .console import Cell, note_cell, print_table, run_cells, state_cell, time_cell
@@ -51,10 +53,8 @@ def _run_row(run: LocatedRun, command: str, names_metric: bool) -> list[Cell]:
 def _sweep_row(trials: list[LocatedRun], size: int, names_metric: bool) -> list[Cell]:
     """`size` also counts the trials that a filter has left out."""
     statuses = [run.status for run in trials]
-    shown = min(
-        statuses, key=lambda each: (each["state"] != "running", bool(each["ended"]), each["state"] == "succeeded")
-    )
-    counts = Counter(each["state"] or "unknown" for each in statuses)
+    shown = min(failures(statuses) or statuses, key=_urgency)
+    counts = Counter(map(outcome_of, statuses))
     states = ", ".join(f"{count} {state}" for state, count in counts.most_common())
     hosts = ",".join(dict.fromkeys(each["host"] or "-" for each in statuses))
     settings = [each.get("settings") or {} for each in statuses]
@@ -67,6 +67,10 @@ def _sweep_row(trials: list[LocatedRun], size: int, names_metric: bool) -> list[
     note = "; ".join(filter(None, [states + (f", of {size}" if size > len(trials) else ""), _note(statuses, "")]))
     cells: list[Cell] = [f"{trials[0].group}/*", state_cell(shown), hosts, "-", "-", _age(statuses), "-"]
     return [*cells, _metric(statuses, names_metric), command, note]
+
+
+def _urgency(trial: RunStatus) -> tuple[bool, bool, bool]:
+    return trial["state"] != "running", bool(trial["ended"]), trial["reason"] == "pruned"
 
 
 def _commands(statuses: list[RunStatus], before_filter: Sequence[LocatedRun]) -> list[str]:

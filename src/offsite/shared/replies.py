@@ -63,6 +63,7 @@ class RunDraft(DraftSpec, total=False):
 
     after: int
     supersedes: bool
+    resumed: bool
 
 
 class Offer(TypedDict):

@@ -318,6 +318,7 @@ class PlannedRun(TrialFields):
     name: str  # a trial's is SWEEP/NN
     after: int  # the attempt that the client saw last, and 0 for a new run
     supersedes: NotRequired[bool]  # whether it may replace a withdrawn run of the same id
+    resumed: NotRequired[bool]
 
 
 class DraftSpec(LaunchFields):
@@ -354,6 +355,7 @@ class Spec(PlacedSpec):
     agent: str  # its folder
     launcher: ProcessId
     leader_folder: Optional[str]  # rank 0's records, for a rank that a scheduler has started
+    resumed: bool  # whether its launch was a `resume`
     ran_at: Optional[Location]  # after a move: where the attempt ran
 
 

@@ -15,7 +15,7 @@ def monitors_for(attempt: Attempt, log: int) -> List[Monitor]:
 
         monitors.append(StallMonitor(attempt, log))
     if attempt.spec["job"]["early_stop"] and attempt.spec["rank"] == 0:
-        from .pruning import PruningMonitor
+        from .pruning import PruningMonitor, is_judged
 
-        monitors.append(PruningMonitor(attempt))
+        monitors += [PruningMonitor(attempt)] if is_judged(attempt) else []
     return monitors

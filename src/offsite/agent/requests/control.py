@@ -9,6 +9,7 @@ from offsite.agent.lifecycle import ending, run_status
 from offsite.agent.lifecycle.stopping import stop_runs
 from offsite.agent.results.code_removal import remove_code
 from offsite.agent.runs.needs import dependants_of
+from offsite.agent.runs.standings import forget_removed
 from offsite.shared import files, host, paths
 from offsite.shared.errors import UsageError
 from offsite.shared.records import run_folder
@@ -66,6 +67,7 @@ def remove(session: Session, *, refs: List[RunRef], only_relocated: bool = False
             if paths.is_inside(spec["work"], own) and not spec["in_place"]:
                 files.remove_tree(own)
         run_folder.discard(run.path)
+    forget_removed([run_folder.run_named(session.root, ref["project"], ref["name"]) for ref in refs])
 
 
 @request

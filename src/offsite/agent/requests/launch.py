@@ -98,6 +98,10 @@ def start(
                 fixed_output.lock(attempt, fresh)
             if attempt.number > 1:
                 _await_clean(Attempt(attempt.run, attempt.number - 1))
+        if common["job"]["early_stop"]:
+            from offsite.agent.runs.standings import forget_restarted
+
+            forget_restarted(made)
         notices = scheduler.submit(made)
     except BaseException:
         for attempt in made:
@@ -128,8 +132,12 @@ def set_aside(session: Session, *, refs: List[RunRef], suffix: str) -> None:
 
 
 def _rename_aside(session: Session, project: str, run: RunFolder, suffix: str) -> None:
+    from offsite.agent.runs.standings import follow_rename
+
     name, slash, trial = run.name.partition("/")
-    os.rename(run.path, run_folder.run_named(session.root, project, name + "~" + suffix + slash + trial).path)
+    aside = run_folder.run_named(session.root, project, name + "~" + suffix + slash + trial)
+    os.rename(run.path, aside.path)
+    follow_rename(run, aside)
 
 
 def _plan(session: Session, draft: RunDraft, fresh: bool) -> Tuple[RunFolder, Spec]:

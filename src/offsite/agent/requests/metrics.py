@@ -23,13 +23,16 @@ def last(session: Session[Union[LastValue, Unread]], *, refs: List[RunRef], metr
     """`metric` defaults to the run's own."""
 
     def answer(latest: Attempt) -> LastValue:
-        own = metric or latest.spec["job"]["metric"]
+        job = latest.spec["job"]
+        own = metric or job["metric"]
         reading = last_reading(latest, own) if own else None
         return {
             "metric": own,
             "read": reading[0] if reading else None,
             "value": reading[1] if reading else None,
             "seconds": sum(_seconds(Attempt(latest.run, number)) for number in latest.run.numbers()),
+            "mean_over": job["mean_over"],
+            "judged_after": job["early_stop_after"] if job["early_stop"] else None,
         }
 
     _answer_each(session, refs, answer)

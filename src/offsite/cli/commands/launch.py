@@ -86,7 +86,7 @@ class ArgumentsAfterDashes(click.Command):
 def resume(name: str, arguments: tuple[str, ...], sync: bool, **options: Any) -> int:
     """Start the next attempt of an ended run, and follow it as `run` does. With --on, move it there first.
 
-    For a sweep, only the trials that did not succeed run again.
+    For a sweep, only the trials that did not succeed run again. A pruned trial is resumed by its own name.
     """
     from offsite.operations.launching.launch import LaunchOptions
     from offsite.operations.launching.resume import plan_resume, resume_notices
@@ -96,7 +96,7 @@ def resume(name: str, arguments: tuple[str, ...], sync: bool, **options: Any) ->
     settings = LaunchOptions(queue=flow.may_queue, dry_run=flow.dry_run)
     runs = select(workspace(), name, exact=True)
     launch = plan_resume(runs, flags_from(options), list(arguments), sync, settings, flow.console)
-    for notice in resume_notices(launch, is_sweep=len(runs) > 1):  # before anything is queued
+    for notice in resume_notices(launch, runs):  # before anything is queued
         warn(notice)
     return flow.execute(launch)
 
@@ -153,6 +153,7 @@ class _LaunchFlow:
 
     def _confirm(self, launch: "Launch") -> int:
         from offsite.operations.runs.follow import OutputFollower, exit_status, wait
+        from offsite.shared.records.endings import WENT_WELL, outcome_of
 
         def has_name(run: "LocatedRun") -> bool:
             return bool(run.status["wandb_run_name"] and run.status["state"] == "running")
@@ -163,7 +164,7 @@ class _LaunchFlow:
             launch.runs = wait(launch.runs, Reporter(), self.confirm)
         # Without --confirm, how quickly a started command fails must not decide the exit status.
         ended = [run for run in launch.runs if run.status["ended"] and (self.confirm or not run.status["started_at"])]
-        failed = [run for run in ended if run.status["state"] != "succeeded"]
+        failed = [run for run in ended if outcome_of(run.status) not in WENT_WELL]
         if failed:
             summary.print_ends(failed, with_tail=True)
         return exit_status(failed)
@@ -173,14 +174,16 @@ class _LaunchFlow:
         from offsite.operations.runs.follow import exit_status
 
         self.console.has_one_run = len(launch.runs) == 1
-        runs = follow_launch(launch, self.console)
+        runs = sweep = follow_launch(launch, self.console)
         summary.print_ends(runs)
-        if summary.is_sweep(runs, launch.name) and not self.as_json:
+        if summary.is_sweep(runs, launch.name):
             from offsite.cli.ranking import print_ranking, with_earlier_trials
 
-            print_ranking(with_earlier_trials(runs), False, False)
+            sweep = with_earlier_trials(runs)
+            if not self.as_json:
+                print_ranking(sweep, False, False)
         bring_home(runs, self.console, launch.resolved.job.pull and not launch.resolved.job.in_place)
-        return exit_status(runs)
+        return exit_status(runs, sweep)
 
     def _interrupted(self, launch: "Launch") -> int:
         from offsite.operations.runs.control import stop

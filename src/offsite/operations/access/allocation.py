@@ -34,7 +34,10 @@ while :; do
 done
 """
 # These belong to the job's command, or would take its name or its output folder.
-_NOT_INHERITED = ("command", "name", "output", "sweep", "grid", "checkpoint", "resume_args", "notify", "metric")
+_NOT_INHERITED = (
+    *("command", "name", "output", "sweep", "grid", "checkpoint", "resume_args", "notify", "metric"),
+    *("early_stop", "mean_over"),
+)
 _FIXED = {"command": ["sh", "-c", _HOLD], "attempts": 1, "tmux": False}
 
 

@@ -8,7 +8,7 @@ from offsite.channel.reporter import Reporter
 from offsite.operations.runs.find import LocatedRun, by_endpoint
 from offsite.operations.runs.follow import OutputFollower, wait
 from offsite.shared.errors import OffsiteError, UnreachableError
-from offsite.shared.records.endings import who_retries
+from offsite.shared.records.endings import WENT_WELL, outcome_of, who_retries
 from offsite.shared.schema import PlannedRun
 
 from .launch import Launch, LaunchOptions
@@ -62,7 +62,7 @@ def bring_home(runs: Sequence[LocatedRun], reporter: Reporter, pull_results: boo
     if any(pulled.files for pulled in pulls):
         reporter.note(f"Results: {pulls[0].folder if len(runs) == 1 else pulls[0].folder.parent}")
     # A failed job's own status says more.
-    if any(pulled.problems for pulled in pulls) and all(run.status["state"] == "succeeded" for run in runs):
+    if any(pulled.problems for pulled in pulls) and all(outcome_of(run.status) in WENT_WELL for run in runs):
         raise OffsiteError("The job succeeded, but some results did not come home.", "", again, "incomplete")
 
 

@@ -197,6 +197,7 @@ class Launch:
         """While the hosts are being asked, and before anything is stopped or made."""
         read_secrets(self.resolved.job, self.workspace.project)
         self.submission.notices += support.check_resume_args(self.resolved)
+        self.submission.notices += support.check_sweep_keys(self.resolved.job, self.planned, self.submission.earlier)
         self.submission.notices += support.unexpanded_variables(self.resolved.job, self.workspace.project)
         self.submission.snapshot(self.resolved)
 

@@ -10,7 +10,7 @@ BUILD_SECONDS = 3600
 # They would make it a sweep, tie it to a real run's name, output or inputs, or change its command.
 UNWANTED_KEYS = (
     *("name", "output", "sweep", "grid", "launcher", "checkpoint", "resume_args", "notify", "metric", "tmux"),
-    *("needs", "inputs", "tags", "note"),
+    *("needs", "inputs", "tags", "note", "early_stop", "mean_over"),
 )
 
 

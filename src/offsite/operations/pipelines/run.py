@@ -25,6 +25,7 @@ from offsite.operations.runs.workspace import Workspace
 from offsite.shared import files
 from offsite.shared.commands.placeholders import PLACEHOLDER, fill_text
 from offsite.shared.errors import BusyError, OffsiteError, UsageError
+from offsite.shared.records.needs import failures
 from offsite.shared.text import some_of
 
 from .files import JobStep, with_files
@@ -228,7 +229,7 @@ class PipelineRun:
             name = runs[0].group
             fact = f"Step {task.name} would start anew, but its earlier run {name} is still live."
             raise BusyError(fact, hint=f"Wait for it, or `offsite stop {name}`.")
-        if runs and is_same and (is_live or all(run.status["state"] == "succeeded" for run in runs)):
+        if runs and is_same and (is_live or not failures([run.status for run in runs])):
             self._save()
             if not detached:
                 return _rejoin(runs, reporter)

@@ -83,6 +83,7 @@ def sweep_files(trials: Sequence[PulledRun]) -> dict[str, str]:
     named = {trial.name: trial.record["spec"]["job"]["metric"] or "" for trial in trials}
     metric = next(filter(None, reversed(named.values())), "")
     shown, goal = split_metric(metric)
+    mean_over = max(trials, key=lambda trial: trial.status["launched_at"]).spec()["job"]["mean_over"]
 
     def result_of(trial: PulledRun) -> TrialResult:
         """A sweep may have grown with another metric."""
@@ -91,7 +92,7 @@ def sweep_files(trials: Sequence[PulledRun]) -> dict[str, str]:
             return TrialResult(trial.status, seconds=reading["seconds"])
         return TrialResult(trial.status, reading["value"], reading["not_finite"], reading["seconds"])
 
-    header, *rows = in_order(list(map(result_of, trials)), metric).rows()
+    header, *rows = in_order(list(map(result_of, trials)), metric, mean_over).rows()
     intro = f"offsite wrote this record when it pulled the sweep. Each trial has its own, in `NN/{RECORD_FOLDER}/`."
     ranking = f"They are ranked by {_cell(shown)}, {'highest' if goal == 'max' else 'lowest'} first." if metric else ""
     about = f"These are the trials that have been pulled, as `{TRIALS}` also has them. {ranking}".strip()

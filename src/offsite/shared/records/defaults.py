@@ -37,6 +37,7 @@ SPEC: Dict[str, Any] = {
     "needs": [],
     "inputs": {},
     "calls_srun": False,
+    "resumed": False,
     "excerpts": {},
     "nest": "",
     "guessed_requirements": False,

@@ -4,7 +4,7 @@ from typing import Dict, NamedTuple, Optional, Tuple
 
 from offsite.shared.compat import Literal
 from offsite.shared.errors import OffsiteError
-from offsite.shared.schema import End, State
+from offsite.shared.schema import End, RunStatus, State
 
 # Who may start a further attempt, if the launch allows one more:
 #   host       offsite on the target, whatever its kind
@@ -64,6 +64,9 @@ ENDINGS: Dict[str, Ending] = {
 }
 
 
+WENT_WELL = ("succeeded", "pruned")  # the outcomes of trials that do not fail their sweep, and need not run again
+
+
 def ending_of(reason: Optional[str]) -> Ending:
     """Any other reason is the code of an error, which brings its own hint."""
     return ENDINGS.get(reason or "", Ending("failed"))
@@ -77,6 +80,11 @@ def who_retries(reason: Optional[str], attempt: int, last_attempt: int) -> Tuple
 def make_end(reason: str, message: str = "", exit_code: Optional[int] = None) -> End:
     state = "succeeded" if reason == "exited" and exit_code == 0 else ENDINGS[reason].state
     return {"state": state, "reason": reason, "message": message or None, "exit_code": exit_code}
+
+
+def outcome_of(status: RunStatus) -> str:
+    """Its state as people are told it, which sets a pruned trial apart from one that somebody stopped."""
+    return "pruned" if status["reason"] == "pruned" else status["state"] or "unknown"
 
 
 def end_by_error(error: OffsiteError) -> End:

@@ -51,6 +51,7 @@ nav:
       - how-to/sharing-gpus.md
       - how-to/sweeps.md
       - how-to/searching.md
+      - how-to/early-stopping.md
       - how-to/chains.md
       - how-to/pipelines.md
       - how-to/finding-runs.md

@@ -16,6 +16,7 @@ import click
 from offsite.channel.reporter import Reporter
 from offsite.config.units import format_duration
 from offsite.shared.errors import as_error
+from offsite.shared.records.endings import outcome_of
 from offsite.shared.replies import Gpu
 from offsite.shared.schema import RunStatus
 from offsite.shared.text import format_size, plain
@@ -80,7 +81,7 @@ def note_cell(status: RunStatus) -> str:
     """A table is cut at the right, so the cause must come early."""
     if status["is_hold"] and status["deadline"] and status["reachable"]:
         return f"{format_duration(max(0, status['deadline'] - time.time()))} left"
-    message = "" if status["state"] == "stopped" else status["message"] or ""
+    message = "" if outcome_of(status) == "stopped" else status["message"] or ""
     parts = re.fullmatch(r"The command (exited with status [^.]*\.) (?:Its last words: )?(.+?)\.?", message, re.DOTALL)
     return f"{parts[2]}. It {parts[1]}" if parts else message or status["wandb_run_name"] or status.get("label") or ""
 
@@ -190,7 +191,7 @@ class Console(Reporter):
             why = f"attempt {now['attempt'] - 1} {how}, and " if how else ""
             self.note(f"{name}: {why}attempt {now['attempt']} follows.")
         if now["ended"] and not before["ended"] and is_trial:
-            self.note(f"{name} {now['state']}")
+            self.note(f"{name} {outcome_of(now)}")
         elif not now["ended"] and now["message"] and now["message"] != before["message"] and not is_trial:
             self.note(f"{name}: {now['message']}")
         elif before["state"] == "queued" and now["state"] in ("preparing", "running") and not is_trial:

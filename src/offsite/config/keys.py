@@ -25,6 +25,8 @@ Variables = Annotated[list[Variable], "commas"]
 Words = Annotated[list[str], "words"]
 
 TRIAL_KEYS = ("sweep", "grid", "search", "trials", "seed")  # they decide which trials a sweep has
+# For a run whose command is offsite's own, which is not to be judged or tried again as the job's would be.
+UNJUDGED = {"attempts": 1, "stall": "", "retry_on": [], "early_stop": False, "mean_over": []}
 
 
 class GpuRequest(Struct, frozen=True):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from offsite.channel.reporter import Reporter
 from offsite.config.flags import merge
-from offsite.config.keys import TRIAL_KEYS
+from offsite.config.keys import TRIAL_KEYS, UNJUDGED
 from offsite.operations.launching.carry_over import carry_over
 from offsite.operations.launching.follow_launch import bring_home
 from offsite.operations.launching.launch import Launch, LaunchOptions
@@ -36,7 +36,7 @@ done
 """
 # These belong to the job's command, or would take its name or its output folder.
 _NOT_INHERITED = ("command", "name", "output", *TRIAL_KEYS, "checkpoint", "resume_args", "notify", "metric")
-_FIXED = {"command": ["sh", "-c", _HOLD], "attempts": 1, "tmux": False, "stall": "", "retry_on": []}
+_FIXED = {"command": ["sh", "-c", _HOLD], "tmux": False, **UNJUDGED}
 
 
 @contextlib.contextmanager
@@ -71,17 +71,7 @@ def allocation(
 
 
 def _request(workspace: Workspace, job_name: str | None, flags: Table, purpose: str) -> JobRequest:
-    for key in (
-        "command",
-        *TRIAL_KEYS,
-        "tmux",
-        "attempts",
-        "checkpoint",
-        "resume_args",
-        "parallel",
-        "stall",
-        "retry_on",
-    ):
+    for key in ("command", *TRIAL_KEYS, *UNJUDGED, "tmux", "checkpoint", "resume_args", "parallel"):
         if key in flags:
             raise UsageError(f"`{purpose}` has no use for {key}.", "", "Leave it out, or use `offsite run`.")
 

@@ -14,6 +14,7 @@ from offsite.operations.runs import find, names
 from offsite.operations.runs.find import LocatedRun
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import UnreachableError, UsageError
+from offsite.shared.records.endings import WENT_WELL, outcome_of
 from offsite.shared.schema import PlannedRun, RunStatus
 from offsite.shared.text import some_of
 
@@ -109,7 +110,7 @@ def carry_on(
 
 def is_done(status: RunStatus) -> bool:
     """Whether a sweep that grows leaves this trial as it is."""
-    return status["state"] == "succeeded" or status["reason"] == "pruned"
+    return outcome_of(status) in WENT_WELL
 
 
 def other_trials(name: str, missing: LocatedRun) -> UsageError:

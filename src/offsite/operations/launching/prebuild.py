@@ -1,7 +1,7 @@
 """Builds a job's environment ahead of time, as a run that does nothing. It is then built where jobs run."""
 
 from offsite.config.flags import merge
-from offsite.config.keys import TRIAL_KEYS
+from offsite.config.keys import TRIAL_KEYS, UNJUDGED
 from offsite.operations.planning.resolved_job import JobRequest, new_request, resolve_job
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import UsageError
@@ -25,7 +25,7 @@ def build_requests(workspace: Workspace, job_name: str | None, flags: Table, fre
     def trimmed(table: Table) -> Table:
         return {key: value for key, value in table.items() if key not in UNWANTED_KEYS}
 
-    fixed: Table = {"command": ["true"], "sweep": "", "attempts": 1, "stall": "", "retry_on": []}
+    fixed: Table = {"command": ["true"], "sweep": "", **UNJUDGED}
     fixed["env"] = {"OFFSITE_REBUILD": "1"} if fresh else {}
     request = new_request(workspace, job_name, merge(flags, fixed), [])
     variants = {target: trimmed(table) for target, table in request.table.get("per_target", {}).items()}

@@ -10,6 +10,7 @@ from offsite.config.keys import Job
 from offsite.config.targets import target_record
 from offsite.operations.runs.find import LocatedRun, describe_problem
 from offsite.shared.errors import OffsiteError
+from offsite.shared.metrics import halving
 from offsite.shared.schema import NO_SCHEDULER, PlannedRun, RunStatus
 
 from .placement import Candidate
@@ -174,7 +175,7 @@ def group_of(job: Job, trial: PlannedRun | RunStatus) -> Hashable:
     """Trials with the same answer must stay on one disk, where early stopping judges them together."""
     if not job.early_stop or not job.mean_over:
         return trial["name"]
-    return frozenset((key, value) for key, value in (trial.get("settings") or {}).items() if key not in job.mean_over)
+    return halving.group_of(trial.get("settings"), job.mean_over)
 
 
 def share_out(weights: Sequence[int], count: int, parallel: int | None) -> list[int]:

@@ -18,7 +18,6 @@ from offsite.config.pipelines import Step, read_pipeline
 from offsite.config.text import suggestion
 from offsite.operations.launching.carry_over import carry_over
 from offsite.operations.launching.follow_launch import bring_home
-from offsite.operations.launching.name_conflicts import is_done
 from offsite.operations.planning.resolved_job import is_bayes
 from offsite.operations.results.pull import RESULTS
 from offsite.operations.runs import names
@@ -29,6 +28,7 @@ from offsite.operations.runs.workspace import Workspace
 from offsite.shared import files
 from offsite.shared.commands.placeholders import PLACEHOLDER, fill_text
 from offsite.shared.errors import BusyError, OffsiteError, UsageError
+from offsite.shared.records.needs import failures
 from offsite.shared.text import some_of
 
 from .files import JobStep, with_files
@@ -238,7 +238,7 @@ class PipelineRun:
             raise BusyError(fact, hint=f"Wait for it, or `offsite stop {name}`.")
         if job and self._is_bayes(job):
             runs = []  # it may lack trials, and only its own command adds those
-        if runs and is_same and (is_live or all(is_done(run.status) for run in runs)):
+        if runs and is_same and (is_live or not failures([run.status for run in runs])):
             self._save()
             if not detached:
                 return _rejoin(runs, reporter)

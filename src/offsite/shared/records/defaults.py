@@ -39,6 +39,7 @@ SPEC: Dict[str, Any] = {
     "pool": [],
     "inputs": {},
     "calls_srun": False,
+    "resumed": False,
     "excerpts": {},
     "nest": "",
     "guessed_requirements": False,

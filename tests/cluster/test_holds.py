@@ -169,6 +169,18 @@ def test_a_sweep_and_a_batch_script_run_as_on_a_lab_server(hpc, slurm):
     hpc.run("stop", "dev").check()
 
 
+@pytest.mark.parametrize("target", ["dev", "hpc"])
+def test_a_sweep_that_grows_runs_its_failed_and_its_new_trials_as_one_launch(hpc, slurm, target):
+    hold(hpc)
+    trial = bash("[ {{x}}$OFFSITE_ATTEMPT != a1 ] && [ {{x}}$OFFSITE_ATTEMPT != b1 ]")
+    hpc.run("run", "--on", target, "--name", "s", "--grid", "x=a,b,c", *trial).check(1)
+    slurm.forget_calls()
+    hpc.run("run", "--on", target, "--name", "s", "--grid", "x=a,b,c,d,e", *trial).check()
+    assert [run["attempt"] for run in hpc.json("ps", "s")] == [2, 2, 1, 1, 1]
+    assert len(slurm.calls("sbatch")) == (target == "hpc")
+    hpc.run("stop", "dev").check()
+
+
 def test_runs_share_a_card_of_a_hold(hpc):
     hold(hpc, "--gpus", "1")
     job = bash("echo $OFFSITE_GPU_FRACTION of $CUDA_VISIBLE_DEVICES", "echo ready", gate())

@@ -53,7 +53,8 @@ def join(session: Session, *, ref: RunRef, place: Location, data: Dict[str, str]
     files.exists_now(run_folder.run_named(session.root, ref["project"], ref["name"]).path)
     attempt = run_folder.locate(session.root, ref).latest()
     submission = attempt.submission()
-    assert submission
+    if not submission:
+        raise OffsiteError("The launch has not been completed on the first host.", "", "See `offsite ps`.", "cut_off")
     folder = pool.folder_of(attempt, submission)
     member = pool.Member(owner=processes.identify(), place=place, root=session.root, data=data, fresh=fresh)
     check_host(pool.spec_on(member, attempt.spec))

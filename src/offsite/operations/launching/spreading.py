@@ -149,16 +149,13 @@ class Spread:
 
     def _start_on(self, site: list[Candidate], portion: Portion, may_queue: bool) -> list[LocatedRun]:
         submission, (first, trials, parallel) = self.submission, portion
-        again, new = ([trial for trial in trials if bool(trial["after"]) == has_run] for has_run in (True, False))
+        again = any(trial["after"] for trial in trials)
         if again and submission.earlier:  # whose own data it knows only on that host
             first = next((host for host in site if host.endpoint.location() == submission.earlier["place"]), first)
         self.portions.append(portion._replace(host=first))
-        if first.probe["scheduler"] != NO_SCHEDULER:
-            started = submission.start(first, again, may_queue, parallel) if again else []
-            return started + (submission.start(first, new, True, parallel) if new else [])
         others = [host for host in site if host is not first]
         pool = [host.endpoint.location() for host in (first, *others)] if self.is_pool else []
-        started = submission.start(first, trials, may_queue or not again or bool(first is not site[0]), parallel, pool)
+        started = submission.start(first, trials, may_queue or not again or first is not site[0], parallel, pool)
         for host in others:
             try:
                 submission.join(host, first, trials[0], started[0], shares_scratch=self._shares_scratch(host, first))

@@ -311,14 +311,19 @@ class LaunchSubmission:
         try:
             reply = self.workspace.channel(host.endpoint).call(request)
         except UnreachableError as error:
-            reply = self._look_again(host.endpoint, runs[0]["name"].partition("/")[0], error)
+            reply = self._look_again(host.endpoint, runs, error)
         self.notices += reply["notices"]
         return reply
 
-    def _look_again(self, endpoint: Endpoint, name: str, error: OffsiteError) -> Launched:
+    def _look_again(self, endpoint: Endpoint, planned: list[PlannedRun], error: OffsiteError) -> Launched:
         """The reply was lost, so the launch may have happened. It is never sent a second time."""
+        name, wanted = planned[0]["name"].partition("/")[0], {each["name"] for each in planned}
         runs, unreachable = runs_named(self.workspace, name, [endpoint])
-        ours = [run.status for run in runs if run.status.get("_launch") == self.launch]
+        ours = [run.status for run in runs if run.status.get("_launch") == self.launch and run.name in wanted]
+        if 0 < len(ours) < len(planned):
+            fact = f"The launch was cut off when {len(ours)} of its {len(planned)} trials had been recorded."
+            hint = f"`offsite show {name}` tells what became of them. To add the rest, repeat it with --name {name}."
+            raise UnreachableError(fact, error.fact, hint, error.code)
         if ours and not ours[0].get("_ranks"):
             return {"statuses": ours, "notices": [], "gang": {}}
         hint = f"It may or may not have started. `offsite show {name}` will tell, once the host answers."

@@ -4,7 +4,7 @@ import argparse
 
 import numpy as np
 
-REPORTS, STEPS, BATCH, CONTEXT, EMBEDDING = 50, 160, 64, 4, 16
+REPORTS, STEPS, BATCH, CONTEXT, EMBEDDING = 50, 320, 64, 4, 16
 
 parser = argparse.ArgumentParser()
 for option, kind in {"lr": float, "decay": float, "momentum": float, "width": int, "init": int}.items():

@@ -3,7 +3,7 @@
 import os
 import signal
 import time
-from typing import Dict, List
+from typing import Dict, List, Optional
 
 from offsite.agent.lifecycle import run_status
 from offsite.agent.lifecycle.stopping import stop_runs
@@ -36,9 +36,12 @@ class HoldServer:
         self.hold = hold
         self.orders: Dict[str, Order] = {}  # those that have a dispatcher
         self.used_at = self.check_at = time.monotonic()
-        self.alert_until = 0.0
+        self.newest: Optional[Attempt] = None  # the first run of the last launch, until it has its place in the queue
+        self.alert_until = self.pass_newest_at = 0.0
         self.is_signalled = False
         signal.signal(signal.SIGTERM, self._on_sigterm)
+        # After a suspension the recorded deadline may have passed, until the supervisor has moved it.
+        signal.signal(signal.SIGCONT, lambda *_: time.sleep(2 * CHECK_SECONDS))
         _set_variables(hold.attempt)
 
     def serve(self) -> None:
@@ -54,6 +57,9 @@ class HoldServer:
                 self._read_inbox()
                 if time.monotonic() >= self.check_at or self.is_signalled:
                     self._check_runs()
+                    if not self.orders and hold.is_closed():
+                        hold.attempt.request_stop()
+                        return
                 if not self.orders and time.monotonic() - self.used_at > idle:
                     hold.attempt.request_stop(make_end("idle", "No run was live in it for its --idle time."))
                     return
@@ -67,6 +73,10 @@ class HoldServer:
         names = [name for name in files.list_folder(hold.inbox) if name not in self.orders]
         orders = {name: order for name in names if name.startswith(ORDER) for order in [hold.order(name)] if order}
         for name in sorted(orders, key=lambda name: orders[name]["at"]):
+            if self._is_newest_on_its_way():
+                self.alert_until = time.monotonic() + ALERT_SECONDS
+                standby.prepare()
+                break
             self._dispatch(orders[name])
             self.orders[name] = orders[name]
         questions = [name for name in names if name.startswith(QUESTION)]
@@ -79,17 +89,25 @@ class HoldServer:
         for name in {*questions, EXPECT}.intersection(names):
             files.remove(os.path.join(hold.inbox, name))
 
+    def _is_newest_on_its_way(self) -> bool:
+        """Dispatchers that started together would join the queue for GPUs in any order."""
+        attempt, self.newest = self.newest, None
+        if attempt and time.monotonic() < self.pass_newest_at and not attempt.awaits_others():
+            self.newest = None if attempt.started() or attempt.progress().get("message") else attempt
+        return self.newest is not None
+
     def _dispatch(self, order: Order) -> None:
         for path, _, _ in order["turns"]:  # this node may remember an earlier run of the same name
             files.look_up_again(path)
         attempts = live_in(order)
-        if not attempts or self.hold.closing():
+        if not attempts:
             return
         dispatcher = standby.take(order["dispatcher"])
         owner = processes.identify(dispatcher.process.pid)
         for attempt in attempts:
             attempt.record_submission({**(attempt.submission() or {}), "owner": owner}, sync=False)
         dispatcher.hand_over(standby.Dispatch(turns=order["turns"], is_reserved=False, cards=None), ())
+        self.newest, self.pass_newest_at = attempts[0], time.monotonic() + attempts[0].spec["target"]["timeout"]
         name = attempts[0].run.name
         print(f"{name if len(attempts) == 1 else name.partition('/')[0]} was launched.", flush=True)
 

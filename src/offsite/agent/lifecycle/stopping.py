@@ -52,9 +52,11 @@ def stop_runs(runs: Sequence[RunFolder], end: Optional[End] = None) -> List[RunS
 
 def _stop_hold(attempt: Attempt, end: Optional[End]) -> None:
     """Its runs go first, since each has a grace of its own."""
-    from offsite.agent.runs.holds import Hold
+    from offsite.agent.runs.holds import CLOSED, Hold
 
     hold = Hold(attempt)
+    with contextlib.suppress(OSError):  # with this, its server finishes the stop if the client goes away
+        hold.post(CLOSED)
     with contextlib.suppress(UnreachableError):  # then they end with the allocation
         stop_runs(hold.live_runs(), hold.passed_on(end or make_end("stopped")))
     attempt.request_stop(end)

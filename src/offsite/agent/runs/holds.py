@@ -14,6 +14,7 @@ from offsite.shared.schema import End
 
 # The beginnings of the inbox's names. The server removes a file once it has dealt with it.
 ORDER, QUESTION, EXPECT = "launch-", "question-", "expect"
+CLOSED = "closed"  # it stays: the hold has been told to stop, and waits only for its runs to end
 # No run starts in a hold's last moments, since it would get its SIGTERM at once.
 CLOSING_SECONDS, CLOSING_PART = 60.0, 0.4
 
@@ -69,7 +70,11 @@ class Hold:
         progress = self.attempt.progress()
         deadline, since = progress.get("deadline"), progress.get("running_at", 0.0)
         is_late = deadline and deadline - time.time() < min(CLOSING_SECONDS, (deadline - since) * CLOSING_PART)
-        return self.ending() or (self.expiry() if is_late else None)
+        given_back = self.passed_on(make_end("stopped")) if self.is_closed() else None
+        return self.ending() or given_back or (self.expiry() if is_late else None)
+
+    def is_closed(self) -> bool:
+        return files.exists_now(os.path.join(self.inbox, CLOSED))
 
     def expiry(self) -> End:
         return make_end("hold_expired", f"The hold {self.name} reached its time limit.")

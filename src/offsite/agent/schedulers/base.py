@@ -43,7 +43,8 @@ class Allocation:
         self.hosts: List[str] = []  # all nodes, if the scheduler chose them
         self.job_id: Optional[str] = None
         self.deadline: Optional[float] = None  # when the scheduler ends the job, by time.time()
-        # Asks for the deadline anew, since the limit may have been raised. Time spent suspended is not in it.
+        # Asks for the deadline anew, since the limit may have been raised. Only with `shared_end` does the answer
+        # include the time spent suspended.
         self.ask_deadline: Callable[[], Optional[float]] = lambda: None
         self.shared_end: Optional[End] = None  # what to record at the deadline, if that is not the run's own limit
         self.warning_seconds: Optional[float] = None  # how long before that a signal of its own may warn of it

@@ -43,11 +43,18 @@ class InHold(Direct):
 
     def offer(self, job: JobKeys, gpus: Optional[Gpus], compare: bool) -> Offer:
         hold = self._open_hold()
-        survey = self._ask(hold) if compare else hold.last_survey()
+        survey = hold.last_survey()
         if survey is None:
             return _offer_while_queued(hold, gpus)
-        if (gpus and not gpus["count"]) or (not survey["gpus"] and (gpus is None or gpus.get("implied"))):
-            return make_offer(1, 1, gpus=gpus if gpus and not gpus["count"] else None)
+        if gpus and not gpus["count"]:
+            return make_offer(1, 1, gpus=gpus)
+        if compare or not _is_sound(survey):
+            survey = self._ask(hold) or survey
+        if survey["error"] and not survey["gpus"]:
+            fact = f"The GPUs of the hold {hold.name} cannot be read."
+            raise OffsiteError(fact, survey["error"], "Try again, or pass --gpus 0.", "gpu_driver")
+        if not survey["gpus"] and (gpus is None or gpus.get("implied")):
+            return make_offer(1, 1)
         os.environ.pop(nvidia.MASK, None)  # the login node's says nothing of these cards
         offer = offer_of(survey["gpus"], job, gpus or {"count": 1, "type": None})
         offer["why"] = f"in the hold {hold.name}, {survey['error'] or offer['why']}"
@@ -140,7 +147,8 @@ class InHold(Direct):
     def allocate(self, attempt: Attempt) -> Optional[Allocation]:
         hold, spec = _own_hold(attempt), attempt.spec
         survey = hold.last_survey()
-        if survey and spec["gpus"] and spec["gpus"]["count"]:  # its launch could not tell, if the hold was queued
+        # Its launch could not tell, if the hold was queued.
+        if survey and _is_sound(survey) and spec["gpus"] and spec["gpus"]["count"]:
             _require_fit(hold, survey["gpus"], spec["job"], spec["gpus"])
         allocation = queue_of(hold).wait(attempt)
         if allocation:
@@ -209,6 +217,11 @@ def _offer_while_queued(hold: Hold, gpus: Optional[Gpus]) -> Offer:
     if wanted > count and not hold.attempt.spec["job"]["scheduler_args"]:
         return make_offer(0, 0, f"the hold {hold.name} has asked for {count} GPUs", gpus)
     return make_offer(max(1, count // max(1, wanted)), 0, f"the hold {hold.name} has not started yet", gpus)
+
+
+def _is_sound(survey: Survey) -> bool:
+    """A fault may have passed since."""
+    return not survey["error"] and not any(card["fault"] for card in survey["gpus"])
 
 
 def _require_fit(hold: Hold, cards: List[Gpu], job: JobKeys, gpus: Gpus) -> None:

@@ -1,6 +1,6 @@
 """What a hold takes from a job's keys, and what a run in a hold cannot ask for."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
@@ -14,7 +14,9 @@ OF_ALLOCATION = (*FEATURES["scheduler"].keys, *FEATURES["limits"].keys)
 HOLD_KEYS = ("command", "on", "name", "gpus", "time", "idle", "tags", "note", "notify", "secrets", *OF_ALLOCATION)
 
 
-def as_hold(job: Job, target: Target, flags: Table) -> tuple[Job, Target]:
+def as_hold(job: Job, target: Target, flags: Table, arguments: Sequence[str]) -> tuple[Job, Target]:
+    if arguments:
+        raise UsageError("A hold has no command to take arguments.", "", "Give them to a run that you launch in it.")
     if not backend_of(target.kind).takes_hosts:  # of the others, a probe tells
         raise no_cluster(target)
     if unused := [key for key in flags if key in Job.__struct_fields__ and key not in HOLD_KEYS]:
@@ -32,8 +34,16 @@ def no_cluster(target: Target) -> UsageError:
 
 
 def check_in_hold(job: Job, target: Target) -> None:
-    if target.hold and job.nodes > 1:
-        fact = f"--nodes does not work in the hold {target.hold['name']}, which has one node."
+    if not target.hold:
+        return
+    name = target.hold["name"]
+    if job.name == name:  # --replace would stop the hold
+        raise UsageError(f"{name} is the name of the hold itself.", "", "Choose another --name.", "name_taken")
+    if name in job.needs:
+        fact = f"A run in the hold {name} cannot wait for that hold to end."
+        raise UsageError(fact, "", f"Leave out --needs {name}. The run waits by itself until the hold has started.")
+    if job.nodes > 1:
+        fact = f"--nodes does not work in the hold {name}, which has one node."
         raise UsageError(fact, "", f"Leave it out, or queue a job of its own with --on {target.name}.", "unsupported")
 
 

@@ -11,8 +11,16 @@ from offsite.channel.reporter import Reporter
 from offsite.operations.metrics.asking import ask_hosts
 from offsite.operations.reports import details
 from offsite.operations.reports.diagnosis import Details, Diagnosis, diagnose
-from offsite.operations.reports.gpus import gpu_endpoints, survey_host
-from offsite.operations.runs.find import RECENT_RUNS, LocatedRun, accept, distinct, statuses_from
+from offsite.operations.reports.gpus import places_to_survey, survey_host
+from offsite.operations.runs.find import (
+    RECENT_RUNS,
+    LocatedRun,
+    accept,
+    completed,
+    distinct,
+    statuses_from,
+    within_holds,
+)
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import OffsiteError, as_error
 from offsite.shared.logs.lines import CAUSE_BYTES
@@ -20,7 +28,7 @@ from offsite.shared.metrics.answers import Readings
 from offsite.shared.metrics.readings import split_metric
 from offsite.shared.relay import in_background
 from offsite.shared.replies import HostGpus
-from offsite.shared.schema import RunStatus
+from offsite.shared.schema import HoldRef, RunStatus
 
 LOG_SECONDS, HOST_SECONDS = 1.0, 2.0
 CLUSTER_SECONDS = 15.0  # a scheduler is a shared resource
@@ -63,7 +71,7 @@ class Poller:
 
     def surveys(self) -> list[HostGpus]:
         """As `offsite gpus --json`, with `reachable` None for a host that has yet to answer."""
-        return [host.survey for host in self._hosts.values() if host.has_gpus]
+        return [survey for host in self._hosts.values() for survey in host.surveys]
 
     def runs(self) -> list[LocatedRun]:
         """Live ones first, and then the newest."""
@@ -91,10 +99,11 @@ class Poller:
         """Cloud machines come and go, and another terminal may launch on a new host."""
         while not self.closed.is_set():
             try:
-                surveyed = gpu_endpoints(self.workspace, self.on)
-                endpoints = dict.fromkeys([*surveyed, *self.workspace.endpoints(self.on)])
+                places = places_to_survey(self.workspace, self.on)
+                endpoints = [*(endpoint for endpoint, _ in places), *self.workspace.endpoints(self.on)]
+                surveyed = {each: [hold for endpoint, hold in places if endpoint == each] for each in endpoints}
                 before = self._hosts
-                self._hosts = {each: before.get(each) or HostPoller(self, each, each in surveyed) for each in endpoints}
+                self._hosts = {each: before.get(each) or HostPoller(self, each, surveyed[each]) for each in surveyed}
                 self.problem = None
                 for endpoint in self._hosts.keys() - before:
                     in_background(self._hosts[endpoint].watch)
@@ -105,9 +114,11 @@ class Poller:
 
 
 class HostPoller:
-    def __init__(self, poller: Poller, endpoint: Endpoint, has_gpus: bool) -> None:
-        self.poller, self.endpoint, self.has_gpus = poller, endpoint, has_gpus
-        self.survey = HostGpus(host=endpoint.host, target=endpoint.target, reachable=None, error=None, gpus=[])
+    def __init__(self, poller: Poller, endpoint: Endpoint, surveyed: list[HoldRef | None]) -> None:
+        """`surveyed` are the holds whose GPUs are shown. None stands for the host itself."""
+        self.poller, self.endpoint, self.surveyed = poller, endpoint, surveyed
+        self.surveys = self._without_gpus(None, None)
+        self.is_reachable = False
         self.runs = self._last_seen()
         self._details: RunDetails | None = None
         self.wake = threading.Event()
@@ -124,12 +135,11 @@ class HostPoller:
                 if time.monotonic() >= self.due:
                     self._ask()
                 chosen = self.poller.chosen
-                if chosen and chosen.endpoint == self.endpoint and self.survey["reachable"]:
+                if chosen and chosen.endpoint == self.endpoint and self.is_reachable:
                     self._fetch_details(chosen)
             except Exception as error:
                 problem = as_error(error)
-                self.survey = {**self.survey, "reachable": False, "gpus": [], "partitions": []}
-                self.survey["error"] = f"{problem.fact} {problem.hint}"
+                self.surveys, self.is_reachable = self._without_gpus(False, f"{problem.fact} {problem.hint}"), False
                 self.runs = self._last_seen()
                 # Repeated failed logins get an address banned.
                 pause = 10 * ENDPOINTS_SECONDS if problem.code == "login_needed" else CLUSTER_SECONDS
@@ -137,19 +147,30 @@ class HostPoller:
             self.poller.version += 1
             self.wake.wait(LOG_SECONDS)
 
+    def _without_gpus(self, reachable: bool | None, error: str | None) -> list[HostGpus]:
+        names, target = [hold["name"] if hold else self.endpoint.host for hold in self.surveyed], self.endpoint.target
+        return [HostGpus(host=name, target=target, reachable=reachable, error=error, gpus=[]) for name in names]
+
+    def _chosen_by_on(self, runs: list[LocatedRun]) -> list[LocatedRun]:
+        on = self.poller.on
+        return within_holds(self.poller.workspace, on, runs) if on and any(self.surveyed) else runs
+
     def _last_seen(self) -> list[LocatedRun]:
         workspace = self.poller.workspace
         statuses = workspace.index.statuses(self.endpoint)
-        return [LocatedRun(workspace, self.endpoint, {**status, "reachable": False}) for status in statuses]
+        runs = [LocatedRun(workspace, self.endpoint, {**completed(status), "reachable": False}) for status in statuses]
+        return self._chosen_by_on(runs)
 
     def _ask(self) -> None:
         workspace = self.poller.workspace
         request = requests.status.listing(project=workspace.project.name, recent=RECENT_RUNS)
         statuses = statuses_from(workspace.channel(self.endpoint), request)
-        self.runs = accept(workspace, self.endpoint, statuses, whole=True)
+        self.runs = self._chosen_by_on(accept(workspace, self.endpoint, statuses, whole=True))
         self.poller.version += 1
-        self.survey = survey_host(workspace, self.endpoint) if self.has_gpus else {**self.survey, "reachable": True}
-        self.due = time.monotonic() + (CLUSTER_SECONDS if "partitions" in self.survey else HOST_SECONDS)
+        self.surveys = [survey_host(workspace, self.endpoint, hold) for hold in self.surveyed]
+        self.is_reachable = all(survey["reachable"] for survey in self.surveys)
+        is_cluster = any(self.surveyed) or any("partitions" in survey for survey in self.surveys)
+        self.due = time.monotonic() + (CLUSTER_SECONDS if is_cluster else HOST_SECONDS)
 
     def _fetch_details(self, run: LocatedRun) -> None:
         has_failed, last = details.has_gone_wrong(run.status), self.details_of(run)

@@ -12,7 +12,7 @@ from offsite.shared.replies import HostGpus, Survey
 from offsite.shared.schema import HoldRef
 
 
-def gpu_endpoints(workspace: Workspace, on: str | None) -> list[Endpoint]:
+def _gpu_endpoints(workspace: Workspace, on: str | None) -> list[Endpoint]:
     """By default every configured or used host, and this machine if there is no other."""
     endpoints = workspace.endpoints(on) or ([] if on else workspace.endpoints("local"))
     hosts = {
@@ -35,10 +35,14 @@ def survey_host(workspace: Workspace, endpoint: Endpoint, hold: HoldRef | None =
     return {"host": host, "target": endpoint.target, "reachable": True, **reply}
 
 
-def survey(workspace: Workspace, on: str | None) -> list[HostGpus]:
+def places_to_survey(workspace: Workspace, on: str | None) -> list[tuple[Endpoint, HoldRef | None]]:
     holds = [target for target in workspace.find_targets(on) if target.hold] if on else []
     held = [(endpoint, target.hold) for target in holds for endpoint in workspace.provider(target).endpoints()]
     names = {target.hold["name"] for target in holds if target.hold}
     others = ",".join(name for name in on.split(",") if name.strip() not in names) if on else None
-    hosts = [(endpoint, None) for endpoint in gpu_endpoints(workspace, others)] if others or not holds else []
-    return all_of(lambda each: survey_host(workspace, *each), [*held, *hosts])
+    hosts = [(endpoint, None) for endpoint in _gpu_endpoints(workspace, others)] if others or not holds else []
+    return [*held, *hosts]
+
+
+def survey(workspace: Workspace, on: str | None) -> list[HostGpus]:
+    return all_of(lambda each: survey_host(workspace, *each), places_to_survey(workspace, on))

@@ -1,8 +1,10 @@
 """One allocation that is kept, and the runs inside it."""
 
+import json
 import re
 
 import pytest
+from formats.releases import as_released
 from lab import BOARD, bash, gate, held, wait_until
 
 SHOW = "echo $(hostname) has $CUDA_VISIBLE_DEVICES."
@@ -94,6 +96,97 @@ def test_runs_time_out_with_their_hold_and_a_following_client_carries_on(hpc):
     assert ended(hpc, "dev") == ("timed_out", "time_limit")
     last = followed.wait().check().json()
     assert (last["attempt"], last["hold"]) == (2, None)
+
+
+def test_a_run_that_had_to_end_well_before_its_hold_does_not_carry_on_in_it(hpc):
+    hold(hpc, "--time", "40s")
+    words = ["-o", "grace=1h", "--attempts", "2", *bash('[ "$OFFSITE_ATTEMPT" != 1 ] || sleep 600')]
+    run = hpc.json("run", "--on", "dev", *words)
+    assert (run["attempt"], run["hold"]) == (2, None)
+    hpc.run("stop", "dev").check()
+
+
+def test_a_suspended_hold_loses_no_time_and_its_runs_keep_their_grace(hpc, slurm):
+    def deadline(name):
+        (file,) = slurm.login.path("~/.offsite").glob(f"projects/*/runs/{name}/attempts/1/status.json")
+        return json.loads(file.read_text())["deadline"]
+
+    made = hold(hpc, "--time", "40s")
+    start(hpc, "a", "-o", "grace=1h", *SAVER)
+    before = wait_until(lambda: hpc.show("a")["deadline"])
+    # Slurm takes two seconds to stop a job.
+    slurm.sh(f"scontrol suspend {made['job_id']}; sleep 7; scontrol resume {made['job_id']}", user=None).check()
+    assert ended(hpc, "a") == ("timed_out", "hold_expired")
+    assert 1 < deadline("a") - before < deadline("dev") - made["deadline"] + 1.5
+    assert hpc.run("logs", "a").stdout == "ready\nsaved\n"
+    hpc.run("stop", "dev").check()
+
+
+def test_a_raised_limit_reaches_the_runs_of_a_hold_but_does_not_raise_their_own(hpc, slurm):
+    made = hold(hpc, "--time", "70s")
+    start(hpc, "a", "-o", "grace=25s", *SAVER)
+    start(hpc, "own", "--time", "2m", "-o", "grace=25s", *SAVER)
+    slurm.sh(f"scontrol update JobId={made['job_id']} TimeLimit=30", user=None).check()
+    wait_until(lambda: all(hpc.show(name)["deadline"] > made["deadline"] for name in ("a", "own")))
+    limits = [run["deadline"] - run["started_at"] for run in map(hpc.show, ("a", "own"))]
+    assert limits[0] > 25 * 60 and abs(limits[1] - 120) < 10
+    hpc.run("stop", "dev").check()
+
+
+def test_a_hold_that_is_being_stopped_takes_no_runs_and_ends_without_its_client(lab, hpc):
+    hold(hpc)
+    start(
+        hpc, "a", "-o", "grace=10m", *bash(f"trap 'echo saving; {gate()}; exit' TERM", "echo ready", "sleep 600 & wait")
+    )
+    stop = hpc.spawn("stop", "dev")
+    hpc.wait_for_log("a", "saving")
+    stop.kill()
+    hpc.drop_connections()
+    hpc.run("run", "--on", "dev", "true").refused(75, "takes no more runs")
+    lab.open_gate()
+    assert (ended(hpc, "a"), ended(hpc, "dev")) == (("preempted", "hold_ended"), ("stopped", "stopped"))
+
+
+def test_runs_that_waited_for_a_hold_start_in_their_order(hpc, slurm):
+    hpc.json("hold", "-d", "--on", "hpc", "--name", "dev", "--gpus", "1", "-o", "scheduler_args=--hold")
+    for name in "abcde":
+        hpc.detach("--on", "dev", "--name", name, *bash(f"printf {name} >>~/order"))
+    slurm.sh("scontrol release " + hpc.show("dev")["job_id"]).check()
+    hpc.run("wait", "e").check()
+    assert slurm.login.path("~/order").read_text() == "abcde"
+    hpc.run("stop", "dev").check()
+
+
+def test_a_driver_that_failed_when_the_hold_started_is_asked_again(hpc, slurm):
+    slurm.nodes[0].gpus.break_driver()
+    hold(hpc, "--gpus", "2", "--partition", "debug")
+    hpc.run("run", "--on", "dev", "true").refused(125, "cannot be read", "nvidia-smi")
+    slurm.nodes[0].gpus.repair()
+    assert hpc.run("run", "--on", "dev", *bash(SHOW)).check().stdout == "node1 has 0.\n"
+    hpc.run("stop", "dev").check()
+
+
+def test_a_hold_is_a_target_for_jobs_for_builds_and_for_top(lab, hpc, slurm):
+    hpc.write("offsite.toml", '[jobs.a]\ncommand = "echo $X"\non = "dev"\nper_target.dev.env.X = "its own"')
+    hold(hpc, "--gpus", "1")
+    assert hpc.run("run", "a").check().stdout == "its own\n"
+    hpc.run("env", "build", "a").check()
+    assert len(slurm.calls("sbatch")) == 1
+    hpc.run("run", "--on", "hpc", "--name", "outside", "true").check()
+    start(hpc, "inside", *held())
+    top = hpc.spawn("top", "--on", "dev", terminal=True).wait_for("claimed by")
+    top.type("q")
+    assert "outside" not in top.wait().check().stdout
+    hpc.run("stop", "dev").check()
+
+
+def test_top_shows_a_run_as_the_release_last_saw_it_without_a_word_of_holds(client, host):
+    as_released(client, "0.1.0").run("run", "--on", host.name, "--name", "earlier", "true").check()
+    client.drop_connections()
+    host.stop_sshd()
+    top = client.spawn("top", terminal=True).wait_for("Log of earlier")
+    top.type("q")
+    top.wait().check()
 
 
 def test_a_runs_own_limit_holds_and_its_next_attempt_stays_in_the_hold(hpc, slurm):
@@ -196,7 +289,10 @@ def test_another_laptop_finds_the_hold(hpc):
     hpc.run("run", "--on", "dev", "--nodes", "2", "true").refused(2, "--nodes", "one node")
     hpc.run("hold", "--on", "dev", "--name", "inner").refused(2, "dev is no cluster")
     hpc.run("hold", "--on", "hpc", "--name", "dev").refused(2, "taken by a live run")
+    hpc.run("run", "--on", "dev", "--name", "dev", "--replace", "true").refused(2, "the hold itself")
+    hpc.run("run", "--on", "dev", "--needs", "dev", "true").refused(2, "cannot wait for that hold")
     hpc.run("stop", "dev").check()
+    hpc.run("resume", "dev", "--", "more").refused(2, "no command to take arguments")
 
 
 def test_what_cannot_be_a_hold_is_refused(hpc, slurm, host):

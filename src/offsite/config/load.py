@@ -90,10 +90,11 @@ class Config:
         return nearest(name, (each for each in ["local", *self._declared, *hosts, *self._aliases] if each != name))
 
     def build(self, target: Target, table: Table, flags: Table) -> tuple[Job, Target]:
-        """Later wins: the target's defaults, the job, its table for this target (then for its one host), flags."""
+        """Later wins: the target's defaults, the job, its table for this target (then its one host or hold), flags."""
         table = merge({}, table)
         variants = table.pop("per_target", {})
-        for name in dict.fromkeys([target.name, *(target.hosts if len(target.hosts) == 1 else [])]):
+        host, hold = target.hosts if len(target.hosts) == 1 else [], [target.hold["name"]] if target.hold else []
+        for name in dict.fromkeys([target.name, *host, *hold]):
             table = merge(table, variants.get(name, {}))
         self._check_pinned(target, table, "The job")
         own_keys = target_keys(backends_for(table, flags))

@@ -20,7 +20,7 @@ from offsite.shared.errors import as_error
 from offsite.shared.logs.lines import WandbNameFinder, why_it_failed
 from offsite.shared.records.endings import end_by_error, make_end
 from offsite.shared.records.run_folder import Attempt, read_secrets
-from offsite.shared.schema import End, Progress
+from offsite.shared.schema import HOLD_COMMAND, End, Progress
 
 from . import runner
 from .monitor import Monitor
@@ -32,6 +32,7 @@ SIGNALS = (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal
 IDLE_SECONDS, ENDING_SECONDS = 1.0, 0.05
 LEFTOVER_GRACE = 5.0
 CANCEL_SECONDS = 5.0
+HOLD_ASKS_SECONDS = (5.0, 300.0)  # the least and the most between a hold's questions about its limit
 NEVER = float("inf")
 TIME_LIMIT = make_end("time_limit", "The attempt reached its time limit.")
 RAISED = "The scheduler allows the job more time than was asked for, so its limit applies."
@@ -98,6 +99,7 @@ class Supervisor:
         self.turn_at = time.monotonic()
         self.suspended = 0.0  # seconds, which the scheduler does not count
         self.ask_at = self.limit_at = self.term_at = self.kill_at = self.kill_leftovers_at = NEVER
+        self.last_ask_at = self.own_limit_at = NEVER
         self.end_at_limit = TIME_LIMIT
         self._set_time_limit(None)
 
@@ -281,19 +283,32 @@ class Supervisor:
         if was_continued:
             pause = max(0.0, gap - IDLE_SECONDS)
             self.suspended += pause
+            self.own_limit_at += pause
             self._postpone(pause)
         if time.monotonic() >= self.ask_at and not self.end:
-            more = (self.allocation.ask_deadline() or 0) + self.suspended - self.allocation.deadline
+            more = (self.allocation.ask_deadline() or 0) - self.allocation.deadline
+            # A hold that lasts longer does not raise a run's own limit.
+            more = min(more, self.own_limit_at - self.kill_at) if self.allocation.shared_end else more + self.suspended
             if more > 1:
                 self._postpone(more)
-                self.attempt.note(RAISED)
-            else:
-                self.ask_at = NEVER
+                if not self.allocation.shared_end:
+                    self.attempt.note(RAISED)
+                elif self.kill_at > self.own_limit_at - 1:
+                    self.end_at_limit = TIME_LIMIT
+            self.ask_at = self._next_question() if more > 1 or self.ask_at < self.last_ask_at else NEVER
+
+    def _next_question(self) -> float:
+        """A hold asks all along, because its runs go by its deadline, and each has to begin saving at another time."""
+        if self.attempt.spec["command"] != HOLD_COMMAND:
+            return self.last_ask_at
+        now, (least, most) = time.monotonic(), HOLD_ASKS_SECONDS
+        return min(self.last_ask_at, now + max(least, min(most, (self.last_ask_at - now) / 4)))
 
     def _postpone(self, seconds: float) -> None:
         assert self.allocation.deadline is not None
         self.allocation.deadline += seconds
         self.ask_at, self.limit_at, self.kill_at = (at + seconds for at in (self.ask_at, self.limit_at, self.kill_at))
+        self.last_ask_at += seconds
         self.new_progress["deadline"] = self._deadline()
 
     def _end_by(self, end: End, grace: float) -> None:
@@ -357,6 +372,7 @@ class Supervisor:
 
     def _set_time_limit(self, limit: Optional[float]) -> None:
         """The job's limit counts from its command's start. A scheduler's counts from now, and needs a margin."""
+        self.own_limit_at = time.monotonic() + (limit or NEVER)
         if self.allocation.deadline is not None:
             left = self.allocation.deadline - time.time()
             shared_end, allowed = self.allocation.shared_end, max(left - self._margin(left), 0.1)
@@ -369,7 +385,8 @@ class Supervisor:
             self.kill_at = time.monotonic() + limit
             self.limit_at = self.kill_at - grace_of(self.job, limit)
             # Early enough that a slow answer does not use up the grace.
-            self.ask_at = self.limit_at - min(self.attempt.spec["target"]["timeout"], limit / 10)
+            self.last_ask_at = self.limit_at - min(self.attempt.spec["target"]["timeout"], limit / 10)
+            self.ask_at = self._next_question()
 
     def _margin(self, left: float) -> float:
         """What is kept back of the scheduler's time, to clean up and to archive."""

@@ -45,6 +45,6 @@ def build_requests(workspace: Workspace, job_name: str | None, flags: Table, fre
         choices: list[Table] = [
             {"on": target.name, "hosts": [host]} if target.configured else {"on": host} for host in target.hosts
         ]
-        for choice in choices or [{"on": target.name}]:
+        for choice in [{"on": target.hold["name"]}] if target.hold else choices or [{"on": target.name}]:
             requests.append(request._replace(flags=merge(request.flags, {**own, **choice})))
     return requests

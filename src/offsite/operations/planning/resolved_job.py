@@ -114,7 +114,7 @@ def resolve_job(workspace: Workspace, request: JobRequest, target: Target, held:
     script = request.script
     job, target = workspace.config.build(target, merge(script["keys"] if script else {}, request.table), request.flags)
     if job.command == HOLD_COMMAND:
-        job, target = holds.as_hold(job, target, request.flags)
+        job, target = holds.as_hold(job, target, request.flags, request.arguments)
     holds.check_in_hold(job, target)
     if not job.command:
         jobs = "" if request.job_name else ", ".join(workspace.config.job_names)

@@ -97,7 +97,7 @@ def accept(
     """Takes in a host's statuses. A name becomes a folder here, so one that offsite would not make is dropped."""
     provider = workspace.provider_of(endpoint)
     valid = [each for each in statuses if isinstance(each, dict) and STORED_NAME.fullmatch(str(each.get("name")))]
-    complete = [provider.add_cloud_status(endpoint, _completed(status)) for status in valid]
+    complete = [provider.add_cloud_status(endpoint, completed(status)) for status in valid]
     if not workspace.client.options.dry_run:
         workspace.index.note(endpoint, complete, whole=whole)
     return [LocatedRun(workspace, endpoint, status) for status in complete]
@@ -107,7 +107,7 @@ def list_runs(workspace: Workspace, on: str | None = None, everything: bool = Fa
     request = requests.status.listing(project=workspace.project.name, recent=None if everything else RECENT_RUNS)
     listing = _ask(workspace, workspace.endpoints(on), request, whole=True)
     if on:
-        listing = listing._replace(runs=_within_holds(workspace, on, listing.runs))
+        listing = listing._replace(runs=within_holds(workspace, on, listing.runs))
     if everything:
         return listing
     by_end = sorted(listing.runs, key=lambda run: run.status["ended_at"] or 0, reverse=True)
@@ -174,11 +174,16 @@ def home_of(run: LocatedRun) -> Target:
     """Where a run carries on unless it is told otherwise: on its target, and in its hold while that takes runs."""
     target = run.workspace.home_target(run.endpoint, run.status["_place"])
     holds = runs_named(run.workspace, run.status["hold"], [run.endpoint]).runs if run.status["hold"] else []
-    if holds and holds[0].status.get("_takes_runs"):
+    if holds and holds[0].status.get("_takes_runs") and not _has_outlasted(run, holds[0]):
         from .holds import inside
 
         return inside(target, holds[0].status)
     return target
+
+
+def _has_outlasted(run: LocatedRun, hold: LocatedRun) -> bool:
+    """With a long grace or an archive, a run has to end minutes before its hold does."""
+    return run.status["reason"] == "hold_expired" and run.status["job_id"] == hold.status["job_id"]
 
 
 def make_readable(run: LocatedRun, reporter: Reporter) -> LocatedRun:
@@ -278,7 +283,7 @@ def _ask(
         if isinstance(answer, OffsiteError):
             unreachable[endpoint] = answer
             last_seen = workspace.index.statuses(endpoint)
-            runs += [LocatedRun(workspace, endpoint, _completed(status)).unreached(answer) for status in last_seen]
+            runs += [LocatedRun(workspace, endpoint, completed(status)).unreached(answer) for status in last_seen]
         else:
             runs += accept(workspace, endpoint, answer, whole=whole)
         if endpoint.is_local and (trouble := workspace.provider_of(endpoint).trouble):
@@ -286,7 +291,7 @@ def _ask(
     return RunListing(distinct(runs), unreachable)
 
 
-def _within_holds(workspace: Workspace, on: str, runs: list[LocatedRun]) -> list[LocatedRun]:
+def within_holds(workspace: Workspace, on: str, runs: list[LocatedRun]) -> list[LocatedRun]:
     """A hold stands for its own runs, and not for the others of its cluster."""
     targets = workspace.find_targets(on)
     holds = {target.hold["name"] for target in targets if target.hold}
@@ -316,7 +321,7 @@ def _end_abandoned_moves(
     return has_acted
 
 
-def _completed(status: RunStatus) -> RunStatus:
+def completed(status: RunStatus) -> RunStatus:
     """That of an unreadable run lacks keys, and so does one that an older release put in the index."""
     return {**UNKNOWN, **status, "tags": status.get("tags") or [], "is_hold": bool(status.get("is_hold"))}
 

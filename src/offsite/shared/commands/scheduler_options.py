@@ -115,7 +115,8 @@ def one_task_on(host: str, spec: Spec, srun: str = "srun") -> List[str]:
     """Starts a step inside a Slurm job: for a further rank, for `exec`, and for a container of pyxis."""
     one = ["--nodes=1", "--ntasks=1", "--ntasks-per-node=1", "--nodelist=" + host]
     target: Mapping[str, object] = spec["target"]
-    if spec["gpus"] and spec["gpus"]["count"] and str(target.get("gpu_flag")).lstrip("-") == "gpus":
+    own = None if target.get("hold") else spec["gpus"]  # in a hold, its mask picks among all of the job's GPUs
+    if own and own["count"] and str(target.get("gpu_flag")).lstrip("-") == "gpus":
         # Or else the step asks this one node for the whole job's GPUs.
-        one.append(f"--gpus={spec['gpus']['count']}")
+        one.append(f"--gpus={own['count']}")
     return [srun, "--overlap", "--export=ALL", "--mpi=none", "--quiet", *one]

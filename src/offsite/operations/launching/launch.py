@@ -15,7 +15,7 @@ from offsite.channel.transports.local import Local
 from offsite.config.flags import merge
 from offsite.config.keys import Target
 from offsite.operations.planning import support
-from offsite.operations.planning.resolved_job import JobRequest, ResolvedJob, read_secrets, resolve_job
+from offsite.operations.planning.resolved_job import JobRequest, ResolvedJob, resolve_job
 from offsite.operations.runs import names
 from offsite.operations.runs.find import LocatedRun, home_of, make_readable
 from offsite.operations.runs.workspace import Workspace
@@ -213,7 +213,7 @@ class Launch:
 
     def _check_inputs(self) -> None:
         """While the hosts are being asked, and before anything is stopped or made."""
-        read_secrets(self.resolved.job, self.workspace.project)
+        self.submission.secrets(self.resolved)
         self.submission.notices += support.check_resume_args(self.resolved)
         self.submission.notices += support.check_sweep_keys(self.resolved.job, self.planned, self.submission.earlier)
         self.submission.notices += support.unexpanded_variables(self.resolved.job, self.workspace.project)

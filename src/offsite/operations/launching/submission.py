@@ -68,6 +68,7 @@ class LaunchSubmission:
         self._snapshots: dict[str, Snapshot | None] = {}
         self._delivered: dict[Endpoint, LaunchFields] = {}
         self._prerequisites: dict[str, Prerequisites] = {}
+        self._secrets: dict[str, dict[str, str]] = {}
 
     def repeat(self, run: LocatedRun, spec: Spec, original: Original) -> None:
         """The code, the data and the inputs come from that run's host."""
@@ -90,6 +91,14 @@ class LaunchSubmission:
         if key not in self._snapshots:
             self._snapshots[key] = None if self.kept else snapshot_for(job, self.project, resolved.request.script)
         return self._snapshots[key]
+
+    def secrets(self, resolved: ResolvedJob) -> dict[str, str]:
+        """Read once, so that a trial that moves later does not get what an `env_file` holds by then."""
+        job = resolved.job
+        key = repr((job.secrets, job.env_file, job.env, job.notify))
+        if key not in self._secrets:
+            self._secrets[key] = read_secrets(job, self.project)
+        return self._secrets[key]
 
     def check_script(self, resolved: ResolvedJob, continues: bool) -> None:
         self.notices += check_script(resolved, self.snapshot(resolved), self.project.root, self.subfolder, continues)
@@ -190,7 +199,7 @@ class LaunchSubmission:
 
     def start_moved(self, host: Candidate, planned: list[PlannedRun], parallel: int | None, move: str) -> None:
         common = _for_portion(self._delivered[host.endpoint], parallel, [host.endpoint.location()])
-        secrets = read_secrets(host.resolved.job, self.project)
+        secrets = self.secrets(host.resolved)
         request = requests.pools.arrive(move=move, common=common, runs=planned, secrets=secrets, fresh=self.fresh)
         self.workspace.channel(host.endpoint).call(request)
 
@@ -199,8 +208,7 @@ class LaunchSubmission:
         common: LaunchFields = {**theirs, "place": host.endpoint.location(), "data": data}
         self.workspace.remember(host.resolved.provider, host.endpoint)
         draft: RunDraft = {**common, **trial}
-        secrets = read_secrets(host.resolved.job, self.project)
-        before_launch(self.workspace.channel(host.endpoint), draft, self.reporter, secrets)
+        before_launch(self.workspace.channel(host.endpoint), draft, self.reporter, self.secrets(host.resolved))
         self._delivered[host.endpoint] = common
         return common
 
@@ -247,7 +255,7 @@ class LaunchSubmission:
             common["data"] |= self._earlier_versions(host, prerequisites.kept)
             common = prerequisites.deliver(common, endpoint, probe["data_store"], self.reporter)
         draft: RunDraft = {**common, **first}
-        before_launch(channel, draft, self.reporter, read_secrets(resolved.job, self.project))
+        before_launch(channel, draft, self.reporter, self.secrets(resolved))
         if self._repeated and self._repeated.status["ended"]:  # its machine may have been started to be read
             self._repeated.provider.release_machines([self._repeated], False, self.reporter)
         self._delivered[endpoint] = common
@@ -306,7 +314,7 @@ class LaunchSubmission:
         }
 
     def _request(self, host: Candidate, common: LaunchFields, runs: list[PlannedRun], may_queue: bool) -> Launched:
-        secrets, fresh = read_secrets(host.resolved.job, self.project), self.fresh
+        secrets, fresh = self.secrets(host.resolved), self.fresh
         request = requests.launch.start(common=common, runs=runs, secrets=secrets, may_queue=may_queue, fresh=fresh)
         try:
             reply = self.workspace.channel(host.endpoint).call(request)

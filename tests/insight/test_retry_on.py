@@ -68,8 +68,9 @@ def test_what_cannot_work_is_refused_or_named(client):
         client.run("run", "--attempts", "2", "-o", f"retry_on=1,{word}", "true").refused(2, word, *said)
     assert client.json("ps", "--all") == []
     assert "no effect with one attempt" in client.run("run", "-o", "retry_on=1", "true").check().stderr
-    said = client.run("run", "--attempts", "2", "-o", "retry_on=rebooted", "true").check().stderr
-    assert "only while `offsite run` follows" in said
+    said = client.run("run", "--attempts", "2", "-o", "retry_on=hold_expired,preempted", "true").check().stderr
+    assert "`hold_expired` in `retry_on` changes nothing. With --attempts, another attempt follows it only" in said
+    assert "on a cluster, and elsewhere only while `offsite run` follows" in said
 
 
 def test_the_manual_lists_every_cause():

@@ -74,8 +74,9 @@ def test_the_rank_that_never_reaches_a_collective_is_named(client, host):
 
 @pytest.mark.parametrize("site", ["ssh", "slurm"], indirect=True)
 def test_the_next_attempt_follows_without_the_laptop(lab, site):
-    job = bash(f"[ $OFFSITE_ATTEMPT = 2 ] && touch {BOARD}/done || sleep 1000")
-    site.detach(*STALL, "--attempts", "3", *job)
+    site.client.write("train.sh", f'[ "$1" = last.pt ] && exec touch {BOARD}/done; echo 1 >last.pt; sleep 1000')
+    resuming = ["--checkpoint", "*.pt", "--resume-args", "{{checkpoint}}"]
+    site.detach(*STALL, "--attempts", "3", *resuming, "sh", "train.sh")
     wait_until((lab.board / "done").exists, "the second attempt")
     assert site.client.json("wait", "x")["attempt"] == 2
     assert "(before it: 1 stalled)" in site.client.run("show", "x").stdout

@@ -29,14 +29,22 @@ _WHY_NOT = {
 def check_retry_on(job: Job) -> tuple[Job, list[str]]:
     """The job with each word in its one spelling, and the notices."""
     words = list(dict.fromkeys(map(_checked, job.retry_on)))
-    notices = [
-        f"After `{word}`, another attempt follows outside a cluster only while `offsite run` follows the run."
-        for word in words
-        if ending_of(word).retried_by and "host" not in ending_of(word).retried_by
-    ]
+    notices = list(filter(None, map(_limit_of, words)))
     if job.attempts == 1:
         notices = ["`retry_on` has no effect with one attempt. Allow more with --attempts."]
     return msgspec.structs.replace(job, retry_on=words), notices
+
+
+def _limit_of(word: str) -> str | None:
+    """For the ends after which the host cannot go on by itself, whether or not `retry_on` names them."""
+    retriers = ending_of(word).retried_by
+    if not retriers or "host" in retriers:
+        return None
+    where = " in a job of its own on a cluster, and elsewhere" if "scheduler" in retriers else ""
+    return (
+        f"`{word}` in `retry_on` changes nothing. With --attempts, another attempt follows it{where} "
+        "only while `offsite run` follows the run."
+    )
 
 
 def _checked(given: str) -> str:

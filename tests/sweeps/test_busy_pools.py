@@ -159,6 +159,60 @@ def test_waiting_trials_outlive_any_one_host_and_are_lost_with_the_last(lab, cli
     assert [run["reason"] for run in client.json("ps")] == ["rebooted", "exited", *["rebooted"] * 3]
 
 
+def test_pooled_shares_are_listed_under_their_trials_and_attempts_keep_their_secrets(lab, client):
+    hosts = servers(lab, client, shared_home=True)
+    client.write("trial.sh", f'[ $OFFSITE_ATTEMPT = 1 ] || exec test "$KEY" = k3y\n{TRIAL}\nexit 75')
+    options = ["--gpus", "0.5", "--attempts", "2", "-o", "retry_on=75", "--secret", "KEY"]
+    client.detach(*sweep(6, *options), env={"KEY": "k3y"})
+
+    assert sorted(await_starts(lab, 4).values()) == ["gpu-1", "gpu-1", "gpu-2", "gpu-2"]
+    shown = client.run("gpus").check().stdout
+    assert all(f"s/0{n}" in shown for n in starts(lab)), shown
+    lab.open_gate()
+    assert [(run["state"], run["attempt"]) for run in client.json("wait", "s")] == [("succeeded", 2)] * 6
+    await_quiet(hosts)
+
+
+BREAKS = {
+    "missing_module": ("[ $(hostname) = gpu-1 ] || exec python3 -c 'import no_torch'\n", []),
+    "activation_failed": ("", ["-o", "activate=[ $(hostname) = gpu-1 ] || exit 1"]),
+}
+
+
+@pytest.mark.parametrize("cause", BREAKS)
+def test_a_host_that_cannot_run_the_command_leaves_the_trials_to_the_others(lab, client, cause):
+    hosts = servers(lab, client, shared_home=True)
+    client.write("trial.sh", BREAKS[cause][0] + TRIAL)
+    client.detach(*sweep(8, *BREAKS[cause][1]))
+    said = f"Waiting for its turn on gpu-1. gpu-2 takes no trials, because its last ones could not run there ({cause})."
+    wait_until(lambda: client.show("s/07")["message"] == said, lambda: listed(client))
+
+    lab.open_gate()
+
+    client.run("wait", "s")
+    assert sorted(listed(client)) == [("failed", "gpu-2")] * 2 + [("succeeded", "gpu-1")] * 6
+    client.run("resume", "s", "--on", "gpu-1").check()
+    await_quiet(hosts)
+
+
+def test_every_trial_is_tried_when_the_first_ones_fail_on_every_host(lab, client):
+    hosts = servers(lab, client, shared_home=True)
+    client.write("trial.sh", "[ $1 -ge 6 ] || exec python3 -c 'import no_lion'")
+    client.run("run", *sweep(8)).check(1)
+    assert [state for state, _ in listed(client)] == ["failed"] * 6 + ["succeeded"] * 2
+    await_quiet(hosts)
+
+
+def test_no_trial_moves_to_a_host_that_cannot_run_the_command(lab, client):
+    servers(lab, client, shared_home=False)
+    client.write("trial.sh", BREAKS["missing_module"][0] + TRIAL)
+    follower = client.spawn("run", *sweep(6))
+    follower.wait_for("No trial moves to gpu-2, because its last one could not run there (missing_module).")
+    lab.open_gate()
+    follower.wait().check(1)
+    assert listed(client) == [("succeeded", "gpu-1")] * 3 + [("failed", "gpu-2")] * 3
+
+
 def test_a_sweep_is_stopped_as_far_as_its_hosts_answer(lab, client):
     first, second = servers(lab, client, shared_home=True)
     client.detach(*sweep(4))
@@ -209,11 +263,14 @@ def test_pooled_trials_wait_for_their_input_and_lock_their_own_outputs(lab, clie
     await_quiet(hosts)
 
 
-def test_a_follower_moves_waiting_trials_with_the_launchs_own_code_and_data(lab, client):
+def test_a_follower_moves_waiting_trials_with_the_launchs_own_code_data_and_secrets(lab, client):
     hosts = servers(lab, client, shared_home=False)
     hosts[1].gpus.occupy(0)
     client.write("data/rows", "then\n")
-    follower = client.spawn("run", *sweep(5, "--data", "data")).wait_for("5 trials")
+    client.write(".env", "WHEN=then")
+    client.write("trial.sh", f"[ $WHEN = then ] || exit 8\n{TRIAL}")
+    follower = client.spawn("run", *sweep(5, "--data", "data", "--env-file", ".env")).wait_for("5 trials")
+    client.write(".env", "WHEN=later")
     onlooker = client.spawn("wait", "s")
     client.write("trial.sh", "exit 9")
     client.write("data/rows", "changed\n")

@@ -14,6 +14,7 @@ from offsite.agent.lifecycle import crashes, ending
 from offsite.agent.runs.pool import Turn
 from offsite.agent.schedulers import scheduler_of, standby
 from offsite.agent.schedulers.base import Allocation
+from offsite.agent.schedulers.direct import Direct
 from offsite.agent.schedulers.gpu_queue import Claimed
 from offsite.shared import processes
 from offsite.shared.records.run_folder import Attempt, RunFolder
@@ -89,8 +90,7 @@ class Dispatcher:
     def _start(self, attempt: Attempt) -> bool:
         if not self.allocation:
             self._await_keepers(attempt, 1)
-            attempt.gives_way = self._has_keepers
-            self.allocation = scheduler_of(attempt.spec).allocate(attempt)
+            self._allocate(attempt)
         if not self.allocation:
             return not attempt.started() and not attempt.spec["pool"]
         # A trial in a pool may be set aside at the last moment, and come back.
@@ -101,16 +101,21 @@ class Dispatcher:
 
     def _start_shared(self, attempt: Attempt, shared: "SharedList") -> bool:
         """The GPUs go to whichever trial is first in line once they are had."""
-        if not shared.has_room(attempt):
+        if shared.is_left_out() or not shared.has_room(attempt):
             return self._pause()
-        if self.allocation:
+        if isinstance(self.allocation, Claimed):
+            self.allocation.relabel(attempt.spec["name"])
             own = shared.as_own(attempt)
             return not self._fork_keeper(own, self.allocation, lambda: shared.adopt(own))
         self._await_keepers(attempt, len(attempt.spec["pool"]))
-        waiting = shared.stand_in(map(_attempt, reversed(self.turns)), attempt)
-        waiting.gives_way = self._has_keepers
-        self.allocation = scheduler_of(attempt.spec).allocate(waiting)
+        self._allocate(shared.stand_in(map(_attempt, reversed(self.turns)), attempt))
         return False
+
+    def _allocate(self, attempt: Attempt) -> None:
+        """A sweep that has a trial running here lets every other run go first."""
+        scheduler = scheduler_of(attempt.spec)
+        assert isinstance(scheduler, Direct)
+        self.allocation = scheduler.allocate(attempt, gives_way=self._has_keepers)
 
     def _pause(self) -> bool:
         self._release()

@@ -47,11 +47,14 @@ def _is_retry_wanted(attempt: Attempt, end: End) -> bool:
         return False
     if end["state"] != "failed":
         return reason == "vanished" and reason in wanted
-    if str(end["exit_code"]) in wanted:
-        return True
-    if reason == "exited":
-        return cause_code(attempt.log, end["exit_code"], files.free_bytes(spec["output"])) in wanted
-    return ("missing_command" if reason == "command_not_found" else reason) in wanted
+    return str(end["exit_code"]) in wanted or cause_of(attempt, end) in wanted
+
+
+def cause_of(attempt: Attempt, failure: End) -> str:
+    """The word by which `show` names it."""
+    if failure["reason"] == "exited":
+        return cause_code(attempt.log, failure["exit_code"], files.free_bytes(attempt.spec["output"]))
+    return "missing_command" if failure["reason"] == "command_not_found" else failure["reason"]
 
 
 def outcome(attempt: Attempt, fallback: End) -> End:

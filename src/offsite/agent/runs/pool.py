@@ -2,11 +2,12 @@
 
 The list is a folder under the launch's. It holds `trials`, a file `WORD.json` for each dispatcher, and `WORD.gone` once
 that one has left. Only a dispatcher's own host can tell that it has died, so that host writes it down for the others.
+`WORD.fault` is there while its host seems unable to run the command.
 """
 
 import contextlib
 import os
-from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 from offsite.shared import files, host, processes
 from offsite.shared.compat import TypedDict
@@ -35,6 +36,7 @@ class Roll(NamedTuple):
     """Who can still start the waiting trials."""
 
     hosts: List[str]
+    left_out: Dict[str, str]  # the hosts that leave the trials to those, each with its fault
     is_alive_here: bool
     end: Optional[End]  # if nobody can
 
@@ -73,6 +75,13 @@ def leave(path: str, end: End) -> None:
         files.create_json(_gone(path), end)
 
 
+def record_fault(path: str, cause: Optional[str]) -> None:
+    if cause:
+        files.replace_json(_fault(path), {"cause": cause}, sync=False)
+    else:
+        files.remove(_fault(path))
+
+
 def call_roll(folder: str) -> Roll:
     members = _members(folder)
     alive = {path: processes.is_alive(member["owner"]) for path, member in members.items()}
@@ -82,11 +91,14 @@ def call_roll(folder: str) -> Roll:
             leave(path, end)
     # Read after writing, so that of two hosts that do this at once, one sees what both have found.
     for path in members:
-        recorded = files.read_cache(_gone(path)) if files.exists_now(_gone(path)) else None
+        recorded = _read_now(_gone(path))
         if recorded:
             ends[path] = recorded
-    hosts = sorted(member["place"]["host"] for path, member in members.items() if path not in ends)
-    return Roll(hosts, any(alive.values()), None if hosts else next(iter(ends.values()), None))
+    faults = {each["place"]["host"]: _read_now(_fault(path)) for path, each in members.items() if path not in ends}
+    # If every host has a fault, it is the command's, and each trial gets its own try.
+    hosts = sorted(name for name, fault in faults.items() if not fault) or sorted(faults)
+    left_out = {name: fault["cause"] for name, fault in faults.items() if fault and name not in hosts}
+    return Roll(hosts, left_out, any(alive.values()), None if hosts else next(iter(ends.values()), None))
 
 
 def end_of_killed(owner: ProcessId) -> End:
@@ -115,6 +127,14 @@ def data_in_use(launch_folder: str) -> List[str]:
 def _members(folder: str) -> Dict[str, Member]:
     paths = (os.path.join(folder, name) for name in sorted(files.list_folder(folder)) if name.endswith(".json"))
     return {path: member for path, member in ((path, files.read_cache(path)) for path in paths) if member}
+
+
+def _read_now(path: str) -> Optional[Any]:
+    return files.read_cache(path) if files.exists_now(path) else None
+
+
+def _fault(path: str) -> str:
+    return os.path.splitext(path)[0] + ".fault"
 
 
 def _gone(path: str) -> str:

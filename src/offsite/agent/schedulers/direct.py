@@ -2,7 +2,7 @@
 
 import contextlib
 import signal
-from typing import Dict, List, Optional, Sequence
+from typing import Callable, Dict, List, Optional, Sequence
 
 from offsite.agent.runs import pool
 from offsite.agent.runs.cloud_machine import cloud_machine
@@ -117,8 +117,9 @@ class Direct(Scheduler):
                 if owner:
                     processes.signal_if_alive(owner, signal.SIGKILL)
 
-    def allocate(self, attempt: Attempt) -> Optional[Allocation]:
-        return self.queue.wait(attempt)
+    def allocate(self, attempt: Attempt, gives_way: Callable[[], bool] = bool) -> Optional[Allocation]:
+        """While `gives_way` holds, every other run may go first."""
+        return self.queue.wait(attempt, gives_way)
 
     def explain_termination(self, attempt: Attempt) -> End:
         machine = cloud_machine(self.target)
@@ -159,6 +160,8 @@ def _waiting_in_pool(attempt: Attempt, roll: pool.Roll) -> JobObservation:
         # A dispatcher leaves as soon as the last trial has started.
         return JobObservation(True) if attempt.started() else JobObservation(False, end=roll.end)
     message = f"Waiting for its turn on {' or '.join(roll.hosts)}."
+    for host, cause in sorted(roll.left_out.items()):
+        message += f" {host} takes no trials, because its last ones could not run there ({cause})."
     return JobObservation(roll.is_alive_here or None, message, reason="waiting_for_gpus")
 
 

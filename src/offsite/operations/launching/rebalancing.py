@@ -7,11 +7,14 @@ from typing import NamedTuple
 
 from offsite.channel import requests
 from offsite.channel.endpoint import Endpoint
+from offsite.operations.reports.diagnosis import diagnose
 from offsite.operations.runs import names
 from offsite.operations.runs.find import LocatedRun, describe_problem, runs_named
 from offsite.operations.runs.trial_moves import end_move
 from offsite.shared.errors import OffsiteError
-from offsite.shared.schema import TrialMove
+from offsite.shared.records.endings import outcome_of
+from offsite.shared.records.host_faults import TrialEnd, host_fault
+from offsite.shared.schema import RunStatus, TrialMove
 
 from .placement import Candidate, HostPool, probe_hosts
 from .spreading import Portion, Spread, group_of
@@ -41,6 +44,7 @@ class Rebalancer:
         self._asked: dict[Endpoint, HostPool] = {}
         self._ask_at = dict.fromkeys(spread.disks, time.monotonic() + LOOK_SECONDS)
         self._failures = Counter[Endpoint]()
+        self._left_out: set[Endpoint] = set()  # of which the user has been told
         self._unfinished: _Move | None = None
 
     def __call__(self, runs: list[LocatedRun]) -> list[LocatedRun]:
@@ -55,7 +59,7 @@ class Rebalancer:
             others = [groups for groups in offered if self._disk_of(groups[0][0]) != disk]
             if not others or self._is_supplied(host, live):
                 self._asked.pop(host.endpoint, None)
-            elif free := self._if_free(host):
+            elif (free := self._if_free(host)) and not self._has_fault(host.endpoint, runs):
                 moved = self._move(max(others, key=len), free, live)
                 if moved or self._unfinished:
                     return moved
@@ -76,6 +80,17 @@ class Rebalancer:
         """Whether it has trials to take. A host always has room for a trial without GPUs, so there any trial counts."""
         own = [run for run in live if host.endpoint.location() in (run.status.get("_pool") or [])]
         return any(map(_waits, own)) if _claims_gpus(host) else bool(own)
+
+    def _has_fault(self, endpoint: Endpoint, runs: list[LocatedRun]) -> bool:
+        """One failure is enough here, since a move puts many trials at stake."""
+        ended = [run.status for run in runs if run.status["ended"] and run.status["host"] == endpoint.host]
+        cause = host_fault([_end_of(each) for each in sorted(ended, key=lambda each: each["ended_at"] or 0)], 1)
+        if cause and endpoint not in self._left_out:
+            self._left_out.add(endpoint)
+            self.reporter.note(
+                f"No trial moves to {endpoint.host}, because its last one could not run there ({cause})."
+            )
+        return bool(cause)
 
     def _if_free(self, host: Candidate) -> Candidate | None:
         endpoint = host.endpoint
@@ -159,6 +174,11 @@ class Rebalancer:
 
 def _claims_gpus(host: Candidate) -> bool:
     return bool(host.offer["gpus"] and host.offer["gpus"]["count"])
+
+
+def _end_of(status: RunStatus) -> TrialEnd:
+    cause = diagnose(status, None).code if status["state"] == "failed" else None
+    return TrialEnd(outcome_of(status), status["reason"] or "", cause or "")
 
 
 def _waits(run: LocatedRun) -> bool:

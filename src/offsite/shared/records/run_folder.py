@@ -32,8 +32,6 @@ class Attempt:
         self.log = self.file("log")
         self.notes = self.file("notes")
         self._spec = spec
-        # While it waits for GPUs: whether it lets every other run go first, because its sweep has some of them.
-        self.gives_way: Callable[[], bool] = bool
 
     def file(self, name: str) -> str:
         return self.path + os.sep + name

@@ -69,9 +69,8 @@ def claim(
     uuid: str, run_name: str, force: bool, scope: str = HOST, share: Optional[Share] = None
 ) -> Optional[List["socket.socket"]]:
     """The sockets to hold, or None if the GPU is taken."""
-    label = re.sub(r"[^!-~]", "_", f"{host.user_name(os.getuid())}:{run_name.replace('/', '+')}")
     nonce = files.unique_word()[:6]
-    own = f"{uuid}/by/{label[:44]}/{nonce}"
+    own = f"{uuid}/by/{_label(run_name)}/{nonce}"
     turn = _await_turn(f"{scope}/{uuid}/turn")
     if not turn and not force:
         return None
@@ -95,6 +94,16 @@ def claim(
         release(turn)
 
 
+def relabel(sockets: List["socket.socket"], run_name: str) -> None:
+    """Shows the same claims under another run's name. The new name is there before the old one goes."""
+    for place, held in enumerate(sockets):
+        card, _, holder = held.getsockname()[1:].decode().partition("/by/")
+        shown = _bind(f"{card}/by/{_label(run_name)}/{holder.rpartition('/')[2]}") if holder else None
+        if shown:
+            sockets[place] = shown
+            held.close()
+
+
 class Ticket:
     """A position in the queue for each GPU that would do. Tickets sort by age."""
 
@@ -109,6 +118,10 @@ def release(sockets: List["socket.socket"]) -> None:
     """In order, so that a claim has gone when its `by` wakes the runs that wait."""
     while sockets:
         sockets.pop(0).close()
+
+
+def _label(run_name: str) -> str:
+    return re.sub(r"[^!-~]", "_", f"{host.user_name(os.getuid())}:{run_name.replace('/', '+')}")[:44]
 
 
 def _await_turn(name: str) -> List["socket.socket"]:

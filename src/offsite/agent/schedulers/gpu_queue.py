@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from typing import TYPE_CHECKING, Dict, List, Optional
+from typing import TYPE_CHECKING, Callable, Dict, List, Optional
 
 from offsite.agent.gpus import claims
 from offsite.agent.gpus.availability import read_gpus, room_on, suitable
@@ -38,6 +38,10 @@ class Claimed(Allocation):
         if self.gpu_ids is not None:
             env.update(nvidia.mask_for(self.gpu_ids))
 
+    def relabel(self, run_name: str) -> None:
+        claims.relabel(self.sockets, run_name)
+        self.descriptors = [held.fileno() for held in self.sockets]
+
     def release(self) -> None:
         claims.release(self.sockets)
 
@@ -47,7 +51,7 @@ class GpuQueue:
         self.target, self.scope = target, scope
         self.sharer = str(os.getuid())
 
-    def wait(self, attempt: Attempt) -> Optional[Allocation]:
+    def wait(self, attempt: Attempt, gives_way: Callable[[], bool]) -> Optional[Allocation]:
         """None if the attempt was started elsewhere or withdrawn meanwhile."""
         from offsite.agent.gpus.watch import Watch
 
@@ -67,7 +71,7 @@ class GpuQueue:
                         if claimed or not spec["gpus"]:
                             return claimed
                         fitting = _fitting(cards, spec["job"], spec["gpus"])
-                        if not ticket and not attempt.gives_way():
+                        if not ticket and not gives_way():
                             ticket = claims.Ticket([card["uuid"] for card in fitting], self.scope)
                             seen = names | ticket.names  # which is no reason to ask the driver again
                         why = f"Waiting for GPUs: {offer_of(cards, spec['job'], spec['gpus'])['why']}."

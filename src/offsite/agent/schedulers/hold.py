@@ -2,7 +2,7 @@
 
 import os
 import time
-from typing import Dict, List, Optional, Sequence, Tuple, cast
+from typing import Callable, Dict, List, Optional, Sequence, Tuple, cast
 
 from offsite.agent.runs.holds import EXPECT, ORDER, QUESTION, Hold
 from offsite.agent.runs.shared_disk import HEARTBEAT_SECONDS, NETWORK_DELAY, age_of
@@ -137,12 +137,12 @@ class InHold(Direct):
 
     # On the hold's node.
 
-    def allocate(self, attempt: Attempt) -> Optional[Allocation]:
+    def allocate(self, attempt: Attempt, gives_way: Callable[[], bool] = bool) -> Optional[Allocation]:
         hold, spec = _own_hold(attempt), attempt.spec
         survey = hold.last_survey()
         if survey and spec["gpus"] and spec["gpus"]["count"]:  # its launch could not tell, if the hold was queued
             _require_fit(hold, survey["gpus"], spec["job"], spec["gpus"])
-        allocation = queue_of(hold).wait(attempt)
+        allocation = queue_of(hold).wait(attempt, gives_way)
         if allocation:
             end, started = hold.closing(), hold.attempt.started()
             if end:

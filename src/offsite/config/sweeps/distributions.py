@@ -110,6 +110,26 @@ def normal(mean: float, deviation: float, is_log: bool, where: str, step: float 
     return Numbers(at)
 
 
+def beta(a: float, b: float, where: str, step: float | None = None) -> Numbers:
+    """From a table of its density over log(x / (1 - x)), where that is smooth and has one peak for any a and b."""
+    if not all(0.01 <= each <= 1e6 for each in (a, b)):
+        raise UsageError(f"{where}: `a` or `b` is out of range.", hint="Both must be from 0.01 to 1,000,000.")
+
+    def log_x(odds: float) -> float:
+        return min(odds, 0) - math.log1p(math.exp(-abs(odds)))
+
+    peak, width = math.log(a / b), math.sqrt(1 / a + 1 / a**2 + 1 / b + 1 / b**2) / 200
+    logs = [a * log_x(odds) + b * log_x(-odds) for odds in (peak + width * (n - 2999.5) for n in range(6000))]
+    totals = [0, *itertools.accumulate(math.exp(each - logs[3000]) for each in logs)]
+
+    def at(share: float) -> Unquoted:
+        n = bisect.bisect_left(totals, total := share * totals[-1])
+        number = math.exp(log_x(peak + width * (n - 3000 - (totals[n] - total) / (totals[n] - totals[n - 1]))))
+        return _multiple(number, step) if step else Unquoted(float(f"{number:.{_digits(number, 1 - number)}g}"))
+
+    return Numbers(at)
+
+
 def random_samples(space: Space, seed: int) -> Iterator[Table]:
     """No sample comes twice, so those of a small space come to an end.
 

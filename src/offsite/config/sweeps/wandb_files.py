@@ -16,7 +16,7 @@ from offsite.shared.errors import UsageError
 from offsite.shared.text import some_of
 
 from .dialects import is_wandb
-from .distributions import Choice, Numbers, Space, between, integers, normal, read_number
+from .distributions import Choice, Numbers, Space, beta, between, integers, normal, read_number
 from .files import MAX_SWEEP_BYTES, MAX_TRIALS, read_sweep_file
 
 METHODS = ("grid", "random", "bayes")
@@ -38,6 +38,8 @@ _DISTRIBUTIONS = {
     **{f"q_{name}": ("min max", "q") for name in _RANGES},
     **dict.fromkeys(("normal", "log_normal"), ("", "mu sigma")),
     **dict.fromkeys(("q_normal", "q_log_normal"), ("", "mu sigma q")),
+    "beta": ("", "a b"),
+    "q_beta": ("", "a b q"),
 }
 _YAML_WORDS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 
@@ -140,6 +142,8 @@ def _distribution(kind: str, described: Table, where: str) -> Choice | Numbers:
         raise UsageError(f"{where}: `q` must be above 0.", hint="Give the step between the values.")
     if kind.endswith("normal"):
         return normal(number("mu", 0), number("sigma"), "log" in kind, where, step)
+    if kind.endswith("beta"):
+        return beta(number("a"), number("b"), where, step)
     low, high = number("min"), number("max")
     if kind == "int_uniform":
         return integers(low, high, where)

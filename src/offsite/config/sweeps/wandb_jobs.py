@@ -131,9 +131,10 @@ def _in_shell(word: str) -> str:
 def _metric(written: object, where: str) -> str:
     table = as_table(written, where)
     goal = str(table.get("goal", "minimize")).lower().replace("ise", "ize")
-    if not isinstance(table.get("name"), str) or goal not in ("minimize", "maximize"):
+    name = table.get("name")
+    if not isinstance(name, str) or name.strip() in ("", "null") or goal not in ("minimize", "maximize"):
         raise UsageError(f"{where} cannot be read.", hint="Give its `name`, and a `goal` of minimize or maximize.")
-    return "max:" * (goal == "maximize") + str(table["name"])
+    return "max:" * (goal == "maximize") + str(name)
 
 
 def _early_stop(written: object, where: str) -> Table:

@@ -57,13 +57,14 @@ def test_real_trainers_are_read_as_they_themselves_count(tmp_path):
     assert names(tqdm) == ["loss", "lr"]
 
     assert curve("val_loss", lightning) == ("epoch", [1, 2, 3], truth("lightning", "val_loss"))
+    assert curve("val_acc", lightning) == ("epoch", [1, 2, 3], [0.5] * 3)
     assert curve("train/loss", lightning) == ("epoch", [n / 4 for n in range(1, 13)], truth("lightning", "train/loss"))
     assert curve("test_loss", lightning)[2] == truth("lightning", "test_loss")
     assert not any(read(name, lightning).summary()["is_mixed"] for name in ("train/loss", "val_loss"))
-    assert set(names(lightning)) == {"train/loss", "val_loss", "test_loss"}
+    assert set(names(lightning)) == {"train/loss", "val_loss", "val_acc", "test_loss"}
     table = tmp_path / "rich/version_0/metrics.csv"
     assert curve("val_loss", table) == ("step", [3, 7, 11], truth("rich", "val_loss"))
-    assert set(names(table)) == {"train/loss", "val_loss", "test_loss"}
+    assert set(names(table)) == {"train/loss", "val_loss", "val_acc", "test_loss"}
     # Without a terminal, the rich bar is drawn once, at the end.
     assert curve("val_loss", rich)[2] == pytest.approx(curve("val_loss", table)[2][-1:], abs=0.001)
 

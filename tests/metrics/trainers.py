@@ -44,6 +44,11 @@ def with_lightning(bar, name):
 
         def validation_step(self, batch):
             self.measure(batch, "val_loss")
+            self.log("val_acc", 0.5, prog_bar=True, batch_size=8)  # as of a model that does not learn
+
+        def on_validation_epoch_end(self):
+            if self.current_epoch == 1:
+                self.print("This draws the bar again, with the old values.")
 
         def test_step(self, batch):
             self.measure(batch, "test_loss")

@@ -19,7 +19,7 @@ from offsite.shared.records.run_folder import Attempt
 from .sources import files_of, logs_of
 
 FOLDER = ".metrics"  # the dot keeps it out of a bucket, also with the agent of release 0.1
-VERSION = 2  # raise it when the readers or `Series` change
+VERSION = 3  # raise it when the readers or `Series` change
 
 
 class CachedMetrics(RunMetrics):

@@ -20,7 +20,7 @@ _NODE_LINE = re.compile(b"(" + _NODE.encode() + rb")([^\r\n]*(?:\r\n?|\n)?)")
 _POWERS = {b"k": b"e3", b"K": b"e3", b"M": b"e6", b"G": b"e9", b"B": b"e9"}
 _QUOTED_CODE = re.compile(rb'File "[^"\n]*", line \d+, in [^\n]*\n(?:\[\w+\]: )?    (?! *File ")[^\r\n]*')
 
-# These four are looked for in lower case. Each word comes before the check of what precedes it, which is quicker.
+# These five are looked for in lower case. Each word comes before the check of what precedes it, which is quicker.
 _TO_COUNT = rb"[\"']?(?:[ \t]*[:=#])?[ \t]*(?:[\"'\[] *)?"
 _EPOCH = re.compile(rb"epoch(?<![\w-]epoch)" + _TO_COUNT + rb"(\d{1,18}(?:\.\d+)?)(?: */ *\d+)?")
 _STEP = re.compile(
@@ -30,6 +30,7 @@ _STEP = re.compile(
 )
 _COUNTER = re.compile(rb"(?:^|[\[|]|\xe2\x94\x81|batch:?) *(\d+) ?/ *(\d+|\?)(?![\d/])|(?:^| )(\d+)it \[")
 _TQDM = re.compile(rb"\[[\d:]+[<,][^\]]*(?:/s|s/)[^\]]*(?:\][,\]][^\]]*)*")
+_VALIDATED = re.compile(rb"validation dataloader \d+: 100%")  # as Lightning draws it
 
 # Such a word makes another metric of the name after it. They are in the order in which one stands in for that name.
 _KINDS = tuple(b"val valid validation eval dev test train training avg average mean total best min max".split())
@@ -119,6 +120,8 @@ class LogReader(Reader):
             if steps:
                 self.context["step"] = _count(steps[-1])
             self.context["drawn_at"] = None
+            if "val" in self.name.lower() and _VALIDATED.search(lines):
+                self.context["is_validated"] = True
 
     def _place(self, line: bytes, counter_before: int) -> Place:
         context, epoch, step = self.context, _EPOCH.search(line), _STEP.search(line)
@@ -150,14 +153,17 @@ class LogReader(Reader):
         # Keras draws a running mean, which counts only as it stands at the end of the epoch.
         at = [epoch] if b"s/step" in line else [epoch, step]
         drawn_at = context.get("drawn_at")
+        is_redraw = at == drawn_at or (is_in_bar and at == context.get("validated_at"))
         # tqdm repeats a value until it is given another: Lightning's val_loss stays for the whole of the next epoch.
         if is_in_bar:
-            if context.get("shown") == repr(value):
+            if context.pop("is_validated", False):  # which has measured it anew, even if it is the same
+                context["validated_at"] = at
+            elif context.get("shown") == repr(value):
                 context["drawn_at"] = drawn_at if is_drawn_over else None
                 return None
             context["shown"] = repr(value)
         context["drawn_at"] = at if is_drawn_over else None
-        return Reading(epoch, step, value, drawn_at == at, is_placed)
+        return Reading(epoch, step, value, is_redraw, is_placed)
 
 
 def may_be_redrawn(context: Context) -> bool:

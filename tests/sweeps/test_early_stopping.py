@@ -196,6 +196,7 @@ def test_a_metrics_file_is_read_and_a_missing_metric_is_named(lab, client):
     client.run("run", "--name", "s", "--metric", "max:acc", *options, "sh", "-c", script).check()
     assert outcomes(client) == ["succeeded", "pruned"]
     ended = client.run("run", "--name", "none", "--metric", "acc", *options, "echo", "{{acc}}").check()
+    assert "with the lowest acc" in ended.stderr
     assert "--early-stop pruned no trial" in ended.stderr and "No trial's log has a number" in ended.stderr
     assert "this one has none" in client.run("show", "none/00").stdout
 

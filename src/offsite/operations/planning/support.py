@@ -20,6 +20,9 @@ from .resolved_job import ResolvedJob
 from .script_excerpts import ARRAY_INDEX
 
 QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
+HIGHER_IS_BETTER = (
+    r"(?i)(?<![a-z])(acc|accuracy|reward|return|f1|auc|auroc|map|m?iou|bleu|rouge\w*|psnr|ssim|recall)\d*$"
+)
 
 
 def backend_at(resolved: ResolvedJob, scheduler: str) -> Backend:
@@ -97,6 +100,11 @@ def check_sweep_keys(job: Job, planned: Sequence[PlannedRun], earlier: Spec | No
         from .early_stopping import check_early_stopping
 
         yield from check_early_stopping(job, planned, earlier)
+    if job.early_stop and job.metric and ":" not in job.metric and re.search(HIGHER_IS_BETTER, job.metric):
+        yield (
+            f"warning: --early-stop keeps the trials with the lowest {job.metric}. To keep those with the highest, "
+            f"write --metric max:{job.metric}."
+        )
     given = [key for key in ("early_stop_after", "early_stop_factor") if getattr(job, key) != getattr(Job(), key)]
     if given and not job.early_stop and "/" in planned[0]["name"]:
         yield f"Without --early-stop no trial is stopped early, whatever `{given[0]}` says."

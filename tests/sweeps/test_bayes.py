@@ -41,7 +41,7 @@ def test_later_samples_gather_near_the_best_and_away_from_failures(tmp_path):
         "method: bayes\nrun_cap: 60\nparameters:\n  lr: {distribution: log_uniform_values, min: 1e-8, max: 1}\n"
         "  net: {values: [{kind: a}, {kind: b}, {kind: c}]}\n  n: {distribution: q_normal, mu: 9, sigma: 3}"
     )
-    chooser, outcomes = Chooser(read_sweep(tmp_path / "s.yaml", Job())), []
+    chooser, outcomes = Chooser(read_sweep(tmp_path / "s.yaml", Job(seed=2**32))), []
     for _ in range(60):
         settings = as_texts(chooser.next_sample(outcomes))
         loss = abs(math.log10(float(settings["lr"])) + 6) if settings["net.kind"] == "b" else None
@@ -85,6 +85,27 @@ def test_a_stop_ends_the_search_until_it_is_run_again(lab, client):
     settings = [each["settings"] for each in client.json("ps", "s")]
     assert [each["seed"] for each in settings] == ["1", "2", "1", "2"]
     assert settings[0]["x"] == settings[1]["x"] != settings[2]["x"] == settings[3]["x"]
+
+
+def test_hyperband_prunes_added_trials_and_the_search_grows_past_them(lab, client):
+    """Each trial is worse than the one before, and only the first may finish."""
+    trial = f"""
+        echo $OFFSITE_RUN >> {BOARD}/starts; echo score=-${{OFFSITE_RUN##*/}}
+        [ $OFFSITE_RUN = s/00 ] || sleep 600; echo score=1
+    """
+    write(client, FILE + "early_terminate: {type: hyperband, min_iter: 1, eta: 9}", trial)
+    command = ["run", "--name", "s", "--parallel", "1", "--sweep", "sweep.yaml", "--trials"]
+    assert "1 succeeded, 2 pruned" in client.run(*command, "3").check().stderr
+    assert "1 succeeded, 4 pruned" in client.run(*command, "5").check().stderr
+    assert starts(lab) == [f"s/0{number}" for number in range(5)]
+    assert "place 5 of 5" in client.show("s/04")["message"]
+
+
+def test_in_a_hold_trials_without_gpus_take_turns(lab, client, slurm):
+    write(client, trial=f"mkdir {BOARD}/busy && sleep 0.5 && rmdir {BOARD}/busy && echo score=$2")
+    client.json("hold", "-d", "--on", "hpc", "--name", "dev", "--time", "5m")
+    client.run("run", "--on", "dev", "--sweep", "sweep.yaml", "--trials", "7").check()
+    client.run("stop", "dev").check()
 
 
 def test_a_search_that_never_sees_its_metric_gives_up(client):

@@ -62,7 +62,7 @@ class BayesLaunch(Launch):
             if not live or (self._has_all and not to_the_end):
                 self.runs.sort(key=_number)
                 return self.runs
-            shortest = SCHEDULER_WATCH if live[0].status["job_id"] else SHORTEST_WATCH
+            shortest = SCHEDULER_WATCH if _has_own_job(live[0]) else SHORTEST_WATCH
             seconds = min(max((time.monotonic() - since) / 20, shortest), LONGEST_WATCH)
             now = {run.name: self._carried_on(run) for run in wait_for(live, self.reporter, seconds)}
             self.runs = [now.get(run.name, run) for run in self.runs]
@@ -113,13 +113,13 @@ class BayesLaunch(Launch):
             return frozenset(fixed.items()), all(any(is_sampled(key, [name]) for key in settings) for name in space)
 
         now, then = set(map(shape, self.planned)), {shape(run.status): run for run in existing}
-        if now != then.keys():
+        if now != then.keys() or "/" not in existing[0].name:
             raise other_trials(self.name, next((run for key, run in then.items() if key not in now), existing[0]))
 
     def _add_trials(self) -> None:
         source, spec = self._source
         # Trials that claim no GPUs on a plain host have nothing else to keep them from all starting at once.
-        is_queued = source.status["job_id"] or (spec["gpus"] and spec["gpus"]["count"])
+        is_queued = _has_own_job(source) or (spec["gpus"] and spec["gpus"]["count"])
         at_once = self._job.parallel or (BAYES_AT_ONCE if is_queued else 1)
         while not self._has_all and len(_live(self.runs)) <= max(0, at_once - self._each):
             try:
@@ -207,6 +207,11 @@ class BayesLaunch(Launch):
 
 def _live(runs: Sequence[LocatedRun]) -> list[LocatedRun]:
     return [run for run in runs if not run.status["ended"]]
+
+
+def _has_own_job(run: LocatedRun) -> bool:
+    """A hold's runs have its job's id, but start as on a plain host."""
+    return bool(run.status["job_id"] and not run.status["hold"])
 
 
 def _number(run: LocatedRun) -> int:

@@ -67,7 +67,7 @@ class Chooser:
         verbosity = optuna.logging.get_verbosity()
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         with warnings.catch_warnings(action="ignore"):  # constant_liar is called experimental
-            seed = self._sweep.seed + len(outcomes)
+            seed = (self._sweep.seed + len(outcomes)) % 2**32  # all that NumPy takes
             sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=0, constant_liar=True)
             study = optuna.create_study(sampler=sampler)
         optuna.logging.set_verbosity(verbosity)

@@ -150,14 +150,16 @@ def run(
     words = command if command is None or isinstance(command, str) else _words(command)
     request = new_request(workspace, job, _flags({**keys, "command": words}), [])
     name = request.flags.get("name") or request.table.get("name")
-    options, bayes = LaunchOptions(fresh, replace, queue), None
+    options, reporter, bayes = LaunchOptions(fresh, replace, queue), _Collector(), None
     if is_bayes(request.sweep, workspace.project):
         from offsite.operations.launching.bayes_launch import BayesLaunch
 
-        bayes = BayesLaunch(workspace, request, options, Reporter())
-    launch = bayes or Launch(workspace, request, options, Reporter())
+        bayes = BayesLaunch(workspace, request, options, reporter)
+    launch = bayes or Launch(workspace, request, options, reporter)
     with _client.lock("name", str(name) if name else object()), _client.task("transfer", launches=True):
-        launch.plan().start()
+        if launch.plan().resolved.job.is_sweep:  # which of its earlier trials run again, and which do not
+            launch.submission.notices += reporter.said
+        launch.start()
     _warn_of(launch)
     if bayes:
         with _client.task("wait", launches=True):
@@ -200,6 +202,10 @@ def gpus(on: str | None = None) -> list[dict[str, Any]]:
 class _Collector(Reporter):
     def __init__(self) -> None:
         self.pieces: list[bytes] = []
+        self.said: list[str] = []
+
+    def note(self, text: str) -> None:
+        self.said.append(text)
 
     def output(self, data: bytes) -> None:
         self.pieces.append(data)

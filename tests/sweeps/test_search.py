@@ -91,7 +91,8 @@ def test_a_search_grows_from_the_command_line_and_from_python(lab, client):
     options = ["--name", "s", "--search", "lr=loguniform:1e-5,1e-2", "--trials"]
     client.run("run", *options, "2", "--seed", "0", *command).check()
     client.run("run", *options, "3", "--seed", "1", *command).refused(2, "had other trials", "--seed")
-    client.python(f"import offsite; offsite.run({command}, name='s', search={LR}, trials=3, seed=0).wait()").check()
+    grow = f"import offsite; offsite.run({command}, name='s', search={LR}, trials=3, seed=0).wait()"
+    assert "s gets 1 new trial" in client.python(grow).check().stderr
     assert (lab.board / "starts").read_text().split() == ["0.005301", "4.165e-05", "0.001518"]
     client.run("resume", "s/00", "-o", "trials=4").refused(2, "does not go with resume")
     client.run("rerun", "s", "-o", "seed=4").refused(2, "does not go with rerun")

@@ -85,6 +85,7 @@ def test_more_values_run_only_the_new_and_the_unfinished_trials(lab, client):
         return client.run("run", "--name", "s", *grid, *options, "sh", "trial.sh", "{{n}}")
 
     sweep("2,3").check(3)
+    assert "`offsite resume s --sync` runs only the 1" in sweep("2,3", "--dry-run").check().stderr
     (lab.board / "fail-3").unlink()
     assert "1 new trial" in sweep("1,2,3").check().stderr
     ranking = sweep("1,2,3,4").check().stdout.splitlines()[-4:]

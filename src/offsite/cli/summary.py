@@ -41,7 +41,8 @@ def is_sweep(runs: Sequence["LocatedRun"], name: str | None) -> bool:
 def print_launched(launch: "Launch") -> None:
     status, name, submission = launch.runs[0].status, launch.name, launch.submission
     hosts = ", ".join(launch.hosts)
-    what = f"{len(launch.runs)} trials" if len(launch.runs) > 1 else f"attempt {status['attempt']}"
+    trials = f"{len(launch.runs)} trial{'s' * (len(launch.runs) > 1)}"
+    what = trials if is_sweep(launch.runs, name) else f"attempt {status['attempt']}"
     verb = "is queued on" if status["state"] == "queued" and len(launch.runs) == 1 else "on"
     job = f", job {status['job_id']}" if status["job_id"] else ""
     held = f", in the hold {status['hold']}" if status["hold"] else ""

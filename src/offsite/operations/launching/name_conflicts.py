@@ -139,9 +139,12 @@ def _grow_sweep(
         respelt |= {f"{key}={now[key]} for {value}": None for key, value in then.items() if now[key] != value}
     if respelt:
         reporter.note(f"These count as the same numbers as before: {some_of(list(respelt), 6)}.")
-    if not (new := len(planned) - len(earlier)):
-        return earlier
     kept = {run.name: run.status["state"] for run in earlier if is_done(run.status)}
+    if not (new := len(planned) - len(earlier)):
+        if 0 < len(kept) < len(earlier):
+            only = f"`offsite resume {name} --sync` runs only the {len(earlier) - len(kept)} that did not succeed."
+            reporter.note(f"{name} gets no new trial, so all its {len(earlier)} run again. {only}")
+        return earlier
     how = "succeeded or were pruned" if "stopped" in kept.values() else "succeeded"
     planned[:] = sorted((t for t in planned if t["name"] not in kept), key=lambda t: int(t["name"].partition("/")[2]))
     reporter.note(

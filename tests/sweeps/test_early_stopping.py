@@ -190,6 +190,28 @@ def test_a_trial_that_starts_over_counts_from_the_start_and_leaves_its_nan_behin
     assert "at report 3, where loss was 6" in client.show("s/01")["message"]
 
 
+@pytest.mark.parametrize(
+    "report",
+    [
+        'echo "step $((n % 2 * 9 + 1)) loss=$loss"',
+        """echo '{"loss": '$loss} >> m.jsonl""",
+        """echo '{"loss": '$loss} >> anew.jsonl; echo loss=$loss""",
+    ],
+    ids=["steps that start over", "a file that grows", "a file that is begun anew"],
+)
+def test_trials_that_are_launched_again_are_judged_by_their_new_reports(client, report):
+    """The first trial is the better one each time."""
+    script = f"""
+        loss=$(($1 + $2)); if [ -e anew.jsonl ]; then rm anew.jsonl; sleep 1; fi
+        for n in 0 1 2 3; do {report}; done
+        [ $1 = 2 ] && sleep 600; n=4; {report}
+    """
+    client.write("trial.sh", script)
+    for more in (10, 20):
+        client.run("run", *IN_TURN, "-o", "metrics_file=*.jsonl", "--grid", "loss=1,2", *COMMAND, str(more)).check()
+        assert f"at report 3, where loss was {2 + more}: place 2 of 2" in client.show("s/01")["message"]
+
+
 def test_a_metrics_file_is_read_and_a_missing_metric_is_named(lab, client):
     script = "printf 'step,acc\\n1,0\\n2,0\\n3,{{acc}}\\n' > m.csv; [ {{acc}} = 2 ] || sleep 600; echo 4,3 >> m.csv"
     options = ["--early-stop", "--grid", "acc=2,1", "-o", "metrics_file=m.csv"]

@@ -51,6 +51,7 @@ class PruningMonitor(Monitor):
         if attempt.number > 1:  # before the command starts, so that what earlier attempts said cuts nothing
             with self._noting_failure():
                 self.reports.read_on(False, math.inf)
+        self.reports.series.seen_before = self.reports.series.seen
         self.old_position, self.old_divergence = self.reports.series.position, self.reports.series.diverged()
 
     def look(self) -> Optional[End]:
@@ -140,6 +141,8 @@ class PruningMonitor(Monitor):
         if not self.reports.read_on(has_ended, deadline):
             return False
         series = self.reports.series
+        if series.is_log and self.attempt.log not in series.holders:  # as while a metrics file is begun anew
+            return False
         if self.recorded is None:
             if not series.reports or series.position == self.old_position:
                 return False

@@ -24,6 +24,7 @@ class RungSeries(Series):
         super().__init__(name, attempt.number, replaced)
         self._attempt, self._job, self.is_log = attempt, job, is_log
         self.goal = split_metric(job["metric"] or "")[1]
+        self.seen_before = 0  # the readings that a metrics file had when this attempt began
         self._start_counting()
 
     def anew(self, replaced: Sequence[List[Any]] = ()) -> "RungSeries":
@@ -53,19 +54,27 @@ class RungSeries(Series):
 
     def _start_counting(self) -> None:
         self.count, self.last = 0, None
+        self._first: Optional[Reading] = None
         self._rungs = rungs(self._job["early_stop_after"], self._job["early_stop_factor"])
         self._next_rung = next(self._rungs)
         self._at_rungs: Dict[int, float] = {}
         self._diverged: Optional[Tuple[int, str]] = None
 
     def _add(self, reading: Reading, source: Source) -> None:
-        is_next_log = source.is_log and self.holders[-1:] != [source.path]
-        if is_next_log and self.last and progress_from(Reading(*self.last), reading) is None:
-            # No step or epoch says where the attempt has begun.
-            number = int(os.path.basename(os.path.dirname(source.path)))
+        is_next_attempt = self.holders[-1:] != [source.path] if source.is_log else self.seen == self.seen_before
+        if is_next_attempt and self._may_be_a_first(reading):
+            number = int(os.path.basename(os.path.dirname(source.path))) if source.is_log else self._attempt.number
             if not _carries_on(Attempt(self._attempt.run, number)):
                 self._start_counting()
+        self._first = self._first or reading
         super()._add(reading, source)
+
+    def _may_be_a_first(self, reading: Reading) -> bool:
+        """Unless a step or an epoch shows that the attempt has begun further on."""
+        if not self.last or not self._first:
+            return False
+        progress = progress_from(self._first, reading)
+        return progress_from(Reading(*self.last), reading) is None or (progress is not None and progress <= 0)
 
     def _count(self, reading: Reading) -> None:
         super()._count(reading)

@@ -101,10 +101,11 @@ def test_hyperband_prunes_added_trials_and_the_search_grows_past_them(lab, clien
     assert "place 5 of 5" in client.show("s/04")["message"]
 
 
-def test_in_a_hold_trials_without_gpus_take_turns(lab, client, slurm):
-    write(client, trial=f"mkdir {BOARD}/busy && sleep 0.5 && rmdir {BOARD}/busy && echo score=$2")
+def test_a_search_runs_in_a_hold_with_no_job_of_its_own(client, slurm):
+    write(client, trial="echo score=$2")
     client.json("hold", "-d", "--on", "hpc", "--name", "dev", "--time", "5m")
-    client.run("run", "--on", "dev", "--sweep", "sweep.yaml", "--trials", "7").check()
+    client.run("run", "--on", "dev", "--name", "s", "--sweep", "sweep.yaml").check()
+    assert [each["hold"] for each in client.json("ps", "s")] == ["dev"] * 5 and len(slurm.calls("sbatch")) == 1
     client.run("stop", "dev").check()
 
 

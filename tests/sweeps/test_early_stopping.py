@@ -208,7 +208,7 @@ def test_trials_that_are_launched_again_are_judged_by_their_new_reports(client, 
     """
     client.write("trial.sh", script)
     for more in (10, 20):
-        client.run("run", *IN_TURN, "-o", "metrics_file=*.jsonl", "--grid", "loss=1,2", *COMMAND, str(more)).check()
+        client.run("run", *TOGETHER, "-o", "metrics_file=*.jsonl", "--grid", "loss=1,2", *COMMAND, str(more)).check()
         assert f"at report 3, where loss was {2 + more}: place 2 of 2" in client.show("s/01")["message"]
 
 

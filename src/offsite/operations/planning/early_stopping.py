@@ -34,5 +34,5 @@ def check_early_stopping(job: Job, planned: Sequence[PlannedRun], earlier: Spec 
         groups, over = len({group_of(each.get("settings"), job.mean_over) for each in planned}), job.mean_over
         if groups == len(planned):
             yield f"No two trials differ in {' and '.join(over)} alone, so each mean is of one trial."
-        elif groups == 1 and job.early_stop:
+        elif groups == 1 and job.early_stop and not job.sweep:  # `method: bayes` adds the others later
             yield f"The trials differ only in {' and '.join(over)}, so --early-stop has no other group to compare with."

@@ -84,6 +84,12 @@ def test_the_next_attempt_follows_without_the_laptop(lab, site):
     assert "$ sleep 1000" in log and "No Python stack could be read." in log
 
 
+def test_the_commands_among_the_stacks_are_no_readings(client):
+    client.run("run", "--name", "r", "--stall", "1s", *bash("echo loss=0.5; sleep 600; echo loss=2")).check(125)
+    assert "loss=2" in client.run("logs", "r").stdout
+    assert client.json("compare", "r", "--metric", "loss")[0]["metrics"]["loss"]["last"] == 0.5
+
+
 def test_output_and_results_are_progress_and_background_files_are_not(client):
     job = bash(
         "mkdir -p wandb/run-1-a/{logs,files}; cd wandb/run-1-a",

@@ -73,7 +73,7 @@ def gather(attempt: Attempt, node: int) -> NodeStacks:
     for pid in [*without[:MOST_WITHOUT_STACK], *(pid for pid in registered if pid not in last), *last]:
         title = titles.get(pid, "Python" if pid in registered else "Program")
         lines.append(f"--- {title}, process {pid} (child of {job[pid].parent}), {states[pid]}")
-        lines.append("$ " + _command_line(job[pid], secrets))
+        lines.append("--- $ " + _command_line(job[pid], secrets))
         if pid in dumps:
             first = first_with.setdefault(re.sub(r"0x\w+", "", dumps[pid]), pid)
             lines.append(dumps[pid].strip() if first == pid or pid in last else f"The same stacks as process {first}.")

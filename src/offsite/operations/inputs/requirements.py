@@ -53,7 +53,7 @@ def plan_export(
 ) -> Export:
     config, root = workspace.config, workspace.project.root
     table = config.job_table(job_name) if job_name else {}
-    job, _ = config.build(config.find_targets(merge(table, flags).get("on"))[0], table, flags)
+    job, _ = config.build(workspace.find_targets(merge(table, flags).get("on"))[0], table, flags)
     if path is None and job.requirements and job.requirements.endswith((".txt", ".in")):
         path = root / job.requirements
     return Export(requirements_text(root, job, provided), path)

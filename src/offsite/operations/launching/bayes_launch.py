@@ -40,7 +40,8 @@ class BayesLaunch(Launch):
         super().plan()
         self.submission.notices.append(
             f"This command adds trials as results come in, up to {self._sweep.samples * self._each:,} in all. "
-            f"If it is interrupted, run it again with --name {self.name}."
+            f"If it is interrupted, run it again with --name {self.name}. "
+            "`offsite wait` and --needs cover only the trials that exist when you give them."
         )
         return self
 

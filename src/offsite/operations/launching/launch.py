@@ -85,7 +85,9 @@ class Launch:
         """Where its runs are, or may start."""
         pooled = [place["host"] for run in self.runs for place in run.status.get("_pool") or []]
         usable = [host.endpoint.host for host in self.spread.hosts] if self.spread else []
-        own = [host for run in self.runs for host in run.status["hosts"]]
+        # In a hold, a trial that waits has the login node for its host, and one that runs has the hold's node.
+        is_held = len(self.runs) > 1 and self.resolved.target.hold
+        own = [host for run in self.runs for host in ([run.status["host"]] if is_held else run.status["hosts"])]
         return list(dict.fromkeys([*(host for host in usable if host in pooled), *own]))
 
     @property

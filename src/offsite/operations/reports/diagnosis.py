@@ -68,6 +68,8 @@ def diagnose(status: RunStatus, details: Details | None) -> Diagnosis:
         evidence += clipped(details.lines[-2:])
     if reason == "time_limit" and details and details.facts["spec"]["job"]["checkpoint"]:
         cure = LAST_ATTEMPT
+    if cure and status.get("is_hold"):
+        cure = "`offsite resume {name} -d` queues the hold again."
     own = Diagnosis(reason, summary, evidence, hint or cure.format(name=name))
     if reason != "command_not_found":
         return own

@@ -19,6 +19,7 @@ _NODE = r"\[node [1-9]\d{0,8}\] "  # which offsite puts before the lines of a ru
 _NODE_LINE = re.compile(b"(" + _NODE.encode() + rb")([^\r\n]*(?:\r\n?|\n)?)")
 _POWERS = {b"k": b"e3", b"K": b"e3", b"M": b"e6", b"G": b"e9", b"B": b"e9"}
 _QUOTED_CODE = re.compile(rb'File "[^"\n]*", line \d+, in [^\n]*\n(?:\[\w+\]: )?    (?! *File ")[^\r\n]*')
+_QUOTED_COMMAND = re.compile(rb"--- \$ [^\r\n]*")  # among the stacks of a job that has stalled
 
 # These five are looked for in lower case. Each word comes before the check of what precedes it, which is quicker.
 _TO_COUNT = rb"[\"']?(?:[ \t]*[:=#])?[ \t]*(?:[\"'\[] *)?"
@@ -211,8 +212,8 @@ def likeliest_first(names: List[str]) -> List[str]:
 
 
 def _printed(log: bytes) -> bytes:
-    """Without escape codes, and without the lines of code in a traceback, such as `loss = 1 - dice`."""
-    return _QUOTED_CODE.sub(b"", _CODES.sub(b"", log))
+    """Without escape codes, and without quoted code or commands, such as `loss = 1 - dice` in a traceback."""
+    return _QUOTED_COMMAND.sub(b"", _QUOTED_CODE.sub(b"", _CODES.sub(b"", log)))
 
 
 def _split_node(name: str) -> Tuple[str, str]:

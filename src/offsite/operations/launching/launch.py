@@ -15,7 +15,7 @@ from offsite.channel.transports.local import Local
 from offsite.config.flags import merge
 from offsite.config.keys import Target
 from offsite.operations.planning import support
-from offsite.operations.planning.resolved_job import JobRequest, ResolvedJob, read_secrets, resolve_job
+from offsite.operations.planning.resolved_job import JobRequest, ResolvedJob, resolve_job
 from offsite.operations.runs import names
 from offsite.operations.runs.find import LocatedRun, home_of, make_readable
 from offsite.operations.runs.workspace import Workspace
@@ -85,7 +85,9 @@ class Launch:
         """Where its runs are, or may start."""
         pooled = [place["host"] for run in self.runs for place in run.status.get("_pool") or []]
         usable = [host.endpoint.host for host in self.spread.hosts] if self.spread else []
-        own = [host for run in self.runs for host in run.status["hosts"]]
+        # In a hold, a trial that waits has the login node for its host, and one that runs has the hold's node.
+        is_held = len(self.runs) > 1 and self.resolved.target.hold
+        own = [host for run in self.runs for host in ([run.status["host"]] if is_held else run.status["hosts"])]
         return list(dict.fromkeys([*(host for host in usable if host in pooled), *own]))
 
     @property
@@ -213,7 +215,7 @@ class Launch:
 
     def _check_inputs(self) -> None:
         """While the hosts are being asked, and before anything is stopped or made."""
-        read_secrets(self.resolved.job, self.workspace.project)
+        self.submission.secrets(self.resolved)
         self.submission.notices += support.check_resume_args(self.resolved)
         self.submission.notices += support.check_sweep_keys(self.resolved.job, self.planned, self.submission.earlier)
         self.submission.notices += support.unexpanded_variables(self.resolved.job, self.workspace.project)

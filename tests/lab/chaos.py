@@ -216,7 +216,7 @@ class Chaos:
     def _is_settled(self):
         listed = self.client.json("ps", "--all")
         self.hold = next((run for run in listed if run["is_hold"]), None)
-        if self._has_hold() and (self.hold["state"] != "running" or "RUNNING" not in self._hold_job()):
+        if self._has_hold() and not self._hold_takes_runs():
             return False
         listed = [run for run in listed if not run["is_hold"]]
         self.runs = {run["name"]: run for run in listed}
@@ -239,8 +239,9 @@ class Chaos:
     def _has_hold(self):
         return bool(self.hold) and not self.hold["ended"]
 
-    def _hold_job(self):
-        return self.slurm.jobs().get(self.hold["job_id"], "")
+    def _hold_takes_runs(self):
+        is_running = self.slurm.jobs().get(self.hold["job_id"]) == "RUNNING"
+        return is_running and self.client.json("gpus", "--on", "dev")[0]["error"] is None
 
     def _waits(self, name):
         return name in self.runs and self.runs[name]["reason"] == "waiting_for_runs"

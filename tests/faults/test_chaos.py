@@ -1,6 +1,7 @@
 """Seeded random use under faults.
 
-FAULTS=500 sets how many must strike in each variant, and SEED where the seeds begin.
+FAULTS=200 sets how many must strike in each variant on plain hosts, and the others get fewer.
+SEED sets where the seeds begin.
 """
 
 import os

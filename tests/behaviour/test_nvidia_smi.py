@@ -8,6 +8,7 @@ import pytest
 from lab import SAMPLES
 
 from offsite.agent.gpus.availability import is_type, read_gpus
+from offsite.agent.gpus.claims import HOST
 from offsite.shared.errors import OffsiteError
 from offsite.shared.nvidia import GPU_FIELDS, PROCESS_FIELDS
 
@@ -44,7 +45,7 @@ def read(tmp_path, monkeypatch):
             f"case $1 in *apps*) cat processes;; *mig*) cat modes;; *) cat cards;; esac\nexit {status}\n"
         )
         (tmp_path / "nvidia-smi").chmod(0o755)
-        return read_gpus(timeout=60, busy_percent=10)
+        return read_gpus(timeout=60, busy_percent=10, scope=HOST, sharer="0")
 
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     return read

@@ -130,3 +130,12 @@ def test_what_pruned_trials_shared_is_removed_by_a_login_node_that_caches_attrib
     assert [each["reason"] for each in client.json("show", "s")] == ["exited"] * 2 + ["pruned"] * 4
     client.run("rm", "s").check()
     assert slurm.login.sh("ls -A /mnt/cached/offsite/projects/*/sweeps").check().stdout == ""
+
+
+def test_a_folder_is_removed_whole_though_one_of_its_files_is_remembered_as_missing(slurm, client, caching_login_node):
+    client.run("run", "--on", "cluster", "--name", "r", "true").check()
+    late = client.show("r")["work_folder"] + "/outputs/late"
+    slurm.sh(f"mkdir -p $(dirname {late}); test ! -e {late}").check()
+    slurm.nodes[0].run("touch", late, user="alice").check()
+    client.run("rm", "r").check()
+    slurm.nodes[0].run("test", "!", "-e", late, user="alice").check()

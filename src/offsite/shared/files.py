@@ -152,12 +152,14 @@ def remove(path: str) -> None:
 
 
 def remove_tree(path: str) -> None:
-    """Also removes folders that a job left read-only."""
+    """Also removes folders that a job left read-only, and files that a network disk remembers as missing."""
     import shutil
 
     shutil.rmtree(path, ignore_errors=True)
     if os.path.lexists(path):
-        for parent, folders, _ in os.walk(path):
+        for parent, folders, names in os.walk(path):
+            for name in folders + names:
+                look_up_again(os.path.join(parent, name))
             for folder in (os.path.join(parent, name) for name in folders):
                 if not os.path.islink(folder):
                     os.chmod(folder, 0o700)

@@ -229,6 +229,22 @@ def test_a_sweep_is_stopped_as_far_as_its_hosts_answer(lab, client):
     await_quiet([first])
 
 
+def test_clean_keeps_the_data_that_a_host_has_for_trials_that_it_may_yet_take(lab, client):
+    hosts = servers(lab, client, shared_home=True, keys='scratch = "/tmp/$HOSTNAME"')
+    hosts[1].gpus.occupy(0)
+    client.write("data/rows", "first\n")
+    client.detach(*sweep(2, "--data", "data"))
+    hosts[1].sh("touch -d '3 days ago' /tmp/gpu-2/projects/*/data/*/*/*").check()
+    client.write("data/rows", "second\n")
+    client.run("run", "--on", "gpu-2", "--gpus", "0", "--data", "data", "true").check()
+
+    client.run("clean", "--on", "gpu-2").check()
+
+    assert "first" in hosts[1].sh("find /tmp/gpu-2/projects/*/data -name rows -exec cat {} +").check().stdout
+    client.run("stop", "s").check()
+    await_quiet(hosts)
+
+
 def test_the_released_client_reads_and_stops_pooled_trials(lab, client):
     hosts = servers(lab, client, shared_home=True, keys='kind = "ssh"')
     released = as_released(client, "0.1.0")

@@ -99,7 +99,8 @@ def clean(session: Session, *, project: str, scratch: Optional[str], dry_run: bo
         in_use = [path for spec in specs for path in spec["data"].values()]
         met = (files.read_cache(Attempt(run, number).file(NEEDS_MET)) for run in runs for number in run.numbers())
         in_use += [copy["location"] for record in filter(None, met) for copy in record["inputs"].values()]
-        in_use += [path for name in launches if name for path in pool.data_in_use(os.path.join(parent, name))]
+        for launch in filter(None, launches):
+            in_use += pool.data_in_use(paths.launch_folder(session.root, project, launch))
         freed += data.collect_data(paths.data_store(scratch, project), in_use, dry_run)
         lines += [f"removed {format_size(freed)} of code and data that no run uses"] if freed else []
     return lines + cache.collect(scratch, dry_run)

@@ -198,6 +198,11 @@ def exists_now(path: str) -> bool:
     return os.path.exists(path)
 
 
+def read_cache_now(path: str) -> Optional[Any]:
+    """As `read_cache`, for a file that another host may just have written or replaced."""
+    return read_cache(path) if exists_now(path) else None
+
+
 def look_up_again(path: str) -> None:
     """Linux does not trust its cache for a name that is about to be made. Nothing is: a folder cannot be linked."""
     if sys.platform == "linux":

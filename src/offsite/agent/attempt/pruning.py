@@ -11,7 +11,7 @@ from offsite.agent.metrics.reports import Reports, RungSeries
 from offsite.agent.runs.standings import MEMBERS, Decision, Entry, Standings
 from offsite.shared.errors import OffsiteError, as_error
 from offsite.shared.metrics.halving import group_of, place_of, places_that_go_on
-from offsite.shared.records.endings import make_end
+from offsite.shared.records.endings import WENT_WELL, make_end, outcome_of
 from offsite.shared.records.run_folder import Attempt
 from offsite.shared.schema import End
 
@@ -31,7 +31,7 @@ def is_judged(attempt: Attempt) -> bool:
     attempts = [Attempt(attempt.run, number) for number in reversed(attempt.run.numbers())]
     for each in (each for each in attempts if not each.moved()):
         end = each.end()
-        if end and (end["reason"] == "pruned" or end["state"] == "succeeded"):
+        if end and outcome_of(end) in WENT_WELL:
             return False
         if not each.spec["resumed"]:
             break

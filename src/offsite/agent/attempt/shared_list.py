@@ -14,7 +14,7 @@ from offsite.agent.runs import pool
 from offsite.shared import files, processes
 from offsite.shared.compat import Unpack
 from offsite.shared.errors import OffsiteError, as_error
-from offsite.shared.records.endings import end_by_error
+from offsite.shared.records.endings import end_by_error, outcome_of
 from offsite.shared.records.host_faults import TrialEnd, host_fault
 from offsite.shared.records.run_folder import Attempt
 from offsite.shared.schema import End, Progress
@@ -56,7 +56,7 @@ class SharedList:
         return bool(roll and self.member["place"]["host"] in roll.left_out)
 
     def _note_end(self, attempt: Attempt, end: End) -> None:
-        outcome = "pruned" if end["reason"] == "pruned" else end["state"]
+        outcome = outcome_of(end)
         with contextlib.suppress(OffsiteError, OSError):  # it has been removed, or the disk is full
             cause = ending.cause_of(self.as_own(attempt), end) if outcome == "failed" else ""
             self.ends_here.append(TrialEnd(outcome, end["reason"], cause))

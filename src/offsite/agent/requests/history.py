@@ -99,8 +99,7 @@ def _last_to_run(run: RunFolder) -> Attempt:
 
 
 def _packages(attempt: Attempt) -> Optional[Packages]:
-    path = attempt.file("packages")
-    return files.read_cache(path) if files.exists_now(path) else None
+    return files.read_cache_now(attempt.file("packages"))
 
 
 def _history_of(attempt: Attempt) -> AttemptHistory:

@@ -2,7 +2,7 @@
 
 import os
 import time
-from typing import Dict, List, Optional, Tuple
+from typing import List, Optional
 
 from offsite.shared import files
 from offsite.shared.compat import TypedDict
@@ -11,6 +11,8 @@ from offsite.shared.records.endings import make_end
 from offsite.shared.records.run_folder import Attempt, RunFolder
 from offsite.shared.replies import Survey
 from offsite.shared.schema import End
+
+from .pool import Turn
 
 # The beginnings of the inbox's names. The server removes a file once it has dealt with it.
 ORDER, QUESTION, EXPECT = "launch-", "question-", "expect"
@@ -24,7 +26,7 @@ class Order(TypedDict):
 
     at: float
     dispatcher: List[str]  # its words
-    turns: List[Tuple[str, int, str]]  # each run's folder, attempt and launch
+    turns: List[Turn]
 
 
 class Hold:
@@ -44,8 +46,7 @@ class Hold:
         return path
 
     def order(self, name: str) -> Optional[Order]:
-        path = os.path.join(self.inbox, name)
-        return files.read_cache(path) if files.exists_now(path) else None
+        return files.read_cache_now(os.path.join(self.inbox, name))
 
     def live_runs(self) -> List[RunFolder]:
         orders = (self.order(name) for name in files.list_folder(self.inbox) if name.startswith(ORDER))
@@ -53,8 +54,7 @@ class Hold:
 
     def last_survey(self) -> Optional[Survey]:
         """None until the hold has started."""
-        path = self.attempt.file("survey.json")
-        return files.read_cache(path) if files.exists_now(path) else None
+        return files.read_cache_now(self.attempt.file("survey.json"))
 
     def publish(self, survey: Survey) -> None:
         files.replace_json(self.attempt.file("survey.json"), survey, sync=False)
@@ -89,12 +89,12 @@ class Hold:
 
 
 def live_in(order: Order) -> List[Attempt]:
-    live: Dict[str, Attempt] = {}
+    live = []
     for path, _, launch in order["turns"]:
         try:
             attempt = RunFolder(path).latest()
             if attempt.spec["launch"] == launch and not attempt.end():
-                live[path] = attempt
+                live.append(attempt)
         except OffsiteError:  # it has been removed
             continue
-    return list(live.values())
+    return live

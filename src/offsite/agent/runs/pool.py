@@ -7,7 +7,7 @@ that one has left. Only a dispatcher's own host can tell that it has died, so th
 
 import contextlib
 import os
-from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 from offsite.shared import files, host, processes
 from offsite.shared.compat import TypedDict
@@ -91,10 +91,12 @@ def call_roll(folder: str) -> Roll:
             leave(path, end)
     # Read after writing, so that of two hosts that do this at once, one sees what both have found.
     for path in members:
-        recorded = _read_now(_gone(path))
+        recorded = files.read_cache_now(_gone(path))
         if recorded:
             ends[path] = recorded
-    faults = {each["place"]["host"]: _read_now(_fault(path)) for path, each in members.items() if path not in ends}
+    faults = {
+        each["place"]["host"]: files.read_cache_now(_fault(path)) for path, each in members.items() if path not in ends
+    }
     # If every host has a fault, it is the command's, and each trial gets its own try.
     hosts = sorted(name for name, fault in faults.items() if not fault) or sorted(faults)
     left_out = {name: fault["cause"] for name, fault in faults.items() if fault and name not in hosts}
@@ -127,10 +129,6 @@ def data_in_use(launch_folder: str) -> List[str]:
 def _members(folder: str) -> Dict[str, Member]:
     paths = (os.path.join(folder, name) for name in sorted(files.list_folder(folder)) if name.endswith(".json"))
     return {path: member for path, member in ((path, files.read_cache(path)) for path in paths) if member}
-
-
-def _read_now(path: str) -> Optional[Any]:
-    return files.read_cache(path) if files.exists_now(path) else None
 
 
 def _fault(path: str) -> str:

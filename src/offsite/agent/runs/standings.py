@@ -67,7 +67,7 @@ class Standings:
 
     def decision(self, group: str) -> Optional[Decision]:
         path = os.path.join(self.path, DECISIONS, group)
-        return files.read_cache(path) if _is_folder(os.path.dirname(path)) and files.exists_now(path) else None
+        return files.read_cache_now(path) if _is_folder(os.path.dirname(path)) else None
 
     def decide(self, group: str, decision: Decision) -> Decision:
         """Returns what its first writer has decided."""

@@ -54,7 +54,7 @@ class Direct(Scheduler):
         standby.prepare()
 
     def reserve(self, spec: Spec, may_queue: bool) -> None:
-        self._reserved = self.queue.try_to_claim(spec, None)
+        self._reserved = self.queue.try_to_claim(spec)
         if self._reserved is None and spec["gpus"] and not may_queue:
             why = offer_of(self.queue.read(), spec["job"], spec["gpus"])["why"]
             raise BusyError("The GPUs are taken.", why, "Leave out --no-queue to wait for them.", "no_free_gpus")

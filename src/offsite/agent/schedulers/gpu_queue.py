@@ -92,8 +92,8 @@ class GpuQueue:
         # Short of the client's own limit, so that it is the driver that gets the blame.
         return read_gpus(self.target["timeout"] * 0.9, self.target["gpu_busy_percent"], self.scope, self.sharer)
 
-    def try_to_claim(self, spec: Spec, ticket: Optional[claims.Ticket]) -> Optional[Claimed]:
-        return self._claim_among(self.read() if count_of(spec["gpus"], 1) else [], spec, ticket)
+    def try_to_claim(self, spec: Spec) -> Optional[Claimed]:
+        return self._claim_among(self.read() if count_of(spec["gpus"], 1) else [], spec, None)
 
     def _claim_among(self, cards: List[Gpu], spec: Spec, ticket: Optional[claims.Ticket]) -> Optional[Claimed]:
         request, force = spec["gpus"], spec["job"]["force"]

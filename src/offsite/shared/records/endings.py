@@ -1,6 +1,6 @@
 """Each way that an attempt can end: its state, its cure, and who starts another attempt after it."""
 
-from typing import Dict, NamedTuple, Optional, Tuple
+from typing import Dict, NamedTuple, Optional, Tuple, Union
 
 from offsite.shared.compat import Literal
 from offsite.shared.errors import OffsiteError
@@ -91,7 +91,7 @@ def make_end(reason: str, message: str = "", exit_code: Optional[int] = None) ->
     return {"state": state, "reason": reason, "message": message or None, "exit_code": exit_code}
 
 
-def outcome_of(status: RunStatus) -> str:
+def outcome_of(status: Union[RunStatus, End]) -> str:
     """Its state as people are told it, which sets a pruned trial apart from one that somebody stopped."""
     return "pruned" if status["reason"] == "pruned" else status["state"] or "unknown"
 

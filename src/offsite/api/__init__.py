@@ -1,0 +1,1 @@
+"""The Python API, which any number of threads may call. It raises OffsiteError, and its notices are warnings."""

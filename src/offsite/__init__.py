@@ -6,12 +6,25 @@ The names in `__all__` are the public API. Every submodule is private.
 # The package is imported on every command, so the API is loaded only when it is used.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from offsite.api.executor import Executor
     from offsite.api.functions import get, gpus, run, runs
     from offsite.api.run_object import Run
     from offsite.shared.errors import BusyError, OffsiteError, UnreachableError, UsageError
 
-__all__ = ["BusyError", "OffsiteError", "Run", "UnreachableError", "UsageError", "get", "gpus", "run", "runs"]
+__all__ = [
+    "BusyError",
+    "Executor",
+    "OffsiteError",
+    "Run",
+    "UnreachableError",
+    "UsageError",
+    "get",
+    "gpus",
+    "run",
+    "runs",
+]
 _MODULES = {
+    "api.executor": ("Executor",),
     "api.functions": ("get", "gpus", "run", "runs"),
     "api.run_object": ("Run",),
     "shared.errors": ("BusyError", "OffsiteError", "UnreachableError", "UsageError"),

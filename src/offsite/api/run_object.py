@@ -83,6 +83,13 @@ class Run(Named):
                     raise BusyError(f"{self.name} is still {run.status['state']} after {timeout} s.", code="timeout")
         return self
 
+    def result(self, timeout: float | None = None) -> Any:
+        """Waits for an Executor's call, and returns what the function returned, or raises what it raised."""
+        from .calls import require_call, result_of
+
+        require_call(self._run)
+        return result_of(self.wait(timeout)._run)
+
     def logs(self, attempt: int | None = None) -> str:
         """The output so far, of the latest attempt by default."""
         collected = Collector()

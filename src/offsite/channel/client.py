@@ -18,10 +18,10 @@ from .connection import Channel, Options
 from .endpoint import Endpoint
 
 Value = TypeVar("Value")
-TaskKind = Literal["ask", "stop", "transfer", "wait"]
+TaskKind = Literal["ask", "stop", "transfer", "wait", "follow"]
 
 # Each task has a session on its host, and sshd allows ten in one login. Slow tasks must not hold up the quick ones.
-AT_ONCE: dict[TaskKind, int] = {"ask": 2, "stop": 3, "transfer": 3, "wait": 2}
+AT_ONCE: dict[TaskKind, int] = {"ask": 2, "stop": 2, "transfer": 3, "wait": 2, "follow": 1}
 
 
 class _Lease:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from offsite.shared.wire import Request
 
 __all__ = [
+    "calls",
     "control",
     "details",
     "doctor",
@@ -38,6 +39,7 @@ class RequestsOf:
 
 if TYPE_CHECKING:
     from offsite.agent.requests import (
+        calls,
         control,
         details,
         doctor,

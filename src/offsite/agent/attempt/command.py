@@ -9,6 +9,7 @@ from typing import Dict, List, Optional
 
 from offsite.agent.gpus.limits import share_variables
 from offsite.agent.runs.spec import DEFAULT_GRACE, grace_of, marker_of, names_for, starts_own_tasks
+from offsite.shared.calls import CALLS, RUNNER, RUNNER_WORD
 from offsite.shared.commands import launchers
 from offsite.shared.commands.launchers import shell_under_torchrun, words_under_torchrun
 from offsite.shared.commands.placeholders import fill_shell, fill_text, fill_words
@@ -28,6 +29,8 @@ def values_for(spec: Spec, number: int, gpu_count: int) -> Dict[str, str]:
     values = {**names_for(spec, number), "gpus": str(gpu_count), "checkpoint": ""}
     if config_path(spec):
         values["config"] = config_path(spec)
+    if CALLS in spec["data"]:
+        values[RUNNER_WORD.strip("{}")] = os.path.join(spec["data"][CALLS], RUNNER)
     return values
 
 
@@ -52,6 +55,8 @@ def variables_for(attempt: Attempt, values: Dict[str, str], start: Optional[JobS
         PYTHONUNBUFFERED="1",
         **_git_variables(spec),
     )
+    if CALLS in spec["data"]:
+        variables["OFFSITE_WORK_DIR"] = spec["work"]
     if start:
         variables.update(_distributed_variables(attempt, int(values["gpus"]), start))
     if grace_of(job) > DEFAULT_GRACE and SHUTDOWN_TIMEOUT not in os.environ:

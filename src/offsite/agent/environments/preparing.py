@@ -7,6 +7,7 @@ from typing import List, cast
 
 from offsite.agent.results.listing import list_results
 from offsite.shared import files
+from offsite.shared.calls import CALLS
 from offsite.shared.compat import TypedDict
 from offsite.shared.records.run_folder import Attempt
 from offsite.shared.tree.disk import Folder
@@ -29,7 +30,8 @@ class PreparedFiles(TypedDict):
 
 def prepare_code(builder: EnvironmentBuilder, attempt: Attempt) -> None:
     spec, work = builder.spec, builder.spec["work"]
-    inputs = (builder.keys["prepare"], spec["snapshot"], sorted(spec["data"].values()))
+    data = sorted(location for path, location in spec["data"].items() if path != CALLS)
+    inputs = (builder.keys["prepare"], spec["snapshot"], data)
     entry = builder.entry("prepared", *inputs, spec["launch"] if spec["in_place"] else None)
     what = "this code with `prepare`"
     made_here: List[str] = []

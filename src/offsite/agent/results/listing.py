@@ -7,6 +7,7 @@ import stat
 import time
 from typing import Callable, Dict, Iterable, List, Optional, Tuple, cast
 
+from offsite.shared.calls import OUTCOME
 from offsite.shared.commands.placeholders import fill_text
 from offsite.shared.compat import NotRequired, TypedDict
 from offsite.shared.errors import OffsiteError
@@ -68,7 +69,8 @@ def list_results(spec: Spec, state_folder: str, resumable: bool = False, everyth
     job, work, output = spec["job"], spec["work"], spec["output"]
     layout = read_layout(state_folder)
     checkpoints = [job["checkpoint"]] if job["checkpoint"] and (resumable or everything) else []
-    asked_for = _matcher(spec, [*job["results"], *checkpoints, "/" + SET_ASIDE, "/" + EARLIER_NODES.format("*")])
+    always = ["/" + SET_ASIDE, "/" + EARLIER_NODES.format("*"), OUTCOME.format(spec["id"])]
+    asked_for = _matcher(spec, [*job["results"], *checkpoints, *always])
     is_data = glob_matcher(job["data"] if spec["in_place"] else (), anywhere=False)
     spelled_out = {step for pattern in job["results"] + checkpoints for step in pattern.split("/")}
     by_products: List[str] = []

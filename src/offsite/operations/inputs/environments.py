@@ -39,7 +39,7 @@ TRUSTED_SECONDS = 3600
 DECIDING_KEYS = ("python", "venv", "conda", "modules", "modules_file", "activate", "image", "dockerfile")
 
 
-def _leaves_it_open(job: Job) -> bool:
+def leaves_it_open(job: Job) -> bool:
     return job.requirements is None and not job.environments and not any(getattr(job, key) for key in DECIDING_KEYS)
 
 
@@ -47,7 +47,7 @@ def paths_beside(job: Job, project: Project, checkout: Path | None = None) -> li
     """The path dependencies outside the project, which are sent with it. A local run may be moved later."""
     code = files.LaunchFiles(project.root, checkout, project.subfolder, job)
     named = [keys.requirements for keys in (job, *job.environments.values())]
-    if _leaves_it_open(job):
+    if leaves_it_open(job):
         named.append(files.nearest_file(code, code.has))
     return sorted({path for file in named if file for path in files.outside_paths(code, file)})
 
@@ -75,7 +75,7 @@ def choose_environment(
         return job, line
     code = files.LaunchFiles(project_root, checkout, subfolder, job)
     kept = earlier["job"]["requirements"] if earlier else None
-    if _leaves_it_open(job) and (found := kept or files.nearest_file(code, paths.__contains__)):
+    if leaves_it_open(job) and (found := kept or files.nearest_file(code, paths.__contains__)):
         job, tool = replace(job, requirements=found), TOOL_NAMES.get(files.tool_of(code, found), "")
         line = f"built from {found}{tool} and cached (-o requirements=false uses the host as it is)"
     lines = [line] if line else []

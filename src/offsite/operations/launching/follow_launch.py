@@ -35,18 +35,22 @@ def follow_launch(launch: Launch, reporter: Reporter) -> list[LocatedRun]:
             launch.runs = wait(launch.runs, reporter)
         else:
             _follow(launch, reporter, first_attempt)
-        interrupted = [run for run in launch.runs if _is_interrupted(run)]
+        interrupted = [run for run in launch.runs if is_interrupted(run)]
         if not interrupted:
             return launch.runs
-        from .resume import plan_resume
-
-        status = interrupted[0].status
-        reporter.note(f"{interrupted[0].name} was {status['state']}, and has attempts left. Carrying on.")
-        flags = {"attempts": max(1, status["last_attempt"] - status["attempt"])}
-        resumed = plan_resume(interrupted, flags, [], False, LaunchOptions(), reporter).start()
-        again = {run.name: run for run in resumed}
+        again = {run.name: run for run in carry_on(interrupted, reporter)}
         launch.runs = [again.get(run.name, run) for run in launch.runs]
         first_attempt = launch.runs[0].status["attempt"]
+
+
+def carry_on(interrupted: list[LocatedRun], reporter: Reporter) -> list[LocatedRun]:
+    """Starts the further attempts that only a client can start."""
+    from .resume import plan_resume
+
+    status = interrupted[0].status
+    reporter.note(f"{interrupted[0].name} was {status['state']}, and has attempts left. Carrying on.")
+    flags = {"attempts": max(1, status["last_attempt"] - status["attempt"])}
+    return plan_resume(interrupted, flags, [], False, LaunchOptions(), reporter).start()
 
 
 def bring_home(runs: Sequence[LocatedRun], reporter: Reporter, pull_results: bool) -> None:
@@ -85,7 +89,7 @@ def _follow(launch: Launch, reporter: Reporter, first_attempt: int) -> None:
     launch.runs[0] = follower.follow()
 
 
-def _is_interrupted(run: LocatedRun) -> bool:
+def is_interrupted(run: LocatedRun) -> bool:
     status = run.status
     if status.get("_unreadable"):
         return False

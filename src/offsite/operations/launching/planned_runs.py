@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 def new_runs(name: str, resolved: ResolvedJob, project: Project, notices: list[str]) -> list[PlannedRun]:
     """Warnings about a sweep are added to `notices`."""
     job = job_with_command(resolved)
+    if calls := resolved.request.calls:
+        return _planned_calls(name, job, calls.settings)
     if not job.is_sweep and not job.trials and job.seed is None:
         return [{"name": name, "id": names.new_id(), "after": 0}]
     from offsite.operations.planning.trials import trials_for
@@ -32,6 +34,14 @@ def new_runs(name: str, resolved: ResolvedJob, project: Project, notices: list[s
             fact = f"{job.sweep} is a W&B sweep file, which a target or `per_target` cannot name."
             raise UsageError(fact, "", "Pass it with --sweep, or set `sweep` in the job itself.")
     return [planned_trial(name, job, trial) for trial in trials_for(job, project, notices)]
+
+
+def _planned_calls(name: str, job: Job, settings: list[dict[str, str]]) -> list[PlannedRun]:
+    width, planned = max(2, len(str(len(settings) - 1))), []
+    for number, own in enumerate(settings):
+        fields: TrialFields = {"settings": own, "vars": {**job.vars, **own}, "words": {"call": [str(number)]}}
+        planned.append(planned_run(f"{name}/{number:0{width}}" if job.is_sweep else name, names.new_id(), 0, fields))
+    return planned
 
 
 def job_with_command(resolved: ResolvedJob) -> Job:

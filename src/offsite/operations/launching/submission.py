@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import posixpath
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
@@ -27,6 +28,7 @@ from offsite.operations.planning.script_check import check_script
 from offsite.operations.runs import names
 from offsite.operations.runs.find import LocatedRun, accept, runs_named
 from offsite.operations.runs.workspace import Workspace
+from offsite.shared.calls import CALLS, is_call
 from offsite.shared.errors import OffsiteError, UnreachableError, UsageError
 from offsite.shared.replies import Launched, RunDraft
 from offsite.shared.schema import (
@@ -247,6 +249,8 @@ class LaunchSubmission:
         common = self.common(resolved, endpoint, probe["scheduler"], offer["gpus"])
         self.workspace.remember(resolved.provider, endpoint)
         common["data"] = self._data(host)
+        if is_call(resolved.command) and CALLS not in common["data"]:
+            common["data"][CALLS] = self._calls(host)
         if snapshot:
             self.sent += send_snapshot(channel, snapshot, probe["store"], probe["snapshots"], self.reporter)
         elif self._repeated and kept:
@@ -277,6 +281,24 @@ class LaunchSubmission:
                     self.notices.append(f"The data of {self._repeated.name} is gone or replaced, so today's is sent.")
         channel = self.workspace.channel(host.endpoint)
         return kept | send_data(channel, job, self.project, host.probe["data_store"], self.reporter)
+
+    def _calls(self, host: Candidate) -> str:
+        """Where the pickled calls are on the host. Those of an earlier run are never made anew, even with --sync."""
+        from offsite.operations.inputs.call_files import CallFiles
+
+        new, earlier = host.resolved.request.calls, self.earlier["data"].get(CALLS) if self.earlier else None
+        files = CallFiles(new.id if new else posixpath.basename(earlier or "none"))
+        if not new and not self.kept:
+            self.notices.append(
+                "--sync sends today's modules. The call's arguments stay as they were submitted, and so does a "
+                "function that a script or a notebook defined. To change those, submit the call again."
+            )
+        if files.folder.is_dir():
+            channel, store = self.workspace.channel(host.endpoint), host.probe["data_store"]
+            return files.send(channel, store, self.reporter, host.resolved.job.bwlimit)
+        if earlier and (copied := self._earlier_versions(host, [CALLS])):
+            return copied[CALLS]
+        raise OffsiteError("The run's function and arguments are gone.", "", "Submit the call again.", "data_missing")
 
     def _earlier_versions(self, host: Candidate, paths: Collection[str]) -> dict[str, str]:
         """Copies the earlier run's own versions of these paths to the host, as far as they can be had."""

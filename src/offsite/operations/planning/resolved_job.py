@@ -14,6 +14,7 @@ from offsite.config.keys import GpuRequest, Job, Target
 from offsite.config.project import Project
 from offsite.operations.runs import names
 from offsite.operations.runs.workspace import Workspace
+from offsite.shared.calls import is_call
 from offsite.shared.commands.launchers import as_text, launchers_in
 from offsite.shared.commands.placeholders import PLACEHOLDER
 from offsite.shared.errors import UsageError
@@ -22,6 +23,13 @@ from offsite.shared.schema import HOLD_COMMAND, BatchScript, Command, Gpus, JobK
 from . import gpu_requests, holds
 from .features import refuse_unsupported
 from .script_excerpts import read_excerpts
+
+
+class NewCalls(NamedTuple):
+    """Of a Python function."""
+
+    id: str  # of their `CallFiles`
+    settings: list[dict[str, str]]
 
 
 class JobRequest(NamedTuple):
@@ -33,6 +41,7 @@ class JobRequest(NamedTuple):
     arguments: list[str]  # added to the command
     script: BatchScript | None = None
     excerpts: dict[str, str] = {}  # noqa: RUF012
+    calls: NewCalls | None = None  # which is not stored: the run has them among its data
 
     @property
     def sweep(self) -> object:
@@ -122,6 +131,9 @@ def resolve_job(workspace: Workspace, request: JobRequest, target: Target, held:
         raise UsageError("There is no command to run.", "", hint, "no_command")
     if job.in_place and job.ref:
         raise UsageError("--in-place sends no code, so --ref has nothing to choose.", "", "Leave out one of the two.")
+    if is_call(job.command) and (request.arguments or job.resume_args):
+        hint = "Submit the function again with other arguments."
+        raise UsageError("This run is the call of a Python function, so it takes no further words.", "", hint)
     if job.tags or job.note:
         from offsite.shared.records.labels import check_labels
 

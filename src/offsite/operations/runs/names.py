@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 
+from offsite.shared.calls import is_call
 from offsite.shared.commands.words import split_command as split_command
 from offsite.shared.errors import UsageError
 from offsite.shared.schema import Command
@@ -43,6 +44,8 @@ def check_name(name: str) -> str:
 
 def command_name(command: Command) -> str:
     """What a person would call it: `src.train.bc` for `python -m src.train.bc`, `train` for `python train.py`."""
+    if is_call(command):
+        return command[-1]
     words = [word for word in split_command(command) if not re.match(r"\w+=", word)] or ["command"]
     start = next((at for at, word in enumerate(words) if PYTHON.fullmatch(os.path.basename(word))), None)
     if start is None:

@@ -12,6 +12,7 @@ import stat
 import time
 from typing import Callable, Dict, Iterable, Iterator, List, Optional, Tuple
 
+from offsite.shared.calls import CALLS
 from offsite.shared.errors import OffsiteError
 from offsite.shared.file_names import system_name
 from offsite.shared.files import list_folder, read_cache, remove, replace_json, touch
@@ -165,7 +166,10 @@ def link_data(spec: Spec, notice: Callable[[str], None]) -> None:
     """spec["data"] maps paths in the work folder to locations on this host. Inputs are laid out in their own way."""
     work = WorkFolder(spec["work"], notice)
     for path, location in sorted(spec["data"].items()):
-        if path not in spec["inputs"]:
+        if path == CALLS and not os.path.exists(location + ".json"):
+            fact = "The run's function and arguments are no longer on this host."
+            raise OffsiteError(fact, location, "Submit the call again.", "data_missing")
+        if path != CALLS and path not in spec["inputs"]:
             _require_whole(path, location)
             link_into(work, path, location)
     work.tidy([])

@@ -1,0 +1,29 @@
+"""The result of a call, for a process that did not submit it."""
+
+from typing import Any
+
+from offsite.channel.reporter import Reporter
+from offsite.operations.calls.outcomes import fetch_outcomes
+from offsite.operations.runs.find import LocatedRun
+from offsite.shared.calls import is_call
+from offsite.shared.errors import UsageError
+
+from .session import client
+
+
+def require_call(run: LocatedRun) -> None:
+    if not is_call(run.status.get("_words") or []):
+        hint = "`pull()` fetches the files that it has made."
+        raise UsageError(f"{run.name} runs a command, and only an Executor's call has a result.", "", hint, "no_call")
+
+
+def result_of(run: LocatedRun) -> Any:
+    with client.task("transfer"):
+        try:
+            (outcome,) = fetch_outcomes([run], Reporter())
+        finally:
+            run.provider.release_machines([run], False, Reporter())
+    value, error = outcome.load()
+    if error is not None:
+        raise error
+    return value

@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from . import holding, launching, pruning, sharing, transfers, watching
+from . import calling, holding, launching, pruning, sharing, transfers, watching
 
 GROUPS = {
     "pool": launching.pool,
@@ -17,6 +17,7 @@ GROUPS = {
     "sweep": launching.sweep,
     "hold": holding.launch,
     "hold-sweep": holding.sweep,
+    "map": calling.maps,
     "prune": pruning.early_stopping,
     "files": launching.files,
     "shares": sharing.shares,

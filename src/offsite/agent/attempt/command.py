@@ -23,6 +23,7 @@ from offsite.shared.schema import JobStart, Spec
 RESUME_ARGS = "{{resume_args}}"
 # After SIGTERM, torchrun kills its workers in 30 s unless this says otherwise.
 SHUTDOWN_TIMEOUT = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
+_SUBMIT_FOLDER = re.compile(r"_SUBMIT_DIR|_O_WORKDIR|_SUBCWD")
 
 
 def values_for(spec: Spec, number: int, gpu_count: int) -> Dict[str, str]:
@@ -61,7 +62,7 @@ def variables_for(attempt: Attempt, values: Dict[str, str], start: Optional[JobS
         variables.update(_distributed_variables(attempt, int(values["gpus"]), start))
     if grace_of(job) > DEFAULT_GRACE and SHUTDOWN_TIMEOUT not in os.environ:
         variables[SHUTDOWN_TIMEOUT] = str(math.ceil(grace_of(job)))
-    if spec["script"] or re.search(r"_SUBMIT_DIR|_O_WORKDIR|_SUBCWD", str([spec["command"], spec["excerpts"]])):
+    if spec["script"] or _SUBMIT_FOLDER.search(str([spec["command"], spec["excerpts"]])):
         from . import batch_variables
 
         variables.update(batch_variables.variables(attempt, int(values["gpus"])))

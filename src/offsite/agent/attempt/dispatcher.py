@@ -26,7 +26,10 @@ if TYPE_CHECKING:
 
 LOOK_SECONDS = 0.2
 # Each trial would otherwise import these after its fork.
-FOR_EVERY_TRIAL = ("encodings.ascii", "shutil", "offsite.agent.results.code_removal")
+FOR_EVERY_TRIAL = (
+    *("encodings.ascii", "shutil", "offsite.shared.tree.data"),
+    *("offsite.agent.results.code_removal", "offsite.agent.environments.assembly"),
+)
 
 
 def main(arguments: List[str]) -> int:

@@ -18,6 +18,8 @@ from offsite.shared.schema import Original
 from offsite.shared.text import plain
 from offsite.shared.tools import find_tool, try_tool
 
+from .shared_listing import SharedListing
+
 # The supervisor hears no signal meanwhile, so a slow disk gets its second chance only after the job.
 PATIENCE, LAST_PATIENCE = 3.0, 15.0
 FIRST_PAUSE = 0.02
@@ -116,11 +118,16 @@ class PackageRecorder:
 
     def _list(self, python: Optional[_Python], patience: float) -> None:
         self._python = python
-        if python:
-            reply = try_tool(
-                [python.path, "-c", LISTER], patience, python.env, python.cwd if os.path.isdir(python.cwd) else "/"
-            )
-            self._record(None if reply.status else read_listing(reply.stdout, python.guessed))
+        if not python:
+            return
+        shared = SharedListing(self._attempt, python.path, python.env)
+        packages = shared.read()
+        if not packages:
+            cwd = python.cwd if os.path.isdir(python.cwd) else "/"
+            reply = try_tool([python.path, "-c", LISTER], patience, python.env, cwd)
+            packages = None if reply.status else read_listing(reply.stdout, python.guessed)
+            shared.write(packages, reply.stdout)
+        self._record(packages and {**packages, "guessed": python.guessed})
 
     def _record(self, packages: Optional[Packages]) -> None:
         if not packages or packages == self._recorded:

@@ -66,7 +66,7 @@ def import_roots(spec: PlacedSpec, own: List[str]) -> List[str]:
 
 
 def _is_installable(folder: str) -> bool:
-    lines = files.bytes_or_empty(os.path.join(folder, "pyproject.toml")).split(b"\n")
+    lines = files.bytes_or_empty(os.path.join(folder, "pyproject.toml")).splitlines()
     declares = any(re.match(rb"\s*\[?\s*(project|build-system)\s*([].]|=\s*\{)", line) for line in lines)
     return declares or os.path.exists(os.path.join(folder, "setup.py"))
 

@@ -21,6 +21,7 @@ def say(name, version):
     sys.stdout.write("\noffsite\t%s\t%s\n" % (name, version))
 say("python", sys.version.split()[0])
 for top in filter(os.path.isdir, filter(None, sys.path + [os.path.join(sys.prefix, "conda-meta")])):
+    sys.stdout.write("\nfolder\t%r\t%s\n" % (os.stat(top).st_mtime, top))
     for item in sorted(os.listdir(top)) if os.access(top, os.R_OK) else []:
         stem, kind = os.path.splitext(item)
         name, version = (stem.split("-") + [""])[:2]
@@ -71,6 +72,11 @@ def listing_line(guess: Guess, file: str) -> str:
     pythons, lister = " ".join(map(shlex.quote, guess.pythons)), shlex.quote(LISTER)
     listing = f'for python in {pythons}; do "$python" -c {lister} && break; done'
     return f"({listing} >{shlex.quote(file)}) 2>/dev/null </dev/null"
+
+
+def folders_in(printed: str) -> Dict[str, float]:
+    """Those that were listed, and when each had last changed."""
+    return {top: float(time) for time, top in re.findall(r"(?m)^folder\t([\d.]+)\t(.*)$", printed)}
 
 
 def read_listing(printed: str, guessed: bool) -> Optional[Packages]:

@@ -32,11 +32,13 @@ def request_for(workspace: Workspace, job_name: str | None, flags: Table) -> Job
         )
     table = _less_command(workspace.config.job_table(job_name)) if job_name else {}
     table["per_target"] = {name: _less_command(keys) for name, keys in table.get("per_target", {}).items()}
-    request = JobRequest(None, table, {**flags, "command": ["python3", RUNNER_WORD], "resume_args": ""}, [])
+    table = merge({"vars": {"call_python": "python3"}}, table)
+    request = JobRequest(None, table, {**flags, "command": ["{{call_python}}", RUNNER_WORD], "resume_args": ""}, [])
     # On this machine, and on its cluster, people expect the Python in which they are working.
     for each in _resolved(workspace, request):
-        if not each.target.hosts and not each.provider.makes_machines and leaves_it_open(each.job):
-            table["per_target"].setdefault(each.target.name, {})["python"] = sys.executable
+        if not (each.target.hosts or each.provider.makes_machines or each.job.setup) and leaves_it_open(each.job):
+            own = {"vars": {"call_python": sys.executable}, "requirements": False}
+            table["per_target"][each.target.name] = merge(table["per_target"].get(each.target.name, {}), own)
     return request
 
 

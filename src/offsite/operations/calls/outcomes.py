@@ -1,5 +1,6 @@
 """Fetches what ended calls have left. Nothing is unpickled until `Outcome.load`."""
 
+import ast
 import contextlib
 import pickle
 from collections.abc import Sequence
@@ -13,6 +14,8 @@ from offsite.operations.runs.find import LocatedRun, by_endpoint, make_readable
 from offsite.shared.calls.runner import PYTHON
 from offsite.shared.errors import OffsiteError, UsageError
 from offsite.shared.text import plain
+
+LONGEST_HEADER = 2**20
 
 
 class RemoteTraceback(Exception):
@@ -94,9 +97,9 @@ def fetch_outcomes(runs: Sequence[LocatedRun], reporter: Reporter) -> list[Outco
 
 
 def _parse(run: LocatedRun, content: bytearray) -> Outcome:
-    start = content.find(b"\n") + 1
-    with contextlib.suppress(msgspec.DecodeError):
-        header = msgspec.json.decode(content[:start], type=Header)
+    start = content.find(b"\n", 0, LONGEST_HEADER) + 1
+    with contextlib.suppress(ValueError, TypeError, SyntaxError, msgspec.ValidationError):
+        header = msgspec.convert(ast.literal_eval(content[:start].decode()), Header)
         if (header.attempt, header.size) == (run.status["attempt"], len(content) - start):
             return Outcome(run, header, memoryview(content)[start:])
     return Outcome(run, None, memoryview(b""))

@@ -3,9 +3,9 @@
 import functools
 import inspect
 import io
-import json
 import linecache
 import numbers
+import pickle
 import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -58,7 +58,7 @@ def write_calls(files: CallFiles, function: object, calls: Sequence[Call], root:
         "sources": {name: lines for name in writer.code_files if (lines := linecache.getlines(name))},
         "path": _import_folders(root),
     }
-    (files.folder / "about.json").write_text(json.dumps(about), "ascii")
+    (files.folder / "about").write_bytes(pickle.dumps(about, PROTOCOL))
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

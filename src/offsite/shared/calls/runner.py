@@ -1,12 +1,13 @@
 """Makes one call, in the job's own Python, and leaves its outcome. It travels with the calls, without offsite.
 
-An outcome is a line of JSON and then a pickle, so that a reader learns how the call went without unpickling anything.
+An outcome is a line with a Python literal, and then a pickle. So a reader learns how the call went without unpickling.
 """
 
-import json
 import os
-import pickle
 import sys
+
+# `pickle` and `json` would double the time that a short call takes. PyPy has only the former.
+pickle = __import__("_pickle" if sys.implementation.name == "cpython" else "pickle")
 
 HERE = os.path.dirname(os.path.abspath(__file__))
 PYTHON = f"{sys.implementation.name} {sys.version_info[0]}.{sys.version_info[1]}"
@@ -20,7 +21,7 @@ def main() -> int:
     del sys.argv[1:], sys.path[: sys.path[0] == HERE or os.path.realpath(HERE) == sys.path[0]]
     outcome, process = Outcome(), os.getpid()
     try:
-        about = json.loads(_read("about.json").decode())
+        about = pickle.loads(_read("about"))
         if about["python"] not in (None, PYTHON):
             outcome.write({"kind": "other_python", "python": PYTHON, "wanted": about["python"]})
             sys.exit(f"This call holds code for {about['python']}, but the job's Python is {PYTHON}.")
@@ -89,16 +90,18 @@ class Outcome:
         draft = f"{self.path}.{os.urandom(4).hex()}.tmp"
         os.makedirs(os.path.dirname(draft), exist_ok=True)
         with open(draft, "wb") as file:
-            file.write(json.dumps({**header, "attempt": self.attempt, "size": len(data)}).encode() + b"\n")
+            file.write(ascii({**header, "attempt": self.attempt, "size": len(data)}).encode() + b"\n")
             file.write(data)
         os.replace(draft, self.path)
 
     def _has_failed(self) -> bool:
+        from ast import literal_eval
+
         try:
             with open(self.path, "rb") as file:
-                header = json.loads(file.readline().decode())
+                header = literal_eval(file.readline().decode())
             return bool(header["attempt"] == self.attempt and header["kind"] != "value")
-        except (OSError, ValueError):
+        except (OSError, ValueError, SyntaxError):
             return False
 
 

@@ -5,6 +5,8 @@ from typing import Optional
 
 from offsite.shared.schema import Command, DraftSpec
 
+_TOOL = re.compile(r"\s*(uv|poetry|pixi) ")
+
 
 def text_of(command: Optional[Command]) -> str:
     return " ".join(command) if isinstance(command, list) else command or ""
@@ -12,7 +14,7 @@ def text_of(command: Optional[Command]) -> str:
 
 def tool_in(command: Optional[Command]) -> str:
     """The tool that a command such as `uv run` begins with, if it has projects of its own."""
-    found = re.match(r"\s*(uv|poetry|pixi) ", text_of(command))
+    found = _TOOL.match(text_of(command))
     return found.group(1) if found else ""
 
 

@@ -1,10 +1,12 @@
 """Follows docs/tutorial.md as its reader does, on a real SSH host, and compares what is printed with the page.
 
 A `console` block holds commands and their output. A block after the words "as `NAME`:" is a file to save.
+A `diff` block changes the file that was saved last.
 """
 
 import re
 from dataclasses import dataclass
+from os.path import relpath
 
 from lab import REPO
 
@@ -32,10 +34,20 @@ class Command:
     output: str
 
 
+def changed(text, diff):
+    for removed, added in re.findall(r"(?m)((?:^-.*\n)+)((?:^\+.*\n)*)", diff):
+        old, new = (re.sub(r"(?m)^.", "", lines) for lines in (removed, added))
+        assert text.count(old) == 1, old
+        text = text.replace(old, new)
+    return text
+
+
 def steps(page):
     for block in BLOCK.finditer(page.read_text()):
         if block["name"]:
-            yield File(block["name"], block["text"])
+            yield (file := File(block["name"], block["text"]))
+        elif block["language"] == "diff":
+            yield (file := File(file.name, changed(file.text, block["text"])))
         elif block["language"] == "console":
             before, *commands = re.split(r"(?m)^\$ ", block["text"])
             assert not before, f"output without a command: {before}"
@@ -57,8 +69,8 @@ def follow(page, client, folder, steady=steady):
             (folder / step.name).write_text(step.text)
             continue
         # Both streams go to stdout, as on a terminal. That leaves stderr to say where a `cd` has led.
-        result = client.sh(f"trap 'pwd >&2' EXIT\n{{ {step.line}\n}} 2>&1", cwd=folder)
-        folder = client.home / result.stderr.strip()
+        result = client.sh(f"trap 'pwd >&2' EXIT\n{{ {step.line}\n}} 2>&1", cwd=relpath(folder, client.project))
+        folder = client.home / relpath(result.stderr.strip(), client.env["HOME"])
         printed = result.stdout.replace(str(client.home), "/home/alice")
         assert steady(printed) == steady(step.output), f"$ {step.line}\n{printed}"
         result.check(1 if " failed: " in step.output else 0)

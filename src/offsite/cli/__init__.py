@@ -1,5 +1,6 @@
 """Private. Parsing and printing only. A command's module is imported when that command runs."""
 
+import contextlib
 import gc
 import importlib
 import os
@@ -53,6 +54,7 @@ COMMANDS = {
         "doctor": ("setup", "Check that targets are ready, with a cure for each fault."),
         "env": ("env", "Build or export the job's environment."),
         "vm": ("vm", "Manage kept cloud machines."),
+        "skill": ("skill", "Print or install the instructions for a coding agent."),
         "schema": ("setup", "Print the JSON Schema of offsite.toml."),
         "completion": ("setup", "Print the shell completion script."),
         "help": ("help", "Read the manual. Begin with `offsite help tutorial`."),
@@ -81,6 +83,7 @@ _MEANT = {
     "shell": "ssh bash login connect",
     "doctor": "check test",
     "init": "config configure setup",
+    "skill": "skills agent agents",
     "help": "man manual docs",
     "--version": "version",
 }
@@ -148,22 +151,52 @@ def _switch_to_utf8() -> None:
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *words])
 
 
+def _open_closed_streams() -> None:
+    """Or the next file to be opened would take a closed one's number, and be read as stdin."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+            os.set_inheritable(getattr(sys, name).fileno(), True)
+
+
+def _report_as_json(failure: BaseException) -> None:
+    from offsite.config.load import load
+    from offsite.shared.errors import OffsiteError, as_error
+
+    from .console import error_value, write_json
+    from .json_request import asks_for_json
+
+    if isinstance(failure, click.ClickException):
+        context = getattr(failure, "ctx", None)
+        hint = f"See `{context.command_path if context else 'offsite'} --help`."
+        failure = OffsiteError(failure.format_message(), "", hint, "usage")
+    elif isinstance(failure, click.Abort | KeyboardInterrupt):
+        failure = OffsiteError("offsite was interrupted.", "", "`offsite ps` shows what is live.", "interrupted")
+    if asks_for_json(offsite, sys.argv[1:], lambda: load().job_names):
+        with contextlib.suppress(BrokenPipeError):
+            write_json(error_value(as_error(failure)))
+
+
 def main() -> None:
+    _open_closed_streams()
     _switch_to_utf8()
     # Imports make no garbage, yet looking for it among them, now and at exit, is a tenth of a short command's time.
     gc.set_threshold(50_000)
     invocation = Invocation()
+    failure: BaseException | None = None
     try:
         status = offsite.main(obj=invocation, prog_name="offsite", standalone_mode=False, windows_expand_args=False)
     except click.ClickException as error:
         error.show()
-        status = error.exit_code
-    except (click.Abort, KeyboardInterrupt):
-        status = 130
+        status, failure = error.exit_code, error
+    except (click.Abort, KeyboardInterrupt) as error:
+        status, failure = 130, error
     except Exception as error:
         from .console import print_error
 
-        status = print_error(error)
+        status, failure = print_error(error), error
+    if failure and "--json" in sys.argv:
+        _report_as_json(failure)
     invocation.finish()
     gc.freeze()
     sys.exit(status or 0)

@@ -28,7 +28,7 @@ OPTION_GROUPS = {
     "Sweeps": "--sweep --grid --search --trials --seed --parallel --early-stop --mean-over",
     "Cloud machines": "--tpu --spot --keep --vm",
     "How it starts": "--fresh --replace --no-queue --confirm --tmux",
-    "Output": "--json --help",
+    "Output": "--json --limit --help",
 }
 FEW_OPTIONS = 15
 
@@ -116,8 +116,21 @@ def run_argument(required: bool = False) -> Callable[[Function], Function]:
     return click.argument("name", required=required, metavar=metavar, shell_complete=completer("runs"))
 
 
+def json_option(function: Function) -> Function:
+    """--json, with the --limit that `print_json` keeps to."""
+
+    def note(ctx: click.Context, _: click.Parameter, limit: int | None) -> None:
+        if limit and not ctx.params.get("as_json"):
+            raise click.UsageError("--limit shortens the output of --json, so it needs that too.", ctx)
+        ctx.meta["limit"] = limit
+
+    text = "With --json: at most N entries, and long fields cut short."
+    limit = click.option("--limit", type=click.IntRange(1), metavar="N", expose_value=False, callback=note, help=text)
+    return json_flag(limit(function))
+
+
 seconds, size = read_by(parse_duration), read_by(parse_size)
-json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
+json_flag = click.option("--json", "as_json", is_flag=True, is_eager=True, help="Print one JSON value.")
 on_option = click.option(
     "--on", metavar="TARGET", shell_complete=completer("targets"), help="Ask only this target or host."
 )

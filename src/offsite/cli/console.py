@@ -9,13 +9,13 @@ import textwrap
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
 from offsite.channel.reporter import Reporter
 from offsite.config.units import format_duration
-from offsite.shared.errors import as_error
+from offsite.shared.errors import OffsiteError, as_error
 from offsite.shared.records.endings import outcome_of
 from offsite.shared.replies import Gpu
 from offsite.shared.schema import RunStatus
@@ -35,7 +35,9 @@ _HOW_IT_ENDED = {
 }
 QUIET_SECONDS, LINE_SECONDS = 0.5, 5.0  # before a transfer is shown, and between its lines
 READABLE_WIDTH, LEAST_WIDTH = 24, 12  # of an elastic column
+LONGEST_ERROR = 4000  # characters, of each part in JSON
 Cell = str | tuple[str, str | None]  # text, or text and its colour
+_one_value = threading.Lock()  # never released
 
 
 def styled(text: object, colour: str | None = None, bold: bool = False) -> str:
@@ -95,8 +97,33 @@ def warn(text: str) -> None:
     say(styled(text, "yellow"))
 
 
-def print_json(value: object) -> None:
-    click.echo(json.dumps(value, indent=2 if sys.stdout.isatty() else None))
+def json_limit() -> int | None:
+    limit: int | None = click.get_current_context().meta.get("limit")
+    return limit
+
+
+def print_json(value: object, urgency: Callable[[Any], Any] | None = None, limit: int | None = None) -> None:
+    """`limit` is the default of --limit, by which the entries of a list that sort first by `urgency` stay."""
+    if limit := json_limit() or limit:
+        from .json_limits import limited
+
+        value = limited(value, limit, urgency)
+    write_json(value)
+
+
+def error_value(error: OffsiteError) -> dict[str, object]:
+    parts = {"code": error.code, "fact": error.fact, "evidence": error.evidence, "hint": error.hint}
+    cut = {
+        key: text[:LONGEST_ERROR] + " (cut; stderr has it all)" for key, text in parts.items() if text[LONGEST_ERROR:]
+    }
+    return {"error": parts | cut}
+
+
+def write_json(value: object) -> None:
+    """stdout has room for one value, so an error that follows a command's own is told only on stderr."""
+    text = json.dumps(value, indent=2 if sys.stdout.isatty() else None)
+    if _one_value.acquire(blocking=False):
+        click.echo(text)
 
 
 def print_table(

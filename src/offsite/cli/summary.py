@@ -5,7 +5,7 @@ import itertools
 import shlex
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -17,7 +17,7 @@ from offsite.shared.records.endings import WENT_WELL, outcome_of
 from offsite.shared.schema import HOLD_COMMAND, Gpus
 from offsite.shared.text import format_size, plain, some_of
 
-from .console import STATE_COLOURS, Console, gpus_held, print_fields, print_json, say, styled, warn
+from .console import STATE_COLOURS, gpus_held, print_fields, print_json, say, styled, warn
 
 if TYPE_CHECKING:
     from offsite.operations.launching.launch import Launch
@@ -25,12 +25,17 @@ if TYPE_CHECKING:
 
 Fields = list[tuple[str, object]]
 SKIPPED_SHOWN, FILES_SHOWN, TRIALS_SHOWN = 6, 100, 5
-LONGEST_COMMAND = 4000
+LONGEST_COMMAND, LONGEST_TAIL = 4000, 8000
 
 
 def as_value(runs: Sequence["LocatedRun"], name: str | None = None) -> dict[str, object] | list[dict[str, object]]:
     """For --json: a run is an object, and a sweep a list of them."""
     return [run.public() for run in runs] if is_sweep(runs, name) else runs[0].public()
+
+
+def failures_first(run: dict[str, Any]) -> tuple[bool, bool]:
+    """Which of a sweep's trials --limit keeps."""
+    return run["state"] == "succeeded" or run["reason"] == "pruned", not run["ended"]
 
 
 def is_sweep(runs: Sequence["LocatedRun"], name: str | None) -> bool:
@@ -106,11 +111,11 @@ def print_ends(runs: Sequence["LocatedRun"], with_tail: bool = False) -> None:
     (run,) = runs
     status = run.status
     if with_tail and status["started_at"]:
-        from offsite.operations.runs.follow import OutputFollower
-
         with contextlib.suppress(OffsiteError):
-            offset = run.channel.call(requests.status.tail(ref=run.ref, attempt=status["attempt"], lines=15))
-            OutputFollower(run, Console(stdout_is_taken=True), offset=offset).read()
+            request = requests.status.excerpts(ref=run.ref, attempt=status["attempt"], lines=15, most=LONGEST_TAIL)
+            ends = run.channel.call(request)
+            for text in filter(None, (ends["notes"]["text"], ends["log"]["text"])):
+                say(plain(text.removesuffix("\n")))
     state = styled(status["state"], STATE_COLOURS.get(status["state"], "red"), bold=True)
     say(f"{run.name} {state}" + (f": {plain(status['message'])}" if status["message"] else "."))
     if status["state"] not in ("succeeded", "stopped") and status["ended"]:

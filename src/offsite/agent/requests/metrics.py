@@ -5,9 +5,10 @@ import time
 from typing import Callable, List, Optional, TypeVar, Union
 
 from offsite.agent.metrics.cache import CachedMetrics
+from offsite.agent.metrics.extremes import RunExtremes
 from offsite.agent.metrics.latest import last_reading
 from offsite.shared.errors import OffsiteError, as_error
-from offsite.shared.metrics.answers import LastValue, MetricNames, RunAnswer
+from offsite.shared.metrics.answers import Extremes, LastValue, MetricNames, RunAnswer
 from offsite.shared.records import run_folder
 from offsite.shared.records.run_folder import Attempt
 from offsite.shared.replies import Unread
@@ -55,6 +56,13 @@ def read(
     """After `patience` seconds it answers with what it has, and the next request reads on."""
     deadline = math.inf if patience is None else time.monotonic() + patience
     _answer_each(session, refs, lambda latest: CachedMetrics(latest).read(metrics, points, deadline))
+
+
+@request
+def extremes(session: Session[Union[Extremes, Unread]], *, refs: List[RunRef], metric: str, patience: float) -> None:
+    """Asks no scheduler. After `patience` seconds it answers with what it has, and the next request reads on."""
+    deadline = time.monotonic() + patience
+    _answer_each(session, refs, lambda latest: RunExtremes(latest).extremes(metric, deadline))
 
 
 def _answer_each(

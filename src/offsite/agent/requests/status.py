@@ -8,6 +8,7 @@ from offsite.agent.lifecycle import run_status
 from offsite.agent.lifecycle.summary import status_of, with_metric
 from offsite.agent.schedulers import choose_scheduler, scheduler_named, scheduler_of
 from offsite.shared import files
+from offsite.shared.logs.excerpts import Excerpt, last_lines
 from offsite.shared.records import run_folder
 from offsite.shared.records.run_folder import Attempt, RunFolder
 from offsite.shared.replies import OutputPosition, RunUpdate, Survey
@@ -125,6 +126,15 @@ def tail(session: Session, *, ref: RunRef, attempt: int, lines: int) -> int:
     for _ in range(lines):
         cut = text.rfind(b"\n", 0, max(cut, 0))
     return start + min(cut + 1, len(text))
+
+
+@request
+def excerpts(session: Session, *, ref: RunRef, attempt: int, lines: int, most: int) -> Dict[str, Excerpt]:
+    """The last lines of an attempt's log and of offsite's notes on it, each in at most `most` characters."""
+    own = Attempt(run_folder.locate(session.root, ref), attempt)
+    for stream in ("log", "notes"):
+        files.exists_now(own.file(stream))  # for its size, on a network disk
+    return {stream: last_lines(own.file(stream), lines, most) for stream in ("log", "notes")}
 
 
 class _Watcher:

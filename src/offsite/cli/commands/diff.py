@@ -13,6 +13,7 @@ from offsite.shared.errors import UsageError
 from offsite.shared.text import some_of
 
 _COLOURS = {"-": "red", "+": "green", "@": "cyan"}
+JSON_LIMIT = 100
 
 
 @command("diff")
@@ -32,7 +33,7 @@ def diff(first: str, second: str, on: str | None, as_json: bool) -> None:
             raise UsageError(f"{word} has several runs.", names, "Name one of them.", "ambiguous")
     compared = differences(workspace(), found[0][0], found[1][0])
     if as_json:
-        print_json(msgspec.to_builtins(compared))
+        print_json(msgspec.to_builtins(compared), limit=JSON_LIMIT)
     else:
         click.echo("\n".join(_lines(compared)))
 

@@ -118,4 +118,7 @@ def _print(text: str) -> None:
     console = Console()
     with console.capture() as rendered:
         console.print(Page(text, code_theme="ansi_dark", hyperlinks=False), width=min(console.width, 120))
-    click.echo_via_pager(rendered.get())
+    if sys.stdin.isatty():
+        click.echo_via_pager(rendered.get())
+    else:  # nobody could leave a pager
+        click.echo(rendered.get(), nl=False)

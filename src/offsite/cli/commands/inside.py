@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from offsite.cli.common import Function, command, completer, on_option, run_argument, workspace
-from offsite.cli.console import Console
+from offsite.cli.common import Function, command, completer, json_flag, on_option, run_argument, workspace
+from offsite.cli.console import Console, print_json
 from offsite.cli.options import flags_from, job_options
 from offsite.shared.errors import UsageError
+from offsite.shared.text import format_size
 
 if TYPE_CHECKING:
     from offsite.operations.access.commands import WorkerHandle
@@ -28,12 +29,28 @@ def run_or_allocation(function: Function) -> Function:
     return subject(worker_option(name(job_options(new_run=False)(no_queue(function)))))
 
 
-def enter(name: str | None, vm: str | None, on: str | None, worker: str | None, words: Sequence[str]) -> int:
+def enter(
+    name: str | None, vm: str | None, on: str | None, worker: str | None, words: Sequence[str], as_json: bool = False
+) -> int:
     """Runs `words` in a run or on a machine, or without any a shell."""
     from offsite.operations.access.commands import execute, find_workers
 
     workers = find_workers(workspace(), name, vm, on, worker, several=bool(words), or_ended=True)
-    return execute(workers, words, Console())
+    if not as_json:
+        return execute(workers, words, Console())
+    from offsite.cli.streams import tail_of
+
+    with tail_of(1) as stdout, tail_of(2) as stderr:
+        status = execute(workers, words, Console())
+    tails, more = {"stdout": stdout, "stderr": stderr}, "Leave out --json for all of it."
+    cut = [
+        f"`{key}` is the end of {format_size(own.size)}. {more}"
+        for key, own in tails.items()
+        if own.size > len(own.data)
+    ]
+    texts = {key: own.data.decode("utf-8", "replace") for key, own in tails.items()}
+    print_json({"exit_code": status, **texts, **({"cut": cut} if cut else {})})
+    return status
 
 
 @contextlib.contextmanager
@@ -87,7 +104,10 @@ class RunThenCommand(click.Command):
 @click.option("--worker", metavar="N|all", help="Which node, from 0, or every one. Default: 0.")
 @vm_option
 @on_option
-def exec_command(words: tuple[str, ...], name: str | None, worker: str | None, vm: str | None, on: str | None) -> int:
+@json_flag
+def exec_command(
+    words: tuple[str, ...], name: str | None, worker: str | None, vm: str | None, on: str | None, as_json: bool
+) -> int:
     """Run a command in a live run's folder, with its variables, its environment or container and its GPUs.
 
     The streams and the exit status are the command's. It ends with the run, or when you leave.
@@ -96,7 +116,7 @@ def exec_command(words: tuple[str, ...], name: str | None, worker: str | None, v
     """
     if not words or not (name or vm):
         raise UsageError("`exec` needs a run and a command.", "", "For example: offsite exec RUN -- nvidia-smi")
-    return enter(name, vm, on, worker, words)
+    return enter(name, vm, on, worker, words, as_json)
 
 
 @command("shell")

@@ -7,9 +7,9 @@ import click
 from offsite.channel.reporter import Reporter
 from offsite.cli import summary
 from offsite.cli.common import Function, client, command, completer, json_option, run_argument, seconds, workspace
-from offsite.cli.console import Console, print_fields, print_json, say, warn
+from offsite.cli.console import Console, error_value, print_fields, print_json, say, warn
 from offsite.cli.options import flags_from, job_options
-from offsite.shared.errors import UsageError
+from offsite.shared.errors import OffsiteError, UsageError
 
 if TYPE_CHECKING:
     from offsite.operations.launching.bayes_launch import BayesLaunch
@@ -152,7 +152,7 @@ class LaunchFlow:
         except KeyboardInterrupt:
             return self._interrupted(launch)
         if self.as_json:
-            print_json(summary.as_value(launch.runs, launch.name))
+            print_json(summary.as_value(launch.runs, launch.name), summary.failures_first)
         elif self.detach:
             click.echo(launch.name)
         return status
@@ -179,7 +179,7 @@ class LaunchFlow:
             say(f"No more trials are added. To carry on, run the same command with --name {launch.name}.")
             return 130
         if self.as_json:
-            print_json(summary.as_value(launch.runs, launch.name))
+            print_json(summary.as_value(launch.runs, launch.name), summary.failures_first)
         if launch.failure:
             raise launch.failure
         return status
@@ -234,12 +234,15 @@ class LaunchFlow:
             named = runs_named(launch.workspace, name, launch.resolved.provider.endpoints()).runs
             launch.runs = [run for run in named if is_growing or run.status.get("_launch") == launch.submission.launch]
         if not launch.runs:
-            say(f"\nInterrupted. If {name} had already started, `offsite ps` lists it.")
+            say("\n" + (fact := f"Interrupted. If {name} had already started, `offsite ps` lists it."))
         elif is_local:
             say(f"\nStopping {name}.")
             summary.print_ends(stop(launch.runs, self.console))
+            fact = f"Interrupted. {name} has been stopped."
         else:
-            say(f"\nDetached. {name} carries on.")
+            say("\n" + (fact := f"Detached. {name} carries on."))
             follow = f"offsite {summary.follow_verb(launch.runs)} {name}"
             print_fields([("to follow", follow), ("to stop", f"offsite stop {name}")], True)
+        if self.as_json:
+            print_json(error_value(OffsiteError(fact, "", f"See `offsite show {name}`.", "interrupted")))
         return 130

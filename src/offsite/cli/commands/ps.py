@@ -54,7 +54,7 @@ def ps(
         warn(describe_problem(endpoint, error))
     listed = [run for run in found if not wanted or wanted.accepts(run.status)]
     if as_json:
-        print_json([run.public() for run in listed])
+        print_json([run.public() for run in listed], lambda run: (bool(run["ended"]), -(run["launched_at"] or 0)))
     elif listed:
         from offsite.cli.run_table import print_runs
 

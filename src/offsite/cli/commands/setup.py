@@ -6,7 +6,7 @@ import os
 import click
 from click.shell_completion import get_completion_class
 
-from offsite.cli.common import command, json_option, on_option, workspace
+from offsite.cli.common import command, json_flag, json_option, on_option, workspace
 from offsite.cli.console import print_json, say, styled
 from offsite.shared.errors import UsageError
 from offsite.shared.replies import HostFindings
@@ -19,7 +19,8 @@ SHELLS = ("bash", "zsh", "fish")
 
 @command("init")
 @click.option("--dry-run", is_flag=True, help="Print the file, and write nothing.")
-def init(dry_run: bool) -> None:
+@json_flag
+def init(dry_run: bool, as_json: bool) -> None:
     """Write a first offsite.toml from the project's files, its batch scripts and ~/.ssh/config."""
     from offsite.config.project import PROJECT_FILE
     from offsite.operations.inputs.project_files import list_project
@@ -34,7 +35,10 @@ def init(dry_run: bool) -> None:
     if not dry_run:
         with path.open("x", encoding="utf-8", newline="\n") as file:
             file.write(text)
-    click.echo(plain(text), nl=False)
+    if as_json:
+        print_json({"path": str(path), "text": text})
+    else:
+        click.echo(plain(text), nl=False)
     if not dry_run:
         job = text.partition("\n[jobs.")[2].partition("]")[0]
         target = text.partition("\n[targets.")[2].partition("]")[0]

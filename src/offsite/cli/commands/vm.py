@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from offsite.backends.provider import MachineStatus
-from offsite.cli.common import command, json_option, on_option, workspace
+from offsite.cli.common import command, json_flag, json_option, on_option, workspace
 from offsite.cli.console import Console, print_error, print_fields, print_json, print_table, say
 from offsite.cli.options import flags_from
 from offsite.config.units import format_duration
@@ -73,27 +73,36 @@ def describe(name: str, on: str | None, as_json: bool) -> None:
 @command("start")
 @name_argument
 @on_option
-def start(name: str, on: str | None) -> None:
+@json_flag
+def start(name: str, on: str | None, as_json: bool) -> None:
     """Start a stopped machine. Its lifetime counts afresh."""
     machines.find_machine(workspace(), name, on).start(Console())
+    if as_json:
+        print_json(machines.find_machine(workspace(), name, on).status())
 
 
 @command("stop")
 @name_argument
 @on_option
-def stop(name: str, on: str | None) -> None:
+@json_flag
+def stop(name: str, on: str | None, as_json: bool) -> None:
     """Stop a machine and its runs. Its disk stays, and is billed."""
     machines.find_machine(workspace(), name, on).stop(Console())
+    if as_json:
+        print_json(machines.find_machine(workspace(), name, on).status())
 
 
 @command("delete")
 @click.argument("names", nargs=-1, required=True, metavar="NAME...")
 @click.option("--force", is_flag=True, help="Even if an upload to its bucket did not finish.")
 @on_option
-def delete(names: tuple[str, ...], force: bool, on: str | None) -> None:
+@json_flag
+def delete(names: tuple[str, ...], force: bool, on: str | None, as_json: bool) -> None:
     """Delete machines with their disks. Results that are neither pulled nor in a bucket go with them."""
     for machine in [machines.find_machine(workspace(), name, on) for name in dict.fromkeys(names)]:
         machine.delete(Console(), force)
+    if as_json:
+        print_json([{"name": name} for name in dict.fromkeys(names)])
 
 
 @command("ssh")

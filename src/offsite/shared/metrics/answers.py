@@ -38,6 +38,21 @@ class Curve(TypedDict):
     points: List[Tuple[int, float, float]]  # a reading's number from 1, its place on the axis, and its value
 
 
+class Sighting(TypedDict):
+    value: float
+    step: Optional[float]
+    epoch: Optional[float]
+    attempt: Optional[int]  # not known of a metrics file
+
+
+class Extremes(TypedDict):
+    name: str  # that was read
+    sightings: Dict[str, Sighting]  # the "lowest", the "highest" and the first "nan", where there is one
+    last: Optional[float]
+    is_complete: bool
+    has_ended: bool  # by its records
+
+
 class Choices(TypedDict):
     """The parts of a spec in which runs may differ."""
 

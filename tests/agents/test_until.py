@@ -90,8 +90,15 @@ def test_one_reading_in_a_long_log_counts_after_the_run_has_failed(client):
     )
     client.run("run", "--name", "r", "python3", "train.py").check(3)
     assert until(client, "r", "loss<=0.25") == {
-        "condition": "loss<=0.25", "reached": True, "metric": "loss", "value": 0.25, "last": 1.5,
-        "step": 31_337, "epoch": None, "attempt": 1, "metrics_found": None,
+        "condition": "loss<=0.25",
+        "reached": True,
+        "metric": "loss",
+        "value": 0.25,
+        "last": 1.5,
+        "step": 31_337,
+        "epoch": None,
+        "attempt": 1,
+        "metrics_found": None,
     }
     assert until(client, "r", "loss<0.25", status=125)["reached"] is False
     assert until(client, "r", "loss>1.5", status=125)["value"] == 1.5

@@ -1,6 +1,5 @@
 """Private. Parsing and printing only. A command's module is imported when that command runs."""
 
-import contextlib
 import gc
 import importlib
 import os
@@ -173,8 +172,10 @@ def _report_as_json(failure: BaseException) -> None:
     elif isinstance(failure, click.Abort | KeyboardInterrupt):
         failure = OffsiteError("offsite was interrupted.", "", "`offsite ps` shows what is live.", "interrupted")
     if asks_for_json(offsite, sys.argv[1:], lambda: load().job_names):
-        with contextlib.suppress(BrokenPipeError):
+        try:
             write_json(error_value(as_error(failure)))
+        except OSError:  # stderr has it, and the exit status must stay
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
 def main() -> None:

@@ -82,25 +82,23 @@ def wait_until(
     deadline = time.monotonic() + (math.inf if seconds is None else seconds)
     waiter, interval = _Waiter(runs, condition, _EachNoteOnce(reporter)), 2.0
     refresh_at = time.monotonic() + interval
-    waiter.look(deadline)
-    if waiter.is_settled:
-        return waiter.outcome()
     while True:
+        waiter.look(deadline)
+        if waiter.is_settled or time.monotonic() >= deadline:
+            break
         # Only a refresh asks the scheduler, which is a shared resource.
-        if time.monotonic() >= min(refresh_at, deadline) or waiter.has_news:
+        if time.monotonic() >= refresh_at or waiter.has_news:
             waiter.refresh()
             waiter.mention_missing_metric()
             interval = min(2 * interval, LONGEST_PAUSE)
             refresh_at = time.monotonic() + interval
         if waiter.has_live_runs or waiter.failures:
             time.sleep(max(0, min(waiter.pause, deadline - time.monotonic())))
-        is_late = time.monotonic() >= deadline
-        waiter.look(deadline)
-        if waiter.is_settled or is_late:
-            waiter.refresh()
-            if not waiter.is_settled and not waiter.has_live_runs:
-                waiter.look(deadline)
-            return waiter.outcome()
+    if waiter.has_live_runs:
+        waiter.refresh()
+        if not waiter.is_settled and not waiter.has_live_runs:
+            waiter.look(deadline)
+    return waiter.outcome()
 
 
 class _EachNoteOnce(Reporter):
@@ -159,7 +157,8 @@ class _Waiter:
 
     def mention_missing_metric(self) -> None:
         """It may be misspelt, or be still to come."""
-        if not self._has_named_metrics and not self.failures and (found := self._other_metrics()):
+        is_due = self.has_live_runs and not (self._has_named_metrics or self.failures)
+        if is_due and (found := self._other_metrics()):
             self._has_named_metrics = True
             self._reporter.note(f"There is no reading of `{self._condition.metric}` yet. {self._suggest(found)}")
 
@@ -186,6 +185,8 @@ class _Waiter:
         elif found is not None:
             told += f" There is no reading of `{condition.metric}`."
             told += f" {self._suggest(found)}" if found or not self._open else ""
+        if any(each.extremes and not each.extremes["is_complete"] for each in runs):
+            told += " Only a part of its output has been read so far. The same command reads on."
         return Outcome(runs, 75 if self._open else 125, told, found)
 
     def _read(self, group: list[LocatedRun]) -> bool:

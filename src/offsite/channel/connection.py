@@ -185,9 +185,13 @@ class AgentProcess:
         start = ["sh", "-c", START_PYTHON, endpoint.transport.python, "-c", LOADER_CODE]
         words = endpoint.transport.command(start, timeout=endpoint.timeout, terminal=False, prompt=prompt)
         pipe = subprocess.PIPE
+        # BatchMode does not reach the ssh of a jump host, which would open a dialog on a desktop.
+        env = None if endpoint.is_local or os.isatty(0) else {"SSH_ASKPASS_REQUIRE": "never", **os.environ}
         try:
             # In a session of its own Ctrl-C does not reach it, but neither can it prompt.
-            self._process = subprocess.Popen(words, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=not prompt)
+            self._process = subprocess.Popen(
+                words, stdin=pipe, stdout=pipe, stderr=pipe, env=env, start_new_session=not prompt
+            )
         except FileNotFoundError:
             hint = "Install the OpenSSH client." if words[0] == "ssh" else "Install it, and put it on PATH."
             raise UsageError(f"{words[0]} is not installed.", "", hint, f"no_{words[0]}") from None

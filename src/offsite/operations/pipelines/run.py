@@ -76,6 +76,7 @@ class PipelineRun:
         self._selection = Selection(self._pipeline, skip, only)
         self._jobs = {step.job: config.job_table(step.job) for step in self._pipeline.steps if step.job}
         self._on_machines: set[str] = set()  # the steps so far that run on cloud machines
+        self.begun: dict[str, TaskRecord] = {}  # the tasks that this command has run, rejoined or queued
         key = hashlib.sha256(os.fsencode(f"{workspace.project.root}\0{name}")).hexdigest()[:24]
         self._file = os.path.join(user_folder("state"), "pipelines", f"{key}.json")
         saved = files.read_cache(self._file) or {}
@@ -226,6 +227,7 @@ class PipelineRun:
     def _run_task(self, turn: Turn, reporter: Reporter, detached: Sequence[str] = ()) -> int:
         """`detached` are the options that queue a job, and return."""
         task, record, earlier, job = turn
+        self.begun[task.name] = record
         words = record["words"] or []
         runs = [] if earlier["done"] else self._runs_of(earlier)
         is_same = earlier["words"] == words

@@ -59,6 +59,7 @@ nav:
       - how-to/reproducing.md
       - how-to/python.md
       - how-to/functions.md
+      - how-to/agents.md
   - Reference:
       - reference/commands.md
       - reference/keys.md

@@ -11,7 +11,7 @@ from offsite.shared.errors import UsageError
 from .backends import Backend, built_in, installed
 from .documents import Table, parse_toml
 from .flags import plain
-from .keys import EnvironmentTable, Job, Kind, Names, Target, key_types
+from .keys import Budget, EnvironmentTable, Job, Kind, Names, Target, key_types
 from .text import read_text
 from .values import as_table, canonical, canonical_key, read_key, read_table
 
@@ -25,6 +25,7 @@ class ConfigFile(Struct):
 
     path: Path | None = None
     project: str | None = None
+    budget: Budget | None = None
     jobs: dict[str, Table] = {}
     targets: dict[str, Table] = {}
     environments: dict[str, Table] = {}
@@ -56,20 +57,37 @@ def read_config_file(path: Path) -> ConfigFile:
         if canonical_key(key) not in _CHECKS and canonical_key(key) in written_keys(built_in().values()):
             hint = "Put it under [jobs.NAME] or [targets.NAME]."
             raise UsageError(f"{path}: `{key}` is outside any table.", hint=hint)
-    document = canonical(document, ["project", *_CHECKS], str(path))
+        if canonical_key(key) in key_types(Budget):
+            raise UsageError(f"{path}: `{key}` is outside any table.", hint="Put it under [budget].")
+    document = canonical(document, ["project", "budget", *_CHECKS], str(path))
     file.project = read_key(document.get("project"), str | None, "project", str(path))
+    if "budget" in document:
+        budget = Budget(**read_table(document["budget"], key_types(Budget), f"{path} [budget]"))
+        if budget != Budget(per=budget.per):
+            file.budget = budget
+        elif document["budget"]:
+            file.notices.append(f"{path} [budget] sets no limit, so it has no effect. Each file has its own `per`.")
     for section, check in _CHECKS.items():
         for name, table in as_table(document.get(section, {}), f"{path}: `{section}`").items():
             getattr(file, section)[name] = check(table, f"{path} [{section}.{name}]")
     return file
 
 
+def refuse_budget_keys(table: object, where: str) -> None:
+    for key in table if isinstance(table, dict) else ():
+        if canonical_key(key) in ("budget", *key_types(Budget)):
+            hint = "A budget is for the whole project, and is set only under [budget] in a configuration file."
+            raise UsageError(f"{where}: `{key}` cannot be set here.", hint=hint)
+
+
 def _checked(table: object, known: dict[str, Any], where: str) -> Table:
+    refuse_budget_keys(table, where)
     read_table(table, known, where)
     return canonical(table, known, where)
 
 
 def _job(table: object, where: str) -> Table:
+    refuse_budget_keys(table, where)
     job = canonical(table, [*written_keys(backends_for(table)), "extends", "per_target"], where)
     variants = as_table(job.pop("per_target", {}), f"{where}, `per_target`")
     job_layer({key: value for key, value in job.items() if key != "extends"}, where)

@@ -1,4 +1,4 @@
-"""The keys of a job, and those of every target. Durations are seconds and sizes are bytes; None is "not asked for"."""
+"""The keys of a job, of every target and of a budget. Durations are seconds, sizes are bytes, None is "not given"."""
 
 from functools import cache
 from inspect import get_annotations
@@ -148,6 +148,13 @@ class Target(Struct, kw_only=True):
     hold: HoldRef | None = None  # where --on names a hold on this target
     backend_keys: dict[str, object] = {}  # those that were given, of any back end
     defaults: dict[str, object] = {}  # job keys, as written
+
+
+class Budget(Struct, kw_only=True):
+    gpu_hours: float | None = None
+    cost: float | None = None
+    live_runs: int | None = None
+    per: TimeLimit = 7 * 86400.0
 
 
 @cache

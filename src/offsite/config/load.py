@@ -12,7 +12,15 @@ from offsite.shared.errors import UsageError
 
 from .backends import backend_of, built_in
 from .documents import MAX_NESTING, Table
-from .files import ADDRESS_KEYS, ConfigFile, backends_for, read_config_file, target_keys, written_keys
+from .files import (
+    ADDRESS_KEYS,
+    ConfigFile,
+    backends_for,
+    read_config_file,
+    refuse_budget_keys,
+    target_keys,
+    written_keys,
+)
 from .flags import merge
 from .folders import user_folder
 from .keys import Job, Names, Target, key_types
@@ -45,6 +53,7 @@ class Config:
         self.project = project
         self.pipelines = {**user.pipelines, **shared.pipelines}
         self.notices = user.notices + shared.notices
+        self.budgets = {str(file.path): file.budget for file in (user, shared) if file.budget}  # each must hold
         self._user = user
         self._shared = shared
         self._jobs = {**user.jobs, **shared.jobs}
@@ -91,6 +100,7 @@ class Config:
 
     def build(self, target: Target, table: Table, flags: Table) -> tuple[Job, Target]:
         """Later wins: the target's defaults, the job, its table for this target (then its one host or hold), flags."""
+        refuse_budget_keys(flags, "Options")
         table = merge({}, table)
         variants = table.pop("per_target", {})
         host, hold = target.hosts if len(target.hosts) == 1 else [], [target.hold["name"]] if target.hold else []

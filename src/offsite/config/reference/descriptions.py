@@ -6,6 +6,14 @@ SECTION_DESCRIPTIONS = {
     "targets": "Where to run, by name. A job's key here is a default for every job on the target.",
     "environments": "Environments that a job can try in order, by name.",
     "pipelines": "Lists of steps that `offsite pipeline NAME` runs in order.",
+    "budget": "Limits on what the project may spend.",
+}
+
+BUDGET_DESCRIPTIONS = {
+    "gpu_hours": "The most GPU-hours that the project may use in a period.",
+    "cost": "The most US dollars that its cloud machines may cost in a period.",
+    "live_runs": "The most runs that may be queued or running at once. Each trial is a run.",
+    "per": "The length of the period, which always ends now. Default: `7d`.",
 }
 
 GROUPS: dict[str, dict[str, str]] = {

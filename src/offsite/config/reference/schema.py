@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from offsite.config.backends import installed
 from offsite.config.documents import Table
 from offsite.config.files import ADDRESS_KEYS, written_keys
-from offsite.config.keys import EnvironmentTable, GpuRequest, key_types
+from offsite.config.keys import Budget, EnvironmentTable, GpuRequest, key_types
 from offsite.config.pipelines import Pipeline, Step
 from offsite.config.values import ALIASES, VARIABLE_NAME
 
-from .descriptions import DESCRIPTIONS, PIPELINE_DESCRIPTIONS, SECTION_DESCRIPTIONS
+from .descriptions import BUDGET_DESCRIPTIONS, DESCRIPTIONS, PIPELINE_DESCRIPTIONS, SECTION_DESCRIPTIONS
 
 _SCALAR = {"type": ["string", "number", "boolean"]}
 _WITH_UNIT = {"anyOf": [{"type": "string", "pattern": "[A-Za-z:]"}, {"enum": [0, "0"]}]}
@@ -41,6 +41,7 @@ def json_schema() -> Table:
         "targets": _by_name(_closed(target)),
         "environments": _by_name(_closed(_properties(key_types(EnvironmentTable), DESCRIPTIONS))),
         "pipelines": _by_name(_pipeline()),
+        "budget": _closed(_properties(key_types(Budget), BUDGET_DESCRIPTIONS)),
     }
     file = _closed(_properties(sections, SECTION_DESCRIPTIONS))
     return {"$schema": "http://json-schema.org/draft-07/schema#", "title": "offsite.toml", **file}

@@ -3,7 +3,7 @@
 import abc
 import pkgutil
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypedDict
+from typing import Any, NamedTuple, Protocol, TypedDict
 
 from msgspec.structs import asdict
 
@@ -29,6 +29,26 @@ class RunAt(Protocol):
 
     @property
     def status(self) -> RunStatus: ...
+
+
+class MachineQuote(NamedTuple):
+    """What a machine takes from one start."""
+
+    id: str
+    shape: str
+    gpus: int  # or TPU chips
+    seconds: float  # at most
+    hourly: float | None  # in US dollars, with its disk; None if the price is not known
+    price_cure: str  # how the user gives one
+
+
+class MachineSpan(NamedTuple):
+    """A stretch of time for which a machine, or only its disk, is billed."""
+
+    name: str
+    terms: MachineQuote
+    since: float
+    until: float | None  # None while the machine is up
 
 
 class Provider:
@@ -68,6 +88,14 @@ class Provider:
 
     def describe(self, job: Job, runs: int) -> list[str]:
         """Lines for the plan and the summary, such as the price. Needs no login or network."""
+        return []
+
+    def quote(self, job: Job, runs: int) -> MachineQuote | None:
+        """The machine that `acquire` would use, or with no runs the one that `vm create` would make."""
+        return None
+
+    def machine_spans(self) -> list[MachineSpan]:
+        """Of the project's machines, also deleted ones. From local files, which `endpoints` brings up to date."""
         return []
 
     def acquire(self, job: Job, launch: str, names: Sequence[str], reporter: Reporter) -> list[Endpoint]:
@@ -159,6 +187,8 @@ class KeptMachine(Protocol):
 
     def endpoints(self) -> list[Endpoint]:
         """One for each worker, for a caller that connects by itself. Empty unless it runs."""
+
+    def quote(self) -> MachineQuote: ...
 
     def start(self, reporter: Reporter) -> None: ...
 

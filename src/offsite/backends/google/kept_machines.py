@@ -1,12 +1,13 @@
 """A machine that the user handles by name: what `offsite vm` does."""
 
-from offsite.backends.provider import MachineStatus
+from offsite.backends.provider import MachineQuote, MachineStatus
 from offsite.channel import requests
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.reporter import Reporter
 from offsite.shared.errors import OffsiteError, UsageError
 from offsite.shared.records.endings import make_end
 
+from . import machine_history
 from .agent.rest import ApiError
 from .compute.machine import Machine
 from .requests import cloud
@@ -45,7 +46,11 @@ class GoogleKeptMachine:
         self._machines.ask(self._machine, requests.status.hello())  # looks up a host key that has changed
         return self._machines.endpoints(self._machine)
 
+    def quote(self) -> MachineQuote:
+        return machine_history.quote(self._machine.settings, self._machines.target.prices)
+
     def start(self, reporter: Reporter) -> None:
+        machine_history.note(self._machine, used_by=self._saved_runs.project)
         was_opaque = self._saved_runs.is_opaque(self._machine)
         machine, _ = self._machines.await_ready(self._machine, reporter)
         if was_opaque:  # no later command could find its runs

@@ -11,6 +11,7 @@ from offsite.backends.provider import WorkerAddresses
 from offsite.config.folders import user_folder
 from offsite.shared import files, processes
 
+from . import machine_history
 from .compute.machine import MachineSettings
 
 
@@ -54,7 +55,8 @@ class LedgerEntry(Struct, kw_only=True):
         maker = files.read_cache(str(self.folder / "maker.json"))
         return bool(maker and processes.is_alive(maker) is False)
 
-    def forget(self) -> None:
+    def forget(self, has_just_gone: bool = False) -> None:
+        machine_history.note_gone(self.name, self.settings, has_just_gone)
         shutil.rmtree(self.folder, ignore_errors=True)
 
 

@@ -15,7 +15,7 @@ from offsite.shared.errors import BusyError, OffsiteError, UnreachableError
 from offsite.shared.stores.backups import MachineRecord, reports_folder
 from offsite.shared.wire import Reply, Request
 
-from . import GoogleTarget, ledger, ssh_access
+from . import GoogleTarget, ledger, machine_history, ssh_access
 from .agent.monitor_files import HOLD_SECONDS, MonitorSettings
 from .agent.rest import ApiError
 from .compute.fleet import Fleet, polls
@@ -139,6 +139,7 @@ class Machines:
             entry.seen, entry.workers, entry.started = now
             entry.save()
         machine.started = entry.started
+        machine_history.note(machine)
         return entry
 
     def make(self, request: MachineRequest, reporter: Reporter) -> Machine:
@@ -311,7 +312,7 @@ class Machines:
         entry, cost = self.entry(machine), machine.cost_so_far()
         self.fleet_in(machine.project).delete(machine)
         self.release(machine)
-        entry.forget()
+        entry.forget(has_just_gone=True)
         if machine.settings.archive and len(machine.workers) > 1:
             with contextlib.suppress(OffsiteError):
                 self.login.bucket(machine.settings.archive).delete_all(reports_folder(machine.id))

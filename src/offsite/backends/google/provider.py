@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
 
-from offsite.backends.provider import KeptMachine, MachineProvider, NewRecords, RunAt
+from offsite.backends.provider import KeptMachine, MachineProvider, MachineQuote, MachineSpan, NewRecords, RunAt
 from offsite.channel.client import Client
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.reporter import Reporter
@@ -17,7 +17,7 @@ from offsite.shared.errors import OffsiteError, UsageError, as_error
 from offsite.shared.schema import RunStatus
 from offsite.shared.stores.backups import MachineRecord
 
-from . import GoogleTarget, ledger
+from . import GoogleTarget, ledger, machine_history
 from .agent.monitor_files import upload_margin
 from .compute.fleet import Fleet
 from .compute.machine import Machine, MachineSettings
@@ -46,6 +46,7 @@ class GoogleProvider(MachineProvider):
         self._asked = Job()  # the job before `adapt`
         self._request: MachineRequest | None = None
         self._machine: Machine | None = None
+        self._quoted: str | None = None  # the id of the next machine, by which a budget knows it once it is up
 
     @abc.abstractmethod
     def request(self, job: Job, runs: int) -> MachineRequest:
@@ -89,6 +90,23 @@ class GoogleProvider(MachineProvider):
             return (self._request or self.request(self._asked, runs)).lines
         return [f"{job.vm} ({settings.shape}), kept" + (f", ${settings.hourly:.2f} an hour" if settings.hourly else "")]
 
+    def quote(self, job: Job, runs: int) -> MachineQuote:
+        settings = self._kept_settings(job) if runs else None
+        if not settings:
+            settings = self.request(self._asked if runs else job, runs).settings
+            self._quoted = settings.id
+        return machine_history.quote(settings, self.target.prices)
+
+    def machine_spans(self) -> list[MachineSpan]:
+        saved = self.saved_runs.mirror.manifests()
+        return list(machine_history.spans(self.target.name, self.project, saved, self.target.prices))
+
+    def _own_request(self, job: Job, runs: int) -> MachineRequest:
+        request = self.request(job, runs)
+        identity, self._quoted = self._quoted or request.settings.id, None
+        request.settings = msgspec.structs.replace(request.settings, id=identity, made_for=self.project)
+        return request
+
     def acquire(self, job: Job, launch: str, names: Sequence[str], reporter: Reporter) -> list[Endpoint]:
         machine = self.machines.named(job.vm) if job.vm else None
         if machine and not (machine.settings.keep and machine.settings.target == self.target.name):
@@ -102,11 +120,12 @@ class GoogleProvider(MachineProvider):
             if machine:  # a kept TPU that was preempted is made again as it was
                 was, runs = machine.settings, 0
                 asked = msgspec.structs.replace(asked, tpu=was.shape, spot=was.spot, time=was.lifetime, keep=True)
-            self._request = self.request(asked, runs)
+            self._request = self._own_request(asked, runs)
             self._request.name = job.vm or machine_name(names[0], self._request.settings.id)
             self._empty_stopped(names, reporter)
             machine = self.machines.make(self._request, reporter)
         self._machine = machine
+        machine_history.note(machine, used_by=self.project)
         self.saved_runs.mirror.remember(machine.settings.archive)
         self._machine, endpoints = self.machines.await_ready(machine, reporter)
         self.prepare(job, self._machine, reporter)
@@ -155,7 +174,7 @@ class GoogleProvider(MachineProvider):
         return self.request(job, 0).lines
 
     def create_machine(self, job: Job, remember: Callable[[], None], reporter: Reporter) -> KeptMachine:
-        request = self.request(job, 0)
+        request = self._own_request(job, 0)
         existing = self.machines.named(request.name)
         if existing and existing.state != "preempted":
             raise UsageError(f"There already is a machine called {job.vm}.", "", "Choose another name.", "name_taken")

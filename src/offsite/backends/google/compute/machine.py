@@ -35,6 +35,7 @@ class MachineSettings(Struct, frozen=True, kw_only=True):
     archive: str | None = None
     can_stop: bool = True
     root: str = ""  # where its records are, whatever the target says later
+    made_for: str = ""  # the offsite project whose budget it counts for
 
     @property
     def at_deadline(self) -> EndAction:

@@ -29,6 +29,8 @@ from .placement import Candidate, HostPool, first_free, narrowed, probe_hosts, s
 from .planned_runs import new_runs, planned_run, trial_fields_of
 
 if TYPE_CHECKING:
+    from offsite.operations.budgets.guard import Admission
+
     from .needs import Prerequisites
     from .spreading import Spread
     from .submission import LaunchSubmission
@@ -61,6 +63,7 @@ class Launch:
         self.resolved: ResolvedJob  # for the target that was chosen, or is the first choice
         self.runs: list[LocatedRun] = []
         self.spread: Spread | None = None  # of a sweep that has started
+        self._admission: Admission | None = None  # by the project's budget
 
     @functools.cached_property
     def submission(self) -> "LaunchSubmission":
@@ -152,13 +155,13 @@ class Launch:
         return self
 
     def start(self) -> list[LocatedRun]:
-        # Any other end has already ended whatever waited for it.
-        if needed := [run for run in self.earlier if run.status["state"] == "succeeded" or "/" in run.name]:
-            from .carry_over import before_relaunch
-
-            before_relaunch(needed, self.reporter)
         self._choose_waiting_hosts()
-        self._start()
+        self._admit(self.planned, self.earlier)
+        try:
+            self._note_relaunch()
+            self._start()
+        finally:
+            self._close_admission()
         if self.prerequisites and self.prerequisites.has_failed():  # which a host that cannot see it does not know
             from .carry_over import carry_over
 
@@ -174,6 +177,7 @@ class Launch:
     def preview(self) -> Preview:
         """Where it would go, and the script that a scheduler would be given."""
         self._choose_waiting_hosts()
+        self._admit(self.planned, self.earlier)
         pools = self._fixed_pools()
         chosen = next(iter(self._current_hosts(pools).values()), None) or first_free(pools)
         if chosen is None and len(pools) < len(self.pools):
@@ -190,6 +194,27 @@ class Launch:
         rendered = self.workspace.channel(endpoint).call(requests.launch.render(common=common, runs=self.planned))
         starts_now = bool(offer["room"]) and not common["needs"]
         return {"host": endpoint.host, "gpus": offer["gpus"], "starts_now": starts_now, **rendered}
+
+    def _admit(self, planned: list[PlannedRun], earlier: list[LocatedRun], stopping: Sequence[LocatedRun] = ()) -> None:
+        """Once for each launch. The runs in `stopping` are live, and it replaces them."""
+        if self.workspace.config.budgets and not self._admission:
+            from .budget import admit
+
+            homes = [narrowed(self.pools, run.endpoint) for run in earlier] if len(planned) == 1 else []
+            pools, ids = list(filter(None, homes)) or self.pools, {run.status["id"] for run in stopping}
+            self._admission = admit(self.workspace, self.name, pools, planned, self.options.dry_run, ids)
+            self.submission.notices += self._admission.notices
+
+    def _close_admission(self) -> None:
+        if self._admission:
+            self._admission.close(self.runs)
+
+    def _note_relaunch(self) -> None:
+        # Any other end has already ended whatever waited for it.
+        if needed := [run for run in self.earlier if run.status["state"] == "succeeded" or "/" in run.name]:
+            from .carry_over import before_relaunch
+
+            before_relaunch(needed, self.reporter)
 
     def _warn_of_reuse(self) -> None:
         if self.earlier:
@@ -250,6 +275,28 @@ class Launch:
         if (options.fresh or (options.replace and is_here)) and all(pool.endpoints for pool in self.pools):
             shortest_queue(self.pools)  # nothing is stopped or set aside for a request that cannot fit
         live = name_conflicts.check_replaceable(self.name, existing, options.fresh, options.replace)
+        try:
+            if self.workspace.config.budgets and (live or (existing and options.fresh)):  # nor for one over the budget
+                self._admit_in_place_of(existing, live, sites, choices)
+            self._take_name(existing, live, sites, choices)
+        except BaseException:
+            self._close_admission()
+            raise
+
+    def _admit_in_place_of(
+        self, existing: list[LocatedRun], live: list[LocatedRun], sites: set[object], choices: Sequence[ResolvedJob]
+    ) -> None:
+        """With the runs and the hosts that the launch has once it has taken the name."""
+        planned = [each.copy() for each in self.planned]
+        earlier = [] if self.options.fresh else name_conflicts.carry_on(self.name, existing, planned, True, Reporter())
+        if earlier and (home := self._home_for(earlier, sites, choices)):
+            self._probe([home])
+        self._admit(planned, earlier, live)
+
+    def _take_name(
+        self, existing: list[LocatedRun], live: list[LocatedRun], sites: set[object], choices: Sequence[ResolvedJob]
+    ) -> None:
+        options = self.options
         if live and not options.dry_run:
             from offsite.operations.runs.control import stop
 
@@ -263,17 +310,24 @@ class Launch:
         if not self.earlier:
             if existing and not options.dry_run:
                 self._probe(choices)  # a replaced run's GPUs are free now
-            return
-        used = set(map(_site_of, self.earlier))
-        first, is_told, targets = self.earlier[0], "on" in self.request.flags, [each.target.name for each in choices]
+        elif home := self._home_for(self.earlier, sites, choices):
+            self._probe([home])
+        elif options.replace:
+            self._probe(choices)
+
+    def _home_for(
+        self, earlier: list[LocatedRun], sites: set[object], choices: Sequence[ResolvedJob]
+    ) -> ResolvedJob | None:
+        """The job on the target where the name continues, if that is none of the `choices`."""
+        used = set(map(_site_of, earlier))
+        first, is_told, targets = earlier[0], "on" in self.request.flags, [each.target.name for each in choices]
         if used - sites and (is_told or len(used) > 1):
             fact = f"{self.name} has ended on {first.endpoint.host}, and a name continues where it is."
             hint = f"`offsite resume {self.name} --on {targets[0]} --sync` moves it; --fresh starts anew."
             raise UsageError(fact, "", hint, "name_elsewhere")
         if used - sites or not (is_told or first.status["target"] in targets or len(used) > 1):
-            self._probe([resolve_job(self.workspace, self.request, home_of(first))])
-        elif options.replace:
-            self._probe(choices)
+            return resolve_job(self.workspace, self.request, home_of(first))
+        return None
 
     def _current_hosts(self, pools: Sequence[HostPool]) -> dict[Endpoint, Candidate]:
         """Those of these pools that hold a run to carry on."""

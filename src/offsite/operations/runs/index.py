@@ -23,6 +23,7 @@ class _IndexFile(TypedDict, total=False):
     place: StoredEndpoint
     target: Table
     runs: list[RunStatus]
+    ids: list[str]
 
 
 class Index:
@@ -89,8 +90,13 @@ class Index:
     def forget(self, endpoint: Endpoint, ids: Sequence[str]) -> None:
         """Also the endpoint, if these were its last runs."""
         self.note(endpoint, [], gone=ids)
+        self._write(os.path.join(self._folder, "forgotten.json"), {"ids": [*self.forgotten(), *ids]})
         if not self.statuses(endpoint):
             files.remove(self._path(endpoint.key, ".place.json"))
+
+    def forgotten(self) -> list[str]:
+        """The ids of the runs that were given up while their hosts did not answer."""
+        return self._read(os.path.join(self._folder, "forgotten.json")).get("ids", [])
 
     def _expire(self, endpoint: Endpoint) -> None:
         """An endpoint with no runs is not asked again, unless a launch may be under way there."""

@@ -1,0 +1,1 @@
+"""Adds up what a project has spent, and keeps launches within its budgets."""

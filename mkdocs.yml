@@ -49,6 +49,7 @@ nav:
       - how-to/batch-scripts.md
       - how-to/holds.md
       - how-to/sharing-gpus.md
+      - how-to/budgets.md
       - how-to/sweeps.md
       - how-to/searching.md
       - how-to/early-stopping.md

@@ -10,9 +10,14 @@ from msgspec.structs import asdict
 from offsite import cli
 from offsite.config.backends import FEATURES, built_in
 from offsite.config.files import ADDRESS_KEYS, written_keys
-from offsite.config.keys import GpuRequest, Job, Target, key_types
+from offsite.config.keys import Budget, GpuRequest, Job, Target, key_types
 from offsite.config.pipelines import Pipeline, Step
-from offsite.config.reference.descriptions import GROUPS, PIPELINE_DESCRIPTIONS, SECTION_DESCRIPTIONS
+from offsite.config.reference.descriptions import (
+    BUDGET_DESCRIPTIONS,
+    GROUPS,
+    PIPELINE_DESCRIPTIONS,
+    SECTION_DESCRIPTIONS,
+)
 
 FOLDER = Path(__file__).resolve().parents[1] / "docs/reference"
 NOTE = "<!-- Generated from the code by scripts/reference. Change the code, and run that script. -->"
@@ -129,6 +134,9 @@ def keys_page():
         yield f"### Targets of kind {listed(kinds)}"
         descriptions = {key: backend.descriptions[key] for key in keys}
         yield key_table(descriptions, backend.keys, asdict(backend.target(name="", kind="")))
+    yield "## Budget"
+    yield "These keys go in the `[budget]` table. See [Set a budget](../how-to/budgets.md)."
+    yield key_table(BUDGET_DESCRIPTIONS, key_types(Budget), {})
     yield "## Pipelines"
     yield "These keys go in a `[pipelines.NAME]` table. See [Run steps in order](../how-to/pipelines.md)."
     yield key_table({key: PIPELINE_DESCRIPTIONS[key] for key in key_types(Pipeline)}, key_types(Pipeline), {})

@@ -23,6 +23,7 @@ __all__ = [
     "pools",
     "status",
     "tree",
+    "usage",
 ]
 
 
@@ -52,6 +53,7 @@ if TYPE_CHECKING:
         pools,
         status,
         tree,
+        usage,
     )
 else:
     globals().update({name: RequestsOf(name) for name in __all__})

@@ -25,6 +25,7 @@ COMMANDS = {
         "logs": ("status", "Print a run's output."),
         "wait": ("status", "Block until a run ends, and exit as it did."),
         "gpus": ("gpus", "Show who has which GPU."),
+        "usage": ("usage", "Show what the project has spent, and what its budget leaves."),
         "top": ("top", "Watch GPUs, runs and logs live."),
     },
     "The record": {
@@ -74,6 +75,7 @@ _MEANT = {
     "logs": "log tail follow cat output",
     "top": "watch monitor dashboard",
     "gpus": "gpu hosts targets nodes sinfo nvidia-smi",
+    "usage": "budget cost costs quota spent",
     "pull": "fetch download get",
     "push": "upload send put",
     "rm": "delete remove del",

@@ -406,6 +406,7 @@ class Started(TypedDict, total=False):
     gpu_ids: Optional[List[int]]
     gpu_uuids: Optional[List[str]]
     leader: Leader
+    on_machine: bool  # whether it ran on a cloud machine, which its spec no longer says after a move
 
 
 class EnvironmentFacts(TypedDict, total=False):

@@ -70,6 +70,7 @@ def _keep(attempt: Attempt, allocation: Allocation, on_record: Optional[Callable
     while True:
         started: Started = {"keeper": processes.identify(), "hosts": allocation.hosts, "job_id": allocation.job_id}
         started.update({"gpu_ids": allocation.gpu_ids, "gpu_uuids": allocation.gpu_uuids})
+        started["on_machine"] = bool(attempt.spec["target"]["machine_class"])
         ours = attempt.claim_start({**started, "leader": rendezvous.leader} if rendezvous.leader else started)
         if on_record:
             on_record()

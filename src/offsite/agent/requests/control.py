@@ -7,6 +7,7 @@ from typing import List, Optional
 from offsite.agent.environments import cache
 from offsite.agent.lifecycle import ending, run_status
 from offsite.agent.lifecycle.stopping import stop_runs
+from offsite.agent.lifecycle.usage import keep_use
 from offsite.agent.results.code_removal import remove_code
 from offsite.agent.runs import pool
 from offsite.agent.runs.needs import dependants_of
@@ -67,6 +68,8 @@ def remove(session: Session, *, refs: List[RunRef], only_relocated: bool = False
             own = paths.work_folder(spec["scratch"], spec["project"], spec["id"], spec["rank"])
             if paths.is_inside(spec["work"], own) and not spec["in_place"]:
                 files.remove_tree(own)
+        if not ref["rank"]:
+            keep_use(session.root, ref["project"], run)
         run_folder.discard(run.path)
     forget_removed([run_folder.run_named(session.root, ref["project"], ref["name"]) for ref in refs])
 

@@ -38,7 +38,7 @@ def listing(session: Session[RunUpdate], *, project: str, recent: Optional[int])
     session.answer_soon()
     runs = run_folder.folders_in(run_folder.runs_folder(session.root, project))
     if recent is not None:
-        dated = [(_ended_at(run), run.name.split("/")[0]) for run in runs]
+        dated = [(ended_at(run), run.name.split("/")[0]) for run in runs]
         groups = {name: at for at, name in sorted((at, name) for at, name in dated if at is not None)}
         shown = {name for at, name in dated if at is None}.union(sorted(groups, key=groups.__getitem__)[-recent:])
         runs = [run for run in runs if run.name.split("/")[0] in shown]
@@ -194,7 +194,7 @@ def _send_statuses(session: Session[RunUpdate], runs: List[RunFolder]) -> None:
         session.send({"views": statuses[start : start + 2000]})
 
 
-def _ended_at(run: RunFolder) -> Optional[float]:
+def ended_at(run: RunFolder) -> Optional[float]:
     """Without opening a file: a summary holds if no slot has been taken since it was written."""
     try:
         written = os.stat(run.summary).st_mtime

@@ -10,6 +10,7 @@ from offsite.cli.common import command, json_option, on_option, workspace
 from offsite.cli.console import Console, print_error, print_fields, print_json, print_table, say
 from offsite.cli.options import flags_from
 from offsite.config.units import format_duration
+from offsite.operations.budgets.guard import machine_admitted
 from offsite.operations.planning.features import keys_without_effect, refuse_unsupported
 from offsite.operations.runs import machines
 
@@ -35,7 +36,8 @@ def create(name: str, dry_run: bool, as_json: bool, **options: Any) -> None:
     lines = [*provider.plan_machine(job), *keys_without_effect(job, provider.target, provider.backend)]
     for line in lines:
         click.echo(line, err=as_json or not dry_run)
-    machine = None if dry_run else provider.create_machine(job, lambda: workspace().remember(provider), Console())
+    with machine_admitted(workspace(), name, provider.quote(job, 0), dry_run, Console()):
+        machine = None if dry_run else provider.create_machine(job, lambda: workspace().remember(provider), Console())
     if as_json:
         print_json(machine.status() if machine else {"name": name, "plan": lines})
 
@@ -75,7 +77,9 @@ def describe(name: str, on: str | None, as_json: bool) -> None:
 @on_option
 def start(name: str, on: str | None) -> None:
     """Start a stopped machine. Its lifetime counts afresh."""
-    machines.find_machine(workspace(), name, on).start(Console())
+    machine = machines.find_machine(workspace(), name, on)
+    with machine_admitted(workspace(), name, machine.quote(), False, Console()):
+        machine.start(Console())
 
 
 @command("stop")

@@ -11,7 +11,7 @@ from offsite.operations.planning.bayes import Chooser, Outcome, is_sampled, requ
 from offsite.operations.planning.resolved_job import ResolvedJob
 from offsite.operations.planning.trials import BAYES_AT_ONCE, sweep_of, trials_of
 from offsite.operations.runs.find import LocatedRun
-from offsite.shared.errors import OffsiteError, UsageError
+from offsite.shared.errors import BusyError, OffsiteError, UsageError
 from offsite.shared.metrics.readings import split_metric
 from offsite.shared.records.endings import who_retries
 from offsite.shared.schema import PlannedRun, RunStatus, Spec
@@ -127,7 +127,9 @@ class BayesLaunch(Launch):
                 if planned := self._next_trials(self.runs):
                     self.runs += self._launch(planned, source, spec)
             except OffsiteError as error:
-                self._give_up(error.fact, error.evidence, error.hint)
+                if error.code == "over_budget" and _live(self.runs):
+                    return  # a trial that ends may leave room
+                self._give_up(error.fact, error.evidence, error.hint, error.code == "over_budget")
 
     def _launch(self, planned: list[PlannedRun], source: LocatedRun, spec: Spec) -> list[LocatedRun]:
         launch = Launch(self.workspace, self.request, LaunchOptions(), self.reporter)
@@ -196,13 +198,14 @@ class BayesLaunch(Launch):
         flags = {"attempts": max(1, status["last_attempt"] - status["attempt"])}
         return plan_resume([run], flags, [], False, LaunchOptions(), self.reporter).start()[0]
 
-    def _give_up(self, why: str, evidence: str = "", hint: str = "") -> None:
+    def _give_up(self, why: str, evidence: str = "", hint: str = "", is_over_budget: bool = False) -> None:
         wanted = self._sweep.samples * self._each
         if not self._has_all and len(self.runs) < wanted:
             self.reporter.note(f"{why} No more trials are added.")
             fact = f"{self.name} has only {len(self.runs):,} of its {wanted:,} trials. {why}"
             again = f"The same command with --name {self.name} carries on."
-            self.failure = OffsiteError(fact, evidence, f"{hint} {again}".strip(), "search_unfinished")
+            kind, code = (BusyError, "over_budget") if is_over_budget else (OffsiteError, "search_unfinished")
+            self.failure = kind(fact, evidence, f"{hint} {again}".strip(), code)
         self._has_all = True
 
 

@@ -24,6 +24,7 @@ __all__ = [
     "pools",
     "status",
     "tree",
+    "usage",
 ]
 
 
@@ -54,6 +55,7 @@ if TYPE_CHECKING:
         pools,
         status,
         tree,
+        usage,
     )
 else:
     globals().update({name: RequestsOf(name) for name in __all__})

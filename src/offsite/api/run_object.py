@@ -1,29 +1,30 @@
 """A run, as a program sees it."""
 
-import os
-import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
-from offsite.channel.reporter import Reporter
-from offsite.operations.launching.carry_over import carry_over, wait_for
-from offsite.operations.launching.launch import LaunchOptions
-from offsite.operations.launching.resume import plan_resume
-from offsite.operations.results.pull import Pull
-from offsite.operations.runs import control, find, follow
-from offsite.shared.errors import BusyError
-from offsite.shared.schema import RunStatus
-from offsite.shared.tree.receiver import require_all
+from offsite.operations.launching.launch import Launch
+from offsite.operations.runs import find
+from offsite.shared.errors import UnreachableError
+from offsite.shared.schema import Input, RunStatus
 
-from .arguments import Named, Word, flags_of, words_of
-from .session import Collector, client, warn_of
+from . import logs
+from .arguments import Duration, Place
+from .launched import Launched
+from .session import client
+from .values import as_numbers
+from .waiting import Tracked, wait_for
 
-# How often a wait asks when other threads have all the turns to watch. A batch scheduler is a shared resource.
-POLL_SECONDS, SCHEDULER_POLL_SECONDS = 2.0, 15.0
+if TYPE_CHECKING:
+    from offsite.operations.reports.details import RunReport
+    from offsite.operations.reports.diagnosis import Diagnosis
+
+    from .comparing import MetricFigures
 
 
-class Run(Named):
-    """A run, wherever it is. `state`, `ended` and `exit_code` ask its host; `info()` has every field of `--json`."""
+class Run(Launched, Tracked):
+    """A run, wherever it is. `offsite.run` and `offsite.get` return one."""
 
     def __init__(self, run: find.LocatedRun) -> None:
         self._run = run
@@ -34,91 +35,127 @@ class Run(Named):
         code = f", exit code {status['exit_code']}" if status["state"] == "failed" and status["exit_code"] else ""
         return f"<Run {self.name} on {self.host}: {status['state']}{code}>"
 
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Run) and bool(self._run.status["id"]) and self.id == other.id)
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
     @property
     def id(self) -> str:
+        """What identifies it, even after another run has taken its name."""
         return str(self._run.status["id"])
 
     @property
     def name(self) -> str:
+        """A trial's is SWEEP/NUMBER."""
         return self._run.name
 
     @property
     def host(self) -> str:
+        """Where it was last seen."""
         return str(self._run.status["host"])
 
     @property
+    def settings(self) -> dict[str, Any]:
+        """What a sweep gave to this trial, with numbers as numbers."""
+        return {key: as_numbers([text])[0] for key, text in (self._run.status.get("settings") or {}).items()}
+
+    @property
     def state(self) -> str:
+        """queued, preparing, running, succeeded, failed, stopped, timed_out, preempted or lost. Asks the host."""
         return self._status()["state"]
 
     @property
     def ended(self) -> bool:
+        """Asks the host."""
         return self._status()["ended"]
 
     @property
     def exit_code(self) -> int | None:
+        """The command's own, if it has one. Asks the host."""
         return self._status()["exit_code"]
 
     def info(self) -> dict[str, Any]:
+        """Its fields in `offsite ps --json`, such as `message`, `attempt`, `tags` and `note`."""
         with client.task("ask"):
             return self._now().public()
 
-    def wait(self, timeout: float | None = None) -> "Run":
-        """Returns this run once its last attempt has ended. Raises BusyError after `timeout` seconds."""
-        deadline = None if timeout is None else time.monotonic() + timeout
-        pause = 0.25
-        while not (status := self._status())["ended"]:
-            left = _left_until(deadline)
-            if left == 0:
-                raise BusyError(f"{self.name} is still {status['state']} after {timeout} s.", code="timeout")
-            pause = min(2 * pause, SCHEDULER_POLL_SECONDS if status["job_id"] else POLL_SECONDS)
-            if status.get("_waits"):  # which must not depend on getting a turn to watch
-                with client.task("transfer"):
-                    (self._run,) = carry_over([self._run], Reporter(), seconds=0)
-            with client.task("wait", patience=min(pause, left or pause)) as has_turn:
-                if has_turn:
-                    (run,) = wait_for([self._run], Reporter(), _left_until(deadline))
-                    self._run = run
-                    if run.status["ended"]:
-                        break
-                    raise BusyError(f"{self.name} is still {run.status['state']} after {timeout} s.", code="timeout")
-        return self
+    def details(self) -> "RunReport":
+        """What `offsite show --json` adds to those, as attributes: `command`, `commit`, `gpu_use` and more."""
+        from offsite.operations.reports.details import describe
 
-    def logs(self, attempt: int | None = None) -> str:
-        """The output so far, of the latest attempt by default."""
-        collected = Collector()
         with client.task("ask"):
-            follow.OutputFollower(self._now(), collected, attempt).read(last=attempt)
-        return b"".join(collected.pieces).decode("utf-8", "replace")
+            report = describe(self._now())
+        if report.details_error:
+            raise UnreachableError(report.details_error, "", "Try again when it is back.", "unreachable")
+        return report
 
-    def pull(self, to: str | os.PathLike[str] | None = None, *, latest: str | None = None) -> Path:
-        """Returns the folder, or with `latest` the newest file that matches that glob."""
-        with client.lock("folder", os.path.realpath(to) if to else self._run.group), client.task("transfer"):
-            run = self._now()
-            (pulled,) = Pull(Reporter(), Path(to) if to else None, latest).runs([run])
-        require_all(pulled.failures(is_live=not run.status["ended"]), "the results")
-        return Path(pulled.path or pulled.folder)
+    def cause(self) -> "Diagnosis | None":
+        """Why it went wrong: a `code`, a `summary`, `evidence` and a `cure`. None if it has not."""
+        return self.details().cause
 
-    def stop(self) -> "Run":
-        with client.task("stop"):
-            (self._run,) = control.stop([self._now()], Reporter())
+    def inputs(self) -> dict[str, Input]:
+        """By path: the `run`, `id` and `pattern` of each input, and once it has arrived its `match` and `checksum`."""
+        return self.details().inputs or {}
+
+    def wait(self, timeout: Duration | None = None) -> Self:
+        """Returns this run once its last attempt has ended, well or badly. Raises BusyError after `timeout`."""
+        wait_for([self], timeout)
         return self
 
-    def resume(self, *arguments: Word, sync: bool = False, **keys: Any) -> "Run":
-        """Starts the next attempt, with any keys changed, and returns once it has started or is queued."""
-        with client.lock("name", self.name), client.task("transfer", launches=True):
-            launch = plan_resume([self._now()], flags_of(keys), words_of(arguments), sync, LaunchOptions(), Reporter())
-            (self._run,) = launch.start()
-        warn_of(launch)
-        return self
+    def logs(self, attempt: int | None = None, *, tail: int | None = None) -> str:
+        """The output so far, of the latest attempt by default. With `tail`, only so many last lines."""
+        with client.task("ask"):
+            return logs.text_of(self._now(), attempt, tail)
+
+    def follow(self, *, tail: int | None = None) -> Iterator[str]:
+        """Yields the lines of its output, with their ends, until it has ended. `tail` is as for `logs`.
+
+        for line in run.follow():
+            print(line, end="")
+        """
+        return logs.lines_of(self, tail)
+
+    def metrics(self, *names: str) -> dict[str, "MetricFigures"]:
+        """The `last`, `best` and `count` of each metric: "val_loss", "max:accuracy". By default, of those found."""
+        from .comparing import figures_of
+
+        return figures_of(self, names)
+
+    def curve(self, metric: str) -> list[dict[str, float]]:
+        """A metric's readings, as in [{"step": 10, "loss": 0.5}, ...]. The axis is "step", "epoch" or "reading"."""
+        from .comparing import curve_of
+
+        return curve_of(self, metric)
+
+    def pull(
+        self, to: Place | None = None, *, latest: str | None = None, code: bool = False, bwlimit: str | None = None
+    ) -> Path:
+        """Fetches the results, and returns their folder. With a glob in `latest`, only the newest match and its path.
+
+        `code` fetches the code that it ran instead.
+        """
+        return self._pull(to, latest, code, bwlimit)
+
+    @classmethod
+    def _from_launch(cls, launch: Launch) -> Self:
+        return cls(launch.runs[0])._adopt(launch)
+
+    @property
+    def _members(self) -> Sequence[Tracked]:
+        return [self]
+
+    def _current(self) -> list[find.LocatedRun]:
+        self._run = run = find.refresh(self._run)
+        return [run]
+
+    def _name_now(self) -> str:
+        return self._status()["name"]
 
     def _status(self) -> RunStatus:
         with client.task("ask"):
             return self._now().status
 
     def _now(self) -> find.LocatedRun:
-        self._run = run = find.refresh(self._run).require_readable()
-        return run
-
-
-def _left_until(deadline: float | None) -> float | None:
-    return None if deadline is None else max(0, deadline - time.monotonic())
+        return self._current()[0].require_readable()

@@ -1,12 +1,15 @@
 """The one client that all calls share, and where their notices go."""
 
 import atexit
+import inspect
 import os
 import warnings
+from typing import Self
 
 from offsite.channel.client import Client
 from offsite.channel.reporter import Reporter
 from offsite.operations.launching.launch import Launch
+from offsite.operations.launching.summary import notices_of
 
 client = Client()
 atexit.register(client.close)
@@ -26,6 +29,30 @@ class Collector(Reporter):
         self.pieces.append(data)
 
 
+class Notices(Collector):
+    """Its notes become warnings after the block, so that a filter which raises them cannot cut the work short."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        warn(*self.said)
+
+
+def warn(*notices: str) -> None:
+    """At the caller's own line, however deep in offsite this is."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("offsite."):
+        frame, level = frame.f_back, level + 1
+    for notice in notices:
+        warnings.warn(notice.removeprefix("warning: "), stacklevel=level)
+
+
+def start(launch: Launch, reporter: Collector) -> None:
+    """What was said while it was planned, such as which earlier results it may overwrite, joins its notices."""
+    launch.submission.notices += reporter.said
+    launch.start()
+
+
 def warn_of(launch: Launch) -> None:
-    for notice in launch.notices:
-        warnings.warn(notice, stacklevel=3)
+    warn(*notices_of(launch), *launch.resolved.provider.reminders())

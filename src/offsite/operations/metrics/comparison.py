@@ -77,10 +77,26 @@ class Comparison(NamedTuple):
         points = [[(at if axis else number, value) for number, at, value in curve["points"]] for curve in curves]
         return axis or "reading", points
 
+    def require_readable(self) -> "Comparison":
+        if not any(run.answer for run in self.runs):
+            error = self.errors[0]
+            hint = "A folder that was pulled can be given in place of the run's name."
+            raise type(error)(error.fact, error.evidence, f"{error.hint} {hint}".strip(), error.code)
+        return self
+
 
 class FoundMetrics(NamedTuple):
     names: list[str]  # the runs' own first, and then the likeliest
     errors: list[OffsiteError]
+
+
+def fault_in(metrics: Sequence[str]) -> str | None:
+    """Why these cannot be asked for."""
+    if not all(split_metric(metric)[0].strip() for metric in metrics):
+        return "It needs a name, as in val_loss or max:accuracy."
+    if len(set(map(split_metric, metrics))) > len(dict(map(split_metric, metrics))):
+        return "A metric can have only one of max: and min:. Give each name once."
+    return None
 
 
 def find_metrics(runs: Sequence[AnyRun], reporter: Reporter) -> FoundMetrics:

@@ -50,15 +50,30 @@ class Table(NamedTuple):
             for row in self.rows
         ]
 
+    def columns(self) -> tuple[dict[str, str], dict[str, tuple[str, str]]]:
+        """By their headings: the settings, and each metric's figures. They follow `name` and `state`.
+
+        A program's own --name, --loss or loss_best must not hide a column from those who read by name.
+        """
+        figures: dict[str, tuple[str, str]] = {}
+        for name, kinds in self.headings.items():
+            for kind in kinds:
+                title = name if kind == "last" else f"{name}_{kind}"
+                is_taken = title in ("name", "state") or (kind != "last" and title in self.headings)
+                figures[f"{name}.{kind}" if is_taken else title] = name, kind
+        return {f"setting.{key}" if key in ("name", "state", *figures) else key: key for key in self.keys}, figures
+
     def as_cells(self) -> list[list[object]]:
         """With a header, and with every digit."""
-        figures = [(name, kind) for name, kinds in self.headings.items() for kind in kinds]
-        titles = [name if kind == "last" else f"{name}_{kind}" for name, kind in figures]
-        # A program's own --name or --loss must not hide a column from those who read by name.
-        keys = [f"setting.{key}" if key in ("name", "state", *titles) else key for key in self.keys]
-        header: list[object] = ["name", "state", *keys, *titles]
+        keys, figures = self.columns()
+        header: list[object] = ["name", "state", *keys, *figures]
         return [header] + [
-            [row.name, row.state, *row.settings.values(), *(json_number(row.metrics[n][k]) for n, k in figures)]
+            [
+                row.name,
+                row.state,
+                *row.settings.values(),
+                *(json_number(row.metrics[n][k]) for n, k in figures.values()),
+            ]
             for row in self.rows
         ]
 

@@ -46,9 +46,13 @@ def test_a_sweep_returns_its_first_trial_and_says_how_to_reach_all(client):
 
     first, logs, refusal = result.stdout.splitlines()
     assert (first, logs) == ("sw/00", "x0 x1 y0 y1")
-    assert refusal.startswith("ambiguous") and "offsite.runs('sw')" in refusal and "offsite.get('sw/00')" in refusal
+    assert (
+        refusal.startswith("ambiguous") and "offsite.get_sweep('sw')" in refusal and "offsite.get('sw/00')" in refusal
+    )
     assert "<string>:3: UserWarning" in result.stderr
-    assert "4 trials" in result.stderr and "offsite.runs('sw')" in result.stderr
+    assert (
+        "4 trials" in result.stderr and "offsite.sweep" in result.stderr and "offsite.get_sweep('sw')" in result.stderr
+    )
 
 
 def test_a_notice_of_the_launch_is_a_warning(lab, slurm):
@@ -59,11 +63,11 @@ def test_a_notice_of_the_launch_is_a_warning(lab, slurm):
 def test_a_run_whose_records_cannot_be_read_has_text_for_an_id_and_is_not_carried_on(client):
     program = """
         import offsite, pathlib
-        from offsite.operations.launching.follow_launch import _is_interrupted
+        from offsite.operations.launching.follow_launch import is_interrupted
         offsite.run("true", name="x").wait()
         for record in pathlib.Path.home().glob(".offsite/projects/*/runs/x/**/*.json"):
             record.write_text("{")
         (run,) = offsite.runs()
-        print(run._run.status["_unreadable"], type(run.id), type(run.host), _is_interrupted(run._run))
+        print(run._run.status["_unreadable"], type(run.id), type(run.host), is_interrupted(run._run))
     """
     assert client.python(program).check().stdout == "True <class 'str'> <class 'str'> False\n"

@@ -31,6 +31,7 @@ class _Lease:
         self.new_local_agent = new_local_agent
         self.channels: dict[Endpoint, Channel] = {}
         self.users: dict[Endpoint, WeakSet[threading.Thread]] = {}
+        self.borrowed: set[Channel] = set()
         self.has_ended = False
 
 
@@ -57,7 +58,7 @@ class Client:
         lease = self._lease.get(self._own)
         with self._leasing:
             if lease.has_ended:
-                raise UnreachableError(f"The answer of {endpoint.host} is no longer awaited.")
+                raise UnreachableError(f"The answer of {endpoint.host} is no longer awaited.", code="not_awaited")
             lease.users.setdefault(endpoint, WeakSet()).add(threading.current_thread())
             if (present := lease.channels.get(endpoint)) and present.is_usable:
                 return present
@@ -75,9 +76,12 @@ class Client:
         lease, channel = self._lease.get(self._own), self.channel(endpoint)
         with self._leasing:
             lease.channels.pop(endpoint, None)
+            lease.borrowed.add(channel)
         try:
             yield channel
         finally:
+            with self._leasing:
+                lease.borrowed.discard(channel)
             self._attach(lease, channel)
 
     @contextlib.contextmanager
@@ -143,6 +147,8 @@ class Client:
     def _end(self, lease: _Lease) -> None:
         with self._leasing:
             lease.has_ended = True
+            while lease.borrowed:  # by a thread that would otherwise keep its session for as long as a run lives
+                lease.borrowed.pop().close()
             for endpoint in list(lease.channels):
                 channel = lease.channels.pop(endpoint)
                 # A launch does not wait for a slow host that it has no need of, so that host's thread may live on.

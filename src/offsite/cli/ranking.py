@@ -8,7 +8,7 @@ from offsite.config.units import format_duration
 from offsite.operations.metrics.numbers import number_text
 from offsite.operations.metrics.ranking import RankedGroup, Ranking, rank_trials
 from offsite.operations.metrics.spreadsheet import csv_text
-from offsite.operations.runs.find import LocatedRun, last_seen_at, runs_named
+from offsite.operations.runs.find import LocatedRun
 from offsite.operations.runs.names import varying_keys
 from offsite.shared.records.endings import outcome_of
 from offsite.shared.schema import RunStatus
@@ -36,17 +36,6 @@ def print_ranking(runs: Sequence[LocatedRun], as_json: bool, as_csv: bool, metri
         warn(f"{fact} `offsite plot {runs[0].group}` lists the metrics that can be found.")
     for notice in _early_stopping_notices(ranking) if len(runs) > 1 else ():
         warn(notice)
-
-
-def with_earlier_trials(runs: Sequence[LocatedRun]) -> list[LocatedRun]:
-    """A launch may run only some of a sweep's trials. The others are taken into its ranking."""
-    workspace, name = runs[0].workspace, runs[0].group
-    own, endpoints = {run.name for run in runs}, last_seen_at(workspace, name)
-    seen = {status["name"] for endpoint in endpoints for status in workspace.index.statuses(endpoint)}
-    if not any(each.startswith(name + "/") for each in seen - own):
-        return list(runs)
-    others = [run for run in runs_named(workspace, name, endpoints).runs if run.name not in own]
-    return sorted([*runs, *others], key=lambda run: run.name)
 
 
 def _print_ranking_table(ranking: Ranking) -> None:

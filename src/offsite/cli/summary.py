@@ -66,23 +66,13 @@ def follow_verb(runs: Sequence["LocatedRun"]) -> str:
 
 
 def print_plan(launch: "Launch", as_json: bool) -> None:
-    preview = launch.preview()
-    resolved, job = launch.resolved, launch.resolved.job
-    snapshot = launch.submission.snapshot(resolved)
-    files, skipped = (snapshot.paths, snapshot.skipped) if snapshot else ([], [])
+    from offsite.operations.launching.summary import plan_of
+
+    preview = plan_of(launch)
+    resolved, job, files, skipped = launch.resolved, launch.resolved.job, preview["files"], preview["skipped"]
     _print_notices(launch)
     if as_json:
-        plan = {
-            "name": launch.name,
-            "target": resolved.target.name,
-            "command": resolved.command,
-            **preview,
-            "trials": [run["settings"] for run in launch.planned if "settings" in run],
-            "files": files,
-            "skipped": skipped,
-            "details": resolved.provider.describe(job, len(launch.planned)),
-        }
-        print_json(plan)
+        print_json(preview)
         return
     when = "" if preview["starts_now"] else ", after a wait in its queue"
     where = resolved.target.hold["name"] if resolved.target.hold else preview["host"] or resolved.target.name
@@ -183,19 +173,9 @@ def _fields(launch: "Launch", sent: str) -> Fields:
 
 
 def _print_notices(launch: "Launch") -> None:
-    from offsite.operations.runs.find import describe_problem
+    from offsite.operations.launching.summary import notices_of
 
-    job, notices = launch.resolved.job, launch.notices
-    notices += [f"Skipped {describe_problem(*each)}" for pool in launch.pools for each in pool.problems()]
-    if job.attempts > 1 and not job.checkpoint:
-        notices.append("There is no --checkpoint, so each attempt trusts the command to resume by itself.")
-    if job.early_stop and launch.runs and is_sweep(launch.runs, launch.name):
-        from offsite.operations.launching.disks import separate_disks
-
-        from .ranking import with_earlier_trials
-
-        notices += separate_disks(with_earlier_trials(launch.runs), job, launch.has_separate_disks)
-    for notice in dict.fromkeys(notices):
+    for notice in notices_of(launch):
         warn(notice)
 
 

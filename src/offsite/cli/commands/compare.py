@@ -2,7 +2,6 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
@@ -11,17 +10,12 @@ from offsite.cli.console import Console, print_json, say, warn
 from offsite.shared.errors import OffsiteError, UsageError
 from offsite.shared.text import plain
 
-if TYPE_CHECKING:
-    from offsite.operations.metrics.comparison import Comparison
-
 
 def _check_metrics(_: click.Context, parameter: click.Parameter, metrics: tuple[str, ...]) -> tuple[str, ...]:
-    from offsite.shared.metrics.readings import split_metric
+    from offsite.operations.metrics.comparison import fault_in
 
-    if not all(split_metric(metric)[0].strip() for metric in metrics):
-        raise click.BadParameter("It needs a name, as in val_loss or max:accuracy.", param=parameter)
-    if len(set(map(split_metric, metrics))) > len(dict(map(split_metric, metrics))):
-        raise click.BadParameter("A metric can have only one of max: and min:. Give each name once.", param=parameter)
+    if fault := fault_in(metrics):
+        raise click.BadParameter(fault, param=parameter)
     return metrics
 
 
@@ -81,7 +75,7 @@ def compare(
     runs = select_any(workspace(), names, on, Console())
     # The page stays quick to open, however many curves it has.
     points = max(30, 200_000 // (len(runs) * (len(metrics) or comparison.MOST_UNASKED))) if page else 0
-    compared = _readable(comparison.compare(workspace().project, runs, metrics, points, Console()))
+    compared = comparison.compare(workspace().project, runs, metrics, points, Console()).require_readable()
     table = table_of_means(compared, mean_over) if mean_over else table_of_runs(compared)
     notices = [*(error.fact for error in compared.errors), *compared.notices, *table.notices]
     if page:
@@ -121,7 +115,7 @@ def plot(names: tuple[str, ...], metrics: tuple[str, ...], on: str | None) -> in
     else:
         from offsite.cli.curves import POINTS, print_curves
 
-        compared = _readable(comparison.compare(workspace().project, runs, metrics, POINTS, Console()))
+        compared = comparison.compare(workspace().project, runs, metrics, POINTS, Console()).require_readable()
         errors, notices = compared.errors, compared.notices
         drawn = [metric for metric in compared.metrics if any(compared.curves(metric)[1])]
         if not drawn and not errors:
@@ -131,11 +125,3 @@ def plot(names: tuple[str, ...], metrics: tuple[str, ...], on: str | None) -> in
     for notice in [*(error.fact for error in errors), *notices]:
         warn(notice)
     return OffsiteError.exit_status if errors else 0
-
-
-def _readable(compared: "Comparison") -> "Comparison":
-    if not any(run.answer for run in compared.runs):
-        error = compared.errors[0]
-        hint = "A folder that was pulled can be given in place of the run's name."
-        raise type(error)(error.fact, error.evidence, f"{error.hint} {hint}".strip(), error.code)
-    return compared

@@ -215,7 +215,8 @@ class LaunchFlow:
         sweep = runs
         summary.print_ends(runs)
         if summary.is_sweep(runs, launch.name):
-            from offsite.cli.ranking import print_ranking, with_earlier_trials
+            from offsite.cli.ranking import print_ranking
+            from offsite.operations.runs.refreshing import with_earlier_trials
 
             sweep = with_earlier_trials(runs)
             if not self.as_json:

@@ -22,13 +22,6 @@ bwlimit_option = click.option("--bwlimit", metavar="SIZE", callback=size, help="
 dry_run_option = click.option("--dry-run", is_flag=True, help="List the files that would travel, and change nothing.")
 
 
-def _endpoints(on: str) -> list[Endpoint]:
-    endpoints = [endpoint for provider in workspace().providers(on) for endpoint in provider.endpoints()]
-    if not endpoints:
-        raise UsageError(f"{on} has no machine now.", "", "Use the `data` key, or keep one with `offsite vm create`.")
-    return endpoints
-
-
 def _print_path(path: str | Path) -> None:
     """As the bytes that it has on disk, so that `$(offsite pull ...)` also works for a name that is not UTF-8."""
     pieces = re.split("([\udca0-\udcff]+)", str(path))
@@ -72,7 +65,7 @@ def pull(
             raise click.UsageError("--code fetches a run's code, so it takes neither --latest nor HOST:PATH.")
         return _pull_code(name, fetch, on, as_json)
     if is_path:
-        endpoint, *others = _endpoints(host)
+        endpoint, *others = data.endpoints_of(workspace(), host)
         if others:
             raise UsageError(f"{host} has several hosts.", "", f"Name one, such as {endpoint.host}:{path}", "ambiguous")
         names, live, pulled = [f"{host}:{path}"], [False], [fetch.path(client(), endpoint, path or "~")]
@@ -141,7 +134,7 @@ def push(path: Path, on: str | None, to: str | None, bwlimit: int | None, dry_ru
     if on is None and to is None:
         raise click.UsageError("Say where: --on TARGET, or --to a mounted folder.")
     client().options.dry_run = dry_run
-    endpoints: Sequence[Endpoint | None] = _endpoints(on) if on else [None]
+    endpoints: Sequence[Endpoint | None] = data.endpoints_of(workspace(), on) if on else [None]
     values: list[dict[str, object]] = []
     status = 0
     for endpoint in endpoints:

@@ -13,6 +13,7 @@ from offsite.channel.reporter import Reporter
 from offsite.channel.transfer import RemoteReceiver, RemoteSource, Transferred, transfer
 from offsite.config.keys import Job
 from offsite.config.project import Project
+from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import UsageError
 from offsite.shared.file_names import listed_name, system_name
 from offsite.shared.tree.data import data_version, split_location
@@ -88,6 +89,14 @@ def copy_versions(
             send_version(there, files, path, folder, reporter, bwlimit)
         locations[path] = folder + rest
     return locations
+
+
+def endpoints_of(workspace: Workspace, on: str) -> list[Endpoint]:
+    """The hosts that files are pushed to, or pulled from."""
+    endpoints = [endpoint for provider in workspace.providers(on) for endpoint in provider.endpoints()]
+    if not endpoints:
+        raise UsageError(f"{on} has no machine now.", "", "Use the `data` key, or keep one with `offsite vm create`.")
+    return endpoints
 
 
 def push(

@@ -35,18 +35,23 @@ def follow_launch(launch: Launch, reporter: Reporter) -> list[LocatedRun]:
             launch.runs = wait(launch.runs, reporter)
         else:
             _follow(launch, reporter, first_attempt)
-        interrupted = [run for run in launch.runs if _is_interrupted(run)]
-        if not interrupted:
+        if not any(map(is_interrupted, launch.runs)):
             return launch.runs
-        from .resume import plan_resume
-
-        status = interrupted[0].status
-        reporter.note(f"{interrupted[0].name} was {status['state']}, and has attempts left. Carrying on.")
-        flags = {"attempts": max(1, status["last_attempt"] - status["attempt"])}
-        resumed = plan_resume(interrupted, flags, [], False, LaunchOptions(), reporter).start()
-        again = {run.name: run for run in resumed}
-        launch.runs = [again.get(run.name, run) for run in launch.runs]
+        launch.runs = carry_on(launch.runs, reporter)
         first_attempt = launch.runs[0].status["attempt"]
+
+
+def carry_on(runs: Sequence[LocatedRun], reporter: Reporter) -> list[LocatedRun]:
+    """One launch's runs, once the further attempts have been started that their hosts cannot start."""
+    if not (interrupted := [run for run in runs if is_interrupted(run)]):
+        return list(runs)
+    from .resume import plan_resume
+
+    status = interrupted[0].status
+    reporter.note(f"{interrupted[0].name} was {status['state']}, and has attempts left. Carrying on.")
+    flags = {"attempts": max(1, status["last_attempt"] - status["attempt"])}
+    again = {run.name: run for run in plan_resume(interrupted, flags, [], False, LaunchOptions(), reporter).start()}
+    return [again.get(run.name, run) for run in runs]
 
 
 def bring_home(runs: Sequence[LocatedRun], reporter: Reporter, pull_results: bool) -> None:
@@ -85,9 +90,9 @@ def _follow(launch: Launch, reporter: Reporter, first_attempt: int) -> None:
     launch.runs[0] = follower.follow()
 
 
-def _is_interrupted(run: LocatedRun) -> bool:
+def is_interrupted(run: LocatedRun) -> bool:
     status = run.status
-    if status.get("_unreadable"):
+    if status.get("_unreadable") or not status["ended"]:
         return False
     retried_by = who_retries(status["reason"], status["attempt"], status["last_attempt"])
     return "client" in retried_by or ("provider" in retried_by and run.provider.carries_on(run))

@@ -139,7 +139,7 @@ def _differences(launch: Launch, runs: list[LocatedRun], spec: Spec, flags: Tabl
     passed = {*flags, *NOT_REPEATED, *PER_HOST}
     if changed := [key for key, value in now.items() if key not in passed and then.get(key, value) != value]:
         yield f"These options are not those of {name}, because of the target: {some_of(changed, NAMES_SHOWN)}."
-    command, before = as_text(launch.resolved.command), as_text(spec["command"])
+    command, before = (as_text(each).replace("\0", " ") for each in (launch.resolved.command, spec["command"]))
     if not {"command", "gpus"} & flags.keys() and not f"{command} ".startswith(f"{before.rstrip()} "):
         yield f"The command is not that of {name}, because of the target. It was: {before[:300]}"
     if any(run.status["attempt"] > 1 for run in runs) and spec["first_attempt"] > 1:

@@ -23,7 +23,8 @@ from offsite.shared.wire import Request
 from .workspace import Workspace
 
 RECENT_RUNS = 20
-LASTING_ERRORS = ("host_key_changed", "login_needed", "protocol")  # of a connection, which no further try cures
+# Of a connection, which no further try cures.
+LASTING_ERRORS = ("host_key_changed", "login_needed", "protocol", "not_awaited")
 STORED_NAME = re.compile(r"[A-Za-z0-9_][\w.~-]*(/\d+)?", re.ASCII)
 FIELDS = (
     *("id", "name", "state", "ended", "reason", "message", "target", "host", "hosts", "attempt", "exit_code"),

@@ -3,7 +3,6 @@
 import textwrap
 
 import pytest
-
 from lab import BOARD, PYTHON, SHORT_SECONDS, VENV, need, python36
 
 WORK = f"""
@@ -214,7 +213,8 @@ def test_no_end_without_a_result_passes_for_one(client):
             executor.submit(threading.Lock),
         ):
             error = future.exception()
-            print(type(error).__name__, getattr(error, "code", ""), str(error).splitlines()[0].replace(future.run.name, "R"))
+            said = str(error).splitlines()[0].replace(future.run.name, "R")
+            print(type(error).__name__, getattr(error, "code", ""), said)
         """,
     )
     assert printed[:5] == [
@@ -354,7 +354,8 @@ def test_a_call_is_resumed_moved_and_repeated_like_any_run(client, pool):
 def test_a_used_name_is_set_aside_and_arguments_become_settings(client):
     code = """
         with warnings.catch_warnings(record=True) as said:
-            print(list(offsite.Executor(name="m").map(work.divide, [{}, 9], [3, 3])), [str(w.message)[:22] for w in said])
+            results = list(offsite.Executor(name="m").map(work.divide, [{}, 9], [3, 3]))
+        print(results, [str(each.message)[:22] for each in said])
     """
     assert script(client, code.format(3)) == ["[1.0, 3.0] []"]
     assert script(client, code.format(6)) == ["[2.0, 3.0] ['The earlier m on local']"]
@@ -432,3 +433,16 @@ def test_what_cannot_be_done_is_refused_before_anything_starts(client):
         "1 no_call",
     ]
     assert all(word in line for word, line in zip(expected, printed, strict=True)), printed
+
+
+def test_a_budget_holds_for_calls(client, host):
+    client.configure("[budget]\ngpu_hours = 3")
+    printed = script(
+        client,
+        """
+        executor = offsite.Executor(on="gpu-1", gpus=1, time="1h")
+        print(error_of(executor.map, work.square, range(4)).code, offsite.runs(), list(executor.map(abs, [-1, 2])))
+        print(offsite.usage()["budget"][0]["limit"], offsite.usage()["gpu_hours"] > 0)
+        """,
+    )
+    assert printed == ["over_budget [] [1, 2]", "3.0 True"]

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from offsite.channel.reporter import Reporter
 from offsite.operations.calls.outcomes import fetch_outcomes
 from offsite.operations.runs.find import LocatedRun
 from offsite.shared.calls import is_call
 from offsite.shared.errors import UsageError
 
-from .session import client
+from .session import Notices, client
 
 
 def require_call(run: LocatedRun) -> None:
@@ -18,11 +17,11 @@ def require_call(run: LocatedRun) -> None:
 
 
 def result_of(run: LocatedRun) -> Any:
-    with client.task("transfer"):
+    with Notices() as notices, client.task("transfer"):
         try:
-            (outcome,) = fetch_outcomes([run], Reporter())
+            (outcome,) = fetch_outcomes([run], notices)
         finally:
-            run.provider.release_machines([run], False, Reporter())
+            run.provider.release_machines([run], False, notices)
     value, error = outcome.load()
     if error is not None:
         raise error

@@ -4,7 +4,6 @@ import concurrent.futures
 import itertools
 import threading
 import time
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from types import TracebackType
@@ -15,6 +14,7 @@ from offsite.config.sweeps.files import MAX_TRIALS
 from offsite.operations.calls.launching import planned_calls, request_for
 from offsite.operations.calls.pickling import Call, call_of
 from offsite.operations.launching.launch import LaunchOptions
+from offsite.operations.launching.summary import notices_of
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import UsageError
 from offsite.shared.text import some_of
@@ -22,7 +22,7 @@ from offsite.shared.text import some_of
 from .arguments import flags_of
 from .futures import Future, cancel_all, poller
 from .run_object import Run
-from .session import Collector, client
+from .session import Collector, client, start, warn
 
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
@@ -73,11 +73,12 @@ class Executor(concurrent.futures.Executor):
         When a call fails or the time is up, those that have not started are cancelled.
         """
         if chunksize != 1 or buffersize is not None:
-            warnings.warn("`chunksize` and `buffersize` have no effect: each call is a run of its own.", stacklevel=2)
+            warn("`chunksize` and `buffersize` have no effect: each call is a run of its own.")
         deadline = None if timeout is None else time.monotonic() + timeout
         return _results(self._launch(fn, _calls_of(fn, iterables), is_sweep=True), deadline)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Refuses further calls. `cancel_futures` cancels those that have not started, and `wait` awaits the rest."""
         with self._submitting:
             self._is_shut_down = True
         if cancel_futures:
@@ -94,7 +95,7 @@ class Executor(concurrent.futures.Executor):
             self.shutdown(wait=not is_interrupted)
         finally:
             if names := sorted({each.run.name.partition("/")[0] for each in self._pending.copy() if not each.done()}):
-                warnings.warn(f"These carry on until `offsite stop` ends them: {some_of(names, 8)}.", stacklevel=2)
+                warn(f"These carry on until `offsite stop` ends them: {some_of(names, 8)}.")
 
     def _launch(self, function: Callable[..., Value], calls: Sequence[Call], is_sweep: bool) -> list[Future[Value]]:
         if not callable(function):
@@ -110,8 +111,7 @@ class Executor(concurrent.futures.Executor):
             with client.task("transfer", launches=True):
                 workspace = Workspace(client, self._folder)
                 with planned_calls(workspace, request, function, calls, is_sweep, self._options, reporter) as launch:
-                    launch.submission.notices += reporter.said
-                    launch.start()
+                    start(launch, reporter)
             self._launches += 1
             futures = [Future[Value](Run(run)) for run in launch.runs]
             self._pending.update(futures)
@@ -119,13 +119,12 @@ class Executor(concurrent.futures.Executor):
                 future.add_done_callback(self._pending.discard)
             must_pull = "pull" in self._keys or launch.resolved.provider.makes_machines  # or the machine would stay
             poller.follow(launch, futures, must_pull and launch.resolved.job.pull)
-            notices = launch.notices
+            notices = notices_of(launch)
             if "parallel" in self._keys and self._launches == 2:
                 notices.append("`parallel` limits the calls of one map. Separate launches do not count against it.")
             notices = [notice for notice in notices if notice not in self._said]
             self._said.update(notices)
-        for notice in notices:
-            warnings.warn(notice, stacklevel=3)
+        warn(*notices)
         return futures
 
 

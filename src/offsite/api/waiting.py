@@ -43,7 +43,8 @@ def wait_for(runs: Sequence[Tracked], timeout: Duration | None, first: bool = Fa
         return status["ended"] and (first or bool(retriers))
 
     if until is not None:
-        return _wait_for_metric(runs, until, left)
+        _wait_for_metric(runs, until, left)
+        return
     look(runs)
     while (live := advance(runs)) and not (first and len(live) < len(runs)):
         if left() == 0:

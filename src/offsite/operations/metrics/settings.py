@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from offsite.config.units import format_duration
 from offsite.operations.runs.names import split_command
+from offsite.shared.calls import CALLS
 from offsite.shared.metrics.answers import Choices
 from offsite.shared.text import format_size
 
@@ -53,6 +54,7 @@ def settings_of(choices: Choices) -> dict[str, str]:
     settings = _merged(settings, {key: option_text(key, value) for key, value in choices["options"].items()}, "job.")
     # A version of data is the name of its folder on the host.
     sent = {path: re.sub(r"(?s).*/offsite-data/\w+/(\w{1,8}).*", r"\1", at) for path, at in choices["data"].items()}
+    sent.pop(CALLS, None)  # which no two launches share
     for path, each in choices["inputs"].items():
         sent[path] = f"{each['run']}:{each.get('match') or each['pattern']} {each.get('checksum', '')[:8]}".strip()
     code = "+".join(each[:8] for each in (choices["commit"], choices["snapshot"]) if each)

@@ -130,7 +130,7 @@ def rescale(attempt: Attempt, gpu_count: int) -> List[str]:
 
 def with_srun_if_called(spec: Spec, words: List[str]) -> List[str]:
     script_lines = "\n".join(spec["excerpts"].values()) if spec["script"] else ""
-    if spec["calls_srun"] or re.search(r"\b(srun|scontrol)\b", script_lines):
+    if spec["calls_srun"] or (script_lines and re.search(r"\b(srun|scontrol)\b", script_lines)):
         from .local_srun import with_srun
 
         return with_srun(spec, words)

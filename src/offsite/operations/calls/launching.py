@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Iterator, Sequence
+from types import ModuleType
 
 from offsite.channel.reporter import Reporter
 from offsite.config.flags import merge
@@ -34,7 +35,7 @@ def request_for(workspace: Workspace, job_name: str | None, flags: Table) -> Job
     table["per_target"] = {name: _less_command(keys) for name, keys in table.get("per_target", {}).items()}
     request = JobRequest(None, table, {**flags, "command": ["python3", RUNNER_WORD], "resume_args": ""}, [])
     # On this machine, and on its cluster, people expect the Python in which they are working.
-    for each in _resolved(workspace, request):
+    for each in resolved_jobs(workspace, request):
         if not each.target.hosts and not each.provider.makes_machines and leaves_it_open(each.job):
             table["per_target"].setdefault(each.target.name, {})["python"] = sys.executable
     return request
@@ -49,21 +50,26 @@ def planned_calls(
     is_sweep: bool,
     options: LaunchOptions,
     reporter: Reporter,
+    package: ModuleType | None = None,
+    leave_out: Sequence[str] = (),
 ) -> Iterator[Launch]:
-    """The block starts the launch. A run that already has the name was another call, so it is set aside."""
+    """The block starts the launch. A run that already has the name was another call, so it is set aside.
+
+    `package` travels with the calls, and `leave_out` are paths of the project that are not sent as code.
+    """
     if len(calls) > MAX_TRIALS:
         hint = "Each call is a run. Let one call do several pieces of the work."
         raise UsageError(f"There are more than {MAX_TRIALS:,} calls, which is the limit.", "", hint, "too_many")
-    files, limit = CallFiles(names.new_id()), _resolved(workspace, request)[0].job.snapshot_limit
+    files, limit = CallFiles(names.new_id()), resolved_jobs(workspace, request)[0].job.snapshot_limit
     flags = {**request.flags, "command": [*request.flags["command"], "{{call}}", name_of(function)]}
     if is_sweep:
         flags["grid"] = {"call": list(range(len(calls)))}
-    request = request._replace(flags=flags, calls=NewCalls(files.id, [call.settings for call in calls]))
+    request = request._replace(flags=flags, calls=NewCalls(files.id, [call.settings for call in calls], leave_out))
     launch, is_kept = Launch(workspace, request, options._replace(fresh=True), reporter), False
     launch.submission.fresh = False  # which would set a fixed output folder aside too
     files.make_folder()
     try:
-        write_calls(files, function, calls, workspace.project.root, limit)
+        write_calls(files, function, calls, workspace.project.root, limit, package)
         yield launch.plan()
         is_kept = launch.resolved.provider.makes_machines
     finally:
@@ -75,6 +81,6 @@ def _less_command(keys: Table) -> Table:
     return {key: value for key, value in merge({}, keys).items() if key not in NOT_FOR_CALLS}
 
 
-def _resolved(workspace: Workspace, request: JobRequest) -> list[ResolvedJob]:
+def resolved_jobs(workspace: Workspace, request: JobRequest) -> list[ResolvedJob]:
     on = merge(request.table, request.flags).get("on")
     return [resolve_job(workspace, request, target) for target in workspace.find_targets(str(on) if on else None)]

@@ -45,16 +45,20 @@ def name_of(function: object) -> str:
     return str(getattr(function, "__name__", type(function).__name__)).strip("<>")[:80] or "call"
 
 
-def write_calls(files: CallFiles, function: object, calls: Sequence[Call], root: Path, limit: int) -> None:
+def write_calls(
+    files: CallFiles, function: object, calls: Sequence[Call], root: Path, limit: int, package: types.ModuleType | None
+) -> None:
     """`root` is the project's."""
     writer = _Writer(files.folder, limit)
     writer.write("function", function, f"The function {name_of(function)}")
     for number, call in enumerate(calls):
         subject = f"An argument of call {number}" if len(calls) > 1 else "An argument"
         writer.write(str(number), (tuple(call.arguments), dict(call.keywords)), subject)
+    if package:
+        files.add_package(package)
     about = {
         "python": PYTHON if writer.code_files else None,
-        "needs_cloudpickle": writer.needs_cloudpickle,
+        "needs_cloudpickle": writer.needs_cloudpickle or bool(package),  # which puts ours before the host's
         "sources": {name: lines for name in writer.code_files if (lines := linecache.getlines(name))},
         "path": _import_folders(root),
     }

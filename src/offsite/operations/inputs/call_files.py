@@ -5,6 +5,7 @@ import os
 import shutil
 import time
 from pathlib import Path
+from types import ModuleType
 from typing import NamedTuple
 
 from offsite.channel import requests
@@ -37,6 +38,11 @@ class CallFiles(NamedTuple):
                 if time.time() - other.stat().st_mtime > KEPT_SECONDS:
                     shutil.rmtree(other)
 
+    def add_package(self, package: ModuleType) -> None:
+        """For the job to import, as it does cloudpickle."""
+        folder = self.folder.joinpath("packages", *package.__name__.split("."))
+        shutil.copytree(package.__path__[0], folder, ignore=shutil.ignore_patterns("__pycache__"))
+
     def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
 
@@ -45,7 +51,8 @@ class CallFiles(NamedTuple):
         import cloudpickle
 
         # A new version takes over the last one's files by name, size and time, so the calls get names of their own.
-        files = {f"{self.id}/{path.name}": path for path in self.folder.iterdir()}
+        files = {f"{self.id}/{path.name}": path for path in self.folder.iterdir() if path.is_file()}
+        files |= {path.relative_to(self.folder).as_posix(): path for path in self.folder.glob("packages/**/*.py")}
         files[calls.RUNNER] = Path(calls.__file__).with_name(calls.RUNNER)
         files |= {f"packages/cloudpickle/{path.name}": path for path in Path(cloudpickle.__file__).parent.glob("*.py")}
         entries = {name: Entry(FILE, (at := os.stat(path)).st_size, at.st_mtime_ns) for name, path in files.items()}

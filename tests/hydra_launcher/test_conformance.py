@@ -3,6 +3,7 @@
 import os
 
 import pytest
+from hydra.core.plugins import Plugins
 from hydra.extra.pytest_plugin import hydra_restore_singletons, hydra_sweep_runner
 from hydra.test_utils.launcher_common_tests import BatchedSweeperTestSuite, IntegrationTestSuite, LauncherTestSuite
 
@@ -15,6 +16,7 @@ HERE = "hydra.launcher.on=local"
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
+    Plugins.instance()  # before a test saves the state to restore, since Hydra 1.4 registers them only once
     client.close()  # its connections belong to a home
     yield tmp_path_factory.mktemp("home")
     client.close()

@@ -1,6 +1,7 @@
 """Hydra programs on a laptop or a login node, whose jobs run on real hosts and a real Slurm."""
 
 import json
+import re
 import sysconfig
 import textwrap
 
@@ -169,12 +170,16 @@ def test_jobs_that_nobody_waits_for_carry_on_and_a_pull_fills_their_folders(lab,
     assert [job["x"] for job in seen(client)] == [1, 2]
 
 
-def test_the_optuna_sweeper_gets_each_batchs_values_under_the_next_hydra(client, host):
+def test_the_optuna_sweeper_gets_each_batchs_values_under_the_next_hydra(lab, client, host):
     write_app(client, f"launcher: {{on: gpu-1, name: tune, venv: {VENV}, env: {{PYTHONPATH: {NEXT_HYDRA}}}}}")
     words = ("hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "hydra.sweeper.n_jobs=2", "x=choice(0,1,2,7)")
     refused = multirun(client, *words, "hydra.launcher.detach=true", env=next_hydra()).wait().check(1)
     assert "no values come back, and OptunaSweeper needs them" in refused.stderr and not client.json("ps", "--all")
-    multirun(client, *words, env=next_hydra()).wait().check()
+    process = multirun(client, *words, "gate=go", env=next_hydra())
+    process.wait_for("#1 tune/01")
+    client.write("app.py", APP + "    # edited\n")
+    lab.open_gate("go")
+    assert "tune-2 has newer files than the batch before it: app.py." in process.wait().check().stderr
     (results,) = client.project.glob("multirun/*/optimization_results.yaml")
     assert yaml.safe_load(results.read_text()) == {"name": "optuna", "best_params": {"x": 2}, "best_value": 0}
     jobs = seen(client)
@@ -221,6 +226,18 @@ def test_on_a_login_node_submitits_keys_reach_slurm_and_jobs_work_in_the_users_f
         assert job["cwd"] == job["original"] == "/home/alice/project" and "data/rows.csv" in job["files"]
 
 
+def test_in_place_a_job_that_ends_leaves_the_files_of_a_live_one_alone(lab, client):
+    write_app(client)
+    process = multirun(client, "gate=first,second", f"hydra.launcher.in_place={client.project}")
+    (log,) = wait_until(lambda: list(client.project.glob("multirun/*/1/app.log")), "the second job's log")
+    original = log.stat().st_ino
+    lab.open_gate("first")
+    wait_until(lambda: list(client.project.glob("offsite-results/*/00/multirun/*/1/app.log")), "the first job's pull")
+    lab.open_gate("second")
+    process.wait().check()
+    assert len(seen(client)) == 2 and log.stat().st_ino == original
+
+
 def test_lightning_starts_its_further_ranks_from_a_module_of_the_copy(client, host):
     client.write("conf/__init__.py", "")
     client.write("conf/config.yaml", "defaults: [_self_, {override hydra/launcher: offsite}]\nx: 1\n")
@@ -250,6 +267,24 @@ def test_lightning_starts_its_further_ranks_from_a_module_of_the_copy(client, ho
         "rank0": "8",
         "rank1": "8",
     }
+
+
+def test_a_script_that_pip_has_made_starts_the_projects_function_by_name(client, host):
+    client.write("tool/__init__.py", "")
+    client.write(
+        "tool/main.py",
+        """
+        import hydra
+
+        @hydra.main(version_base="1.3")
+        def main(cfg):
+            print(__file__)
+        """,
+    )
+    script = client.write("~/bin/tool", "from tool.main import main\nmain()\n")
+    words = ("-m", "hydra/launcher=offsite", "hydra.launcher.name=r", *ON_HOST)
+    client.start(PYTHON, script, *words, env={"PYTHONPATH": client.project}).wait().check()
+    assert re.search(r"/home/alice/\.offsite/.*/tool/main\.py", client.run("logs", "r/00").check().stdout)
 
 
 def test_tasks_per_node_starts_the_task_once_for_each_gpu(client, slurm):

@@ -61,12 +61,15 @@ def remove_link(folder: Path) -> None:
         folder.unlink()
 
 
-def link_files(pulled: Path, sweep_folder: Path) -> None:
+def link_files(pulled: Path, sweep_folder: Path, keep_newer: bool) -> None:
     """Hard links take no room, and outlast offsite-results."""
     for folder, subfolders, files in os.walk(pulled):
         there = sweep_folder / os.path.relpath(folder, pulled)
         there.mkdir(parents=True, exist_ok=True)
         for name in [*files, *(each for each in subfolders if Path(folder, each).is_symlink())]:
+            is_there = keep_newer and os.path.lexists(there / name)
+            if is_there and (there / name).lstat().st_mtime >= Path(folder, name).lstat().st_mtime:
+                continue
             (there / name).unlink(missing_ok=True)
             try:
                 os.link(Path(folder, name), there / name, follow_symlinks=False)

@@ -6,6 +6,7 @@ import copy
 import itertools
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -36,6 +37,8 @@ from offsite.operations.runs import names
 from offsite.operations.runs.pulled import RESULTS
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.errors import OffsiteError, UsageError
+from offsite.shared.text import some_of
+from offsite.shared.tree.entries import Tree
 
 from . import checks, folders
 from .keys import LauncherKeys, read_keys
@@ -82,6 +85,8 @@ class Multirun:
             self._request = _request(workspace, self._keys)
             choices = resolved_jobs(workspace, self._request)
         self._root, self._name = workspace.project.root, choices[0].job.name or names.new_name()
+        self._is_in_place = any(each.job.in_place for each in choices)
+        self._code: Tree = {}  # of the last batch
         # On this machine and its cluster the jobs see the user's folder, and work there as under any other launcher.
         self._is_at_home = not any(
             each.target.hosts
@@ -173,6 +178,10 @@ class Multirun:
         files = () if self._is_at_home else checks.unsent_files(launch, configs)
         for notice in (*self._keys.notices, *launch.notices, *files, *checks.unsent_variables(launch, configs)):
             self._notices.note(notice)
+        if snapshot := launch.submission.snapshot(launch.resolved):
+            before, self._code = self._code, snapshot.entries
+            if edited := [path for path, entry in before.items() if self._code.get(path) != entry]:
+                self._notices.note(f"{launch.name} has newer files than the batch before it: {some_of(edited, 5)}.")
         count = f"{len(planned)} job{'s' * (len(planned) != 1)}"
         log.info(f"offsite has launched {count} on {launch.resolved.target.name}, as {launch.name}")
         for each, run in zip(planned, launch.runs, strict=True):
@@ -182,7 +191,8 @@ class Multirun:
         assert isinstance(future, Future)
         planned, name = waiting[future], future.run.name
         if (pulled := self._pulled(name, planned.job)).is_dir():
-            folders.link_files(pulled, Path(planned.job.sweep_dir))
+            # In place, these may be the very files that other jobs are still writing.
+            folders.link_files(pulled, Path(planned.job.sweep_dir), keep_newer=self._is_in_place)
         del waiting[future]
         if future.run._run.status["reason"] == "pruned" and not _needs_values(self._config):
             return _returned(planned, None, None)
@@ -212,6 +222,9 @@ def _as_hydra_error() -> Iterator[None]:
         yield
     except OffsiteError as error:
         raise CompactHydraException(f"offsite: {error}") from None
+    except KeyboardInterrupt:
+        print("offsite: The launch was interrupted. `offsite ps` shows any jobs that it has left.", file=sys.stderr)
+        raise SystemExit(130) from None
 
 
 @contextlib.contextmanager
@@ -296,7 +309,7 @@ def _returned(planned: Planned, value: object, error: BaseException | None) -> J
     chdir = config.hydra.job.chdir
     if chdir is None and hydra.__version__.startswith("1.3."):
         chdir = not hydra.version.base_at_least("1.2")
-    return JobReturn(
+    returned = JobReturn(
         overrides=list(map(str, OmegaConf.to_container(config.hydra.overrides.task) or [])),
         cfg=task_config,
         hydra_cfg=hydra_config,
@@ -305,3 +318,8 @@ def _returned(planned: Planned, value: object, error: BaseException | None) -> J
         status=JobStatus.COMPLETED if error is None else JobStatus.FAILED,
         _return_value=value if error is None else error,
     )
+    if error is not None and hasattr(returned, "_remote_traceback"):  # Hydra 1.4 makes a traceback of these frames
+        last = str(error.__cause__).rpartition("Traceback (most recent call last):")[2]
+        frames = re.findall(r'(?m)^  File "(.*)", line (\d+), in (.*)', last)
+        returned._remote_traceback = [(file, function, int(line)) for file, line, function in frames] or None
+    return returned

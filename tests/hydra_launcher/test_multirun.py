@@ -228,7 +228,9 @@ def test_on_a_login_node_submitits_keys_reach_slurm_and_jobs_work_in_the_users_f
 
 def test_in_place_a_job_that_ends_leaves_the_files_of_a_live_one_alone(lab, client):
     write_app(client)
-    process = multirun(client, "gate=first,second", f"hydra.launcher.in_place={client.project}")
+    process = multirun(
+        client, "gate=first,second", "hydra.launcher.parallel=2", f"hydra.launcher.in_place={client.project}"
+    )
     (log,) = wait_until(lambda: list(client.project.glob("multirun/*/1/app.log")), "the second job's log")
     original = log.stat().st_ino
     lab.open_gate("first")

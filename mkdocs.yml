@@ -58,6 +58,7 @@ nav:
       - how-to/comparing.md
       - how-to/reproducing.md
       - how-to/python.md
+      - how-to/hydra.md
   - Reference:
       - reference/commands.md
       - reference/keys.md

@@ -91,7 +91,9 @@ class LaunchSubmission:
         left_out = job.data, job.inputs, job.env_file
         key = repr((job.ref, job.in_place, left_out, job.config, job.requirements, job.cwd, job.command))
         if key not in self._snapshots:
-            self._snapshots[key] = None if self.kept else snapshot_for(job, self.project, resolved.request.script)
+            script, calls = resolved.request.script, resolved.request.calls
+            not_code = calls.leave_out if calls else ()
+            self._snapshots[key] = None if self.kept else snapshot_for(job, self.project, script, not_code)
         return self._snapshots[key]
 
     def secrets(self, resolved: ResolvedJob) -> dict[str, str]:
@@ -369,7 +371,9 @@ def _less_grid(keys: Table) -> Table:
     return {key: value for key, value in keys.items() if key != "grid"}
 
 
-def snapshot_for(job: Job, project: Project, script: BatchScript | None) -> Snapshot | None:
+def snapshot_for(
+    job: Job, project: Project, script: BatchScript | None, not_code: Sequence[str] = ()
+) -> Snapshot | None:
     if job.in_place or job.command == HOLD_COMMAND:
         return None
     extra = {}
@@ -381,7 +385,7 @@ def snapshot_for(job: Job, project: Project, script: BatchScript | None) -> Snap
     if script and not job.ref:
         extra[script["path"]] = project.find(script["given"])
     private = [under_root(project.find(path), project) or str(project.find(path)) for path in job.env_file]
-    leave_out = [*data_paths(job, project.root), *wanted_inputs(job), *private]
+    leave_out = [*data_paths(job, project.root), *wanted_inputs(job), *private, *not_code]
     beside = functools.partial(paths_beside, job, project)
     return take_snapshot(
         project.root, ref=job.ref, limit=job.snapshot_limit, leave_out=leave_out, extra=extra, beside=beside

@@ -3,6 +3,7 @@
 import functools
 import os
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,6 +31,7 @@ class NewCalls(NamedTuple):
 
     id: str  # of their `CallFiles`
     settings: list[dict[str, str]]
+    leave_out: Sequence[str] = ()  # of the code
 
 
 class JobRequest(NamedTuple):

@@ -60,6 +60,7 @@ nav:
       - how-to/reproducing.md
       - how-to/python.md
       - how-to/functions.md
+      - how-to/hydra.md
       - how-to/agents.md
   - Reference:
       - reference/commands.md

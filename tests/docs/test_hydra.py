@@ -1,7 +1,6 @@
 """Follows docs/how-to/hydra.md as its reader does, on the login node of a real Slurm, first with the real submitit."""
 
 import re
-from types import SimpleNamespace
 
 from docs.test_tutorial import follow, steady
 from lab import REPO, VENV
@@ -16,6 +15,4 @@ def without_times(output):
 def test_a_multirun_moves_from_submitit_by_one_word(lab, host, slurm):
     client = lab.client(machine=slurm.login)
     host.sh(f"ln -s {VENV} /home/alice/venv").check()
-    # On a host, the test and the commands know the project by different paths.
-    reader = SimpleNamespace(home=client.home, sh=lambda script, cwd: client.sh(script))
-    follow(REPO / "docs/how-to/hydra.md", reader, client.project, without_times)
+    follow(REPO / "docs/how-to/hydra.md", client, client.project, without_times)

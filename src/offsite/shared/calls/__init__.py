@@ -7,6 +7,7 @@ if TYPE_CHECKING:
 
 CALLS = ".offsite-calls"  # in spec["data"]. It is not linked into the work folder, which runs in place share.
 RUNNER, RUNNER_WORD = "runner.py", "{{call_runner}}"
+LOADING = "OFFSITE_LOADING_CALL"  # set while a job imports its function
 OUTCOME = "offsite-result-{}.pickle"  # in the output folder, with the run's id
 
 

@@ -6,6 +6,10 @@ An outcome is a line with a Python literal, and then a pickle. So a reader learn
 import os
 import sys
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 # `pickle` and `json` would double the time that a short call takes. PyPy has only the former.
 pickle = __import__("_pickle" if sys.implementation.name == "cpython" else "pickle")
 
@@ -14,20 +18,25 @@ PYTHON = f"{sys.implementation.name} {sys.version_info[0]}.{sys.version_info[1]}
 PROTOCOL = 4  # the newest that Python 3.6 has
 
 
-def main() -> int:
-    # Lightning starts a further rank by running sys.argv again.
-    if "OFFSITE_CALL" not in os.environ or "LOCAL_RANK" not in os.environ:
+_loaded: "list[tuple[Callable[..., object], list[object], dict[str, object]]]" = []
+_defined: "dict[str, object]" = {}
+
+
+# This is the job's `__main__`, so its names must not hide those of the user's script.
+def _main() -> int:
+    if sys.argv[1:] and sys.argv[1].isdigit():  # Lightning starts a further rank by running sys.argv again
         os.environ["OFFSITE_CALL"] = sys.argv[1]
     del sys.argv[1:], sys.path[: sys.path[0] == HERE or os.path.realpath(HERE) == sys.path[0]]
-    outcome, process = Outcome(), os.getpid()
+    outcome, process = _Outcome(), os.getpid()
     try:
         about = pickle.loads(_read("about"))
         if about["python"] not in (None, PYTHON):
             outcome.write({"kind": "other_python", "python": PYTHON, "wanted": about["python"]})
             sys.exit(f"This call holds code for {about['python']}, but the job's Python is {PYTHON}.")
         _prepare(about["path"], about["sources"], about["needs_cloudpickle"])
-        function = pickle.loads(_read("function"))
-        arguments, keywords = pickle.loads(_read(os.environ["OFFSITE_CALL"]))
+        function, arguments, keywords = _load()
+        if about["python"]:
+            globals()["__getattr__"] = _defined_by_script
         value = function(*arguments, **keywords)
         if outcome.is_leader and os.getpid() == process:
             outcome.write_value(value)
@@ -50,6 +59,36 @@ def _read(name: str) -> bytes:
         return file.read()
 
 
+def _load() -> "tuple[Callable[..., object], list[object], dict[str, object]]":
+    if not _loaded:
+        os.environ["OFFSITE_LOADING_CALL"] = "1"
+        try:
+            function = pickle.loads(_read("function"))
+            arguments, keywords = pickle.loads(_read(os.environ["OFFSITE_CALL"]))
+        finally:
+            del os.environ["OFFSITE_LOADING_CALL"]
+        _loaded.append((function, arguments, keywords))
+    return _loaded[0]
+
+
+def _defined_by_script(name: str) -> object:
+    """`multiprocessing` and `torch.save` look for the script's functions and classes in `__main__`.
+
+    They came by value, somewhere inside the call, so only the garbage collector has a list of them.
+    """
+    if not name.startswith("__") and "OFFSITE_LOADING_CALL" not in os.environ:
+        if not _defined:
+            import gc
+
+            _load()  # which a process that was spawned has yet to do
+            gc.collect()  # cloudpickle makes a spare copy of a class that both the function and an argument use
+            code = [each for each in gc.get_objects() if issubclass(type(each), (type, type(_load)))]
+            _defined.update({each.__qualname__: each for each in code if getattr(each, "__module__", "") == "__main__"})
+        if name in _defined:
+            return _defined[name]
+    raise AttributeError(f"Neither the call's function nor its arguments use a {name!r} of the script.")
+
+
 def _prepare(path: "list[str]", sources: "dict[str, list[str]]", needs_cloudpickle: bool) -> None:
     sys.path[:0] = [os.path.normpath(os.path.join(os.environ["OFFSITE_WORK_DIR"], folder)) for folder in path]
     # A pickle names cloudpickle's private functions, so it needs the version that wrote it.
@@ -61,7 +100,7 @@ def _prepare(path: "list[str]", sources: "dict[str, list[str]]", needs_cloudpick
         linecache.cache.update({name: (0, None, lines, name) for name, lines in sources.items()})
 
 
-class Outcome:
+class _Outcome:
     """Only the first rank gives the value. Of exceptions, the first to be written stands."""
 
     def __init__(self) -> None:
@@ -107,6 +146,7 @@ class Outcome:
 
 def _dumps(value: object) -> "tuple[bytes, str | None]":
     """And the Python that is needed to load it, if it may hold code."""
+    globals().pop("__getattr__", None)  # the reader may be another script, so those go back by value
     try:
         return pickle.dumps(value, PROTOCOL), None
     except (pickle.PicklingError, AttributeError, TypeError):
@@ -118,4 +158,6 @@ def _dumps(value: object) -> "tuple[bytes, str | None]":
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(_main())
+if __name__ == "__mp_main__":  # in a process that `multiprocessing` has spawned
+    globals()["__getattr__"] = _defined_by_script

@@ -1,7 +1,9 @@
 """Runs Python functions on any target, behind the standard library's interface."""
 
 import concurrent.futures
+import contextlib
 import itertools
+import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,6 +18,7 @@ from offsite.operations.calls.pickling import Call, call_of
 from offsite.operations.launching.launch import LaunchOptions
 from offsite.operations.launching.summary import notices_of
 from offsite.operations.runs.workspace import Workspace
+from offsite.shared.calls import LOADING
 from offsite.shared.errors import UsageError
 from offsite.shared.text import some_of
 
@@ -100,6 +103,9 @@ class Executor(concurrent.futures.Executor):
     def _launch(self, function: Callable[..., Value], calls: Sequence[Call], is_sweep: bool) -> list[Future[Value]]:
         if not callable(function):
             raise TypeError(f"{type(function).__name__!r} object is not callable")
+        if LOADING in os.environ:  # each job would launch another
+            hint = 'Put the lines that submit under `if __name__ == "__main__":`, or into a function.'
+            raise UsageError("A module submits a call while a job is importing it.", "", hint, "submits_on_import")
         with self._submitting:
             if self._is_shut_down:
                 raise RuntimeError("cannot schedule new futures after shutdown")
@@ -108,7 +114,7 @@ class Executor(concurrent.futures.Executor):
             request, reporter, name = self._request, Collector(), self._keys.get("name")
             if name and self._launches:
                 request = request._replace(flags={**request.flags, "name": f"{name}-{self._launches + 1}"})
-            with client.task("transfer", launches=True):
+            with client.task("transfer", launches=True), _without_replace():
                 workspace = Workspace(client, self._folder)
                 with planned_calls(workspace, request, function, calls, is_sweep, self._options, reporter) as launch:
                     start(launch, reporter)
@@ -118,14 +124,26 @@ class Executor(concurrent.futures.Executor):
             for future in futures:
                 future.add_done_callback(self._pending.discard)
             must_pull = "pull" in self._keys or launch.resolved.provider.makes_machines  # or the machine would stay
-            poller.follow(launch, futures, must_pull and launch.resolved.job.pull)
-            notices = notices_of(launch)
+            pulls = must_pull and launch.resolved.job.pull
+            poller.follow(launch, futures, pulls)
+            notices = notices_of(launch) + ([] if pulls else launch.resolved.provider.reminders())
             if "parallel" in self._keys and self._launches == 2:
                 notices.append("`parallel` limits the calls of one map. Separate launches do not count against it.")
             notices = [notice for notice in notices if notice not in self._said]
             self._said.update(notices)
         warn(*notices)
         return futures
+
+
+@contextlib.contextmanager
+def _without_replace() -> Iterator[None]:
+    """The usual advice names a flag that an executor does not have."""
+    try:
+        yield
+    except UsageError as error:
+        if error.code == "name_taken":
+            error.hint = "Choose another name, or stop that run. `offsite.get(NAME).result()` waits for its result."
+        raise
 
 
 def _calls_of(function: Callable[..., object], iterables: Sequence[Iterable[Any]]) -> list[Call]:

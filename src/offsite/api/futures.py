@@ -4,21 +4,22 @@ import concurrent.futures
 import contextlib
 import os
 import threading
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self, TypeVar
 
 from offsite.channel import requests
 from offsite.operations.calls.following import CallFollower
 from offsite.operations.calls.outcomes import Outcome
 from offsite.operations.launching.launch import Launch
 from offsite.operations.runs.find import LocatedRun, accept, by_endpoint
-from offsite.shared.errors import OffsiteError
+from offsite.shared.errors import OffsiteError, UsageError
 
 from .run_object import Run
-from .session import client
+from .session import client, warn
 
 Value = TypeVar("Value")
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.05, 2.0
+THREAD = "offsite-futures"
 
 
 class Future(concurrent.futures.Future[Value]):
@@ -46,11 +47,26 @@ class Future(concurrent.futures.Future[Value]):
         return value
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
+        if threading.current_thread().name == THREAD and timeout is None and not self.done():
+            fact = f"A callback cannot wait for {self.run.name}: it runs in the thread that follows all calls."
+            raise UsageError(fact, "", "Give that future a callback of its own.", "would_block")
         error = super().exception(timeout)
         with self._loading:
-            if self._outcome:
-                self._loaded, self._outcome = self._outcome.load(), None
+            if outcome := self._outcome:
+                self._loaded, self._outcome = outcome.load(), None
+        warn(*outcome.notices if outcome else ())
         return self._loaded[1] if self._loaded[1] is not None else error
+
+    def add_done_callback(self, fn: Callable[[Self], object]) -> None:
+        def call(_: object) -> None:
+            try:
+                fn(self)
+            except (SystemExit, KeyboardInterrupt, GeneratorExit) as error:
+                if threading.current_thread().name != THREAD:
+                    raise
+                raise RuntimeError("A callback cannot end the program.") from error  # which is only logged
+
+        super().add_done_callback(call)
 
     def _get_snapshot(self) -> tuple[bool, bool, Value | None, BaseException | None]:
         """From Python 3.15, asyncio reads a future through this."""
@@ -120,7 +136,7 @@ class _Poller:
             self._new.append((launch, completers, pulls))
             self._condition.notify()
             if not self._is_running:
-                threading.Thread(target=self._poll, name="offsite-futures", daemon=True).start()
+                threading.Thread(target=self._poll, name=THREAD, daemon=True).start()
                 self._is_running = True
 
     def _poll(self) -> None:

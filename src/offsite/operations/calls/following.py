@@ -31,6 +31,15 @@ class Listener(Protocol):
     def ended(self, outcome: Outcome | Exception) -> None: ...
 
 
+class _Notices(Reporter):
+    def __init__(self) -> None:
+        self.said: list[str] = []
+
+    def note(self, text: str) -> None:
+        if not text.startswith("Results: "):  # which is no news
+            self.said.append(text)
+
+
 class _Followed:
     def __init__(self, run: LocatedRun, listener: Listener, launch: "_FollowedLaunch") -> None:
         self.run, self.listener, self.launch = run, listener, launch
@@ -204,11 +213,12 @@ def _find_again(runs: list[LocatedRun]) -> list[LocatedRun | OffsiteError]:
 def _finish(runs: list[LocatedRun], pulls: bool) -> list[News]:
     """The outcome of each of a launch's ended runs, unless it goes on with a further attempt."""
     done: dict[str, News] = {}
+    notices = _Notices()
     try:
         if over := [run for run in runs if not is_interrupted(run)]:
-            outcomes = fetch_outcomes(over, Reporter())
-            bring_home(over, Reporter(), pulls)
-            done |= {outcome.run.name: outcome for outcome in outcomes}
+            outcomes = fetch_outcomes(over, notices)
+            bring_home(over, notices, pulls)
+            done |= {outcome.run.name: outcome._replace(notices=notices.said) for outcome in outcomes}
         if interrupted := list(filter(is_interrupted, runs)):
             done |= {run.name: run for run in carry_on(interrupted, Reporter())}
     except OffsiteError as error:

@@ -3,16 +3,19 @@
 import ast
 import contextlib
 import pickle
+import re
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import msgspec
 
 from offsite.channel import requests
+from offsite.channel.connection import Channel
 from offsite.channel.reporter import Reporter
 from offsite.operations.runs.find import LocatedRun, by_endpoint, make_readable
 from offsite.shared.calls.runner import PYTHON
 from offsite.shared.errors import OffsiteError, UsageError
+from offsite.shared.schema import RunRef
 from offsite.shared.text import plain
 
 LONGEST_HEADER = 2**20
@@ -36,6 +39,7 @@ class Outcome(NamedTuple):
     run: LocatedRun
     header: Header | None  # None unless the run's last attempt has left a whole one
     data: memoryview
+    notices: Sequence[str] = ()  # as of a machine that could not be deleted
 
     @property
     def has_value(self) -> bool:
@@ -89,11 +93,29 @@ class Outcome(NamedTuple):
 def fetch_outcomes(runs: Sequence[LocatedRun], reporter: Reporter) -> list[Outcome]:
     """Of ended runs, in order, with one request to each host. The caller then releases their machines."""
     contents: dict[str, bytearray] = {}
-    started = [run for run in runs if run.status["started_at"]]
-    for group in by_endpoint([make_readable(run, reporter) for run in started]):
-        for position, piece in group[0].channel.stream(requests.calls.outcomes(refs=[run.ref for run in group])):
-            contents.setdefault(group[position].status["id"], bytearray()).extend(piece)
+    readable = [make_readable(run, reporter) for run in runs if run.status["started_at"]]
+    for group in by_endpoint(readable):
+        found = _read(group[0].channel, [run.ref for run in group])
+        contents.update(zip((run.status["id"] for run in group), found, strict=True))
+    contents |= {run.status["id"]: content for run in readable if (content := _of_failed_node(run))}
     return [_parse(run, contents.get(run.status["id"], bytearray())) for run in runs]
+
+
+def _read(channel: Channel, refs: list[RunRef]) -> list[bytearray]:
+    contents = [bytearray() for _ in refs]
+    for position, piece in channel.stream(requests.calls.outcomes(refs=refs)):
+        contents[position] += piece
+    return contents
+
+
+def _of_failed_node(run: LocatedRun) -> bytearray | None:
+    """The node that failed first may have a disk of its own. Node 0 then only knows that it has lost a peer."""
+    if run.status["state"] == "failed" and (node := re.match(r"Node (\d+) ", run.status["message"] or "")):
+        for endpoint, ref in run.ranks()[int(node[1]) - 1 :][:1]:
+            # A channel of its own, as another thread may be asking that host.
+            with contextlib.suppress(OffsiteError), contextlib.closing(run.workspace.client.connect(endpoint)) as there:
+                return _read(there, [ref])[0]
+    return None
 
 
 def _parse(run: LocatedRun, content: bytearray) -> Outcome:

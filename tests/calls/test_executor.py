@@ -3,7 +3,8 @@
 import textwrap
 
 import pytest
-from lab import BOARD, PYTHON, SHORT_SECONDS, VENV, need, python36
+from lab import BOARD, PYTHON, SHORT_SECONDS, VENV, need, python36, wait_until
+from lab.google import ARCHIVE
 
 WORK = f"""
     import os, signal, socket, sys, time
@@ -446,3 +447,115 @@ def test_a_budget_holds_for_calls(client, host):
         """,
     )
     assert printed == ["over_budget [] [1, 2]", "3.0 True"]
+
+
+def test_the_commands_describe_a_call_and_not_its_runner(client):
+    script(client, "e = offsite.Executor(name='c'); e.submit(work.divide, 1, 0).exception(); e.submit(abs, 1).result()")
+    shown = client.run("show", "c").output
+    assert "a call of divide, with a=1, b=0" in shown and "submit the call again" in shown and "runner" not in shown
+
+
+def test_child_processes_and_checkpoints_find_what_the_script_defines(client):
+    printed = script(
+        client,
+        """
+        import dataclasses, multiprocessing, pickle
+
+        @dataclasses.dataclass
+        class Outcome:
+            size: int
+
+        def main(outcome):
+            return Outcome(outcome.size + 1)
+
+        def train(method, start):
+            with multiprocessing.get_context(method).Pool(1) as pool:
+                return pickle.loads(pickle.dumps(pool.apply(main, [start])))
+
+        results = offsite.Executor(name="m").map(train, ["fork", "spawn", "forkserver"], [Outcome(1)] * 3)
+        print(list(results) == [Outcome(2)] * 3)
+        """,
+    )
+    assert printed == ["True"]
+    assert script(client, "print(offsite.get('m/01').result())") == ["Outcome(size=2)"]
+
+
+def test_a_module_that_submits_as_it_is_imported_launches_no_chain_of_runs(client):
+    client.write(
+        "study.py",
+        """
+        import os, offsite
+        def fit(): pass
+        assert len(offsite.runs()) < 3
+        future = offsite.Executor().submit(fit)
+        """,
+    )
+    assert script(client, "import study; print(study.future.exception().code, len(offsite.runs()))") == [
+        "submits_on_import 1"
+    ]
+
+
+def test_a_call_can_launch_calls_from_a_rank(client):
+    code = """
+        def outer():
+            return list(offsite.Executor().map(abs, [-1, -2]))
+
+        print(offsite.Executor(env={"LOCAL_RANK": "0"}).submit(outer).result())
+    """
+    assert script(client, code) == ["[1, 2]"]
+
+
+def test_a_callback_may_submit_and_cannot_hold_up_the_other_futures(client, host):
+    printed = script(
+        client,
+        """
+        executor, later = offsite.Executor(on="gpu-1", gpus=1, name="c"), []
+
+        def go_on(_):
+            later.append(executor.submit(work.held, "second", 2))
+            print(error_of(later[0].result).code)
+            release("second")
+            sys.exit(1)
+
+        first = executor.submit(work.held)
+        first.add_done_callback(go_on)
+        print("--replace" in str(error_of(offsite.Executor(on="gpu-1", name="c").submit, abs, 1)))
+        release()
+        until(lambda: later)
+        print(later[0].result())
+        """,
+    )
+    assert printed == ["False", "would_block", "2"]
+
+
+def test_the_exception_of_a_node_with_a_disk_of_its_own_comes_back(client, pool):
+    client.configure('[targets.lab]\nkind = "ssh"\nhosts = ["gpu-*"]')
+    code = """
+        def train():
+            return {}["one"] if os.environ["OFFSITE_NODE_RANK"] == "1" else work.held("never")
+
+        future = offsite.Executor(on="lab", gpus=1, nodes=2).submit(train)
+        print(repr(future.exception()), repr(error_of(offsite.get(future.run.name).result)))
+    """
+    assert script(client, code) == ["KeyError('one') KeyError('one')"]
+
+
+def test_a_preempted_call_goes_on_on_a_new_machine_with_its_data(lab, client, cloud):
+    client.configure(f'[targets.vm]\nkind = "gce"\nspot = true\ngpus = "l4"\ntime = "1h"\narchive = "{ARCHIVE}"')
+    client.write("work.py", WORK)
+    client.write("set/a", "data")
+    code = """
+        def train():
+            if not os.path.exists("last.pt"):
+                open("last.pt", "w").close()
+                release("saved")
+                work.held("never")
+            return os.environ["OFFSITE_ATTEMPT"], open("set/a").read()
+
+        print(*offsite.Executor(on="vm", attempts=2, data="set").submit(train).result())
+    """
+    process = client.start(PYTHON, "-c", START + textwrap.dedent(code))
+    wait_until((lab.board / "saved").exists, "the first attempt")
+    cloud.preempt(*cloud.machines())
+    result = process.wait().check()
+    assert result.stdout == "2 data\n" and "Deleted" in result.stderr and not cloud.machines()

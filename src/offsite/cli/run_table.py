@@ -10,6 +10,7 @@ from offsite.operations.metrics.numbers import number_text
 from offsite.operations.metrics.settings import settings_in
 from offsite.operations.runs.find import LocatedRun
 from offsite.operations.runs.names import varying_keys
+from offsite.shared.calls import is_call
 from offsite.shared.records.endings import outcome_of
 from offsite.shared.records.needs import failures
 from offsite.shared.schema import RunStatus
@@ -97,7 +98,8 @@ def _commands(statuses: list[RunStatus], before_filter: Sequence[LocatedRun]) ->
 
 def _settings(status: RunStatus) -> dict[str, str]:
     """Each word that belongs to no option is a key of its own, with a space before it."""
-    found = settings_in(status.get("_words") or [])
+    command = status.get("_words") or []
+    found = {} if is_call(command) else settings_in(command)
     words = {" " + word: "" for word in found.pop("command", "").split()}
     return {**words, **found, **(status.get("settings") or {})}
 

@@ -112,7 +112,7 @@ class Launch:
             targets = [replace(target, configured=False) for target in targets]
         choices = [resolve_job(workspace, self.request, target) for target in targets]
         first, name = choices[0], choices[0].job.name
-        self.name = names.check_name(name) if name else names.new_name()
+        self.name = names.check_name(name) if name else names.new_name(is_one_of_many=bool(self.request.calls))
         self.planned = new_runs(self.name, first, workspace.project, of_sweep)
         self._probe(choices)
         search = name and name_conflicts.NameSearch(workspace, name, self.pools, with_machines=not self.options.dry_run)

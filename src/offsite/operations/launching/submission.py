@@ -271,14 +271,15 @@ class LaunchSubmission:
         if self.kept and earlier:
             before = earlier["job"]["data"]
             own = {path: at for path, at in earlier["data"].items() if path not in earlier["inputs"]}
-            if not self._repeated and before == job.data and earlier["place"] == host.endpoint.location():
+            is_same = not self._repeated and before == job.data and earlier["place"] == host.endpoint.location()
+            if is_same and not host.resolved.provider.makes_machines:  # a preempted one has taken the data with it
                 return own
-            if self._repeated and own:
+            if (self._repeated or is_same) and own:
                 kept = self._earlier_versions(host, own) if set(before) <= set(job.data) else {}
                 if kept.keys() == own.keys():
                     job = replace(job, data=[path for path in job.data if path not in before])
                 elif job.data:
-                    self.notices.append(f"The data of {self._repeated.name} is gone or replaced, so today's is sent.")
+                    self.notices.append(f"The data of {earlier['name']} is gone or replaced, so today's is sent.")
         channel = self.workspace.channel(host.endpoint)
         return kept | send_data(channel, job, self.project, host.probe["data_store"], self.reporter)
 

@@ -15,6 +15,7 @@ from offsite.config.keys import Job
 from offsite.config.project import Project
 from offsite.config.units import format_duration
 from offsite.operations.runs.find import LocatedRun
+from offsite.shared.calls import is_call
 from offsite.shared.commands.placeholders import Words, fill_shell, fill_text, fill_words
 from offsite.shared.errors import OffsiteError
 from offsite.shared.logs.lines import CAUSE_BYTES, log_lines
@@ -147,13 +148,18 @@ def changed_options(job: JobKeys) -> dict[str, object]:
     return {key: value for key, value in job.items() if key not in NOT_OPTIONS and value != usual.get(key)}
 
 
+def _call_text(spec: Spec) -> str:
+    settings = ", ".join(f"{key}={value}" for key, value in (spec["settings"] or {}).items())
+    return f"a call of {spec['command_name']}" + f", with {settings}" * bool(settings)
+
+
 def _from_host(facts: AttemptFacts) -> RunReport:
     spec, job, git = facts["spec"], facts["spec"]["job"], facts["spec"]["git"]
     values = {**spec["vars"], "name": spec["name"]}
     return RunReport(
         stall=facts["stall"],
         gpu_use=gpu_use(facts["samples"]),
-        command=command_text(spec["command"], values, spec["words"]),
+        command=_call_text(spec) if is_call(spec["command"]) else command_text(spec["command"], values, spec["words"]),
         commit=git["commit"] if git else None,
         changed=git["changed"] if git else None,
         skipped=spec["skipped"],

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from offsite.shared.calls import is_call
 from offsite.shared.logs.failure_patterns import KNOWN_FAILURES, NAME_THE_ENVIRONMENT
 from offsite.shared.logs.failures import Cause, cause_in_log, clipped, first_match, is_disk_to_blame
 from offsite.shared.records.endings import CARRY_ON, ending_of
@@ -122,6 +123,8 @@ def _refined(cause: Diagnosis, details: Details | None) -> Diagnosis:
         cause.code, (cause.summary, cause.cure) = "skipped_file", unsent
     elif cause.code == "exception":  # so that an editor here can open the file
         cause.evidence = [line.replace(f'File "{spec["work"]}/', 'File "') for line in cause.evidence]
+        if is_call(spec["command"]):  # --sync would not replace a script's function
+            cause.cure = "Fix it, then submit the call again."
     elif cause.code == "missing_module":
         module = cause.summary.split()[-1].rstrip(".")
         cause.cure = _for_missing_module(module, spec, details.dependency_files) or cause.cure

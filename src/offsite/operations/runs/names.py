@@ -29,10 +29,12 @@ def new_id() -> str:
     return os.urandom(8).hex()
 
 
-def new_name() -> str:
+def new_name(is_one_of_many: bool = False) -> str:
+    """Two digits are easy to type, but among a thousand runs two would have the same name."""
     first, second, number = os.urandom(3)
     adjectives, animals = ADJECTIVES.split(), ANIMALS.split()
-    return f"{adjectives[first % len(adjectives)]}-{animals[second % len(animals)]}-{number % 90 + 10}"
+    ending = new_id()[:6] if is_one_of_many else number % 90 + 10
+    return f"{adjectives[first % len(adjectives)]}-{animals[second % len(animals)]}-{ending}"
 
 
 def check_name(name: str) -> str:

@@ -113,3 +113,20 @@ def test_in_a_batch_script_they_are_those_of_its_step(client, slurm):
     client.run("run", "--on", "hpc", "--name", "r", "job.sh").check()
     found = packages_of(client, "r")
     assert (found["versions"].get("labmath"), found["guessed"]) == ("1.0", False)
+
+
+def test_trials_share_one_list_only_until_a_package_comes_or_goes(client, host):
+    add_venv(host, "mine", "old-1.0.dist-info")
+    code = """
+        import json, os, pathlib, site, sys, time
+        record = pathlib.Path.home() / f".offsite/projects/project/runs/s+0{sys.argv[1]}/attempts/1/packages"
+        while not record.exists():
+            time.sleep(0.02)
+        if sys.argv[1] == "1":
+            os.rename(*(f"{site.getsitepackages()[0]}/old-{n}.0.dist-info" for n in (1, 2)))
+    """
+    client.write("trial.py", code)
+    options = "--on", host.name, "--name", "s", "--grid", "n=0,1,2", "--parallel", "1"
+    client.run("run", *options, "/home/alice/mine/bin/python", "trial.py", "{{n}}").check()
+    assert [packages_of(client, f"s/0{n}")["versions"]["old"] for n in range(3)] == ["1.0", "1.0", "2.0"]
+    assert host.path("~/.offsite/projects/project/runs/s+00/.packages").exists()

@@ -50,7 +50,10 @@ def carry_on(runs: Sequence[LocatedRun], reporter: Reporter) -> list[LocatedRun]
     status = interrupted[0].status
     reporter.note(f"{interrupted[0].name} was {status['state']}, and has attempts left. Carrying on.")
     flags = {"attempts": max(1, status["last_attempt"] - status["attempt"])}
-    again = {run.name: run for run in plan_resume(interrupted, flags, [], False, LaunchOptions(), reporter).start()}
+    launch = plan_resume(interrupted, flags, [], False, LaunchOptions(), reporter)
+    again = {run.name: run for run in launch.start()}
+    for notice in launch.submission.notices:  # as that a new machine has got today's data
+        reporter.note(notice)
     return [again.get(run.name, run) for run in runs]
 
 

@@ -1,5 +1,6 @@
 """What a budget lets through."""
 
+from api.programs import run_program
 from budgets.figures import about, backdate, set_budget, taken
 from lab import bash, held, wait_until
 
@@ -120,3 +121,16 @@ def test_a_silent_host_counts_as_it_was_last_seen(client, pool):
     assert "gpu-1 does not answer" in client.run(*launch).check().stderr
     assert taken(client) == about(2)
     pool[0].power_on()
+
+
+def test_an_old_run_object_keeps_to_todays_budget(client, host):
+    run_program(
+        client,
+        """
+        run, file = offsite.run("true", on="gpu-1", time="2h").wait(), pathlib.Path("offsite.toml")
+        file.write_text("budget.gpu_hours = 1")
+        assert refusal(run.rerun) == "over_budget"
+        file.write_text("budget.gpu_hours = 3\\ntargets.new.host = 'gpu-1'")
+        assert run.resume(on="new").wait().info()["attempt"] == 2
+        """,
+    )

@@ -14,7 +14,7 @@ from offsite.shared.records.labels import Change
 from offsite.shared.tree.receiver import require_all
 
 from .arguments import Named, Place, Word, flags_of, texts_of, words_of
-from .session import Collector, Notices, client, start, warn, warn_of
+from .session import Collector, Notices, client, reread_config, start, turn_to_launch, warn, warn_of
 from .waiting import Tracked, take
 
 
@@ -52,8 +52,8 @@ class Launched(Named):
         from offsite.operations.launching.resume import plan_resume, resume_notices
 
         flags, words, reporter = flags_of(keys), words_of(arguments), Collector()
-        with client.lock("name", self.name.partition("/")[0]), client.task("transfer", launches=True):
-            runs = self._current()
+        with turn_to_launch(self.name.partition("/")[0]):
+            reread_config(runs := self._current())
             launch = plan_resume(runs, flags, words, sync, LaunchOptions(queue=queue), reporter)
             warn(*resume_notices(launch, runs))  # before anything is queued
             start(launch, reporter)
@@ -66,8 +66,8 @@ class Launched(Named):
         from offsite.operations.launching.rerun import plan_rerun
 
         flags, words, reporter = flags_of(keys), words_of(arguments), Collector()
-        with client.lock("name", flags.get("name") or object()), client.task("transfer", launches=True):
-            runs = self._current()
+        with turn_to_launch(flags.get("name")):
+            reread_config(runs := self._current())
             launch = plan_rerun(
                 runs, runs[0].name != self.name, flags, words, LaunchOptions(fresh, queue=queue), reporter
             )

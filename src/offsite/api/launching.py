@@ -15,7 +15,7 @@ from offsite.shared.schema import Table
 
 from .arguments import Place, Word, flags_of, words_of
 from .run_object import Run
-from .session import Collector, Notices, client, start, warn, warn_of
+from .session import Collector, Notices, client, start, turn_to_launch, warn, warn_of
 from .sweep_object import Sweep
 
 Command = Place | Sequence[Word]
@@ -111,7 +111,7 @@ def hold(*, replace: bool = False, queue: bool = True, **keys: Any) -> Run:
     from offsite.operations.launching.hold import plan_hold
 
     flags, options, reporter = flags_of(keys), LaunchOptions(replace=replace, queue=queue), Collector()
-    with client.lock("name", flags.get("name") or object()), client.task("transfer", launches=True):
+    with turn_to_launch(flags.get("name")):
         launch = plan_hold(Workspace(client), flags, options, reporter)
         start(launch, reporter)
     warn_of(launch)
@@ -139,7 +139,7 @@ def _new_launch(workspace: Workspace, request: JobRequest, options: LaunchOption
 def _launch(workspace: Workspace, request: JobRequest, options: LaunchOptions, needs_trials: bool = False) -> Launch:
     name, reporter = request.flags.get("name") or request.table.get("name"), Collector()
     launch = _new_launch(workspace, request, options, reporter)
-    with client.lock("name", str(name) if name else object()), client.task("transfer", launches=True):
+    with turn_to_launch(name):
         if not launch.plan().resolved.job.is_sweep and needs_trials:  # a batch script without an array
             raise _no_trials()
         start(launch, reporter)

@@ -1,15 +1,19 @@
 """The one client that all calls share, and where their notices go."""
 
 import atexit
+import contextlib
 import inspect
 import os
 import warnings
+from collections.abc import Iterator, Sequence
 from typing import Self
 
 from offsite.channel.client import Client
 from offsite.channel.reporter import Reporter
+from offsite.config.load import load
 from offsite.operations.launching.launch import Launch
 from offsite.operations.launching.summary import notices_of
+from offsite.operations.runs.find import LocatedRun
 
 client = Client()
 atexit.register(client.close)
@@ -46,6 +50,19 @@ def warn(*notices: str) -> None:
         frame, level = frame.f_back, level + 1
     for notice in notices:
         warnings.warn(notice.removeprefix("warning: "), stacklevel=level)
+
+
+@contextlib.contextmanager
+def turn_to_launch(name: object) -> Iterator[None]:
+    """Threads that launch under one name take turns. Without a name, there is nobody to wait for."""
+    with client.lock("name", str(name) if name else object()), client.task("transfer", launches=True):
+        yield
+
+
+def reread_config(runs: Sequence[LocatedRun]) -> None:
+    """Before runs are launched again. Their objects may be days old, and the budget or a target may have changed."""
+    for workspace in {run.workspace for run in runs}:
+        workspace.config = load(workspace.project.root)
 
 
 def start(launch: Launch, reporter: Collector) -> None:

@@ -17,7 +17,7 @@ from offsite.shared.records.endings import who_retries
 from offsite.shared.schema import RunStatus
 
 from .arguments import Duration, seconds_of
-from .session import Notices, client
+from .session import Notices, client, reread_config, turn_to_launch
 
 # How often a host is asked when it cannot be watched. A batch scheduler is a shared resource.
 SHORTEST_PAUSE, POLL_SECONDS, SCHEDULER_POLL_SECONDS = 0.25, 2.0, 15.0
@@ -98,8 +98,9 @@ def advance(runs: Sequence[Tracked]) -> list[Tracked]:
         if each._is_own and is_interrupted(each._run):
             launches.setdefault(each._run.group, []).append(each)
     for name, own in launches.items():
-        with Notices() as notices, client.lock("name", name), client.task("transfer", launches=True):
+        with Notices() as notices, turn_to_launch(name):
             now = refresh_all([each._run for each in own])  # another thread may have been quicker
+            reread_config(now)
             take(own, carry_on(now, notices))
     if waiting := [each._run for each in runs if each._run.status.get("_waits")]:
         with client.task("transfer"):

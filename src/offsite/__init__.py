@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from offsite.api.files import pull, push
     from offsite.api.finding import get, get_sweep, gpus, runs, usage, wait
     from offsite.api.launching import hold, plan, run, sweep
+    from offsite.api.pipelines import pipeline
     from offsite.api.run_object import Run
     from offsite.api.sweep_object import Sweep
     from offsite.shared.errors import BusyError, OffsiteError, UnreachableError, UsageError
@@ -43,6 +44,7 @@ __all__ = [
     "get_sweep",
     "gpus",
     "hold",
+    "pipeline",
     "plan",
     "pull",
     "push",
@@ -58,6 +60,7 @@ _MODULES = {
     "api.files": ("pull", "push"),
     "api.finding": ("get", "get_sweep", "gpus", "runs", "usage", "wait"),
     "api.launching": ("hold", "plan", "run", "sweep"),
+    "api.pipelines": ("pipeline",),
     "api.run_object": ("Run",),
     "api.sweep_object": ("Sweep",),
     "shared.errors": ("BusyError", "OffsiteError", "UnreachableError", "UsageError"),

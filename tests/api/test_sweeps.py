@@ -95,7 +95,7 @@ def test_metrics_and_comparisons_have_the_figures_of_the_command(client, host):
         means = sweep.compare("acc", mean_over="seed")
         assert [(row["name"], row["acc_mean"], row["acc_n"]) for row in means][0] == ("s/00,s/01", 0.2, 2)
         with said() as notices:
-            assert sweep[0].metrics("los") == dict(los=dict(last=None, best=None, count=0))
+            assert sweep[0].metrics(["los"]) == dict(los=dict(last=None, best=None, count=0))
         assert "Did you mean `loss`?" in notices[0]
         assert refusal(sweep.compare, mean_over="sed") == "no_setting" and refusal(offsite.compare, []) == "no_run"
         assert refusal(offsite.compare, sweep, metric="max:") == refusal(offsite.compare, 3) == "bad_argument"

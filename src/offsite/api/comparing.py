@@ -142,7 +142,8 @@ def _read(subjects: Iterable[Subjects], metric: Texts | None, points: int, on: s
     with Notices() as notices, client.task("ask"):
         runs = [run for own in _located(workspace, subjects, on, notices) for run in own]
         if not runs:
-            raise UsageError("There are no runs to compare.", "", "Give runs, sweeps or names.", "no_run")
+            hint = "Give runs, sweeps or names. offsite.compare(offsite.runs()) takes the live and recent ones."
+            raise UsageError("There are no runs to compare.", "", hint, "no_run")
         compared = comparison.compare(workspace.project, runs, metrics, points, Reporter()).require_readable()
     names = [each.name for each in compared.metrics]
     plain_to_see = comparison.describe_found(names) if names else ""

@@ -10,7 +10,7 @@ from offsite.shared.errors import UnreachableError
 from offsite.shared.schema import Input, RunStatus
 
 from . import logs
-from .arguments import Duration, Place
+from .arguments import Duration, Place, Texts, texts_of
 from .launched import Launched
 from .session import client
 from .values import as_numbers
@@ -127,11 +127,11 @@ class Run(Launched, Tracked):
         """
         return logs.lines_of(self, tail)
 
-    def metrics(self, *names: str) -> dict[str, "MetricFigures"]:
+    def metrics(self, *names: Texts) -> dict[str, "MetricFigures"]:
         """The `last`, `best` and `count` of each metric: "val_loss", "max:accuracy". By default, of those found."""
         from .comparing import figures_of
 
-        return figures_of(self, names)
+        return figures_of(self, [name for each in names for name in texts_of(each, "metric")])
 
     def curve(self, metric: str) -> list[dict[str, float]]:
         """A metric's readings, as in [{"step": 10, "loss": 0.5}, ...]. The axis is "step", "epoch" or "reading"."""

@@ -1,5 +1,7 @@
 """With --json, stdout is one value of a bounded size, whatever happens."""
 
+import re
+
 import click
 import pytest
 from lab import bash, held
@@ -157,6 +159,13 @@ def test_limit_keeps_what_matters_and_says_what_it_left_out(client):
     differences = client.json("diff", "s/00", "r")
     assert len(differences["code"]) == 100 and "`code[].diff` has the first 10,000" in str(differences["cut"])
     assert "cut" not in client.json("diff", "s/00", "r", "--limit", "300")
+
+
+def test_limit_also_holds_for_the_news_of_trials(lab, client):
+    launch = client.spawn("run", "--json", "--limit", "2", "--grid", "n=1,2,3,4", *held()).wait_for("4 trials")
+    lab.open_gate()
+    told = launch.wait().check().stderr
+    assert len(re.findall(r"/0\d succeeded", told)) == 2 and told.count("left out, because of --limit") == 1
 
 
 def test_exec_gives_the_ends_of_both_streams(lab, client):

@@ -98,8 +98,8 @@ def warn(text: str) -> None:
 
 
 def json_limit() -> int | None:
-    limit: int | None = click.get_current_context().meta.get("limit")
-    return limit
+    context = click.get_current_context(silent=True)
+    return context.meta.get("limit") if context else None
 
 
 def print_json(value: object, urgency: Callable[[Any], Any] | None = None, limit: int | None = None) -> None:
@@ -200,6 +200,7 @@ class Console(Reporter):
         self._output = sys.stderr if stdout_is_taken else sys.stdout
         self.has_one_run = has_one_run  # then its end is told by whoever follows it, even if it is a trial
         self._one_bar = threading.Lock()
+        self._most_trials, self._trials_told = json_limit(), 0
 
     def note(self, text: str) -> None:
         say(plain(text))
@@ -213,16 +214,25 @@ class Console(Reporter):
     def changed(self, before: RunStatus, now: RunStatus) -> None:
         name = now["name"]
         is_trial = "/" in name and not self.has_one_run
+        tell = self._note_of_trial if is_trial else self.note
         if now["attempt"] != before["attempt"]:
             how = _HOW_IT_ENDED.get(now.get("_follows") or "")
             why = f"attempt {now['attempt'] - 1} {how}, and " if how else ""
-            self.note(f"{name}: {why}attempt {now['attempt']} follows.")
+            tell(f"{name}: {why}attempt {now['attempt']} follows.")
         if now["ended"] and not before["ended"] and is_trial:
-            self.note(f"{name} {outcome_of(now)}")
+            tell(f"{name} {outcome_of(now)}")
         elif not now["ended"] and now["message"] and now["message"] != before["message"] and not is_trial:
             self.note(f"{name}: {now['message']}")
         elif before["state"] == "queued" and now["state"] in ("preparing", "running") and not is_trial:
             self.note(f"{name} has started on {', '.join(now['hosts'])}.")
+
+    def _note_of_trial(self, text: str) -> None:
+        """Whoever needs --limit has stderr in front of them too."""
+        self._trials_told += 1
+        if not self._most_trials or self._trials_told <= self._most_trials:
+            self.note(text)
+        elif self._trials_told == self._most_trials + 1:
+            self.note("Further news of single trials is left out, because of --limit.")
 
     @contextlib.contextmanager
     def transfer(self, label: str, total_bytes: int) -> Iterator[Callable[[int], None]]:

@@ -17,6 +17,7 @@ def test_a_launch_that_could_pass_the_budget_is_refused_with_the_figures(client,
     client.run(*too_much, "-o", "budget.gpu_hours=9", "true").refused(2, "whole project")
     client.run("run", *ON, "--gpus", "all", "--time", "2h", "true").refused(75, "could take 8.", "whole budget")
     client.run("run", *ON, "--grid", "n=1,2,3", "--time", "1h", "true").refused(75, "could take 3.")
+    client.run("run", *ON, "--time", "1h", "-o", "scheduler_args=--gres=gpu:8", "true").refused(2, "cannot count")
     assert "would leave 0." in client.run("run", *ON, "--time", "2h", "--dry-run", "true").check().stderr
     client.detach(*ON, "--name", "b", "--time", "2h", *held())  # exactly what is left
     assert "asks for no GPUs" in client.run("run", "--time", "1h", "true").check().stderr

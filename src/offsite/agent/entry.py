@@ -43,7 +43,9 @@ def main(module: str, *arguments: str) -> None:
     if not has_reader:
         agent_log.take_stderr()
     try:
-        sys.exit(importlib.import_module(module).main(list(arguments)))
+        status = importlib.import_module(module).main(list(arguments))
+        getattr(gc, "freeze", lambda: None)()  # or a batch job would end by looking through all its modules for garbage
+        sys.exit(status)
     except Exception as error:
         from offsite.agent.lifecycle import crashes
 

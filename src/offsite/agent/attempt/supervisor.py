@@ -92,7 +92,7 @@ class Supervisor:
         self.exit_code: Optional[int] = None
         self.end: Optional[End] = None  # set once it is clear that the attempt ends, and why
         self.asked: Set[int] = set()
-        self.warned = False
+        self.warned = self.was_continued = False
         self.warned_by_scheduler = False
         self.steps_are_told = False
         self.time_is_up = False
@@ -192,9 +192,10 @@ class Supervisor:
             self.exit_code = code
             while self.runner_pipe and select.select([self.runner_pipe], [], [], 0)[0]:
                 self._read_runner()
-            if not self.end and scheduler_of(self.attempt.spec).may_be_signalling(self.attempt):
-                time.sleep(0.2)  # a scheduler signals every process, and the job may die before ours has arrived
         received = self._received()
+        if code is not None and not self.end:
+            received |= self._late_signals(code, received)
+        self.was_continued |= signal.SIGCONT in received
         self._follow_scheduler(was_continued=signal.SIGCONT in received)
         if files.exists_now(self.attempt.file("end.json")):
             # The attempt has been given up for lost, so the next may already be running.
@@ -237,6 +238,15 @@ class Supervisor:
             self._set_time_limit(self.job["time"])
             self.runner_pipe.sendall(files.json_bytes(start))
         self._report()
+
+    def _late_signals(self, code: int, received: Set[int]) -> Set[int]:
+        """A scheduler signals every process, and the job may exit before our own signal has arrived."""
+        scheduler = scheduler_of(self.attempt.spec)
+        if not scheduler.may_be_signalling(self.attempt):
+            return set()
+        is_quiet = scheduler.continues_first and code == 0 and not self.was_continued and received <= {signal.SIGCHLD}
+        time.sleep(0.02 if is_quiet else 0.2)
+        return self._received()
 
     def _heeds(self, monitor: Monitor) -> bool:
         awaits_others = self.end and self.end["state"] == "succeeded" and not self.ranks.others_are_gone()

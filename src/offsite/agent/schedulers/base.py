@@ -83,6 +83,7 @@ class Scheduler(abc.ABC):
     # keeper starts them.
     queues_attempts = True
     is_on_cluster = True  # whether the client reaches a login node, and not the machine on which attempts run
+    continues_first = False  # whether every process of a job gets SIGCONT before any gets the SIGTERM that ends it
     native_marker = ""  # a batch script with these directives gets all of its variables from the scheduler itself
 
     def __init__(self, target: TargetKeys) -> None:

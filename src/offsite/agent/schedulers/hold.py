@@ -146,6 +146,7 @@ class InHold(Direct):
 
     def allocate(self, attempt: Attempt, gives_way: Callable[[], bool] = bool) -> Optional[Allocation]:
         hold, spec = _own_hold(attempt), attempt.spec
+        scheduler_of(hold.attempt.spec)  # or each trial would import it after its fork
         survey = hold.last_survey()
         # Its launch could not tell, if the hold was queued.
         if survey and _is_sound(survey) and spec["gpus"] and spec["gpus"]["count"]:

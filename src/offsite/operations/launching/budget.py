@@ -1,6 +1,7 @@
 """Works out the most that a launch could take, and puts that to the project's budgets."""
 
 import math
+import re
 from collections.abc import Collection, Sequence
 
 from offsite.channel import requests
@@ -13,6 +14,8 @@ from offsite.shared.schema import PlannedRun
 from offsite.shared.shares import fraction_of, how_many
 
 from .placement import Candidate, HostPool, why_nowhere
+
+ASKS_FOR_GPUS = re.compile(r"^(--gpus|-G)|gres=.*gpu|\bgpu:|\bn?gpus=")
 
 
 def admit(
@@ -32,6 +35,9 @@ def admit(
         if timed and not job.time and not target.hold:  # a hold's own limit covers its runs
             fact, where = "Under this project's budget, a run needs a time limit.", "`{1}` is set in {0}."
             raise UsageError(fact, where.format(*timed[0]), "Give one with --time, as in --time 2h.", "no_limit")
+        if timed and not pool.resolved.gpus and (asking := next(filter(ASKS_FOR_GPUS.search, job.scheduler_args), "")):
+            fact = "The budget cannot count GPUs that are asked for in `scheduler_args`."
+            raise UsageError(fact, asking, "Ask for them with --gpus.", "uncounted_gpus")
         places = [(host.endpoint.host, _gpus_on(workspace, host, len(runs))) for host in pool.fitting()]
         counts_nothing |= not target.hold and any(host.offer["gpus"] is None for host in pool.fitting())
         for site, gpus in [(target.name, 0.0)] if provider.makes_machines else places:

@@ -25,12 +25,12 @@ _PROGRAMS = re.compile(
     r"|(?P<mpirun>mpirun|mpiexec|horovodrun)"
     r"|(?P<srun>srun)|(?P<sbatch>sbatch|qsub))(?=[\s\0]|\\\n)"
 )
-_OPTION = re.compile(_GAP + r"--?(\w[\w-]*)(?:(?:=|" + _GAP + r"(?!-|[^\s\0]*\.py\b))(" + _WORD + "))?")
+_OPTION = _GAP + r"--?(\w[\w-]*)(?:(?:=|" + _GAP + r"(?!-|[^\s\0]*\.py\b))(" + _WORD + "))?"
 # Other programs, such as `tune run`, pass this on to torchrun.
 _PER_NODE = re.compile(_GAP + r"--nproc[-_]per[-_]node\b")
 _BEFORE_PROGRAM = ("m", "module", "no_python")
 # Programs and words of the shell that are followed by a command.
-_WRAPPERS = re.compile(
+_WRAPPERS = (
     r"env|export|exec|time|timeout|nohup|nice|stdbuf|numactl|taskset|srun|if|then|else|do|[{!]"
     r"|uv|poetry|pdm|pixi|conda|mamba|micromamba|apptainer|singularity"
 )
@@ -93,17 +93,17 @@ def launchers_in(text: str) -> List[Launcher]:
         if program.lastgroup != "torchrun" and not _is_run(text, program.start()):
             continue  # as in `train.py --strategy deepspeed`
         options = {}
-        option = _OPTION.match(text, program.end())
+        option = re.compile(_OPTION).match(text, program.end())
         while option:
             name = option.group(1).replace("-", "_")
             if name in _BEFORE_PROGRAM and option.group(2):
                 break
             options[name] = _setting(option, 2)
-            option = _OPTION.match(text, option.end())
+            option = re.compile(_OPTION).match(text, option.end())
         found.append(Launcher(str(program.lastgroup), program.end(), options))
     known = {setting.start for launcher in found for setting in launcher.options.values()}
     for start in {match.start() for match in _PER_NODE.finditer(text)} - known:
-        option = _OPTION.match(text, start)
+        option = re.compile(_OPTION).match(text, start)
         if option and option.group(2):
             found.append(Launcher("torchrun", start, {"nproc_per_node": _setting(option, 2)}))
     return found
@@ -178,7 +178,7 @@ def _is_run(text: str, position: int) -> bool:
     if not words or words[-1] == "-m":
         return True
     is_inside = any(re.search(r"python[\d.]*$|\.(py|sh)$", word) for word in words)
-    return not is_inside and bool(_WRAPPERS.fullmatch(os.path.basename(words[0])))
+    return not is_inside and bool(re.fullmatch(_WRAPPERS, os.path.basename(words[0])))
 
 
 def words_under_torchrun(words: List[str]) -> List[str]:

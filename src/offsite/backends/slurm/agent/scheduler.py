@@ -36,7 +36,7 @@ class Slurm(SlurmOrPbs):
     export_option = "--export"
     hold_option = Option("--hold")
     # Whether the cluster is named to each command, or chosen by `cluster_command`.
-    names_cluster = True
+    names_cluster = continues_first = True
 
     def open_commands(self) -> Commands:
         # ssh starts no login shell, and a site's defaults may be in its profiles. On the login node the user has them.

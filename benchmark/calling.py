@@ -24,11 +24,11 @@ def maps(repeats=3):
     """From the start of the script to its end. Each call has one GPU, and does no work."""
     with Lab() as lab:
         cluster = Slurm(lab)
-        client = write_project(lab.client("bob", cluster.login), 20)
+        client = lab.client("bob", cluster.login)
         client.configure('[targets.cluster]\nkind = "slurm"')
         client.write("work.py", "def square(x):\n    return x * x\n")
         client.write("map.py", MAP)
-        client.write(".gitignore", "submitit-logs\n")
+        client.write(".offsiteignore", "submitit-logs\n")
         peer = peer_script(client, "map_with_submitit.py")
 
         def on_an_idle_cluster(command, in_hold=False):
@@ -44,7 +44,13 @@ def maps(repeats=3):
 
             return sample
 
-        contenders = map(on_an_idle_cluster, ["map.py cluster", f"{peer} {CALLS}", "map.py dev"], [False, False, True])
-        ours, theirs, held = medians(repeats, *contenders, warm_up=False)
-        yield compared(f"`map` over {CALLS} calls on Slurm", ours, "submitit's `map_array`", theirs, 1)
-        yield compared(f"The same in a hold with {HOLD_GPUS} GPUs", held, "submitit's `map_array`", theirs, 0.2)
+        commands = ["map.py cluster", f"{peer} {CALLS}", "map.py dev"]
+        for project in ("2 files", "a repository of 22 files"):
+            ours, theirs, held = medians(
+                repeats, *map(on_an_idle_cluster, commands, [False, False, True]), warm_up=False
+            )
+            yield compared(f"`map` over {CALLS} calls on Slurm, {project}", ours, "submitit's `map_array`", theirs, 1)
+            yield compared(f"The same in a hold with {HOLD_GPUS} GPUs", held, "submitit's `map_array`", theirs, 0.2)
+            if not (client.project / ".git").exists():
+                client.sh("mv .offsiteignore .gitignore").check()
+                write_project(client, 20)

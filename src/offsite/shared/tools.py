@@ -33,12 +33,16 @@ def start_tool(
     )
 
 
-def start_detached(words: Sequence[str], stdin: int) -> "subprocess.Popen[bytes]":
+def start_detached(
+    words: Sequence[str], stdin: int, env: Optional[Mapping[str, str]] = None
+) -> "subprocess.Popen[bytes]":
     """It outlives this process, and holds neither its folder nor its output."""
     import subprocess
 
     quiet = subprocess.DEVNULL
-    return subprocess.Popen(list(words), stdin=stdin, stdout=quiet, stderr=quiet, start_new_session=True, cwd="/")
+    return subprocess.Popen(
+        list(words), stdin=stdin, stdout=quiet, stderr=quiet, start_new_session=True, cwd="/", env=env
+    )
 
 
 def await_tool(process: "subprocess.Popen[bytes]", name: str, timeout: float) -> Reply:

@@ -3,6 +3,7 @@
 PBS kills by session, and the job has one of its own. So has the watchdog, which waits as a shell to spare memory.
 """
 
+import os
 import subprocess
 from typing import List
 
@@ -19,7 +20,8 @@ def start(attempt: Attempt) -> "subprocess.Popen[bytes]":
     """It acts when this process and its forks are all gone, unless it is killed first."""
     words = host.agent_command(__name__, *attempt.arguments)
     # Inside a hold it would bear the hold's marker, and be killed with the keeper that it is to outlive.
-    return start_detached(["env", "-u", MARKER, "sh", "-c", _WAIT, "offsite-watchdog", *words], subprocess.PIPE)
+    env = {name: value for name, value in os.environ.items() if name != MARKER}
+    return start_detached(["sh", "-c", _WAIT, "offsite-watchdog", *words], subprocess.PIPE, env)
 
 
 def main(arguments: List[str]) -> int:

@@ -12,7 +12,7 @@ from offsite.config.reference.schema import json_schema
 
 DOCS = Path(__file__).parents[2] / "docs"
 PYPROJECT = re.compile(r"(?m)^\[+(project|tool|build-system|dependency-groups)\b")
-SECTION = re.compile(r"(?m)^\[(jobs|targets|environments|pipelines)\b")
+SECTION = re.compile(r"(?m)^\[(jobs|targets|environments|pipelines|budget)\b")
 
 
 def examples():

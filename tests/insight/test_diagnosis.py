@@ -10,6 +10,7 @@ from offsite.shared.logs.lines import log_lines
 
 SPEC = {"name": "x", "work": "/w", "cwd": "/w/src", "skipped": [".env", "data/", "src/my set.bin", "src/secret.py"]}
 SPEC |= {"output": "/w/outputs", "dependency_files": {}, "job": {"checkpoint": None, "data": [], "requirements": None}}
+SPEC |= {"command": "python train.py"}
 LAUNCHER = """Traceback (most recent call last):
   File "/v/bin/torchrun", line 8, in <module>
 torch.distributed.elastic.multiprocessing.errors.ChildFailedError:

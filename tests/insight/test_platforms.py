@@ -5,7 +5,7 @@ from lab import bash
 # The standard library is imported first, as it would be built for the platform; then offsite is told that it is there.
 AS_WINDOWS = """
 import asyncio, os, pathlib, shutil, signal, socket, ssl, subprocess, sys, tempfile, urllib.request, uuid, webbrowser
-import click, platformdirs, plotext, rich.console, textual.app
+import click, filelock, platformdirs, plotext, rich.console, textual.app
 for name in ("resource", "fcntl", "pwd", "grp", "termios", "tty", "pty"):
     sys.modules[name] = None
 disk = shutil.disk_usage(".")

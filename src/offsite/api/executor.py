@@ -37,13 +37,14 @@ class Executor(concurrent.futures.Executor):
     The runs do not need this process. If it ends first, `offsite.get(name).result()` fetches a result later.
     """
 
-    def __init__(self, on: str | None = None, *, job: str | None = None, queue: bool = True, **keys: Any) -> None:
+    def __init__(self, on: str | Run | None = None, *, job: str | None = None, queue: bool = True, **keys: Any) -> None:
         if "max_workers" in keys:
             hint = "Use `parallel` to limit the calls of a map. Otherwise as many run as the target has room for."
             raise UsageError("An Executor has no `max_workers`.", "", hint, "unsupported")
         self._folder, self._options = Path.cwd(), LaunchOptions(queue=queue)
+        flags = flags_of({**keys, "on": on})
         with client.task("ask"):
-            self._request = request_for(Workspace(client, self._folder), job, flags_of({**keys, "on": on}))
+            self._request = request_for(Workspace(client, self._folder), job, flags)
         self._keys = merge(self._request.table, self._request.flags)
         self._pending: set[Future[Any]] = set()
         self._said: set[str] = set()

@@ -157,7 +157,7 @@ class _Poller:
                 except Exception as error:  # or the futures would wait for ever
                     follower.fail(error)
                     continue
-                shortest = SHORTEST_PAUSE + follower.count / 200
+                shortest = min(SHORTEST_PAUSE + follower.count / 200, 15)  # each question reads every call's records
                 pause = shortest if new or has_news else max(shortest, min(pause * 1.1, LONGEST_PAUSE))
 
 

@@ -56,9 +56,11 @@ def test_objects_are_written_listed_read_and_deleted(with_store):
 
 def test_a_run_is_backed_up_once_and_its_results_outlast_its_removal(with_store, client):
     client.run("run", "--name", "fit", *bash("echo trained", "echo weights > outputs/model")).check()
+    client.write("~/.offsite/projects/project/runs/fit/attempts/1/saving-1", "{}")
     checks = """
         save()
         saved, objects = manifest(), store.list("")
+        assert "saving-1" not in str(saved["files"])
         assert saved["complete"] and saved["machine"] == {"id": "machine"}
         assert store.read("fit/outputs/model") == b"weights\\n"
         assert store.read(backups.object_name(saved, "records/attempts/1/log")) == b"trained\\n"

@@ -26,7 +26,8 @@ from .results.latest import open_for_writing
 from .results.listing import OWNER, list_results
 
 # Secrets never leave the machine, and a copy has neither code among its results nor the same paths.
-LEFT_OUT = ("secrets-", layout.RECORD, "summary.json", "reserve", ".")
+# The claim to save an attempt's results outlasts its end record by a moment, and may go while it is being copied.
+LEFT_OUT = ("secrets-", layout.RECORD, "summary.json", "reserve", "saving-", ".")
 QUIET_SECONDS = 1.0  # a younger file of a live run may be half written
 LONGEST_WRITE = 600.0  # a folder that has been busy for longer is not one checkpoint
 

@@ -134,7 +134,8 @@ def list_history(session: Session[List[Row]], *, run: RunRef, attempt: int, with
         if len(steps) == 1:
             return path not in ("run.json", "attempts", "labels", layout.PREPARED, layout.RECORD if with_layout else "")
         beyond = not steps[1].isdigit() or int(steps[1]) > attempt
-        return beyond or path.endswith(".tmp") or path == f"attempts/{attempt}/spec.json"
+        is_passing = path.endswith(".tmp") or steps[-1].startswith("saving-")
+        return beyond or is_passing or path == f"attempts/{attempt}/spec.json"
 
     problems: Dict[str, str] = {}
     entries = dict(scan(folder.path, problems, leave_out=leave_out))

@@ -12,15 +12,14 @@ from offsite.operations.launching.carry_over import carry_over
 from offsite.operations.launching.follow_launch import bring_home, carry_on, is_interrupted
 from offsite.operations.launching.launch import Launch
 from offsite.operations.runs import find
-from offsite.operations.runs.find import LASTING_ERRORS, LocatedRun
+from offsite.operations.runs.find import LocatedRun, may_pass, retry_pause
 from offsite.operations.runs.follow_pool import Mover
-from offsite.shared.errors import OffsiteError, UnreachableError
+from offsite.shared.errors import OffsiteError
 
 from .outcomes import Outcome, fetch_outcomes
 
 # Records are read often. Asking whether a job still lives may go to a batch scheduler, which is a shared resource.
 OBSERVE_SECONDS, SCHEDULER_OBSERVE_SECONDS = 3.0, 15.0
-LONGEST_RETRY_SECONDS = 15.0
 
 News = LocatedRun | Outcome | OffsiteError
 
@@ -123,9 +122,9 @@ class CallFollower:
         assert host.question
         answer, asked = host.question.outcome(), host.asked
         host.question, host.asked = None, []
-        if _may_pass(answer):
+        if may_pass(answer):
             host.failures += 1
-            host.ask_at = time.monotonic() + min(0.2 * 2 ** min(host.failures, 10), LONGEST_RETRY_SECONDS)
+            host.ask_at = time.monotonic() + retry_pause(host.failures)
             return False
         host.failures = 0
         for call, news in [(call, answer) for call in asked] if isinstance(answer, OffsiteError) else answer:
@@ -146,10 +145,6 @@ class CallFollower:
 
 def _is_scheduled(run: LocatedRun) -> bool:
     return bool(run.status["job_id"] or run.status["hold"] or run.provider.makes_machines)
-
-
-def _may_pass(outcome: object) -> bool:
-    return isinstance(outcome, UnreachableError) and outcome.code not in LASTING_ERRORS
 
 
 def _news_of(calls: list[_Followed], observes: bool) -> list[tuple[_Followed, News]]:
@@ -178,9 +173,9 @@ def _statuses(runs: list[LocatedRun], observes: bool) -> list[LocatedRun | Offsi
     try:
         statuses = find.statuses_from(first.channel, request)
     except OffsiteError as error:
-        if _may_pass(error) and not (first.provider.makes_machines or any(map(find.is_pooled, runs))):
+        if may_pass(error) and not (first.provider.makes_machines or any(map(find.is_pooled, runs))):
             raise
-        if _may_pass(error) and not observes:
+        if may_pass(error) and not observes:
             raise
         return _find_again(runs)
     known = {run.status["id"]: run.status for run in runs}
@@ -206,7 +201,7 @@ def _find_again(runs: list[LocatedRun]) -> list[LocatedRun | OffsiteError]:
         try:
             found.append(find.follow_move(listed.get(run.status["id"]) or find.refresh(run)).require_readable())
         except OffsiteError as error:
-            found.append(run if _may_pass(error) else error)
+            found.append(run if may_pass(error) else error)
     return found
 
 
@@ -222,7 +217,7 @@ def _finish(runs: list[LocatedRun], pulls: bool) -> list[News]:
         if interrupted := list(filter(is_interrupted, runs)):
             done |= {run.name: run for run in carry_on(interrupted, Reporter())}
     except OffsiteError as error:
-        if not _may_pass(error) and not _may_pass(error.__cause__):
+        if not may_pass(error) and not may_pass(error.__cause__):
             return [done.get(run.name, error) for run in runs]
         time.sleep(OBSERVE_SECONDS)
         return [done.get(run.name) or found for run, found in zip(runs, _find_again(runs), strict=True)]

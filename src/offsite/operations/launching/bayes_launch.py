@@ -13,14 +13,13 @@ from offsite.operations.planning.trials import BAYES_AT_ONCE, sweep_of, trials_o
 from offsite.operations.runs.find import LocatedRun
 from offsite.shared.errors import BusyError, OffsiteError, UsageError
 from offsite.shared.metrics.readings import split_metric
-from offsite.shared.records.endings import who_retries
 from offsite.shared.schema import PlannedRun, RunStatus, Spec
 
 from .carry_over import wait_for
+from .follow_launch import carry_on
 from .launch import Launch, LaunchOptions
 from .name_conflicts import check_replaceable, is_done, other_trials
 from .planned_runs import job_with_command, planned_run, planned_trial, trial_fields_of
-from .resume import plan_resume
 
 SILENT_TRIALS = 3  # if this many end and none has reported the metric, the search gives up
 # How long the client watches before it looks for room. A batch scheduler is a shared resource.
@@ -65,7 +64,8 @@ class BayesLaunch(Launch):
                 return self.runs
             shortest = SCHEDULER_WATCH if _has_own_job(live[0]) else SHORTEST_WATCH
             seconds = min(max((time.monotonic() - since) / 20, shortest), LONGEST_WATCH)
-            now = {run.name: self._carried_on(run) for run in wait_for(live, self.reporter, seconds)}
+            # One at a time, since each trial is a launch of its own.
+            now = {run.name: carry_on([run], self.reporter)[0] for run in wait_for(live, self.reporter, seconds)}
             self.runs = [now.get(run.name, run) for run in self.runs]
             if stopped := [run for run in now.values() if run.status["state"] == "stopped" and not is_done(run.status)]:
                 self._give_up(f"{stopped[0].name} was stopped.")
@@ -186,17 +186,6 @@ class BayesLaunch(Launch):
                 Outcome(dict(sample), "finished" if is_whole else "cut_short", None if math.isnan(loss) else loss)
             )
         return outcomes
-
-    def _carried_on(self, run: LocatedRun) -> LocatedRun:
-        """As for any followed run, the client starts the further attempts that the host cannot."""
-        status = run.status
-        if not status["ended"] or "client" not in who_retries(
-            status["reason"], status["attempt"], status["last_attempt"]
-        ):
-            return run
-        self.reporter.note(f"{run.name} was {status['state']}, and has attempts left. Carrying on.")
-        flags = {"attempts": max(1, status["last_attempt"] - status["attempt"])}
-        return plan_resume([run], flags, [], False, LaunchOptions(), self.reporter).start()[0]
 
     def _give_up(self, why: str, evidence: str = "", hint: str = "", is_over_budget: bool = False) -> None:
         wanted = self._sweep.samples * self._each

@@ -12,7 +12,7 @@ from offsite.config.text import nearest
 from offsite.operations.metrics.comparison import describe_found, find_metrics
 from offsite.operations.metrics.condition import Condition
 from offsite.operations.metrics.numbers import json_number, number_text
-from offsite.operations.runs.find import LASTING_ERRORS, LocatedRun, by_endpoint, refresh
+from offsite.operations.runs.find import LocatedRun, by_endpoint, may_pass, refresh
 from offsite.shared.errors import OffsiteError, UnreachableError
 from offsite.shared.metrics.answers import Extremes, Sighting
 from offsite.shared.records.endings import outcome_of
@@ -212,7 +212,7 @@ class _Waiter:
             is_lasting = bool(ended) or self.failures > 5
         else:
             is_gone = bool(ended) and self.failures > 0 and group[0].provider.makes_machines
-            is_lasting = is_gone or not isinstance(error, UnreachableError) or error.code in LASTING_ERRORS
+            is_lasting = is_gone or not may_pass(error)
         if is_lasting:
             raise error
         if isinstance(error, UnreachableError):

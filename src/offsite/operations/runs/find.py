@@ -23,6 +23,7 @@ from offsite.shared.wire import Request
 from .workspace import Workspace
 
 RECENT_RUNS = 20
+LONGEST_RETRY_SECONDS = 15.0
 # Of a connection, which no further try cures.
 LASTING_ERRORS = ("host_key_changed", "login_needed", "protocol", "not_awaited")
 STORED_NAME = re.compile(r"[A-Za-z0-9_][\w.~-]*(/\d+)?", re.ASCII)
@@ -263,6 +264,16 @@ def follow_move(run: LocatedRun) -> LocatedRun:
 
 def statuses_from(channel: Channel, request: Request[None, RunUpdate]) -> list[RunStatus]:
     return [status for update, _ in channel.stream(request) for status in update["views"]]
+
+
+def may_pass(outcome: object) -> bool:
+    """Whether it is an error that a further try may cure."""
+    return isinstance(outcome, UnreachableError) and outcome.code not in LASTING_ERRORS
+
+
+def retry_pause(failures: int) -> float:
+    """Seconds before a host is asked again, after so many failures in a row."""
+    return min(0.2 * 2.0 ** min(failures, 10), LONGEST_RETRY_SECONDS)
 
 
 def describe_problem(endpoint: Endpoint, error: OffsiteError) -> str:

@@ -6,13 +6,22 @@ from collections.abc import Callable, Iterator, Sequence
 from offsite.channel import requests
 from offsite.channel.parallel import all_of
 from offsite.channel.reporter import Reporter
-from offsite.shared.errors import OffsiteError, UnreachableError
+from offsite.shared.errors import OffsiteError
 from offsite.shared.records.needs import failures
 from offsite.shared.replies import OutputPosition
 
-from .find import LASTING_ERRORS, LocatedRun, accept, after_relocation, by_endpoint, is_on_own_host, is_pooled, refresh
+from .find import (
+    LocatedRun,
+    accept,
+    after_relocation,
+    by_endpoint,
+    is_on_own_host,
+    is_pooled,
+    may_pass,
+    refresh,
+    retry_pause,
+)
 
-LONGEST_RETRY_SECONDS = 15.0
 OWN_EXITS = ("exited", "cut_checkpoint", "command_not_found", "not_executable")  # reasons with the job's own status
 
 
@@ -141,11 +150,11 @@ class _Reconnector:
     def recover(self, runs: list[LocatedRun], error: OffsiteError) -> list[LocatedRun]:
         if error.code in ("no_run", "damaged_record") and len(runs) == 1 and runs[0].status["state"] == "queued":
             return [after_relocation(runs[0]).require_readable()]
-        if not isinstance(error, UnreachableError) or error.code in LASTING_ERRORS:
+        if not may_pass(error):
             raise error
         if not self._failures:
             self._reporter.note(f"{error.fact} The run does not depend on it. Trying again.")
-        pause = min(0.2 * 2 ** min(self._failures, 10), LONGEST_RETRY_SECONDS)
+        pause = retry_pause(self._failures)
         time.sleep(pause if self.patience is None else min(pause, self.patience))
         self._failures += 1
         if runs[0].provider.makes_machines or is_pooled(runs[0]):

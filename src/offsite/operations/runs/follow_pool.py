@@ -12,11 +12,10 @@ from offsite.channel.reporter import Reporter
 from offsite.shared.errors import OffsiteError, UnreachableError
 from offsite.shared.schema import Location, RunStatus
 
-from .find import LASTING_ERRORS, LocatedRun, accept, is_on_own_host, progress_of, runs_named
+from .find import LocatedRun, accept, is_on_own_host, may_pass, progress_of, retry_pause, runs_named
 from .workspace import Workspace
 
 LOOK_SECONDS = 0.5
-LONGEST_RETRY_SECONDS = 15.0
 SEARCH_SECONDS = 3.0
 
 # Is given the runs as they are, and returns those that it has taken to another host.
@@ -147,13 +146,13 @@ class PoolFollower:
         if here and error.code in ("no_run", "damaged_record"):
             self._search()
             here = []
-        if here and (not isinstance(error, UnreachableError) or error.code in LASTING_ERRORS):
+        if here and not may_pass(error):
             raise error
         count = self._failures.get(endpoint, (0, 0))[0]
         if isinstance(error, UnreachableError) and endpoint not in self._silent:
             self._silent.add(endpoint)
             self.reporter.note(f"{error.fact} The run does not depend on it. Trying again.")
-        self._failures[endpoint] = count + 1, time.monotonic() + min(0.2 * 2 ** min(count, 10), LONGEST_RETRY_SECONDS)
+        self._failures[endpoint] = count + 1, time.monotonic() + retry_pause(count)
         self.known.update((run.status["id"], run.unreached(error)) for run in here)
 
     def _search(self) -> None:

@@ -287,7 +287,7 @@ def test_another_laptop_finds_the_hold(hpc):
     hpc.sh("rm -r ~/.local/state/offsite/index").check()
     assert hpc.json("run", "--on", "dev", "true")["hold"] == "dev"
     hpc.run("run", "--on", "dev", "--nodes", "2", "true").refused(2, "--nodes", "one node")
-    hpc.run("hold", "--on", "dev", "--name", "inner").refused(2, "dev is no cluster")
+    hpc.run("hold", "--on", "dev", "--name", "inner").refused(2, "dev has none")
     hpc.run("hold", "--on", "hpc", "--name", "dev").refused(2, "taken by a live run")
     hpc.run("run", "--on", "dev", "--name", "dev", "--replace", "true").refused(2, "the hold itself")
     hpc.run("run", "--on", "dev", "--needs", "dev", "true").refused(2, "cannot wait for that hold")
@@ -297,7 +297,7 @@ def test_another_laptop_finds_the_hold(hpc):
 
 def test_what_cannot_be_a_hold_is_refused(hpc, slurm, host):
     for on in ("local", host.name):
-        hpc.run("hold", "--on", on).refused(2, f"{on} is no cluster")
+        hpc.run("hold", "--on", on).refused(2, f"{on} has none")
     hpc.run("hold", "--on", "hpc", "--name", "torque").refused(2, "name of a target")
     hpc.run("hold", "--on", "hpc", "-o", "nodes=2").refused(2, "one node")
     hpc.run("hold", "--on", "hpc", "-o", "image=ubuntu").refused(2, "no use for `image`")

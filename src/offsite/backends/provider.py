@@ -3,6 +3,7 @@
 import abc
 import pkgutil
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypedDict
 
 from msgspec.structs import asdict
@@ -55,6 +56,7 @@ class Provider:
     """This class serves hosts that are simply there. A provider that makes machines overrides the rest."""
 
     trouble: OffsiteError | None = None  # why `endpoints` could give only what was last known
+    find_file: Callable[[str], Path] = Path  # one that a key of the target names
 
     def __init__(self, target: Target, project: str, client: Client) -> None:
         """`target` is of the class that the back end declares."""
@@ -63,6 +65,11 @@ class Provider:
         # Each launch then gets machines of its own. They are not remembered, but asked for each time, a launch does
         # not probe them, and a resumed run is moved to what `acquire` returns.
         self.makes_machines = "machines" in self.backend.supports
+
+    @property
+    def is_here(self) -> bool:
+        """Whether jobs see this machine's files, as they do on it and on its cluster."""
+        return not self.target.hosts and not self.makes_machines
 
     def endpoints(self) -> list[Endpoint]:
         """Where the project's runs may be, in order of preference. Must start nothing."""
@@ -102,6 +109,13 @@ class Provider:
         """The hosts for a launch of the named runs: candidates, or for machines one for each node, in rank order."""
         return self.endpoints()
 
+    def await_host(self, endpoint: Endpoint, reporter: Reporter) -> None:
+        """Before a launch connects, which may wait longer for that than other commands."""
+
+    def way_in(self, run: RunAt, node: int | None) -> Endpoint:
+        """Where `exec` goes for a node of a live run, or for an ended run's folder."""
+        return run.endpoint
+
     def launched(self, launch: str, runs: Sequence[RunAt], reporter: Reporter) -> None:
         """The launch has been accepted."""
 
@@ -135,6 +149,10 @@ class Provider:
 
     def clean(self, dry_run: bool, reporter: Reporter) -> list[str]:
         """Collects leftovers, and returns a line for each."""
+        return []
+
+    def clean_host(self, endpoint: Endpoint, dry_run: bool) -> list[str]:
+        """As `clean`, for what lies outside the disk of a host that stays."""
         return []
 
     def check(self) -> list[str]:

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import IO, Any, Generic
 
-from offsite.shared.errors import OffsiteError, UnreachableError, UsageError, decode_error
+from offsite.shared.errors import OffsiteError, UnreachableError, UsageError, decode_error, encode_error
 from offsite.shared.host import NO_PYTHON, START_PYTHON
 from offsite.shared.wire import Frame, FrameWriter, Item, Reply, Request, read_frame
 
@@ -106,6 +106,8 @@ class Channel:
                     if "item" in message:
                         if len(self._unanswered) == 1 and failure is None:
                             yield message["item"], blob
+                    elif "ask" in message:
+                        self._answer(message["ask"], message["args"])
                     elif "alive" not in message:
                         self._trace(*self._unanswered.popleft(), "failed" if "error" in message else "answered")
                         if "error" in message:
@@ -140,6 +142,14 @@ class Channel:
         except BaseException:
             self.close()
             raise
+
+    def _answer(self, question: str, arguments: dict[str, Any]) -> None:
+        try:
+            answer = {"answer": self.endpoint.transport.answer(question, arguments, self.endpoint.timeout)}
+        except OffsiteError as error:
+            answer = {"failure": encode_error(error)}
+        with contextlib.suppress(OSError):  # the reader has the reason
+            self._process.writer.write(answer)
 
     def _trace(self, name: str, sent: float, outcome: str) -> None:
         """For --debug. A request's arguments are left out, since they can hold secrets."""
@@ -228,8 +238,7 @@ class AgentProcess:
         self._listener.join(0.5)  # a shared login that stays in the background can keep the pipe open
         host, stderr = self.endpoint.host, self._stderr.decode(errors="replace")
         if NO_PYTHON in stderr:
-            hint = "offsite needs Python 3.6 or later there, as python3 on the PATH of `ssh HOST COMMAND`."
-            tried = "tried python3, platform-python and python"
+            tried, hint = "tried python3, platform-python and python", self.endpoint.transport.python_hint
             return Failure(UnreachableError(f"{host} has no Python.", tried, hint, "no_python"))
         failure = self.endpoint.transport.explain(host, stderr)
         # A proxy that is written in Python can leave a traceback too, when ssh hangs up on it.

@@ -1,7 +1,7 @@
 """One host of one target, and how to reach it."""
 
 import pkgutil
-from typing import NamedTuple, NotRequired, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from offsite.shared.schema import Location
 
@@ -22,6 +22,7 @@ class StoredEndpoint(TypedDict):
     ssh: NotRequired[list[str]]  # empty for this machine
     transport: NotRequired[str]  # MODULE:CLASS
     address: NotRequired[list[str]]
+    settings: NotRequired[dict[str, Any]]
     agent_package: NotRequired[str | None]
 
 
@@ -61,6 +62,8 @@ class Endpoint(NamedTuple):
         kind, address = type(self.transport), list(self.transport.address)
         if kind in (Local, Ssh):
             return {**stored, "ssh": address}
+        if self.transport.settings:
+            stored["settings"] = self.transport.settings
         return {**stored, "transport": f"{kind.__module__}:{kind.__name__}", "address": address}
 
     @classmethod
@@ -72,5 +75,6 @@ class Endpoint(NamedTuple):
             transport = Ssh(data["ssh"]) if data["ssh"] else Local()
         else:
             transport = pkgutil.resolve_name(data["transport"])(data["address"])
+            transport.settings = data.get("settings", {})
         where = data["target"], data["kind"], data["host"], data["root"], data["scratch"]
         return cls(*where, transport, data["timeout"], package)

@@ -15,6 +15,7 @@ BUILT_IN = (
     *("offsite.backends.hosts:LOCAL", "offsite.backends.hosts:SSH"),
     *("offsite.backends.slurm:SLURM", "offsite.backends.pbs:PBS"),
     *("offsite.backends.google:GCE", "offsite.backends.google:TPU"),
+    "offsite.backends.kubernetes:KUBERNETES",
 )
 
 FeatureName = Literal[
@@ -43,7 +44,7 @@ FEATURES: dict[FeatureName, Feature] = {
     "tpus": Feature("Makes TPUs", "which makes no TPUs"),
     "scheduler": Feature(
         "Passes options to a batch scheduler",
-        "which is no cluster",
+        "which has no batch scheduler",
         keys=("partition", "account", "qos", "cluster", "scheduler_args"),
     ),
     "limits": Feature(
@@ -84,6 +85,7 @@ class Backend(NamedTuple):
     directive: str | None = None  # how the lines begin that its scheduler reads in a script, such as "#SBATCH"
     machine_class: str | None = None  # the agent's CloudMachine, if it makes machines
     agent_package: str | None = None  # of a back end in another package: what is sent to hosts with the agent
+    runs_images: bool = False  # whether it starts the job's `image` itself, with the agent inside
 
     @property
     def keys(self) -> dict[str, Any]:

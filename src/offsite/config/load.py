@@ -119,6 +119,11 @@ class Config:
         own["configured"] = target.configured or "kind" in merge({}, flags)
         return job, self._expanded(with_keys(target, own))
 
+    def find_file(self, path: str) -> Path:
+        """One that a target's key names. The user's own comes first, so that a project cannot stand in for it."""
+        own = user_config_path().parent / os.path.expanduser(path)
+        return own if os.path.exists(own) else self.project.find(path)
+
     def where(self, section: str, name: str) -> str:
         """The file and the table, for a message."""
         file = self._shared if name in getattr(self._shared, section) else self._user

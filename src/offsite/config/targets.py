@@ -52,6 +52,7 @@ def target_record(target: Target) -> TargetKeys:
     """What a host is told. The job's keys are complete without the target's defaults for them."""
     record: TargetKeys = to_builtins(keys_of(target) | {"defaults": {}})
     record["machine_class"] = backend_of(target.kind).machine_class
+    record["runs_images"] = backend_of(target.kind).runs_images
     return record
 
 

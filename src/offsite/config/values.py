@@ -16,7 +16,7 @@ from .text import suggestion
 from .units import parse_duration, parse_gpus, parse_size
 
 ALIASES = {"host": "hosts", "secret": "secrets", "tag": "tags", "input": "inputs"}
-_OTHER_TOOLS_KEYS = {"queue": "partition", "walltime": "time", "gres": "gpus", "mem": "memory", "target": "on"}
+_OTHER_TOOLS_KEYS = {"walltime": "time", "gres": "gpus", "mem": "memory", "target": "on"}
 VARIABLE_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 # By name, because the target's signals are not the client's. KILL and STOP cannot serve as a warning.
 SIGNALS = ("HUP", "INT", "QUIT", "USR1", "USR2", "ALRM", "TERM", "CONT", "TSTP", "URG", "XCPU", "WINCH")

@@ -38,9 +38,9 @@ class Gpu(TypedDict):
 class PartitionSummary(TypedDict):
     name: str
     gpu_type: Optional[str]
-    gpus_total: int
-    gpus_free: int
-    nodes: int
+    gpus_total: Optional[int]  # None where the user may not know
+    gpus_free: Optional[int]
+    nodes: Optional[int]
     running: int
     pending: int
     time_limit: Optional[float]

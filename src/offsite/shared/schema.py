@@ -11,6 +11,7 @@ from .compat import Literal, NotRequired, TypedDict
 NO_SCHEDULER = "direct"  # the spec's `scheduler` on a plain host
 IN_HOLD = "hold"  # and that of a run inside a hold
 HOLD_COMMAND = ["(hold)"]  # of the run that keeps a hold's allocation
+CONTAINER_TOOL_KEYS = ("mounts", "container_args", "container_tool", "build_args")
 ALL_RESULTS = "."  # as an input's pattern
 HOLD_VARIABLE = "OFFSITE_HOLD_SECONDS"  # in an interactive allocation: how long it lasts with nobody inside
 
@@ -157,6 +158,7 @@ class TargetKeys(TypedDict):
     defaults: Table
     hold: Optional[HoldRef]  # inside which the run is
     machine_class: Optional[str]  # MODULE:CLASS of the agent's CloudMachine
+    runs_images: bool  # whether the agent is already inside the job's `image`
 
 
 class BatchScript(TypedDict):

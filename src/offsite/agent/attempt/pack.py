@@ -33,7 +33,7 @@ def main(arguments: List[str]) -> int:
         if pid in live:
             has_failed = has_failed or status != 0
             with agent_log.logged("looking after a trial whose keeper has gone"):
-                _conclude_if_killed(live.pop(pid), pid)
+                conclude_if_killed(live.pop(pid), pid)
     # Trials that end at the same moment each leave the further jobs for the other.
     done = [each for each in attempts if belongs_to(each, launch) and each.end() and not each.is_followed()]
     with contextlib.suppress(OffsiteError):
@@ -42,7 +42,7 @@ def main(arguments: List[str]) -> int:
     return int(has_failed)
 
 
-def _conclude_if_killed(attempt: Attempt, pid: int) -> None:
+def conclude_if_killed(attempt: Attempt, pid: int) -> None:
     """The job lives on for the other trials, so the scheduler cannot tell anyone that this one has gone."""
     keeper = attempt.started().get("keeper")
     if not keeper or keeper["pid"] != pid or attempt.end():

@@ -226,7 +226,10 @@ class Supervisor:
         has_heeded = self.warned_by_scheduler and self.exit_code is not None
         # Before the limit is looked at: a command that we never signalled ended by itself, however late we see it.
         if self.exit_code is not None and not self.end and not has_heeded:
-            self._end_by(_own_end(self.attempt, self.exit_code, self.running), LEFTOVER_GRACE)
+            end = _own_end(self.attempt, self.exit_code, self.running)
+            if self.exit_code and self.allocation.memory_kills():
+                end = {**end_by("out_of_memory", end["message"] or ""), "exit_code": end["exit_code"]}
+            self._end_by(end, LEFTOVER_GRACE)
         if (looked_at >= self.limit_at or has_heeded) and not self.time_is_up:
             self._time_out()
         for monitor in self.monitors:

@@ -201,7 +201,7 @@ def enter_existing(builder: EnvironmentBuilder) -> None:
         python, first = found or activate(builder, steps)
     builder.python = python or None
     moved = python != first and not keys["python"]
-    given = keys["conda"] or keys["venv"] or builder.in_container
+    given = keys["conda"] or keys["venv"] or keys["image"] or builder.in_container
     builder.layered = bool(given or moved or builder.env.get("PYTHONPATH") != packages_before)
     real = os.path.realpath(python) if python and not builder.in_container else None
     loaded = builder.env.get("LOADEDMODULES") if keys["modules"] or keys["modules_file"] else None

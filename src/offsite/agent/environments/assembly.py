@@ -43,7 +43,9 @@ def _keys_for(spec: PlacedSpec, table: EnvironmentKeys) -> EnvironmentKeys:
 
 def assemble(request: BuildRequest, keys: EnvironmentKeys) -> EnvironmentBuilder:
     builder = EnvironmentBuilder(request, keys)
-    if keys["image"] or keys["dockerfile"]:
+    if request.spec["target"]["runs_images"]:
+        builder.inputs.append(keys["image"])
+    elif keys["image"] or keys["dockerfile"]:
         from .containers.container import ContainerBuilder
 
         if keys["modules"] or keys["modules_file"]:

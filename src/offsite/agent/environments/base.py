@@ -7,7 +7,7 @@ from typing import Dict, List, NamedTuple, Optional, Sequence
 from offsite.shared import files, host
 from offsite.shared.dependencies.tools import needs_uv
 from offsite.shared.records.run_folder import Attempt
-from offsite.shared.schema import EnvironmentKeys, PlacedSpec, Spec
+from offsite.shared.schema import CONTAINER_TOOL_KEYS, EnvironmentKeys, PlacedSpec, Spec
 
 KEYS = tuple(EnvironmentKeys.__annotations__)
 USES_MODULES = r"(?:^|[\s;&|(])(?:module|ml)\s+(?:load|add|swap|purge|use|restore|\w+/)"
@@ -73,7 +73,8 @@ def _is_installable(folder: str) -> bool:
 
 def uses_host_as_it_is(spec: Spec) -> bool:
     job, command = spec["job"], spec["command"]
-    if job["environments"] or job["numa_node"] is not None or any(map(job.get, KEYS)) or needs_uv(spec):
+    keys = set(KEYS) - ({"image", *CONTAINER_TOOL_KEYS} if spec["target"]["runs_images"] else set())
+    if job["environments"] or job["numa_node"] is not None or any(map(job.get, keys)) or needs_uv(spec):
         return False
     return not (isinstance(command, str) and re.search(USES_MODULES + "|" + USES_CONDA, command))
 

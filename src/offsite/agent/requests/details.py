@@ -1,8 +1,11 @@
 """What `show` and `top` read of a run, beyond its status. Only the ends of files are read."""
 
+import contextlib
 from typing import List
 
+from offsite.agent.schedulers import scheduler_of
 from offsite.shared import files
+from offsite.shared.errors import OffsiteError
 from offsite.shared.logs.lines import read_end
 from offsite.shared.records import run_folder, stalls
 from offsite.shared.records.run_folder import Attempt
@@ -28,7 +31,7 @@ def read(session: Session[AttemptFacts], *, ref: RunRef, log_bytes: int) -> None
         "spec": attempt.spec,
         "end": attempt.end(),
         "stall": files.read_cache(attempt.file(stalls.RECORD)),
-        "notes": read_end(attempt.notes, NOTES_BYTES).decode("utf-8", "replace"),
+        "notes": read_end(attempt.notes, NOTES_BYTES).decode("utf-8", "replace") + _recalled(attempt),
         "environment": attempt.progress().get("environment"),
         "samples": _samples(attempt),
         "earlier": [
@@ -41,6 +44,14 @@ def read(session: Session[AttemptFacts], *, ref: RunRef, log_bytes: int) -> None
         "python3": find_tool("python3"),
     }
     session.send(facts, read_end(log, log_bytes))
+
+
+def _recalled(attempt: Attempt) -> str:
+    end = attempt.end()
+    with contextlib.suppress(OffsiteError):
+        if end and end["state"] in ("preempted", "lost"):
+            return "".join(line + "\n" for line in scheduler_of(attempt.spec).recall(attempt))
+    return ""
 
 
 def _samples(attempt: Attempt) -> List[List[int]]:

@@ -69,6 +69,9 @@ def _cluster(name: str, target: TargetKeys) -> Iterator[Finding]:
         return
     yield finding("scheduler", "ok", f"{name} answers: " + ", ".join(each["name"] for each in partitions))
     counts = [f"{each['gpus_total']} in {each['name']}" for each in partitions if each["gpus_total"]]
+    if all(each["gpus_total"] is None for each in partitions):
+        yield finding("gpus", "ok", "you may not list them; a job that waits for some says so")
+        return
     cure = "Check that this is the right cluster. Jobs without GPUs will run."
     yield finding("gpus", "ok" if counts else "warning", ", ".join(counts) or "The scheduler lists no GPUs.", cure)
 
@@ -94,6 +97,8 @@ def _gpus(name: str, target: TargetKeys) -> Iterator[Finding]:
 
 
 def _containers(job: JobKeys, target: TargetKeys, scratch: str, needed: bool, is_cluster: bool) -> Iterator[Finding]:
+    if target["runs_images"]:
+        return
     keys: JobKeys = {**job, "image": "any"}
     if not needed:
         # Only Docker is tried: it is often there but not allowed, while merely asking Podman leaves a process behind.

@@ -85,7 +85,8 @@ def _to_folder(attempt: Attempt, words: List[str]) -> List[str]:
     if not attempt.end():
         raise BusyError(f"{attempt.spec['name']} has just been resumed.", "", "Try again.", "run_changed")
     words = [*words, ENDED]
-    return in_login_shell(words, "") if scheduler_of(attempt.spec).is_on_cluster else words
+    scheduler = scheduler_of(attempt.spec)
+    return in_login_shell(words, "") if scheduler.is_on_cluster and scheduler.uses_login_shell else words
 
 
 def _pass_on(session: Session[Message], process: "subprocess.Popen[bytes]", first: Message) -> None:

@@ -2,6 +2,7 @@
 
 client: {"op": NAME, "args": {...}}, then any number of {"item": ...} and {"end": true} if the request reads a stream
 agent:  any number of {"item": ...} and {"alive": true}, then {"ok": VALUE} or {"error": ...}
+Meanwhile the agent may send {"ask": NAME, "args": {...}}, and the client sends {"answer": ...} or {"failure": ...}.
 """
 
 import contextlib
@@ -13,9 +14,10 @@ import threading
 import time
 from typing import IO, TYPE_CHECKING, Any, Callable, Generic, Iterator, List, Mapping, Tuple, TypeVar, cast
 
+from offsite.agent import client_link
 from offsite.shared import agent_log
 from offsite.shared.compat import NotRequired, TypedDict
-from offsite.shared.errors import OffsiteError, as_error, encode_error
+from offsite.shared.errors import OffsiteError, UnreachableError, as_error, decode_error, encode_error
 from offsite.shared.host import restore_variables
 from offsite.shared.wire import Frame, FrameWriter, Reply, Request, read_frame
 
@@ -79,6 +81,20 @@ class Session(Generic[Item]):
             if "item" not in message:
                 return
             yield message["item"], blob
+
+    def ask(self, question: str, arguments: Mapping[str, object]) -> Any:
+        """Further requests may be on their way ahead of the answer."""
+        try:
+            self._write({"ask": question, "args": arguments})
+            while True:
+                message, blob = read_frame(self._source)
+                if "failure" in message:
+                    raise decode_error(message["failure"])
+                if "answer" in message:
+                    return message["answer"]
+                self._early.append((message, blob))
+        except (ClientGone, EOFError, ConnectionError):  # the request is finished all the same
+            raise UnreachableError("The client has gone.", code="no_client") from None
 
     def pause(self, seconds: float) -> None:
         """Sleeps, in a request that should end when the client goes."""
@@ -153,8 +169,10 @@ def main(source: IO[bytes], early: List[Frame], hello: Hello) -> None:
     # Child processes must not write to the wire.
     sink = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+    session: Session = Session(source, sink, early, hello)
+    client_link.connect(session.ask)
     try:
-        Session(source, sink, early, hello).serve()
+        session.serve()
     except ClientGone:
         sys.stderr.flush()
         os._exit(0)

@@ -74,6 +74,10 @@ class Allocation:
         """Signals what the job has started through the scheduler. False if there is no such way."""
         return False
 
+    def memory_kills(self) -> int:
+        """How many of its processes the kernel has killed for want of memory, where that can be told."""
+        return 0
+
     def release(self) -> None:
         """Called once every process of the attempt is gone."""
 
@@ -83,6 +87,7 @@ class Scheduler(abc.ABC):
     # keeper starts them.
     queues_attempts = True
     is_on_cluster = True  # whether the client reaches a login node, and not the machine on which attempts run
+    uses_login_shell = True  # on a cluster: whether its jobs have the variables of one
     continues_first = False  # whether every process of a job gets SIGCONT before any gets the SIGTERM that ends it
     native_marker = ""  # a batch script with these directives gets all of its variables from the scheduler itself
 
@@ -134,6 +139,10 @@ class Scheduler(abc.ABC):
     @abc.abstractmethod
     def cancel(self, attempts: Sequence[Attempt], running_too: bool) -> None:
         """Removes what these attempts' launches still have waiting. What is already gone counts as done."""
+
+    def recall(self, attempt: Attempt) -> List[str]:
+        """For `show`: what the scheduler knows of an attempt's end that the attempt itself could not."""
+        return []
 
     def join_command(self, attempt: Attempt, rank: int, words: Sequence[str], terminal: bool) -> List[str]:
         """Words that run `words` inside a live attempt's allocation, on one rank's node."""

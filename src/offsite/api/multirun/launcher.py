@@ -90,10 +90,7 @@ class Multirun:
         self._code: Tree = {}  # of the last batch
         # On this machine and its cluster the jobs see the user's folder, and work there as under any other launcher.
         self._is_at_home = not any(
-            each.target.hosts
-            or each.target.archive
-            or each.provider.makes_machines
-            or any(getattr(each.job, key) for key in KEYS_OF_THE_COPY)
+            not each.provider.is_here or each.target.archive or any(getattr(each.job, key) for key in KEYS_OF_THE_COPY)
             for each in choices
         )
 

@@ -1,8 +1,8 @@
 """What every transport answers."""
 
 import abc
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 from offsite.shared.errors import OffsiteError
 
@@ -15,16 +15,20 @@ class Failure(NamedTuple):
 
 
 class Transport(abc.ABC):
-    """A way to run a command on one host. The index makes it again from its class and its `address`."""
+    """A way to run a command on one host. The index makes it again from its class and its arguments.
+
+    The `address` tells hosts apart. `settings` are whatever else it takes to reach one, as JSON.
+    """
 
     is_local = False
     python = "python3"  # the first interpreter to try there
+    python_hint = "offsite needs Python 3.6 or later there, as python3 on the PATH of `ssh HOST COMMAND`."
 
-    def __init__(self, address: Sequence[str] = ()) -> None:
-        self.address = tuple(address)
+    def __init__(self, address: Sequence[str] = (), settings: Mapping[str, Any] | None = None) -> None:
+        self.address, self.settings = tuple(address), dict(settings or {})
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and other.address == self.address
+        return type(other) is type(self) and (other.address, other.settings) == (self.address, self.settings)
 
     def __hash__(self) -> int:
         return hash(self.address)
@@ -43,6 +47,10 @@ class Transport(abc.ABC):
 
     def check_login(self, host: str, stderr: str) -> None:  # noqa: B027
         """Raises if a login that has succeeded must still not be used."""
+
+    def answer(self, question: str, arguments: Mapping[str, Any], timeout: float) -> object:
+        """For a scheduler that calls `ask_client`. The question comes from the host, and so cannot be trusted."""
+        raise OffsiteError("The host's scheduler cannot be asked over this connection.", question[:80], code="protocol")
 
 
 def last_lines(stderr: str) -> str:

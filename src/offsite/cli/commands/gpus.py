@@ -46,8 +46,8 @@ def _gpu_rows(host: HostGpus) -> list[list[Cell]]:
 
 
 def _partition_row(host: HostGpus, partition: PartitionSummary) -> list[Cell]:
-    free = f"{partition['gpus_free']} / {partition['gpus_total']}"
-    counts = map(str, (partition["nodes"], partition["running"], partition["pending"]))
+    free = f"{_known(partition['gpus_free'])} / {_known(partition['gpus_total'])}"
+    counts = map(_known, (partition["nodes"], partition["running"], partition["pending"]))
     limit = "-" if partition["time_limit"] is None else format_duration(partition["time_limit"])
     return [host["host"], partition["name"], partition["gpu_type"] or "-", free, *counts, limit]
 

@@ -311,7 +311,7 @@ def _gpu(gpu: Gpu, model_width: int) -> Text:
 
 
 def _partition(partition: PartitionSummary) -> Text:
-    count = partition["gpus_free"]
-    free = _safe(f"{count} of {partition['gpus_total']} free", "green" if count else None)
+    count, total = ("?" if number is None else number for number in (partition["gpus_free"], partition["gpus_total"]))
+    free = _safe(f"{count} of {total} free", "green" if partition["gpus_free"] else None)
     jobs = f", {partition['running']} running, {partition['pending']} waiting"
     return _safe(f"{partition['name']}: {partition['gpu_type'] or 'GPUs'} ") + free + _safe(jobs)

@@ -74,7 +74,8 @@ def workers_of_run(run: LocatedRun, or_ended: bool = False) -> list[WorkerHandle
         raise BusyError(f"{name} is still {status['state']}.", status["message"] or "", hint, "not_ready")
     if ranks := run.ranks():
         return [WorkerHandle(client, name, endpoint, ref) for endpoint, ref in [(run.endpoint, run.ref), *ranks]]
-    return [WorkerHandle(client, name, run.endpoint, run.ref, node) for node in range(len(status["hosts"]))]
+    nodes = range(len(status["hosts"]))
+    return [WorkerHandle(client, name, run.provider.way_in(run, node), run.ref, node) for node in nodes]
 
 
 def _folders_of(run: LocatedRun) -> list[WorkerHandle]:
@@ -83,7 +84,7 @@ def _folders_of(run: LocatedRun) -> list[WorkerHandle]:
         fact = f"{run.name} has moved to {moved['place']['host']}, where it cannot be found now."
         raise UnreachableError(fact, "", "Try again when that host answers.", "moved")
     run.provider.require_work_folder(run)
-    ranks = [(run.endpoint, run.ref), *run.ranks()]
+    ranks = [(run.provider.way_in(run, None), run.ref), *run.ranks()]
     return [WorkerHandle(run.workspace.client, run.name, endpoint, ref, ended=True) for endpoint, ref in ranks]
 
 

@@ -37,7 +37,7 @@ def request_for(workspace: Workspace, job_name: str | None, flags: Table) -> Job
     request = JobRequest(None, table, {**flags, "command": ["{{call_python}}", RUNNER_WORD], "resume_args": ""}, [])
     # On this machine, and on its cluster, people expect the Python in which they are working.
     for each in resolved_jobs(workspace, request):
-        if not (each.target.hosts or each.provider.makes_machines or each.job.setup) and leaves_it_open(each.job):
+        if each.provider.is_here and not each.job.setup and leaves_it_open(each.job):
             own = {"vars": {"call_python": sys.executable}, "requirements": False}
             table["per_target"][each.target.name] = merge(table["per_target"].get(each.target.name, {}), own)
     return request

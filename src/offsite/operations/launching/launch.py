@@ -232,7 +232,7 @@ class Launch:
         endpoints = [[] if each.provider.makes_machines else each.provider.endpoints() for each in choices]
         compare = sum(map(len, endpoints)) > 1 or len(choices) > 1 or not self.options.queue
         pairs = zip(choices, endpoints, strict=True)
-        self.pools = [probe_hosts(self.workspace, resolved, own, self.name, compare) for resolved, own in pairs]
+        self.pools = [probe_hosts(self.workspace, job, own, self.name, compare, self.reporter) for job, own in pairs]
 
     def _fixed_pools(self) -> list[HostPool]:
         """A target that makes machines can always start now, so none after it is reached."""

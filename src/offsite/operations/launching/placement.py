@@ -7,6 +7,7 @@ from offsite.channel import requests
 from offsite.channel.connection import error_from
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.parallel import Pending
+from offsite.channel.reporter import Reporter
 from offsite.config.targets import target_record
 from offsite.operations.planning import support
 from offsite.operations.planning.resolved_job import ResolvedJob, job_record
@@ -78,13 +79,21 @@ class HostPool(NamedTuple):
 
 
 def probe_hosts(
-    workspace: Workspace, resolved: ResolvedJob, endpoints: list[Endpoint], name: str, compare: bool
+    workspace: Workspace,
+    resolved: ResolvedJob,
+    endpoints: list[Endpoint],
+    name: str,
+    compare: bool,
+    reporter: Reporter | None = None,
 ) -> HostPool:
+    """With a `reporter`, it waits for hosts that have yet to start."""
     job, target, gpus = job_record(resolved.job), target_record(resolved.target), resolved.gpus
     project = workspace.project.name
     request = requests.launch.probe(project=project, name=name, job=job, target=target, gpus=gpus, compare=compare)
 
     def ask(endpoint: Endpoint) -> Probe:
+        if reporter:
+            resolved.provider.await_host(endpoint, reporter)
         try:
             probe = workspace.channel(endpoint).call(request)
         except OffsiteError as error:

@@ -8,6 +8,7 @@ from offsite.config.backends import FEATURES, Backend
 from offsite.config.files import backends_for
 from offsite.config.keys import Job, Target
 from offsite.shared.errors import UsageError
+from offsite.shared.schema import CONTAINER_TOOL_KEYS
 
 
 def refuse_unsupported(job: Job, target: Target, backend: Backend) -> None:
@@ -17,6 +18,10 @@ def refuse_unsupported(job: Job, target: Target, backend: Backend) -> None:
             if key in given and name not in backend.supports:
                 fact = f"--{key} does not work on {target.name}, {feature.lack}."
                 raise UsageError(fact, "", feature.hint, "unsupported")
+    if job.dockerfile and backend.runs_images:
+        hint = "Push the image to a registry and name it with --image, or add packages with `requirements`."
+        fact = f"`dockerfile` does not work on {target.name}, which builds no images."
+        raise UsageError(fact, "", hint + " -o dockerfile= leaves it out.", "unsupported")
     if "://" in (target.archive or "") and "bucket_archive" not in backend.supports:
         fact = f"`archive` on {target.name} must be a folder. Only cloud targets archive to a bucket."
         hint = "Name a folder on the target, or turn it off with -o archive="
@@ -27,6 +32,8 @@ def keys_without_effect(job: Job, target: Target, backend: Backend) -> Iterator[
     """A job is shared between targets, so most of these are no mistake."""
     lacking = {name: feature for name, feature in FEATURES.items() if name not in backend.supports}
     why = {key: feature.lack for feature in lacking.values() for key in feature.keys}
+    if backend.runs_images:
+        why |= dict.fromkeys(CONTAINER_TOOL_KEYS, "which starts the image with no container tool of offsite's")
     for other in backends_for(target.backend_keys):
         reasons = (lacking[name].lack for name in other.supports & lacking.keys() if name in ("machines", "scheduler"))
         reason = next(reasons, f"which is of kind {backend.kind}")

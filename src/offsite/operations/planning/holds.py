@@ -29,8 +29,8 @@ def as_hold(job: Job, target: Target, flags: Table, arguments: Sequence[str]) ->
 
 def no_cluster(target: Target) -> UsageError:
     name = target.hold["name"] if target.hold else target.name
-    hint = "Name a cluster with --on. On other hosts runs start without one, and --keep keeps a cloud machine."
-    return UsageError(f"A hold keeps a cluster's allocation, and {name} is no cluster.", "", hint, "unsupported")
+    hint = "Name a batch cluster with --on. Elsewhere runs start without one, and --keep keeps a cloud machine."
+    return UsageError(f"A hold keeps a batch scheduler's allocation, and {name} has none.", "", hint, "unsupported")
 
 
 def check_in_hold(job: Job, target: Target) -> None:

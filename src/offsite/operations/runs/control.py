@@ -87,7 +87,7 @@ def remove_by_force(runs: Sequence[LocatedRun], reporter: Reporter) -> None:
 def clean(workspace: Workspace, on: str | None, dry_run: bool, reporter: Reporter) -> list[Cleaned]:
     def clean_at(endpoint: Endpoint) -> list[str]:
         request = requests.control.clean(project=workspace.project.name, scratch=endpoint.scratch, dry_run=dry_run)
-        return workspace.channel(endpoint).call(request)
+        return workspace.channel(endpoint).call(request) + workspace.provider_of(endpoint).clean_host(endpoint, dry_run)
 
     endpoints = [endpoint for endpoint in workspace.endpoints(on) if not workspace.provider_of(endpoint).makes_machines]
     providers = [provider for provider in workspace.providers(on) if provider.makes_machines]

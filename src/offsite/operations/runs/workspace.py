@@ -35,7 +35,9 @@ class Workspace:
         return self.client.channel(endpoint)
 
     def provider(self, target: Target) -> Provider:
-        return provider_for(target, self.project.name, self.client)
+        provider = provider_for(target, self.project.name, self.client)
+        provider.find_file = self.config.find_file
+        return provider
 
     def provider_of(self, endpoint: Endpoint) -> Provider:
         if endpoint not in self._providers:

@@ -29,6 +29,7 @@ JOB: Dict[str, Any] = {
 }
 TARGET: Dict[str, Any] = {
     **dict.fromkeys(("scratch", "archive", "machine_class", "hold")),
+    "runs_images": False,
     "timeout": 10.0,
     "gpu_busy_percent": 10.0,
     "defaults": {},

@@ -238,7 +238,7 @@ class AgentProcess:
         self._listener.join(0.5)  # a shared login that stays in the background can keep the pipe open
         host, stderr = self.endpoint.host, self._stderr.decode(errors="replace")
         if NO_PYTHON in stderr:
-            tried, hint = "tried python3, platform-python and python", self.endpoint.transport.python_hint
+            tried, hint = "tried python3, platform-python and python", self.endpoint.transport.python_hint()
             return Failure(UnreachableError(f"{host} has no Python.", tried, hint, "no_python"))
         failure = self.endpoint.transport.explain(host, stderr)
         # A proxy that is written in Python can leave a traceback too, when ssh hangs up on it.

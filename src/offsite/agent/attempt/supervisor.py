@@ -226,10 +226,7 @@ class Supervisor:
         has_heeded = self.warned_by_scheduler and self.exit_code is not None
         # Before the limit is looked at: a command that we never signalled ended by itself, however late we see it.
         if self.exit_code is not None and not self.end and not has_heeded:
-            end = _own_end(self.attempt, self.exit_code, self.running)
-            if self.exit_code and self.allocation.memory_kills():
-                end = {**end_by("out_of_memory", end["message"] or ""), "exit_code": end["exit_code"]}
-            self._end_by(end, LEFTOVER_GRACE)
+            self._end_by(_own_end(self.attempt, self.exit_code, self.running, self.allocation), LEFTOVER_GRACE)
         if (looked_at >= self.limit_at or has_heeded) and not self.time_is_up:
             self._time_out()
         for monitor in self.monitors:
@@ -437,7 +434,11 @@ def _signal_pipe() -> int:
     return source
 
 
-def _own_end(attempt: Attempt, code: int, command_ran: bool) -> End:
+def _own_end(attempt: Attempt, code: int, command_ran: bool, allocation: Allocation) -> End:
+    if allocation.has_run_out_of_memory():
+        if code == 128 + signal.SIGKILL:
+            return end_by("out_of_memory")
+        attempt.note("A process of the job was killed for using more memory than the job was given. Raise --memory.")
     if not command_ran:
         return make_end("preparation_killed", "The job was killed while it was being prepared.")
     if code == 0:

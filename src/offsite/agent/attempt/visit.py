@@ -54,7 +54,8 @@ class Visit:
         # A rank that worked in rank 0's folder has no code of its own.
         self._owner = Attempt(RunFolder(spec["gang"]["folder"] if spec["gang"].get("shares_work") else path), number)
         self._identity = self._owner.run.identity()
-        where = f"on {host.hostname()}" if spec["scheduler"] == NO_SCHEDULER else f"on the login node {host.hostname()}"
+        is_login_node = spec["scheduler"] != NO_SCHEDULER and not spec["target"]["runs_images"]
+        where = "on " + "the login node " * is_login_node + host.hostname()
         self.notices = [f"{spec['name']} has ended. This is its folder {where}, with no GPUs visible."]
 
     @contextlib.contextmanager

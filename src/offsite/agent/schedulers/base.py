@@ -74,9 +74,9 @@ class Allocation:
         """Signals what the job has started through the scheduler. False if there is no such way."""
         return False
 
-    def memory_kills(self) -> int:
-        """How many of its processes the kernel has killed for want of memory, where that can be told."""
-        return 0
+    def has_run_out_of_memory(self) -> bool:
+        """Whether the kernel is known to have killed one of its processes for that."""
+        return False
 
     def release(self) -> None:
         """Called once every process of the attempt is gone."""

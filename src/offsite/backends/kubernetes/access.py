@@ -4,6 +4,7 @@ It stands where a cluster has its login node. It is made when a command needs it
 """
 
 import json
+import math
 import time
 from collections.abc import Callable
 
@@ -26,7 +27,8 @@ while [ $idle -lt {IDLE_SECONDS} ]; do
     idle=$(($# > 1 ? 0 : idle + 2))
 done
 """
-_MISTAKES = ("image", "pod_refused")  # waits that do not pass by themselves
+# For the waits that do not pass by themselves: how long each is borne, in units of the target's `timeout`.
+_BORNE = {"image": 0, "pod_refused": 0, "in_queue": 1, "volume": 5}
 NEEDS = "offsite needs sh, bash and Python 3.6 or later on the image's PATH, for a user who is not root"
 
 
@@ -55,7 +57,7 @@ def access_pod(manifests: Manifests, patience: float, tell: Callable[[str], None
         name = made or next((name for name, job in jobs.items() if _is_coming(job)), "")
         waited, why = time.monotonic() - began, ""
         if name in jobs:
-            why = _check(kubectl, name, jobs[name], manifests.settings["image"], waited > kubectl.timeout)
+            why = _check(kubectl, name, jobs[name], manifests.settings["image"], waited)
         if name not in jobs or jobs[name]["finished"]:
             job = manifests.access_job(["sh", "-c", _IDLE], is_for_one_node(kubectl, manifests.volume))
             created = kubectl.run("create", "--filename=-", "--output=json", send=job)
@@ -73,14 +75,19 @@ def _is_coming(job: ListedJob) -> bool:
     return not job["finished"] and all(pod["is_pending"] for pod in job["pods"])
 
 
-def _check(kubectl: Kubectl, name: str, job: ListedJob, image: str, is_late: bool) -> str:
+def _check(kubectl: Kubectl, name: str, job: ListedJob, image: str, waited: float) -> str:
     """Why it waits. Raises, and takes the Job away, if it never will start."""
     wait = next(filter(None, [job["wait"], *(pod["wait"] for pod in job["pods"])]), None)
     failed = [pod for pod in job["pods"] if pod["exit_code"] and not pod["cause"]]
     if failed:
         kubectl.delete("job", name)
-        raise UsageError(f"The image {image} cannot run a shell.", failed[0]["said"], f"{NEEDS}.", "no_python")
-    if wait and (wait["reason"] in _MISTAKES or (is_late and wait["reason"] == "in_queue")):
+        raise UsageError(
+            f"The image {image} cannot run a shell.",
+            failed[0]["said"],
+            f"{NEEDS}. Choose another `image`.",
+            "no_python",
+        )
+    if wait and waited >= _BORNE.get(wait["reason"], math.inf) * kubectl.timeout:
         kubectl.delete("job", name)
         fact = f"The pod through which offsite reaches {kubectl.host} cannot start, with the image {image}."
         raise OffsiteError(fact, wait["message"], "", wait["reason"])

@@ -27,8 +27,10 @@ TRUSTED_SECONDS = 5.0  # for which an access pod that has been found is not look
 class KubectlExec(Transport):
     """The address is the context, the namespace and the volume. The settings may name a job's `pod` to enter."""
 
-    python_hint = NEEDS + ". Choose another `image`."
     _found = "", float("-inf")
+
+    def python_hint(self) -> str:
+        return f"{NEEDS}. Choose another `image` than {self.settings['image']}, or add Python to it."
 
     def command(self, words: Sequence[str], *, timeout: float, terminal: bool, prompt: bool) -> list[str]:
         pod, script = self.settings.get("pod"), _ENTER

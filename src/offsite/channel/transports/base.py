@@ -22,7 +22,6 @@ class Transport(abc.ABC):
 
     is_local = False
     python = "python3"  # the first interpreter to try there
-    python_hint = "offsite needs Python 3.6 or later there, as python3 on the PATH of `ssh HOST COMMAND`."
 
     def __init__(self, address: Sequence[str] = (), settings: Mapping[str, Any] | None = None) -> None:
         self.address, self.settings = tuple(address), dict(settings or {})
@@ -44,6 +43,10 @@ class Transport(abc.ABC):
     @abc.abstractmethod
     def describe(self, host: str) -> str:
         """For `doctor`, such as "ssh gpu-1"."""
+
+    def python_hint(self) -> str:
+        """For a host on which none was found."""
+        return "offsite needs Python 3.6 or later there, as python3 on the PATH of `ssh HOST COMMAND`."
 
     def check_login(self, host: str, stderr: str) -> None:  # noqa: B027
         """Raises if a login that has succeeded must still not be used."""

@@ -395,7 +395,8 @@ class Launch:
                 try:
                     return self.submission.start(host, self.planned, may_queue=False)
                 except BusyError as error:
-                    if error.code == "output_locked":
+                    is_only_host = sum(len(pool.endpoints) for pool in pools) == 1
+                    if error.code == "output_locked" or is_only_host:
                         raise  # no other host can help
         chosen = shortest_queue(pools)
         if not may_queue or chosen.hosts_needed > 1:

@@ -27,6 +27,6 @@ class PodAllocation(Allocation):
     def rank_command(self, rank: int, words: Sequence[str]) -> List[str]:
         return ["true"]  # the rank's pod is there already, and starts its keeper once it sees its spec
 
-    def memory_kills(self) -> int:
+    def has_run_out_of_memory(self) -> bool:
         counters = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
-        return sum(map(int, re.findall(r"(?m)^oom_kill (\d+)", "".join(map(files.text_or_empty, counters)))))
+        return bool(re.search(r"(?m)^oom_kill [1-9]", "".join(map(files.text_or_empty, counters))))

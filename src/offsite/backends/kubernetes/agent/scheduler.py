@@ -11,7 +11,7 @@ from offsite.agent.runs.spec import grace_of, starts_own_tasks
 from offsite.agent.schedulers.base import Allocation, JobObservation, Scheduler, count_of, make_offer
 from offsite.agent.schedulers.batch import packing
 from offsite.agent.schedulers.batch.job_evidence import has_run
-from offsite.shared import files, host
+from offsite.shared import files, host, shares
 from offsite.shared.errors import BusyError, OffsiteError, UsageError
 from offsite.shared.records.endings import make_end
 from offsite.shared.records.run_folder import Attempt, RunFolder
@@ -38,10 +38,14 @@ class Kubernetes(Scheduler):
         return survey
 
     def offer(self, job: JobKeys, gpus: Optional[Gpus], compare: bool) -> Offer:
-        """An ordinary user cannot see how full the nodes are, so only `submit` finds out whether there is room."""
+        """Few users can see how full the nodes are, so mostly it is `submit` that finds out whether there is room."""
         if gpus and gpus["count"] == "all":
             gpus = {**gpus, "count": ask_client("most_gpus", gpu_type=gpus["type"])}
-        return make_offer(ANY_NUMBER, ANY_NUMBER, gpus=gpus)
+        free = self.survey()["partitions"][0]["gpus_free"] if compare and count_of(gpus) else None
+        if free is None:
+            return make_offer(ANY_NUMBER, ANY_NUMBER, gpus=gpus)
+        room = free * shares.how_many(shares.fraction_of(gpus)) // (count_of(gpus) * job["nodes"])
+        return make_offer(ANY_NUMBER, room, f"{free} GPUs are free for the namespace", gpus)
 
     def reserve(self, spec: Spec, may_queue: bool) -> None:
         self._may_queue = may_queue

@@ -43,6 +43,7 @@ def on_step(event, arguments):
         append("hit", f"{os.uname().nodename} {sys.argv[1:2]} {event} {arguments[:2]!r:.200}\n")
         if fault == "die":
             os.kill(os.getpid(), 9)
+            os._exit(137)  # a container's first process cannot kill itself
         while fault != "full_disk" and read("armed") == armed:
             time.sleep(0.005)
     is_new = event in CREATING and not (event != "os.link" and os.path.exists(arguments[0]))

@@ -30,6 +30,9 @@ class Running(NamedTuple):
 
 
 class Machine:
+    namespaces = NAMESPACES
+    prefix = ()  # A command through which its first process, and each that enters it, is started.
+
     def __init__(self, lab, name, address, disk, *, hide=(), schedulers=False):
         self.lab, self.name, self.address, self.disk = lab, name, address, disk
         self.state = disk.folder / "state"
@@ -71,7 +74,7 @@ class Machine:
             *self.extra_mounts,
         ]
         boot = [PYTHON, "-IS", str(Path(__file__).with_name("boot.py"))]
-        words = [*self.lab.as_root(), tool("unshare"), *NAMESPACES, "--fork", "--kill-child", *boot]
+        words = [*self.prefix, *self.lab.as_root(), tool("unshare"), *self.namespaces, "--fork", "--kill-child", *boot]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self._init = subprocess.Popen(words, cwd="/", text=True, start_new_session=True, **pipes)
         print(json.dumps({"name": self.name, "mounts": self.disk.mounts(mounts)}), file=self._init.stdin, flush=True)
@@ -112,7 +115,7 @@ class Machine:
         """Start a command as root or as `user`, in a session of its own."""
         assert self.is_on, f"{self.name} is off"
         home = f"/home/{user}" if user else "/root"
-        entry = [tool("nsenter"), f"--target={self.pid}", *NAMESPACES]
+        entry = [*self.prefix, tool("nsenter"), f"--target={self.pid}", *self.namespaces]
         entry += [] if IS_ROOT else ["--user", "--preserve-credentials"]
         entry += [tool("setsid"), *(["--ctty"] if terminal else [])]
         if user:

@@ -47,6 +47,8 @@ class Lab:
         self.key = self.folder / "key"
         self.public_key = make_key(self.key)
         self.hosts, self.laptops, self.clients = {}, [], []
+        self.unnamed = []  # Machines that are reached by address, and that `reset` leaves to their owner.
+        self.on_client = []
         self._aliases, self._uids = [], {}
         self.agent_cache = None
         self._serial = itertools.count(1)
@@ -68,7 +70,7 @@ class Lab:
 
     @property
     def machines(self):
-        return [*self.hosts.values(), *self.laptops]
+        return [*self.hosts.values(), *self.laptops, *self.unnamed]
 
     def add_host(self, name, *, shared_home=False, **options):
         """See Host for the options. Hosts with `shared_home` share /home and /mnt; a word names another group."""
@@ -79,6 +81,11 @@ class Lab:
         self.publish()
         host.power_on()
         return host
+
+    def add_unnamed(self, kind, name, **shared):
+        """A Machine of the class `kind`, still off. `shared` maps top-level folders to those that replace them."""
+        self.unnamed.append(kind(self, name, self._free_address(HOST_NUMBERS), self._disk(name, **shared)))
+        return self.unnamed[-1]
 
     def client(self, user="alice", machine=None):
         """A new client that logs in as `user`: on a new laptop, on another client's, or as `user` on a Host."""
@@ -91,6 +98,8 @@ class Lab:
             machine.power_on()
         self.clients.append(Client(machine, user, folder))
         self.publish()
+        for step in self.on_client:
+            step(self.clients[-1])
         return self.clients[-1]
 
     def serve(self, *argv, **options):
@@ -119,9 +128,9 @@ class Lab:
 
     def reset(self, keep=()):
         """Remove all clients, all machines but `keep`, and what was left on the board."""
-        self.clients = []
+        self.clients, self.on_client = [], []
         for machine in self.machines:
-            if machine not in keep:
+            if machine not in [*keep, *self.unnamed]:
                 machine.halt()
                 self.forget(machine)
         kept = {source.parent for machine in keep for source in machine.disk.own.values()}
@@ -130,7 +139,10 @@ class Lab:
                 remove(path)
 
     def forget(self, machine):
-        self.hosts.pop(machine.name, None)
+        if machine in self.unnamed:
+            self.unnamed.remove(machine)
+        else:
+            self.hosts.pop(machine.name, None)
         self.laptops = [laptop for laptop in self.laptops if laptop is not machine]
         remove(machine.disk.folder)
         self.publish()
@@ -197,7 +209,7 @@ class Lab:
 
     def publish(self):
         lines = ["127.0.0.1 localhost", " ".join([self.address, "switch", *self._aliases])]
-        lines += [f"{machine.address} {machine.name}" for machine in self.machines]
+        lines += [f"{machine.address} {machine.name}" for machine in self.machines if machine not in self.unnamed]
         self.names.touch()
         with self.names.open("r+") as names:  # It is mounted, so it cannot be replaced, and it must never be empty.
             names.write("".join(f"{line}\n" for line in lines))

@@ -21,8 +21,9 @@ import itertools
 import json
 from signal import SIGKILL
 
-from ..network import remove
-from ..process import wait_until
+from lab.network import remove
+from lab.process import wait_until
+
 from .cluster import USER, Cluster
 from .machines import CONFIG, PROGRAMS
 
@@ -124,9 +125,6 @@ class Kubernetes(Cluster):
         self._hand_out(None)
 
     def begin_test(self):
-        for node in self.nodes:
-            if not node.is_on:
-                self.power_on(node)
         self.namespace, self.claims = f"research-{next(self._serial)}", {}
         self._script, self._token = PASS_ON, None
         namespace = manifest("Namespace", self.namespace)
@@ -138,7 +136,7 @@ class Kubernetes(Cluster):
         for client in self.lab.clients:
             self._equip(client)
         self.lab.on_client.append(self._equip)
-        self.wait_for_nodes()
+        self.repair_nodes()
         self._wait_for_claims()
         # No pod starts without these two.
         defaults = ["serviceaccount/default", "configmap/kube-root-ca.crt"]

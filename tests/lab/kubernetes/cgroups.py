@@ -41,5 +41,9 @@ class Cgroup:
         script = 'while [ "$1" != -- ]; do echo 0 >"$1/cgroup.procs" || exit; shift; done; shift; exec "$@"'
         return ["/bin/sh", "-c", script, "join", *self.folders, "--"]
 
+    def clear(self):
+        """Remove the groups within it, as a real reboot does. A kubelet spends seconds on each that is left."""
+        subprocess.run(["find", *self.folders, "-mindepth", "1", "-depth", "-type", "d", "-delete"], check=True)
+
     def remove(self):
         self._sweeper.communicate()

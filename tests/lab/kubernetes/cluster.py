@@ -5,9 +5,10 @@ import json
 import secrets
 import subprocess
 
-from ..needs import need, need_commands, need_root, tool
-from ..network import remove
-from ..process import wait_until
+from lab.needs import need, need_commands, need_root, tool
+from lab.network import remove
+from lab.process import wait_until
+
 from .cgroups import Cgroup, hierarchies
 from .machines import CONFIG, GPUS, INSTALLED, Control, Node
 
@@ -65,8 +66,11 @@ class Cluster:
     def stop_api(self):
         """Connections are refused, and open ones break. Pods run on, but cannot look up names."""
         self.control.stop_api()
+        for node in self.nodes:
+            node.lost_touch = True
 
     def start_api(self):
+        """After a long stop, the nodes take up to a minute more to hear of new pods."""
         self.control.start_api()
         self.wait_for(lambda: self.admin("get", "--raw=/readyz").status == 0, "the API server")
         self.control.start_controllers()
@@ -78,7 +82,12 @@ class Cluster:
             if node.is_on:
                 node.heal()
 
-    def wait_for_nodes(self):
+    def repair_nodes(self):
+        for node in self.nodes:
+            if node.lost_touch:
+                node.power_off()
+                self.power_on(node)
+
         def usable(node):
             conditions = {each["type"]: each["status"] for each in node["status"]["conditions"]}
             return conditions["Ready"] == "True" and not node["spec"].get("taints")
@@ -157,7 +166,7 @@ class Cluster:
 
     def _add_gpus(self, node):
         """They are only a count, which a kubelet clears as it starts."""
-        self.wait_for(lambda: node.boot_id in self.admin("get", "node", node.name, "-ojson").stdout, f"{node} to join")
+        self.wait_for(lambda: "Successfully registered node" in node.daemons["kubelet"].output, f"{node} to join")
         patch = {"status": {field: {"nvidia.com/gpu": str(GPUS)} for field in ("capacity", "allocatable")}}
         self.admin("patch", "node", node.name, "--subresource=status", "--patch", json.dumps(patch)).check()
 

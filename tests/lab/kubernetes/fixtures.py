@@ -5,8 +5,9 @@ xdist's `worksteal` gives the first worker the start of the list, and others tak
 
 import pytest
 
-from ..fixtures import FAILED
-from ..sites import Site
+from lab.fixtures import FAILED
+from lab.sites import Site
+
 from . import PYTHON_IMAGE, Kubernetes
 
 CLUSTER = pytest.StashKey[Kubernetes]()

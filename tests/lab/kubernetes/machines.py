@@ -7,10 +7,11 @@ import resource
 import subprocess
 from pathlib import Path
 
-from ..disk import interpreter_folders
-from ..machine import BOARD, NAMESPACES, Machine
-from ..needs import REPO, SYSTEM_PATH
-from ..network import MTU
+from lab.disk import interpreter_folders
+from lab.machine import BOARD, NAMESPACES, Machine
+from lab.needs import REPO, SYSTEM_PATH
+from lab.network import MTU
+
 from .cgroups import hierarchies
 
 INSTALLED = REPO / ".cache/kubernetes"
@@ -104,9 +105,11 @@ class Node(Member):
     """`processes()` are those of its pods."""
 
     namespaces = (*NAMESPACES, "--cgroup")
+    lost_touch = False  # If so, its kubelet may wait up to a minute before it asks for pods again.
 
     def join(self, cluster, cgroup, pod_network):
-        self.cluster, self.prefix, self.pod_network = cluster, cgroup.prefix, pod_network
+        self.cluster, self.pod_network = cluster, pod_network
+        self._cgroup, self.prefix = cgroup, cgroup.prefix
         # Containers' overlays cannot lie on the machine's own.
         for name in ("containerd", "kubelet"):
             (self.disk.folder / name).mkdir()
@@ -120,16 +123,19 @@ class Node(Member):
         self.write("/etc/containerd/spec.json", json.dumps(container_spec()))
         self.write("/etc/kubelet.json", json.dumps(kubelet_settings(cluster.control.address)))
 
-    @property
-    def boot_id(self):
-        return (self.state / "boot_id").read_text().strip()
+    def partition(self):
+        self.lost_touch = True
+        super().partition()
 
     def start_runtime(self):
+        self._cgroup.clear()
         self.run("bash", Path(__file__).with_name("node.sh"), CPUS, MEMORY_GIB, *hierarchies()).check()
         self.start("containerd")
+        # A kubelet gives up at once on a runtime that is not ready.
+        self.daemons["containerd"].wait_for("successfully booted").wait_for("Start streaming server")
 
     def load_images(self):
-        script = 'for image; do ctr --connect-timeout=60s --namespace=k8s.io images import "$image" || exit; done'
+        script = 'for image; do ctr --namespace=k8s.io images import "$image" || exit; done'
         return self.spawn("sh", "-c", script, "sh", *INSTALLED.glob("images/*.tar"))
 
     def start_kubelet(self):
@@ -141,6 +147,7 @@ class Node(Member):
             housekeeping_interval="60s",
         )
         self.start("kubelet", *settings)
+        self.lost_touch = False
 
     def pod_of(self, process):
         """The uid of the pod that a process is in, or None."""
@@ -196,6 +203,8 @@ def kubelet_settings(name_server):
         "clusterDomain": "cluster.local",
         "resolvConf": "",
         "nodeLeaseDurationSeconds": 16,  # It is renewed four times as often.
+        "nodeStatusUpdateFrequency": "2s",
+        "nodeStatusReportFrequency": "5m",
         # It must leave the real machine as it is.
         "protectKernelDefaults": True,
         "makeIPTablesUtilChains": False,

@@ -1,9 +1,10 @@
-"""Real hosts, a real Slurm and isolated clients, in a network of their own with no route out.
+"""Real hosts, a real Slurm, a real Kubernetes and isolated clients, in a network of their own with no route out.
 
 Fixtures (lab/fixtures.py). What a test adds is removed after it, and any stray process fails it:
     lab      the Lab                   client   a Client, on a laptop of its own, that logs in as alice
     host     "gpu-1" with 4 GPUs       pool     "gpu-1" to "gpu-3" with 2 GPUs each
     slurm    a Slurm, wiped            site     a Site for each kind of target in lab.sites.KINDS
+    kube     a Kubernetes with a new namespace: lab/kubernetes/__init__.py lists its methods
 The kind `spool` comes from another package: see backends/fixtures.py.
 
 Lab(rtt_ms=0), also a context manager:

@@ -167,7 +167,9 @@ def test_what_cannot_serve_is_refused_with_the_cure(user, kube):
 
 
 def test_a_patch_and_a_queue_reach_the_job_and_doctor_finds_no_fault(user, kube):
-    patch = "metadata: {labels: {team: vision}}\r\nspec:\r\n  containers: [{name: main, env: [{name: A, value: é}]}]\r\n"
+    patch = (
+        "metadata: {labels: {team: vision}}\r\nspec:\r\n  containers: [{name: main, env: [{name: A, value: é}]}]\r\n"
+    )
     (user.project / "pod.yaml").write_text(patch, encoding="utf-16")
     options = ["-o", "pod=pod.yaml", "-o", "queue=gpus", "-o", "volume=single", "--cpus", "2", "--partition", "p"]
 
@@ -217,7 +219,9 @@ def test_torchrun_spans_two_pods_and_exec_and_forward_reach_each(user, kube, lab
 
 def test_a_sweep_keeps_to_parallel_and_what_needs_it_holds_no_gpu_and_needs_no_laptop(user, kube, lab):
     trial = bash(f"echo {{{{x}}}} >>{BOARD}/started", gate(), "echo {{x}} >outputs/x")
-    user.run("run", "-d", *ON, "--name", "s", "--grid", "x=1,2,3,4,5", "--gpus", "0.5", "--parallel", "4", *trial).check()
+    user.run(
+        "run", "-d", *ON, "--name", "s", "--grid", "x=1,2,3,4,5", "--gpus", "0.5", "--parallel", "4", *trial
+    ).check()
     wait_until(lambda: (lab.board / "started").exists() and len((lab.board / "started").read_text().split()) == 4)
     after = bash(f"cat x >{BOARD}/got")
     user.detach(*ON, "--name", "after", "--gpus", "1", "--needs", "s", "--input", "x=s/04:outputs/x", *after)

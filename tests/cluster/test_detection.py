@@ -5,10 +5,9 @@ import pytest
 GRID_ENGINE_QSTAT = "echo SGE 8.1.9; echo 'usage: qstat [options]'; exit 1"
 SIGNS = {
     "LSF": {"bsub": "exit 255"},
-    "Grid Engine": {"qsub": "exit 1", "qstat": GRID_ENGINE_QSTAT},
     "HTCondor": {"condor_submit": "exit 1", "condor_q": "echo 'Total for query: 0 jobs'"},
 }
-IN_A_JOB = {"LSF": "LSB_JOBID", "Grid Engine": "SGE_TASK_ID", "HTCondor": "_CONDOR_JOB_AD"}
+IN_A_JOB = {"LSF": "LSB_JOBID", "HTCondor": "_CONDOR_JOB_AD"}
 
 
 def install_for_login_shells(host, commands):
@@ -34,9 +33,9 @@ def test_another_schedulers_login_node_is_trained_on_only_on_request(lab, client
     assert "login node" not in there.run("run", "true", env={IN_A_JOB[scheduler]: "7"}).check().stderr
 
 
-def test_grid_engine_is_refused_as_pbs_too(client, host):
-    install_for_login_shells(host, SIGNS["Grid Engine"])
-    client.run("run", "--on", "gpu-1", "-o", "kind=pbs", "true").refused(2, "Grid Engine", "SGE 8.1.9")
+def test_grid_engine_is_not_taken_for_pbs(client, host):
+    install_for_login_shells(host, {"qsub": "exit 1", "qstat": GRID_ENGINE_QSTAT})
+    client.run("run", "--on", "gpu-1", "-o", "kind=pbs", "true").refused(2, "Grid Engine", "SGE 8.1.9", '"sge"')
 
 
 def test_a_desktop_that_only_serves_a_pool_is_no_login_node(client, host):

@@ -1,4 +1,4 @@
-"""What the #SBATCH or #PBS lines of a batch script ask for, as job keys. Each dialect has its own units."""
+"""What the #SBATCH, #PBS or #$ lines of a batch script ask for, as job keys. Each dialect has its own units."""
 
 import math
 import re
@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from offsite.shared.commands.grid_options import GPU_RESOURCES, MEMORY_RESOURCES, grid_seconds, requested, slots_in
 from offsite.shared.commands.scheduler_options import Option, clock, directives_in, in_units, last_value, long_names
 from offsite.shared.errors import UsageError
 
@@ -25,16 +26,19 @@ def read_script(path: Path) -> Table | None:
             head = file.read(HEAD_BYTES).decode("utf-8-sig", "replace")
     except (OSError, ValueError):
         return None
-    # Both schedulers stop reading at the first command.
+    # Slurm and PBS stop reading at the first command.
     comments = re.split(r"(?m)^[ \t]*[^#\s]", head, maxsplit=1)[0]
     marker, translate = ("#SBATCH", _slurm) if re.search(r"(?m)^#SBATCH\s", comments) else ("#PBS", _pbs)
     if not re.search(rf"(?m)^{marker}[ \t]+-", comments):
-        return None
+        # Grid Engine reads on, but one must come first: a script that writes jobs for qsub has such lines further down.
+        if not re.search(r"(?m)^#\$[ \t]*-[A-Za-z]", comments):
+            return None
+        marker, translate = "#$", _grid_engine
     if "\r" in head.partition("\n")[0]:
         hint = f"Save it with LF line endings, or run: dos2unix {path.name}"
         raise UsageError(f"{path} has Windows line endings (CRLF), which schedulers refuse.", hint=hint, code="crlf")
     try:
-        keys = translate(directives_in(comments, marker))
+        keys = translate(directives_in(head, marker))
     except (ValueError, ZeroDivisionError, UsageError) as error:
         evidence, hint = (error.evidence or error.fact, error.hint) if isinstance(error, UsageError) else (error, "")
         fact = f"{path} has a {marker} line that cannot be read."
@@ -50,8 +54,8 @@ class Array(NamedTuple):
 
 def array_of(options: list[Option], marker: str) -> str | None:
     """As written. sbatch takes any prefix of an option's name that is unique."""
-    array = last_value(options, r"-a|--ar(ra?y?)?" if marker == "#SBATCH" else r"-[Jt]")
-    at_once = re.findall(r"max_run_subjobs=(\d+)", " ".join(option.text for option in options))
+    array = last_value(options, {"#SBATCH": r"-a|--ar(ra?y?)?", "#PBS": r"-[Jt]", "#$": r"-t"}[marker])
+    at_once = re.findall(r"(?:max_run_subjobs=|-tc )(\d+)", " ".join(option.text for option in options))
     return f"{array}%{at_once[-1]}" if array and at_once and "%" not in array else array
 
 
@@ -70,7 +74,7 @@ def read_array(text: str) -> Array:
 
 
 def folder_of(options: list[Option], marker: str) -> str | None:
-    return last_value(options, r"-D|--chdir|--workdir" if marker == "#SBATCH" else r"-d")
+    return last_value(options, {"#SBATCH": r"-D|--chdir|--workdir", "#PBS": r"-d", "#$": r"-wd"}[marker])
 
 
 def variables_of(options: list[Option]) -> tuple[dict[str, str], list[str]]:
@@ -141,6 +145,26 @@ def _pbs(options: list[Option]) -> Table:
         "partition": dict(options).get("-q"),
         "account": dict(options).get("-A"),
         "qos": resources.get("qos"),
+    }
+
+
+def _grid_engine(options: list[Option]) -> Table:
+    """Memory is for each slot. Whether GPUs are depends on the site, so only a part of one is taken to be."""
+    resources, slots = requested(options), slots_in(options)
+    amount = next((resources[name] for name in GPU_RESOURCES if name in resources), "0").lower()
+    gpus = float({"": "1", "true": "1", "false": "0"}.get(amount, amount))
+    memory = slots * max((_bytes(resources[name], "b") for name in MEMORY_RESOURCES if name in resources), default=0)
+    limit = resources.get("h_rt") or resources.get("s_rt", "0")
+    seconds = grid_seconds(limit)
+    if seconds is None and limit.lower() != "infinity":
+        raise ValueError(f"{limit} is neither seconds nor HOURS:MINUTES:SECONDS")
+    return {
+        "gpus": int(gpus) if gpus.is_integer() else math.ceil(round(gpus * slots, 2)),
+        "cpus": slots if last_value(options, "-pe") else None,
+        "memory": memory and in_units(memory, "MB", "GB"),
+        "time": seconds and clock(seconds),
+        "partition": last_value(options, "-q"),
+        "account": last_value(options, "-P"),
     }
 
 

@@ -12,10 +12,10 @@ from offsite.shared.schema import Spec
 
 from .local_srun import is_under_slurm, shared_folder
 
-FOLDER_VARIABLES = {"#SBATCH": "SLURM_SUBMIT_DIR", "#PBS": "PBS_O_WORKDIR"}
-OTHER_FOLDER_VARIABLES = ("SGE_O_WORKDIR", "LS_SUBCWD")  # Grid Engine's and LSF's
+FOLDER_VARIABLES = {"#SBATCH": "SLURM_SUBMIT_DIR", "#PBS": "PBS_O_WORKDIR", "#$": "SGE_O_WORKDIR"}
+OTHER_FOLDER_VARIABLES = ("SGE_CWD_PATH", "LS_SUBCWD")  # Grid Engine's and LSF's
 # What a run in a hold would take for its own GPUs and folder.
-OF_WHOLE_ALLOCATION = re.compile(r"(SLURM|PBS)_\w*(GPU|SUBMIT_DIR|O_WORKDIR)|GPU_DEVICE_ORDINAL$")
+OF_WHOLE_ALLOCATION = re.compile(r"(SLURM|PBS|SGE)_\w*(GPU|HGR_|SUBMIT_DIR|O_WORKDIR|CWD_PATH)|GPU_DEVICE_ORDINAL$")
 
 
 def variables(attempt: Attempt, gpu_count: int) -> Dict[str, str]:
@@ -29,11 +29,13 @@ def variables(attempt: Attempt, gpu_count: int) -> Dict[str, str]:
         return {name: value for name, value in folders.items() if name in text}
     text = spec["script_text"] or ""
     marker = marker_of_script(text)
-    made = (_slurm if marker == "#SBATCH" else _pbs)(spec, attempt.number, gpu_count)
+    made = {"#SBATCH": _slurm, "#PBS": _pbs, "#$": _grid_engine}[marker](spec, attempt.number, gpu_count)
     real = {name: os.environ[name] for name in made if name in os.environ and scheduler_of(spec).queues_attempts}
     values = real if marker == scheduler_of(spec).native_marker else {**made, **real}
     if "SLURM_ARRAY_TASK_ID" in spec["job"]["env"]:
         values["SLURM_ARRAY_JOB_ID"] = real.get("SLURM_ARRAY_JOB_ID") or _number(spec["launch"], 0)
+    if marker == "#$":  # outside an array; an index is among the job's own variables
+        values.update(_prefixed("SGE_TASK_", {"ID FIRST LAST STEPSIZE": "undefined"}))
     used = {name: path for name, path in folders.items() if name in text or name == FOLDER_VARIABLES[marker]}
     return {**values, **used}
 
@@ -80,7 +82,7 @@ def _pbs(spec: Spec, number: int, gpu_count: int) -> Dict[str, str]:
     values: Dict[str, object] = {
         "JOBID": _number(spec["id"], number) + ".offsite",
         "JOBNAME": name or spec["name"].partition("/")[0],
-        "NODEFILE": _node_file(spec, slots) if "PBS_NODEFILE" in text else None,
+        "NODEFILE": _node_file(spec, (host.hostname() + "\n") * slots) if "PBS_NODEFILE" in text else None,
         "NUM_NODES": job["nodes"],
         "NUM_PPN": cpus,
         "NP": cpus * job["nodes"],
@@ -94,6 +96,29 @@ def _pbs(spec: Spec, number: int, gpu_count: int) -> Dict[str, str]:
     return {**_prefixed("PBS_", values), "NCPUS": str(cpus)}
 
 
+def _grid_engine(spec: Spec, number: int, gpu_count: int) -> Dict[str, str]:
+    job, text, node = spec["job"], spec["script_text"] or "", host.hostname()
+    asked, slots = dict(directives_in(text, "#$")), job["cpus"] or 1
+    queue = job["partition"] or "offsite"
+    values: Dict[str, object] = {
+        # The elements of an array share their id.
+        "JOB_ID": _number(spec["launch"], 0) if "SGE_TASK_ID" in job["env"] else _number(spec["id"], number),
+        "JOB_NAME REQUEST": asked.get("-N") or spec["name"].partition("/")[0],
+        "NSLOTS": slots * job["nodes"],
+        "NHOSTS NQUEUES": job["nodes"],
+        "PE": (asked.get("-pe") or "").partition(" ")[0] or None,
+        "PE_HOSTFILE": _node_file(spec, f"{node} {slots} {queue}@{node} UNDEFINED\n")
+        if "PE_HOSTFILE" in text
+        else None,
+        "QUEUE": queue,
+        "HOSTNAME SGE_O_HOST": node,
+        "SGE_O_HOME": os.path.expanduser("~"),
+        "ENVIRONMENT": "BATCH",
+        "RESTARTED": 0,
+    }
+    return _prefixed("", values)
+
+
 def _prefixed(prefix: str, table: Mapping[str, object]) -> Dict[str, str]:
     return {prefix + name: str(value) for names, value in table.items() for name in names.split() if value is not None}
 
@@ -103,5 +128,5 @@ def _number(word: str, offset: int) -> str:
     return str(10**8 + int(word[:7], 16) + offset)
 
 
-def _node_file(spec: Spec, slots: int) -> str:
-    return os.path.join(shared_folder(spec, {"nodes": (host.hostname() + "\n") * slots}), "nodes")
+def _node_file(spec: Spec, text: str) -> str:
+    return os.path.join(shared_folder(spec, {"nodes": text}), "nodes")

@@ -38,7 +38,7 @@ def cluster_here(timeout: float) -> Optional[Cluster]:
     if sbatch and "configuration source" not in _ask_beside(sbatch, "sbatch", "--version", timeout):
         return Cluster("Slurm", sbatch, "slurm")
     if qsub and not _beside(qsub, "pbsnodes") and _is_grid_engine(qsub, timeout):
-        return Cluster("Grid Engine", qsub)
+        return Cluster("Grid Engine", qsub, "sge")
     # Slurm's packages can be installed where there is no cluster, and its imitations of qsub and bsub with them.
     qsub, bsub = (None if tool and _beside(tool, "sbatch") else tool for tool in (qsub, bsub))
     if qsub and (_beside(qsub, "pbsnodes") or not (bsub or condor)):

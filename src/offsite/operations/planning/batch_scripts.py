@@ -13,12 +13,17 @@ from offsite.config.backends import Backend
 from offsite.config.keys import Job
 from offsite.config.project import Project
 from offsite.config.text import read_text
-from offsite.shared.commands.scheduler_options import directives_in, marker_of_script, unset_in_script
+from offsite.shared.commands.grid_options import GPU_RESOURCES, MEMORY_RESOURCES, requested
+from offsite.shared.commands.scheduler_options import directives_in, last_value, marker_of_script, unset_in_script
 from offsite.shared.errors import UsageError
 from offsite.shared.schema import BatchScript, Command
 
 INDEX = "array_index"
-INDEX_VARIABLES = ("SLURM_ARRAY_TASK_ID", "PBS_ARRAYID", "PBS_ARRAY_INDEX")
+_INDEX_VARIABLES = {
+    "#SBATCH": ["SLURM_ARRAY_TASK_ID"],
+    "#PBS": ["PBS_ARRAYID", "PBS_ARRAY_INDEX"],
+    "#$": ["SGE_TASK_ID"],
+}
 # sbatch's -J names the job, and qsub's -a is a time of day.
 _ARRAY_OPTION = re.compile(r"(?:^| )(?:--arr?a?y?[= ]|-a ?(?=\d+[-,%]|\d{1,3}\b)|-J ?(?=\d+-\d))(\S+)")
 # Those that become job keys or variables, and so apply on any target.
@@ -28,6 +33,7 @@ _PORTABLE = {
         r"|mem(-per-\w+)?|nodes|ntasks(-per-node)?|partition|qos|time)"
     ),
     "#PBS": re.compile(r"-[AdJlNqtv]"),
+    "#$": re.compile(r"-([NPqStv]|cwd|l|pe|tc|wd)"),
 }
 
 
@@ -41,6 +47,9 @@ def read_batch_script(project: Project, word: str, name: str) -> BatchScript | N
     marker = marker_of_script(text)
     options = directives_in(text, marker)
     interpreter = text.partition("\n")[0][2:].split() if text.startswith("#!") else []
+    shell = last_value(options, "-S") if marker == "#$" else None  # which Grid Engine prefers to the first line
+    if shell and posixpath.basename(shell) not in map(posixpath.basename, interpreter):
+        interpreter = [shell]
     variables, unfilled = directives.variables_of(options)
     notices = [f"{word} takes {each} from the submitting shell. Pass it with --env or --secret." for each in unfilled]
     if folder := directives.folder_of(options, marker):
@@ -76,14 +85,18 @@ def array_as_sweep(job: Job, script: BatchScript | None) -> tuple[Job, list[str]
     written = asked[-1] if asked else script and script.get("array")
     if not written:
         return job, []
-    if own := next((name for name in INDEX_VARIABLES if name in job.env), None):
+    if own := next((name for names in _INDEX_VARIABLES.values() for name in names if name in job.env), None):
         return job, [f"The array {written} is left out, because you set {own} yourself."]
     array = directives.read_array(written)
     grid = {INDEX: list(map(str, array.indices)), **job.grid}
-    sizes = {"COUNT": len(array.indices), "MIN": array.indices[0], "MAX": array.indices[-1], "STEP": array.step}
-    is_slurm = not script or marker_of_script(script["text"]) == "#SBATCH"
-    env = {name: "{{" + INDEX + "}}" for name in INDEX_VARIABLES if name.startswith("SLURM") == is_slurm or not script}
-    env |= {f"SLURM_ARRAY_TASK_{name}": str(value) for name, value in sizes.items() if is_slurm}
+    markers = [marker_of_script(script["text"])] if script else list(_INDEX_VARIABLES)
+    env = {name: "{{" + INDEX + "}}" for marker in markers for name in _INDEX_VARIABLES[marker]}
+    first, last = str(array.indices[0]), str(array.indices[-1])
+    if "#SBATCH" in markers:
+        sizes = {"COUNT": str(len(array.indices)), "MIN": first, "MAX": last, "STEP": str(array.step)}
+        env |= {f"SLURM_ARRAY_TASK_{name}": value for name, value in sizes.items()}
+    if markers == ["#$"]:
+        env |= {"SGE_TASK_FIRST": first, "SGE_TASK_LAST": last, "SGE_TASK_STEPSIZE": str(array.step)}
     job = msgspec.structs.replace(job, grid=grid, env=env | job.env, parallel=job.parallel or array.at_once)
     name = next((name for name in env if script and name in script["text"]), next(iter(env)))
     return job, [f"The array {written} runs as a sweep. Each trial has its index in {name}."]
@@ -99,7 +112,11 @@ def unapplied_directives(script: BatchScript, job: Job, backend: Backend, target
     if backend.directive and directives_in(script["text"], backend.directive):
         return
     options = directives_in(script["text"], marker)
-    if left := [option.text for option in options if not _PORTABLE[marker].fullmatch(option.name)]:
+    left = [option.text for option in options if not _PORTABLE[marker].fullmatch(option.name)]
+    if marker == "#$":
+        keys = ("h_rt", "s_rt", *GPU_RESOURCES, *MEMORY_RESOURCES)
+        left += [f"-l {name}={value}".rstrip("=") for name, value in requested(options).items() if name not in keys]
+    if left:
         yield f"These {marker} options have no effect on {target}: {', '.join(left)}"
     # A single run says this itself, but a trial's notes are seen only in its log.
     unset = unset_in_script({"script_text": script["text"]}, job.env) if job.is_sweep else []  # type: ignore[typeddict-item]
@@ -110,7 +127,9 @@ def unapplied_directives(script: BatchScript, job: Job, backend: Backend, target
 def check_several_nodes(script: BatchScript, job: Job, excerpts: dict[str, str], target: str) -> str:
     """Without its scheduler, a script cannot reach its other nodes. Returns the notice for one that does not try."""
     body = re.sub(r"(?m)^[ \t]*#.*", "", script["text"])
-    if used := re.search(r"\b(srun|scontrol|pbsdsh|PBS_NODEFILE)\b", "\n".join([*excerpts.values(), body])):
+    if used := re.search(
+        r"\b(srun|scontrol|pbsdsh|PBS_NODEFILE|qrsh|PE_HOSTFILE)\b", "\n".join([*excerpts.values(), body])
+    ):
         fact = f"{script['given']} reaches its {job.nodes} nodes through {used[1]}, which {target} does not have."
         raise UsageError(fact, "", "Run it on a cluster of its own kind, or pass --nodes 1.", "unsupported")
     return f"{os.path.basename(script['path'])} starts once on each of the {job.nodes} nodes, not only on the first."

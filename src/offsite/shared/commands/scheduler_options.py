@@ -27,6 +27,7 @@ _SLURM_LETTERS = {
     "-t": "--time",
     "-W": "--wait",
 }
+_SEVERAL_VALUES = ("-pe", "-binding")
 
 
 class Option(NamedTuple):
@@ -37,7 +38,10 @@ class Option(NamedTuple):
     def words(self) -> List[str]:
         if self.value is None:
             return [self.name]
-        return [self.name + "=" + self.value] if self.name.startswith("--") else [self.name, self.value]
+        if self.name.startswith("--"):
+            return [self.name + "=" + self.value]
+        # Grid Engine has `-pe smp 4` and `-soft -l x=1`.
+        return [*self.name.split(), *(self.value.split() if self.name in _SEVERAL_VALUES else [self.value])]
 
     @property
     def text(self) -> str:
@@ -45,28 +49,49 @@ class Option(NamedTuple):
             return self.name
         if "\n" in self.value or "\r" in self.value:
             raise UsageError(f"The value for {self.name} has a line break.", repr(self.value), "Remove it.")
-        return self.name + ("=" if self.name.startswith("--") else " ") + shlex.quote(self.value)
+        if self.name.startswith("--"):
+            return self.name + "=" + shlex.quote(self.value)
+        return " ".join(map(shlex.quote, self.words))
 
 
-def parse_options(words: Sequence[str]) -> List[Option]:
-    """Takes --name=value, --name value, -x value and -xvalue."""
+def parse_options(words: Sequence[str], marker: str = "") -> List[Option]:
+    """Takes --name=value, --name value, -x value and -xvalue. Grid Engine has -name value in place of the last."""
     options: List[Option] = []
     for word in words:
         if word.startswith("--"):
             name, equals, value = word.partition("=")
             options.append(Option(name, value if equals else None))
         elif re.match(r"-[A-Za-z]", word):
-            options.append(Option(word[:2], word[2:] or None))
+            options.append(Option(word) if marker == "#$" else Option(word[:2], word[2:] or None))
         elif options and options[-1].value is None:
             options[-1] = Option(options[-1].name, word)
+        elif options and marker == "#$":  # -pe has two values, and a list may have spaces
+            name, so_far = options[-1].name, options[-1].value or ""
+            options[-1] = Option(
+                name, f"{so_far} {word}" if name in _SEVERAL_VALUES else f"{so_far.rstrip(',')},{word}"
+            )
         else:
             hint = "Give each value its option. Heterogeneous jobs are not supported."
             raise UsageError("A scheduler option cannot be read.", word, hint, "bad_directive")
-    return options
+    return _marked_soft(options) if marker == "#$" else options
+
+
+def _marked_soft(options: Sequence[Option]) -> List[Option]:
+    """Between Grid Engine's -soft and -hard, resources and queues are only wishes."""
+    marked, is_soft = [], False
+    for name, value in options:
+        if name in ("-soft", "-hard"):
+            is_soft = name == "-soft"
+        else:
+            marked.append(Option("-soft " + name if is_soft and name in ("-l", "-q") else name, value))
+    return marked
 
 
 def directives_in(script: Optional[str], marker: str) -> List[Option]:
     """The options up to the first command. Line by line, or one without a value would take the next line's word."""
+    if marker == "#$":  # Grid Engine reads the whole script, as one list of options
+        lines = re.findall(r"(?m)^#\$[ \t]*(-[A-Za-z].*)", script or "")
+        return parse_options([word for line in lines for word in shlex.split(line, comments=True)], marker)
     head = re.split(r"(?m)^[ \t]*[^#\s]", script or "", maxsplit=1)[0]
     lines = re.findall(rf"(?m)^{re.escape(marker)}[ \t]+(.*)", head)
     return [option for line in lines for option in parse_options(shlex.split(line, comments=True))]
@@ -101,13 +126,13 @@ def in_units(size: int, megabytes: str, gigabytes: str) -> str:
 
 def marker_of_script(text: str) -> str:
     """The scheduler that a batch script was written for."""
-    return "#SBATCH" if directives_in(text, "#SBATCH") else "#PBS"
+    return next((marker for marker in ("#SBATCH", "#PBS") if directives_in(text, marker)), "#$")
 
 
 def unset_in_script(spec: Spec, env: Mapping[str, str]) -> List[str]:
     """The scheduler's variables that the script reads, with no default of its own, and that have no value here."""
     text = re.sub(r"(?m)^\s*#.*|'[^'\n]*'|\\\$", "", spec["script_text"] or "")  # quoted ones are for srun's tasks
-    read = set(re.findall(r"\$\{?((?:SLURM|PBS)_\w+|TMPDIR)\b(?!:?[-=+?])", text))
+    read = set(re.findall(r"\$\{?((?:SLURM|PBS|SGE)_\w+|TMPDIR)\b(?!:?[-=+?])", text))
     return sorted(name for name in read if name not in env and name + "=" not in text)
 
 

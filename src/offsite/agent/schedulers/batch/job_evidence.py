@@ -20,6 +20,9 @@ from .listing import ListedJob, end_by, launch_tag
 SILENCE_SECONDS = 10.0
 # And how long where the scheduler has given the job up.
 MISSED_BEATS_SECONDS = 2.5 * HEARTBEAT_SECONDS
+# And how long before the silence of a job that is listed as running is worth a word.
+LONG_SILENCE_SECONDS = 60.0
+_SHARE = "Set the target's `root` to a folder that the login node and the compute nodes share."
 
 
 class BatchHandle(Submission):
@@ -32,6 +35,7 @@ class BatchHandle(Submission):
     name: str  # of the jobs
     at: float
     pack: NotRequired[List[str]]  # the names of all the runs that share its jobs
+    gpus: NotRequired[int]  # on each node, where only the login node can work that out
 
 
 class QueuedJob(NamedTuple):
@@ -72,14 +76,14 @@ def record_cause(attempt: Attempt, cause: str) -> None:
         files.replace_json(attempt.file("told.json"), {"cause": cause}, sync=False)
 
 
-def has_settled(attempt: Attempt, job: Optional[ListedJob]) -> bool:
+def has_settled(attempt: Attempt, job: Optional[ListedJob], history_delay: float = 0.0) -> bool:
     """Whether a job that is over, or not listed at all, can no longer turn out to have an end or to be alive."""
     delay, silence = disk_delay(attempt.path), age_of(attempt.file("pulse"))
     # A node that the scheduler cannot reach may still reach the disk, and run the job.
     is_given_up = job and (job.cause == "node_lost" or not job.explained)
     if is_given_up and silence is not None and silence < delay + MISSED_BEATS_SECONDS:
         return False
-    patience = delay + (0 if job else SILENCE_SECONDS)
+    patience = delay + (0 if job else SILENCE_SECONDS + (history_delay if has_run(attempt) else 0))
     if not patience:
         return True
     if job and job.ended:
@@ -106,16 +110,36 @@ def infer_end(queued: QueuedJob, job: Optional[ListedJob], cause_in_log: Callabl
         if not job or not job.explained:
             return make_end("node_lost", "The job is gone without a record of its end, as when its node fails.")
         return _explained("vanished", "The job ended without a record of how.", evidence)
-    share = "Set the target's `root` to a folder that the login node and the compute nodes share."
     if NOT_SHARED in (log or "") or (job and log is None):
-        fact = f"The job could not start: the compute node cannot see or write {attempt.spec['root']}."
-        return _explained("root_not_shared", fact, evidence, share)
+        return _root_not_shared(attempt, evidence)
     if evidence:
         hint = "Check that a login shell starts without errors on the compute nodes, and that they have Python 3."
         return _explained("job_failed", "The job ended before it reached the command.", evidence, hint)
     fact = "The scheduler no longer knows the job, and it never started."
     guess = f"It may have been cancelled, or the compute nodes cannot see {attempt.spec['root']}."
-    return _explained("never_started", fact + " " + guess, "", share)
+    return _explained("never_started", fact + " " + guess, "", _SHARE)
+
+
+def end_by_failed_start(queued: QueuedJob, job: ListedJob) -> End:
+    evidence = f"job {job.id}, state {job.state}: {job.error}"
+    if launch_folder(queued.attempt.spec) in evidence:
+        return _root_not_shared(queued.attempt, evidence)
+    evidence = "\n".join([evidence, *(queued.log() or "").strip().splitlines()[-8:]])
+    hint = "Check your login files, or ask the administrator about the node. `offsite resume` tries again."
+    return _explained("job_failed", "The scheduler could not start the job.", evidence, hint)
+
+
+def silence_of(attempt: Attempt) -> Optional[str]:
+    """A scheduler may list the job of a dead node as running until someone removes it."""
+    silence = age_of(attempt.file("pulse"))
+    if silence is None or silence < disk_delay(attempt.path) + LONG_SILENCE_SECONDS or attempt.outcome():
+        return None
+    return "The scheduler lists the job as running, but its node has gone silent. Ask the administrator about it."
+
+
+def _root_not_shared(attempt: Attempt, evidence: str) -> End:
+    fact = f"The job could not start: the compute node cannot see or write {attempt.spec['root']}."
+    return _explained("root_not_shared", fact, evidence, _SHARE)
 
 
 def _explained(reason: str, fact: str, evidence: str, hint: str = "") -> End:

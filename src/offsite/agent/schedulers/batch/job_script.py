@@ -1,6 +1,8 @@
 """The script that a batch scheduler runs. It only reaches the keeper; the command and its variables are not in it."""
 
+import os
 import shlex
+import time
 from typing import List, Mapping, Sequence
 
 NOT_SHARED = "offsite: this node cannot see"
@@ -29,6 +31,11 @@ cd
 {choice}exec {command}
 """
     return "\n".join(["#!/bin/bash", *directives, body])
+
+
+def job_start() -> float:
+    """In a job: when its script began."""
+    return float(os.environ.get(START_VARIABLE) or time.time())
 
 
 def in_login_shell(words: Sequence[str], more_path: str) -> List[str]:

@@ -38,6 +38,7 @@ class ListedJob(NamedTuple):
     ended: Optional[float] = None
     limit: Optional[float] = None
     explained: bool = True  # False where the scheduler says only that it is over
+    error: Optional[str] = None  # why it could not be started, if it then waits until someone clears that
 
 
 class Node(NamedTuple):

@@ -19,14 +19,14 @@ from offsite.shared.schema import End, Gpus, JobKeys, Spec
 from . import job_evidence, packing
 from .interface import BatchInterface
 from .job_evidence import QueuedJob, has_run, job_of
-from .job_script import START_VARIABLE
+from .job_script import job_start
 from .listing import ENDED, WAITING, ListedJob, describe_gpus, describe_partition, end_by, resolve_gpus, room_in
 from .submission import BatchSubmission
 
 ANY_NUMBER = 1_000_000
 CLOCK_SLACK = 600.0
 # A handle's other keys say how to reach its cluster.
-_OF_ONE_LAUNCH = ("jobs", "index", "part", "name", "at", "held", "pack")
+_OF_ONE_LAUNCH = ("jobs", "index", "part", "name", "at", "held", "pack", "gpus")
 
 
 class BatchScheduler(BatchInterface):
@@ -142,6 +142,9 @@ class BatchScheduler(BatchInterface):
                     seen[job.attempt.path] = JobObservation(None, _summary_of(error), job_id=scheduler._id_of(job))
             else:
                 seen.update((job.attempt.path, scheduler._observation(job, row)) for job, row in zip(jobs, listed))
+                stuck = [job.attempt for job, row in zip(jobs, listed) if row and row.error]
+                with contextlib.suppress(OffsiteError):  # if one is started after all, it finds its end and exits
+                    self.cancel(stuck, running_too=True)
         return [seen.get(attempt.path) or self._unconfirmed(attempt) for attempt in attempts]
 
     def cancel(self, attempts: Sequence[Attempt], running_too: bool) -> None:
@@ -192,14 +195,17 @@ class BatchScheduler(BatchInterface):
         return [by_tag.get((job.tag, job.handle["index"])) or untagged(job) for job in jobs]
 
     def _observation(self, job: QueuedJob, listed: Optional[ListedJob]) -> JobObservation:
+        if listed and listed.error:
+            return JobObservation(False, end=job_evidence.end_by_failed_start(job, listed), job_id=listed.id)
         if listed and listed.phase == WAITING:
             files.remove(job.attempt.file("missed"))
             return JobObservation(True, listed.message, None, listed.id, listed.start, listed.reason)
         if listed and listed.phase != ENDED:
             progress = job.attempt.progress()  # of a job that has to wait for cards on its node
             reason = "waiting_for_gpus" if progress.get("waits") else None
-            return JobObservation(True, progress.get("message"), job_id=listed.id, reason=reason)
-        if not job_evidence.has_settled(job.attempt, listed):
+            message = job_evidence.silence_of(job.attempt) or progress.get("message")
+            return JobObservation(True, message, job_id=listed.id, reason=reason)
+        if not job_evidence.has_settled(job.attempt, listed, self.history_delay):
             message = "The job has left the queue; looking for its record."
             return JobObservation(True, message, job_id=self._id_of(job), reason="settling")
         end = job_evidence.infer_end(job, listed, self.cause_in_log)
@@ -283,12 +289,12 @@ class BatchScheduler(BatchInterface):
     def _deadline(self, job: QueuedJob) -> Optional[float]:
         spec = job.attempt.spec
         if spec["job"]["time"] and not spec["job"]["scheduler_args"] and not spec["script"]:
-            return _job_start() + self.granted(spec["job"]["time"])
+            return job_start() + self.granted(spec["job"]["time"])
         deadline = self._listed_deadline(job)
         return None if deadline == float("inf") else deadline
 
     def _listed_deadline(self, job: QueuedJob) -> Optional[float]:
-        start, listed = _job_start(), self._listed(job)
+        start, listed = job_start(), self._listed(job)
         return min(listed.start or start, start) + listed.limit if listed and listed.limit else None
 
     def _listed(self, job: QueuedJob) -> Optional[ListedJob]:
@@ -304,10 +310,6 @@ def _rest_of_chain(job: QueuedJob) -> List[QueuedJob]:
 
 def _summary_of(error: OffsiteError) -> str:
     return " ".join((error.fact, *error.evidence.splitlines()[-3:]))
-
-
-def _job_start() -> float:
-    return float(os.environ.get(START_VARIABLE) or time.time())
 
 
 def _leader_of(attempt: Attempt) -> Attempt:

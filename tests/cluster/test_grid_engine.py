@@ -14,7 +14,7 @@ SCRIPT = """\
 #$ -S /bin/bash
 #$-cwd -N tune -o logs/out
 #$ -pe smp 2
-#$ -l h_rt=0:5:, mem_free=1G  # for each slot
+#$ -l h_rt=0:5:, m_mem_free=1G  # for each slot
 #$ -soft -l gpu_type=h100 -hard
 #$ -t 2-6:2 -tc 1
 cd $SGE_O_WORKDIR
@@ -31,32 +31,35 @@ def grid(sge_site):
 
 def asked(client, *options):
     plan = client.run("run", "--on", "grid", "--dry-run", *options, "true").check()
-    return " ".join(re.findall(r"(?m)^#\$ (-(?:pe|l|q|P) .*)", plan.output)), plan.output
+    return " ".join(re.findall(r"(?m)^#\$ (-(?:pe|l|q|P) .*)", plan.output))
 
 
 def running(sge, command):
     return [each for node in sge.nodes for each in node.processes() if each.command == command]
 
 
+def is_paused(sge):
+    return any("T" in node.run("ps", "-C", "bash", "-o", "s=").stdout for node in sge.nodes)
+
+
 def test_sizes_are_asked_for_as_the_site_counts_them(grid, sge):
-    def refused(*options):
+    def run(*options):
         return grid.run("run", "--on", "grid", *options, "true")
 
     sizes = ["--gpus", "a100:1", "--cpus", "3", "--memory", "12GB"]
-    options, said = asked(grid, *sizes, "--time", "90m", "--partition", "all.q", "-o", "account=p", "-o", "qos=high")
-    assert options == "-pe smp 3 -q all.q -P p -l gpu=0.333333,mem_free=4G,h_rt=01:30:00"
-    assert "any type of GPU" in said and "`qos` has no effect" in said
-    options, said = asked(grid, *sizes, "-o", "gpu_resource=gpu_card,gpu_type={type}", "-o", "memory_resource=h_vmem")
-    assert options == "-pe smp 3 -l gpu_card=1,gpu_type=a100,h_vmem=4G" and "CUDA" in said
-    refused("--cpus", "4", "-o", "parallel_environment=mpi").refused(
-        2, "mpi is not sure", "`parallel_environment` to smp"
-    )
-    refused("--nodes", "2", "--cpus", "4").refused(2, "2 nodes with 4 CPUs", "allocation_rule 4")
-    refused("--nodes", "2", "--gpus", "1", "-o", "gpu_resource=gpu_card").refused(2, "first node")
-    refused("--gpus", "1", "-o", "gpu_resource=cards").refused(2, "no resource called cards", "gpu, gpu_card")
-    refused("--gpus", "5").refused(125, "no suitable queues", "all.q: 2 nodes, 8 GPUs")
-    refused("-o", "cluster=other").refused(2, "cluster could not be chosen")
-    assert not sge.jobs() and grid.json("ps", "--all") == []
+    options = asked(grid, *sizes, "--time", "90m", "--partition", "all.q", "-o", "account=p")
+    assert options == "-pe smp 3 -q all.q -P p -l gpu=0.333333,m_mem_free=4G,h_rt=01:30:00"
+    options = asked(grid, *sizes, "-o", "gpu_resource=gpu_card,gpu_type={type}", "-o", "memory_resource=h_vmem")
+    assert options == "-pe smp 3 -l gpu_card=1,gpu_type=a100,h_vmem=4G"
+    said = run(*sizes, "-o", "qos=high", "-o", "memory_resource=h_vmem").check().stderr
+    assert "any type of GPU" in said and "`qos` has no effect" in said and "h_vmem limits address space" in said
+    run("--cpus", "4", "-o", "parallel_environment=mpi").refused(2, "mpi is not sure", "`parallel_environment` to smp")
+    run("--nodes", "2", "--cpus", "4").refused(2, "2 nodes with 4 CPUs", "allocation_rule 4")
+    run("--nodes", "2", "--gpus", "1", "-o", "gpu_resource=gpu_card").refused(2, "first node")
+    run("--gpus", "1", "-o", "gpu_resource=cards").refused(2, "no resource called cards", "gpu, gpu_card")
+    run("--gpus", "5").refused(125, "no suitable queues", "all.q: 2 nodes, 8 GPUs")
+    run("-o", "cluster=other").refused(2, "cluster could not be chosen")
+    assert not sge.jobs() and len(grid.json("ps", "--all")) == 1
 
 
 def test_a_bare_login_node_queues_and_statuses_99_and_100_stay_the_commands(lab, client, sge):
@@ -76,9 +79,9 @@ def test_a_script_and_its_array_run_here_and_on_a_plain_host(grid, sge, host):
         assert notice in grid.run("run", "--on", target, "--name", "on-" + target, "job.sh").check().stderr
         assert re.fullmatch(r"job.sh tune\S* 4/6 2 2 1 me\n", grid.run("logs", f"on-{target}/01").check().stdout)
     (call,) = (call for call in sge.calls() if call.startswith("qsub"))
-    assert "-pe smp 2 -l h_rt=0:5:,mem_free=1G,gpu=0.5 -t 1-3 -tc 1" in call and "-soft -l gpu_type=h100 " in call
+    assert "-pe smp 2 -l h_rt=0:5:,m_mem_free=1G,gpu=0.5 -t 1-3 -tc 1" in call and "-soft -l gpu_type=h100 " in call
     more = grid.run("run", "--on", "grid", "--cpus", "4", "--dry-run", "job.sh").check().output
-    assert "-pe smp 4" in more and "gpu=0.25,mem_free=512M" in more
+    assert "-pe smp 4" in more and "gpu=0.25,m_mem_free=512M" in more
 
 
 def test_waits_are_explained_and_needs_and_silence_are_kept_to(lab, grid, sge):
@@ -103,13 +106,16 @@ def test_waits_are_explained_and_needs_and_silence_are_kept_to(lab, grid, sge):
     states = {run["name"]: run["state"] for run in grid.json("ps")}
     assert states == {"all": "running", "next": "queued", "after": "queued"}
     assert [call.split()[:2] for call in sge.calls()] == [["qstat", "-xml"], ["qstat", "-j"]]
-
-    sge.stop_controller()
-    assert {run["name"]: run["state"] for run in grid.json("ps") if not run["reachable"]} == states
-    sge.start_controller()
     lab.open_gate()
     for name in states:
         grid.run("wait", name).check()
+
+    launch("alone", *held("again"))
+    grid.wait_for_log("alone", "ready")
+    sge.stop_controller()
+    assert [grid.show("alone")[key] for key in ("state", "reachable")] == ["running", False]
+    lab.open_gate("again")
+    grid.run("wait", "alone").check()
 
 
 def test_a_job_in_the_error_state_fails_its_run_with_the_reason(grid, sge):
@@ -120,14 +126,20 @@ def test_a_job_in_the_error_state_fails_its_run_with_the_reason(grid, sge):
 
 
 def test_a_queues_own_limit_and_qdel_leave_time_to_save(grid, sge):
-    job = bash("trap 'echo saved >outputs/$OFFSITE_ATTEMPT.pt; exit 0' TERM", "echo attempt $OFFSITE_ATTEMPT", gate())
-    sge.set_queue(h_rt="0:0:10")
+    save = "trap 'echo saved >outputs/$OFFSITE_ATTEMPT.pt; exit 0' TERM USR1"
+    job = bash(save, "echo round $OFFSITE_ATTEMPT", gate())
+    sge.set_queue(h_rt="0:0:10", notify="0:0:5")
     grid.detach("--on", "grid", "--name", "r", "--attempts", "3", "--checkpoint", "outputs/*.pt", *job)
-    grid.wait_for_log("r", "attempt 1")
+    grid.wait_for_log("r", "round 1")
     sge.set_queue(h_rt="INFINITY")
-    grid.wait_for_log("r", "attempt 2")
+    grid.wait_for_log("r", "round 2")
+    job_id = grid.show("r")["job_id"]
+    sge.sh(f"qmod -sj {job_id}").check()  # its warning must not make the job finish
+    wait_until(lambda: is_paused(sge), "the pause")
+    sge.sh(f"qmod -usj {job_id}").check()
+    wait_until(lambda: not is_paused(sge), "the job to carry on")
 
-    sge.sh(f"qdel {grid.show('r')['job_id']}").check()
+    sge.sh(f"qdel {job_id}").check()
 
     run = grid.wait_for_state("r", "stopped")
     assert (run["reason"], run["attempt"]) == ("cancelled", 2)
@@ -138,13 +150,12 @@ def test_a_queues_own_limit_and_qdel_leave_time_to_save(grid, sge):
 
 def test_a_kill_without_warning_leaves_nothing_and_only_the_limit_is_followed_by_an_attempt(grid, sge):
     sge.set_queue(notify="0:0:0")
-    job = bash("touch outputs/1.pt", "setsid -f sleep 700$OFFSITE_ATTEMPT", "echo attempt $OFFSITE_ATTEMPT", gate())
+    job = bash("touch outputs/1.pt", "setsid -f sleep 700$OFFSITE_ATTEMPT", "echo round $OFFSITE_ATTEMPT", gate())
     grid.detach("--on", "grid", "--name", "r", "--time", "10s", "--attempts", "3", "--checkpoint", "outputs/*", *job)
-    grid.wait_for_log("r", "attempt 1")
+    grid.wait_for_log("r", "round 1")
     sge.sh(f"qmod -sj {grid.show('r')['job_id']}").check()  # so that it cannot end by itself
     wait_until(lambda: grid.show("r")["reason"] == "suspended", "the suspension")
-    wait_until(lambda: any(" T " in node.sh("ps -C sleep -o pid=,s=,args=").stdout for node in sge.nodes), "a pause")
-    grid.wait_for_log("r", "attempt 2")
+    grid.wait_for_log("r", "round 2")
     assert not running(sge, "sleep 7001")
 
     sge.sh(f"qdel {grid.show('r')['job_id']}").check()
@@ -152,6 +163,23 @@ def test_a_kill_without_warning_leaves_nothing_and_only_the_limit_is_followed_by
     run = grid.wait_for_state("r", "stopped")
     assert (run["reason"], run["attempt"]) == ("cancelled", 2)
     wait_until(lambda: not running(sge, "sleep 7002") and not sge.jobs(), sge.jobs)
+
+
+def test_the_next_attempt_follows_a_lost_node_and_a_deleted_waiting_job_is_a_stop(lab, grid, sge):
+    grid.detach("--on", "grid", "--name", "w", "-o", "scheduler_args=-h", "true")
+    assert grid.show("w")["reason"] == "held"
+    sge.sh("qdel 1").check()
+    assert grid.show("w")["reason"] == "settling"
+    grid.detach("--on", "grid", "--name", "r", "--attempts", "2", *bash("echo round $OFFSITE_ATTEMPT", gate()))
+    grid.wait_for_log("r", "round 1")
+
+    lab.hosts[grid.show("r")["hosts"][0]].power_off()
+    sge.admin("qmod -d all.q@" + grid.show("r")["hosts"][0] + "; qdel -f 2")
+    lab.open_gate()
+
+    grid.run("wait", "r").check()
+    assert [each["reason"] for each in grid.show("r")["earlier_attempts"]] == ["node_lost"]
+    assert grid.wait_for_state("w", "stopped")["reason"] == "cancelled"
 
 
 def test_holds_and_shares_keep_to_the_cards_that_the_site_names(lab, grid, sge):

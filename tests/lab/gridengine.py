@@ -41,9 +41,9 @@ SETTINGS = {
     "reporting_params": "accounting=true reporting=false flush_time=00:00:01 accounting_flush_time=00:00:00",
 }
 # The type of each, and how it is counted: for each slot, or once for a job.
-RESOURCES = {"gpu": "INT <= YES YES", "gpu_card": "INT <= YES JOB", "mem_free": "MEMORY <= YES YES"}
+RESOURCES = {"gpu": "INT <= YES YES", "gpu_card": "INT <= YES JOB", "m_mem_free": "MEMORY <= YES YES"}
 RESOURCES["gpu_type"] = "RESTRING == YES NO"
-NODE = f"slots=16,gpu={GPUS_PER_NODE},gpu_card={GPUS_PER_NODE},mem_free=64G,gpu_type=a100"
+NODE = f"slots=16,gpu={GPUS_PER_NODE},gpu_card={GPUS_PER_NODE},m_mem_free=64G,gpu_type=a100"
 ENVIRONMENTS = {"smp": "$pe_slots", "mpi": "$fill_up", "mpi-2": "2"}
 QUEUE = {"hostlist": "sge1 sge2", "slots": 16, "load_thresholds": "NONE", "pe_list": " ".join(ENVIRONMENTS)}
 SCHEDULING = {"schedule_interval": "0:0:1", "flush_submit_sec": 1, "flush_finish_sec": 1, "schedd_job_info": "true"}
@@ -106,6 +106,7 @@ class GridEngine:
         wait_until(lambda: "grid" in self.admin("qconf -sh || true"), lambda: self._controller.output)
 
     def stop_controller(self):
+        """After `start_controller`, the nodes take up to half a minute to find it again."""
         self._controller.kill()
         self._controller.wait()
 

@@ -45,6 +45,7 @@ class BatchInterface(Scheduler):
     export_option = ""  # the one that names variables for the job to get from its submitter
     hold_option: Optional[Option] = None  # keeps a job from starting until `set_held` lets it go
     array_refusal = r"(?i)array"  # in a refusal that a smaller array may avoid
+    lists_failed_starts = False  # if so, a job that leaves the queue without a trace was cancelled
     history_delay = 0.0  # how long after a job has left the queue its history may still say why
     refusals: Sequence[Tuple[str, Type[OffsiteError], str]] = ()  # a pattern, its kind and its cure; the first counts
 

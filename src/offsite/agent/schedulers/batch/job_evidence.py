@@ -129,12 +129,10 @@ def end_by_failed_start(queued: QueuedJob, job: ListedJob) -> End:
     return _explained("job_failed", "The scheduler could not start the job.", evidence, hint)
 
 
-def silence_of(attempt: Attempt) -> Optional[str]:
+def is_long_silent(attempt: Attempt) -> bool:
     """A scheduler may list the job of a dead node as running until someone removes it."""
-    silence = age_of(attempt.file("pulse"))
-    if silence is None or silence < disk_delay(attempt.path) + LONG_SILENCE_SECONDS or attempt.outcome():
-        return None
-    return "The scheduler lists the job as running, but its node has gone silent. Ask the administrator about it."
+    silence = (age_of(attempt.file("pulse")) or 0) - LONG_SILENCE_SECONDS
+    return silence > 0 and silence > disk_delay(attempt.path) and not attempt.outcome()
 
 
 def _root_not_shared(attempt: Attempt, evidence: str) -> End:

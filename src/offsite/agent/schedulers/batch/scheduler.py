@@ -200,15 +200,18 @@ class BatchScheduler(BatchInterface):
         if listed and listed.phase == WAITING:
             files.remove(job.attempt.file("missed"))
             return JobObservation(True, listed.message, None, listed.id, listed.start, listed.reason)
+        if listed and listed.phase != ENDED and job_evidence.is_long_silent(job.attempt):
+            message = "The scheduler lists the job as running, but its node has gone silent. Tell the administrator."
+            return JobObservation(True, message, job_id=listed.id, reason="node_silent")
         if listed and listed.phase != ENDED:
             progress = job.attempt.progress()  # of a job that has to wait for cards on its node
             reason = "waiting_for_gpus" if progress.get("waits") else None
-            message = job_evidence.silence_of(job.attempt) or progress.get("message")
-            return JobObservation(True, message, job_id=listed.id, reason=reason)
+            return JobObservation(True, progress.get("message"), job_id=listed.id, reason=reason)
         if not job_evidence.has_settled(job.attempt, listed, self.history_delay):
             message = "The job has left the queue; looking for its record."
             return JobObservation(True, message, job_id=self._id_of(job), reason="settling")
-        end = job_evidence.infer_end(job, listed, self.cause_in_log)
+        is_withdrawn = self.lists_failed_starts and not listed and not has_run(job.attempt) and job.log() is None
+        end = end_by("cancelled") if is_withdrawn else job_evidence.infer_end(job, listed, self.cause_in_log)
         return JobObservation(False, end=end, job_id=self._id_of(job))
 
     def _unconfirmed(self, attempt: Attempt) -> JobObservation:

@@ -11,6 +11,7 @@ from offsite.agent.schedulers.batch.suspension import follow_suspension
 from offsite.shared import files, nvidia
 from offsite.shared.errors import OffsiteError
 from offsite.shared.records.run_folder import Attempt
+from offsite.shared.schema import HOLD_VARIABLE
 from offsite.shared.tools import find_tool
 
 from .replies import element_id
@@ -31,6 +32,8 @@ class SgeAllocation(BatchAllocation):
         hosts = hosts or [env.get("HOSTNAME") or os.uname().nodename]
         granted = next(filter(None, (env.get("SGE_HGR_" + name) for name in gpu_names)), "")
         super().__init__(attempt, element_id(env.get("JOB_ID", ""), index), hosts, _cards(granted, attempt))
+        # With -notify, SIGUSR1 also comes before a suspension. A trainer that saved and exited would pass for finished.
+        self.drops_early_warnings = HOLD_VARIABLE not in self.spec["job"]["env"]  # which `shell` renews by that signal
         nodes = self.spec["job"]["nodes"]
         if self.spec["rank"] == 0 and nodes > 1 and len(hosts) != nodes:
             fact = f"The job was to have {nodes} nodes, but Grid Engine gave it {len(hosts)}."

@@ -45,7 +45,9 @@ def parse_accounting(text: str) -> List[ListedJob]:
         job_id, name = element_id(values["jobnumber"], index), values.get("jobname", "")
         failed, status = (" ".join(values.get(key, "0").split()) for key in ("failed", "exit_status"))
         state = f"exit status {status}" + ("" if failed == "0" else f", failed {failed}")
-        jobs.append(ListedJob(job_id, ENDED, state, name, tag_in(name), index, _cause(failed, status, values)))
+        job = ListedJob(job_id, ENDED, state, name, tag_in(name), index, _cause(failed, status, values))
+        # A job that `qdel -f` has taken from a dead node is written down as a success.
+        jobs.append(job._replace(explained=(failed, status) != ("0", "0")))
     return jobs
 
 

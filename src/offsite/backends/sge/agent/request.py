@@ -14,9 +14,9 @@ from offsite.shared.schema import Gpus, JobKeys, Spec, TargetKeys
 
 from .site import Resource, Site
 
-_OURS = ("-o", "-e", "-j", "-i", "-r", "-V", "-sync", "-b", "-C", "-t", "-tc", "-wd", "-hold_jid_ad", "-ckpt")
-# These are carried out in another way: by the client, or by the options that every job gets.
-_DONE = ("-cwd", "-notify", "-terse", "--array", "-S")
+_OURS = ("-o", "-e", "-j", "-i", "-r", "-sync", "-b", "-C", "-t", "-tc", "-wd", "-hold_jid_ad", "-ckpt")
+# These are dealt with in another way: by the client, by the options that every job gets, or by a notice.
+_DONE = ("-cwd", "-notify", "-terse", "--array", "-S", "-V")
 _DONE_IN_SCRIPT = (*_DONE, "-t", "-tc", "-wd", "-v")
 _ADDRESS_SPACE = ("h_vmem", "s_vmem", "h_data")
 # Grid Engine multiplies these limits by the slots, even where it does not count them.
@@ -63,6 +63,10 @@ class _Request:
         # A script's dependency names jobs of the day when it was written.
         unwanted = [o for o in self.script if o.name in (*_OURS, "-hold_jid") and o.name not in _DONE_IN_SCRIPT]
         self.notices = left_out(unwanted + [option for option in raw if option.name in _OURS])
+        if Option("-V") in self.script + raw:
+            self.notices.append(
+                "-V is left out: your shell's variables are not sent. Pass them with --env or --secret."
+            )
         self.raw = [option for option in raw if option.name not in (*_OURS, *_DONE)]
         # Without `-w e`, a job that no queue can ever take would wait for ever.
         kept = [option for option in self.script if option.name not in (*_OURS, *_DONE_IN_SCRIPT, "-hold_jid")]

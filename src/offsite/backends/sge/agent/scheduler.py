@@ -62,6 +62,7 @@ class Sge(BatchScheduler):
     array_refusal = r"more than \d+ tasks"
     refusals = _REFUSALS
     reserved_statuses = (99, 100)  # the first queues the job again, and the second puts it in an error state
+    lists_failed_starts = True
     history_delay = 15.0  # how long Grid Engine collects its accounting before it writes it, by default
     _gpus = 0
 

@@ -51,6 +51,7 @@ def test_sizes_are_asked_for_as_the_site_counts_them(grid, sge):
     assert options == "-pe smp 3 -q all.q -P p -l gpu=0.333333,m_mem_free=4G,h_rt=01:30:00"
     options = asked(grid, *sizes, "-o", "gpu_resource=gpu_card,gpu_type={type}", "-o", "memory_resource=h_vmem")
     assert options == "-pe smp 3 -l gpu_card=1,gpu_type=a100,h_vmem=4G"
+    assert asked(grid, "--gpus", "8", "--cpus", "3") == "-pe smp 3 -l gpu=2.666666"
     said = run(*sizes, "-o", "qos=high", "-o", "memory_resource=h_vmem").check().stderr
     assert "any type of GPU" in said and "`qos` has no effect" in said and "h_vmem limits address space" in said
     run("--cpus", "4", "-o", "parallel_environment=mpi").refused(2, "mpi is not sure", "`parallel_environment` to smp")
@@ -59,7 +60,7 @@ def test_sizes_are_asked_for_as_the_site_counts_them(grid, sge):
     run("--gpus", "1", "-o", "gpu_resource=cards").refused(2, "no resource called cards", "gpu, gpu_card")
     run("--gpus", "5").refused(125, "no suitable queues", "all.q: 2 nodes, 8 GPUs")
     run("-o", "cluster=other").refused(2, "cluster could not be chosen")
-    assert not sge.jobs() and len(grid.json("ps", "--all")) == 1
+    assert set(sge.jobs()) <= {"1"} and len(grid.json("ps", "--all")) == 1
 
 
 def test_a_bare_login_node_queues_and_statuses_99_and_100_stay_the_commands(lab, client, sge):

@@ -146,7 +146,7 @@ class _Request:
             fact = f"The cluster gives each CPU a whole number of {resource.name}, so {slots} cannot share {count}."
             raise UsageError(fact, "", f"Use --cpus {count}.", "unsupported")
         # Rounded down, or the parts would add up to more than a node has.
-        return f"{count * 10**6 // slots / 10**6:g}"
+        return f"{count * 10**6 // slots / 10**6:.12g}"
 
     def _ask_for_memory(self, size: int, slots: int) -> None:
         named = self.target["memory_resource"]

@@ -32,6 +32,7 @@ nav:
       - Lab servers: targets/ssh.md
       - Slurm: targets/slurm.md
       - PBS: targets/pbs.md
+      - Grid Engine: targets/grid-engine.md
       - Google Cloud: targets/google-cloud.md
   - How to:
       - how-to/running.md

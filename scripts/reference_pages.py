@@ -165,7 +165,7 @@ def targets_page():
         for name, feature in FEATURES.items()
     ]
     yield table(("Feature", *(f"`{backend.kind}`" for backend in backends)), rows)
-    yield "A host whose `kind` you have not given counts as `slurm` or `pbs` if offsite finds that scheduler on it."
+    yield "A host whose `kind` you have not given counts as `slurm`, `pbs` or `sge` if it has that scheduler."
     yield "## Where a feature is lacking"
     yield (
         "offsite never drops a key in silence. One job can run on several targets, so a key that has no effect only\n"

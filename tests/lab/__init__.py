@@ -4,6 +4,7 @@ Fixtures (lab/fixtures.py). What a test adds is removed after it, and any stray 
     lab      the Lab                   client   a Client, on a laptop of its own, that logs in as alice
     host     "gpu-1" with 4 GPUs       pool     "gpu-1" to "gpu-3" with 2 GPUs each
     slurm    a Slurm, wiped            site     a Site for each kind of target in lab.sites.KINDS
+    sge      a new GridEngine, which can stand beside the Slurm (lab/gridengine.py)
 The kind `spool` comes from another package: see backends/fixtures.py.
 
 Lab(rtt_ms=0), also a context manager:
@@ -38,6 +39,8 @@ Slurm: login ("hpc"), nodes ("node1", "node2", 4 a100 each), partitions "gpu" an
     modules Python/3, CUDA/12.4, cluster/alpha and cluster/beta, $SCRATCH and $DATA in login shells, no sacct.
     sh(script), jobs(), calls(*commands), forget_calls(), intercept(command, script),
     stop_controller(), start_controller(), lose(node)
+GridEngine: login ("grid"), nodes ("sge1", "sge2", 4 GPUs each), the queue "all.q", parallel environments smp, mpi and
+    mpi-2. sh(script), admin(script), jobs(), set_queue(**values), calls(), forget_calls(), stop_controller(), ...
 bash(*lines) is a command. gate(name) is a line that waits for lab.open_gate(name); held(name) is such a command.
 SHORT_LIMIT is the options for a job that is to time out, within SHORT_SECONDS.
 wait_until(condition, what) returns the first true value. need(present, what) skips, or fails when CI is set.

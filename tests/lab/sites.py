@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from .client import Client
 
-KINDS = ["local", "ssh", "slurm", "pbs", "gce", "tpu", "spool"]
+KINDS = ["local", "ssh", "slurm", "pbs", "sge", "gce", "tpu", "spool"]
 
 
 @dataclass

@@ -13,7 +13,7 @@ from .text import suggestion
 ENTRY_POINTS = "offsite.backends"
 BUILT_IN = (
     *("offsite.backends.hosts:LOCAL", "offsite.backends.hosts:SSH"),
-    *("offsite.backends.slurm:SLURM", "offsite.backends.pbs:PBS"),
+    *("offsite.backends.slurm:SLURM", "offsite.backends.pbs:PBS", "offsite.backends.sge:SGE"),
     *("offsite.backends.google:GCE", "offsite.backends.google:TPU"),
 )
 

@@ -7,16 +7,17 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from offsite.config.backends import backend_of
+from offsite.config.backends import backend_of, built_in
 from offsite.config.directives import read_script
 from offsite.config.documents import Table
 from offsite.config.load import Config
 from offsite.config.ssh_hosts import expand, known_aliases
 from offsite.config.text import read_text
+from offsite.shared.commands.scheduler_options import marker_of_script
 from offsite.shared.errors import UsageError
 
 MAX_SCRIPTS = 5
-_SCRIPT_SUFFIXES = ("", ".sh", ".bash", ".sbatch", ".slurm", ".sl", ".pbs", ".job", ".sub", ".batch", ".qsub")
+_SCRIPT_SUFFIXES = ("", ".sh", ".bash", ".sbatch", ".slurm", ".sl", ".pbs", ".sge", ".job", ".sub", ".batch", ".qsub")
 _NOT_FOR_TRAINING = r"(?i)github|gitlab|bitbucket|codeberg|hf\.co|bastion|jump|gateway|[^\w.-]"
 _LOGIN_NODE = r"(?i)login|hpc|cluster|slurm|pbs"
 
@@ -47,7 +48,8 @@ def draft_config(config: Config, files: Iterable[str], skipped: Iterable[str]) -
         tables.append(_table(f"jobs.{name}", [_line("command", [f"./{path}"]), _line("on", cluster)]))
     if scripts and not clusters:
         path, keys = next(iter(scripts.items()))
-        kind = "slurm" if "#SBATCH" in read_text(root / path, errors="replace") else "pbs"
+        marker = marker_of_script(read_text(root / path, errors="replace"))
+        kind = next(backend.kind for backend in built_in().values() if backend.directive == marker)
         host = _line("host", logins[0]) if logins else '# host = "LOGIN_NODE"  # unless you work on the login node'
         defaults = [f"# Defaults for jobs here, from {path}:", *(_line(*each) for each in keys.items())] if keys else []
         tables.append(_table(f"targets.{cluster}", [_line("kind", kind), host, *defaults]))

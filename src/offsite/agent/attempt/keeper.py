@@ -91,7 +91,8 @@ def _keep(attempt: Attempt, allocation: Allocation, on_record: Optional[Callable
 
             end_dependants([attempt.run])
         if not end["next"] or scheduler.queues_attempts:
-            return end["exit_code"] or (0 if end["state"] == "succeeded" else 1)
+            status = end["exit_code"] or (0 if end["state"] == "succeeded" else 1)
+            return 1 if status in scheduler.reserved_statuses else status
         attempt = attempt.follow_on()
         renewed = allocation if holds_on else scheduler.allocate(attempt)
         if renewed is None:

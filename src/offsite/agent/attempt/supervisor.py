@@ -220,6 +220,8 @@ class Supervisor:
             # After a failure there is nothing to save: the others only hang in a collective.
             may_save = imposed["state"] in ("stopped", "timed_out", "preempted") or imposed["reason"] == "stalled"
             self._end_by(imposed, self.grace if may_save else LEFTOVER_GRACE)
+        if self.allocation.drops_early_warnings and not self._is_time_for_warning():
+            received.discard(signal.SIGUSR1)
         if signal.SIGUSR1 in received and self._warn(signal.SIGUSR1) and self._is_time_for_warning():
             self.warned_by_scheduler = True
         # A job that saves and exits when it is warned has not finished, whatever its status.
@@ -290,7 +292,7 @@ class Supervisor:
         gap, self.turn_at = time.monotonic() - self.turn_at, time.monotonic()
         if self.allocation.deadline is None or self.time_is_up:
             return
-        if was_continued:
+        if was_continued and not self.allocation.counts_suspension:
             pause = max(0.0, gap - IDLE_SECONDS)
             self.suspended += pause
             self.own_limit_at += pause

@@ -25,6 +25,7 @@ def status_of(attempt: Attempt, observation: Optional[JobObservation] = None) ->
         return status_of(run.latest())
     observation = observation or JobObservation(True)
     ran = "keeper" in started
+    is_explained = not ran or observation.reason in ("suspended", "node_silent")
     locations = spec["gang"].get("places", [spec["place"]])
     before = Attempt(run, attempt.number - 1).end() if attempt.number > spec["first_attempt"] else None
     labels = labels_of(attempt)
@@ -34,8 +35,8 @@ def status_of(attempt: Attempt, observation: Optional[JobObservation] = None) ->
         "project": spec["project"],
         "state": progress.get("state", "preparing") if ran else "queued",
         "ended": False,
-        "reason": None if ran else observation.reason,
-        "message": observation.message if not ran or observation.alive is None else None,
+        "reason": observation.reason if is_explained else None,
+        "message": observation.message if is_explained or observation.alive is None else None,
         "target": spec["place"]["target"],
         "host": spec["place"]["host"],
         "hosts": started.get("hosts") or [location["host"] for location in locations],

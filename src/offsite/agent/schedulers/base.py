@@ -36,6 +36,9 @@ class JobObservation(NamedTuple):
 class Allocation:
     """What an attempt has been given, on the node where this process runs."""
 
+    counts_suspension = False  # whether the scheduler's time limit runs on while the job is suspended
+    drops_early_warnings = False  # whether SIGUSR1 reaches the command only when it warns of the limit
+
     def __init__(self) -> None:
         self.gpu_count = 0
         self.gpu_ids: Optional[List[int]] = None  # as the host numbers them, where that is known
@@ -84,6 +87,7 @@ class Scheduler(abc.ABC):
     queues_attempts = True
     is_on_cluster = True  # whether the client reaches a login node, and not the machine on which attempts run
     continues_first = False  # whether every process of a job gets SIGCONT before any gets the SIGTERM that ends it
+    reserved_statuses: Sequence[int] = ()  # exit statuses that the scheduler would take for an order
     native_marker = ""  # a batch script with these directives gets all of its variables from the scheduler itself
 
     def __init__(self, target: TargetKeys) -> None:

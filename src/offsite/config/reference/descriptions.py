@@ -124,7 +124,7 @@ GROUPS: dict[str, dict[str, str]] = {
         "environments": "Names of `[environments.NAME]` tables. Each host uses the first that it can provide.",
     },
     "Clusters": {
-        "partition": "The Slurm partition or the PBS queue. Default: the site's.",
+        "partition": "The Slurm partition or the queue of PBS or Grid Engine. Default: the site's.",
         "account": "The account that is charged for the job. Default: the site's.",
         "qos": "The job's quality of service (QOS). Default: the site's.",
         "cluster": "The cluster to use, if the login node serves several.",
@@ -138,7 +138,7 @@ GROUPS: dict[str, dict[str, str]] = {
         "vm": "The name of a kept machine to run on. With `keep`, the name for the new one.",
     },
     "Targets": {
-        "kind": "`local`, `ssh`, `slurm`, `pbs`, `gce`, `tpu`, or a kind that another package adds. "
+        "kind": "`local`, `ssh`, `slurm`, `pbs`, `sge`, `gce`, `tpu`, or a kind that another package adds. "
         "Default: the target's name if that is a built-in kind, or else detected.",
         "hosts": "SSH hosts in order of preference, or patterns for those in `~/.ssh/config`. For a cluster, give its "
         "login node. Also spelled `host`. Default: the target's name for kind `ssh`, or else this machine.",

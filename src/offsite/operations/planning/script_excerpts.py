@@ -18,7 +18,7 @@ _SHELL = re.compile(
 _LINES = {
     ".py": re.compile(rf"""(?m)^(?![ \t]*#).*environ\[["']{MASK}["']\] *=(?!=).*"""),
     **dict.fromkeys((".yaml", ".yml"), re.compile(r"(?m)^(?:num_processes|gpu_ids):.*")),  # accelerate's
-    **dict.fromkeys((".sh", ".bash", ".zsh", ".sbatch", ".slurm", ".sl", ".pbs", ".job", ".sub", ""), _SHELL),
+    **dict.fromkeys((".sh", ".bash", ".zsh", ".sbatch", ".slurm", ".sl", ".pbs", ".sge", ".job", ".sub", ""), _SHELL),
 }
 
 

@@ -115,7 +115,7 @@ def _unread_scripts(resolved: ResolvedJob) -> Iterator[str]:
     for word, text in request.excerpts.items():
         marker = re.search(r"(?m)^#(SBATCH|PBS|BSUB|\$)\s", text)
         if marker and not (request.script and word == request.script["given"]):
-            cure = f" They apply when the command begins with {word}." if marker[1] in ("SBATCH", "PBS") else ""
+            cure = f" They apply when the command begins with {word}." if marker[1] != "BSUB" else ""
             if cure and not request.script and names.split_command(resolved.command)[:1] == [word]:
                 cure = " They apply only if they come before its first command."
             yield f"The #{marker[1]} lines of {word} are not read.{cure}"

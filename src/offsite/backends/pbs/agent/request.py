@@ -4,7 +4,7 @@ import re
 from typing import Dict, List, Optional, Sequence
 
 from offsite.agent.schedulers.batch.interface import BatchRequest
-from offsite.backends.slurm.agent.common import asked_keys, joined, left_out, overlay, written_options
+from offsite.agent.schedulers.batch.options import asked_keys, joined, left_out, overlay, written_options
 from offsite.shared.commands.scheduler_options import Option, clock, in_units, last_value
 from offsite.shared.errors import UsageError
 from offsite.shared.schema import JobKeys, Spec

@@ -58,7 +58,7 @@ class Pbs(SlurmOrPbs):
             version = self.commands.ask("qstat", "--version").words
             grid_engine = re.search(GRID_ENGINE_VERSION, version)
             if grid_engine:
-                hint = "offsite cannot submit to it: start a job there, and run offsite inside it."
+                hint = 'Give the target kind = "sge".'
                 evidence = version[grid_engine.start() :].splitlines()[0]
                 raise UsageError("This host's qsub is Grid Engine's, not PBS's.", evidence, hint, "no_scheduler")
             self._form = replies.form_in(version)

@@ -1,7 +1,7 @@
 """What Slurm shares with PBS. Some sites put Torque's commands in front of Slurm, so a job can meet both."""
 
 import re
-from typing import Callable, Dict, List, Optional, Sequence, Tuple, cast
+from typing import Dict, Optional
 
 from offsite.agent.runs.spec import starts_own_tasks
 from offsite.agent.schedulers.batch.allocation import BatchAllocation
@@ -10,10 +10,9 @@ from offsite.agent.schedulers.batch.job_evidence import BatchHandle
 from offsite.agent.schedulers.batch.scheduler import BatchScheduler
 from offsite.agent.schedulers.commands import Commands
 from offsite.shared.commands.placeholders import fill_shell
-from offsite.shared.commands.scheduler_options import Option, directives_in, parse_options
 from offsite.shared.compat import NotRequired
 from offsite.shared.errors import BusyError, UsageError
-from offsite.shared.schema import JobKeys, Spec, TargetKeys
+from offsite.shared.schema import TargetKeys
 
 # Sends Slurm's commands to another cluster, all but sacct.
 CLUSTERS_VARIABLE = "SLURM_CLUSTERS"
@@ -23,7 +22,6 @@ _TASK_VARIABLES = re.compile(
 )
 # A trial's index in offsite's own array. A script would take it for an index of its own.
 _ARRAY_VARIABLES = re.compile(r"SLURM_ARRAY_TASK_|PBS_ARRAY(ID|_INDEX)$")
-_UNSET = {"nodes": 0, **dict.fromkeys(("partition", "account", "qos", "cluster", "gpus", "cpus", "memory", "time"))}
 _REFUSALS = (
     (
         r"MaxSubmit|[Mm]aximum number of jobs|would exceed .*limit|temporarily",
@@ -115,37 +113,3 @@ class SlurmOrPbsAllocation(BatchAllocation):
 
 def array_range(slot: Slot) -> str:
     return f"{slot.indices[0]}-{slot.indices[-1]}" + (f"%{slot.throttle}" if slot.throttle else "")
-
-
-def written_options(spec: Spec, marker: str, listed: str) -> Tuple[List[Option], List[Option]]:
-    """The script's directives and `scheduler_args`, with one option for each item of the option `listed`."""
-    script, raw = directives_in(spec["script_text"], marker), parse_options(spec["job"]["scheduler_args"])
-    return _split(script, listed), _split(raw, listed)
-
-
-def asked_keys(spec: Spec, directives: Sequence[Option], said_anew: Sequence[str] = ()) -> JobKeys:
-    """The job's keys and GPUs. One that only repeats the script's directives is None, or 0 if it is `nodes`."""
-    repeated = set(spec["from_script"] if directives else ()).difference(said_anew)
-    unset = {key: value for key, value in _UNSET.items() if key in repeated}
-    return cast(JobKeys, {**spec["job"], "gpus": spec["gpus"], **unset})
-
-
-def overlay(under: List[Option], over: List[Option], subject: Callable[[Option], str]) -> List[Option]:
-    replaced = set(map(subject, over))
-    return [option for option in under if subject(option) not in replaced] + over
-
-
-def joined(options: Sequence[Option], name: str) -> List[Option]:
-    """Some commands heed only the last of a repeated option, so lists are given as one."""
-    values = [option.value or "" for option in options if option.name == name]
-    return [option for option in options if option.name != name] + ([Option(name, ",".join(values))] if values else [])
-
-
-def left_out(options: Sequence[Option]) -> List[str]:
-    text = "Left out, because offsite keeps the log and queues the jobs itself: "
-    return [text + ", ".join(option.text for option in options)] if options else []
-
-
-def _split(options: Sequence[Option], name: str) -> List[Option]:
-    lists = [[Option(name, v) for v in o.value.split(",")] if o.name == name and o.value else [o] for o in options]
-    return [option for items in lists for option in items]

@@ -6,11 +6,12 @@ from typing import List, Optional
 
 from offsite.agent.schedulers.base import count_of
 from offsite.agent.schedulers.batch.interface import BatchRequest
+from offsite.agent.schedulers.batch.options import asked_keys, joined, left_out, overlay, written_options
 from offsite.shared.commands.scheduler_options import Option, clock, in_units, last_value, long_names
 from offsite.shared.errors import UsageError
 from offsite.shared.schema import Gpus, JobKeys, Spec
 
-from .common import SlurmKeys, asked_keys, joined, left_out, overlay, written_options
+from .common import SlurmKeys
 
 _OURS = re.compile(r"--(output|error|open-mode|array|(no-)?requeue|chdir|workdir|wait|wrap|quiet|test-only)$")
 # Options that ask for the same thing in different ways, and that Slurm refuses together.

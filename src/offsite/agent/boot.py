@@ -10,7 +10,7 @@ import os
 import struct
 import sys
 from importlib.machinery import ModuleSpec
-from typing import Any, Dict, List, Optional, Tuple, cast
+from typing import Any, Callable, Dict, List, Optional, Tuple, cast
 
 
 def read_frame() -> Tuple[Dict[str, Any], bytes]:
@@ -38,10 +38,11 @@ def find_root(path: str) -> str:
     return os.path.normpath(os.path.join(os.path.expanduser("~"), os.path.expanduser(os.path.expandvars(path))))
 
 
-def check_private(folder: str) -> None:
+def check_private(folder: str, ignores_modes: Optional[Callable[[str], bool]]) -> None:
     """Code is run from under the root, so nobody else may be able to put any there."""
     status = os.stat(folder)
-    if status.st_uid not in (os.getuid(), 0) or (status.st_mode & 0o002 and not status.st_mode & 0o1000):
+    is_open = status.st_mode & 0o002 and not status.st_mode & 0o1000 and not (ignores_modes and ignores_modes(folder))
+    if status.st_uid not in (os.getuid(), 0) or is_open:
         sys.exit("other users can write to " + folder + "; choose another `root`, or run chmod o-w on it")
 
 
@@ -96,10 +97,14 @@ class FromMemory:
 def main() -> None:
     gc.set_threshold(50000)  # imports and long lists of files make many objects, and no garbage
     hello, _ = read_frame()
+    rented: Dict[str, Any] = {}
+    if "OFFSITE_LOGIN_PATH" in os.environ:
+        exec(globals()["IN_CONTAINER"], rented)  # shared/rented/login.py, which the client sends with this file
+        hello["root"] = rented["arrive"](hello["root"])
     hello["root"] = find_root(hello["root"])
     folder = os.path.join(hello["root"], "agent", hello["agent"])
     for existing in filter(os.path.isdir, (hello["root"], os.path.dirname(folder), folder)):
-        check_private(existing)
+        check_private(existing, rented.get("ignores_modes"))
     early: List[Tuple[Dict[str, Any], bytes]] = []
     if not os.path.isdir(folder):
         import zlib

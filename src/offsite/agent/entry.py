@@ -34,7 +34,7 @@ def main(module: str, *arguments: str) -> None:
     survive_damaged_bytecode()
     cached = os.path.abspath(os.path.join(__file__, "../../.."))  # this is ROOT/agent/HASH/offsite/agent/entry.py
     sys.path.insert(0, cached)
-    from offsite.shared import agent_log, host
+    from offsite.shared import agent_log, host, processes
 
     host.restore_variables()
     name = module.rpartition(".")[2]
@@ -42,6 +42,7 @@ def main(module: str, *arguments: str) -> None:
     agent_log.start(os.path.dirname(os.path.dirname(cached)), name)
     if not has_reader:
         agent_log.take_stderr()
+    processes.show_signs_of_life()
     try:
         status = importlib.import_module(module).main(list(arguments))
         getattr(gc, "freeze", lambda: None)()  # or a batch job would end by looking through all its modules for garbage

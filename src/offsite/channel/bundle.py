@@ -33,7 +33,8 @@ class Bundle:
             digest.update(source)
         self.hash = digest.hexdigest()[:16]
         loader = self.sources["offsite/agent/boot.py"].decode()
-        self.loader_line = ascii(f"{_VERSION_CHECK}exec({loader!a})").encode() + b"\n"
+        in_container = self.sources["offsite/shared/rented/login.py"].decode()  # compiled only where it is needed
+        self.loader_line = ascii(f"{_VERSION_CHECK}IN_CONTAINER={in_container!a}\nexec({loader!a})").encode() + b"\n"
 
     @functools.cached_property
     def packed(self) -> bytes:

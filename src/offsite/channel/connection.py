@@ -182,7 +182,7 @@ class AgentProcess:
         self._frames: queue.Queue[Frame | Exception] = queue.Queue(maxsize=8)
         self._stderr = b""
         self._marker = f"offsite-{os.urandom(6).hex()}"
-        start = ["sh", "-c", START_PYTHON, endpoint.transport.python, "-c", LOADER_CODE]
+        start = ["sh", "-c", endpoint.transport.preamble + START_PYTHON, endpoint.transport.python, "-c", LOADER_CODE]
         words = endpoint.transport.command(start, timeout=endpoint.timeout, terminal=False, prompt=prompt)
         pipe = subprocess.PIPE
         # BatchMode does not reach the ssh of a jump host, which would open a dialog on a desktop.

@@ -4,6 +4,7 @@ import os
 import re
 import stat
 
+from . import rented
 from .errors import OffsiteError, UsageError
 from .schema import PlacedSpec, TargetKeys
 
@@ -31,6 +32,10 @@ def scratch_folder(target: TargetKeys, root: str) -> str:
     for folder, is_ours in ((scratch, False), (os.path.join(scratch, "projects"), True)):
         status = os.stat(folder) if os.path.isdir(folder) else None
         is_open = status and status.st_mode & stat.S_IWOTH and (is_ours or not status.st_mode & stat.S_ISVTX)
+        if is_open and rented.container():
+            from .rented.login import ignores_modes
+
+            is_open = not ignores_modes(folder)
         if status and (is_open or (is_ours and status.st_uid != os.getuid())):
             hint = "Give `scratch` a folder of your own, as in $SCRATCH/offsite."
             raise OffsiteError("Other users can write to the scratch folder.", folder, hint, "shared_scratch")

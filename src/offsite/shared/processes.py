@@ -7,7 +7,7 @@ import signal
 import time
 from typing import Dict, Iterable, List, Mapping, NamedTuple, Optional, Sequence, Set
 
-from . import files, host
+from . import files, host, rented
 from .schema import ProcessId
 from .tools import await_tool, run_tool, start_tool
 
@@ -27,23 +27,51 @@ class Process(NamedTuple):
 def identify(pid: Optional[int] = None) -> ProcessId:
     pid = pid or os.getpid()
     process = look_up(pid)
-    return {
+    identity: ProcessId = {
         "machine": host.machine(),
         "boot": host.boot(),
         "space": host.pid_space(),
         "pid": pid,
         "born": process.born if process else "",
     }
+    container = rented.container()
+    if container:
+        identity["container"] = {"rental": container["rental"], "start": container["start"]}
+    return identity
+
+
+def show_signs_of_life() -> None:
+    """In a rented container. One that takes its place on the volume has nothing else to go by."""
+    container = rented.container()
+    if container:
+        from .rented.restarts import keep_beating
+
+        keep_beating(container["start"])
 
 
 def is_alive(identity: ProcessId) -> Optional[bool]:
     """None if the process is on another machine."""
+    if "container" in identity:
+        from .rented.restarts import has_gone
+
+        if has_gone(identity):
+            return False
     # A machine can change its name while it is up.
     is_same_boot = host.boot() and (identity.get("boot"), identity.get("space")) == (host.boot(), host.pid_space())
     if identity.get("machine") != host.machine() and not is_same_boot:
         return None
     process = look_up(identity["pid"]) if identity["boot"] == host.boot() else None
     return process is not None and process.born == identity["born"]
+
+
+def has_restarted(identity: ProcessId) -> bool:
+    """Whether this machine has, since that process of it was started."""
+    if rented.container():
+        from .rented.restarts import is_from_another_start
+
+        if is_from_another_start(identity):
+            return True
+    return identity["boot"] != host.boot()
 
 
 def signal_if_alive(identity: ProcessId, number: int) -> None:

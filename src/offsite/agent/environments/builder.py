@@ -9,7 +9,7 @@ import select
 import subprocess
 from typing import Callable, Deque, Dict, List, NamedTuple, Optional, Sequence, Type
 
-from offsite.shared import files, paths
+from offsite.shared import files, paths, rented
 from offsite.shared.dependencies.project import ProjectReader
 from offsite.shared.errors import OffsiteError
 from offsite.shared.replies import Missing
@@ -86,7 +86,7 @@ class EnvironmentBuilder(Environment):
         # Everything that the layers so far depend on, but for the CPU type.
         system = [os.uname().sysname, os.uname().machine, *_fields("/etc/os-release", r"^(?:ID|VERSION_ID)=.*")]
         self.inputs: List[object] = [system, self.spec["job"]["cluster"]]
-        if self.spec["target"]["scratch"]:
+        if self.spec["target"]["scratch"] or rented.is_on_volume(self.spec["scratch"]):
             for name, folder in CACHE_VARIABLES.items():
                 self.env.setdefault(name, os.path.join(self.spec["scratch"], "caches", folder))
 

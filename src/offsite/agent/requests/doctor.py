@@ -9,12 +9,12 @@ import sys
 from collections import Counter
 from typing import Dict, Iterator, Optional
 
-from offsite.agent.environments.builder import BuildRequest, EnvironmentBuilder
-from offsite.agent.environments.containers.engines import choose_engine
+from offsite.agent.environments.containers.engines import engine_for
 from offsite.agent.schedulers import choose_scheduler, scheduler_named
 from offsite.agent.schedulers.detection import refusal_of
-from offsite.shared import files, host, nvidia, paths
+from offsite.shared import files, host, nvidia, paths, rented
 from offsite.shared.errors import OffsiteError, as_error
+from offsite.shared.rented import advice
 from offsite.shared.replies import Finding, Severity, fault_from, finding
 from offsite.shared.schema import JobKeys, TargetKeys
 from offsite.shared.text import format_size
@@ -39,6 +39,7 @@ def examine(session: Session[Finding], *, target: TargetKeys, job: JobKeys, need
         ("python", _python()),
         ("scheduler", _cluster(name, target)) if is_cluster else ("gpus", _gpus(name, target)),
         ("containers", _containers(job, target, session.root, needs_container, is_cluster)),
+        ("rental", _rental(session.host, target, session.root)),
         ("disk", _disk("root", session.root, session.timeout)),
         ("disk", _disk("scratch", target["scratch"], session.timeout)),
         ("disk", _disk("archive", target["archive"], session.timeout)),
@@ -102,10 +103,8 @@ def _containers(job: JobKeys, target: TargetKeys, scratch: str, needed: bool, is
         if "docker" not in installed:
             yield finding("containers", "ok", "{}; no job needs one".format(", ".join(installed) or "no tool"))
             return
-    spec = {"job": job, "target": target, "scratch": scratch}  # all that the choice of a tool reads
-    order = BuildRequest(spec, None, dict(os.environ), {}, [], lambda _: None, "", False)  # type: ignore[arg-type]
     try:
-        yield finding("containers", "ok", choose_engine(EnvironmentBuilder(order, keys)).name)
+        yield finding("containers", "ok", engine_for(keys, target, scratch).name)
     except OffsiteError as error:
         if not needed:
             cure = "No job needs it now. To use it, start its service and join the docker group, or use Podman."
@@ -113,6 +112,16 @@ def _containers(job: JobKeys, target: TargetKeys, scratch: str, needed: bool, is
         else:
             # A cluster's compute nodes, or its modules, may have what the login node lacks.
             yield fault_from("containers", error, "warning" if is_cluster else "fault")
+
+
+def _rental(name: str, target: TargetKeys, root: str) -> Iterator[Finding]:
+    container = rented.container()
+    if container:
+        kind = f"a container on {container['provider']}" if container["provider"] else "a container"
+        scratch = paths.scratch_folder(target, root)
+        yield finding("rental", "ok", f"{kind}; files go to {advice.where_files_are(root, scratch)}")
+        for fact, cure in advice.warnings(container, name, target, root, scratch):
+            yield finding("rental", "warning", fact, cure)
 
 
 def _disk(key: str, setting: Optional[str], timeout: float) -> Iterator[Finding]:

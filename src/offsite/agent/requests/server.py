@@ -13,7 +13,7 @@ import threading
 import time
 from typing import IO, TYPE_CHECKING, Any, Callable, Generic, Iterator, List, Mapping, Tuple, TypeVar, cast
 
-from offsite.shared import agent_log
+from offsite.shared import agent_log, processes
 from offsite.shared.compat import NotRequired, TypedDict
 from offsite.shared.errors import OffsiteError, as_error, encode_error
 from offsite.shared.host import restore_variables
@@ -148,6 +148,7 @@ def main(source: IO[bytes], early: List[Frame], hello: Hello) -> None:
     restore_variables()
     if hello["cache"]:
         agent_log.start(hello["root"], "agent")
+        processes.show_signs_of_life()
     # A request that has begun is finished even if the connection drops. A handler, unlike SIG_IGN, is not inherited.
     signal.signal(signal.SIGHUP, lambda *_: None)
     # Child processes must not write to the wire.

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import shlex
 import stat
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from offsite.config import ssh_hosts
+from offsite.shared import rented
 from offsite.shared.errors import UnreachableError
 
 from .base import Failure, Transport, last_lines
@@ -25,7 +27,7 @@ FAILURES = (
         CHANGED_KEY,
         "host_key_changed",
         "The host key of {} has changed.",
-        "Ask its administrator whether that is expected. If it is, remove the old key with `ssh-keygen -R`.",
+        "Ask its administrator whether that is expected.",
     ),
     (
         "Host key verification failed",
@@ -52,6 +54,8 @@ FAILURES = (
 class Ssh(Transport):
     """The address is ssh's options, "--" and the destination."""
 
+    preamble = rented.FIND_IMAGE_PYTHON
+
     def command(self, words: Sequence[str], *, timeout: float, terminal: bool, prompt: bool) -> list[str]:
         settings = ["LogLevel=ERROR"] if terminal else []
         settings += ["ServerAliveInterval=5", "ServerAliveCountMax=3"]
@@ -69,6 +73,8 @@ class Ssh(Transport):
     def explain(self, host: str, stderr: str) -> Failure:
         _, code, fact, hint = next(failure for failure in FAILURES if failure[0] in stderr)
         error = UnreachableError(fact.format(host), last_lines(stderr), hint.format(host), code)
+        if code in ("host_key_changed", "host_key_unknown", "unreachable"):
+            _fit_cure(error, host, _settings(self.address), stderr)
         if code in ("host_key_unknown", "login_needed"):
             return Failure(error, "prompt")
         # sshd drops some logins at random when many come at once.
@@ -82,6 +88,31 @@ class Ssh(Transport):
     def check_login(self, host: str, stderr: str) -> None:
         if CHANGED_KEY in stderr:  # even if ssh is told to go on
             raise self.explain(host, stderr).error
+
+
+def _fit_cure(error: UnreachableError, host: str, settings: dict[str, str], stderr: str) -> None:
+    from offsite.shared.rented import advice
+
+    advice.fit_cure(error, host, settings)
+    if error.code == "host_key_changed":
+        address, port = settings.get("hostname", host), settings.get("port", "22")
+        known_as = settings.get("hostkeyalias") or (address if port == "22" else f"[{address}]:{port}")
+        if named := re.search(r"Host key for (\S+) has changed", stderr):  # which may be a jump host
+            known_as = named[1]
+        file = re.search(r"Offending \S+ key in (.+):\d+", stderr)
+        elsewhere = ["-f", file[1]] if file and not file[1].endswith("/.ssh/known_hosts") else []
+        removal = shlex.join(["ssh-keygen", *elsewhere, "-R", known_as])
+        error.hint += f" If it is, remove the old key with `{removal}`, and run `ssh {host}` once."
+
+
+def _settings(address: tuple[str, ...]) -> dict[str, str]:
+    """As ssh makes them out from all its files. It does not connect."""
+    command = ["ssh", *_config_words(), "-G", *address]
+    try:
+        listing = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False, timeout=10).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return {}
+    return dict(re.findall(r"(?m)^(\w+) (.*?)\r?$", listing.decode(errors="replace")))
 
 
 def _config_words() -> tuple[str, ...]:
@@ -113,11 +144,7 @@ def _sharing(address: tuple[str, ...]) -> list[str]:
 
 def _has_own_socket(words: tuple[str, ...]) -> bool:
     """The user's own shared login may already be past a second factor."""
-    if not ssh_hosts.mentions("controlpath"):
-        return False
-    command = ["ssh", *_config_words(), "-G", *words]
-    settings = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False).stdout
-    return bool(re.search(rb"^controlpath (?!none$)", settings, re.MULTILINE))
+    return ssh_hosts.mentions("controlpath") and _settings(words).get("controlpath", "none") != "none"
 
 
 def _socket_folder() -> str | None:

@@ -7,14 +7,15 @@ import shlex
 import tempfile
 from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple, Type
 
-from offsite.agent.environments.builder import EnvironmentBuilder, NotBuilt, Unavailable, require
+from offsite.agent.environments.builder import BuildRequest, EnvironmentBuilder, NotBuilt, Unavailable, require
 from offsite.agent.environments.cache import BuildRecord, CacheEntry
 from offsite.agent.runs.cloud_machine import cloud_machine
 from offsite.agent.schedulers import scheduler_of
-from offsite.shared import files, host, nvidia, paths
+from offsite.shared import files, host, nvidia, paths, rented
 from offsite.shared.commands.scheduler_options import one_task_on
 from offsite.shared.dependencies.manifests import image_inputs
 from offsite.shared.errors import OffsiteError
+from offsite.shared.schema import JobKeys, TargetKeys
 from offsite.shared.tools import Reply, try_tool
 from offsite.shared.tree.entries import hash_inputs
 
@@ -380,6 +381,13 @@ def _candidates(asked: Optional[str]) -> List[Tuple[Type[Engine], List[str]]]:
     raise OffsiteError("`container_tool` names no tool that offsite knows.", asked, hint, "no_container_tool")
 
 
+def engine_for(job: JobKeys, target: TargetKeys, scratch: str) -> Engine:
+    """Before there is a run."""
+    spec = {"job": job, "target": target, "scratch": scratch}  # all that the choice of a tool reads
+    order = BuildRequest(spec, None, dict(os.environ), {}, [], lambda _: None, "", False)  # type: ignore[arg-type]
+    return choose_engine(EnvironmentBuilder(order, job))
+
+
 def choose_engine(builder: EnvironmentBuilder) -> Engine:
     reasons = []
     for kind, words in _candidates(builder.keys["container_tool"]):
@@ -389,6 +397,10 @@ def choose_engine(builder: EnvironmentBuilder) -> Engine:
         if not obstacle:
             return engine
         reasons.append("{}: {}".format(" ".join(words), obstacle))
+    if rented.container():
+        from offsite.shared.rented.advice import no_containers_inside
+
+        raise Unavailable(*no_containers_inside("\n".join(reasons)), "no_container_tool")
     hint = (
         'Load one with `modules`, set container_tool = "sudo docker", or list a venv as a fallback in `environments`.'
     )

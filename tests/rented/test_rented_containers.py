@@ -7,7 +7,7 @@ import pytest
 from faults.test_chaos import PER_SEED, SEEDS, play
 from faults.test_network_disks import NO_LINKS
 from formats.releases import as_released
-from lab import gate, held, wait_until
+from lab import BOARD, gate, held, wait_until
 from lab.altered import alter_agent
 from lab.rented import API_KEY, IMAGE_VARIABLES, ODD_VALUE, RentedChaos, rent
 
@@ -17,6 +17,7 @@ TRAIN = f"""
 echo step 350 > outputs/last.ckpt; echo ready
 {gate("never")}
 """
+OTHER_PYTHON = f'#!/bin/sh\ntouch {BOARD}/odd-python; exec /opt/conda/bin/python3 "$@"\n'
 RESUMABLE = ["--checkpoint", "outputs/*.ckpt", "--resume-args", "--from {{checkpoint}}", "--data", "data"]
 
 
@@ -126,12 +127,14 @@ def test_a_new_pod_on_a_network_volume_waits_out_the_old_one_and_keeps_secrets_o
 
 
 def test_a_container_that_shares_a_local_volume_leaves_the_other_s_run_alone(lab, client):
-    rent(lab, "other", shared_volume=rent(lab))
+    odd = {"variables": {"PATH": "/odd place:/usr/bin"}, "image_files": {"/odd place/python3": OTHER_PYTHON}}
+    rent(lab, "other", shared_volume=rent(lab), **odd)
     client.detach("--on", "pod", "--name", "r", *held())
 
     assert [run["state"] for run in client.json("ps", "--on", "other")] == ["running"]
     lab.open_gate()
     client.run("wait", "r").check()
+    assert (lab.board / "odd-python").exists()  # which only the image's PATH names
 
 
 def test_runs_of_release_0_1_stay_at_home_and_a_root_that_was_set_is_kept(lab, client):

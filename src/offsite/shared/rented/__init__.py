@@ -14,7 +14,7 @@ from offsite.shared.errors import UsageError
 FIND_IMAGE_PYTHON = (
     "if [ -O / ] && [ -e /.dockerenv -o -e /run/.containerenv ]; then "
     'export OFFSITE_LOGIN_PATH="$PATH" OFFSITE_LOGIN_LD_LIBRARY_PATH="${LD_LIBRARY_PATH-}"; '
-    'of() { cat /proc/1/environ 2>/dev/null | tr "\\0" "\\n" | sed -n "s/^$1=//p"; }; '
+    'of() { grep -asz "^$1=" /proc/1/environ | xargs -0 | cut -d= -f2-; }; '
     'p=$(of PATH); PATH="${p:+$p:}$PATH:/venv/main/bin:/opt/venv/bin:/opt/conda/bin"; '
     'p=$(of LD_LIBRARY_PATH); export LD_LIBRARY_PATH="${p:-${LD_LIBRARY_PATH-}}"; '
     "fi; "

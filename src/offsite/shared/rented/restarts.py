@@ -4,7 +4,6 @@ Neither the boot id nor the host name can: the first is that of the machine unde
 """
 
 import contextlib
-import fcntl
 import os
 import signal
 import threading
@@ -31,6 +30,8 @@ def is_from_another_start(process: ProcessId) -> bool:
 
 def has_gone(process: ProcessId) -> bool:
     """Whether its container is this one before a stop, or another whose processes are gone or long silent."""
+    import fcntl  # which Windows lacks
+
     here, theirs = container(), process["container"]
     if not here or theirs["start"] == here["start"]:
         return False
@@ -49,6 +50,8 @@ def has_gone(process: ProcessId) -> bool:
 
 def keep_beating(start: str) -> None:
     """For as long as this process lives. On a local disk, holding a lock is enough."""
+    import fcntl
+
     path = _beat_file(start)
 
     with contextlib.suppress(OSError):

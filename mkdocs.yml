@@ -30,6 +30,7 @@ nav:
       - Glossary: glossary.md
   - Where to run:
       - Lab servers: targets/ssh.md
+      - A rented container: targets/rented.md
       - Slurm: targets/slurm.md
       - PBS: targets/pbs.md
       - Google Cloud: targets/google-cloud.md

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from .client import Client
 
-KINDS = ["local", "ssh", "slurm", "pbs", "gce", "tpu", "spool"]
+KINDS = ["local", "ssh", "rented", "slurm", "pbs", "gce", "tpu", "spool"]
 
 
 @dataclass

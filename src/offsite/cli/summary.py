@@ -170,6 +170,7 @@ def _fields(launch: "Launch", sent: str) -> Fields:
         ("inputs", "\n".join(f"{path} from {source}" for path, source in job.inputs.items())),
         ("data", some_of(job.data, SKIPPED_SHOWN)),
         ("LF ends", ", ".join(snapshot.mended[:SKIPPED_SHOWN]) if snapshot else ""),
+        ("kept in", launch.storage),
         ("env", launch.submission.environment),
         ("time", job.time and format_duration(job.time) + each),
         ("early stop", _describe_early_stop(launch)),

@@ -88,6 +88,8 @@ class Probe(TypedDict):
     data_store: str
     snapshots: List[str]  # the newest in the store
     existing: List[RunStatus]  # the runs that have the launch's name
+    storage: NotRequired[str]  # where the files go, if the user could not tell from the target's keys
+    notices: NotRequired[List[str]]  # for a launch that goes there
     offer: NotRequired[Offer]
     error: NotRequired[Dict[str, str]]
 

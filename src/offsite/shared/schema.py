@@ -41,6 +41,11 @@ class HoldRef(TypedDict):
     name: str
 
 
+class ContainerId(TypedDict):
+    rental: str  # the provider's id, or empty
+    start: str  # differs after each stop
+
+
 class ProcessId(TypedDict):
     """Names a process in a way that survives a reused pid, a reboot and a shared disk."""
 
@@ -49,6 +54,7 @@ class ProcessId(TypedDict):
     space: str
     pid: int
     born: str
+    container: NotRequired[ContainerId]  # only in a rented one
 
 
 class Gpus(TypedDict):

@@ -9,7 +9,7 @@ from offsite.agent.lifecycle import run_status
 from offsite.agent.lifecycle.summary import status_of
 from offsite.agent.runs.spec import with_paths
 from offsite.agent.schedulers import choose_scheduler, scheduler_named
-from offsite.shared import files, host, paths, processes
+from offsite.shared import files, host, paths, processes, rented
 from offsite.shared.errors import OffsiteError, UsageError, as_error, encode_error
 from offsite.shared.paths import copy_top
 from offsite.shared.records import run_folder
@@ -54,12 +54,32 @@ def probe(
     }
     try:
         session.require_installed()
+        container = rented.container()
+        if container:
+            _probe_container(session, container, job, target, answer)
         offer = scheduler.offer(job, gpus, compare)
         if offer["room"]:
             scheduler.expect_launch()
     except (OffsiteError, OSError) as error:
         return {**answer, "error": encode_error(as_error(error))}
     return {**answer, "offer": offer}
+
+
+def _probe_container(
+    session: Session, container: rented.Container, job: JobKeys, target: TargetKeys, answer: Probe
+) -> None:
+    from offsite.shared.rented import advice
+
+    folders = session.root, paths.scratch_folder(target, session.root)
+    answer["storage"] = advice.where_files_are(*folders)
+    answer["notices"] = [" ".join(each) for each in advice.warnings(container, session.host, target, *folders)]
+    if job["image"] or job["dockerfile"]:
+        from offsite.agent.environments.containers.engines import engine_for
+
+        try:
+            engine_for(job, target, session.root)
+        except OffsiteError as error:
+            raise UsageError(error.fact, error.evidence, error.hint, error.code) from None
 
 
 @request
@@ -246,8 +266,11 @@ def _record(run: RunFolder, spec: Spec, secrets: Dict[str, str], sync: bool) -> 
     attempt = Attempt(run, number, spec)
     if secrets:
         try:
-            files.write_new(run.secrets_file(spec["launch"]), files.json_bytes(secrets), sync)
-        except OSError:
+            path = run.secrets_file(spec["launch"])
+            if len(spec["pool"]) > 1:
+                rented.require_shared(path, run.path)
+            files.write_new(path, files.json_bytes(secrets), sync)
+        except (OSError, UsageError):
             _undo(attempt)
             raise
     return attempt

@@ -105,7 +105,7 @@ def call_roll(folder: str) -> Roll:
 
 def end_of_killed(owner: ProcessId) -> End:
     """For a process of this machine that is gone."""
-    if owner["boot"] != host.boot():
+    if processes.has_restarted(owner):
         return make_end("rebooted", "The host restarted while the run was live.")
     message = "offsite's processes on the host were killed, as a logout does where KillUserProcesses is set."
     return make_end("supervisor_killed", message)

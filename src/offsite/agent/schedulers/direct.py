@@ -145,7 +145,10 @@ class Direct(Scheduler):
         known = [owner for owner in owners if owner] or [attempt.spec["launcher"]]
         alive = [processes.is_alive(owner) for owner in known]
         if None in alive:
-            return JobObservation(None, f"It was started on another machine, {known[0]['machine'].split()[0]}.")
+            message = f"It was started on another machine, {known[0]['machine'].split()[0]}."
+            if "container" in known[0]:
+                message += " If that container is gone, the run is lost within five minutes."
+            return JobObservation(None, message)
         if any(alive) and any(owners):
             if started:
                 return JobObservation(True)

@@ -19,6 +19,7 @@ class Transport(abc.ABC):
 
     is_local = False
     python = "python3"  # the first interpreter to try there
+    preamble = ""  # shell text that runs there before Python is looked for
 
     def __init__(self, address: Sequence[str] = ()) -> None:
         self.address = tuple(address)

@@ -63,6 +63,7 @@ class Launch:
         self.resolved: ResolvedJob  # for the target that was chosen, or is the first choice
         self.runs: list[LocatedRun] = []
         self.spread: Spread | None = None  # of a sweep that has started
+        self.storage: str | None = None  # where its host keeps the files, if that needs saying
         self._admission: Admission | None = None  # by the project's budget
 
     @functools.cached_property
@@ -226,6 +227,9 @@ class Launch:
         """Without a probe, the host is a machine that is yet to be made."""
         scheduler, is_cluster = (probe["scheduler"], probe["is_cluster"]) if probe else (NO_SCHEDULER, False)
         self.resolved.notices.extend(support.notices(self.resolved, scheduler, is_cluster, self.submission.gpus))
+        if probe:
+            self.resolved.notices.extend(probe.get("notices", []))
+            self.storage = probe.get("storage")
 
     def _probe(self, choices: Sequence[ResolvedJob]) -> None:
         self.resolved = choices[0]

@@ -11,8 +11,8 @@ from offsite.config.documents import flatten
 from offsite.config.flags import merge
 from offsite.config.keys import TRIAL_KEYS, Target
 from offsite.operations.planning.resolved_job import JobRequest, with_scripts
-from offsite.operations.runs.find import LocatedRun, home_of
-from offsite.shared.errors import OffsiteError, UnreachableError, UsageError
+from offsite.operations.runs.find import LocatedRun, home_of, under_new_name
+from offsite.shared.errors import OffsiteError, UsageError
 from offsite.shared.records.endings import WENT_WELL, outcome_of
 from offsite.shared.schema import Spec, Table
 from offsite.shared.text import some_of
@@ -31,7 +31,9 @@ def plan_resume(
     runs: list[LocatedRun], flags: Table, arguments: list[str], sync: bool, options: LaunchOptions, reporter: Reporter
 ) -> Launch:
     """Of a sweep, only the trials that have ended without success, and were not pruned."""
-    workspace = runs[0].workspace
+    workspace, was_at = runs[0].workspace, runs[0].endpoint
+    runs = under_new_name(runs, flags["on"]) if flags.get("on") else runs
+    is_renamed = runs[0].endpoint != was_at
     name = runs[0].name if len(runs) == 1 else runs[0].group
     if len(runs) > 1:
         pruned = ", was pruned" if _pruned(runs) else ""
@@ -41,6 +43,8 @@ def plan_resume(
             raise UsageError(f"Every trial has succeeded{pruned} or is still live.", "", hint)
     runs = [_ready(run, reporter, options) for run in runs]
     spec = runs[0].spec()
+    if is_renamed:  # its data is still there
+        spec["place"] = runs[0].endpoint.location()
     stored = JobRequest(**spec["request"], excerpts=spec["excerpts"])
     flags = merge({}, flags)
     for key in filter(flags.__contains__, TRIAL_KEYS):
@@ -94,10 +98,7 @@ def _pruned(runs: Sequence[LocatedRun]) -> list[str]:
 
 
 def _ready(run: LocatedRun, reporter: Reporter, options: LaunchOptions) -> LocatedRun:
-    status = run.require_readable().status
-    if not status["reachable"]:
-        fact = f"{run.name} is on {status['host']}, which does not answer."
-        raise UnreachableError(fact, status["message"] or "", "Try again when it is back.", "unreachable")
+    status = run.require_readable().require_reachable().status
     if not status["ended"]:
         hint = f"Follow it with `offsite logs -f {run.name}`, or stop it first."
         raise UsageError(f"{run.name} is still {status['state']}.", "", hint, "live")

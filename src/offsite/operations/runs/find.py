@@ -25,7 +25,9 @@ from .workspace import Workspace
 RECENT_RUNS = 20
 LONGEST_RETRY_SECONDS = 15.0
 # Of a connection, which no further try cures.
-LASTING_ERRORS = ("host_key_changed", "login_needed", "protocol", "not_awaited")
+LASTING_ERRORS = ("host_key_changed", "login_needed", "protocol", "not_awaited", "ssh_proxy")
+# Of a connection that only the user can mend, so the cure is given even where other problems get one line.
+CURABLE_ERRORS = ("host_key_changed", "host_key_unknown", "address_closed", "ssh_proxy")
 STORED_NAME = re.compile(r"[A-Za-z0-9_][\w.~-]*(/\d+)?", re.ASCII)
 FIELDS = (
     *("id", "name", "state", "ended", "reason", "message", "target", "host", "hosts", "attempt", "exit_code"),
@@ -41,6 +43,7 @@ class LocatedRun(NamedTuple):
     workspace: Workspace
     endpoint: Endpoint
     status: RunStatus
+    problem: OffsiteError | None = None  # why its host did not answer
 
     @property
     def name(self) -> str:
@@ -80,7 +83,16 @@ class LocatedRun(NamedTuple):
         """Its last state stands."""
         cause = " ".join([error.fact, *error.evidence.splitlines()[-1:]])
         message = self.status["message"] if self.status["ended"] else cause
-        return self._replace(status={**self.status, "reachable": False, "message": message, "_cached": True})
+        status: RunStatus = {**self.status, "reachable": False, "message": message, "_cached": True}
+        return self._replace(status=status, problem=error)
+
+    def require_reachable(self) -> "LocatedRun":
+        if self.status["reachable"]:
+            return self
+        if self.problem and self.problem.code in CURABLE_ERRORS:
+            raise self.problem
+        fact = f"{self.name} is on {self.status['host']}, which does not answer."
+        raise UnreachableError(fact, self.status["message"] or "", "Try again when it is back.", "unreachable")
 
     def require_readable(self) -> "LocatedRun":
         if self.status.get("_unreadable"):
@@ -170,6 +182,28 @@ def refresh(run: LocatedRun) -> LocatedRun:
         if same and (same.status["reachable"] or not (run.provider.makes_machines or is_pooled(same))):
             return follow_move(same)
     return same or select(run.workspace, run.status["id"], exact=True)[0]
+
+
+def under_new_name(runs: list[LocatedRun], on: str) -> list[LocatedRun]:
+    """The same runs on `on`, if their own host is silent and `on` has taken over the volume with their files."""
+    workspace, old = runs[0].workspace, runs[0].endpoint
+    if any(run.status["reachable"] or run.endpoint != old for run in runs):
+        return runs
+    endpoints = [
+        each for provider in workspace.providers(on) if not provider.makes_machines for each in provider.endpoints()
+    ]
+    if len(endpoints) != 1 or endpoints[0].key == old.key:
+        return runs
+    listing = _ask(workspace, endpoints, requests.status.listing(project=workspace.project.name, recent=None), True)
+    ended = {run.status["id"]: run for run in listing.runs if run.status["reachable"] and run.status["ended"]}
+    same = [ended[run.status["id"]] for run in runs if run.status["id"] in ended]
+    specs = map(LocatedRun.spec, same)
+    have_files = ("container" in spec["launcher"] and spec["work"].startswith(spec["root"] + "/") for spec in specs)
+    if len(same) < len(runs) or not all(have_files):
+        return runs
+    if not workspace.client.options.dry_run and all(each["id"] in ended for each in workspace.index.statuses(old)):
+        workspace.index.replace_endpoint(old, endpoints[0])
+    return same
 
 
 def home_of(run: LocatedRun) -> Target:
@@ -278,7 +312,8 @@ def retry_pause(failures: int) -> float:
 
 def describe_problem(endpoint: Endpoint, error: OffsiteError) -> str:
     host = f"{endpoint.host}: "
-    return host + " ".join([error.fact.removeprefix(host), *error.evidence.splitlines()[-2:]])
+    more = [error.hint] if error.code in CURABLE_ERRORS else error.evidence.splitlines()[-2:]
+    return host + " ".join([error.fact.removeprefix(host), *more])
 
 
 def _ask(

@@ -47,6 +47,12 @@ class Index:
         """Before a launch, so that its run is found even if this client is killed."""
         self._write(self._path(endpoint.key, ".place.json"), {"place": endpoint.to_json()})
 
+    def replace_endpoint(self, old: Endpoint, new: Endpoint) -> None:
+        """The same folder is now behind another login."""
+        self.remember_endpoint(new)
+        for suffix in (".place.json", ".runs.json"):
+            files.remove(self._path(old.key, suffix))
+
     def remember_target(self, identity: tuple[str, object], target: Table) -> None:
         self._write(self._path(identity, ".target.json"), {"target": target})
 

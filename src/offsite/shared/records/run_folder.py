@@ -10,7 +10,7 @@ import os
 import time
 from typing import Any, Callable, Dict, List, Optional, Union
 
-from offsite.shared import agent_log, files, paths
+from offsite.shared import agent_log, files, paths, rented
 from offsite.shared.compat import Unpack
 from offsite.shared.errors import OffsiteError, UsageError
 from offsite.shared.schema import End, Given, Moved, Progress, RunIdentity, RunRef, Spec, Started, Submission
@@ -212,7 +212,7 @@ class RunFolder:
             files.remove_tree(draft)
 
     def secrets_file(self, launch: str) -> str:
-        return os.path.join(self.path, "secrets-" + launch)
+        return rented.secrets_file(os.path.join(self.path, "secrets-" + launch))
 
 
 def read_secrets(attempt: Attempt) -> Dict[str, str]:

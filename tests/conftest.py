@@ -1,4 +1,5 @@
 import pytest
 
 pytest.register_assert_rewrite("lab")
-pytest_plugins = ["lab.fixtures", "lab.google.fixtures", "lab.kubernetes.fixtures", "lab.pbs", "backends.fixtures"]
+pytest_plugins = ["lab.fixtures", "lab.google.fixtures", "lab.gridengine", "lab.kubernetes.fixtures", "lab.minio"]
+pytest_plugins += ["lab.pbs", "lab.rented", "backends.fixtures"]

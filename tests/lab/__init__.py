@@ -6,6 +6,7 @@ Fixtures (lab/fixtures.py). What a test adds is removed after it, and any stray 
     slurm    a Slurm, wiped            site     a Site for each kind of target in lab.sites.KINDS
     kube     a Kubernetes with a new namespace: lab/kubernetes/__init__.py lists its methods
     sge      a new GridEngine, which can stand beside the Slurm (lab/gridengine.py)
+lab.rented.rent(lab) starts a container as RunPod does, "pod", which has stop() and start().
 The kind `spool` comes from another package: see backends/fixtures.py.
 
 Lab(rtt_ms=0), also a context manager:

@@ -163,7 +163,7 @@ class Node(Member):
         """The product leaves its access pod for a few minutes, on purpose."""
         found = self.processes()
         allowed = [pod["metadata"]["uid"] for pod in self.cluster.pods("offsite/role=access")] if found else []
-        return [each for each in found if self.pod_of(each) not in allowed]
+        return [each for each in found if self.pod_of(each) not in (None, *allowed)]  # None once it has ended
 
 
 CONTAINERD = f"""\

@@ -1,4 +1,4 @@
-"""Keeps copies of a machine's runs in an object store, from which they can be read when the machine is gone.
+"""Keeps copies of runs in an object store, from which they can be read when their host is gone.
 
 shared/stores/backups.py describes what is stored.
 """
@@ -6,12 +6,13 @@ shared/stores/backups.py describes what is stored.
 import os
 import posixpath
 import time
-from typing import Collection, Dict, Iterable, List, Optional, Set, Tuple
+from typing import Callable, Collection, Dict, Iterable, List, Optional, Set, Tuple
 
 from offsite.shared import agent_log, files
+from offsite.shared.errors import OffsiteError
 from offsite.shared.records import labels, run_folder
 from offsite.shared.records.run_folder import Attempt, RunFolder
-from offsite.shared.schema import RunIdentity
+from offsite.shared.schema import End, RunIdentity
 from offsite.shared.stores import backups
 from offsite.shared.stores.backups import CODE, RECORDS, RESULTS, MachineRecord, Manifest, manifest_name, object_name
 from offsite.shared.stores.base import ObjectRefused, Store, in_threads
@@ -36,7 +37,7 @@ def all_runs(root: str) -> List[RunFolder]:
     return [run for run in run_folder.every_folder(root) if run.numbers()]
 
 
-def pack(run: RunFolder, machine: MachineRecord, with_results: bool = True) -> Tuple[Manifest, Source]:
+def pack(run: RunFolder, machine: Optional[MachineRecord], with_results: bool = True) -> Tuple[Manifest, Source]:
     # Read first: if these records show an end, the files below are final.
     attempt = run.latest()
     ended, spec = attempt.end() is not None, attempt.spec
@@ -60,7 +61,7 @@ def pack(run: RunFolder, machine: MachineRecord, with_results: bool = True) -> T
         found = entry_of(location, os.stat(location))
         if found:
             entries[path] = found
-    if with_results:
+    if with_results and not spec["gang"].get("shares_work"):
         results = list_results(spec, run.path, resumable=True)
         problems.update(results.problems)
         for path, entry in results.entries.items():
@@ -71,24 +72,33 @@ def pack(run: RunFolder, machine: MachineRecord, with_results: bool = True) -> T
         name=spec["name"] if spec["rank"] else run.name,  # it may have been set aside
         project=spec["project"],
         rank=spec["rank"],
-        machine=machine,
         attempt=attempt.number,
         ended=ended,
         complete=False,
         records=texts,
     )
+    if machine:
+        manifest["machine"] = machine
     return manifest, Source(entries, locations.__getitem__, problems)
 
 
 class Uploader:
     """A result that the job deletes leaves the manifest once its successor is safe, and then the store."""
 
-    def __init__(self, store: Store, machine: MachineRecord, can_stop: bool) -> None:
-        self._store = store
+    def __init__(
+        self,
+        store: Store,
+        machine: Optional[MachineRecord] = None,
+        can_stop: bool = True,
+        may_write: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`may_write` is called before each change to the store, and raises to prevent it."""
+        self.store = store
+        self._may_write = may_write
         self._can_stop = can_stop
         self._machine = machine
         self._finished: List[Tuple[str, int, Optional[RunIdentity], List[str]]] = []
-        self._watched: Dict[str, Dict[str, str]] = {}  # by manifest: each result of a live run, and where it was
+        self.watched: Dict[str, Dict[str, str]] = {}  # by a run's folder: each result seen there, and where it was
 
     def save(self, runs: List[RunFolder]) -> None:
         """Raises if anything of an ended run is not in the store."""
@@ -103,16 +113,32 @@ class Uploader:
                     self._finished.append(version)
         require_all(problems, "the results")
 
-    def _save(self, run: RunFolder, manifest: Manifest, source: Source) -> Dict[str, str]:
-        stored = backups.stored_manifest(self._store, manifest)
+    def save_with_end(self, attempt: Attempt, end: End) -> None:
+        """Before that end is recorded, so that whoever sees it on the host knows that the store has everything."""
+        manifest, source = pack(attempt.run, self._machine)
+        manifest["records"][f"attempts/{attempt.number}/end.json"] = files.json_bytes(end).decode()
+        manifest["records"].pop(f"attempts/{attempt.number}/{run_folder.UNARCHIVED}", None)
+        manifest["ended"] = not end["next"]
+        require_all(self._save(attempt.run, manifest, source, end), "the results")
+
+    def _save(self, run: RunFolder, manifest: Manifest, source: Source, end: Optional[End] = None) -> Dict[str, str]:
+        is_over = manifest["ended"] or bool(end)
+        # First, so that a file is also deleted if its upload was followed by no manifest.
+        watched = self.watched.setdefault(run.path, {})
+        results = (path for path, entry in source.entries.items() if path.startswith(RESULTS) and entry.kind in FILES)
+        watched.update({path: source.locate(path) for path in results})
+        self._may_write()
+        stored = backups.stored_manifest(self.store, manifest)
         if stored and stored["attempt"] > manifest["attempt"]:
+            if not self._machine:
+                raise OffsiteError(f"The bucket has attempt {stored['attempt']} of this run, from another host.")
             return {}  # the run has moved on, and its new machine has newer results
         for path, text in stored["records"].items() if stored else ():
             if path.startswith(labels.FOLDER + "/"):  # a laptop may have added it there
                 manifest["records"].setdefault(path, text)
         manifest["results"] = stored["results"] if stored else self._results_folder(manifest)
         sent = {row[0]: Entry(*row[1:]) for row in stored["files"]} if stored else {}
-        held_back = set() if manifest["ended"] else _half_written(run.latest(), source, sent)
+        held_back = set() if is_over else _half_written(run.latest(), source, sent)
 
         def send(path: str) -> Tuple[Optional[Entry], str]:
             """The version that the store holds, and why that is not the latest."""
@@ -121,8 +147,9 @@ class Uploader:
                 return entry, ""
             if path in held_back:
                 return sent.get(path), "it was being written"
+            self._may_write()
             try:
-                if not self._store.upload(object_name(manifest, path), source.locate(path), not is_result):
+                if not self.store.upload(object_name(manifest, path), source.locate(path), not is_result):
                     return sent.get(path), "it was being written"
             except OSError as error:
                 return sent.get(path), str(error)
@@ -135,42 +162,49 @@ class Uploader:
         listed = {path: entry for path, (entry, _) in outcomes.items() if entry}
         manifest["complete"] = manifest["ended"] and not problems
         manifest["links"] = {path: why for path, why in problems.items() if why.startswith(LEADS_OUT)}
-        cut, end = _cut_off(run.latest(), source), run.latest().end()
-        if cut or not manifest["complete"] or (end and end["reason"] in ("preempted", "machine_gone")):
-            earlier = {path: entry for path, entry in sent.items() if path.startswith(RESULTS)}
+        cut, end = _cut_off(run.latest(), source), end or run.latest().end()
+        earlier = {path: entry for path, entry in sent.items() if path.startswith(RESULTS)}
+        if cut or problems or not is_over or (end and end["reason"] in ("preempted", "machine_gone")):
             listed.update(outstanding(earlier, source.entries, {*problems, *cut}))
             listed.update(_former_links(earlier, source.entries, {*problems, *cut}))
+        elif not self._machine:  # on a host that stays, what went unseen may have been purged
+            unseen = {path: entry for path, entry in earlier.items() if path not in watched and entry.kind in FILES}
+            listed.update(outstanding(unseen, source.entries, ()))
         manifest["files"] = [(path, *entry) for path, entry in listed.items()]
-        if not stored or manifest != {**stored, "files": list(map(tuple, stored["files"]))}:
-            self._store.write(manifest_name(manifest), files.json_bytes(manifest))
-        self._delete_rotated(manifest, source, listed)
+        if not stored or {**manifest, "saved_at": 0} != {**stored, "saved_at": 0, "files": _rows(stored)}:
+            self._may_write()
+            self.store.write(manifest_name(manifest), files.json_bytes({**manifest, "saved_at": time.time()}))
+        self._delete_rotated(manifest, watched, listed)
         if not self._can_stop:  # no further try would fetch what a link leads to, and the machine bills meanwhile
             problems = {path: why for path, why in problems.items() if path not in manifest["links"]}
-        return problems if manifest["ended"] else {}
+        return problems if is_over else {}
 
-    def _delete_rotated(self, manifest: Manifest, source: Source, listed: Tree) -> None:
+    def _delete_rotated(self, manifest: Manifest, watched: Dict[str, str], listed: Tree) -> None:
         """Only files that were seen here and went while the run was live. Any other may be the only copy."""
-        watched = self._watched.setdefault(manifest_name(manifest), {})
-        results = (path for path, entry in listed.items() if path.startswith(RESULTS) and entry.kind in FILES)
-        watched.update({path: source.locate(path) for path in results if path in source.entries})
 
         def delete(path: str) -> None:
             with agent_log.logged("deleting a replaced result from the store"):
                 try:
-                    os.lstat(watched.pop(path))
+                    os.lstat(watched[path])
                 except FileNotFoundError:
-                    self._store.delete(object_name(manifest, path))
+                    self._may_write()
+                    self.store.delete(object_name(manifest, path))
+                    del watched[path]
 
         list(in_threads(delete, [path for path in watched if path not in listed]))
-        if manifest["ended"]:
+        if manifest["ended"] and self._machine:
             watched.clear()
 
     def _results_folder(self, manifest: Manifest) -> str:
         """RUN/, unless another run of that name has it."""
         name, mark = manifest["name"], files.json_bytes({"id": manifest["id"]})
-        self._store.write_if(name + "/" + OWNER, mark, None)
-        folder = name + ("/" if self._store.read(name + "/" + OWNER) == mark else f".{manifest['id']}/")
+        self.store.write_if(name + "/" + OWNER, mark, None)
+        folder = name + ("/" if self.store.read(name + "/" + OWNER) == mark else f".{manifest['id']}/")
         return folder + (f"nodes/{manifest['rank']}/" if manifest["rank"] else "")
+
+
+def _rows(manifest: Manifest) -> List[Tuple[object, ...]]:
+    return list(map(tuple, manifest["files"]))
 
 
 # A manifest keeps a whole checkpoint while the trainer is replacing it. A file or folder succeeds another whose path

@@ -4,11 +4,11 @@ import contextlib
 import json
 import os
 import time
-from typing import ContextManager, Dict, Iterator, Optional
+from typing import TYPE_CHECKING, ContextManager, Dict, Iterator, Optional
 
 from offsite.agent import environments
 from offsite.agent.results.checkpoints import blame_checkpoint, why_not_resumable
-from offsite.agent.runs.spec import marker_of
+from offsite.agent.runs.spec import bucket_of, marker_of
 from offsite.agent.runs.turns import take_turn
 from offsite.agent.schedulers import scheduler_of
 from offsite.shared import agent_log, files, processes
@@ -20,6 +20,9 @@ from offsite.shared.schema import End, OutputLock
 from offsite.shared.tree.entries import OUTPUT_LOCK
 
 from .summary import summarise
+
+if TYPE_CHECKING:
+    from .archiving import Archiver
 
 REMOVAL_SECONDS = 5.0  # well within the time that a client waits for an answer
 
@@ -116,10 +119,11 @@ def conclude_vanished(attempt: Attempt, explanation: Optional[End]) -> Optional[
             clear_node(attempt, own_descendants=False)
     fallback = explanation or make_end("node_lost", "The job ended without leaving a record.")
     files.remove(attempt.file("reserve"))
-    if not _has_results_to_save(attempt) and not _has_code_to_remove(attempt):
+    has_to_copy = _has_results_to_save(attempt) or _has_to_upload(attempt)
+    if not has_to_copy and not _has_code_to_remove(attempt):
         return conclude(attempt, fallback)
     # A copy can take hours. Removing code is brief, and until it is done the attempt would read as running.
-    with turn_to_save(attempt, 0.0 if _has_results_to_save(attempt) else REMOVAL_SECONDS) as is_ours:
+    with turn_to_save(attempt, 0.0 if has_to_copy else REMOVAL_SECONDS) as is_ours:
         return conclude(attempt, fallback) if is_ours else attempt.end()
 
 
@@ -132,6 +136,9 @@ def conclude(attempt: Attempt, fallback: End, cancel_rest: bool = True) -> End:
     end = outcome(attempt, fallback)
     if _has_results_to_save(attempt):
         end = _save_results(attempt, end)
+    archiver = archiver_for(attempt) if _has_to_upload(attempt) else None
+    if archiver:
+        end = archiver.finish(end)
     # A cloud machine that is going down needs its last seconds for the upload.
     is_going = end["reason"] in ("preempted", "machine_gone") and not scheduler_of(spec).queues_attempts
     if _has_code_to_remove(attempt) and not is_going:
@@ -165,6 +172,19 @@ def _has_results_to_save(attempt: Attempt) -> bool:
     spec = attempt.spec
     is_wanted = spec["rank"] == 0 and bool(spec["fixed_output"] or spec["archive"])
     return is_wanted and not attempt.started().get("withdrawn")
+
+
+def archiver_for(attempt: Attempt) -> "Optional[Archiver]":
+    if not bucket_of(attempt.spec):
+        return None
+    from .archiving import Archiver
+
+    return Archiver.of(attempt)
+
+
+def _has_to_upload(attempt: Attempt) -> bool:
+    """The bucket knows nothing of a run that never started."""
+    return bool(bucket_of(attempt.spec)) and (attempt.number > 1 or "keeper" in attempt.started())
 
 
 def _has_code_to_remove(attempt: Attempt) -> bool:

@@ -1,51 +1,35 @@
-"""Runs whose machine is off or gone, copied into a local root so that the ordinary agent answers for them.
+"""The mirror of a Google target. Its runs come from a bucket, from a stopped machine's notices, or from a machine."""
 
-projects/PROJECT/runs/NAME/    the records, with their paths pointed at the folders below
-files/ID.RANK/                 manifest.json, and the backup's records/ (logs), code/ and results/
-"""
-
-import glob
 import json
-import os
-import re
-import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
 
+from offsite.backends.mirror import RunMirror, prune
 from offsite.backends.provider import NewRecords
 from offsite.channel.connection import Channel
-from offsite.channel.endpoint import Endpoint
 from offsite.channel.reporter import Reporter
 from offsite.channel.transfer import RemoteSource, transfer
 from offsite.shared import files
 from offsite.shared.errors import OffsiteError
-from offsite.shared.records import run_folder
 from offsite.shared.records.endings import make_end
 from offsite.shared.schema import End, RunRef
 from offsite.shared.stores import backups
 from offsite.shared.stores.backups import RECORDS, MachineRecord, Manifest, stored_manifest
-from offsite.shared.stores.base import Blob, Store, in_threads
-from offsite.shared.tree import layout
-from offsite.shared.tree.disk import Folder
-from offsite.shared.tree.entries import FILES, FOLDER, LINK, PROGRAM, Entry, Tree, checked, refusal, scan, stays_inside
-from offsite.shared.tree.receiver import Receiver, listed, require_all
+from offsite.shared.stores.base import Store, in_threads
+from offsite.shared.tree.receiver import Receiver, require_all
 
 from .requests import cloud
 
 MOST_TRIES = 30
-ONE_FOLDER = re.compile(r"[^/\\\0.][^/\\\0]*")
 
 
-class RunMirror:
+class MachineMirror(RunMirror):
     """A manifest with a `generation` is the bucket's. Any other came straight from the machine."""
 
-    def __init__(self, endpoint: Endpoint, project: str, open_store: Callable[[str], Store]) -> None:
-        self.endpoint = endpoint
-        self._open_store = open_store
-        self._project = project
-        self._files = Path(endpoint.root, "files")
-        self._archives = Path(endpoint.root, "archives.json")
+    @property
+    def _archives(self) -> Path:
+        return Path(self.endpoint.root, "archives.json")
 
     def archives(self) -> list[str]:
         """Each bucket that a launch from here has used, since `archive` can change."""
@@ -56,25 +40,11 @@ class RunMirror:
         if archive and archive not in self.archives():
             files.replace_json(str(self._archives), {"urls": [*self.archives(), archive]})
 
-    def manifest(self, run_id: str) -> Manifest | None:
-        return files.read_cache(str(self._files / f"{run_id}.0" / "manifest.json"))
-
     def is_newer(self, manifest: Manifest) -> bool:
         known = files.read_cache(str(self.folder(manifest) / "manifest.json"))
         if not known or _progress(manifest) != _progress(known):
             return not known or _progress(manifest) > _progress(known)
         return ("generation" in manifest) == ("generation" in known) and manifest != known
-
-    def manifests(self, pattern: str = "*") -> list[Manifest]:
-        paths = self._files.glob(f"{pattern}/manifest.json")
-        return [manifest for path in paths if (manifest := files.read_cache(str(path)))]
-
-    def folder(self, manifest: Manifest) -> Path:
-        """Also the check on a manifest, which a machine wrote."""
-        name = f"{manifest['id']}.{int(manifest['rank'])}"
-        if not ONE_FOLDER.fullmatch(name) or not ONE_FOLDER.fullmatch(manifest["name"].replace("/", "+")):
-            raise refusal((name, manifest["name"]))
-        return self._files / name
 
     def refresh(
         self, archive: str, running: set[str], preempted: set[str], is_off: Callable[[MachineRecord], bool]
@@ -106,13 +76,13 @@ class RunMirror:
                         return None
             except (ValueError, TypeError, KeyError):
                 return None  # unchanged, removed meanwhile, or not offsite's
-            self._download(manifest, RECORDS, Reporter())
+            self.download(manifest, RECORDS, Reporter())
             return manifest
 
         for manifest in filter(None, in_threads(take, blobs)):
-            self.adopt(manifest, manifest["machine"]["id"] in preempted)
+            self.take_in(manifest, manifest["machine"]["id"] in preempted)
         for name in known.keys() - blobs.keys():
-            self._drop(known[name])  # removed from another laptop
+            self.drop(known[name])  # removed from another laptop
 
     def copy(self, channel: Channel, ref: RunRef, machine: MachineRecord, reporter: Reporter) -> None:
         """All of an ended run, checksummed, straight from its machine."""
@@ -121,62 +91,29 @@ class RunMirror:
         manifest |= {"machine": machine, "complete": True}
         home = str(self.folder(manifest))
         files.make_private_folder(self.endpoint.root)
-        _prune(home, source.entries, "")
+        prune(home, source.entries, "")
         require_all(transfer(source, Receiver(home), reporter, ref["name"]).problems, "the results")
-        self.adopt(manifest)
+        self.take_in(manifest)
 
-    def adopt(self, manifest: Manifest, preempted: bool = False) -> None:
-        """Lays out a run's records. An attempt that they leave open went with its machine."""
-        home, run = self.folder(manifest), self._run(manifest)
-        home.mkdir(parents=True, exist_ok=True)
-        usual = self._usual_folder(manifest).path
-        draft = run_folder.RunFolder(os.path.join(os.path.dirname(usual), ".new-" + files.unique_word()))
-        files.make_private_folder(draft.path)
-        if (home / RECORDS).is_dir():
-            shutil.copytree(home / RECORDS, draft.path, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*"))
-        for path, text in manifest["records"].items():
-            file = Path(draft.path, checked((path, "f", 0, 0, ""))[0])
-            file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_text(self._with_local_paths(text, home) if file.name == "spec.json" else text, encoding="utf-8")
-        attempt = draft.latest()
-        if attempt.end() is None:
-            files.create_json(attempt.file("end.json"), _missing_end(manifest["machine"], preempted))
-        layout.record(draft.path, layout.LayoutRecord(attempt.spec["snapshot"], {}))
-        if run:
-            if run.top().number > draft.top().number and run.top().moved():
-                shutil.copytree(run.top().path, run_folder.Attempt(draft, run.top().number).path)  # the mark of a move
-            run_folder.discard(run.path)
-        self._move_in(draft, run.path if run else usual)
-        files.replace_json(str(home / "manifest.json"), manifest)
+    def take_in(self, manifest: Manifest, preempted: bool = False) -> None:
+        """An attempt that its records leave open went with its machine."""
+        self.adopt(manifest, _missing_end(manifest["machine"], preempted))
 
-    def fetch(self, run_id: str, reporter: Reporter) -> None:
-        """Downloads a run's results and code."""
-        for manifest in self._ranks(run_id):
-            name, machine = manifest["name"], manifest["machine"]
-            if "generation" not in manifest:
-                if manifest["complete"]:
-                    continue
-                archive = machine["archive"]
-                if not archive or not (stored := stored_manifest(self._open_store(archive), manifest)):
-                    why = "before its first upload" if archive else "which had no bucket"
-                    fact = f"The files of {name} went with {machine['name']}, {why}."
-                    raise OffsiteError(fact, "", "Launch it anew with --fresh.", "machine_gone")
-                manifest = {**stored, "bucket": archive}
-            self._download(manifest, "", reporter)
-            if not manifest["complete"]:
-                node = f" on node {manifest['rank']}" if manifest["rank"] else ""
-                why = f"the last upload from {machine['name']} never finished. These are the files that it had sent."
-                if manifest.get("links"):
-                    why = f"the bucket lacks what these links led to on {machine['name']}:\n{listed(manifest['links'])}"
-                reporter.note(f"The results of {name}{node} are incomplete: {why}")
-
-    def is_whole(self, run_id: str) -> bool:
-        """Whether the last upload or copy of each rank has finished."""
-        return all(manifest["complete"] for manifest in self._ranks(run_id))
+    def _fetch(self, manifest: Manifest, reporter: Reporter) -> None:
+        if "generation" not in manifest:
+            if manifest["complete"]:
+                return
+            machine, archive = manifest["machine"], manifest["machine"]["archive"]
+            if not archive or not (stored := stored_manifest(self._open_store(archive), manifest)):
+                why = "before its first upload" if archive else "which had no bucket"
+                fact = f"The files of {manifest['name']} went with {machine['name']}, {why}."
+                raise OffsiteError(fact, "", "Launch it anew with --fresh.", "machine_gone")
+            manifest = {**stored, "bucket": archive}
+        super()._fetch(manifest, reporter)
 
     def publish_move(self, run_id: str) -> None:
         """Tells the bucket, and so other laptops, that a run has moved on from here."""
-        for manifest in self._ranks(run_id):
+        for manifest in self.ranks(run_id):
             run = self._run(manifest)
             if "generation" in manifest and run and run.top().moved():
                 for file in Path(run.top().path).iterdir():
@@ -198,104 +135,17 @@ class RunMirror:
             try:
                 _add_to_stored(self._open_store(manifest["bucket"]), backups.manifest_name(manifest), records)
             except OffsiteError:
-                self.adopt(manifest)  # or this laptop alone would show them
+                self.take_in(manifest)  # or this laptop alone would show them
                 raise
 
         list(in_threads(publish, manifests))
         return all("generation" in manifest for manifest in manifests)
 
     def remove(self, run_id: str, archive: str | None) -> None:
-        for url in filter(None, {archive, *(manifest.get("bucket") for manifest in self._ranks(run_id))}):
+        for url in filter(None, {archive, *(manifest.get("bucket") for manifest in self.ranks(run_id))}):
             backups.delete_backup(self._open_store(url), self._project, run_id)
-        for manifest in self._ranks(run_id):
-            self._drop(manifest)
-
-    def downloads(self) -> list[Path]:
-        """Folders that only repeat what the bucket has."""
-        homes = (self.folder(manifest) for manifest in self.manifests() if "generation" in manifest)
-        return [home / part for home in homes for part in ("code", "results") if (home / part).is_dir()]
-
-    def _ranks(self, run_id: str) -> list[Manifest]:
-        return self.manifests(f"{glob.escape(str(run_id))}.*")  # a damaged run may have no id
-
-    def _usual_folder(self, manifest: Manifest) -> run_folder.RunFolder:
-        if manifest["rank"]:
-            return run_folder.rank_of(self.endpoint.root, self._project, manifest["id"], manifest["rank"])
-        return run_folder.run_named(self.endpoint.root, self._project, manifest["name"])
-
-    def _run(self, manifest: Manifest) -> run_folder.RunFolder | None:
-        """Under its name, or set aside."""
-        usual = self._usual_folder(manifest)
-        if _id_of(usual) == manifest["id"]:
-            return usual
-        aside = (run for run in run_folder.folders_in(os.path.dirname(usual.path)) if "~" in run.name)
-        return next((run for run in aside if _id_of(run) == manifest["id"]), None)
-
-    def _move_in(self, draft: run_folder.RunFolder, path: str) -> None:
-        """Of two runs with one name, the earlier is set aside."""
-        other = run_folder.RunFolder(path)
-        ours, theirs = draft.identity(), other.identity()
-        if theirs and not ours:
-            raise draft.damaged("its backup has no run.json")
-        if ours and theirs and theirs["id"] != ours["id"]:
-            earlier, identity = (other, theirs) if theirs["created"] < ours["created"] else (draft, ours)
-            name, slash, trial = other.name.partition("/")
-            name = f"{name}~{identity['id'][:6]}{slash}{trial}"
-            aside = run_folder.run_named(self.endpoint.root, self._project, name)
-            run_folder.rename_if_free(earlier.path, aside.path, sync=False)
-        if os.path.isdir(draft.path):
-            run_folder.rename_if_free(draft.path, path, sync=False)
-        files.remove_tree(draft.path)
-
-    def _drop(self, manifest: Manifest) -> None:
-        if run := self._run(manifest):
-            run_folder.discard(run.path)
-        files.remove_tree(str(self.folder(manifest)))
-
-    def _with_local_paths(self, text: str, home: Path) -> str:
-        spec = json.loads(text)
-        work = str(home / "results")
-
-        def within(path: str, otherwise: str) -> str:
-            steps = os.path.relpath(path, spec["work"])
-            return os.path.normpath(os.path.join(work, otherwise if steps.startswith("..") else steps))
-
-        spec.update(output=within(spec["output"], "outputs"), cwd=within(spec["cwd"], ""), store=str(home / "code"))
-        root = self.endpoint.root
-        spec.update(work=work, root=root, scratch=root, archive=None, in_place=False, fixed_output=False)
-        if (spec.get("gang") or {}).get("places"):
-            spec["gang"]["places"] = [self.endpoint.location() for _ in spec["gang"]["places"]]
-        return json.dumps(spec)
-
-    def _download(self, manifest: Manifest, prefix: str, reporter: Reporter) -> None:
-        """Makes the files under `prefix` what the manifest lists."""
-        bucket, home = self._open_store(manifest["bucket"]), Folder(str(self.folder(manifest)))
-        os.makedirs(home.location, exist_ok=True)
-        entries: Tree = {path: entry for path, entry in map(checked, manifest["files"]) if path.startswith(prefix)}
-        present = _prune(home.location, entries, prefix)
-        wanted = {path: entry for path, entry in entries.items() if not _same(entry, present.get(path))}
-        blobs: dict[str, Blob] = {}
-        for folder in {backups.object_folder(manifest, path) for path in wanted}:
-            blobs |= {folder + name: blob for name, blob in bucket.list(folder).items()}
-        for path in wanted:
-            home.make(path.rpartition("/")[0])
-
-        def fetch(path: str) -> int:
-            entry, name = wanted[path], backups.object_name(manifest, path)
-            if entry.kind == LINK and stays_inside(path.partition("/")[2], entry.content):
-                home.link(entry.content, path)
-            elif entry.kind in FILES and name in blobs:
-                # The object may be newer than the manifest, so the checksum is the bucket's own.
-                bucket.download(name, home.at(path), blobs[name])
-                os.chmod(home.at(path), 0o755 if entry.kind == PROGRAM else 0o644)
-                os.utime(home.at(path), ns=(entry.mtime, entry.mtime))
-            elif entry.kind in FILES and not prefix:
-                reporter.note(f"{bucket.url}/{name} has been removed from the bucket.")
-            return entry.size
-
-        with reporter.transfer("from the bucket", sum(entry.size for entry in wanted.values())) as advance:
-            for size in in_threads(fetch, wanted):
-                advance(size)
+        for manifest in self.ranks(run_id):
+            self.drop(manifest)
 
 
 def _add_to_stored(bucket: Store, name: str, records: dict[str, str]) -> None:
@@ -313,26 +163,8 @@ def _add_to_stored(bucket: Store, name: str, records: dict[str, str]) -> None:
     raise OffsiteError(fact, f"{bucket.url}/{name}", "Try again.", "not_saved")
 
 
-def _prune(home: str, entries: Tree, prefix: str) -> Tree:
-    """Removes the files under `prefix` that are no longer listed, and returns the rest."""
-    present = {path: entry for path, entry in scan(home, {}) if "/" in path and path.startswith(prefix)}
-    for path in present.keys() - entries.keys():
-        if present.pop(path).kind != FOLDER:
-            files.remove(os.path.join(home, path))
-    return present
-
-
-def _id_of(run: run_folder.RunFolder) -> str | None:
-    identity = run.identity()
-    return identity["id"] if identity else None
-
-
 def _progress(manifest: Manifest) -> tuple[int, bool, bool]:
     return manifest["attempt"], manifest["ended"], manifest["complete"]
-
-
-def _same(entry: Entry, present: Entry | None) -> bool:
-    return bool(present and (present.content == entry.content if entry.kind == LINK else present == entry))
 
 
 def _missing_end(machine: MachineRecord, preempted: bool) -> End:

@@ -21,7 +21,7 @@ from .compute.fleet import polls
 from .compute.machine import Machine
 from .compute.machine_request import bucket_url
 from .machines import BOOT_SECONDS, Machines, machine_record
-from .mirror import RunMirror
+from .mirror import MachineMirror
 from .requests import cloud
 
 NOTICE_SECONDS = 12.0  # Google allows ten queries a minute for a VM's guest attributes
@@ -35,7 +35,7 @@ class SavedRuns:
         root = str(user_folder("state") / "mirrors" / project / target.name)
         host = f"{target.name} (saved runs)"
         endpoint = Endpoint(target.name, target.kind, host, root, None, Local(), target.timeout)
-        self.mirror = RunMirror(endpoint, project, machines.login.bucket)
+        self.mirror = MachineMirror(endpoint, project, machines.login.bucket)
 
     def endpoints(self) -> list[Endpoint]:
         """The machines are looked at first: one that is gone by then has finished writing to the bucket."""
@@ -97,7 +97,7 @@ class SavedRuns:
         for manifest in (each for each in manifests if each["id"] not in entry.removed):
             is_over = manifest["ended"] or machine.state in OFF
             if is_over and manifest["project"] == self.project and self.mirror.is_newer(manifest):
-                self.mirror.adopt(manifest)
+                self.mirror.take_in(manifest)
         if entry.is_opaque != (not manifests and self.is_opaque(machine)):
             entry.is_opaque = not entry.is_opaque
             entry.save()

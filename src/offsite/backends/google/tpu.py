@@ -259,7 +259,9 @@ class TpuProvider(GoogleProvider):
         can_stop = shape.workers == 1 and not job.spot and not target.queued
         if not (can_stop or job.keep or bucket_url(target)):
             evidence = "Pods, spot TPUs and queued TPUs cannot stop, so their disks go when they end."
-            hint = 'Set archive = "gs://BUCKET".'
+            hint = (
+                'Set archive = "gs://BUCKET". Its workers agree through that on when they may go, which S3 cannot do.'
+            )
             raise UsageError("This TPU needs a bucket for its results.", evidence, hint, "no_bucket")
         prices = catalog.PRICES | target.prices
         chip = prices.get(shape.generation)

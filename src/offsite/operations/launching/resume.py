@@ -11,7 +11,7 @@ from offsite.config.documents import flatten
 from offsite.config.flags import merge
 from offsite.config.keys import TRIAL_KEYS, Target
 from offsite.operations.planning.resolved_job import JobRequest, with_scripts
-from offsite.operations.runs.find import LocatedRun, home_of
+from offsite.operations.runs.find import LocatedRun, give_way, home_of
 from offsite.shared.errors import OffsiteError, UnreachableError, UsageError
 from offsite.shared.records.endings import WENT_WELL, outcome_of
 from offsite.shared.schema import Spec, Table
@@ -35,10 +35,18 @@ def plan_resume(
     name = runs[0].name if len(runs) == 1 else runs[0].group
     if len(runs) > 1:
         pruned = ", was pruned" if _pruned(runs) else ""
+        if not any(run.status["ended"] and outcome_of(run.status) not in WENT_WELL for run in runs):
+            for run in runs:
+                _require_ended(run)
         runs = [run for run in runs if run.status["ended"] and outcome_of(run.status) not in WENT_WELL]
         if not runs:
             hint = "To run one again, resume it by its name."
             raise UsageError(f"Every trial has succeeded{pruned} or is still live.", "", hint)
+    if not flags.get("on") and (silent := next((run for run in runs if run.copy), None)):
+        _require_ended(silent)
+        fact = f"{silent.name} is on {silent.endpoint.host}, which does not answer."
+        hint = f"`offsite resume {name} --on TARGET` carries it on elsewhere, from its bucket."
+        raise UnreachableError(fact, "", hint, "unreachable")
     runs = [_ready(run, reporter, options) for run in runs]
     spec = runs[0].spec()
     stored = JobRequest(**spec["request"], excerpts=spec["excerpts"])
@@ -94,6 +102,17 @@ def _pruned(runs: Sequence[LocatedRun]) -> list[str]:
 
 
 def _ready(run: LocatedRun, reporter: Reporter, options: LaunchOptions) -> LocatedRun:
+    if run.in_bucket:
+        _require_ended(run)
+        run = run.in_bucket[1]
+        if run.spec()["job"]["in_place"]:
+            hint = f"`offsite pull {run.name}` fetches its results. Launch it anew with those."
+            raise UsageError("A run that uses --in-place cannot move.", "Its code is in no bucket.", hint, "in_place")
+        if not run.status.get("upload_complete"):
+            reporter.note(f"{run.name} goes on from what its bucket has, which may lack the last of its work.")
+    elif not options.dry_run:
+        with contextlib.suppress(OffsiteError):  # a launch needs its own bucket, and says if it lacks an earlier one
+            run = give_way(run)
     status = run.require_readable().status
     if not status["reachable"]:
         fact = f"{run.name} is on {status['host']}, which does not answer."
@@ -108,6 +127,13 @@ def _ready(run: LocatedRun, reporter: Reporter, options: LaunchOptions) -> Locat
     return run
 
 
+def _require_ended(run: LocatedRun) -> None:
+    if run.in_bucket and not (status := run.in_bucket[1].status)["ended"]:
+        fact = f"{run.name} may still be running on {status['host']}, and two attempts must not overlap."
+        hint = f"If that host is gone for good, run `offsite stop {run.name} --force`, and then resume it again."
+        raise UnreachableError(fact, "Its bucket has no record of its end.", hint, "unreachable")
+
+
 def own_targets(runs: Sequence[LocatedRun], whole_pool: bool = False) -> list[Target]:
     """The hosts of the runs and of their other ranks. With more ranks or `whole_pool`, the target's others too."""
     workspace = runs[0].workspace
@@ -115,7 +141,7 @@ def own_targets(runs: Sequence[LocatedRun], whole_pool: bool = False) -> list[Ta
     for run in runs:
         target = targets.get(run.status["_place"]["target"]) or home_of(run)
         target = targets.setdefault(target.name, target)
-        if target.hosts:
+        if target.hosts and not run.in_bucket:
             pool = workspace.config.targets.get(target.name) if whole_pool or run.status.get("_ranks") else None
             hosts = [run.endpoint.host, *(endpoint.host for endpoint, _ in run.ranks()), *(pool.hosts if pool else [])]
             hosts += [place["host"] for place in run.status.get("_pool") or [] if len(runs) > 1]

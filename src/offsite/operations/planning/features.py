@@ -7,6 +7,7 @@ from msgspec.structs import asdict
 from offsite.config.backends import FEATURES, Backend
 from offsite.config.files import backends_for
 from offsite.config.keys import Job, Target
+from offsite.operations.runs.workspace import bucket_of
 from offsite.shared.errors import UsageError
 
 
@@ -17,8 +18,8 @@ def refuse_unsupported(job: Job, target: Target, backend: Backend) -> None:
             if key in given and name not in backend.supports:
                 fact = f"--{key} does not work on {target.name}, {feature.lack}."
                 raise UsageError(fact, "", feature.hint, "unsupported")
-    if "://" in (target.archive or "") and "bucket_archive" not in backend.supports:
-        fact = f"`archive` on {target.name} must be a folder. Only cloud targets archive to a bucket."
+    if "://" in (target.archive or "") and "bucket_archive" not in backend.supports and not bucket_of(target):
+        fact = f"`archive` on {target.name} must be a folder, or s3://BUCKET/FOLDER."
         hint = "Name a folder on the target, or turn it off with -o archive="
         raise UsageError(fact, str(target.archive), hint, "unsupported")
 
@@ -31,6 +32,8 @@ def keys_without_effect(job: Job, target: Target, backend: Backend) -> Iterator[
         reasons = (lacking[name].lack for name in other.supports & lacking.keys() if name in ("machines", "scheduler"))
         reason = next(reasons, f"which is of kind {backend.kind}")
         why.update({key: reason for key in other.keys if key not in backend.keys})
+    if not bucket_of(target):
+        why["s3_endpoint"] = "whose `archive` does not begin with s3://"
     given = _given(job, target)
     for reason in dict.fromkeys(why.values()):
         if keys := [f"`{key}`" for key in why if key in given and why[key] == reason]:

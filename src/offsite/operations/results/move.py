@@ -17,7 +17,7 @@ from offsite.channel.transfer import RemoteReceiver, RemoteSource, transfer
 from offsite.config.targets import target_record
 from offsite.operations.inputs.data import copy_versions
 from offsite.operations.inputs.snapshot import send_code
-from offsite.operations.runs.find import LocatedRun, accept, statuses_from
+from offsite.operations.runs.find import LocatedRun, accept, give_way, make_readable, runs_named, statuses_from
 from offsite.shared.errors import OffsiteError, UsageError
 from offsite.shared.schema import Spec
 from offsite.shared.tree.entries import in_batches, read_tree
@@ -35,10 +35,14 @@ def move_run(run: LocatedRun, destination: Endpoint, reporter: Reporter) -> Loca
     run = finish_move(run, reporter)
     if run.endpoint == destination:
         return run
+    if run.workspace.buckets():  # the run may once have left the destination without its knowing
+        for earlier in runs_named(run.workspace, run.name, [destination]).runs:
+            give_way(earlier)
     move = _Move(run, destination, reporter)
     reporter.note(f"Moving {run.name} from {run.endpoint.host} to {destination.host}.")
     if not move.copy():
         return run._replace(endpoint=destination)
+    run.provider.hand_over(run, destination)
     run.channel.call(requests.move.depart(run=run.ref, attempt=move.attempt, destination=destination.location()))
     return finish_move(move.finish(), reporter)
 
@@ -47,6 +51,8 @@ def finish_move(run: LocatedRun, reporter: Reporter) -> LocatedRun:
     """The run on the host that it has moved to, also if a move was cut short."""
     seen = set()
     while moved := run.status.get("_moved"):
+        if run.in_bucket:  # what was copied may have to be copied again
+            run = make_readable(run, reporter)
         move = _Move(run, run.workspace.endpoint_of(moved["place"]), reporter)
         if move.number in seen:
             raise _removed(run)

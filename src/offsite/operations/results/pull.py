@@ -13,9 +13,9 @@ from offsite.channel.client import Client
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.reporter import Reporter
 from offsite.channel.transfer import RemoteSource, transfer
-from offsite.operations.runs.find import LocatedRun, by_endpoint, make_readable
+from offsite.operations.runs.find import LocatedRun, by_endpoint, copy_in_bucket, make_readable
 from offsite.operations.runs.pulled import RESULTS as RESULTS
-from offsite.shared.errors import OffsiteError
+from offsite.shared.errors import OffsiteError, UsageError
 from offsite.shared.file_names import system_name
 from offsite.shared.text import some_of
 from offsite.shared.tree.entries import refusal
@@ -72,6 +72,10 @@ class Pull(NamedTuple):
     def runs(self, runs: Sequence[LocatedRun]) -> list[Pulled]:
         """One answer for each run, in order. Afterwards the machines of ended runs may go, if all has arrived."""
         pulled: dict[str, Pulled] = {}
+        runs = [run.copy or run for run in runs]
+        if self.dry_run and (stored := next((run for run in runs if run.in_bucket), None)):
+            fact = f"A dry run cannot list the files of {stored.name}, which would come from its bucket."
+            raise UsageError(fact, stored.status["work_folder"], "Leave out --dry-run.", "unsupported")
         for group in by_endpoint(runs):
             provider = group[0].provider
             folders: list[tuple[LocatedRun, Path]] = []
@@ -157,6 +161,8 @@ class Pull(NamedTuple):
             return self._newest(listing, run.name, fetch)
         source = listing()
         gone, _ = split_problems(source.problems, VANISHED)
+        if gone and "_bucket" in run.status and not self.dry_run and (copy := copy_in_bucket(run)):
+            return self._run(make_readable(copy, self.reporter), folder, alone)
         if gone and alone and not source.entries and not run.ranks():
             fact = f"The results of {run.name} are no longer on {run.endpoint.host}."
             hint = "If scratch is purged there, set `archive` on the target. `offsite resume` starts the run over."

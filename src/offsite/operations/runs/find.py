@@ -3,8 +3,8 @@
 import contextlib
 import re
 import time
-from collections.abc import Sequence
-from typing import NamedTuple, cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from offsite.backends.provider import Provider
 from offsite.channel import requests
@@ -21,6 +21,9 @@ from offsite.shared.text import some_of
 from offsite.shared.wire import Request
 
 from .workspace import Workspace
+
+if TYPE_CHECKING:
+    from offsite.backends.bucket_runs import BucketRuns, Head
 
 RECENT_RUNS = 20
 LONGEST_RETRY_SECONDS = 15.0
@@ -41,6 +44,7 @@ class LocatedRun(NamedTuple):
     workspace: Workspace
     endpoint: Endpoint
     status: RunStatus
+    copy: "LocatedRun | None" = None  # in its bucket, while its host does not answer
 
     @property
     def name(self) -> str:
@@ -62,6 +66,12 @@ class LocatedRun(NamedTuple):
     @property
     def provider(self) -> Provider:
         return self.workspace.provider_of(self.endpoint)
+
+    @property
+    def in_bucket(self) -> "tuple[BucketRuns, LocatedRun] | None":
+        """If only its bucket speaks for it."""
+        run = self.copy or self
+        return (cast("BucketRuns", run.provider), run) if run.status.get("_from_bucket") else None
 
     def ranks(self) -> list[tuple[Endpoint, RunRef]]:
         """Each further rank that keeps records on a host of its own."""
@@ -107,7 +117,13 @@ def accept(
 
 def list_runs(workspace: Workspace, on: str | None = None, everything: bool = False) -> RunListing:
     request = requests.status.listing(project=workspace.project.name, recent=None if everything else RECENT_RUNS)
-    listing = _ask(workspace, workspace.endpoints(on), request, whole=True)
+    endpoints = workspace.endpoints(on)
+    listing = _ask(workspace, endpoints, request, whole=True)
+    if workspace.buckets():
+        # A host that has given only its latest runs may well have the earlier ones.
+        groups = [(each[0].endpoint, {run.group for run in each}) for each in by_endpoint(_answered(listing.runs))]
+        has_more = {(at.host, at.root) for at, names in groups if not everything and len(names) >= RECENT_RUNS}
+        listing = _with_copies(workspace, listing, on, lambda head: (head.host, head.root) not in has_more)
     if on:
         listing = listing._replace(runs=within_holds(workspace, on, listing.runs))
     if everything:
@@ -118,10 +134,33 @@ def list_runs(workspace: Workspace, on: str | None = None, everything: bool = Fa
     return listing._replace(runs=[run for run in listing.runs if run.group in shown])
 
 
-def runs_named(workspace: Workspace, name: str, endpoints: Sequence[Endpoint]) -> RunListing:
-    """The run with exactly this name, or the trials of this sweep."""
-    listing = _ask(workspace, endpoints, requests.status.named(project=workspace.project.name, name=name))
+def runs_named(
+    workspace: Workspace, name: str, endpoints: Sequence[Endpoint], silent: Mapping[Endpoint, OffsiteError] = {}
+) -> RunListing:
+    """The run with exactly this name, or the trials of this sweep. The `silent` are not waited for a second time."""
+    request = requests.status.named(project=workspace.project.name, name=name)
+    listing = _ask(workspace, endpoints, request, silent=silent)
     return listing._replace(runs=[run for run in listing.runs if _is_called(run.status, name)])
+
+
+def with_copies_named(workspace: Workspace, name: str, listing: RunListing, on: str | None = None) -> RunListing:
+    """Adds what the buckets have of that name, unless its hosts have given the whole answer."""
+    taken = {run.name for run in _answered(listing.runs)}
+    if taken and len(taken) == len(listing.runs) and (taken == {name} or not listing.unreachable):
+        return listing
+    group = re.split("[~/]", name)[0]  # the bucket has a run that was set aside under its first name
+    listing = _with_copies(
+        workspace, listing, on, lambda head: head.name not in taken and re.split("[~/]", head.name)[0] == group
+    )
+    return listing._replace(runs=[run for run in listing.runs if _is_called(run.status, name)])
+
+
+def copy_in_bucket(run: LocatedRun) -> LocatedRun | None:
+    """For a run whose host still answers for it, but no longer has its files."""
+    if run.in_bucket:
+        return None
+    listing = _with_copies(run.workspace, RunListing([], {}), None, lambda head: head.id == run.status["id"])
+    return next((copy for copy in listing.runs if copy.status["attempt"] == run.status["attempt"]), None)
 
 
 def last_seen_at(workspace: Workspace, name: str) -> list[Endpoint]:
@@ -133,11 +172,13 @@ def select(workspace: Workspace, wanted: str | None, on: str | None = None, exac
     """One run, or a sweep's trials. Unless `exact`, also by a prefix or a W&B name, and by default the latest."""
     if wanted is not None and STORED_NAME.fullmatch(wanted):
         hinted = [] if on else last_seen_at(workspace, wanted)
-        runs = runs_named(workspace, wanted, hinted).runs
+        runs, silent = named = runs_named(workspace, wanted, hinted)
         # One run that answers for itself is the whole answer. A sweep may have more trials elsewhere.
         if [run.name for run in runs] != [wanted] or not _speaks_for_itself(runs[0]):
-            runs = runs_named(workspace, wanted, workspace.endpoints(on)).runs
-        if runs:
+            named = runs_named(workspace, wanted, workspace.endpoints(on))
+        elif silent and workspace.buckets():  # another laptop may have taken it elsewhere
+            named = runs_named(workspace, wanted, workspace.endpoints(on), silent)
+        if runs := with_copies_named(workspace, wanted, named, on).runs:
             return _one_of(list(map(follow_move, runs)), wanted)
     listing = list_runs(workspace, on, everything=wanted is not None)
     if wanted is None and listing.runs:
@@ -174,6 +215,8 @@ def refresh(run: LocatedRun) -> LocatedRun:
 
 def home_of(run: LocatedRun) -> Target:
     """Where a run carries on unless it is told otherwise: on its target, and in its hold while that takes runs."""
+    if run.status.get("_from_bucket"):
+        return run.workspace.find_targets(run.status["target"])[0]
     target = run.workspace.home_target(run.endpoint, run.status["_place"])
     holds = runs_named(run.workspace, run.status["hold"], [run.endpoint]).runs if run.status["hold"] else []
     if holds and holds[0].status.get("_takes_runs") and not _has_outlasted(run, holds[0]):
@@ -190,7 +233,13 @@ def _has_outlasted(run: LocatedRun, hold: LocatedRun) -> bool:
 
 def make_readable(run: LocatedRun, reporter: Reporter) -> LocatedRun:
     """The same run, where its files can be read. May start a stopped machine."""
-    endpoint = run.provider.make_readable(run, reporter)
+    run = run.copy or run
+    try:
+        endpoint = run.provider.make_readable(run, reporter)
+    except OffsiteError as error:
+        if error.code == "machine_gone" and (copy := copy_in_bucket(run)):
+            return make_readable(copy, reporter)
+        raise
     if endpoint == run.endpoint:
         return run
     listing = runs_named(run.workspace, run.name, run.workspace.adopt(run.provider, [endpoint]))
@@ -281,10 +330,82 @@ def describe_problem(endpoint: Endpoint, error: OffsiteError) -> str:
     return host + " ".join([error.fact.removeprefix(host), *error.evidence.splitlines()[-2:]])
 
 
+def give_way(run: LocatedRun) -> LocatedRun:
+    """Tells its host, if the run went on from its bucket while that host was silent. Returns it as it then is."""
+    status = run.status
+    if "_bucket" in status and not (status["_moved"] or status.get("_cached") or run.in_bucket):
+        for bucket in run.workspace.buckets(status["_bucket"]):
+            if (moved := bucket.move_of(status)) and moved["place"] != run.endpoint.location():
+                status = run.channel.call(requests.archive.give_way(ref=run.ref, moved=moved))
+                return accept(run.workspace, run.endpoint, [status])[0]
+    return run
+
+
+def _answered(runs: Sequence[LocatedRun]) -> list[LocatedRun]:
+    """Those that need no bucket to speak for them."""
+    return [run for run in runs if not run.status.get("_cached") and not run.status.get("_moved")]
+
+
+def _with_copies(
+    workspace: Workspace, listing: RunListing, on: str | None, is_wanted: "Callable[[Head], bool]"
+) -> RunListing:
+    """A copy stands behind a run whose host is silent, and by itself for one that no host has."""
+    if not (buckets := workspace.buckets()):
+        return listing
+    runs = {run.status["id"] or run.name: run for run in listing.runs}
+    answered, unreachable = {run.status["id"] for run in _answered(listing.runs)}, dict(listing.unreachable)
+    silent = {(endpoint.host, endpoint.root): endpoint for endpoint in unreachable}
+    targets = workspace.find_targets(on) if on else []
+
+    def is_asked_for(head: "Head") -> bool:
+        is_there = any(head.host in each.hosts if each.hosts else head.target == each.name for each in targets)
+        return head.id not in answered and (is_there or not on) and is_wanted(head)
+
+    def ask(bucket: "BucketRuns") -> list[LocatedRun]:
+        ids = bucket.refresh(is_asked_for)
+        request = requests.status.listing(project=workspace.project.name, recent=None)
+        statuses = statuses_from(workspace.channel(bucket.local), request) if ids else []
+        return accept(workspace, bucket.local, [status for status in statuses if status["id"] in ids])
+
+    for bucket, copies in zip(buckets, in_parallel(ask, buckets), strict=True):
+        if isinstance(copies, OffsiteError):
+            unreachable[bucket.local] = copies
+            if all(status.get("_bucket") != bucket.url for status in workspace.index.all_statuses()):
+                workspace.index.forget_bucket(bucket.keys)
+        else:
+            runs.update({copy.status["id"]: _standing(copy, runs.get(copy.status["id"]), silent) for copy in copies})
+    return RunListing(distinct(list(runs.values())), unreachable)
+
+
+def _standing(copy: LocatedRun, seen: LocatedRun | None, silent: Mapping[tuple[str, str], Endpoint]) -> LocatedRun:
+    """What is known of a run, from its copy in a bucket and from what else was `seen` of it."""
+    status, place = copy.status, copy.status["_place"]
+    if seen and seen.in_bucket:  # in another bucket
+        if progress_of(seen.in_bucket[1]) >= progress_of(copy):
+            return seen
+    elif seen and seen.status.get("_moved"):
+        if seen.status["_launch"] == status["_launch"] and not seen.status.get("_cached"):
+            return seen  # the move was cut short, or the bucket has heard nothing since
+    elif seen and seen.status["_place"] != place and seen.status["launched_at"] < status["launched_at"]:
+        copy.workspace.index.note(seen.endpoint, [], gone=[status["id"]])  # another laptop has taken it from there
+    elif seen and progress_of(seen) > progress_of(copy):
+        return seen._replace(copy=copy)
+    if host := silent.get((place["host"], place["root"])):
+        cached: RunStatus = {**status, "reachable": False, "_cached": True, "_from_bucket": False}
+        return LocatedRun(copy.workspace, host, cached, copy)
+    return copy
+
+
 def _ask(
-    workspace: Workspace, endpoints: Sequence[Endpoint], request: Request[None, RunUpdate], whole: bool = False
+    workspace: Workspace,
+    endpoints: Sequence[Endpoint],
+    request: Request[None, RunUpdate],
+    whole: bool = False,
+    silent: Mapping[Endpoint, OffsiteError] = {},
 ) -> RunListing:
     def ask(endpoint: Endpoint) -> list[RunStatus]:
+        if endpoint in silent:
+            raise silent[endpoint]
         return statuses_from(workspace.channel(endpoint), request)
 
     answers = in_parallel(ask, endpoints)
@@ -300,7 +421,21 @@ def _ask(
             runs += accept(workspace, endpoint, answer, whole=whole)
         if endpoint.is_local and (trouble := workspace.provider_of(endpoint).trouble):
             unreachable[endpoint] = trouble
+    if not workspace.client.options.dry_run:
+        runs = _without_rivals(runs)
     return RunListing(distinct(runs), unreachable)
+
+
+def _without_rivals(runs: list[LocatedRun]) -> list[LocatedRun]:
+    """Two hosts that each take a run for their own, under different launches. One has been away."""
+    launches: dict[str, set[str | None]] = {}
+    for run in _answered(runs):
+        launches.setdefault(run.status["id"], set()).add(run.status.get("_launch"))
+    for position, run in enumerate(runs):
+        if len(launches.get(run.status["id"], ())) > 1:
+            with contextlib.suppress(OffsiteError):  # its keeper also looks in the bucket, and so does a launch
+                runs[position] = give_way(run)
+    return runs
 
 
 def within_holds(workspace: Workspace, on: str, runs: list[LocatedRun]) -> list[LocatedRun]:

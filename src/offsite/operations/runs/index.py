@@ -22,6 +22,7 @@ class _IndexFile(TypedDict, total=False):
     format: int
     place: StoredEndpoint
     target: Table
+    bucket: tuple[str, str | None]
     runs: list[RunStatus]
     ids: list[str]
 
@@ -42,6 +43,16 @@ class Index:
     def machine_targets(self) -> list[Table]:
         """The keys of targets whose machines come and go, as of their last launch."""
         return [record["target"] for record in self._records(".target.json") if "target" in record]
+
+    def buckets(self) -> list[tuple[str, str | None]]:
+        """The `archive` and `s3_endpoint` of earlier launches, since those keys can change."""
+        return [(each["bucket"][0], each["bucket"][1]) for each in self._records(".bucket.json") if "bucket" in each]
+
+    def remember_bucket(self, bucket: tuple[str, str | None]) -> None:
+        self._write(self._path(bucket[0], ".bucket.json"), {"bucket": bucket})
+
+    def forget_bucket(self, bucket: tuple[str, str | None]) -> None:
+        files.remove(self._path(bucket[0], ".bucket.json"))
 
     def remember_endpoint(self, endpoint: Endpoint) -> None:
         """Before a launch, so that its run is found even if this client is killed."""

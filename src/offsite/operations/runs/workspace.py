@@ -3,6 +3,7 @@
 import contextlib
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -17,10 +18,15 @@ from offsite.config.load import load
 from offsite.config.targets import keys_of, with_keys
 from offsite.shared import paths
 from offsite.shared.errors import UsageError
-from offsite.shared.schema import Location
+from offsite.shared.schema import Location, Table
 
 from .index import Index
 from .names import NAME
+
+if TYPE_CHECKING:
+    from offsite.backends.bucket_runs import BucketRuns
+
+BucketKeys = tuple[str, str | None]  # `archive` and `s3_endpoint`
 
 
 class Workspace:
@@ -30,6 +36,7 @@ class Workspace:
         self.project = self.config.project
         self.index = Index(self.project.name, client.lock("index"))
         self._providers: dict[Endpoint, Provider] = {}
+        self._buckets: dict[BucketKeys, BucketRuns] = {}
 
     def channel(self, endpoint: Endpoint) -> Channel:
         return self.client.channel(endpoint)
@@ -46,6 +53,33 @@ class Workspace:
         """Notes which provider these endpoints came from."""
         self._providers.update(dict.fromkeys(endpoints, provider))
         return endpoints
+
+    def bucket(self, keys: BucketKeys, timeout: float = 10.0) -> "BucketRuns":
+        from offsite.backends.bucket_runs import BucketRuns
+
+        if keys not in self._buckets:
+            self._buckets[keys] = bucket = BucketRuns(*keys, timeout, self.project.name, self.client)
+            self.adopt(bucket, [bucket.local])
+        return self._buckets[keys]
+
+    def buckets(self, url: str | None = None) -> "list[BucketRuns]":
+        """Those that the configuration names, or a launch from here has used. A record never adds one."""
+        targets = list(self.config.targets.values())
+        for table in self._tables_with_archive():
+            for target in self.config.targets.values():
+                with contextlib.suppress(UsageError):
+                    targets.append(self.config.build(target, table, {})[1])
+        named = {keys: target.timeout for target in targets if (keys := bucket_of(target))}
+        named |= {keys: 10.0 for keys in self.index.buckets() if keys not in named}
+        return [self.bucket(keys, timeout) for keys, timeout in named.items() if url in (None, keys[0])]
+
+    def _tables_with_archive(self) -> list[Table]:
+        tables = []
+        for name in self.config.job_names:
+            with contextlib.suppress(UsageError):
+                table = self.config.job_table(name)
+                tables += [table] * any("archive" in each for each in (table, *table.get("per_target", {}).values()))
+        return tables
 
     def remember(self, provider: Provider, endpoint: Endpoint | None = None) -> None:
         """Before anything is started there, so that it is found even if this client is killed."""
@@ -139,6 +173,15 @@ class Workspace:
     def _local_if_used(self) -> list[Endpoint]:
         (local,) = self.provider(self.config.find_targets("local")[0]).endpoints()
         return [local] if os.path.isdir(paths.project_folder(os.path.expanduser(local.root), self.project.name)) else []
+
+
+def bucket_of(target: Target) -> BucketKeys | None:
+    """If its archive is in one of the stores that serve every kind of target."""
+    if not target.archive or "://" not in target.archive:
+        return None
+    from offsite.shared.stores import package_of
+
+    return (target.archive.rstrip("/"), target.s3_endpoint) if package_of(target.archive) else None
 
 
 def _identity(target: Target) -> tuple[str, object]:

@@ -5,13 +5,15 @@ A file's path says what it is: `records/` (logs), `code/` (the snapshot) or `res
   .offsite/PROJECT/runs/ID.RANK.json  the manifest, written last
   .offsite/PROJECT/files/ID.RANK/     logs and code
   .offsite/machines/ID/               N says that a pod's worker N has saved; N.alive is rewritten while it has not
+  .offsite/PROJECT/marks/             what clients and keepers tell each other about launches: see marks.py
 """
 
 import json
-from typing import Dict, List, Optional, Tuple
+from typing import Dict, List, Optional, Tuple, Union
 from urllib.parse import quote
 
 from offsite.shared.compat import NotRequired, TypedDict
+from offsite.shared.schema import Spec
 
 from .base import Store
 
@@ -43,18 +45,20 @@ class Manifest(TypedDict):
     name: str
     project: str
     rank: int
-    machine: MachineRecord
+    machine: NotRequired[MachineRecord]  # only in a cloud's own bucket
     attempt: int
     ended: bool
     complete: bool  # it has ended, and no file is lacking
     records: Dict[str, str]  # each one's text, by its path in the run's folder
     # Once it is in a store.
     results: NotRequired[str]  # their folder
+    saved_at: NotRequired[float]
     files: NotRequired[List[Tuple[str, str, int, int, str]]]  # a path, and its tree's Entry
     links: NotRequired[Dict[str, str]]  # those that lead out of the results, and to what
     # Once a client has read it from there: the store's URL, and the object's version.
     bucket: NotRequired[str]
     generation: NotRequired[str]
+    marks: NotRequired[List[str]]
 
 
 def reports_folder(machine_id: str) -> str:
@@ -65,11 +69,11 @@ def manifests_folder(project: str) -> str:
     return f".offsite/{project}/runs/"
 
 
-def manifest_name(manifest: Manifest) -> str:
+def manifest_name(manifest: Union[Manifest, Spec]) -> str:
     return manifests_folder(manifest["project"]) + f"{manifest['id']}.{manifest['rank']}.json"
 
 
-def stored_manifest(store: Store, manifest: Manifest) -> Optional[Manifest]:
+def stored_manifest(store: Store, manifest: Union[Manifest, Spec]) -> Optional[Manifest]:
     """The store's for the same run and rank."""
     stored: Optional[Manifest] = json.loads(store.read(manifest_name(manifest)) or "null")
     return stored

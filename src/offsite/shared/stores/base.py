@@ -1,9 +1,14 @@
 """What offsite needs of an object store. The client and the agent use the same class."""
 
 import abc
+import importlib
 from typing import Callable, Dict, Iterable, Iterator, NamedTuple, Optional, TypeVar
 
+from offsite.shared import agent_log, files
+from offsite.shared.compat import TypedDict
 from offsite.shared.errors import OffsiteError
+
+from . import package_of
 
 THREADS = 8
 
@@ -15,6 +20,16 @@ class Blob(NamedTuple):
     size: int
     checksum: str  # means something only to its store, and may be empty
     version: str  # changes with each write
+
+
+class Access(TypedDict):
+    """All that it takes to use a store from any machine. It is a secret, and belongs in no record."""
+
+    url: str
+    settings: Dict[str, str]
+    keys: Dict[str, str]
+    expires: Optional[float]
+    origin: str  # for people: the server, and where the keys came from
 
 
 class ObjectRefused(OffsiteError):
@@ -56,6 +71,34 @@ class Store(abc.ABC):
     def delete_all(self, prefix: str) -> None:
         for name in self.list(prefix):
             self.delete(prefix + name)
+
+    def abort_unfinished(self, writer: str) -> None:  # noqa: B027
+        """Of the writers whose names begin so. Only for a store that would keep, and bill, half an upload."""
+
+    def check(self) -> None:
+        """Raises unless it grants every right that a backup needs."""
+        name = ".offsite/checks/" + files.unique_word()
+        self.list(name)
+        self.write(name, b"")
+        try:
+            self.read(name)
+        finally:
+            self.delete(name)
+
+
+class StoreLogin(abc.ABC):
+    """Finds the user's keys, on the client."""
+
+    @abc.abstractmethod
+    def access(self) -> Access:
+        """With keys that are valid now. Raises if there are none."""
+
+
+def open_store(access: Access, timeout: float, writer: str = "") -> Store:
+    """`writer` names the uploader, for `abort_unfinished`."""
+    agent_log.hide(access["keys"].values())
+    store: Store = importlib.import_module(f"{package_of(access['url'])}.agent.store").STORE(access, timeout, writer)
+    return store
 
 
 def in_threads(transfer: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:

@@ -42,6 +42,11 @@ def any_live(statuses: List[RunStatus]) -> bool:
     return any(status.get("ended") is False for status in statuses)
 
 
+def _is_archived(status: RunStatus) -> bool:
+    """By its own keeper, in a store that serves every kind of target."""
+    return "_bucket" in status and bool(status["started_at"]) and not status.get("_unarchived")
+
+
 def stop_time(machine: MachineRecord, job: JobKeys) -> float:
     """When a job must be told to stop, for its grace to be over before the last upload."""
     grace = grace_of(job, machine["lifetime"] if job["grace"] is None else None)
@@ -216,8 +221,9 @@ class _MachineMonitor:
         if error:
             self._post_contents()
         ending: EndAction = "stop" if error and can_stop else self.settings["ending"]
-        if not self.settings["keep"] and not all_runs(self.root):
-            ending = "delete"  # its client went before anything was launched
+        statuses = run_status.observe(all_runs(self.root))
+        if not self.settings["keep"] and all(map(_is_archived, statuses)):
+            ending = "delete"  # also if its client went before anything was launched
         self._end(ending, CLOSING_SECONDS)  # for a reader that has just been let in
 
     def _end(self, ending: EndAction, pause: float = 0.0) -> None:

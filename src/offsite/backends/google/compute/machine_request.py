@@ -11,6 +11,7 @@ from offsite.backends.google.gcloud import Login
 from offsite.config.keys import Job
 from offsite.shared.errors import UsageError
 from offsite.shared.schema import Table
+from offsite.shared.stores import package_of
 
 from . import catalog
 from .machine import ID_LABEL, OWNER_LABEL, SETTINGS_KEY, MachineSettings, region
@@ -70,6 +71,8 @@ def make_request(
     if target.network or target.subnetwork:
         lines.append("; ".join(f"{key}: {name}" for key in ("network", "subnetwork") if (name := getattr(target, key))))
     ending = "is deleted" if settings.at_deadline == "delete" else "stops"
+    if package_of(target.archive) and not job.keep:
+        ending += "; it is deleted as soon as the archive has its runs"
     lines.append(f"lifetime: at most {hours(settings.lifetime)}, then it {ending}")
     if not archive and not settings.can_stop:
         lines.append("warning: there is no bucket, so results that are not pulled by then are lost")
@@ -93,8 +96,11 @@ def network_paths(target: GoogleTarget, project: str, zone: str) -> Table:
 
 
 def bucket_url(target: GoogleTarget) -> str | None:
+    """Google's own. Any other store is the business of each run's keeper, as on any host."""
+    if package_of(target.archive):
+        return None
     if target.archive and not re.fullmatch(r"gs://[a-z0-9][-\w.]{1,220}[a-z0-9](/.*)?", target.archive):
-        hint = "Write gs://BUCKET/FOLDER."
+        hint = "Write gs://BUCKET/FOLDER or s3://BUCKET/FOLDER."
         raise UsageError("A cloud target's archive is a bucket.", f"archive = {target.archive!r}", hint)
     return target.archive.rstrip("/") if target.archive else None
 

@@ -1,0 +1,1 @@
+"""What both the client and the hosts need to use S3."""

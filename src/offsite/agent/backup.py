@@ -170,6 +170,9 @@ class Uploader:
         elif not self._machine:  # on a host that stays, what went unseen may have been purged
             unseen = {path: entry for path, entry in earlier.items() if path not in watched and entry.kind in FILES}
             listed.update(outstanding(unseen, source.entries, ()))
+        if not self._machine:  # what is too young for a purge was replaced by the job, while no uploader was looking
+            young = (path for path, entry in earlier.items() if entry.mtime / 1e9 > time.time() - layout.PURGED_AFTER)
+            watched.update({path: "" for path in young if path not in listed and path not in watched})
         manifest["files"] = [(path, *entry) for path, entry in listed.items()]
         if not stored or {**manifest, "saved_at": 0} != {**stored, "saved_at": 0, "files": _rows(stored)}:
             self._may_write()

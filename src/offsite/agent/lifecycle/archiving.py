@@ -29,6 +29,7 @@ from offsite.shared.tree.source import Source
 
 LEFT = "left.json"  # in a launch's first attempt: a `Moved`, for a run that has gone on from its bucket
 PRESENT = ".present"  # in an attempt: the results that its job began with, and where they were
+ARCHIVED = ".archived"  # in an attempt: its last copy has been made
 LONGEST_PAUSE = 60.0
 # How long the last copy waits for a store that is away, in multiples of the target's `timeout`.
 PATIENCE, SHORT_PATIENCE = 18, 1
@@ -78,7 +79,7 @@ class Archiver:
             attempt.run.take_slot(attempt.number + 1, "moved.json", moved)
             return {**_left(moved), "exit_code": end["exit_code"], "next": False}
         if error:
-            self._record_lack(error)
+            end = self._record_lack(error, end)
         stop = attempt.stop_requested()  # it may have come during the copy
         return {**stop, "exit_code": end["exit_code"], "next": False} if stop and end["next"] else end
 
@@ -104,6 +105,9 @@ class Archiver:
         self._is_tidy = True
         if end and not end["next"] and not self._spec["rank"] and "running_at" in self._attempt.progress():
             self._require_other_nodes(store)
+        if end:
+            with contextlib.suppress(OSError):
+                files.touch(self._attempt.file(ARCHIVED))
 
     def open(self) -> Store:
         """Anew each time, because a client may have brought fresh keys."""
@@ -199,13 +203,14 @@ class Archiver:
 
     def _save_patiently(self, end: End) -> Optional[OffsiteError]:
         """Only the keeper waits. Anyone else has a client that is waiting in turn."""
-        began, pause, has_told = time.monotonic(), 0.25, False
+        began, pause, has_told = 0.0, 0.25, False
         while True:
             try:
                 self.save(end)
                 return None
             except Exception as failure:
                 error = as_error(failure)
+            began = began or time.monotonic()  # not before, since the copy itself may have taken long
             is_hurried = end["next"] or end["state"] == "lost" or self._attempt.stop_requested()
             left = began + self._timeout * (SHORT_PATIENCE if is_hurried else PATIENCE) - time.monotonic()
             if not self._threads or not isinstance(error, UnreachableError) or left <= 0:
@@ -216,15 +221,18 @@ class Archiver:
             time.sleep(pause)
             pause = min(2 * pause, 5.0)
 
-    def _record_lack(self, error: OffsiteError) -> None:
+    def _record_lack(self, error: OffsiteError, end: End) -> End:
         run, name = self._attempt.run, self._spec["name"]
         watched = self._uploader.watched.get(run.path, {}) if self._uploader else {}
         message = f"The last copy to {bucket_of(self._spec)} was not made. {self._explain(error)} "
         message += f"The results are safe in {self._spec['work']}, and `offsite archive {name}` finishes the copy."
         lack = Unarchived(message=message, rotated={p: at for p, at in watched.items() if not os.path.lexists(at)})
-        with agent_log.logged("recording that the last copy was not made"):
+        try:
             files.remove(self._attempt.file("reserve"))  # makes room on a full disk
             files.replace_json(self._attempt.file(UNARCHIVED), lack)
+        except OSError:
+            return {**end, "message": " ".join(filter(None, [end["message"], message]))}
+        return end
 
     def _explain(self, error: OffsiteError) -> str:
         text = agent_log.blanked(" ".join([error.fact, *error.evidence.splitlines()[:3]]))
@@ -232,6 +240,12 @@ class Archiver:
         if (has_expired or error.code == "bucket_keys") and not self._is_over.is_set():
             return f"{text.rstrip('.')}. `offsite archive {self._spec['name']}` brings fresh credentials."
         return text.rstrip(".") + "."
+
+
+def is_archived(run: RunFolder) -> bool:
+    with contextlib.suppress(OffsiteError):
+        return os.path.exists(run.latest().file(ARCHIVED))
+    return False
 
 
 def give_way(attempt: Attempt, moved: Moved) -> End:

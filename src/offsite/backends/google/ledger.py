@@ -70,12 +70,12 @@ def entries() -> list[LedgerEntry]:
     return found
 
 
-def reminder(entry: LedgerEntry) -> str | None:
+def reminder(entry: LedgerEntry, has_archive: bool = False) -> str | None:
     """For a machine that only a person ends. Google is not asked, so that every command can say it."""
     settings, disk = entry.settings, entry.settings.idle_bill()
     if settings.keep:
         return f"{entry.name} is stopped, and {disk}. See `offsite vm list`." if entry.seen == "stopped" else None
-    if settings.archive and entry.seen != "stopped":
+    if (settings.archive or has_archive) and entry.seen != "stopped":
         return None
     if entry.is_opaque and entry.seen == "stopped":
         cure = f"`offsite vm start {entry.name}` fetches them for `offsite pull`, and `offsite vm delete` then ends it"

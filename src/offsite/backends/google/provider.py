@@ -15,6 +15,7 @@ from offsite.channel.reporter import Reporter
 from offsite.config.keys import Job
 from offsite.shared.errors import OffsiteError, UsageError, as_error
 from offsite.shared.schema import RunStatus
+from offsite.shared.stores import package_of
 from offsite.shared.stores.backups import MachineRecord
 
 from . import GoogleTarget, ledger, machine_history
@@ -340,7 +341,8 @@ class GoogleProvider(MachineProvider):
         return self._impatient.login.bucket(archive).retention_warnings() if archive else []
 
     def reminders(self) -> list[str]:
-        return list(filter(None, map(ledger.reminder, self.machines.entries())))
+        has_archive = bool(package_of(self.target.archive))
+        return list(filter(None, (ledger.reminder(entry, has_archive) for entry in self.machines.entries())))
 
     def _empty_stopped(self, names: Sequence[str], reporter: Reporter) -> None:
         """A run that goes on leaves its stopped machine first: the quota may not allow both to run at once."""

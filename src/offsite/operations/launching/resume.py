@@ -11,7 +11,8 @@ from offsite.config.documents import flatten
 from offsite.config.flags import merge
 from offsite.config.keys import TRIAL_KEYS, Target
 from offsite.operations.planning.resolved_job import JobRequest, with_scripts
-from offsite.operations.runs.find import LocatedRun, give_way, home_of
+from offsite.operations.runs.copies import give_way
+from offsite.operations.runs.find import LocatedRun, home_of
 from offsite.shared.errors import OffsiteError, UnreachableError, UsageError
 from offsite.shared.records.endings import WENT_WELL, outcome_of
 from offsite.shared.schema import Spec, Table

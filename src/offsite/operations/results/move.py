@@ -17,7 +17,8 @@ from offsite.channel.transfer import RemoteReceiver, RemoteSource, transfer
 from offsite.config.targets import target_record
 from offsite.operations.inputs.data import copy_versions
 from offsite.operations.inputs.snapshot import send_code
-from offsite.operations.runs.find import LocatedRun, accept, give_way, make_readable, runs_named, statuses_from
+from offsite.operations.runs.copies import give_way
+from offsite.operations.runs.find import LocatedRun, accept, make_readable, runs_named, statuses_from
 from offsite.shared.errors import OffsiteError, UsageError
 from offsite.shared.schema import Spec
 from offsite.shared.tree.entries import in_batches, read_tree

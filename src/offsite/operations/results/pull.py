@@ -13,7 +13,8 @@ from offsite.channel.client import Client
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.reporter import Reporter
 from offsite.channel.transfer import RemoteSource, transfer
-from offsite.operations.runs.find import LocatedRun, by_endpoint, copy_in_bucket, make_readable
+from offsite.operations.runs.copies import copy_in_bucket
+from offsite.operations.runs.find import LocatedRun, by_endpoint, make_readable
 from offsite.operations.runs.pulled import RESULTS as RESULTS
 from offsite.shared.errors import OffsiteError, UsageError
 from offsite.shared.file_names import system_name

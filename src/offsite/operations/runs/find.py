@@ -1,14 +1,10 @@
 """Finds runs by asking their hosts. A host that does not answer leaves its runs as they were last seen."""
 
 import contextlib
-import re
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, cast
+from collections.abc import Mapping, Sequence
 
-from offsite.backends.provider import Provider
 from offsite.channel import requests
-from offsite.channel.connection import Channel
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.parallel import in_parallel
 from offsite.channel.reporter import Reporter
@@ -16,103 +12,28 @@ from offsite.config.keys import Target
 from offsite.config.text import nearest
 from offsite.shared.errors import OffsiteError, UnreachableError, UsageError
 from offsite.shared.replies import RunUpdate
-from offsite.shared.schema import RunRef, RunStatus, Spec
+from offsite.shared.schema import RunStatus
 from offsite.shared.text import some_of
 from offsite.shared.wire import Request
 
+from .copies import answered, copy_in_bucket, with_copies, with_copies_named, without_rivals
+from .located import STORED_NAME as STORED_NAME
+from .located import LocatedRun as LocatedRun
+from .located import RunListing as RunListing
+from .located import accept as accept
+from .located import completed as completed
+from .located import distinct as distinct
+from .located import is_called
+from .located import is_on_own_host as is_on_own_host
+from .located import is_pooled as is_pooled
+from .located import progress_of as progress_of
+from .located import statuses_from as statuses_from
 from .workspace import Workspace
-
-if TYPE_CHECKING:
-    from offsite.backends.bucket_runs import BucketRuns, Head
 
 RECENT_RUNS = 20
 LONGEST_RETRY_SECONDS = 15.0
 # Of a connection, which no further try cures.
 LASTING_ERRORS = ("host_key_changed", "login_needed", "protocol", "not_awaited")
-STORED_NAME = re.compile(r"[A-Za-z0-9_][\w.~-]*(/\d+)?", re.ASCII)
-FIELDS = (
-    *("id", "name", "state", "ended", "reason", "message", "target", "host", "hosts", "attempt", "exit_code"),
-    *("gpu_ids", "gpu_fraction", "job_id", "command_name", "tmux_name", "wandb_run_name", "reachable"),
-    *("created_at", "launched_at", "started_at", "ended_at", "deadline", "estimated_start", "note", "hold"),
-)
-UNKNOWN = cast(RunStatus, dict.fromkeys(FIELDS))  # a run whose records cannot be read has only a few of them
-
-
-class LocatedRun(NamedTuple):
-    """A run, and where its records can be read."""
-
-    workspace: Workspace
-    endpoint: Endpoint
-    status: RunStatus
-    copy: "LocatedRun | None" = None  # in its bucket, while its host does not answer
-
-    @property
-    def name(self) -> str:
-        return self.status["name"]
-
-    @property
-    def group(self) -> str:
-        """Its sweep's name, or else its own."""
-        return self.name.partition("/")[0]
-
-    @property
-    def ref(self) -> RunRef:
-        return {"project": self.workspace.project.name, "name": self.name, "id": self.status["id"], "rank": 0}
-
-    @property
-    def channel(self) -> Channel:
-        return self.workspace.channel(self.endpoint)
-
-    @property
-    def provider(self) -> Provider:
-        return self.workspace.provider_of(self.endpoint)
-
-    @property
-    def in_bucket(self) -> "tuple[BucketRuns, LocatedRun] | None":
-        """If only its bucket speaks for it."""
-        run = self.copy or self
-        return (cast("BucketRuns", run.provider), run) if run.status.get("_from_bucket") else None
-
-    def ranks(self) -> list[tuple[Endpoint, RunRef]]:
-        """Each further rank that keeps records on a host of its own."""
-        ranks = enumerate(self.status.get("_ranks") or [], 1)
-        return [(self.workspace.endpoint_of(location), {**self.ref, "rank": rank}) for rank, location in ranks]
-
-    def spec(self) -> Spec:
-        """The latest attempt's settings."""
-        return self.channel.call(requests.status.spec(ref=self.ref))
-
-    def public(self) -> dict[str, object]:
-        """The status, as --json has it."""
-        return {key: value for key, value in self.status.items() if not key.startswith("_")}
-
-    def unreached(self, error: OffsiteError) -> "LocatedRun":
-        """Its last state stands."""
-        cause = " ".join([error.fact, *error.evidence.splitlines()[-1:]])
-        message = self.status["message"] if self.status["ended"] else cause
-        return self._replace(status={**self.status, "reachable": False, "message": message, "_cached": True})
-
-    def require_readable(self) -> "LocatedRun":
-        if self.status.get("_unreadable"):
-            raise OffsiteError(str(self.status["message"]), code=self.status["reason"] or "")
-        return self
-
-
-class RunListing(NamedTuple):
-    runs: list[LocatedRun]  # oldest first
-    unreachable: dict[Endpoint, OffsiteError]
-
-
-def accept(
-    workspace: Workspace, endpoint: Endpoint, statuses: Sequence[RunStatus], whole: bool = False
-) -> list[LocatedRun]:
-    """Takes in a host's statuses. A name becomes a folder here, so one that offsite would not make is dropped."""
-    provider = workspace.provider_of(endpoint)
-    valid = [each for each in statuses if isinstance(each, dict) and STORED_NAME.fullmatch(str(each.get("name")))]
-    complete = [provider.add_cloud_status(endpoint, completed(status)) for status in valid]
-    if not workspace.client.options.dry_run:
-        workspace.index.note(endpoint, complete, whole=whole)
-    return [LocatedRun(workspace, endpoint, status) for status in complete]
 
 
 def list_runs(workspace: Workspace, on: str | None = None, everything: bool = False) -> RunListing:
@@ -121,9 +42,9 @@ def list_runs(workspace: Workspace, on: str | None = None, everything: bool = Fa
     listing = _ask(workspace, endpoints, request, whole=True)
     if workspace.buckets():
         # A host that has given only its latest runs may well have the earlier ones.
-        groups = [(each[0].endpoint, {run.group for run in each}) for each in by_endpoint(_answered(listing.runs))]
+        groups = [(each[0].endpoint, {run.group for run in each}) for each in by_endpoint(answered(listing.runs))]
         has_more = {(at.host, at.root) for at, names in groups if not everything and len(names) >= RECENT_RUNS}
-        listing = _with_copies(workspace, listing, on, lambda head: (head.host, head.root) not in has_more)
+        listing = with_copies(workspace, listing, on, lambda head: (head.host, head.root) not in has_more)
     if on:
         listing = listing._replace(runs=within_holds(workspace, on, listing.runs))
     if everything:
@@ -140,32 +61,12 @@ def runs_named(
     """The run with exactly this name, or the trials of this sweep. The `silent` are not waited for a second time."""
     request = requests.status.named(project=workspace.project.name, name=name)
     listing = _ask(workspace, endpoints, request, silent=silent)
-    return listing._replace(runs=[run for run in listing.runs if _is_called(run.status, name)])
-
-
-def with_copies_named(workspace: Workspace, name: str, listing: RunListing, on: str | None = None) -> RunListing:
-    """Adds what the buckets have of that name, unless its hosts have given the whole answer."""
-    taken = {run.name for run in _answered(listing.runs)}
-    if taken and len(taken) == len(listing.runs) and (taken == {name} or not listing.unreachable):
-        return listing
-    group = re.split("[~/]", name)[0]  # the bucket has a run that was set aside under its first name
-    listing = _with_copies(
-        workspace, listing, on, lambda head: head.name not in taken and re.split("[~/]", head.name)[0] == group
-    )
-    return listing._replace(runs=[run for run in listing.runs if _is_called(run.status, name)])
-
-
-def copy_in_bucket(run: LocatedRun) -> LocatedRun | None:
-    """For a run whose host still answers for it, but no longer has its files."""
-    if run.in_bucket:
-        return None
-    listing = _with_copies(run.workspace, RunListing([], {}), None, lambda head: head.id == run.status["id"])
-    return next((copy for copy in listing.runs if copy.status["attempt"] == run.status["attempt"]), None)
+    return listing._replace(runs=[run for run in listing.runs if is_called(run.status, name)])
 
 
 def last_seen_at(workspace: Workspace, name: str) -> list[Endpoint]:
     seen = workspace.index.statuses
-    return [each for each in workspace.fixed_endpoints() if any(_is_called(status, name) for status in seen(each))]
+    return [each for each in workspace.fixed_endpoints() if any(is_called(status, name) for status in seen(each))]
 
 
 def select(workspace: Workspace, wanted: str | None, on: str | None = None, exact: bool = False) -> list[LocatedRun]:
@@ -268,34 +169,6 @@ def by_endpoint(runs: Sequence[LocatedRun]) -> list[list[LocatedRun]]:
     return list(groups.values())
 
 
-def distinct(runs: Sequence[LocatedRun]) -> list[LocatedRun]:
-    """Hosts that share a disk all report a run, and so do the two ends of a move."""
-
-    def preference(run: LocatedRun) -> tuple[object, ...]:
-        status = run.status
-        current = not status.get("_moved") and not status.get("_moving") and status["reason"] != "relocated"
-        # A silent host's last word on a trial may be older than what another reads from their disk.
-        progress = progress_of(run) if is_pooled(run) else (status["attempt"] or 0, 0)
-        return current, progress, bool(status["reachable"]), is_on_own_host(run)
-
-    best = {run.status["id"] or (run.name, run.endpoint): run for run in sorted(runs, key=preference)}
-    return sorted(best.values(), key=lambda run: (run.status["created_at"] or 0, run.name))
-
-
-def progress_of(run: LocatedRun) -> tuple[int, int]:
-    """Of two statuses of one run, the later never has less."""
-    return run.status["attempt"] or 0, 2 if run.status["ended"] else int(run.status["state"] != "queued")
-
-
-def is_pooled(run: LocatedRun) -> bool:
-    """Whether it is a trial that any of several hosts may start, or might have."""
-    return len(run.status.get("_pool") or []) > 1
-
-
-def is_on_own_host(run: LocatedRun) -> bool:
-    return run.status["host"] == run.endpoint.host
-
-
 def follow_move(run: LocatedRun) -> LocatedRun:
     """A move that was cut short is still reported from its source."""
     visited = {run.endpoint}
@@ -311,10 +184,6 @@ def follow_move(run: LocatedRun) -> LocatedRun:
     return run
 
 
-def statuses_from(channel: Channel, request: Request[None, RunUpdate]) -> list[RunStatus]:
-    return [status for update, _ in channel.stream(request) for status in update["views"]]
-
-
 def may_pass(outcome: object) -> bool:
     """Whether it is an error that a further try may cure."""
     return isinstance(outcome, UnreachableError) and outcome.code not in LASTING_ERRORS
@@ -328,72 +197,6 @@ def retry_pause(failures: int) -> float:
 def describe_problem(endpoint: Endpoint, error: OffsiteError) -> str:
     host = f"{endpoint.host}: "
     return host + " ".join([error.fact.removeprefix(host), *error.evidence.splitlines()[-2:]])
-
-
-def give_way(run: LocatedRun) -> LocatedRun:
-    """Tells its host, if the run went on from its bucket while that host was silent. Returns it as it then is."""
-    status = run.status
-    if "_bucket" in status and not (status["_moved"] or status.get("_cached") or run.in_bucket):
-        for bucket in run.workspace.buckets(status["_bucket"]):
-            if (moved := bucket.move_of(status)) and moved["place"] != run.endpoint.location():
-                status = run.channel.call(requests.archive.give_way(ref=run.ref, moved=moved))
-                return accept(run.workspace, run.endpoint, [status])[0]
-    return run
-
-
-def _answered(runs: Sequence[LocatedRun]) -> list[LocatedRun]:
-    """Those that need no bucket to speak for them."""
-    return [run for run in runs if not run.status.get("_cached") and not run.status.get("_moved")]
-
-
-def _with_copies(
-    workspace: Workspace, listing: RunListing, on: str | None, is_wanted: "Callable[[Head], bool]"
-) -> RunListing:
-    """A copy stands behind a run whose host is silent, and by itself for one that no host has."""
-    if not (buckets := workspace.buckets()):
-        return listing
-    runs = {run.status["id"] or run.name: run for run in listing.runs}
-    answered, unreachable = {run.status["id"] for run in _answered(listing.runs)}, dict(listing.unreachable)
-    silent = {(endpoint.host, endpoint.root): endpoint for endpoint in unreachable}
-    targets = workspace.find_targets(on) if on else []
-
-    def is_asked_for(head: "Head") -> bool:
-        is_there = any(head.host in each.hosts if each.hosts else head.target == each.name for each in targets)
-        return head.id not in answered and (is_there or not on) and is_wanted(head)
-
-    def ask(bucket: "BucketRuns") -> list[LocatedRun]:
-        ids = bucket.refresh(is_asked_for)
-        request = requests.status.listing(project=workspace.project.name, recent=None)
-        statuses = statuses_from(workspace.channel(bucket.local), request) if ids else []
-        return accept(workspace, bucket.local, [status for status in statuses if status["id"] in ids])
-
-    for bucket, copies in zip(buckets, in_parallel(ask, buckets), strict=True):
-        if isinstance(copies, OffsiteError):
-            unreachable[bucket.local] = copies
-            if all(status.get("_bucket") != bucket.url for status in workspace.index.all_statuses()):
-                workspace.index.forget_bucket(bucket.keys)
-        else:
-            runs.update({copy.status["id"]: _standing(copy, runs.get(copy.status["id"]), silent) for copy in copies})
-    return RunListing(distinct(list(runs.values())), unreachable)
-
-
-def _standing(copy: LocatedRun, seen: LocatedRun | None, silent: Mapping[tuple[str, str], Endpoint]) -> LocatedRun:
-    """What is known of a run, from its copy in a bucket and from what else was `seen` of it."""
-    status, place = copy.status, copy.status["_place"]
-    if seen and seen.in_bucket:  # in another bucket
-        if progress_of(seen.in_bucket[1]) >= progress_of(copy):
-            return seen
-    elif seen and seen.status.get("_moved"):
-        if seen.status["_launch"] == status["_launch"] and not seen.status.get("_cached"):
-            return seen  # the move was cut short, or the bucket has heard nothing since
-    elif seen and seen.status["_place"] != place and seen.status["launched_at"] < status["launched_at"]:
-        copy.workspace.index.note(seen.endpoint, [], gone=[status["id"]])  # another laptop has taken it from there
-    elif seen and progress_of(seen) > progress_of(copy):
-        return seen._replace(copy=copy)
-    if host := silent.get((place["host"], place["root"])):
-        cached: RunStatus = {**status, "reachable": False, "_cached": True, "_from_bucket": False}
-        return LocatedRun(copy.workspace, host, cached, copy)
-    return copy
 
 
 def _ask(
@@ -422,20 +225,8 @@ def _ask(
         if endpoint.is_local and (trouble := workspace.provider_of(endpoint).trouble):
             unreachable[endpoint] = trouble
     if not workspace.client.options.dry_run:
-        runs = _without_rivals(runs)
+        runs = without_rivals(runs)
     return RunListing(distinct(runs), unreachable)
-
-
-def _without_rivals(runs: list[LocatedRun]) -> list[LocatedRun]:
-    """Two hosts that each take a run for their own, under different launches. One has been away."""
-    launches: dict[str, set[str | None]] = {}
-    for run in _answered(runs):
-        launches.setdefault(run.status["id"], set()).add(run.status.get("_launch"))
-    for position, run in enumerate(runs):
-        if len(launches.get(run.status["id"], ())) > 1:
-            with contextlib.suppress(OffsiteError):  # its keeper also looks in the bucket, and so does a launch
-                runs[position] = give_way(run)
-    return runs
 
 
 def within_holds(workspace: Workspace, on: str, runs: list[LocatedRun]) -> list[LocatedRun]:
@@ -466,11 +257,6 @@ def _end_abandoned_moves(
             end_move(workspace, source, trials[0]["_moving"], trials)
             has_acted = True
     return has_acted
-
-
-def completed(status: RunStatus) -> RunStatus:
-    """That of an unreadable run lacks keys, and so does one that an older release put in the index."""
-    return {**UNKNOWN, **status, "tags": status.get("tags") or [], "is_hold": bool(status.get("is_hold"))}
 
 
 def _same_run(run: LocatedRun, endpoints: Sequence[Endpoint]) -> LocatedRun | None:
@@ -504,10 +290,6 @@ def _speaks_for_itself(run: LocatedRun) -> bool:
     status = run.status
     may_be_elsewhere = status.get("_moved") or status.get("_moving") or (is_pooled(run) and not status["reachable"])
     return is_on_own_host(run) and not may_be_elsewhere
-
-
-def _is_called(status: RunStatus, name: str) -> bool:
-    return status["name"] == name or status["name"].startswith(name + "/")
 
 
 def _names(runs: Sequence[LocatedRun]) -> str:

@@ -8,6 +8,7 @@ from typing import List, Optional
 
 from offsite.agent.backup import Uploader, all_runs, pack
 from offsite.agent.lifecycle import run_status
+from offsite.agent.lifecycle.archiving import is_archived
 from offsite.agent.lifecycle.ending import clear_node
 from offsite.agent.lifecycle.stopping import stop_runs
 from offsite.agent.runs.spec import grace_of
@@ -40,11 +41,6 @@ GRACE_AFTER_SIGNAL = 15.0
 
 def any_live(statuses: List[RunStatus]) -> bool:
     return any(status.get("ended") is False for status in statuses)
-
-
-def _is_archived(status: RunStatus) -> bool:
-    """By its own keeper, in a store that serves every kind of target."""
-    return "_bucket" in status and bool(status["started_at"]) and not status.get("_unarchived")
 
 
 def stop_time(machine: MachineRecord, job: JobKeys) -> float:
@@ -221,9 +217,9 @@ class _MachineMonitor:
         if error:
             self._post_contents()
         ending: EndAction = "stop" if error and can_stop else self.settings["ending"]
-        statuses = run_status.observe(all_runs(self.root))
-        if not self.settings["keep"] and all(map(_is_archived, statuses)):
-            ending = "delete"  # also if its client went before anything was launched
+        # Each keeper has archived its own run, or else the client went before anything was launched.
+        if not self.settings["keep"] and all(map(is_archived, all_runs(self.root))):
+            ending = "delete"
         self._end(ending, CLOSING_SECONDS)  # for a reader that has just been let in
 
     def _end(self, ending: EndAction, pause: float = 0.0) -> None:

@@ -1,5 +1,6 @@
-"""The contract of `Store`: Google's bucket and a store of the tests' own must behave alike."""
+"""The contract of `Store`: Google's bucket, S3 and a store of the tests' own must behave alike."""
 
+import re
 import textwrap
 from pathlib import Path
 
@@ -10,6 +11,12 @@ from lab.google import ARCHIVE
 STORES = {
     "memory": "from memory_store import MemoryStore\nstore = MemoryStore()\n",
     "google": f"from offsite.backends.google.gcloud import Login\nstore = Login().bucket({ARCHIVE!r})\n",
+    "s3": """
+import os
+from offsite.backends.s3.login import Login
+from offsite.shared.stores.base import open_store
+store = open_store(Login(os.environ["URL"], None, 30).access(), 30)
+""",
 }
 UPLOADER = """
 import os, sys
@@ -27,7 +34,11 @@ def manifest():
 
 
 @pytest.fixture(params=STORES)
-def with_store(request, client, cloud):
+def with_store(request, client):
+    if request.param == "s3":
+        client.env["URL"] = request.getfixturevalue("minio").url
+    elif request.param == "google":
+        request.getfixturevalue("cloud")
     client.write("memory_store.py", Path(__file__).with_name("memory_store.py").read_text())
     return lambda *parts: client.python(STORES[request.param] + "".join(map(textwrap.dedent, parts))).check()
 
@@ -88,4 +99,4 @@ def test_one_refused_object_holds_up_no_other(with_store, client):
             print(error)
         assert not manifest()["complete"] and store.read("fit/outputs/model") == b"weights\\n"
     """
-    assert "name is not valid" in with_store(UPLOADER, checks).stdout
+    assert re.search("name is not valid|ObjectName|KeyTooLong", with_store(UPLOADER, checks).stdout)

@@ -33,6 +33,7 @@ nav:
       - Slurm: targets/slurm.md
       - PBS: targets/pbs.md
       - Google Cloud: targets/google-cloud.md
+      - An archive in S3: targets/s3.md
   - How to:
       - how-to/running.md
       - how-to/configuration.md

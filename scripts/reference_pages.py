@@ -153,7 +153,7 @@ def where_lacking(name, feature):
     if name == "tpus":
         yield "A launch that sets `tpu` is refused."
     if name == "bucket_archive":
-        yield "A launch whose `archive` is an address, and not a folder, is refused."
+        yield "A launch whose `archive` is neither a folder nor in S3 is refused."
 
 
 def targets_page():

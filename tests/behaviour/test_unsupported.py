@@ -20,7 +20,7 @@ EVERYWHERE = {
     *("stall", "retry_on", "search", "trials", "seed", "mean_over"),
     *("idle", "early_stop", "early_stop_after", "early_stop_factor"),
     *("needs", "inputs", "metrics_file", "tags", "note"),
-    *("kind", "hosts", "root", "scratch", "archive", "timeout"),
+    *("kind", "hosts", "root", "scratch", "archive", "s3_endpoint", "timeout"),
 }
 FEATURE_OF = {key: name for name, feature in FEATURES.items() for key in (*feature.keys, *feature.refused)}
 BACKEND_KEYS = {key for backend in built_in().values() for key in backend.keys}
@@ -52,15 +52,17 @@ def test_every_key_works_everywhere_or_belongs_to_a_feature_or_a_back_end():
 @pytest.mark.parametrize("backend", built_in().values(), ids=built_in())
 def test_on_every_kind_each_key_takes_effect_or_is_named_or_refused(backend):
     expected = dict.fromkeys(BACKEND_KEYS, "named") | dict.fromkeys([*EVERYWHERE, *backend.keys], "takes effect")
+    expected["s3_endpoint"] = "named"  # without an archive in S3
     for key, name in FEATURE_OF.items():
         lacking = "refused" if key in FEATURES[name].refused else "named"
         expected[key] = "takes effect" if name in backend.supports else lacking
     assert {key: outcome(key, backend) for key in expected} == expected
     bucket = "takes effect" if "bucket_archive" in backend.supports else "refused"
     assert outcome("archive", backend, "gs://b/x") == bucket
+    assert outcome("archive", backend, "s3://b/x") == "takes effect"
 
 
-@pytest.mark.parametrize("archive", ["s3://b/x", "gs://b/x"])
+@pytest.mark.parametrize("archive", ["az://b/x", "gs://b/x"])
 def test_a_bucket_as_archive_is_refused_off_the_cloud(client, archive):
     client.run("run", "-o", f"archive={archive}", "true").refused(2, "must be a folder", archive)
     client.configure(f'[targets.local]\narchive = "{archive}"')

@@ -4,6 +4,7 @@ Fixtures (lab/fixtures.py). What a test adds is removed after it, and any stray 
     lab      the Lab                   client   a Client, on a laptop of its own, that logs in as alice
     host     "gpu-1" with 4 GPUs       pool     "gpu-1" to "gpu-3" with 2 GPUs each
     slurm    a Slurm, wiped            site     a Site for each kind of target in lab.sites.KINDS
+`minio` is a real S3 server, with a new bucket that `client` has the keys to: see lab/minio.py.
 The kind `spool` comes from another package: see backends/fixtures.py.
 
 Lab(rtt_ms=0), also a context manager:

@@ -123,6 +123,9 @@ class Provider:
     def require_work_folder(self, run: RunAt) -> None:
         """Raises if an ended run's work folder is not on a host that stays."""
 
+    def hand_over(self, run: RunAt, destination: Endpoint) -> None:
+        """A move is about to mark its source. Raises if the run may not go."""
+
     def release_machines(self, runs: Sequence[RunAt], results_home: bool, reporter: Reporter) -> None:
         """These runs have ended, and were followed, pulled, stopped or moved away. Their machines may now go."""
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from offsite.shared.wire import Request
 
 __all__ = [
+    "archive",
     "calls",
     "control",
     "details",
@@ -40,6 +41,7 @@ class RequestsOf:
 
 if TYPE_CHECKING:
     from offsite.agent.requests import (
+        archive,
         calls,
         control,
         details,

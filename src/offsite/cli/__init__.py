@@ -38,6 +38,7 @@ COMMANDS = {
     "Files": {
         "pull": ("transfer", "Bring results home."),
         "push": ("transfer", "Send data to a target."),
+        "archive": ("transfer", "Finish a run's copy in its S3 archive, or renew a live run's credentials."),
         "rm": ("control", "Delete a run and its results from its host."),
         "clean": ("control", "Collect leftovers. Results are never among them."),
     },

@@ -83,7 +83,7 @@ def note_cell(status: RunStatus) -> str:
     """A table is cut at the right, so the cause must come early."""
     if status["is_hold"] and status["deadline"] and status["reachable"]:
         return f"{format_duration(max(0, status['deadline'] - time.time()))} left"
-    message = "" if outcome_of(status) == "stopped" else status["message"] or ""
+    message = "" if outcome_of(status) == "stopped" and not status.get("_unarchived") else status["message"] or ""
     parts = re.fullmatch(r"The command (exited with status [^.]*\.) (?:Its last words: )?(.+?)\.?", message, re.DOTALL)
     return f"{parts[2]}. It {parts[1]}" if parts else message or status["wandb_run_name"] or status.get("label") or ""
 

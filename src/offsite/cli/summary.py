@@ -97,6 +97,8 @@ def print_ends(runs: Sequence["LocatedRun"], with_tail: bool = False) -> None:
         say(f"{len(runs)} trials: " + ", ".join(f"{count} {plain(state)}" for state, count in counts.items()))
         if counts.keys() - {"pruned"} == {"succeeded", "stopped"}:
             say("No trial failed. The exit status is 125 because a stopped trial has not succeeded.")
+        if lacking := sum(bool(run.status.get("_unarchived")) for run in runs):
+            warn(f"The archive lacks the last results of {lacking} of them. Run `offsite archive {runs[0].group}`.")
         return
     (run,) = runs
     status = run.status

@@ -66,7 +66,7 @@ FEATURES: dict[FeatureName, Feature] = {
         refused=("nodes",),
         hint="Leave it out, or choose another target.",
     ),
-    "bucket_archive": Feature("Archives to a bucket", "which archives only to a folder"),
+    "bucket_archive": Feature("Archives to its own cloud's buckets", "which archives only to a folder or to S3"),
 }
 
 

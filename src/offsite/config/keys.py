@@ -142,6 +142,7 @@ class Target(Struct, kw_only=True):
     root: str = "~/.offsite"
     scratch: str | None = None
     archive: str | None = None
+    s3_endpoint: str | None = None
     timeout: TimeLimit = 10.0
     gpu_busy_percent: Percent = 10.0
 

@@ -48,6 +48,16 @@ def load(cwd: Path | None = None) -> "Config":
     return Config(describe_project(cwd, project_path, shared.project), user, shared)
 
 
+def _may_name_store(archive: str) -> bool:
+    """Also once a pipeline has filled its placeholders."""
+    start = archive.strip().partition("/")[0]
+    if ":" not in start:
+        return "{{" in start
+    from offsite.shared.stores import package_of
+
+    return "{{" in start or bool(package_of(start.partition(":")[0] + "://"))
+
+
 class Config:
     def __init__(self, project: Project, user: ConfigFile, shared: ConfigFile) -> None:
         self.project = project
@@ -157,8 +167,18 @@ class Config:
             return
         backends = [*backends_for(table), backend_of(target.kind)]
         keys = [*ADDRESS_KEYS, *(key for backend in backends for key in backend.pinned)]
-        pinned = read_table({key: table[key] for key in keys if key in table}, written_keys(backends), where)
-        for key, value in pinned.items():
+        self._refuse_changes(target, table, keys, where)
+        self.check_bucket(target, table, where)
+
+    def check_bucket(self, target: Target, table: Table, where: str) -> None:
+        """The user's credentials and results go to a bucket, so on their own targets only they choose it."""
+        if self._is_users(target.name):
+            keys = ["s3_endpoint", *["archive"] * _may_name_store(str(table.get("archive", "")))]
+            self._refuse_changes(target, table, keys, where)
+
+    def _refuse_changes(self, target: Target, table: Table, keys: list[str], where: str) -> None:
+        known = written_keys([*backends_for(table), backend_of(target.kind)])
+        for key, value in read_table({key: table[key] for key in keys if key in table}, known, where).items():
             if value != keys_of(target).get(key):
                 fact = f"{where} sets `{key}` for {target.name}, which is one of your own targets."
                 hint = f"A project cannot redirect it. Rename one of the two, or set `{key}` in {self._user.path}."

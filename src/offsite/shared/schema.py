@@ -12,6 +12,7 @@ NO_SCHEDULER = "direct"  # the spec's `scheduler` on a plain host
 IN_HOLD = "hold"  # and that of a run inside a hold
 HOLD_COMMAND = ["(hold)"]  # of the run that keeps a hold's allocation
 ALL_RESULTS = "."  # as an input's pattern
+STORE_ACCESS = "(archive)"  # among a launch's secrets, but not for the job: the keys to its bucket
 HOLD_VARIABLE = "OFFSITE_HOLD_SECONDS"  # in an interactive allocation: how long it lasts with nobody inside
 
 State = Literal["queued", "preparing", "running", "succeeded", "failed", "stopped", "timed_out", "preempted", "lost"]
@@ -152,6 +153,7 @@ class TargetKeys(TypedDict):
     root: str
     scratch: Optional[str]
     archive: Optional[str]
+    s3_endpoint: Optional[str]
     timeout: float
     gpu_busy_percent: float
     defaults: Table
@@ -473,6 +475,13 @@ class Moved(TypedDict):
     place: Location
 
 
+class Unarchived(TypedDict):
+    """unarchived.json: the bucket lacks the attempt's last copy."""
+
+    message: str
+    rotated: Dict[str, str]  # the results that the job deleted, and where they were
+
+
 class OutputLock(TypedDict):
     """In a fixed output folder: who writes there."""
 
@@ -538,6 +547,9 @@ class RunStatus(TypedDict):
     _abandoned: NotRequired[bool]  # by the client that was moving it
     _unreadable: NotRequired[bool]
     _cached: NotRequired[bool]  # as it was last seen, since its host does not answer
+    _bucket: NotRequired[str]  # its `archive`, if that is one of the stores that serve every target
+    _unarchived: NotRequired[bool]
+    _from_bucket: NotRequired[bool]  # read from there, and not from its host
     # From a provider that makes machines.
     zone: NotRequired[str]
     machine_type: NotRequired[str]

@@ -126,6 +126,9 @@ def _await_end(attempt: Attempt) -> End:
 
 def _supervised(attempt: Attempt, allocation: Allocation, rendezvous: Rendezvous) -> End:
     """Returns the end to record if the supervisor has written none."""
+    archiver = ending.archiver_for(attempt)
+    if archiver:
+        archiver.prepare()
     stop = attempt.stop_requested()
     if stop:
         return stop
@@ -151,6 +154,8 @@ def _supervised(attempt: Attempt, allocation: Allocation, rendezvous: Rendezvous
     os.close(supervisor_holds)
     for number in PASSED_ON:
         signal.signal(number, lambda n, _: processes.send([pid], n))
+    if archiver:
+        archiver.start()  # its threads come after the fork, and leave the signals to this one
     signal.pthread_sigmask(signal.SIG_UNBLOCK, PASSED_ON)
     reported: Set[str] = set()
     while not select.select([supervisor_alive], [], [], SAMPLE_SECONDS)[0]:

@@ -15,7 +15,7 @@ from typing import Dict, List, NoReturn, Optional, Tuple
 
 from offsite.agent import environments
 from offsite.agent.results.checkpoints import checkpoint_to_resume
-from offsite.agent.runs.spec import marker_of
+from offsite.agent.runs.spec import bucket_of, marker_of
 from offsite.agent.schedulers.base import Allocation
 from offsite.shared import files, host, processes
 from offsite.shared.commands.placeholders import fill_text
@@ -118,11 +118,12 @@ def _detach(attempt: Attempt) -> None:
 
 
 def _lay_out(attempt: Attempt) -> None:
-    spec = attempt.spec
+    spec, had_vanished = attempt.spec, False
     if attempt.number > 1:
         from offsite.agent.results import listing
 
-        if listing.has_vanished(spec, attempt.run.path):
+        had_vanished = listing.has_vanished(spec, attempt.run.path)
+        if had_vanished:
             attempt.note(f"The work folder {spec['work']} had gone, and is made anew.")
     if spec["snapshot"]:
         snapshots.lay_out(spec["store"], spec["snapshot"], spec["work"], attempt.run.path, attempt.note)
@@ -140,6 +141,10 @@ def _lay_out(attempt: Attempt) -> None:
         from offsite.agent.results import listing
 
         listing.restore(spec, attempt.run.path, attempt.note)
+    if bucket_of(spec):
+        from offsite.agent.lifecycle import archiving
+
+        archiving.after_lay_out(attempt, had_vanished)
     os.makedirs(spec["output"], exist_ok=True)
     free = files.free_bytes(spec["output"])
     if free is not None and free < LEAST_FREE_BYTES:

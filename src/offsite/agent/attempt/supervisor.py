@@ -400,7 +400,7 @@ class Supervisor:
 
     def _margin(self, left: float) -> float:
         """What is kept back of the scheduler's time, to clean up and to archive."""
-        return min(left / 5, 15 + (min(left / 10, 600) if self.attempt.spec["archive"] else 0))
+        return min(left / 5, 15 + (min(left / 10, 600) if self.attempt.spec["target"]["archive"] else 0))
 
     def _deadline(self) -> Optional[float]:
         return None if self.kill_at == NEVER else time.time() + self.kill_at - time.monotonic()

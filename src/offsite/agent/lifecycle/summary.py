@@ -5,13 +5,14 @@ import os
 import time
 from typing import List, Optional
 
+from offsite.agent.runs.spec import bucket_of
 from offsite.agent.schedulers.base import JobObservation
 from offsite.shared import agent_log, files, processes
 from offsite.shared.commands.placeholders import fill_words
 from offsite.shared.commands.words import split_command
 from offsite.shared.records.labels import changes_of, labels_of
-from offsite.shared.records.run_folder import FORMAT, Attempt, RunFolder
-from offsite.shared.schema import HOLD_COMMAND, End, RunStatus, Spec, Summary
+from offsite.shared.records.run_folder import FORMAT, UNARCHIVED, Attempt, RunFolder
+from offsite.shared.schema import HOLD_COMMAND, End, RunStatus, Spec, Summary, Unarchived
 from offsite.shared.shares import fraction_of
 
 COMMAND_CHARACTERS = 4000  # that a status holds
@@ -85,7 +86,12 @@ def status_of(attempt: Attempt, observation: Optional[JobObservation] = None) ->
         from offsite.agent.runs.tmux import session_name
 
         status["tmux_name"] = session_name(spec)
-    return {**with_end(status, end), "exit_code": end["exit_code"]} if end else status
+    status = {**with_end(status, end), "exit_code": end["exit_code"]} if end else status
+    bucket = bucket_of(spec)
+    lack: Optional[Unarchived] = files.read_cache(attempt.file(UNARCHIVED)) if bucket and end else None
+    if lack:
+        status.update({"_unarchived": True, "message": " ".join(filter(None, [status["message"], lack["message"]]))})
+    return {**status, "_bucket": bucket} if bucket else status
 
 
 def with_end(status: RunStatus, end: End) -> RunStatus:

@@ -43,6 +43,16 @@ def with_paths(draft: DraftSpec, root: str, earlier: Optional[Spec]) -> PlacedSp
     }
 
 
+def bucket_of(spec: Spec) -> Optional[str]:
+    """The archive that the attempt's own processes upload to. Under a scheduler, rank 0 does so for all."""
+    url = spec["target"]["archive"]
+    if not url or "://" not in url or spec["leader_folder"]:
+        return None
+    from offsite.shared.stores import package_of
+
+    return url.rstrip("/") if package_of(url) else None
+
+
 def names_for(spec: PlacedSpec, number: int) -> Dict[str, str]:
     own = {"name": spec["name"], "id": spec["id"], "attempt": str(number), "output": spec["output"]}
     return {**{name: fill_text(value, own) for name, value in spec["vars"].items()}, **own}

@@ -33,6 +33,8 @@ def stop(names: tuple[str, ...], everything: bool, force: bool, on: str | None, 
     ended = [run for run in runs if run.name not in had_ended]
     for run in ended[:20]:
         say(f"{run.name} {plain(run.status['state'])}")
+        if run.status.get("_unarchived"):
+            warn(plain(run.status["message"]))
     if not runs or len(ended) > 20:
         say(f"{len(ended)} runs have ended." if runs else "No run is live.")
     if len(runs) == 1 and had_ended:

@@ -53,6 +53,9 @@ def logs(name: str | None, follow: bool, attempt: int | None, tail: int | None, 
     if follow and as_json:
         raise click.UsageError("--json prints one value, so it cannot follow. Use `offsite wait` first.")
     runs = select(workspace(), name, on)
+    if silent := next((run for run in runs if run.copy and (run.status["ended"] or not follow)), None):
+        say(f"{plain(silent.endpoint.host)} does not answer, so this is the log as its bucket has it.")
+        runs = [run.copy or run for run in runs]
     if as_json:
         from offsite.cli.log_excerpts import print_excerpts
 

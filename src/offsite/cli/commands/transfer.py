@@ -82,6 +82,26 @@ def pull(
     return 125 if any(one.failures(is_live) for one, is_live in zip(pulled, live, strict=True)) else 0
 
 
+@command("archive")
+@run_argument(required=True)
+@on_option
+@json_option
+def archive(name: str, on: str | None, as_json: bool) -> None:
+    """Finish the copy of an ended run or sweep in its s3:// archive, or give a live one today's credentials.
+
+    Runs archive themselves. This is for when the store was away at the end, or the credentials expire.
+    """
+    from offsite.cli.summary import as_value
+    from offsite.operations.runs.control import save_to_bucket
+
+    runs = list(map(save_to_bucket, find.select(workspace(), name, on, exact=True)))
+    if as_json:
+        print_json(as_value(runs, name))
+    for run in runs:
+        done = "is complete in" if run.status["ended"] else "has fresh credentials for"
+        say(plain(f"{run.name} {done} {run.status['_bucket']}."))
+
+
 def _pull_code(name: str | None, fetch: Pull, on: str | None, as_json: bool) -> int:
     from offsite.operations.history.restore_code import restore_code
 

@@ -145,7 +145,8 @@ GROUPS: dict[str, dict[str, str]] = {
         "root": "The folder on the target for records, logs and code. Default: `~/.offsite`.",
         "scratch": "The folder on the target for work folders, environments and caches. Default: the root.",
         "archive": "A folder on the target to which results are copied whenever an attempt ends. "
-        "On a cloud it is a bucket, such as `gs://BUCKET/runs`.",
+        "On any target it can be `s3://BUCKET/FOLDER`, and on Google Cloud `gs://BUCKET/FOLDER`.",
+        "s3_endpoint": "The server of an `s3://` archive, such as `https://minio.example.org`. Default: AWS's setting.",
         "timeout": "How long a host, a scheduler or `nvidia-smi` may take to answer. Default: `10s`.",
         "gpu_busy_percent": "A GPU counts as busy if this share of its memory is in use. Default: `10`.",
     },

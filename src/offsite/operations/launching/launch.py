@@ -159,7 +159,8 @@ class Launch:
         self._admit(self.planned, self.earlier)
         try:
             self._note_relaunch()
-            self._start()
+            with self._announced():
+                self._start()
         finally:
             self._close_admission()
         if self.prerequisites and self.prerequisites.has_failed():  # which a host that cannot see it does not know
@@ -209,6 +210,13 @@ class Launch:
         if self._admission:
             self._admission.close(self.runs)
 
+    def _announced(self) -> contextlib.AbstractContextManager[None]:
+        if not self.earlier or not self.workspace.buckets():
+            return contextlib.nullcontext()
+        from .buckets import announced
+
+        return announced(self.earlier, self.submission.launch, self.reporter)
+
     def _note_relaunch(self) -> None:
         # Any other end has already ended whatever waited for it.
         if needed := [run for run in self.earlier if run.status["state"] == "succeeded" or "/" in run.name]:
@@ -241,6 +249,8 @@ class Launch:
     def _check_inputs(self) -> None:
         """While the hosts are being asked, and before anything is stopped or made."""
         self.submission.secrets(self.resolved)
+        for pool in self.pools:
+            self.submission.check_bucket(pool.resolved, len(self.planned))
         self.submission.notices += support.check_resume_args(self.resolved)
         self.submission.notices += support.check_sweep_keys(self.resolved.job, self.planned, self.submission.earlier)
         self.submission.notices += support.unexpanded_variables(self.resolved.job, self.workspace.project)
@@ -379,7 +389,7 @@ class Launch:
                 else:
                     self.earlier[position] = move_run(source, chosen.endpoint, self.reporter)
                     provider.release_machines([source], True, self.reporter)
-                    self.submission.note_move(self.earlier[position])
+                    self.submission.note_move(self.earlier[position], bool(source.in_bucket))
         hosts[chosen.endpoint] = chosen
 
     def _start_one(self, pools: Sequence[HostPool], current: Candidate | None, may_queue: bool) -> list[LocatedRun]:
@@ -446,4 +456,6 @@ def _free_host(pools: Sequence[HostPool], may_queue: bool) -> Candidate | None:
 
 
 def _site_of(run: LocatedRun) -> object:
+    if run.status.get("_from_bucket"):
+        return run.status["target"]
     return run.endpoint.target if run.provider.makes_machines else run.endpoint.key

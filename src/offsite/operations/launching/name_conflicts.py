@@ -10,9 +10,9 @@ from offsite.channel import requests
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.parallel import Pending
 from offsite.channel.reporter import Reporter
-from offsite.operations.runs import find, names
+from offsite.operations.runs import copies, find, names
 from offsite.operations.runs.find import LocatedRun
-from offsite.operations.runs.workspace import Workspace
+from offsite.operations.runs.workspace import Workspace, bucket_of
 from offsite.shared.errors import UnreachableError, UsageError
 from offsite.shared.records.endings import WENT_WELL, outcome_of
 from offsite.shared.schema import PlannedRun, RunStatus
@@ -43,7 +43,11 @@ class NameSearch:
         answered = {endpoint.key for endpoint, _ in answers}
         elsewhere = [*find.last_seen_at(workspace, self.name), *self._machines()]
         runs += find.runs_named(workspace, self.name, [each for each in elsewhere if each.key not in answered]).runs
-        return list(map(find.follow_move, find.distinct(runs)))
+        runs = find.distinct(runs)
+        if any(bucket_of(pool.resolved.target) for pool in self.pools):
+            runs = runs if workspace.client.options.dry_run else list(map(copies.give_way, runs))
+            runs = copies.with_copies_named(workspace, self.name, find.RunListing(runs, {})).runs
+        return list(map(find.follow_move, runs))
 
     def _ask(self, endpoint: Endpoint) -> list[RunStatus]:
         request = requests.status.named(project=self.workspace.project.name, name=self.name)
@@ -71,6 +75,7 @@ def check_replaceable(name: str, existing: list[LocatedRun], fresh: bool, replac
         if not run.status["reachable"] and not (fresh and run.status["ended"]):
             fact = f"{run.name} is on {run.status['host']}, which does not answer."
             hint = "Try again later, or choose another name."
+            hint += f" `offsite resume {name} --on TARGET` carries it on from its bucket." * bool(run.in_bucket)
             raise UnreachableError(fact, run.status["message"] or "", hint, "name_taken")
     live = [run for run in existing if run.status["ended"] is False]
     if live and not replace:

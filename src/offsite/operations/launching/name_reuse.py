@@ -20,7 +20,7 @@ def warn_of_reuse(name: str, earlier: Sequence[LocatedRun], reporter: Reporter) 
     if not done:
         return
     first, pulled = done[0], _pulled_copy(name, done)
-    there = f"{first.endpoint.host}:{first.status['work_folder']}"
+    there = f"{first.endpoint.host}:" * (not first.in_bucket) + first.status["work_folder"]
     if first.name == name:
         fact = f"{name} has already succeeded. Running it again may overwrite its results in {there}."
     else:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import os
 import posixpath
 from collections.abc import Collection, Sequence
@@ -27,12 +28,13 @@ from offsite.operations.planning.resolved_job import ResolvedJob, job_record, re
 from offsite.operations.planning.script_check import check_script
 from offsite.operations.runs import names
 from offsite.operations.runs.find import LocatedRun, accept, runs_named
-from offsite.operations.runs.workspace import Workspace
+from offsite.operations.runs.workspace import Workspace, bucket_of
 from offsite.shared.calls import CALLS, is_call
 from offsite.shared.errors import OffsiteError, UnreachableError, UsageError
 from offsite.shared.replies import Launched, RunDraft
 from offsite.shared.schema import (
     HOLD_COMMAND,
+    STORE_ACCESS,
     BatchScript,
     CodeFields,
     Git,
@@ -71,6 +73,8 @@ class LaunchSubmission:
         self._delivered: dict[Endpoint, LaunchFields] = {}
         self._prerequisites: dict[str, Prerequisites] = {}
         self._secrets: dict[str, dict[str, str]] = {}
+        self._bucket_notices: dict[str, list[str]] = {}
+        self._has_left_data = False
 
     def repeat(self, run: LocatedRun, spec: Spec, original: Original) -> None:
         """The code, the data and the inputs come from that run's host."""
@@ -104,11 +108,27 @@ class LaunchSubmission:
             self._secrets[key] = read_secrets(job, self.project)
         return self._secrets[key]
 
+    def check_bucket(self, resolved: ResolvedJob, runs: int = 1) -> list[str]:
+        """Once for each target. Returns the notices that apply if it is chosen."""
+        name = resolved.target.name
+        if name not in self._bucket_notices and bucket_of(resolved.target):
+            from .buckets import check_bucket
+
+            self._bucket_notices[name] = check_bucket(self.workspace, resolved, runs)
+        return self._bucket_notices.get(name, [])
+
+    def _host_secrets(self, resolved: ResolvedJob) -> dict[str, str]:
+        """The job's, and the keys to its bucket, which the job does not get."""
+        if not (keys := bucket_of(resolved.target)):
+            return self.secrets(resolved)
+        return {**self.secrets(resolved), STORE_ACCESS: json.dumps(self.workspace.bucket(keys).access())}
+
     def check_script(self, resolved: ResolvedJob, continues: bool) -> None:
         self.notices += check_script(resolved, self.snapshot(resolved), self.project.root, self.subfolder, continues)
 
-    def note_move(self, arrived: LocatedRun) -> None:
-        """A move brings the run's own versions of its data, which the next attempt then uses."""
+    def note_move(self, arrived: LocatedRun, from_bucket: bool) -> None:
+        """A move from a host brings the run's own versions of its data, which the next attempt then uses."""
+        self._has_left_data |= from_bucket
         if self.earlier and self.earlier["data"]:
             spec = arrived.spec()
             self.earlier = {**self.earlier, "place": spec["place"], "data": spec["data"]}
@@ -121,6 +141,7 @@ class LaunchSubmission:
             resolved.job, target, code["dependency_files"], self.project.root, code["subfolder"], self.kept, checkout
         )
         self.gpus = gpus
+        self.notices += self.check_bucket(resolved)
         given = merge(merge(request.table, request.table.get("per_target", {}).get(target.name, {})), request.flags)
         return {
             **code,
@@ -203,7 +224,7 @@ class LaunchSubmission:
 
     def start_moved(self, host: Candidate, planned: list[PlannedRun], parallel: int | None, move: str) -> None:
         common = _for_portion(self._delivered[host.endpoint], parallel, [host.endpoint.location()])
-        secrets = self.secrets(host.resolved)
+        secrets = self._host_secrets(host.resolved)
         request = requests.pools.arrive(move=move, common=common, runs=planned, secrets=secrets, fresh=self.fresh)
         self.workspace.channel(host.endpoint).call(request)
 
@@ -250,6 +271,9 @@ class LaunchSubmission:
         channel, snapshot, kept = self.workspace.channel(endpoint), self.snapshot(resolved), self.kept
         common = self.common(resolved, endpoint, probe["scheduler"], offer["gpus"])
         self.workspace.remember(resolved.provider, endpoint)
+        if keys := bucket_of(resolved.target):
+            channel.call(requests.archive.check(access=self.workspace.bucket(keys).access()))
+            self.workspace.index.remember_bucket(keys)
         common["data"] = self._data(host)
         if is_call(resolved.command) and CALLS not in common["data"]:
             common["data"][CALLS] = self._calls(host)
@@ -274,7 +298,8 @@ class LaunchSubmission:
             before = earlier["job"]["data"]
             own = {path: at for path, at in earlier["data"].items() if path not in earlier["inputs"]}
             is_same = not self._repeated and before == job.data and earlier["place"] == host.endpoint.location()
-            if is_same and not host.resolved.provider.makes_machines:  # a preempted one has taken the data with it
+            # A preempted machine has taken the data with it.
+            if is_same and not (host.resolved.provider.makes_machines or self._has_left_data):
                 return own
             if (self._repeated or is_same) and own:
                 kept = self._earlier_versions(host, own) if set(before) <= set(job.data) else {}
@@ -339,7 +364,7 @@ class LaunchSubmission:
         }
 
     def _request(self, host: Candidate, common: LaunchFields, runs: list[PlannedRun], may_queue: bool) -> Launched:
-        secrets, fresh = self.secrets(host.resolved), self.fresh
+        secrets, fresh = self._host_secrets(host.resolved), self.fresh
         request = requests.launch.start(common=common, runs=runs, secrets=secrets, may_queue=may_queue, fresh=fresh)
         try:
             reply = self.workspace.channel(host.endpoint).call(request)

@@ -88,7 +88,10 @@ def _jobs(workspace: Workspace, step: Step, table: Table, given: Placeholders) -
     """The step's job on each target that it may run on."""
     flags = parse_overrides(option_words(step, given))
     on = fill_text(step.on, given.texts) if step.on else merge(table, flags).get("on")
-    return [workspace.config.build(target, table, flags) for target in workspace.find_targets(on or None)]
+    targets = workspace.find_targets(on or None)
+    for target in targets:
+        workspace.config.check_bucket(target, step.options, f"The step {step.name}")
+    return [workspace.config.build(target, table, flags) for target in targets]
 
 
 def _obstacle(workspace: Workspace, source: Step, jobs: list[Job], texts: Mapping[str, str]) -> tuple[str, str] | None:

@@ -24,7 +24,7 @@ def as_hold(job: Job, target: Target, flags: Table, arguments: Sequence[str]) ->
         raise UsageError(f"A hold has no use for `{unused[0]}`.", "", why, "unsupported")
     if job.gpus and job.gpus.fraction:
         raise UsageError("A hold takes whole GPUs.", "", "Give the share to the runs that you launch in it.")
-    return Job(**{key: getattr(job, key) for key in HOLD_KEYS}), replace(target, archive=None)
+    return Job(**{key: getattr(job, key) for key in HOLD_KEYS}), replace(target, archive=None, s3_endpoint=None)
 
 
 def no_cluster(target: Target) -> UsageError:

@@ -107,6 +107,10 @@ def has_gone_wrong(status: RunStatus) -> bool:
 
 def describe(run: LocatedRun) -> RunReport:
     status, details, report = run.status, None, RunReport()
+    if run.copy:
+        report = describe(run.copy)
+        report.details_error = f"{run.endpoint.host} does not answer."
+        return report
     if status.get("_cached"):
         # The status is from the index. A host that has just failed to answer is not waited for twice.
         report.details_error = f"{run.endpoint.host} does not answer."

@@ -9,9 +9,9 @@ from offsite.backends.provider import Provider
 from offsite.channel import requests
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.parallel import Pending
-from offsite.config.keys import Job
+from offsite.config.keys import Job, Target
 from offsite.config.targets import target_record
-from offsite.operations.runs.workspace import Workspace
+from offsite.operations.runs.workspace import Workspace, bucket_of
 from offsite.shared.errors import OffsiteError
 from offsite.shared.replies import Finding, HostFindings, fault_from, finding
 from offsite.shared.schema import JobKeys, Table
@@ -31,7 +31,7 @@ def check_targets(workspace: Workspace, on: str | None) -> Iterator[HostFindings
             continue
         for provider in providers:
             if provider.makes_machines:
-                pending.append(Pending(_check_cloud, provider))
+                pending.append(Pending(partial(_check_cloud, workspace), provider))
             else:
                 endpoints = workspace.adopt(provider, provider.endpoints())
                 pending += [Pending(partial(_check_host, workspace), endpoint) for endpoint in endpoints]
@@ -56,6 +56,7 @@ def _check_host(workspace: Workspace, endpoint: Endpoint) -> HostFindings:
         checks.append(finding("login", "ok", endpoint.transport.describe(endpoint.host)))
         for item, _ in channel.stream(request):
             checks.append(item)
+        checks += _check_bucket(workspace, target, endpoint)
     except OffsiteError as error:
         checks.append(fault_from("python" if error.code == "no_python" else "host" if checks else "login", error))
     return _entry(endpoint.target, endpoint.host, checks)
@@ -71,13 +72,28 @@ def _jobs_for(workspace: Workspace, endpoint: Endpoint) -> list[Table]:
     ]
 
 
-def _check_cloud(provider: Provider) -> HostFindings:
+def _check_bucket(workspace: Workspace, target: Target, endpoint: Endpoint | None) -> list[Finding]:
+    """From this machine, and then from the host."""
+    if not (keys := bucket_of(target)):
+        return []
+    bucket = workspace.bucket(keys, target.timeout)
+    try:
+        bucket.store().check()
+        access = bucket.access()
+        if endpoint:
+            workspace.channel(endpoint).call(requests.archive.check(access=access))
+    except OffsiteError as error:
+        return [fault_from("archive", error)]
+    return [finding("archive", "ok", f"{bucket.url} can be written at {access['origin']}")]
+
+
+def _check_cloud(workspace: Workspace, provider: Provider) -> HostFindings:
     try:
         checks = [finding("cloud", "ok", line) for line in provider.check()]
         checks += [finding("cloud", "warning", warning.fact, warning.hint) for warning in provider.warnings()]
     except OffsiteError as error:
         checks = [fault_from("cloud", error)]
-    return _entry(provider.target.name, None, checks)
+    return _entry(provider.target.name, None, checks + _check_bucket(workspace, provider.target, None))
 
 
 def _entry(target: str, host: str | None, checks: list[Finding]) -> HostFindings:

@@ -127,6 +127,8 @@ def _require_current(run: LocatedRun) -> LocatedRun:
     """Neither a record that is being removed nor a relocation is the run's end."""
     if run.require_readable().status["reason"] == "relocated":
         raise OffsiteError(f"{run.name} is moving to another host.", code="no_run")
+    if run.status.get("_from_bucket") and not run.status["ended"]:
+        raise OffsiteError(f"{run.name} cannot be followed.", run.status["message"] or "", code="unreachable")
     return run
 
 

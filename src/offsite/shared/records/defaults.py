@@ -28,7 +28,7 @@ JOB: Dict[str, Any] = {
     "pull": True,
 }
 TARGET: Dict[str, Any] = {
-    **dict.fromkeys(("scratch", "archive", "machine_class", "hold")),
+    **dict.fromkeys(("scratch", "archive", "s3_endpoint", "machine_class", "hold")),
     "timeout": 10.0,
     "gpu_busy_percent": 10.0,
     "defaults": {},

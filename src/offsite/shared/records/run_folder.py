@@ -13,7 +13,18 @@ from typing import Any, Callable, Dict, List, Optional, Union
 from offsite.shared import agent_log, files, paths
 from offsite.shared.compat import Unpack
 from offsite.shared.errors import OffsiteError, UsageError
-from offsite.shared.schema import End, Given, Moved, Progress, RunIdentity, RunRef, Spec, Started, Submission
+from offsite.shared.schema import (
+    STORE_ACCESS,
+    End,
+    Given,
+    Moved,
+    Progress,
+    RunIdentity,
+    RunRef,
+    Spec,
+    Started,
+    Submission,
+)
 
 from .defaults import load_spec, with_inputs
 from .endings import make_end
@@ -22,6 +33,7 @@ FORMAT = 1
 # Of a spec whose scheduler release 0.1 does not know. It then refuses that one run, and still lists the host's others.
 SPEC_FORMAT = 2
 NEEDS_MET = "needs.json"
+UNARCHIVED = "unarchived.json"
 
 
 class Attempt:
@@ -219,6 +231,7 @@ def read_secrets(attempt: Attempt) -> Dict[str, str]:
     owner = RunFolder(attempt.spec["leader_folder"] or attempt.run.path)
     secrets: Dict[str, str] = files.read_json(owner.secrets_file(attempt.spec["launch"])) or {}
     agent_log.hide(secrets.values())
+    secrets.pop(STORE_ACCESS, None)
     return secrets
 
 

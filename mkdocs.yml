@@ -35,6 +35,7 @@ nav:
       - PBS: targets/pbs.md
       - Grid Engine: targets/grid-engine.md
       - Google Cloud: targets/google-cloud.md
+      - An archive in S3: targets/s3.md
   - How to:
       - how-to/running.md
       - how-to/configuration.md

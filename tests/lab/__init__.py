@@ -7,6 +7,7 @@ Fixtures (lab/fixtures.py). What a test adds is removed after it, and any stray 
     kube     a Kubernetes with a new namespace: lab/kubernetes/__init__.py lists its methods
     sge      a new GridEngine, which can stand beside the Slurm (lab/gridengine.py)
 lab.rented.rent(lab) starts a container as RunPod does, "pod", which has stop() and start().
+`minio` is a real S3 server, with a new bucket that `client` has the keys to: see lab/minio.py.
 The kind `spool` comes from another package: see backends/fixtures.py.
 
 Lab(rtt_ms=0), also a context manager:

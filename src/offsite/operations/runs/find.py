@@ -1,14 +1,10 @@
 """Finds runs by asking their hosts. A host that does not answer leaves its runs as they were last seen."""
 
 import contextlib
-import re
 import time
-from collections.abc import Sequence
-from typing import NamedTuple, cast
+from collections.abc import Mapping, Sequence
 
-from offsite.backends.provider import Provider
 from offsite.channel import requests
-from offsite.channel.connection import Channel
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.parallel import in_parallel
 from offsite.channel.reporter import Reporter
@@ -16,110 +12,39 @@ from offsite.config.keys import Target
 from offsite.config.text import nearest
 from offsite.shared.errors import OffsiteError, UnreachableError, UsageError
 from offsite.shared.replies import RunUpdate
-from offsite.shared.schema import RunRef, RunStatus, Spec
+from offsite.shared.schema import RunStatus
 from offsite.shared.text import some_of
 from offsite.shared.wire import Request
 
+from .copies import answered, copy_in_bucket, with_copies, with_copies_named, without_rivals
+from .located import CURABLE_ERRORS, is_called
+from .located import STORED_NAME as STORED_NAME
+from .located import LocatedRun as LocatedRun
+from .located import RunListing as RunListing
+from .located import accept as accept
+from .located import completed as completed
+from .located import distinct as distinct
+from .located import is_on_own_host as is_on_own_host
+from .located import is_pooled as is_pooled
+from .located import progress_of as progress_of
+from .located import statuses_from as statuses_from
 from .workspace import Workspace
 
 RECENT_RUNS = 20
 LONGEST_RETRY_SECONDS = 15.0
 # Of a connection, which no further try cures.
 LASTING_ERRORS = ("host_key_changed", "login_needed", "protocol", "not_awaited", "ssh_proxy")
-# Of a connection that only the user can mend, so the cure is given even where other problems get one line.
-CURABLE_ERRORS = ("host_key_changed", "host_key_unknown", "address_closed", "ssh_proxy")
-STORED_NAME = re.compile(r"[A-Za-z0-9_][\w.~-]*(/\d+)?", re.ASCII)
-FIELDS = (
-    *("id", "name", "state", "ended", "reason", "message", "target", "host", "hosts", "attempt", "exit_code"),
-    *("gpu_ids", "gpu_fraction", "job_id", "command_name", "tmux_name", "wandb_run_name", "reachable"),
-    *("created_at", "launched_at", "started_at", "ended_at", "deadline", "estimated_start", "note", "hold"),
-)
-UNKNOWN = cast(RunStatus, dict.fromkeys(FIELDS))  # a run whose records cannot be read has only a few of them
-
-
-class LocatedRun(NamedTuple):
-    """A run, and where its records can be read."""
-
-    workspace: Workspace
-    endpoint: Endpoint
-    status: RunStatus
-    problem: OffsiteError | None = None  # why its host did not answer
-
-    @property
-    def name(self) -> str:
-        return self.status["name"]
-
-    @property
-    def group(self) -> str:
-        """Its sweep's name, or else its own."""
-        return self.name.partition("/")[0]
-
-    @property
-    def ref(self) -> RunRef:
-        return {"project": self.workspace.project.name, "name": self.name, "id": self.status["id"], "rank": 0}
-
-    @property
-    def channel(self) -> Channel:
-        return self.workspace.channel(self.endpoint)
-
-    @property
-    def provider(self) -> Provider:
-        return self.workspace.provider_of(self.endpoint)
-
-    def ranks(self) -> list[tuple[Endpoint, RunRef]]:
-        """Each further rank that keeps records on a host of its own."""
-        ranks = enumerate(self.status.get("_ranks") or [], 1)
-        return [(self.workspace.endpoint_of(location), {**self.ref, "rank": rank}) for rank, location in ranks]
-
-    def spec(self) -> Spec:
-        """The latest attempt's settings."""
-        return self.channel.call(requests.status.spec(ref=self.ref))
-
-    def public(self) -> dict[str, object]:
-        """The status, as --json has it."""
-        return {key: value for key, value in self.status.items() if not key.startswith("_")}
-
-    def unreached(self, error: OffsiteError) -> "LocatedRun":
-        """Its last state stands."""
-        cause = " ".join([error.fact, *error.evidence.splitlines()[-1:]])
-        message = self.status["message"] if self.status["ended"] else cause
-        status: RunStatus = {**self.status, "reachable": False, "message": message, "_cached": True}
-        return self._replace(status=status, problem=error)
-
-    def require_reachable(self) -> "LocatedRun":
-        if self.status["reachable"]:
-            return self
-        if self.problem and self.problem.code in CURABLE_ERRORS:
-            raise self.problem
-        fact = f"{self.name} is on {self.status['host']}, which does not answer."
-        raise UnreachableError(fact, self.status["message"] or "", "Try again when it is back.", "unreachable")
-
-    def require_readable(self) -> "LocatedRun":
-        if self.status.get("_unreadable"):
-            raise OffsiteError(str(self.status["message"]), code=self.status["reason"] or "")
-        return self
-
-
-class RunListing(NamedTuple):
-    runs: list[LocatedRun]  # oldest first
-    unreachable: dict[Endpoint, OffsiteError]
-
-
-def accept(
-    workspace: Workspace, endpoint: Endpoint, statuses: Sequence[RunStatus], whole: bool = False
-) -> list[LocatedRun]:
-    """Takes in a host's statuses. A name becomes a folder here, so one that offsite would not make is dropped."""
-    provider = workspace.provider_of(endpoint)
-    valid = [each for each in statuses if isinstance(each, dict) and STORED_NAME.fullmatch(str(each.get("name")))]
-    complete = [provider.add_cloud_status(endpoint, completed(status)) for status in valid]
-    if not workspace.client.options.dry_run:
-        workspace.index.note(endpoint, complete, whole=whole)
-    return [LocatedRun(workspace, endpoint, status) for status in complete]
 
 
 def list_runs(workspace: Workspace, on: str | None = None, everything: bool = False) -> RunListing:
     request = requests.status.listing(project=workspace.project.name, recent=None if everything else RECENT_RUNS)
-    listing = _ask(workspace, workspace.endpoints(on), request, whole=True)
+    endpoints = workspace.endpoints(on)
+    listing = _ask(workspace, endpoints, request, whole=True)
+    if workspace.buckets():
+        # A host that has given only its latest runs may well have the earlier ones.
+        groups = [(each[0].endpoint, {run.group for run in each}) for each in by_endpoint(answered(listing.runs))]
+        has_more = {(at.host, at.root) for at, names in groups if not everything and len(names) >= RECENT_RUNS}
+        listing = with_copies(workspace, listing, on, lambda head: (head.host, head.root) not in has_more)
     if on:
         listing = listing._replace(runs=within_holds(workspace, on, listing.runs))
     if everything:
@@ -130,26 +55,31 @@ def list_runs(workspace: Workspace, on: str | None = None, everything: bool = Fa
     return listing._replace(runs=[run for run in listing.runs if run.group in shown])
 
 
-def runs_named(workspace: Workspace, name: str, endpoints: Sequence[Endpoint]) -> RunListing:
-    """The run with exactly this name, or the trials of this sweep."""
-    listing = _ask(workspace, endpoints, requests.status.named(project=workspace.project.name, name=name))
-    return listing._replace(runs=[run for run in listing.runs if _is_called(run.status, name)])
+def runs_named(
+    workspace: Workspace, name: str, endpoints: Sequence[Endpoint], silent: Mapping[Endpoint, OffsiteError] = {}
+) -> RunListing:
+    """The run with exactly this name, or the trials of this sweep. The `silent` are not waited for a second time."""
+    request = requests.status.named(project=workspace.project.name, name=name)
+    listing = _ask(workspace, endpoints, request, silent=silent)
+    return listing._replace(runs=[run for run in listing.runs if is_called(run.status, name)])
 
 
 def last_seen_at(workspace: Workspace, name: str) -> list[Endpoint]:
     seen = workspace.index.statuses
-    return [each for each in workspace.fixed_endpoints() if any(_is_called(status, name) for status in seen(each))]
+    return [each for each in workspace.fixed_endpoints() if any(is_called(status, name) for status in seen(each))]
 
 
 def select(workspace: Workspace, wanted: str | None, on: str | None = None, exact: bool = False) -> list[LocatedRun]:
     """One run, or a sweep's trials. Unless `exact`, also by a prefix or a W&B name, and by default the latest."""
     if wanted is not None and STORED_NAME.fullmatch(wanted):
         hinted = [] if on else last_seen_at(workspace, wanted)
-        runs = runs_named(workspace, wanted, hinted).runs
+        runs, silent = named = runs_named(workspace, wanted, hinted)
         # One run that answers for itself is the whole answer. A sweep may have more trials elsewhere.
         if [run.name for run in runs] != [wanted] or not _speaks_for_itself(runs[0]):
-            runs = runs_named(workspace, wanted, workspace.endpoints(on)).runs
-        if runs:
+            named = runs_named(workspace, wanted, workspace.endpoints(on))
+        elif silent and workspace.buckets():  # another laptop may have taken it elsewhere
+            named = runs_named(workspace, wanted, workspace.endpoints(on), silent)
+        if runs := with_copies_named(workspace, wanted, named, on).runs:
             return _one_of(list(map(follow_move, runs)), wanted)
     listing = list_runs(workspace, on, everything=wanted is not None)
     if wanted is None and listing.runs:
@@ -208,6 +138,8 @@ def under_new_name(runs: list[LocatedRun], on: str) -> list[LocatedRun]:
 
 def home_of(run: LocatedRun) -> Target:
     """Where a run carries on unless it is told otherwise: on its target, and in its hold while that takes runs."""
+    if run.status.get("_from_bucket"):
+        return run.workspace.find_targets(run.status["target"])[0]
     target = run.workspace.home_target(run.endpoint, run.status["_place"])
     holds = runs_named(run.workspace, run.status["hold"], [run.endpoint]).runs if run.status["hold"] else []
     if holds and holds[0].status.get("_takes_runs") and not _has_outlasted(run, holds[0]):
@@ -224,7 +156,13 @@ def _has_outlasted(run: LocatedRun, hold: LocatedRun) -> bool:
 
 def make_readable(run: LocatedRun, reporter: Reporter) -> LocatedRun:
     """The same run, where its files can be read. May start a stopped machine."""
-    endpoint = run.provider.make_readable(run, reporter)
+    run = run.copy or run
+    try:
+        endpoint = run.provider.make_readable(run, reporter)
+    except OffsiteError as error:
+        if error.code == "machine_gone" and (copy := copy_in_bucket(run)):
+            return make_readable(copy, reporter)
+        raise
     if endpoint == run.endpoint:
         return run
     listing = runs_named(run.workspace, run.name, run.workspace.adopt(run.provider, [endpoint]))
@@ -253,34 +191,6 @@ def by_endpoint(runs: Sequence[LocatedRun]) -> list[list[LocatedRun]]:
     return list(groups.values())
 
 
-def distinct(runs: Sequence[LocatedRun]) -> list[LocatedRun]:
-    """Hosts that share a disk all report a run, and so do the two ends of a move."""
-
-    def preference(run: LocatedRun) -> tuple[object, ...]:
-        status = run.status
-        current = not status.get("_moved") and not status.get("_moving") and status["reason"] != "relocated"
-        # A silent host's last word on a trial may be older than what another reads from their disk.
-        progress = progress_of(run) if is_pooled(run) else (status["attempt"] or 0, 0)
-        return current, progress, bool(status["reachable"]), is_on_own_host(run)
-
-    best = {run.status["id"] or (run.name, run.endpoint): run for run in sorted(runs, key=preference)}
-    return sorted(best.values(), key=lambda run: (run.status["created_at"] or 0, run.name))
-
-
-def progress_of(run: LocatedRun) -> tuple[int, int]:
-    """Of two statuses of one run, the later never has less."""
-    return run.status["attempt"] or 0, 2 if run.status["ended"] else int(run.status["state"] != "queued")
-
-
-def is_pooled(run: LocatedRun) -> bool:
-    """Whether it is a trial that any of several hosts may start, or might have."""
-    return len(run.status.get("_pool") or []) > 1
-
-
-def is_on_own_host(run: LocatedRun) -> bool:
-    return run.status["host"] == run.endpoint.host
-
-
 def follow_move(run: LocatedRun) -> LocatedRun:
     """A move that was cut short is still reported from its source."""
     visited = {run.endpoint}
@@ -294,10 +204,6 @@ def follow_move(run: LocatedRun) -> LocatedRun:
         visited.add(endpoint)
         run = there
     return run
-
-
-def statuses_from(channel: Channel, request: Request[None, RunUpdate]) -> list[RunStatus]:
-    return [status for update, _ in channel.stream(request) for status in update["views"]]
 
 
 def may_pass(outcome: object) -> bool:
@@ -317,9 +223,15 @@ def describe_problem(endpoint: Endpoint, error: OffsiteError) -> str:
 
 
 def _ask(
-    workspace: Workspace, endpoints: Sequence[Endpoint], request: Request[None, RunUpdate], whole: bool = False
+    workspace: Workspace,
+    endpoints: Sequence[Endpoint],
+    request: Request[None, RunUpdate],
+    whole: bool = False,
+    silent: Mapping[Endpoint, OffsiteError] = {},
 ) -> RunListing:
     def ask(endpoint: Endpoint) -> list[RunStatus]:
+        if endpoint in silent:
+            raise silent[endpoint]
         return statuses_from(workspace.channel(endpoint), request)
 
     answers = in_parallel(ask, endpoints)
@@ -335,6 +247,8 @@ def _ask(
             runs += accept(workspace, endpoint, answer, whole=whole)
         if endpoint.is_local and (trouble := workspace.provider_of(endpoint).trouble):
             unreachable[endpoint] = trouble
+    if not workspace.client.options.dry_run:
+        runs = without_rivals(runs)
     return RunListing(distinct(runs), unreachable)
 
 
@@ -368,11 +282,6 @@ def _end_abandoned_moves(
     return has_acted
 
 
-def completed(status: RunStatus) -> RunStatus:
-    """That of an unreadable run lacks keys, and so does one that an older release put in the index."""
-    return {**UNKNOWN, **status, "tags": status.get("tags") or [], "is_hold": bool(status.get("is_hold"))}
-
-
 def _same_run(run: LocatedRun, endpoints: Sequence[Endpoint]) -> LocatedRun | None:
     named = runs_named(run.workspace, run.name, endpoints).runs
     return next((each for each in named if each.status["id"] == run.status["id"]), None)
@@ -404,10 +313,6 @@ def _speaks_for_itself(run: LocatedRun) -> bool:
     status = run.status
     may_be_elsewhere = status.get("_moved") or status.get("_moving") or (is_pooled(run) and not status["reachable"])
     return is_on_own_host(run) and not may_be_elsewhere
-
-
-def _is_called(status: RunStatus, name: str) -> bool:
-    return status["name"] == name or status["name"].startswith(name + "/")
 
 
 def _names(runs: Sequence[LocatedRun]) -> str:

@@ -34,6 +34,7 @@ nav:
       - Slurm: targets/slurm.md
       - PBS: targets/pbs.md
       - Grid Engine: targets/grid-engine.md
+      - Kubernetes: targets/kubernetes.md
       - Google Cloud: targets/google-cloud.md
       - An archive in S3: targets/s3.md
   - How to:

@@ -41,6 +41,7 @@ class Rental(Host):
     VOLUME = "/mnt/volume"
 
     def __init__(self, lab, name, address, disk, *, volume="local", first="script", python=None, **options):
+        self._fixed_name = options.pop("hostname", None)
         super().__init__(lab, name, address, disk, python=python, users=(), listed=False, hide=["podman"], **options)
         self.volume, self.first = volume, first
         self.variables = {**IMAGE_VARIABLES, "RUNPOD_POD_ID": uuid.uuid4().hex[:14]}
@@ -58,7 +59,7 @@ class Rental(Host):
     def start(self, new_port=True):
         """With a new disk, name and host key. The clients' ssh config is left as it was."""
         self.port += new_port
-        self.hostname, self.host_key = uuid.uuid4().hex[:12], make_key(self.state / "host_key")
+        self.hostname, self.host_key = self._fixed_name or uuid.uuid4().hex[:12], make_key(self.state / "host_key")
         if self.volume == "network" and not self._mount:
             options = ["--chmod-ignore", "--perms=a+rwx"]
             self._mount = self.serve("bindfs", "-f", *options, self.VOLUME, self.VOLUME)

@@ -7,7 +7,7 @@ import pytest
 from faults.test_chaos import PER_SEED, SEEDS, play
 from faults.test_network_disks import NO_LINKS
 from formats.releases import as_released
-from lab import BOARD, gate, held, wait_until
+from lab import BOARD, bash, gate, held, wait_until
 from lab.altered import alter_agent
 from lab.rented import API_KEY, IMAGE_VARIABLES, ODD_VALUE, RentedChaos, rent
 
@@ -40,7 +40,8 @@ def test_everything_gets_the_image_s_python_and_variables_and_no_record_gets_the
 
     result = client.run("run", "--on", "pod", "--name", "r", "--env", "GIVEN=user", "-o", setup, *REPORT).check()
 
-    assert "kept in  /workspace/.offsite (on the volume)" in result.stderr and "warning" not in result.stderr
+    assert "kept in  /workspace/.offsite (on the volume), in place of ~/.offsite" in result.stderr
+    assert "warning" not in result.stderr
     seen = result.json()
     assert (seen["GIVEN"], seen["FROM_LOGIN"], seen["LC_ALL"], seen["ODD"]) == ("user", "login", "C.utf8", ODD_VALUE)
     assert seen["PIP_CACHE_DIR"].startswith("/workspace/") and seen["CUDA_VISIBLE_DEVICES"] == "0"
@@ -101,9 +102,18 @@ def test_a_stop_loses_a_live_run_and_each_step_back_to_it_has_its_cure(lab, clie
 
 def test_a_new_pod_on_a_network_volume_waits_out_the_old_one_and_keeps_secrets_off_the_volume(lab, client):
     alter_agent(client, "shared/files", NO_LINKS)
-    old = rent(lab, volume="network", used=False)
-    start_training(client, "--secret", "TOKEN", env={"TOKEN": "hunter2"})
-    (holder,) = old.files_holding("hunter2")
+    alter_agent(client, "shared/rented/restarts", "BEAT_SECONDS = 0.2")
+    old = rent(lab, volume="network", used=False, variables={"HF_TOKEN": "hunter2"})
+    client.detach("--on", "pod", "--name", "s", "--grid", "n=1,2", *held())
+    client.wait_for_log("s/01", "ready")
+    (beat,) = old.path(old.VOLUME + "/.offsite/containers").iterdir()
+    for _ in range(5):  # by when the process that started the trials has left
+        os.utime(beat, (0, 0))
+        wait_until(lambda: beat.stat().st_mtime, "a sign of life from the trials")
+    client.run("stop", "s").check()
+    client.run("rm", "s").check()
+    start_training(client, "--secret", "TOKEN", "-o", "setup=export A=1", env={"TOKEN": "hunter2"})
+    (holder,) = (path for path in old.files_holding("hunter2") if not path.endswith("/config.json"))
     assert "/rootfs/run/" in holder and not os.stat(holder).st_mode & 0o077
     assert client.run("exec", "r", "printenv", "TOKEN").check().stdout == "hunter2\n"
     new = rent(lab, "other", volume="network", shared_volume=old)
@@ -128,7 +138,8 @@ def test_a_new_pod_on_a_network_volume_waits_out_the_old_one_and_keeps_secrets_o
 
 def test_a_container_that_shares_a_local_volume_leaves_the_other_s_run_alone(lab, client):
     odd = {"variables": {"PATH": "/odd place:/usr/bin"}, "image_files": {"/odd place/python3": OTHER_PYTHON}}
-    rent(lab, "other", shared_volume=rent(lab), **odd)
+    pod = rent(lab)
+    rent(lab, "other", shared_volume=pod, hostname=pod.hostname, **odd)  # as with Docker's --network host
     client.detach("--on", "pod", "--name", "r", *held())
 
     assert [run["state"] for run in client.json("ps", "--on", "other")] == ["running"]
@@ -149,6 +160,31 @@ def test_runs_of_release_0_1_stay_at_home_and_a_root_that_was_set_is_kept(lab, c
     assert states(client) == [("old", "running", True), ("beside", "succeeded", True), ("new", "succeeded", True)]
     lab.open_gate()
     client.run("wait", "old").check()
+
+
+def test_vast_s_habits_and_a_local_run_on_the_rental_change_nothing(lab, client):
+    marks = {"RUNPOD_POD_ID": None, "VAST_CONTAINERLABEL": "C.1"}
+    login = f'export CONTAINER_API_KEY={API_KEY}\n[ -n "$PS1" ] && [ -n "$SSH_CONNECTION" ] && exec echo tmux'
+    pod = rent(lab, variables=marks, bashrc=login, image_files={"/venv/main/bin/python": "#!/bin/sh\necho venv\n"})
+
+    result = client.run("run", "--on", "pod", "--name", "r", *bash("python; echo $CONTAINER_API_KEY")).check()
+    assert result.stdout == "venv\n\n"
+    shell = client.spawn("shell", "r", terminal=True)
+    shell.type("python; exit\n")
+    assert "venv" in shell.wait().check().stdout
+    pod.inside("/root/.offsite/projects/other/runs/local").mkdir(parents=True)
+    assert states(client) == [("r", "succeeded", True)]
+
+
+def test_a_lab_s_own_container_is_not_taken_for_a_rental(lab, client):
+    tools = {"/opt/conda/bin/sbatch": "#!/bin/sh\n"}
+    rent(lab, "login", variables={"RUNPOD_POD_ID": None}, image_files=tools, used=False)
+    client.configure('[targets.login]\nkind = "ssh"\n[targets.own]\nhost = "login"\nkind = "ssh"\nroot = "/root/runs"')
+
+    assert client.run("run", "--on", "login", "pwd").check().stdout.startswith("/root/.offsite/")
+    assert "warning" not in client.run("run", "--on", "own", "true").check().stderr
+    # A job in an `image` has this variable, and may use offsite itself.
+    client.run("run", "--on", "local", "true", env={"OFFSITE_CONTAINER": "offsite-1"}).check()
 
 
 def test_runpod_s_proxy_is_named_with_its_cure(lab, client):

@@ -100,7 +100,7 @@ def main() -> None:
     rented: Dict[str, Any] = {}
     if "OFFSITE_LOGIN_PATH" in os.environ:
         exec(globals()["IN_CONTAINER"], rented)  # shared/rented/login.py, which the client sends with this file
-        hello["root"] = rented["arrive"](hello["root"])
+        hello["root"] = rented["arrive"](hello["root"], hello["cache"])
     hello["root"] = find_root(hello["root"])
     folder = os.path.join(hello["root"], "agent", hello["agent"])
     for existing in filter(os.path.isdir, (hello["root"], os.path.dirname(folder), folder)):

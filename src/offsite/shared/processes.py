@@ -41,7 +41,10 @@ def identify(pid: Optional[int] = None) -> ProcessId:
 
 
 def show_signs_of_life() -> None:
-    """In a rented container. One that takes its place on the volume has nothing else to go by."""
+    """In a rented container. One that takes its place on the volume has nothing else to go by.
+
+    A fork that outlives its parent must call this again.
+    """
     container = rented.container()
     if container:
         from .rented.restarts import keep_beating
@@ -52,10 +55,12 @@ def show_signs_of_life() -> None:
 def is_alive(identity: ProcessId) -> Optional[bool]:
     """None if the process is on another machine."""
     if "container" in identity:
-        from .rented.restarts import has_gone
+        from .rented.restarts import has_gone, may_be_next_door
 
         if has_gone(identity):
             return False
+        if may_be_next_door(identity):
+            return None
     # A machine can change its name while it is up.
     is_same_boot = host.boot() and (identity.get("boot"), identity.get("space")) == (host.boot(), host.pid_space())
     if identity.get("machine") != host.machine() and not is_same_boot:

@@ -11,6 +11,7 @@ from offsite.channel.reporter import Reporter
 from offsite.config.keys import Target
 from offsite.config.text import nearest
 from offsite.shared.errors import OffsiteError, UnreachableError, UsageError
+from offsite.shared.rented import goes_with_volume
 from offsite.shared.replies import RunUpdate
 from offsite.shared.schema import RunStatus
 from offsite.shared.text import some_of
@@ -127,9 +128,7 @@ def under_new_name(runs: list[LocatedRun], on: str) -> list[LocatedRun]:
     listing = _ask(workspace, endpoints, requests.status.listing(project=workspace.project.name, recent=None), True)
     ended = {run.status["id"]: run for run in listing.runs if run.status["reachable"] and run.status["ended"]}
     same = [ended[run.status["id"]] for run in runs if run.status["id"] in ended]
-    specs = map(LocatedRun.spec, same)
-    have_files = ("container" in spec["launcher"] and spec["work"].startswith(spec["root"] + "/") for spec in specs)
-    if len(same) < len(runs) or not all(have_files):
+    if len(same) < len(runs) or not all(goes_with_volume(run.spec()) for run in same):
         return runs
     if not workspace.client.options.dry_run and all(each["id"] in ended for each in workspace.index.statuses(old)):
         workspace.index.replace_endpoint(old, endpoints[0])

@@ -9,6 +9,7 @@ from typing import Dict, Optional
 
 from offsite.shared.compat import TypedDict
 from offsite.shared.errors import UsageError
+from offsite.shared.schema import Spec
 
 # Goes before START_PYTHON, and is as plain. The image's Python may need the image's libraries.
 FIND_IMAGE_PYTHON = (
@@ -29,12 +30,13 @@ class Container(TypedDict):
     start: str  # differs after each stop
     volumes: Dict[str, str]  # the file system of each disk that outlasts a stop, by its mount point
     default_volume: Optional[str]
+    has_moved_root: bool  # from the default to the volume
     has_variables: bool  # whether the image's could be read
 
 
 def container() -> Optional[Container]:
     """None on any other host."""
-    found: Optional[Container] = json.loads(os.environ.get("OFFSITE_CONTAINER") or "null")
+    found: Optional[Container] = json.loads(os.environ.get("OFFSITE_RENTAL") or "null")
     return found
 
 
@@ -50,6 +52,11 @@ def is_on_volume(path: str) -> bool:
     return volume_kind(path) is not None
 
 
+def goes_with_volume(spec: Spec) -> bool:
+    """Whether a container that is given the run's root has all of the run."""
+    return "container" in spec["launcher"] and spec["work"].startswith(spec["root"] + "/")
+
+
 def secrets_file(usual: str) -> str:
     """A network volume can show every file to everyone. A run's secrets then stay on the container's own disk."""
     folder, name = os.path.split(usual)
@@ -60,7 +67,7 @@ def secrets_file(usual: str) -> str:
 
 
 def require_shared(secrets: str, run_folder: str) -> None:
-    """For trials that another container may start."""
+    """For runs that another container may start."""
     if os.path.dirname(secrets) != run_folder:
         fact = "These hosts cannot share secrets, because their volume shows every file to everyone."
-        raise UsageError(fact, run_folder, "Run the sweep on one host, or give each its own `root`.", "open_volume")
+        raise UsageError(fact, run_folder, "Run on one host, or choose a `root` that heeds chmod.", "open_volume")

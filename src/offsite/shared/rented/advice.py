@@ -5,21 +5,27 @@ from typing import Iterator, Mapping, Tuple
 from offsite.shared.errors import OffsiteError
 from offsite.shared.schema import TargetKeys
 
-from . import Container, is_on_volume
+from . import Container, container, is_on_volume
 from .login import DEFAULT_ROOT
 
 RUNPOD_PROXY = "ssh.runpod.io"
 
 
 def where_files_are(root: str, scratch: str) -> str:
-    return ", ".join(
-        folder + (" (on the volume)" if is_on_volume(folder) else " (on the container's own disk)")
-        for folder in sorted({root, scratch})
-    )
+    here = container()
+    # The default cannot be told from the same value in a file, so the change is always named.
+    change = f", in place of {DEFAULT_ROOT}" if here and here["has_moved_root"] else ""
+    return _with_disk(root) + change + (" and " + _with_disk(scratch) if scratch != root else "")
+
+
+def _with_disk(folder: str) -> str:
+    return folder + (" (on the volume)" if is_on_volume(folder) else " (on the container's own disk)")
 
 
 def warnings(here: Container, name: str, target: TargetKeys, root: str, scratch: str) -> Iterator[Tuple[str, str]]:
     """Each is a fact and its cure. `name` is the user's for the host."""
+    if not here["provider"] and target["root"] != DEFAULT_ROOT:  # a lab's own container, whose user has chosen
+        return
     volume = here["default_volume"] or next(iter(here["volumes"]), None)
     folders = {"root": root, "scratch": scratch}
     exposed = [key for key in ("root", "scratch") if not is_on_volume(folders[key])]
@@ -30,6 +36,8 @@ def warnings(here: Container, name: str, target: TargetKeys, root: str, scratch:
         cure = "Pull them first, or rent a container with a volume at /workspace."
         if volume:
             cure = f'Pull them first. For new runs, give the target {exposed[0]} = "{volume}/.offsite".'
+        if not here["provider"]:
+            cure += ' If it is no rental, root = "/root/.offsite" turns these warnings off.'
         if exposed[0] == "root" and target["root"] == DEFAULT_ROOT and here["default_volume"]:
             fact += " It stays in use while it holds runs."
         yield fact, cure
@@ -57,7 +65,7 @@ def fit_cure(error: OffsiteError, name: str, ssh: Mapping[str, str]) -> None:
     if not is_on_vast and (ssh.get("user") != "root" or ssh.get("port", "22") == "22"):
         return
     if error.code == "host_key_changed":
-        error.hint = "A rented container gets a new key when it is stopped. Check that this is the reason."
+        error.hint = "A rented container gets a new key at each stop. Find out whether this change is expected."
     elif error.code == "host_key_unknown":
         error.hint += " A rented container counts as new at each new port. RunPod prints its key in the pod's log."
     else:

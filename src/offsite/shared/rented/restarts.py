@@ -12,7 +12,7 @@ import time
 from offsite.shared import files, host
 from offsite.shared.schema import ProcessId
 
-from . import container, volume_kind
+from . import container, is_on_volume, volume_kind
 
 BEAT_SECONDS = 10.0
 SILENT_SECONDS = 300.0  # far more than a network disk's cache can hide
@@ -26,6 +26,11 @@ def is_from_another_start(process: ProcessId) -> bool:
     if "container" in process:
         return process["container"]["start"] != here["start"]
     return process.get("space") != host.pid_space()  # release 0.1
+
+
+def may_be_next_door(process: ProcessId) -> bool:
+    """In another container on this volume, which can have this one's host name and boot id."""
+    return is_from_another_start(process) and is_on_volume(host.agent_folder())
 
 
 def has_gone(process: ProcessId) -> bool:

@@ -85,6 +85,30 @@ def test_a_script_and_its_array_run_here_and_on_a_plain_host(grid, sge, host):
     assert "-pe smp 4" in more and "gpu=0.25,m_mem_free=512M" in more
 
 
+def test_scripts_as_other_sites_have_them_and_a_user_s_defaults(lab, grid, sge, host):
+    def plan(target, *lines):
+        grid.write("job.sh", "\n".join(lines) + "\n")
+        return grid.run("run", "--on", target, "--dry-run", "job.sh").check().output
+
+    for count, lines in ((2, "-l gpu=true -pe gpu 2"), (3, "-pe gpu-a100 3"), (2, "-l cuda=2,h_vmem=INFINITY")):
+        assert re.search(rf"GPUs +{count}", plan("gpu-1", "#$ " + lines))
+    assert "no effect on gpu-1: -l gpu=A100" in plan("gpu-1", "#$ -l gpu=A100")
+    writer = plan("grid", "#SBATCH --gres=gpu:2 -t 5", "cat >next.sh <<END", "#$ -l h_rt=1", "END")
+    assert "#$ -l gpu=2,h_rt=00:05:00" in writer
+    both = plan("grid", "#SBATCH --gres=gpu:2 -p other", "#$ -q all.q -t 1-2")
+    assert "#$ -l gpu=2" in both and "#$ -q all.q" in both
+    assert "come first: -t 1-2" in grid.run("run", "--on", "grid", "job.sh").check().stderr
+    assert "`partition`" in grid.run("run", "--on", "grid", "-o", "queue=all.q", "--dry-run", "true").check().output
+
+    sge.login.write("~/.sge_request", "-sync y -now y -V -S /bin/csh -e /nowhere/x -wd /tmp\n")
+    grid.detach("--on", "grid", "--name", "r", *held())
+    lab.open_gate()
+    grid.run("wait", "r").check()
+    wait_until(lambda: not sge.jobs(), sge.jobs)
+    sge.stop_controller()
+    grid.run("run", "--on", "grid", "true").refused(125, "did not confirm", "qmaster", "Try again")
+
+
 def test_waits_are_explained_and_needs_and_silence_are_kept_to(lab, grid, sge):
     def launch(name, *options):
         return grid.detach("--on", "grid", "--name", name, *options)

@@ -30,7 +30,6 @@ def read_script(path: Path) -> Table | None:
     comments = re.split(r"(?m)^[ \t]*[^#\s]", head, maxsplit=1)[0]
     marker, translate = ("#SBATCH", _slurm) if re.search(r"(?m)^#SBATCH\s", comments) else ("#PBS", _pbs)
     if not re.search(rf"(?m)^{marker}[ \t]+-", comments):
-        # Grid Engine reads on, but one must come first: a script that writes jobs for qsub has such lines further down.
         if not re.search(r"(?m)^#\$[ \t]*-[A-Za-z]", comments):
             return None
         marker, translate = "#$", _grid_engine
@@ -151,9 +150,15 @@ def _pbs(options: list[Option]) -> Table:
 def _grid_engine(options: list[Option]) -> Table:
     """Memory is for each slot. Whether GPUs are depends on the site, so only a part of one is taken to be."""
     resources, slots = requested(options), slots_in(options)
-    amount = next((resources[name] for name in GPU_RESOURCES if name in resources), "0").lower()
-    gpus = float({"": "1", "true": "1", "false": "0"}.get(amount, amount))
-    memory = slots * max((_bytes(resources[name], "b") for name in MEMORY_RESOURCES if name in resources), default=0)
+    amount = next((resources[name] for name in GPU_RESOURCES if name in resources), None)
+    if counted := re.search(r"(?:^|:)(\d*\.?\d+)(?:$|\()", amount or ""):  # also v100:2 and 2(v100)
+        gpus = float(counted[1])
+    elif "gpu" in (last_value(options, "-pe") or "").lower():  # some sites give a GPU for each slot of such a one
+        gpus = float(slots)
+    else:  # yes, or a type
+        gpus = float(amount is not None and amount.lower() != "false")
+    sizes = [resources[name] for name in MEMORY_RESOURCES if resources.get(name, "infinity").lower() != "infinity"]
+    memory = slots * max((_bytes(size, "b") for size in sizes), default=0)
     limit = resources.get("h_rt") or resources.get("s_rt", "0")
     seconds = grid_seconds(limit)
     if seconds is None and limit.lower() != "infinity":

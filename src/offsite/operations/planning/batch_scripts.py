@@ -114,8 +114,10 @@ def unapplied_directives(script: BatchScript, job: Job, backend: Backend, target
     options = directives_in(script["text"], marker)
     left = [option.text for option in options if not _PORTABLE[marker].fullmatch(option.name)]
     if marker == "#$":
-        keys = ("h_rt", "s_rt", *GPU_RESOURCES, *MEMORY_RESOURCES)
-        left += [f"-l {name}={value}".rstrip("=") for name, value in requested(options).items() if name not in keys]
+        for name, value in requested(options).items():
+            is_count = name in GPU_RESOURCES and re.fullmatch(r"(?i)[\d.]*|true|false", value)
+            if not is_count and name not in ("h_rt", "s_rt", *MEMORY_RESOURCES):
+                left.append(f"-l {name}={value}".rstrip("="))
     if left:
         yield f"These {marker} options have no effect on {target}: {', '.join(left)}"
     # A single run says this itself, but a trial's notes are seen only in its log.

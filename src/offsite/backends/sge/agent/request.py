@@ -8,7 +8,7 @@ from offsite.agent.schedulers.base import count_of
 from offsite.agent.schedulers.batch.interface import BatchRequest
 from offsite.agent.schedulers.batch.options import asked_keys, joined, left_out, overlay, written_options
 from offsite.shared.commands.grid_options import GPU_RESOURCES, MEMORY_RESOURCES, requested, slots_in
-from offsite.shared.commands.scheduler_options import Option, clock, in_units, last_value
+from offsite.shared.commands.scheduler_options import Option, clock, in_units, last_value, marker_of_script
 from offsite.shared.errors import UsageError
 from offsite.shared.schema import Gpus, JobKeys, Spec, TargetKeys
 
@@ -17,7 +17,8 @@ from .site import Resource, Site
 _OURS = ("-o", "-e", "-j", "-i", "-r", "-sync", "-b", "-C", "-t", "-tc", "-wd", "-hold_jid_ad", "-ckpt")
 # These are dealt with in another way: by the client, by the options that every job gets, or by a notice.
 _DONE = ("-cwd", "-notify", "-terse", "--array", "-S", "-V")
-_DONE_IN_SCRIPT = (*_DONE, "-t", "-tc", "-wd", "-v")
+_READ_BY_CLIENT = ("-t", "-tc", "-wd", "-v")
+_DONE_IN_SCRIPT = (*_DONE, *_READ_BY_CLIENT)
 _ADDRESS_SPACE = ("h_vmem", "s_vmem", "h_data")
 # Grid Engine multiplies these limits by the slots, even where it does not count them.
 _LIMITS = (*_ADDRESS_SPACE, "h_rss")
@@ -63,6 +64,11 @@ class _Request:
         # A script's dependency names jobs of the day when it was written.
         unwanted = [o for o in self.script if o.name in (*_OURS, "-hold_jid") and o.name not in _DONE_IN_SCRIPT]
         self.notices = left_out(unwanted + [option for option in raw if option.name in _OURS])
+        # Such a script's keys, array and folder were read from its lines for the other scheduler.
+        self.is_for_two = bool(self.script) and marker_of_script(spec["script_text"] or "") != "#$"
+        if self.is_for_two and any(option.name in _READ_BY_CLIENT for option in self.script):
+            unread = ", ".join(option.text for option in self.script if option.name in _READ_BY_CLIENT)
+            self.notices.append(f"Left out, because the script's lines for another scheduler come first: {unread}")
         if Option("-V") in self.script + raw:
             self.notices.append(
                 "-V is left out: your shell's variables are not sent. Pass them with --env or --secret."
@@ -73,10 +79,11 @@ class _Request:
         self.options = overlay([Option("-w", "e")], kept, _subject)
 
     def build(self) -> Asked:
-        job = asked_keys(self.spec, self.script)
+        anew = ("gpus", "cpus", "nodes", "memory", "time") if self.is_for_two else ()
+        job = asked_keys(self.spec, self.script, anew)
         slots = self._place(job)
         if slots != slots_in(self.script):  # what the script asks for each slot would grow with them
-            job = asked_keys(self.spec, self.script, said_anew=("gpus", "memory"))
+            job = asked_keys(self.spec, self.script, ("gpus", "memory", *anew))
         if job["gpus"]:
             self._ask_for_gpus(job["gpus"], slots)
         if job["memory"]:
@@ -140,8 +147,15 @@ class _Request:
         if resource.counted == "JOB" and self.nodes > 1:
             fact = f"The cluster counts {resource.name} only on a job's first node, so the others would have no GPUs."
             raise UsageError(fact, "", "Use one node, or a `gpu_resource` that counts for each slot.", "unsupported")
+        if resource.kind == "BOOL":
+            if count > 1:
+                self.notices.append(
+                    f"warning: {resource.name} is only yes or no on this cluster, so it does not reserve {count} GPUs. "
+                    f"If the site's guide says so, add `-pe gpu {count}` to `scheduler_args`."
+                )
+            return "true"
         if resource.counted != "YES":
-            return "true" if resource.kind == "BOOL" else str(count)
+            return str(count)
         if count % slots and resource.kind not in ("INT", "DOUBLE"):
             fact = f"The cluster gives each CPU a whole number of {resource.name}, so {slots} cannot share {count}."
             raise UsageError(fact, "", f"Use --cpus {count}.", "unsupported")

@@ -14,7 +14,7 @@ from offsite.agent.schedulers.batch.scheduler import BatchScheduler
 from offsite.agent.schedulers.commands import Commands, no_answer
 from offsite.shared.commands.placeholders import fill_shell
 from offsite.shared.commands.scheduler_options import Option
-from offsite.shared.errors import BusyError, OffsiteError, UsageError
+from offsite.shared.errors import BusyError, OffsiteError, UnreachableError, UsageError
 from offsite.shared.host import user_name
 from offsite.shared.records.run_folder import Attempt
 from offsite.shared.schema import Spec
@@ -27,6 +27,7 @@ from .site import Site
 
 _CELL = '. "$SGE_ROOT"/{{cluster}}/common/settings.sh'
 _REFUSALS = (
+    (r"commlib|qmaster|failed receiving gdi", UnreachableError, "Try again later."),
     (r"jobs are allowed|job limit", BusyError, "Wait for some of your jobs to end, or queue fewer attempts."),
     (r"project", UsageError, "Check `account`, which is Grid Engine's project. `qconf -sprjl` lists them."),
     (r"unknown queue", UsageError, "Choose another --partition."),
@@ -99,7 +100,8 @@ class Sge(BatchScheduler):
 
     def submit_command(self, script: str, options: List[str]) -> List[str]:
         """With an empty -C the script's copy of the options is not read, which qsub would unquote in its own way."""
-        return ["qsub", "-terse", "-b", "n", "-C", "", *options, script]
+        against_defaults = ["-b", "n", "-sync", "n", "-now", "n"]  # which an sge_request file may have
+        return ["qsub", "-terse", *against_defaults, "-C", "", *options, script]
 
     def accepted(self, stdout: str) -> Optional[str]:
         return replies.parse_submission(stdout)

@@ -155,6 +155,7 @@ class Dispatcher:
         if pid == 0:
             try:
                 os.close(recorded)
+                processes.show_signs_of_life()
                 keeper.keep(attempt, allocation, tell)
             except Exception as error:
                 crashes.record(error)

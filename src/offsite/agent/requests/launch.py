@@ -8,7 +8,7 @@ from typing import Dict, List, Optional, Tuple
 from offsite.agent.lifecycle import run_status
 from offsite.agent.lifecycle.summary import status_of
 from offsite.agent.runs.spec import with_paths
-from offsite.agent.schedulers import choose_scheduler, scheduler_named
+from offsite.agent.schedulers import choose_scheduler, scheduler_named, scheduler_of
 from offsite.shared import files, host, paths, processes, rented
 from offsite.shared.errors import OffsiteError, UsageError, as_error, encode_error
 from offsite.shared.paths import copy_top
@@ -55,7 +55,7 @@ def probe(
     try:
         session.require_installed()
         container = rented.container()
-        if container:
+        if container and not scheduler.queues_attempts:  # a cluster's jobs run elsewhere
             _probe_container(session, container, job, target, answer)
         offer = scheduler.offer(job, gpus, compare)
         if offer["room"]:
@@ -267,7 +267,7 @@ def _record(run: RunFolder, spec: Spec, secrets: Dict[str, str], sync: bool) -> 
     if secrets:
         try:
             path = run.secrets_file(spec["launch"])
-            if len(spec["pool"]) > 1:
+            if len(spec["pool"]) > 1 or (rented.container() and scheduler_of(spec).queues_attempts):
                 rented.require_shared(path, run.path)
             files.write_new(path, files.json_bytes(secrets), sync)
         except (OSError, UsageError):

@@ -26,7 +26,9 @@ from offsite.shared.relay import PIECE, STDERR, STDIN, STDOUT, ExecOptions, in_b
 from offsite.shared.schema import RunRef
 
 # The user's .bashrc is read for its aliases. It may well activate another environment, so the job's is put back.
+# Many start tmux if they see ssh's variables, as Vast.ai's does.
 _BASH_RC = r"""
+echo 'unset SSH_CONNECTION SSH_TTY'
 echo '[ -r ~/.bashrc ] && . ~/.bashrc'
 echo 'unset VIRTUAL_ENV CONDA_PREFIX CONDA_DEFAULT_ENV PYTHONHOME'
 export -p

@@ -44,7 +44,9 @@ def keys_without_effect(job: Job, target: Target, backend: Backend) -> Iterator[
     given = _given(job, target)
     for reason in dict.fromkeys(why.values()):
         if keys := [f"`{key}`" for key in why if key in given and why[key] == reason]:
-            yield f"{', '.join(keys)} {'has' if len(keys) == 1 else 'have'} no effect on {target.name}, {reason}."
+            fact = f"{', '.join(keys)} {'has' if len(keys) == 1 else 'have'} no effect on {target.name}, {reason}."
+            has_queues = "`queue`" in keys and "scheduler" in backend.supports
+            yield fact + (" Name the cluster's queue with `partition`." if has_queues else "")
 
 
 def _given(job: Job, target: Target) -> set[str]:

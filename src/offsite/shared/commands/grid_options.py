@@ -5,7 +5,7 @@ from typing import Dict, Optional, Sequence
 
 from .scheduler_options import Option, last_value
 
-GPU_RESOURCES = ("gpu", "gpus", "ngpus", "gpu_card", "num_gpu", "num_gpus")
+GPU_RESOURCES = ("gpu", "gpus", "ngpus", "gpu_card", "num_gpu", "num_gpus", "cuda")
 # Those that limit address space come last, since they can break CUDA.
 MEMORY_RESOURCES = ("m_mem_free", "mem_free", "mem", "tmem", "rmem", "h_rss", "virtual_free", "vf", "h_data", "h_vmem")
 

@@ -89,10 +89,12 @@ def _marked_soft(options: Sequence[Option]) -> List[Option]:
 
 def directives_in(script: Optional[str], marker: str) -> List[Option]:
     """The options up to the first command. Line by line, or one without a value would take the next line's word."""
-    if marker == "#$":  # Grid Engine reads the whole script, as one list of options
-        lines = re.findall(r"(?m)^#\$[ \t]*(-[A-Za-z].*)", script or "")
-        return parse_options([word for line in lines for word in shlex.split(line, comments=True)], marker)
     head = re.split(r"(?m)^[ \t]*[^#\s]", script or "", maxsplit=1)[0]
+    if marker == "#$":
+        # Grid Engine reads on, but one must come first: a script that writes jobs for qsub has such lines further down.
+        pattern = re.compile(r"(?m)^#\$[ \t]*(-[A-Za-z].*)")
+        lines = pattern.findall(script or "") if pattern.search(head) else []
+        return parse_options([word for line in lines for word in shlex.split(line, comments=True)], marker)
     lines = re.findall(rf"(?m)^{re.escape(marker)}[ \t]+(.*)", head)
     return [option for line in lines for option in parse_options(shlex.split(line, comments=True))]
 

@@ -1,5 +1,6 @@
 """Runs that archive to a real MinIO, and what is left of them when their host or the store goes."""
 
+import json
 import os
 
 import pytest
@@ -81,6 +82,24 @@ def test_a_run_whose_host_is_deleted_goes_on_from_a_second_laptop(lab, client, m
     assert not minio.names(".offsite/project/runs/") and not minio.names(".offsite/project/files/")
 
 
+def test_an_ended_run_is_repeated_and_built_on_without_its_host_and_keeps_its_secret(lab, client, minio, targets):
+    client.write("code", "the code")
+    job = bash("echo token $TOKEN; cat code | tee outputs/model")
+    client.env["TOKEN"] = "only-for-the-job"
+    client.run("run", "--on", "a", "--name", "fit", "--secret", "TOKEN", "-o", "pull=false", *job).check()
+    assert not any(b"only-for-the-job" in minio.read(name) for name in minio.names())
+    targets[0].destroy()
+
+    other = second_laptop(lab, client, minio)
+    other.env["TOKEN"] = "another-token"
+    assert other.run("logs", "fit").check().stdout == "token ****************\nthe code"
+    assert "the code" in other.run("rerun", "fit", "--on", "b").check().stdout
+    assert other.run("run", "--on", "b", "--input", "model=fit:outputs/model", "cat", "model").stdout == "the code"
+    other.run("run", "--on", "b", "--name", "fit", "true", env={"LOGNAME": "colleague"}).refused(
+        2, "offsite resume fit"
+    )
+
+
 def test_a_host_that_comes_back_ends_its_attempt_and_writes_no_more(lab, client, minio, targets):
     first, _ = targets
     run = client.detach("--on", "a", "--name", "fit", *TRAINER)
@@ -90,7 +109,8 @@ def test_a_host_that_comes_back_ends_its_attempt_and_writes_no_more(lab, client,
     client.run("resume", "fit", "--on", "b").check()
 
     first.heal()
-    wait_until(lambda: not any("keeper" in each.command or "step-" in each.command for each in first.processes()))
+    wait_until(first.path("~/.offsite/projects/project/runs/fit/attempts/1/end.json").exists, "its end")
+    assert not any("step-" in each.command for each in first.processes())
     assert minio.names("fit/outputs/") == ["step-2"] and minio.manifest(run)["attempt"] == 2
     assert first.path("~/.offsite/projects/project/runs/fit/attempts/2/moved.json").exists()
     assert "attempt 3 finds" in client.run("resume", "fit", "--on", "a").check().stdout
@@ -131,14 +151,24 @@ def test_an_ended_run_moves_at_once_unless_a_later_attempt_may_be_running(lab, c
 
 def test_outages_delay_the_copy_and_a_copy_that_failed_is_finished_later(lab, client, minio, targets):
     first, _ = targets
-    job = bash("echo 1 >outputs/step-1", gate(), "echo 2 >outputs/step-2; rm outputs/step-1; echo saved", gate("end"))
-    runs = [client.detach("--on", "a", "--name", name, *job) for name in ("patient", "stopped")]
-    for run in runs:
-        minio.wait_for(run, "outputs/step-1")
+    job = bash(
+        "echo 1 | tee kept >outputs/step-1; while :; do echo 1 >>loss.csv; sleep 0.1; done &",
+        gate(),
+        "echo 2 >outputs/step-2; rm outputs/step-1; echo saved",
+        gate("end"),
+    )
+    *runs, purged = [client.detach("--on", "a", "--name", name, *job) for name in ("patient", "stopped", "purged")]
+    for run in (*runs, purged):
+        for path in ("outputs/step-1", "kept", "loss.csv"):  # the last is never quiet
+            minio.wait_for(run, path)
+    minio.call("delete_object", Key="runs/patient/kept")
     minio.cut_off(first)
     lab.open_gate()
     client.wait_for_log("stopped", "saved")
 
+    client.wait_for_log("purged", "saved")
+    client.run("stop", "purged").check()
+    first.run("rm", "-r", purged["work_folder"]).check()
     message = client.json("stop", "stopped")["message"]
     assert "was not made" in message and "offsite archive stopped" in message
     assert minio.names("stopped/outputs/") == ["step-1"] and not first.files_holding(SECRET)[1:]
@@ -152,6 +182,11 @@ def test_outages_delay_the_copy_and_a_copy_that_failed_is_finished_later(lab, cl
     assert "was not made" not in client.show("stopped")["message"]
     for run in runs:
         assert minio.names(run["name"] + "/outputs/") == ["step-2"] and minio.manifest(run)["complete"]
+    assert minio.read("patient/kept") == b"1\n"
+
+    # What the job had replaced is now the only checkpoint.
+    client.run("archive", "purged").refused(125, "gone or empty")
+    assert minio.names("purged/outputs/") == ["step-1"] and not minio.manifest(purged)["complete"]
 
 
 def test_a_purged_work_folder_is_pulled_and_restored_and_a_name_is_used_again(lab, client, minio, targets):
@@ -161,9 +196,33 @@ def test_a_purged_work_folder_is_pulled_and_restored_and_a_name_is_used_again(la
 
     client.run("pull", "fit").check()
     assert client.result("fit", "outputs/step-1") == "saved by 1\n"
+    assert client.run("run", "--on", "b", "--input", "it=fit:outputs/step-1", "cat", "it").stdout == "saved by 1\n"
+
+    # An attempt that could not fetch the files must leave the next one to do so.
+    client.detach("--on", "a", "--name", "other", "-o", "archive=", *bash(gate("other")))
+    client.run("resume", "fit", "-d", "--needs", "other").check()
+    minio.cut_off(targets[0])
+    lab.open_gate("other")
+    assert "could not be fetched" in client.wait_for_state("fit", "failed")["message"]
+    minio.reconnect(targets[0])
     assert "finds [saved by 1]" in client.run("run", "--on", "a", "--name", "fit", *TRAINER).check().stdout
+
+    targets[0].run("rm", "-r", run["work_folder"]).check()
+    assert "finds [saved by 3]" in client.run("resume", "fit", "--on", "b", "-o", "archive=").check().stdout
     fresh = client.json("run", "--on", "a", "--name", "fit", "--fresh", *TRAINER)
-    assert (minio.names("fit/outputs/"), minio.names(f"fit.{fresh['id']}/outputs/")) == (["step-2"], ["step-1"])
+    assert (minio.names("fit/outputs/"), minio.names(f"fit.{fresh['id']}/outputs/")) == (["step-3"], ["step-1"])
+
+
+def test_a_manifest_cannot_name_a_folder_of_the_laptop(client, minio, targets):
+    run = client.json("run", "--on", "b", "--name", "fit", "true")
+    manifest, mine = minio.manifest(run), client.write("mine/file", "").parent
+    spec = json.loads(manifest["records"]["attempts/1/spec.json"])
+    manifest["records"]["attempts/1/spec.json"] = json.dumps(spec | {"id": str(client.home)})
+    minio.call("put_object", Key=f"runs/.offsite/project/runs/{run['id']}.0.json", Body=json.dumps(manifest).encode())
+    targets[1].run("rm", "-r", "/home/alice/.offsite/projects").check()
+
+    client.run("rm", "fit").check()
+    assert mine.is_dir() and client.json("ps", "--all") == []
 
 
 def test_several_nodes_and_a_sweep_outlive_their_hosts(lab, client, minio, pool):

@@ -33,6 +33,15 @@ def test_what_would_not_work_is_refused_with_its_cure_and_doctor_agrees(lab, cli
     assert [each["status"] for each in report["checks"] if each["check"] == "archive"] == ["fault"]
     assert client.json("ps", "--all") == []
 
+    minio.cut_off(client.machine)
+    assert minio.url in client.run("ps").stderr and minio.url not in client.run("ps", "--on", "local").output
+    minio.reconnect(client.machine)
+
+
+def test_a_job_on_this_machine_loses_the_keys_but_not_a_variable_that_happens_to_match(client, minio):
+    job = bash('echo "[$AWS_ACCESS_KEY_ID] $GROUP"')
+    assert client.run("run", "-o", f"archive={minio.url}", *job, env={"GROUP": KEY_ID}).stdout == f"[] {KEY_ID}\n"
+
 
 def test_a_profile_with_a_process_serves_and_its_expiry_is_named(lab, client, host, minio):
     expiry = (datetime.now(UTC) + timedelta(hours=2)).isoformat()

@@ -7,10 +7,13 @@ import time
 import pytest
 from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
+from botocore.config import Config
 from botocore.credentials import Credentials
+from botocore.session import Session
 from botocore.utils import percent_encode
 from lab import python36
 
+from offsite.backends.s3.agent.rest import Rest
 from offsite.backends.s3.agent.signing import encoded, signed
 from offsite.channel.bundle import Bundle
 
@@ -71,6 +74,28 @@ def test_a_signature_is_botocores(name, token):
     keys = {"id": "id", "secret": "se/cret", "token": token}
     ours = signed("PUT", "/bucket/" + encoded(name, "/"), query, headers, body, keys, "eu-west-1", now)
     assert ours["authorization"] == request.headers["Authorization"]
+
+
+@pytest.mark.parametrize(
+    ("bucket", "region", "server"),
+    [
+        *(("plain", region, None) for region in ("us-east-1", "eu-west-1", "cn-north-1", "us-gov-west-1")),
+        *((bucket, "us-east-1", None) for bucket in ("with.dots", "Old_Style")),
+        ("plain", "us-east-1", "https://ec2-203-0-113-5.compute-1.amazonaws.com"),
+    ],
+)
+def test_an_address_is_botocores(bucket, region, server):
+    keys, config = {"aws_access_key_id": "id", "aws_secret_access_key": "secret"}, Config(defaults_mode="legacy")
+    s3 = Session().create_client("s3", region, endpoint_url=server, config=config, **keys)
+
+    def never_send(request, **_):
+        raise LookupError(request.url)
+
+    s3.meta.events.register("before-send", never_send)
+    with pytest.raises(LookupError) as caught:
+        s3.get_object(Bucket=bucket, Key="key")
+    rest = Rest({"settings": {"endpoint": s3.meta.endpoint_url}}, bucket, 1)
+    assert f"https://{rest._host}{rest._base}/key" == str(caught.value)
 
 
 @pytest.fixture

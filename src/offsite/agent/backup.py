@@ -3,15 +3,19 @@
 shared/stores/backups.py describes what is stored.
 """
 
+import contextlib
 import os
 import posixpath
+import re
+import shutil
 import time
-from typing import Callable, Collection, Dict, Iterable, List, Optional, Set, Tuple
+from typing import Callable, Collection, Dict, Iterable, Iterator, List, Optional, Set, Tuple
 
 from offsite.shared import agent_log, files
 from offsite.shared.errors import OffsiteError
+from offsite.shared.logs import secret_spans
 from offsite.shared.records import labels, run_folder
-from offsite.shared.records.run_folder import Attempt, RunFolder
+from offsite.shared.records.run_folder import Attempt, RunFolder, read_secrets
 from offsite.shared.schema import End, RunIdentity
 from offsite.shared.stores import backups
 from offsite.shared.stores.backups import CODE, RECORDS, RESULTS, MachineRecord, Manifest, manifest_name, object_name
@@ -24,13 +28,16 @@ from offsite.shared.tree.source import LEADS_OUT, Source
 
 from .results.checkpoints import cut_locations, newest_checkpoint
 from .results.latest import open_for_writing
-from .results.listing import OWNER, list_results
+from .results.listing import OWNER, has_vanished, list_results
 
 # Secrets never leave the machine, and a copy has neither code among its results nor the same paths.
 # The claim to save an attempt's results outlasts its end record by a moment, and may go while it is being copied.
 LEFT_OUT = ("secrets-", layout.RECORD, "summary.json", "reserve", "saving-", ".")
 QUIET_SECONDS = 1.0  # a younger file of a live run may be half written
 LONGEST_WRITE = 600.0  # a folder that has been busy for longer is not one checkpoint
+ATTEMPT_LOG = re.compile(RECORDS + r"attempts/(\d+)/log")
+# Results that a job may add to at every step, so that they are never quiet.
+APPENDED = re.compile(r"\.(log|out|err|jsonl|csv|tsv|wandb)$|/events\.out\.tfevents\.[^/]*$")
 
 
 def all_runs(root: str) -> List[RunFolder]:
@@ -91,12 +98,14 @@ class Uploader:
         machine: Optional[MachineRecord] = None,
         can_stop: bool = True,
         may_write: Callable[[], None] = lambda: None,
+        user: Optional[str] = None,
     ) -> None:
         """`may_write` is called before each change to the store, and raises to prevent it."""
         self.store = store
         self._may_write = may_write
         self._can_stop = can_stop
         self._machine = machine
+        self._user = user
         self._finished: List[Tuple[str, int, Optional[RunIdentity], List[str]]] = []
         self.watched: Dict[str, Dict[str, str]] = {}  # by a run's folder: each result seen there, and where it was
 
@@ -137,7 +146,11 @@ class Uploader:
             if path.startswith(labels.FOLDER + "/"):  # a laptop may have added it there
                 manifest["records"].setdefault(path, text)
         manifest["results"] = stored["results"] if stored else self._results_folder(manifest)
+        if self._user:
+            manifest["user"] = self._user
         sent = {row[0]: Entry(*row[1:]) for row in stored["files"]} if stored else {}
+        if stored and end:
+            sent = self._still_stored(manifest, sent)
         held_back = set() if is_over else _half_written(run.latest(), source, sent)
 
         def send(path: str) -> Tuple[Optional[Entry], str]:
@@ -149,8 +162,10 @@ class Uploader:
                 return sent.get(path), "it was being written"
             self._may_write()
             try:
-                if not self.store.upload(object_name(manifest, path), source.locate(path), not is_result):
-                    return sent.get(path), "it was being written"
+                only_grows = not is_result or (not is_over and _has_grown(path, entry, sent))
+                with _without_secrets(run, path, source.locate(path)) as location:
+                    if not self.store.upload(object_name(manifest, path), location, only_grows):
+                        return sent.get(path), "it was being written"
             except OSError as error:
                 return sent.get(path), str(error)
             except ObjectRefused as error:  # it must not hold up the other files
@@ -160,11 +175,17 @@ class Uploader:
         outcomes = dict(zip(source.entries, in_threads(send, source.entries)))
         problems = {**source.problems, **{path: why for path, (_, why) in outcomes.items() if why}}
         listed = {path: entry for path, (entry, _) in outcomes.items() if entry}
+        spec = run.latest().spec
+        is_purged = not self._machine and not spec["gang"].get("shares_work") and has_vanished(spec, run.path)
+        if is_purged and not (stored and has_all_work(stored, run, manifest["attempt"])):
+            problems["the work folder"] = "it is gone or empty: " + spec["work"]
         manifest["complete"] = manifest["ended"] and not problems
         manifest["links"] = {path: why for path, why in problems.items() if why.startswith(LEADS_OUT)}
         cut, end = _cut_off(run.latest(), source), end or run.latest().end()
         earlier = {path: entry for path, entry in sent.items() if path.startswith(RESULTS)}
-        if cut or problems or not is_over or (end and end["reason"] in ("preempted", "machine_gone")):
+        if is_purged:
+            listed = {**earlier, **listed}
+        elif cut or problems or not is_over or (end and end["reason"] in ("preempted", "machine_gone")):
             listed.update(outstanding(earlier, source.entries, {*problems, *cut}))
             listed.update(_former_links(earlier, source.entries, {*problems, *cut}))
         elif not self._machine:  # on a host that stays, what went unseen may have been purged
@@ -181,6 +202,14 @@ class Uploader:
         if not self._can_stop:  # no further try would fetch what a link leads to, and the machine bills meanwhile
             problems = {path: why for path, why in problems.items() if path not in manifest["links"]}
         return problems if is_over else {}
+
+    def _still_stored(self, manifest: Manifest, sent: Tree) -> Tree:
+        """A person, or a rule of the bucket's, may have deleted objects during a long run."""
+        folders = {backups.object_folder(manifest, path) for path in sent}
+        names = {folder + name for folder in folders for name in self.store.list(folder)}
+        return {
+            path: each for path, each in sent.items() if each.kind not in FILES or object_name(manifest, path) in names
+        }
 
     def _delete_rotated(self, manifest: Manifest, watched: Dict[str, str], listed: Tree) -> None:
         """Only files that were seen here and went while the run was live. Any other may be the only copy."""
@@ -206,6 +235,39 @@ class Uploader:
         return folder + (f"nodes/{manifest['rank']}/" if manifest["rank"] else "")
 
 
+def has_all_work(stored: Manifest, run: RunFolder, latest: int) -> bool:
+    """Whether that copy lacks nothing of what the attempts up to `latest` have made."""
+    later = (Attempt(run, number) for number in range(stored["attempt"] + 1, latest + 1))
+    return stored["complete"] and not any("running_at" in attempt.progress() for attempt in later)
+
+
+@contextlib.contextmanager
+def _without_secrets(run: RunFolder, path: str, location: str) -> Iterator[str]:
+    """The file to upload. Others may read a bucket, and a pull from there could not tell what to blank in a log."""
+    match = ATTEMPT_LOG.fullmatch(path)
+    attempt = Attempt(run, int(match.group(1))) if match else None
+    secrets = read_secrets(attempt).values() if attempt else ()
+    kept = secret_spans.spans_in_log(attempt) if attempt and not secrets else ()
+    if not attempt or not (secrets or kept):
+        yield location
+        return
+    copy = attempt.file(f".log-{files.unique_word()}.tmp")
+    try:
+        shutil.copyfile(location, copy)  # first, since the job may print more
+        with open(copy, "r+b") as file:
+            for start, end in secret_spans.find_spans(copy, secrets) if secrets else kept:
+                file.seek(start)
+                file.write(b"*" * (end - start))
+        yield copy
+    finally:
+        files.remove(copy)
+
+
+def _has_grown(path: str, entry: Entry, sent: Tree) -> bool:
+    """Whether it is a log, of which any beginning is worth having."""
+    return bool(APPENDED.search(path)) and entry.size > sent.get(path, Entry(entry.kind)).size
+
+
 def _rows(manifest: Manifest) -> List[Tuple[object, ...]]:
     return list(map(tuple, manifest["files"]))
 
@@ -225,7 +287,9 @@ def _half_written(attempt: Attempt, source: Source, sent: Tree) -> Set[str]:
     def is_open(path: str) -> bool:
         return os.path.realpath(source.locate(path)) in writing
 
-    partial = {path for path, age in ages.items() if 0 <= age < QUIET_SECONDS}
+    partial = {
+        path for path, age in ages.items() if 0 <= age < QUIET_SECONDS and not _has_grown(path, results[path], sent)
+    }
     partial.update(path for path, entry in results.items() if entry.size < sent.get(path, entry).size and is_open(path))
     newest = newest_checkpoint(attempt.spec, attempt.number)
     if newest:

@@ -1,6 +1,7 @@
 """A project's runs as a bucket has them, for when no host answers for them. It is the same for every kind of target."""
 
 import contextlib
+import getpass
 import hashlib
 import importlib
 import json
@@ -64,7 +65,7 @@ class BucketRuns(Provider):
                 module = importlib.import_module(f"{package_of(self.url)}.login")
                 self._login = module.Login(*self.keys, self.target.timeout)
             assert self._login
-            return self._login.access()
+            return {**self._login.access(), "user": _user_name()}
 
     def store(self) -> Store:
         return open_store(self.access(), self.target.timeout)
@@ -135,6 +136,8 @@ class BucketRuns(Provider):
             f"{status['host']} does not answer for it. Its copy in {self.url} is {age} old, and records no end. "
             f"If the host is gone for good, `offsite stop {status['name']} --force` lets you resume it elsewhere."
         )
+        if user := self.other_user(status):
+            status["message"] = f"{user} launched it. {status['message']}"
         is_begun = len(self._launches(manifest)) == 1 and status["attempt"] == manifest["attempt"]
         status["state"] = ("running" if status["started_at"] else "preparing") if is_begun else "queued"
         return {**status, "ended": False, "reachable": False, "reason": None, "ended_at": None, "exit_code": None}
@@ -147,6 +150,11 @@ class BucketRuns(Provider):
             reporter.note(f"{run.status['name']} was resumed after its last copy. {self.url} has nothing of that.")
         self._mirror.fetch(run.status["id"], reporter)
         return self.local
+
+    def other_user(self, status: RunStatus) -> str | None:
+        """Who launched it, if that may be another person with the same project and bucket."""
+        user = self._manifest(status).get("user")
+        return str(user) if user and user != _user_name() else None
 
     def add_records(self, runs: Sequence[RunAt], write: Callable[[Endpoint], NewRecords], reporter: Reporter) -> None:
         self.require_work_folder(runs[0])
@@ -262,6 +270,13 @@ class BucketRuns(Provider):
             slot = f"attempts/{manifest['attempt'] + 1 + bool(end.get('next'))}/moved.json"
             manifest["records"][slot] = json.dumps(Marks(store, self.project, manifest["id"]).moved(last))
         return manifest
+
+
+def _user_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return ""
 
 
 def _spec_of(manifest: Manifest) -> Spec:

@@ -25,6 +25,7 @@ from offsite.shared.tree.disk import Folder
 from offsite.shared.tree.entries import FILES, FOLDER, LINK, PROGRAM, Entry, Tree, checked, refusal, scan, stays_inside
 from offsite.shared.tree.receiver import listed
 
+NO_LOGS = shutil.ignore_patterns(".*", "*.[jJ][sS][oO][nN]")  # a record counts only as the manifest has it
 ONE_FOLDER = re.compile(r"[^/\\\0.][^/\\\0]*")
 
 
@@ -57,11 +58,12 @@ class RunMirror:
         draft = run_folder.RunFolder(os.path.join(os.path.dirname(usual), ".new-" + files.unique_word()))
         files.make_private_folder(draft.path)
         if (home / RECORDS).is_dir():
-            shutil.copytree(home / RECORDS, draft.path, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*"))
+            shutil.copytree(home / RECORDS, draft.path, dirs_exist_ok=True, ignore=NO_LOGS)
         for path, text in manifest["records"].items():
             file = Path(draft.path, checked((path, "f", 0, 0, ""))[0])
             file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_text(self._with_local_paths(text, home) if file.name == "spec.json" else text, encoding="utf-8")
+            is_spec = file.name.casefold() == "spec.json"
+            file.write_text(self._with_local_paths(text, manifest) if is_spec else text, encoding="utf-8")
         attempt = draft.latest()
         if attempt.end() is None:
             files.create_json(attempt.file("end.json"), missing_end)
@@ -137,8 +139,10 @@ class RunMirror:
             run_folder.discard(run.path)
         files.remove_tree(str(self.folder(manifest)))
 
-    def _with_local_paths(self, text: str, home: Path) -> str:
-        spec = json.loads(text)
+    def _with_local_paths(self, text: str, manifest: Manifest) -> str:
+        """Also the names from which `rm` makes a path, since anyone with the keys can write to a bucket."""
+        spec, home = json.loads(text), self.folder(manifest)
+        spec.update(id=manifest["id"], project=self._project, rank=int(manifest["rank"]))
         work = str(home / "results")
 
         def within(path: str, otherwise: str) -> str:

@@ -125,6 +125,7 @@ def _lay_out(attempt: Attempt) -> None:
         had_vanished = listing.has_vanished(spec, attempt.run.path)
         if had_vanished:
             attempt.note(f"The work folder {spec['work']} had gone, and is made anew.")
+            files.touch(os.path.join(attempt.run.path, listing.UNRESTORED))
     if spec["snapshot"]:
         snapshots.lay_out(spec["store"], spec["snapshot"], spec["work"], attempt.run.path, attempt.note)
         if not spec["job"]["cwd"]:
@@ -145,6 +146,8 @@ def _lay_out(attempt: Attempt) -> None:
         from offsite.agent.lifecycle import archiving
 
         archiving.after_lay_out(attempt, had_vanished)
+    if had_vanished:
+        files.remove(os.path.join(attempt.run.path, listing.UNRESTORED))
     os.makedirs(spec["output"], exist_ok=True)
     free = files.free_bytes(spec["output"])
     if free is not None and free < LEAST_FREE_BYTES:

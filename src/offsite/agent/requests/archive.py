@@ -2,6 +2,7 @@
 
 from offsite.agent.lifecycle import archiving, run_status
 from offsite.agent.lifecycle.stopping import stop_runs
+from offsite.agent.results.listing import has_vanished, list_results
 from offsite.shared import files
 from offsite.shared.records import run_folder
 from offsite.shared.schema import Moved, RunRef, RunStatus
@@ -13,6 +14,14 @@ from .server import Session, request
 @request
 def check(session: Session, *, access: Access) -> None:
     open_store(access, session.timeout).check()
+
+
+@request
+def is_purged(session: Session, *, ref: RunRef) -> bool:
+    """Whether the bucket is now the better source of its results."""
+    run = run_folder.locate(session.root, ref)
+    spec = run.latest().spec
+    return has_vanished(spec, run.path) and (archiving.is_archived(run) or not list_results(spec, run.path).entries)
 
 
 @request

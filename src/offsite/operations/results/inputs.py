@@ -11,6 +11,8 @@ from offsite.operations.inputs.data import send_version
 from offsite.operations.runs.find import LocatedRun, by_endpoint, make_readable
 from offsite.shared.schema import InputCopy, NeededRun
 
+from .pull import copy_if_purged
+
 
 def as_needed(runs: Sequence[LocatedRun]) -> list[NeededRun]:
     return [
@@ -32,6 +34,7 @@ def deliver_input(
 ) -> InputCopy:
     """It passes through this machine only if the host cannot read it, and does not have it from an earlier launch."""
     readable = make_readable(source, reporter)
+    readable = copy_if_purged(readable, reporter) or readable
     try:
         return _copy(readable, pattern, there, store, reporter, bwlimit)
     finally:

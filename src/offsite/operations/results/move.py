@@ -6,6 +6,7 @@
 """
 
 import contextlib
+import functools
 import posixpath
 from collections.abc import Iterator, Sequence
 
@@ -28,7 +29,7 @@ from offsite.shared.tree.receiver import require_all, split_problems
 from offsite.shared.tree.source import LEADS_OUT, VANISHED, Source
 from offsite.shared.wire import Request
 
-from .pull import PrefixedSource, note_paths
+from .pull import PrefixedSource, copy_if_purged, note_paths
 
 
 def move_run(run: LocatedRun, destination: Endpoint, reporter: Reporter) -> LocatedRun:
@@ -174,8 +175,13 @@ class _Move:
                 return each
         raise _removed(self.run)
 
+    @functools.cached_property
+    def _with_results(self) -> LocatedRun:
+        return copy_if_purged(self.run, self.reporter) or self.run
+
     def _results(self, part: int) -> Source:
-        return RemoteSource(self.source, requests.move.list_results(run=self.run.ref, part=part))
+        run = self.run if part and self.origin["spec"]["fixed_output"] else self._with_results
+        return RemoteSource(run.channel, requests.move.list_results(run=self.run.ref, part=part))
 
     def _copy_results(self, spec: Spec, draft: str) -> None:
         plan = requests.move.plan_files(folder=spec["work"], draft=draft)

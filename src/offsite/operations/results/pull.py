@@ -158,12 +158,12 @@ class Pull(NamedTuple):
         def fetch(source: Source, one: str = "") -> Pulled:
             return self._fetch(source, folder, str(run.status["id"]), one)
 
+        if not self.dry_run and (copy := copy_if_purged(run, self.reporter)):
+            return self._run(copy, folder, alone)
         if self.latest:
             return self._newest(listing, run.name, fetch)
         source = listing()
         gone, _ = split_problems(source.problems, VANISHED)
-        if gone and "_bucket" in run.status and not self.dry_run and (copy := copy_in_bucket(run)):
-            return self._run(make_readable(copy, self.reporter), folder, alone)
         if gone and alone and not source.entries and not run.ranks():
             fact = f"The results of {run.name} are no longer on {run.endpoint.host}."
             hint = "If scratch is purged there, set `archive` on the target. `offsite resume` starts the run over."
@@ -241,6 +241,14 @@ class Pull(NamedTuple):
         path = folder / system_name(receiver.where(one)) if one and source.entries else None
         complete = not done.problems and not self.dry_run
         return Pulled(folder, done.files, done.bytes, path, complete, problems, done.paths, links)
+
+
+def copy_if_purged(run: LocatedRun, reporter: Reporter) -> LocatedRun | None:
+    """Its copy from the bucket, ready to be read, if its host no longer has its work folder."""
+    if "_bucket" not in run.status or run.in_bucket or not run.channel.call(requests.archive.is_purged(ref=run.ref)):
+        return None
+    copy = copy_in_bucket(run, may_lag=True)
+    return make_readable(copy, reporter) if copy else None
 
 
 def note_paths(reporter: Reporter, text: str, details: dict[str, str]) -> None:

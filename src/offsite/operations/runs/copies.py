@@ -3,13 +3,13 @@
 import contextlib
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from offsite.channel import requests
 from offsite.channel.endpoint import Endpoint
 from offsite.channel.parallel import in_parallel
-from offsite.shared.errors import OffsiteError
-from offsite.shared.schema import RunStatus
+from offsite.shared.errors import OffsiteError, UsageError
+from offsite.shared.schema import RunStatus, Table
 
 from .located import (
     LocatedRun,
@@ -32,18 +32,37 @@ def with_copies_named(workspace: Workspace, name: str, listing: RunListing, on: 
     if taken and len(taken) == len(listing.runs) and (taken == {name} or not listing.unreachable):
         return listing
     group = re.split("[~/]", name)[0]  # the bucket has a run that was set aside under its first name
-    listing = with_copies(
-        workspace, listing, on, lambda head: head.name not in taken and re.split("[~/]", head.name)[0] == group
-    )
+
+    def is_wanted(head: "Head") -> bool:
+        return head.name not in taken and re.split("[~/]", head.name)[0] == group
+
+    listing = with_copies(workspace, listing, on, is_wanted, workspace.buckets())
     return listing._replace(runs=[run for run in listing.runs if is_called(run.status, name)])
 
 
-def copy_in_bucket(run: LocatedRun) -> LocatedRun | None:
+def copy_in_bucket(run: LocatedRun, may_lag: bool = False) -> LocatedRun | None:
     """For a run whose host still answers for it, but no longer has its files."""
-    if run.in_bucket:
-        return None
-    listing = with_copies(run.workspace, RunListing([], {}), None, lambda head: head.id == run.status["id"])
-    return next((copy for copy in listing.runs if copy.status["attempt"] == run.status["attempt"]), None)
+    buckets = run.workspace.buckets(run.status["_bucket"]) if "_bucket" in run.status and not run.in_bucket else []
+    listing = with_copies(run.workspace, RunListing([], {}), None, lambda head: head.id == run.status["id"], buckets)
+    for error in listing.unreachable.values() if not listing.runs else ():
+        raise error
+    return next((copy for copy in listing.runs if may_lag or copy.status["attempt"] == run.status["attempt"]), None)
+
+
+def or_its_copy(run: LocatedRun, *same: str) -> LocatedRun:
+    """Its copy, if its host is silent and the bucket is not behind in these fields of its status."""
+    own, other = cast(Table, run.status), cast(Table, run.copy.status if run.copy else {})
+    return run.copy if run.copy and all(own[key] == other[key] for key in ("_launch", *same)) else run
+
+
+def require_own(run: LocatedRun) -> None:
+    """A launch that only shares its name must not take over a colleague's run, and overwrite its results."""
+    if run.in_bucket and (user := run.in_bucket[0].other_user(run.status)):
+        fact = f"{run.in_bucket[0].url} has a run called {run.group}, which {user} launched."
+        hint = (
+            f"Choose another name, or a folder of your own in `archive`. If it is yours: `offsite resume {run.group}`."
+        )
+        raise UsageError(fact, "", hint, "name_taken")
 
 
 def give_way(run: LocatedRun) -> LocatedRun:
@@ -63,10 +82,14 @@ def answered(runs: Sequence[LocatedRun]) -> list[LocatedRun]:
 
 
 def with_copies(
-    workspace: Workspace, listing: RunListing, on: str | None, is_wanted: "Callable[[Head], bool]"
+    workspace: Workspace,
+    listing: RunListing,
+    on: str | None,
+    is_wanted: "Callable[[Head], bool]",
+    buckets: "list[BucketRuns] | None" = None,
 ) -> RunListing:
     """A copy stands behind a run whose host is silent, and by itself for one that no host has."""
-    if not (buckets := workspace.buckets()):
+    if not (buckets := workspace.buckets(on=on) if buckets is None else buckets):
         return listing
     runs = {run.status["id"] or run.name: run for run in listing.runs}
     known, unreachable = {run.status["id"] for run in answered(listing.runs)}, dict(listing.unreachable)

@@ -64,7 +64,7 @@ class Workspace:
             self.adopt(bucket, [bucket.local])
         return self._buckets[keys]
 
-    def buckets(self, url: str | None = None) -> "list[BucketRuns]":
+    def buckets(self, url: str | None = None, on: str | None = None) -> "list[BucketRuns]":
         """Those that the configuration names, or a launch from here has used. A record never adds one."""
         targets = list(self.config.targets.values())
         for table in self._tables_with_archive():
@@ -73,6 +73,14 @@ class Workspace:
                     targets.append(self.config.build(target, table, {})[1])
         named = {keys: target.timeout for target in targets if (keys := bucket_of(target))}
         named |= {keys: 10.0 for keys in self.index.buckets() if keys not in named}
+        if on and named:  # the others may be slow to answer
+            asked = self.find_targets(on)
+            places = {place for target in asked for place in (target.name, *target.hosts)}
+            there = (target for target in targets if not places.isdisjoint([target.name, *target.hosts]))
+            urls = {keys[0] for target in there if (keys := bucket_of(target))}
+            seen = self.index.all_statuses()
+            urls |= {each.get("_bucket", "") for each in seen if not places.isdisjoint([each["target"], each["host"]])}
+            named = {keys: timeout for keys, timeout in named.items() if keys[0] in urls}
         return [self.bucket(keys, timeout) for keys, timeout in named.items() if url in (None, keys[0])]
 
     def _tables_with_archive(self) -> list[Table]:

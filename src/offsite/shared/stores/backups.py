@@ -46,6 +46,7 @@ class Manifest(TypedDict):
     project: str
     rank: int
     machine: NotRequired[MachineRecord]  # only in a cloud's own bucket
+    user: NotRequired[str]  # who launched it, by the name on their own machine
     attempt: int
     ended: bool
     complete: bool  # it has ended, and no file is lacking

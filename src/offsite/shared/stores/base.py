@@ -5,7 +5,7 @@ import importlib
 from typing import Callable, Dict, Iterable, Iterator, NamedTuple, Optional, TypeVar
 
 from offsite.shared import agent_log, files
-from offsite.shared.compat import TypedDict
+from offsite.shared.compat import NotRequired, TypedDict
 from offsite.shared.errors import OffsiteError
 
 from . import package_of
@@ -30,6 +30,7 @@ class Access(TypedDict):
     keys: Dict[str, str]
     expires: Optional[float]
     origin: str  # for people: the server, and where the keys came from
+    user: NotRequired[str]  # on the client
 
 
 class ObjectRefused(OffsiteError):
@@ -79,6 +80,7 @@ class Store(abc.ABC):
         """Raises unless it grants every right that a backup needs."""
         name = ".offsite/checks/" + files.unique_word()
         self.list(name)
+        self.read(name)  # S3 calls a missing object forbidden, if the right to list does not cover it
         self.write(name, b"")
         try:
             self.read(name)

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import hashlib
 import http.client
+import re
 import ssl
 import time
 import urllib.error
@@ -20,6 +21,8 @@ from .signing import encoded, query_text, signed
 
 Answer = TypeVar("Answer")
 
+# S3's own servers. Another name there may be a private endpoint, or a MinIO on one of Amazon's machines.
+AMAZON = re.compile(r"s3(-[-\w]+)?(\.dualstack)?(\.[-\w]+)?\.amazonaws\.(com|com\.cn|eu)")
 QUICK_TRIES = 3
 PASSING = ("InternalError", "SlowDown", "RequestTimeout", "ConditionalRequestConflict")
 DAMAGED = ("BadDigest", "XAmzContentSHA256Mismatch", "IncompleteBody")
@@ -72,11 +75,7 @@ class Rest:
         self._access, self._timeout = access, timeout
         self._server = access["settings"]["endpoint"]
         self._scheme, self._host, base = urlsplit(self._server)[:3]
-        if (
-            self._host.endswith((".amazonaws.com", ".amazonaws.com.cn"))
-            and "." not in bucket
-            and ".vpce." not in self._host
-        ):
+        if AMAZON.fullmatch(self._host) and re.fullmatch(r"[a-z0-9-]{3,63}", bucket):  # one label of a host's name
             self._host, self._base = f"{bucket}.{self._host}", ""
         else:
             self._base = f"{base.rstrip('/')}/{bucket}"

@@ -8,13 +8,14 @@ import contextlib
 import hashlib
 import os
 import threading
-from typing import IO, Any, Callable, Dict, Iterator, Optional
+from typing import IO, Any, Callable, Dict, Iterator, Optional, Set
 from urllib.parse import unquote_plus
 from xml.sax.saxutils import escape
 
 from offsite.shared import files
 from offsite.shared.errors import OffsiteError, as_error
 from offsite.shared.stores.base import THREADS, Access, Blob, ObjectRefused, Store, in_threads
+from offsite.shared.tree.entries import hash_chunks
 
 from .rest import Refusal, Rest, ignoring
 
@@ -52,6 +53,8 @@ class S3Store(Store):
             if page.findtext("IsTruncated") != "true":
                 return found
             query["continuation-token"] = page.findtext("NextContinuationToken", "")
+            if not query["continuation-token"]:  # it would give the first page for ever
+                raise OffsiteError(f"{self.url} cannot be listed to its end.", "The store lacks ListObjectsV2.")
 
     def read(self, name: str) -> Optional[bytes]:
         def take(response: Any) -> bytes:
@@ -95,7 +98,7 @@ class S3Store(Store):
 
             try:
                 if before.st_size > PART:
-                    self._upload_in_parts(name, before.st_size, read)
+                    self._upload_in_parts(name, before.st_size, read, only_grows)
                 else:
                     with self._buffers:
                         self.write(name, read(0, PART))
@@ -137,21 +140,33 @@ class S3Store(Store):
     def abort_unfinished(self, writer: str) -> None:
         for note in (UNFINISHED + writer + name for name in self.list(UNFINISHED + writer)):
             key = self._prefix + (self.read(note) or b"").decode()
-            query = {"uploads": "", "prefix": key, "encoding-type": "url"}
-            for upload in self._rest.xml("GET", "", query, "ListMultipartUploadsResult").findall("Upload"):
-                if key in (upload.findtext("Key"), unquote_plus(upload.findtext("Key", ""))):
-                    self._abort(key, upload.findtext("UploadId", ""))
+            for upload in self._uploads_of(key):
+                self._abort(key, upload)
             self.delete(note)
 
-    def _upload_in_parts(self, name: str, size: int, read: Callable[[int, int], bytes]) -> None:
-        key, digest = self._prefix + name, hashlib.sha256()
-        for offset in range(0, size, BLOCK):  # the checksum has to be sent first
-            digest.update(read(offset, BLOCK))
+    def check(self) -> None:
+        super().check()
+        self._uploads_of(
+            self._prefix + UNFINISHED + "any"
+        )  # a right of its own, which only a mishap would show lacking
+
+    def _uploads_of(self, key: str) -> Set[str]:
+        query = {"uploads": "", "prefix": key, "encoding-type": "url"}
+        return {
+            upload.findtext("UploadId", "")
+            for upload in self._rest.xml("GET", "", query, "ListMultipartUploadsResult").findall("Upload")
+            if key in (upload.findtext("Key"), unquote_plus(upload.findtext("Key", "")))
+        }
+
+    def _upload_in_parts(self, name: str, size: int, read: Callable[[int, int], bytes], may_grow: bool) -> None:
+        def checksum() -> str:
+            return hash_chunks(read(offset, BLOCK) for offset in range(0, size, BLOCK)).hexdigest()
+
+        key, headers = self._prefix + name, {CHECKSUM: checksum()}  # which has to be sent first
         note = UNFINISHED + self._writer + hashlib.sha256(name.encode()).hexdigest()[:32]
         if self.read(note) is not None:
             self.abort_unfinished(note[len(UNFINISHED) :])
         self.write(note, name.encode())
-        headers = {CHECKSUM: digest.hexdigest()}
         begun = self._rest.xml("POST", key, {"uploads": ""}, "InitiateMultipartUploadResult", headers=headers)
         upload, length = {"uploadId": begun.findtext("UploadId", "")}, max(PART, -(-size // MOST_PARTS))
         has_failed = threading.Event()
@@ -170,6 +185,8 @@ class S3Store(Store):
 
         try:
             parts = "".join(in_threads(send, range(1, -(-size // length) + 1)))
+            if may_grow and checksum() != headers[CHECKSUM]:  # it was written anew, and its time does not tell
+                raise _Changed
             body = f"<CompleteMultipartUpload>{parts}</CompleteMultipartUpload>".encode()
             self._rest.xml("POST", key, upload, "CompleteMultipartUploadResult", body=body, patience=self._patience)
         except Exception as error:

@@ -7,12 +7,13 @@ outlives the scheduler's job.
 import contextlib
 import json
 import os
+import re
 import threading
 import time
 from typing import ClassVar, Dict, List, Optional
 
-from offsite.agent.backup import Uploader
-from offsite.agent.results.listing import list_results, split_by_folder
+from offsite.agent.backup import Uploader, has_all_work
+from offsite.agent.results.listing import has_vanished, list_results, split_by_folder
 from offsite.agent.runs.spec import bucket_of
 from offsite.shared import agent_log, files
 from offsite.shared.errors import OffsiteError, UnreachableError, as_error
@@ -25,12 +26,14 @@ from offsite.shared.stores.base import Access, Store, in_threads, open_store
 from offsite.shared.stores.marks import HEARD, STOP, Marks
 from offsite.shared.tree.disk import Folder
 from offsite.shared.tree.entries import FILES, LINK, PROGRAM, checked, stays_inside
+from offsite.shared.tree.layout import PURGED_AFTER
 from offsite.shared.tree.source import Source
 
 LEFT = "left.json"  # in a launch's first attempt: a `Moved`, for a run that has gone on from its bucket
 PRESENT = ".present"  # in an attempt: the results that its job began with, and where they were
 ARCHIVED = ".archived"  # in an attempt: its last copy has been made
 LONGEST_PAUSE = 60.0
+KEY_NAME = re.compile("KEY|SECRET|TOKEN|PASS", re.IGNORECASE)
 # How long the last copy waits for a store that is away, in multiples of the target's `timeout`.
 PATIENCE, SHORT_PATIENCE = 18, 1
 
@@ -86,7 +89,7 @@ class Archiver:
     def save(self, end: Optional[End] = None) -> None:
         store, run = self.open(), self._attempt.run
         if not self._uploader:
-            self._uploader = Uploader(store, may_write=self._require_run_here)
+            self._uploader = Uploader(store, may_write=self._require_run_here, user=self._keys().get("user"))
             self._uploader.watched[run.path] = self._seen_before()
         self._uploader.store, self._looked_at = store, float("-inf")
         was_tidy, self._is_tidy = self._is_tidy, False
@@ -129,8 +132,10 @@ class Archiver:
         attempt = self._attempt
         seen: Dict[str, str] = (files.read_cache(attempt.file(PRESENT)) if self._threads else None) or {}
         for number in (attempt.number - 1, attempt.number):
-            lack: Optional[Unarchived] = files.read_cache(Attempt(attempt.run, number).file(UNARCHIVED))
-            seen.update(lack["rotated"] if lack else {})
+            path = Attempt(attempt.run, number).file(UNARCHIVED)
+            lack: Optional[Unarchived] = files.read_cache(path)
+            if lack and os.path.getmtime(path) > time.time() - PURGED_AFTER:  # or their successors may be gone too
+                seen.update(lack["rotated"])
         return seen
 
     def _require_other_nodes(self, store: Store) -> None:
@@ -148,7 +153,8 @@ class Archiver:
     def _withhold_keys(self) -> None:
         """A job on the user's own machine would inherit them."""
         keys, job = set(self._keys()["keys"].values()), self._spec["job"]
-        names = sorted(name for name, value in os.environ.items() if value and value in keys)
+        # By name too, because a key may be a plain word, such as the user's name.
+        names = sorted(name for name, value in os.environ.items() if value in keys and KEY_NAME.search(name))
         for name in names:
             del os.environ[name]
         unasked = ", ".join(name for name in names if name not in job["secrets"] and name not in job["env"])
@@ -225,7 +231,10 @@ class Archiver:
         run, name = self._attempt.run, self._spec["name"]
         watched = self._uploader.watched.get(run.path, {}) if self._uploader else {}
         message = f"The last copy to {bucket_of(self._spec)} was not made. {self._explain(error)} "
-        message += f"The results are safe in {self._spec['work']}, and `offsite archive {name}` finishes the copy."
+        if has_vanished(self._spec, run.path):
+            message += "The bucket keeps the results that it had."
+        else:
+            message += f"The results are safe in {self._spec['work']}, and `offsite archive {name}` finishes the copy."
         lack = Unarchived(message=message, rotated={p: at for p, at in watched.items() if not os.path.lexists(at)})
         try:
             files.remove(self._attempt.file("reserve"))  # makes room on a full disk
@@ -325,6 +334,8 @@ def _restore(attempt: Attempt, had_vanished: bool) -> None:
     count = sum(in_threads(fetch, range(len(missing))))
     if count:
         attempt.note(f"Restored {count} missing result file(s) from {store.url}.")
+    if not has_all_work(manifest, attempt.run, attempt.number - 1):
+        attempt.note(f"{store.url} may lack the last of the run's work. Its copy is of attempt {manifest['attempt']}.")
 
 
 def _made(path: str) -> Folder:

@@ -23,6 +23,7 @@ from offsite.shared.tree.repository import is_ours
 from offsite.shared.tree.source import LEADS_OUT, VANISHED, Source
 
 OWNER, CONTENTS = ".offsite-run.json", ".offsite-contents.json"
+UNRESTORED = ".unrestored"  # among a run's records: its work folder is new, and has yet to get its results back
 MOST_LOOKS = 5000  # a link may lead to a data set of millions of files
 MOST_NAMED = 20
 NO_RESULTS = frozenset({".cache", DATA_FOLDER, "debug-core.log"})  # W&B links to its own log in every run
@@ -290,6 +291,8 @@ def _purged(spec: Spec, state_folder: str, present: Tree) -> Source:
 def has_vanished(spec: Spec, state_folder: str) -> bool:
     """Whether the work folder was there, and is no more. A purge may leave its empty folders."""
     work, layout = spec["work"], read_layout(state_folder)
+    if os.path.exists(os.path.join(state_folder, UNRESTORED)):
+        return True
     if layout.removed and not layout.left_files:
         return not os.path.isdir(work)
     if layout.code and layout.snapshot:

@@ -70,6 +70,8 @@ class NameSearch:
 def check_replaceable(name: str, existing: list[LocatedRun], fresh: bool, replace: bool) -> list[LocatedRun]:
     """Returns those that must be stopped first."""
     for run in existing:
+        if not fresh:
+            copies.require_own(run)
         if not fresh or run.status["reason"] == "newer_format":
             run.require_readable()
         if not run.status["reachable"] and not (fresh and run.status["ended"]):

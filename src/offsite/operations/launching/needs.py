@@ -10,6 +10,7 @@ from offsite.config.keys import Job
 from offsite.operations.planning.inputs import wanted_inputs
 from offsite.operations.planning.resolved_job import ResolvedJob
 from offsite.operations.results.inputs import as_needed, deliver_input, visible_on
+from offsite.operations.runs.copies import or_its_copy
 from offsite.operations.runs.dependants import require_reachable
 from offsite.operations.runs.find import LocatedRun, by_endpoint, select
 from offsite.operations.runs.workspace import Workspace
@@ -166,7 +167,7 @@ class Prerequisites:
             self.notices.append(f"The input {path} comes from {names}, which did not succeed.")
         for run in runs:
             own = path + run.name.removeprefix(run.group) if is_sweep else path
-            self.sources[own] = InputSource(require_reachable(run), pattern)
+            self.sources[own] = InputSource(require_reachable(or_its_copy(run, "attempt", "state")), pattern)
 
 
 def _kept_inputs(job: Job, earlier: Spec) -> dict[str, Input]:

@@ -11,6 +11,7 @@ from offsite.config.keys import TRIAL_KEYS, Job, Target
 from offsite.operations.metrics.settings import option_text
 from offsite.operations.planning.resolved_job import JobRequest, ResolvedJob, job_record, resolve_job
 from offsite.operations.runs import names
+from offsite.operations.runs.copies import or_its_copy
 from offsite.operations.runs.find import LocatedRun, make_readable
 from offsite.operations.runs.workspace import Workspace
 from offsite.shared.commands.launchers import as_text
@@ -94,6 +95,7 @@ def _resolve_as_then(
 
 
 def _readable(run: LocatedRun, reporter: Reporter, dry_run: bool) -> LocatedRun:
+    run = or_its_copy(run)
     if run.require_readable().status.get("_cached"):
         fact = f"The code of {run.name} is on {run.status['host']}, which does not answer."
         raise UnreachableError(fact, run.status["message"] or "", "Try again when it is back.", "unreachable")

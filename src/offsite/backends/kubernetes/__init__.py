@@ -11,6 +11,7 @@ class KubernetesTarget(Target, kw_only=True):
     node_selector: dict[str, str] = {}
     queue: str | None = None
     pod: str | None = None
+    access_resources: dict[str, str] = {}
 
 
 KUBERNETES = Backend(
@@ -24,6 +25,7 @@ KUBERNETES = Backend(
         "node_selector": "Labels that a job's nodes must have.",
         "queue": "The Kueue queue that admits the jobs.",
         "pod": "A YAML or JSON file that patches the pods, as in `kubectl patch`.",
+        "access_resources": "The access pod's requests and limits, where a cluster refuses the usual ones.",
     },
     pinned=("context", "namespace", "volume", "pod"),
     takes_hosts=False,

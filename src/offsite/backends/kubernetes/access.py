@@ -5,6 +5,7 @@ It stands where a cluster has its login node. It is made when a command needs it
 
 import json
 import math
+import re
 import time
 from collections.abc import Callable
 
@@ -29,6 +30,7 @@ done
 """
 # For the waits that do not pass by themselves: how long each is borne, in units of the target's `timeout`.
 _BORNE = {"image": 0, "pod_refused": 0, "in_queue": 1, "volume": 5}
+SIZE_HINT = 'Give that pod its size with the target\'s `access_resources`, as in { cpu = "1", memory = "2Gi" }.'
 NEEDS = "offsite needs sh, bash and Python 3.6 or later on the image's PATH, for a user who is not root"
 
 
@@ -48,6 +50,15 @@ def is_for_one_node(kubectl: Kubectl, volume: str) -> bool:
 
 def access_pod(manifests: Manifests, patience: float, tell: Callable[[str], None]) -> str:
     """The name of one that runs. `tell` hears why it takes long."""
+    try:
+        return _await_pod(manifests, patience, tell, queued=False)  # so that it waits behind no job
+    except OffsiteError as error:
+        if error.code not in ("refused", "in_queue") or not manifests.settings["queue"]:
+            raise
+    return _await_pod(manifests, patience, tell, queued=True)  # some clusters admit nothing outside a queue
+
+
+def _await_pod(manifests: Manifests, patience: float, tell: Callable[[str], None], queued: bool) -> str:
     kubectl, began, made, told = manifests.kubectl, time.monotonic(), "", ""
     while True:
         jobs = Lister(kubectl).selected(f"{ACCESS}={manifests.access_label}")
@@ -59,7 +70,7 @@ def access_pod(manifests: Manifests, patience: float, tell: Callable[[str], None
         if name in jobs:
             why = _check(kubectl, name, jobs[name], manifests.settings["image"], waited)
         if name not in jobs or jobs[name]["finished"]:
-            job = manifests.access_job(["sh", "-c", _IDLE], is_for_one_node(kubectl, manifests.volume))
+            job = manifests.access_job(["sh", "-c", _IDLE], is_for_one_node(kubectl, manifests.volume), queued)
             created = kubectl.run("create", "--filename=-", "--output=json", send=job)
             made = json.loads(created.stdout)["metadata"]["name"]
         if waited > patience:
@@ -90,5 +101,6 @@ def _check(kubectl: Kubectl, name: str, job: ListedJob, image: str, waited: floa
     if wait and waited >= _BORNE.get(wait["reason"], math.inf) * kubectl.timeout:
         kubectl.delete("job", name)
         fact = f"The pod through which offsite reaches {kubectl.host} cannot start, with the image {image}."
-        raise OffsiteError(fact, wait["message"], "", wait["reason"])
+        hint = SIZE_HINT if re.search(r"\b(cpu|memory|storage)\b", wait["message"]) else ""
+        raise OffsiteError(fact, wait["message"], hint, wait["reason"])
     return wait["message"] if wait else ""

@@ -14,7 +14,7 @@ from .access import is_for_one_node
 from .agent.questions import JobOrder, Listing
 from .kubectl import ANSWERS, Object
 from .listing import Lister
-from .manifests import AT_ONCE, INDEX, JOB, VOLUME, Manifests, label_for
+from .manifests import AT_ONCE, INDEX, JOB, QUEUE, VOLUME, Manifests, label_for
 
 QUESTIONS = ("survey", "most_gpus", "render", "create", "jobs", "events", "release", "delete")
 
@@ -42,7 +42,7 @@ class Answers:
         return self._kubectl.run(*words, send=self._job(order)).stdout
 
     def create(self, order: JobOrder) -> list[str]:
-        """Returns the cluster's warnings."""
+        """Returns notices, among them the cluster's warnings."""
         job = self._job(order)
         try:
             said = self._kubectl.run("create", "--filename=-", send=job).stderr
@@ -50,7 +50,11 @@ class Answers:
             if error.code in ANSWERS or not self._kubectl.get("job", order["name"]):  # only the reply may be lost
                 raise
             return []
-        return [f"Kubernetes warns: {warning}" for warning in re.findall(r"(?m)^Warning: (.*)", said)]
+        notices = [f"Kubernetes warns: {warning}" for warning in re.findall(r"(?m)^Warning: (.*)", said)]
+        if QUEUE in job["metadata"]["labels"] and order["at_once"] > order["nodes"]:
+            fact = f"Kueue admits this sweep only once its queue has room for {order['at_once']} pods at once."
+            notices.append(f"{fact} A lower --parallel needs less.")
+        return notices
 
     def jobs(self, names: list[str]) -> Listing:
         return Lister(self._kubectl).named(list(map(own_name, names)))

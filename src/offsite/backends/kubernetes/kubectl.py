@@ -1,8 +1,12 @@
 """Runs the user's own kubectl, and explains its failures."""
 
+import contextlib
 import json
+import os
 import re
+import signal
 import subprocess
+import sys
 from typing import Any, NamedTuple
 
 from offsite.channel.transports.base import last_lines
@@ -53,23 +57,24 @@ class Kubectl(NamedTuple):
         return ["kubectl", *(f"--{name}={value}" for name, value in options.items() if value)]
 
     def attempt(self, *words: str, send: Object | None = None) -> subprocess.CompletedProcess[str]:
+        pipe = subprocess.PIPE
         try:
-            return subprocess.run(
-                [*self.words, *words],
-                input=json.dumps(send) if send else "",
-                capture_output=True,
-                encoding="utf-8",
-                errors="replace",
-                timeout=self.timeout,
-                start_new_session=True,  # Ctrl-C is for offsite to handle
+            # In a session of its own, since Ctrl-C is for offsite to handle.
+            process = subprocess.Popen(
+                [*self.words, *words], stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
             )
         except FileNotFoundError:
             raise UsageError("kubectl is not installed.", "", "Install it, and put it on PATH.", "no_kubectl") from None
+        try:
+            printed = process.communicate(json.dumps(send).encode() if send else b"", self.timeout)
         except subprocess.TimeoutExpired as error:
+            _kill(process)
             fact = f"The cluster of {self.host} did not answer within {self.timeout:g} s."
             hint = f"Check that `{' '.join(self.words)} get pods` works, or raise the target's `timeout`."
-            said = (error.stderr or b"").decode(errors="replace") if not isinstance(error.stderr, str) else error.stderr
+            said = (error.stderr or b"").decode(errors="replace")
             raise UnreachableError(fact, last_lines(said), hint, "no_answer") from None
+        stdout, stderr = (each.decode(errors="replace") for each in printed)
+        return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
 
     def run(self, *words: str, send: Object | None = None) -> subprocess.CompletedProcess[str]:
         done = self.attempt(*words, send=send)
@@ -98,6 +103,16 @@ class Kubectl(NamedTuple):
         _, code, fact, hint = next(failure for failure in FAILURES if re.search(failure[0], stderr))
         names = {"host": self.host, "kubectl": " ".join(self.words)}
         kind = OffsiteError if code in ANSWERS else UnreachableError
-        # kubectl logs each failed try before it sums them up.
-        said = last_lines(re.sub(r"(?m)^[EWI]\d{4} .*\n", "", stderr) or stderr)
+        # kubectl logs each failed try before it sums them up, once for each kind of object.
+        lines = (re.sub(r"(?m)^[EWI]\d{4} .*\n", "", stderr) or stderr).splitlines()
+        said = last_lines("\n".join(dict.fromkeys(lines)))
         return kind(fact.format(**names), said[-1500:], hint.format(**names), code)
+
+
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    """With its login plugin, which may wait for a browser, and hold the port that the next login needs."""
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError):
+            os.killpg(process.pid, signal.SIGKILL)
+    process.kill()
+    process.wait()

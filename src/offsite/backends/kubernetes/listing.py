@@ -18,7 +18,13 @@ WAITS = (
         "It waits for the namespace's quota.",
         "It starts by itself once the quota allows, unless it asks for more than all of it.",
     ),
-    (r"forbidden|denied the request", "pod_refused", "The cluster refuses its pod.", f"Add what it needs in {PATCH}."),
+    # Not any "forbidden": a kubelet may be refused a new pod's claim for a moment.
+    (
+        r"^Error creating: .*(forbidden|denied)",
+        "pod_refused",
+        "The cluster refuses its pod.",
+        f"Add what it needs in {PATCH}.",
+    ),
     (
         r"(?i)ErrImage|ImagePull|InvalidImageName",
         "image",

@@ -6,11 +6,12 @@ import tempfile
 from pathlib import Path
 from typing import TypedDict
 
+from offsite.agent.runs.volumes import POD_VARIABLE
 from offsite.config.text import read_text
 from offsite.shared.errors import UsageError
 from offsite.shared.tree.entries import hash_text
 
-from .agent.questions import NAME_VARIABLE, Awaited, JobOrder
+from .agent.questions import Awaited, JobOrder
 from .gpus import GPU, PRODUCT
 from .kubectl import Kubectl, Object
 
@@ -32,6 +33,7 @@ class PodSettings(TypedDict):
     patch: str  # the path of the `pod` file, or empty
     node_selector: dict[str, str]
     queue: str
+    access_resources: dict[str, str]
 
 
 def label_for(text: str) -> str:
@@ -44,16 +46,17 @@ class Manifests:
         self.kubectl, self.volume, self.settings = kubectl, volume, settings
         self._patch = read_text(Path(settings["patch"])) if settings["patch"] else ""
         # Environments are built in the access pod, so it must be like the job's.
-        self.access_label = label_for(repr([volume, settings["image"], self._patch]))
+        self.access_label = label_for(repr([volume, settings["image"], self._patch, settings["access_resources"]]))
 
-    def access_job(self, words: list[str], on_one_node: bool) -> Object:
+    def access_job(self, words: list[str], on_one_node: bool, queued: bool) -> Object:
         """It asks for no GPU, and so goes where the job must only if the volume leaves no choice."""
         pod = self._pod({ROLE: "access", ACCESS: self.access_label}, words, {}, on_one_node, selects=on_one_node)
-        _main(pod)["resources"] = ACCESS_RESOURCES
+        own = self.settings["access_resources"]
+        _main(pod)["resources"] = {side: usual | own for side, usual in ACCESS_RESOURCES.items()}
         pod["spec"].pop("resourceClaims", None)
         pod["spec"]["terminationGracePeriodSeconds"] = 1
         job = {"backoffLimit": 0, "ttlSecondsAfterFinished": 30, "template": pod}
-        return _job({"generateName": "offsite-access-"}, job)
+        return _job({"generateName": "offsite-access-", "labels": self._queue_label() if queued else {}}, job)
 
     def run_job(self, order: JobOrder, products: list[str], on_one_node: bool) -> Object:
         """`products` are the values of the nodes' GPU label that will do, if it matters."""
@@ -78,7 +81,7 @@ class Manifests:
         metadata = {
             "name": order["name"],
             # With the label of its pods, so that one selector finds both.
-            "labels": {JOB: order["name"]} | ({QUEUE: self.settings["queue"]} if self.settings["queue"] else {}),
+            "labels": {JOB: order["name"]} | self._queue_label(),
             "annotations": {RUN: order["run"], AT_ONCE: str(order["at_once"])},
         }
         job = {
@@ -93,6 +96,9 @@ class Manifests:
         }
         return _job(metadata, job)
 
+    def _queue_label(self) -> dict[str, str]:
+        return {QUEUE: self.settings["queue"]} if self.settings["queue"] else {}
+
     def _pod(
         self, labels: dict[str, str], words: list[str], limits: dict[str, str], on_one_node: bool, selects: bool
     ) -> Object:
@@ -103,7 +109,7 @@ class Manifests:
             "command": [word.replace("$", "$$") for word in words],  # or the kubelet would expand them
             "env": [
                 *({"name": name, "value": value} for name, value in variables.items()),
-                {"name": NAME_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
+                {"name": POD_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
             ],
             "resources": {"requests": limits, "limits": limits},
             "volumeMounts": [{"name": "offsite", "mountPath": MOUNT}, {"name": "shm", "mountPath": "/dev/shm"}],

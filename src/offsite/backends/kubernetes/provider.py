@@ -41,6 +41,7 @@ class KubernetesProvider(Provider):
             "patch": str(self.find_file(target.pod)) if target.pod else "",
             "node_selector": target.node_selector,
             "queue": target.queue or "",
+            "access_resources": target.access_resources,
         }
         place = self.client.shared(_place, target.context or "", target.namespace or "", target.timeout)
         return [self.endpoint(target.name, KubectlExec([*place, target.volume or ""], settings))]

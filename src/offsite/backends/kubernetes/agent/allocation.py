@@ -4,11 +4,10 @@ import os
 import re
 from typing import List, Sequence
 
+from offsite.agent.runs.volumes import POD_VARIABLE
 from offsite.agent.schedulers.base import Allocation, count_of
 from offsite.shared import files
 from offsite.shared.records.run_folder import Attempt
-
-from .questions import NAME_VARIABLE
 
 PODS_VARIABLE = "OFFSITE_PODS"  # on the first node: the names of all
 
@@ -19,7 +18,7 @@ class PodAllocation(Allocation):
     def __init__(self, attempt: Attempt, job: str) -> None:
         super().__init__()
         self.job_id, self.starts_ranks = job, True
-        self.hosts = os.environ.get(PODS_VARIABLE, os.environ[NAME_VARIABLE]).split()
+        self.hosts = os.environ.get(PODS_VARIABLE, os.environ[POD_VARIABLE]).split()
         self.gpu_count = count_of(attempt.spec["gpus"])
         if not self.gpu_count:
             self.gpu_ids, self.gpu_uuids = [], []

@@ -10,6 +10,7 @@ from offsite.shared.records.run_folder import Attempt
 from offsite.shared.schema import Spec, Submission
 
 LEASE = 12  # in units of the target's `timeout`
+GONE = "The pod ended without a record of how, as when its node fails or all of it is killed for memory."
 
 
 class Handle(Submission):

@@ -3,7 +3,7 @@
 import time
 from typing import List, Optional
 
-from offsite.agent.runs.shared_disk import age_of, disk_delay
+from offsite.agent.runs.shared_disk import HEARTBEAT_SECONDS, age_of, disk_delay
 from offsite.agent.schedulers.base import JobObservation
 from offsite.agent.schedulers.batch.job_evidence import has_run
 from offsite.agent.schedulers.batch.listing import end_by
@@ -12,9 +12,10 @@ from offsite.shared.records.endings import make_end
 from offsite.shared.records.run_folder import Attempt
 from offsite.shared.schema import End
 
-from .launches import Handle, indices_of, lease_file, lease_seconds, may_be_running
+from .launches import GONE, Handle, indices_of, lease_file, lease_seconds, may_be_running
 from .questions import AGAIN, ListedJob, ListedPod, Wait
 
+SILENT_SECONDS = 15 * HEARTBEAT_SECONDS
 DELETED = make_end("cancelled", "Its Job was deleted in Kubernetes.")
 BETWEEN_PODS = Wait(reason="pending", message="Waiting for Kubernetes to make its next pod.")
 NOT_YET = Wait(reason="pending", message="Waiting for its turn among the trials.")
@@ -43,6 +44,10 @@ def _begun(attempt: Attempt, job: Optional[ListedJob], pods: List[ListedPod]) ->
         is_alive = (age_of(lease_file(attempt)) or float("inf")) < disk_delay(attempt.path)  # its end may yet show
     else:
         is_alive = bool(pod and pod["is_running"]) or may_be_running(attempt)
+    silence = age_of(lease_file(attempt)) or 0
+    if is_alive and silence > SILENT_SECONDS:
+        message = f"Its pod has given no sign of life for {silence:.0f} s. Its node may have failed."
+        return JobObservation(True, message, reason="node_silent")
     if is_alive:
         return JobObservation(True)
     told = attempt.progress().get("ending")
@@ -53,7 +58,8 @@ def _begun(attempt: Attempt, job: Optional[ListedJob], pods: List[ListedPod]) ->
             False, end=told or make_end("node_lost", "Its pod and its Job are gone, and left no end.")
         )
     if pod and pod["exit_code"] is not None:
-        return JobObservation(False, end=_with_evidence("vanished", "The pod ended without a record of how.", pod))
+        # As the next pod would judge it, so that a further attempt does not depend on who looks first.
+        return JobObservation(False, end=_with_evidence("node_lost", GONE, pod))
     return JobObservation(False, end=end_by("node_lost", pod["said"] if pod else "its pod is gone"))
 
 

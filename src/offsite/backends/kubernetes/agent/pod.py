@@ -16,6 +16,7 @@ from offsite.agent.attempt.keeper import PASSED_ON, belongs_to
 from offsite.agent.attempt.pack import conclude_if_killed
 from offsite.agent.lifecycle import crashes, ending, needs
 from offsite.agent.runs.shared_disk import HEARTBEAT_SECONDS, age_of, disk_delay
+from offsite.agent.runs.volumes import POD_VARIABLE
 from offsite.agent.schedulers.base import keeper_command
 from offsite.agent.schedulers.batch.job_evidence import has_run
 from offsite.shared import agent_log, files, processes
@@ -25,12 +26,12 @@ from offsite.shared.records.run_folder import Attempt, RunFolder
 
 from . import lease
 from .allocation import PODS_VARIABLE
-from .launches import Plan, lease_file, lease_seconds, may_be_running
-from .questions import AGAIN, INDEX_VARIABLE, NAME_VARIABLE
+from .gathering import is_behind_another
+from .launches import GONE, Plan, lease_file, lease_seconds, may_be_running
+from .questions import AGAIN, INDEX_VARIABLE
 
 LOOK_SECONDS = 0.1
 PRESENT_SECONDS = 3 * HEARTBEAT_SECONDS  # within which a pod that is there has touched its file
-GONE = "The pod ended without a record of how, as when its node fails or all of it is killed for memory."
 
 
 def main(arguments: List[str]) -> int:
@@ -108,7 +109,7 @@ class Turn:
             elif attempt.submission() and not self._overlaps(attempt):
                 others = self._other_pods(attempt)
                 if None not in others:
-                    names = [os.environ[NAME_VARIABLE], *filter(None, others)]
+                    names = [os.environ[POD_VARIABLE], *filter(None, others)]
                     self.pod.keep(attempt, {PODS_VARIABLE: " ".join(names)})
                     return
 
@@ -116,27 +117,30 @@ class Turn:
         """A further node says that it is there, and then waits for the spec that the first node writes for it."""
         mark = None
         for attempt in iter(self._look, None):
-            if self._joins(attempt):
+            if self._joins_or_is_spent():
                 return
-            if self._needs_no_pod() or (
-                attempt.spec["needs"] and needs.verdict_for(attempt.spec).wait and self._late()
-            ):
+            if attempt.spec["needs"] and needs.verdict_for(attempt.spec).wait and self._late():
                 break
             if not attempt.started():
                 mark = _mark_of(attempt, self.rank)
                 if (age_of(mark) or PRESENT_SECONDS) > HEARTBEAT_SECONDS:
-                    files.replace_json(mark, {"pod": os.environ[NAME_VARIABLE]}, sync=False)
+                    files.replace_json(mark, {"pod": os.environ[POD_VARIABLE]}, sync=False)
         if mark and not self.pod.is_leaving:
             # The first node may have seen the mark just now, and would wait for this pod in vain.
             files.remove(mark)
             give_up = time.monotonic() + PRESENT_SECONDS
-            while time.monotonic() < give_up and not self._needs_no_pod() and not self._joins(self.run.latest()):
+            while time.monotonic() < give_up and not self._joins_or_is_spent():
                 time.sleep(LOOK_SECONDS)
+
+    def _joins_or_is_spent(self) -> bool:
+        # In this order, or a last attempt that starts with this pod between the two looks would be left without it.
+        is_spent, attempt = self._needs_no_pod(), self._live()
+        return not attempt or self._joins(attempt) or is_spent
 
     def _joins(self, attempt: Attempt) -> bool:
         """Runs this pod's rank, if the attempt has started with this pod."""
         own = attempt.of_rank(self.rank)
-        if os.environ[NAME_VARIABLE] not in attempt.started().get("hosts", []) or own.started():
+        if os.environ[POD_VARIABLE] not in attempt.started().get("hosts", []) or own.started():
             return False
         give_up = time.monotonic() + lease_seconds(attempt.spec)
         while not files.exists_now(own.file("spec.json")) and not attempt.end() and time.monotonic() < give_up:
@@ -151,12 +155,18 @@ class Turn:
     def _look(self) -> Optional[Attempt]:
         """The launch's live attempt, for as long as this pod may wait."""
         waited, attempt = time.monotonic() - self._began, self._live()
-        if not attempt or self.pod.is_leaving or waited > 1.5 * lease_seconds(attempt.spec) + disk_delay(attempt.path):
+        if not attempt or self.pod.is_leaving or self._has_waited_enough(attempt, waited):
             return None
         if waited < LOOK_SECONDS:
             return attempt
         time.sleep(min(1.0, waited / 10))
         return self._live()
+
+    def _has_waited_enough(self, attempt: Attempt, waited: float) -> bool:
+        spec = attempt.spec
+        is_gathering = spec["job"]["nodes"] > 1 and not spec["needs"] and not attempt.started()
+        gives_way = is_gathering and is_behind_another(spec, PRESENT_SECONDS)
+        return waited > (2 * PRESENT_SECONDS if gives_way else 1.5 * lease_seconds(spec) + disk_delay(attempt.path))
 
     def _live(self) -> Optional[Attempt]:
         try:

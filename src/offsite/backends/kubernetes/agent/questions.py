@@ -5,7 +5,7 @@ from typing import Dict, List, Optional
 
 from offsite.shared.compat import TypedDict
 
-INDEX_VARIABLE, NAME_VARIABLE = "JOB_COMPLETION_INDEX", "OFFSITE_POD"
+INDEX_VARIABLE = "JOB_COMPLETION_INDEX"
 AGAIN = 75  # the exit status of a pod that wants the Job to make another in its place
 
 

@@ -8,6 +8,7 @@ from typing import Dict, List, Optional, Sequence, Set
 from offsite.agent.client_link import ask_client
 from offsite.agent.runs.needs import find_needed
 from offsite.agent.runs.spec import grace_of, starts_own_tasks
+from offsite.agent.runs.volumes import POD_VARIABLE, require_lasting
 from offsite.agent.schedulers.base import Allocation, JobObservation, Scheduler, count_of, make_offer
 from offsite.agent.schedulers.batch import packing
 from offsite.agent.schedulers.batch.job_evidence import has_run
@@ -21,7 +22,7 @@ from offsite.shared.schema import End, Gpus, JobKeys, Spec
 from .allocation import PodAllocation
 from .launches import Handle, Plan, handle_of, indices_of, plan_file
 from .observing import judge, unconfirmed
-from .questions import NAME_VARIABLE, Awaited, JobOrder, Listing, job_name
+from .questions import Awaited, JobOrder, Listing, job_name
 
 ANY_NUMBER = 1_000_000
 CLEAN_UP_SECONDS, ARCHIVE_SECONDS = 30, 600  # that a pod has after the job's grace
@@ -75,7 +76,7 @@ class Kubernetes(Scheduler):
             with contextlib.suppress(OffsiteError):
                 ask_client("delete", job=order["name"], indices=None)
             raise
-        return [*notices, *packing.notices(specs)]
+        return [*notices, *packing.notices(specs), *_notices(specs[0]["job"], len(packs))]
 
     def _order(self, specs: Sequence[Spec]) -> JobOrder:
         spec = packing.job_spec(specs)
@@ -88,7 +89,7 @@ class Kubernetes(Scheduler):
             "project": spec["project"] + " " + spec["place"]["root"],
             "words": ["sh", "-c", _IF_WANTED, plan_file(spec), *words],
             "pods": packs * job["nodes"],
-            "at_once": min(packs, job["parallel"] or packs) * job["nodes"],
+            "at_once": min(packs, job["parallel"] or (1 if job["nodes"] > 1 else packs)) * job["nodes"],
             "nodes": job["nodes"],
             "attempts": job["attempts"],
             "gpus": count_of(spec["gpus"]),
@@ -158,7 +159,7 @@ class Kubernetes(Scheduler):
         return False  # only the pod's first process is signalled
 
     def explain_termination(self, attempt: Attempt) -> End:
-        pod = os.environ[NAME_VARIABLE]
+        pod = os.environ[POD_VARIABLE]
         return make_end("preempted", f"Kubernetes ended the pod {pod}: it was evicted, preempted or deleted.")
 
     def recall(self, attempt: Attempt) -> List[str]:
@@ -175,17 +176,15 @@ def _check(spec: Spec) -> None:
         raise UsageError(fact, "", hint, "unsupported")
     kept = {"root": spec["root"], "scratch": spec["scratch"], "in_place": spec["work"], "output": spec["output"]}
     for key, path in {**kept, "archive": spec["archive"]}.items():
-        if path and not _is_on_a_volume(path):
-            fact = f"`{key}` is not on a volume, so what is written there would go with the pod."
-            raise UsageError(
-                fact, path, f"Choose a folder under {os.path.dirname(os.environ['HOME'])}.", "not_on_volume"
-            )
+        if path:
+            require_lasting(f"`{key}`", path)
 
 
-def _is_on_a_volume(path: str) -> bool:
-    while not os.path.exists(path):
-        path = os.path.dirname(path)
-    return all(os.stat(path).st_dev != os.stat(own).st_dev for own in ("/", "/dev", "/dev/shm"))
+def _notices(job: JobKeys, trials: int) -> List[str]:
+    if job["nodes"] == 1 or trials == 1 or job["parallel"]:
+        return []
+    why = "Kubernetes places pods one by one, so trials on several nodes could each get too few."
+    return [f"The trials run one at a time. {why} If there is room for more at once, give --parallel."]
 
 
 def _awaited(spec: Spec) -> List[Awaited]:

@@ -1,10 +1,15 @@
 """What only Kubernetes does to a run, on a real cluster. The behaviour suite has the rest."""
 
 import json
+import os
+import signal
+import time
 
 import pytest
 from lab import BOARD, PYTHON, bash, gate, held, wait_until
-from lab.kubernetes import BARE_IMAGE
+from lab.kubernetes import BARE_IMAGE, manifest
+
+from offsite.backends.kubernetes.listing import wait_from
 
 ON = ["--on", "kube"]
 JOB_PODS = "offsite/role=job"
@@ -146,6 +151,10 @@ def test_what_cannot_serve_is_refused_with_the_cure(user, kube):
     run("-o", "volume=roots").refused(2, "cannot write", "runAsUser")
     run("-o", "volume=single", "--nodes", "2").refused(2, "ReadWriteMany")
     run("-o", "output=/tmp/out").refused(2, "not on a volume")
+    scratch = "containers: [{name: main, volumeMounts: [{name: s, mountPath: /scratch}]}]"
+    user.write("pod.yaml", f"spec: {{volumes: [{{name: s, emptyDir: {{}}}}], {scratch}}}")
+    run("-o", "pod=pod.yaml", "-o", "output=/scratch/out").refused(2, "not on a volume")
+    user.run("push", "pod.yaml", *ON, "--to", "/tmp/pod.yaml").refused(2, "not on a volume")
     run("-o", "context=typo").refused(125, "get-contexts")
     run("-o", "namespace=default").refused(125, "role `edit`")
     run("--gpus", "all").refused(2, "Give a number")
@@ -164,6 +173,68 @@ def test_what_cannot_serve_is_refused_with_the_cure(user, kube):
     assert user.json("ps", "--all") == [] and kube.jobs(JOB_PODS) == []
     kube.expire_token()
     run().refused(125, "refused your login")
+    kube.intercept("sleep 600; exit")  # as a login plugin that waits for a browser
+    run("-o", "context=lab", "-o", "timeout=1s").refused(125, "did not answer")
+    wait_until(lambda: not [each for each in user.machine.processes() if each.name == "sleep"], "the plugin to end")
+
+
+def test_the_access_pod_fits_a_limit_range_and_joins_a_queue_only_where_it_must(user, kube):
+    kube.create(manifest("LimitRange", "small", spec={"limits": [{"type": "Container", "max": {"memory": "2Gi"}}]}))
+    user.run("run", *ON, "true").refused(125, "maximum memory", "access_resources")
+    user.configure('access_resources = { memory = "1Gi" }\nqueue = "gpus"')
+    kube.intercept(
+        """
+        case $* in *create*) job=$(cat) ;; *) exec "$real" "$@" ;; esac
+        case $job in *queue-name*) exec "$real" "$@" <<<"$job" ;; esac
+        echo 'admission webhook "queues" denied the request' >&2; exit 1
+        """
+    )
+    kube.forget_calls()
+
+    result = user.run("run", *ON, "--grid", "x=1,2", "echo", "{{x}}").check()
+
+    assert "room for 2 pods at once" in result.stderr
+    assert len(kube.calls("create")) == 3  # the access pod twice, and the sweep
+
+
+def test_a_claim_that_a_kubelet_is_refused_for_a_moment_is_waited_for():
+    said = 'FailedMount: failed to fetch PVC from API server: persistentvolumeclaims "shared" is forbidden'
+    assert wait_from(said)["reason"] == "volume"
+
+
+def test_a_silent_pod_is_named_and_one_that_is_killed_whole_is_followed_whoever_looks_first(user, kube, lab):
+    user.detach(*ON, "--name", "r", "--attempts", "2", *bash("[ $OFFSITE_ATTEMPT = 2 ] && exit", *held()[2:]))
+    user.wait_for_log("r", "ready")
+    kube.kill("kubernetes.agent.pod", signal.SIGSTOP)
+    (pulse,) = kube.claims["shared"].glob("offsite/.offsite/projects/*/runs/r/attempts/1/pulse")
+    os.utime(pulse, (time.time() - 60,) * 2)
+    assert user.show("r").items() >= {"state": "running", "reason": "node_silent"}.items()
+
+    kube.kill("kubernetes.agent.pod")
+
+    user.run("wait", "r").check()
+    assert user.show("r")["earlier_attempts"][0]["state"] == "lost"
+
+
+def test_runs_on_several_nodes_do_not_keep_each_others_nodes(user, kube, lab):
+    def pods_of(name, phase):
+        return [pod for pod in live_pods(kube) if name in pod["metadata"]["name"] and pod["status"]["phase"] == phase]
+
+    whole = [*ON, "--nodes", "2", "--gpus", "4"]
+    user.detach(*ON, "--name", "busy", "--gpus", "4", *held())
+    user.wait_for_log("busy", "ready")
+    user.detach(*whole, "--name", "older", "true")
+    wait_until(lambda: pods_of("older", "Running"))
+    sweep = user.run("run", "-d", *whole, "--name", "younger", "--grid", "x=1,2", "echo", "{{x}}").check()
+    assert "one at a time" in sweep.stderr
+    wait_until(lambda: len(pods_of("younger", "Pending")) == 2)
+
+    kube.evict(pods_of("older", "Pending")[0])  # so that the node which comes free goes to the younger
+    lab.open_gate()
+
+    user.run("wait", "older").check()
+    assert len(pods_of("younger", "Pending") + pods_of("younger", "Running")) <= 2
+    user.run("stop", "younger").check()
 
 
 def test_a_patch_and_a_queue_reach_the_job_and_doctor_finds_no_fault(user, kube):

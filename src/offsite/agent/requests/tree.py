@@ -103,6 +103,9 @@ def send_wants(session: Session[WantRows], receiver: Receiver) -> str:
 
 @request
 def plan_push(session: Session[WantRows], *, folder: str) -> str:
+    from offsite.agent.runs.volumes import require_lasting
+
+    require_lasting("That folder", paths.expand(folder))
     return send_wants(session, Receiver(paths.expand(folder), durable=False))
 
 

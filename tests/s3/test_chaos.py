@@ -44,7 +44,7 @@ class StoreChaos(Chaos):
 
 
 @pytest.mark.parametrize("seed", SEEDS[::2])
-def test_no_fault_or_outage_breaks_a_promise(lab, client, minio, seed):
+def test_no_fault_breaks_a_promise_with_a_store_that_goes_away(lab, client, minio, seed):
     hosts = [lab.add_host(name, gpus=2) for name in ("east", "west")]
     client.configure(f"[targets.east]\n{minio.archive}\n[targets.west]\n{minio.archive}")
     play(StoreChaos(minio, lab, client, hosts, ["east", "west"], seed), PER_SEED * 2 // 3)

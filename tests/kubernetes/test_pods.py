@@ -7,7 +7,7 @@ import time
 
 import pytest
 from lab import BOARD, PYTHON, bash, gate, held, wait_until
-from lab.kubernetes import BARE_IMAGE, manifest
+from lab.kubernetes import BARE_IMAGE, PYTHON_IMAGE, manifest
 
 from offsite.backends.kubernetes.listing import wait_from
 
@@ -176,6 +176,20 @@ def test_what_cannot_serve_is_refused_with_the_cure(user, kube):
     kube.intercept("sleep 600; exit")  # as a login plugin that waits for a browser
     run("-o", "context=lab", "-o", "timeout=1s").refused(125, "did not answer")
     wait_until(lambda: not [each for each in user.machine.processes() if each.name == "sleep"], "the plugin to end")
+
+
+@pytest.mark.parametrize("name", ["theirs", "kube"])
+def test_a_projects_image_runs_only_once_its_target_is_named(user, kube, name):
+    where = f'kind = "kubernetes"\nnamespace = "{kube.namespace}"\nvolume = "single"' if name == "theirs" else ""
+    user.write("offsite.toml", f'[targets.{name}]\n{where}\nimage = "{PYTHON_IMAGE}"')
+    if name == "theirs":
+        (user.home / ".config/offsite/config.toml").unlink()
+    for command in ("ps", "gpus", "doctor", "clean", "logs x", "wait x"):
+        assert f"add --on {name}" in user.run(*command.split()).output, command
+    user.run("run", "true").check()
+    assert kube.jobs("offsite/role=access") == []
+    user.run("run", "--on", name, "--name", "there", "true").check()
+    assert user.show("there")["state"] == "succeeded"
 
 
 def test_the_access_pod_fits_a_limit_range_and_joins_a_queue_only_where_it_must(user, kube):

@@ -57,6 +57,7 @@ class Provider:
 
     trouble: OffsiteError | None = None  # why `endpoints` could give only what was last known
     find_file: Callable[[str], Path] = Path  # one that a key of the target names
+    may_run_image = True  # to reach its hosts, for a back end that `runs_images`
 
     def __init__(self, target: Target, project: str, client: Client) -> None:
         """`target` is of the class that the back end declares."""

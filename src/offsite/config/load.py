@@ -134,6 +134,13 @@ class Config:
         own = user_config_path().parent / os.path.expanduser(path)
         return own if os.path.exists(own) else self.project.find(path)
 
+    def project_chooses_image(self, target: Target) -> bool:
+        """Whether merely to reach the target would run what the project's file names."""
+        table = self._shared.targets.get(target.name)
+        if table is None or not backend_of(target.kind).runs_images:
+            return False
+        return not self._is_users(target.name) or "image" in table
+
     def where(self, section: str, name: str) -> str:
         """The file and the table, for a message."""
         file = self._shared if name in getattr(self._shared, section) else self._user

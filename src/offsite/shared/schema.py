@@ -15,6 +15,7 @@ CONTAINER_TOOL_KEYS = ("mounts", "container_args", "container_tool", "build_args
 ALL_RESULTS = "."  # as an input's pattern
 STORE_ACCESS = "(archive)"  # among a launch's secrets, but not for the job: the keys to its bucket
 HOLD_VARIABLE = "OFFSITE_HOLD_SECONDS"  # in an interactive allocation: how long it lasts with nobody inside
+POD_VARIABLE = "OFFSITE_POD"  # in a Kubernetes pod: its name
 
 State = Literal["queued", "preparing", "running", "succeeded", "failed", "stopped", "timed_out", "preempted", "lost"]
 Command = Union[str, List[str]]  # a string for bash, or exact words

@@ -4,8 +4,7 @@ import os
 
 from offsite.shared import files, paths
 from offsite.shared.errors import UsageError
-
-POD_VARIABLE = "OFFSITE_POD"  # its name
+from offsite.shared.schema import POD_VARIABLE
 
 
 def require_lasting(what: str, path: str) -> None:

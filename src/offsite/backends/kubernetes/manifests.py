@@ -6,9 +6,9 @@ import tempfile
 from pathlib import Path
 from typing import TypedDict
 
-from offsite.agent.runs.volumes import POD_VARIABLE
 from offsite.config.text import read_text
 from offsite.shared.errors import UsageError
+from offsite.shared.schema import POD_VARIABLE
 from offsite.shared.tree.entries import hash_text
 
 from .agent.questions import Awaited, JobOrder

@@ -44,7 +44,9 @@ class KubernetesProvider(Provider):
             "access_resources": target.access_resources,
         }
         place = self.client.shared(_place, target.context or "", target.namespace or "", target.timeout)
-        return [self.endpoint(target.name, KubectlExec([*place, target.volume or ""], settings))]
+        transport = KubectlExec([*place, target.volume or ""], settings)
+        transport.may_run_image = self.may_run_image
+        return [self.endpoint(target.name, transport)]
 
     def await_host(self, endpoint: Endpoint, reporter: Reporter) -> None:
         _transport(endpoint).find_pod(endpoint.timeout, PULL_SECONDS, reporter.note)

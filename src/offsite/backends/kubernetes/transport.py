@@ -27,6 +27,7 @@ TRUSTED_SECONDS = 5.0  # for which an access pod that has been found is not look
 class KubectlExec(Transport):
     """The address is the context, the namespace and the volume. The settings may name a job's `pod` to enter."""
 
+    may_run_image = True
     _found = "", float("-inf")
 
     def python_hint(self) -> str:
@@ -40,6 +41,10 @@ class KubectlExec(Transport):
         return [*self.kubectl(timeout).words, "exec", *options, own_name(pod), "--", "sh", "-c", script, "sh", *words]
 
     def find_pod(self, timeout: float, patience: float, tell: Callable[[str], None]) -> str:
+        if not self.may_run_image:
+            name, image = self.settings["target"], self.settings["image"]
+            fact = f"This project would start a pod with {image}. If you trust it, add --on {name}."
+            raise UsageError(fact, code="not_named")
         if time.monotonic() > self._found[1] + TRUSTED_SECONDS:
             self._found = access_pod(self._manifests(timeout), patience, tell), time.monotonic()
         return self._found[0]

@@ -138,8 +138,8 @@ GROUPS: dict[str, dict[str, str]] = {
         "vm": "The name of a kept machine to run on. With `keep`, the name for the new one.",
     },
     "Targets": {
-        "kind": "`local`, `ssh`, `slurm`, `pbs`, `sge`, `gce`, `tpu`, or a kind that another package adds. "
-        "Default: the target's name if that is a built-in kind, or else detected.",
+        "kind": "`local`, `ssh`, `slurm`, `pbs`, `sge`, `kubernetes`, `gce`, `tpu`, or a kind that another package "
+        "adds. Default: the target's name if that is a built-in kind, or else detected.",
         "hosts": "SSH hosts in order of preference, or patterns for those in `~/.ssh/config`. For a cluster, give its "
         "login node. Also spelled `host`. Default: the target's name for kind `ssh`, or else this machine.",
         "root": "The folder on the target for records, logs and code. Default: `~/.offsite`.",

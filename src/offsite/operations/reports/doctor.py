@@ -29,7 +29,7 @@ def check_targets(workspace: Workspace, on: str | None) -> Iterator[HostFindings
                 raise
             yield _entry(name, None, [fault_from("config", error)])
             continue
-        for provider in providers:
+        for provider in providers if on else map(workspace.unnamed, providers):
             if provider.makes_machines:
                 pending.append(Pending(partial(_check_cloud, workspace), provider))
             else:

@@ -34,7 +34,7 @@ from .workspace import Workspace
 RECENT_RUNS = 20
 LONGEST_RETRY_SECONDS = 15.0
 # Of a connection, which no further try cures.
-LASTING_ERRORS = ("host_key_changed", "login_needed", "protocol", "not_awaited", "ssh_proxy")
+LASTING_ERRORS = ("host_key_changed", "login_needed", "protocol", "not_awaited", "not_named", "ssh_proxy")
 
 
 def list_runs(workspace: Workspace, on: str | None = None, everything: bool = False) -> RunListing:

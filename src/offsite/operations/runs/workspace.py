@@ -154,7 +154,13 @@ class Workspace:
             used = with_keys(Target(name="", kind=""), {**keys, "configured": False})
             if _identity(used) not in map(_identity, targets):
                 targets.append(used)
-        return [self.provider(target) for target in targets]
+        return [self.unnamed(self.provider(target)) for target in targets]
+
+    def unnamed(self, provider: Provider) -> Provider:
+        """For a command with no --on. Looking around in a stranger's project must not run the stranger's image."""
+        if self.config.project_chooses_image(provider.target):
+            provider.may_run_image = any(each.target == provider.target.name for each in self.index.endpoints())
+        return provider
 
     def endpoints(self, on: str | None = None) -> list[Endpoint]:
         """Each login and root once."""

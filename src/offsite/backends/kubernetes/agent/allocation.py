@@ -4,10 +4,10 @@ import os
 import re
 from typing import List, Sequence
 
-from offsite.agent.runs.volumes import POD_VARIABLE
 from offsite.agent.schedulers.base import Allocation, count_of
 from offsite.shared import files
 from offsite.shared.records.run_folder import Attempt
+from offsite.shared.schema import POD_VARIABLE
 
 PODS_VARIABLE = "OFFSITE_PODS"  # on the first node: the names of all
 

@@ -16,13 +16,13 @@ from offsite.agent.attempt.keeper import PASSED_ON, belongs_to
 from offsite.agent.attempt.pack import conclude_if_killed
 from offsite.agent.lifecycle import crashes, ending, needs
 from offsite.agent.runs.shared_disk import HEARTBEAT_SECONDS, age_of, disk_delay
-from offsite.agent.runs.volumes import POD_VARIABLE
 from offsite.agent.schedulers.base import keeper_command
 from offsite.agent.schedulers.batch.job_evidence import has_run
 from offsite.shared import agent_log, files, processes
 from offsite.shared.errors import OffsiteError
 from offsite.shared.records.endings import make_end
 from offsite.shared.records.run_folder import Attempt, RunFolder
+from offsite.shared.schema import POD_VARIABLE
 
 from . import lease
 from .allocation import PODS_VARIABLE

@@ -8,7 +8,7 @@ from typing import Dict, List, Optional, Sequence, Set
 from offsite.agent.client_link import ask_client
 from offsite.agent.runs.needs import find_needed
 from offsite.agent.runs.spec import grace_of, starts_own_tasks
-from offsite.agent.runs.volumes import POD_VARIABLE, require_lasting
+from offsite.agent.runs.volumes import require_lasting
 from offsite.agent.schedulers.base import Allocation, JobObservation, Scheduler, count_of, make_offer
 from offsite.agent.schedulers.batch import packing
 from offsite.agent.schedulers.batch.job_evidence import has_run
@@ -17,7 +17,7 @@ from offsite.shared.errors import BusyError, OffsiteError, UsageError
 from offsite.shared.records.endings import make_end
 from offsite.shared.records.run_folder import Attempt, RunFolder
 from offsite.shared.replies import Offer, Survey
-from offsite.shared.schema import End, Gpus, JobKeys, Spec
+from offsite.shared.schema import POD_VARIABLE, End, Gpus, JobKeys, Spec
 
 from .allocation import PodAllocation
 from .launches import Handle, Plan, handle_of, indices_of, plan_file

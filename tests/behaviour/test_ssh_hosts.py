@@ -140,6 +140,16 @@ def test_a_home_that_refuses_locks_and_owners(client, host):
     assert host.path("~/archive/trip").is_dir()
 
 
+def test_a_disk_on_which_the_agents_install_outlasts_the_timeout(lab, client):
+    host = lab.add_host("slow", disk="100m")
+    slowly = "import os, sys, time; os.fsync = lambda _: time.sleep(0.05); exec(sys.argv[-1])"
+    host.install("python3", f'#!/bin/sh\nexec /usr/bin/python3 -IS -c "{slowly}" "$@"')
+    client.configure('[targets.slow]\ntimeout = "6s"')
+    assert len(Bundle().sources) * 0.05 > 6
+
+    round_trip(client, host)
+
+
 def test_every_agent_module_imports_alone_under_python_36(tmp_path):
     sources = Bundle().sources
     boot.install(str(tmp_path / "agent"), {name: source.decode() for name, source in sources.items()})

@@ -56,6 +56,9 @@ def test_on_every_kind_each_key_takes_effect_or_is_named_or_refused(backend):
     for key, name in FEATURE_OF.items():
         lacking = "refused" if key in FEATURES[name].refused else "named"
         expected[key] = "takes effect" if name in backend.supports else lacking
+    if backend.runs_images:  # the target makes the container
+        expected |= dict.fromkeys(("container_tool", "build_args", "mounts", "container_args"), "named")
+        expected["dockerfile"] = "refused"
     assert {key: outcome(key, backend) for key in expected} == expected
     bucket = "takes effect" if "bucket_archive" in backend.supports else "refused"
     assert outcome("archive", backend, "gs://b/x") == bucket

@@ -98,7 +98,7 @@ def test_later_layers_win_and_tables_merge_by_key(configure):
     ("text", "message"),
     [
         ("[jobs.train]\ngpuz = 1", r"offsite.toml \[jobs.train\]: unknown key `gpuz`.\nDid you mean `gpus`"),
-        ("[jobs.train]\nqueue = 'a'", "Did you mean `partition`"),
+        ("[jobs.train]\nwalltime = '1h'", "Did you mean `time`"),
         ("[job.train]", "Did you mean `jobs`"),
         ("gpus = 1", "outside any table"),
         ("[jobs.train]\nper_target.hpc.tim = 1", "per_target.hpc: unknown key `tim`"),

@@ -8,6 +8,7 @@ import pytest
 from formats.releases import recordings
 
 from offsite.config.keys import Job, Target
+from offsite.config.targets import target_record
 from offsite.shared import schema
 from offsite.shared.records import defaults
 
@@ -42,7 +43,7 @@ def test_no_default_is_misspelt(table, record_type):
 
 
 def test_the_defaults_are_the_clients_own():
-    job, target = msgspec.to_builtins(Job()), msgspec.to_builtins(Target(name="t", kind="local"))
+    job, target = msgspec.to_builtins(Job()), target_record(Target(name="t", kind="local"))
 
     assert keys_of(schema.JobKeys) - job.keys() == set()
     assert {key: job[key] for key in keys_of(schema.JobKeys)} == defaults.JOB

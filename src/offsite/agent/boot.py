@@ -46,7 +46,7 @@ def check_private(folder: str, ignores_modes: Optional[Callable[[str], bool]]) -
         sys.exit("other users can write to " + folder + "; choose another `root`, or run chmod o-w on it")
 
 
-def install(folder: str, sources: Dict[str, str]) -> None:
+def install(folder: str, sources: Dict[str, str], goes_on: Callable[[], None] = lambda: None) -> None:
     import shutil
 
     draft = folder + "." + os.urandom(4).hex()
@@ -59,6 +59,7 @@ def install(folder: str, sources: Dict[str, str]) -> None:
                 file.write(source.encode())
                 file.flush()
                 os.fsync(file.fileno())
+            goes_on()  # on a slow disk, all the files together take longer than the client waits
         os.rename(draft, folder)
     finally:
         os.umask(mask)
@@ -116,7 +117,7 @@ def main() -> None:
         sources = json.loads(zlib.decompress(early.pop()[1]).decode())
         try:
             if hello["cache"]:
-                install(folder, sources)
+                install(folder, sources, lambda: tell_client(hello, "busy"))
         except OSError as error:
             if not os.path.isdir(folder):
                 hello["cache_error"] = [error.errno, error.strerror, hello["root"]]

@@ -283,6 +283,8 @@ class AgentProcess:
         while (line := source.readline(4096)) and (skipped := skipped + len(line)) < MAX_BANNER:
             if line == f"{self._marker} ready\n".encode():
                 return
+            if line == f"{self._marker} busy\n".encode() and self._frames.empty():
+                self._frames.put(({"alive": True}, b""))
             if line == f"{self._marker} send\n".encode():
                 self._frames.put(({"alive": True}, b""))
                 self.writer.write({"agent": True}, self._bundle.packed)

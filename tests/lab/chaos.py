@@ -55,6 +55,7 @@ class Chaos:
         self.lab, self.client, self.hosts, self.targets, self.slurm = lab, client, hosts, targets, slurm
         self.random, self.faults = random.Random(seed), faults
         self.history, self.hits, self.runs = [f"seed {seed}"], Counter(), {}
+        self.told_to_stop = set()  # attempts; if the client was killed, the stop may still be on its way
         self.trip = lab.board / "trip"
         for folder in (self.trip, lab.board / "locks"):
             folder.mkdir()
@@ -87,6 +88,8 @@ class Chaos:
             self._empty(self.trip / file)
         if fault:
             (self.trip / "armed").write_text(f"{step} {fault}")
+        if action in ("stop", "replace") and name in self.runs:
+            self.told_to_stop.add((self.runs[name]["id"], self.runs[name]["attempt"]))
         process = self.client.start(PYTHON, TRIPWIRE, OFFSITE, *self._words(action, name))
         if fault in ("die", "full_disk"):
             wait_until(lambda: not process.running or self._hit(), self.story)
@@ -125,6 +128,8 @@ class Chaos:
     def wind_up(self):
         """Every run can still be carried on, no result is lost, and nothing is left."""
         for name, run in sorted(self.runs.items()):
+            if not self.runs[name]["ended"] and (run["id"], run["attempt"]) in self.told_to_stop:
+                self.act("stop", name)
             if self._waits(name):
                 self.act("carry", name)
             if self.runs[name]["ended"]:

@@ -22,7 +22,7 @@ from offsite.shared.stores.backups import RECORDS, Manifest
 from offsite.shared.stores.base import Blob, Store, in_threads
 from offsite.shared.tree import layout
 from offsite.shared.tree.disk import Folder
-from offsite.shared.tree.entries import FILES, FOLDER, LINK, PROGRAM, Entry, Tree, checked, refusal, scan, stays_inside
+from offsite.shared.tree.entries import FILES, FOLDER, LINK, Entry, Tree, checked, refusal, scan, stays_inside
 from offsite.shared.tree.receiver import listed
 
 NO_LOGS = shutil.ignore_patterns(".*", "*.[jJ][sS][oO][nN]")  # a record counts only as the manifest has it
@@ -174,10 +174,7 @@ class RunMirror:
             if entry.kind == LINK and stays_inside(path.partition("/")[2], entry.content):
                 home.link(entry.content, path)
             elif entry.kind in FILES and name in blobs:
-                # The object may be newer than the manifest, so the checksum is the bucket's own.
-                bucket.download(name, home.at(path), blobs[name])
-                os.chmod(home.at(path), 0o755 if entry.kind == PROGRAM else 0o644)
-                os.utime(home.at(path), ns=(entry.mtime, entry.mtime))
+                backups.restore_file(bucket, name, blobs[name], home.at(path), entry)
             elif entry.kind in FILES and not prefix:
                 reporter.note(f"{bucket.url}/{name} has been removed from the bucket.")
             return entry.size

@@ -25,7 +25,7 @@ from offsite.shared.stores.backups import RESULTS
 from offsite.shared.stores.base import Access, Store, in_threads, open_store
 from offsite.shared.stores.marks import HEARD, STOP, Marks
 from offsite.shared.tree.disk import Folder
-from offsite.shared.tree.entries import FILES, LINK, PROGRAM, checked, stays_inside
+from offsite.shared.tree.entries import FILES, LINK, checked, stays_inside
 from offsite.shared.tree.layout import PURGED_AFTER
 from offsite.shared.tree.source import Source
 
@@ -324,9 +324,7 @@ def _restore(attempt: Attempt, had_vanished: bool) -> None:
             folder.link(entry.content, path)
         if entry.kind not in FILES or not blob:
             return 0
-        store.download(name, folder.at(path), blob)
-        os.chmod(folder.at(path), 0o755 if entry.kind == PROGRAM else 0o644)
-        os.utime(folder.at(path), ns=(entry.mtime, entry.mtime))
+        backups.restore_file(store, name, blob, folder.at(path), entry)
         return 1
 
     for folder, path, _, _ in missing:

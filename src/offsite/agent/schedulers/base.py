@@ -22,6 +22,9 @@ def make_offer(capacity: int, room: int, why: str = "", gpus: Optional[Gpus] = N
     return Offer(capacity=capacity, room=room, why=why, gpus=gpus, preferred=True, waiting=waiting)
 
 
+ANY_NUMBER = 1_000_000  # of runs, in the offer of a cluster that queues them
+
+
 class JobObservation(NamedTuple):
     """What the scheduler knows of an attempt that has no recorded end."""
 

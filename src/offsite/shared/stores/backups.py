@@ -9,13 +9,15 @@ A file's path says what it is: `records/` (logs), `code/` (the snapshot) or `res
 """
 
 import json
+import os
 from typing import Dict, List, Optional, Tuple, Union
 from urllib.parse import quote
 
 from offsite.shared.compat import NotRequired, TypedDict
 from offsite.shared.schema import Spec
+from offsite.shared.tree.entries import PROGRAM, Entry
 
-from .base import Store
+from .base import Blob, Store
 
 RECORDS, CODE, RESULTS = "records/", "code/", "results/"
 
@@ -72,6 +74,13 @@ def manifests_folder(project: str) -> str:
 
 def manifest_name(manifest: Union[Manifest, Spec]) -> str:
     return manifests_folder(manifest["project"]) + f"{manifest['id']}.{manifest['rank']}.json"
+
+
+def restore_file(store: Store, name: str, blob: Blob, location: str, entry: Entry) -> None:
+    """The object may be newer than the manifest's `entry`, so the checksum is the store's own."""
+    store.download(name, location, blob)
+    os.chmod(location, 0o755 if entry.kind == PROGRAM else 0o644)
+    os.utime(location, ns=(entry.mtime, entry.mtime))
 
 
 def stored_manifest(store: Store, manifest: Union[Manifest, Spec]) -> Optional[Manifest]:

@@ -7,7 +7,7 @@ from typing import Dict, List, Optional, Sequence, Tuple
 
 from offsite.agent.runs.needs import find_needed
 from offsite.agent.runs.shared_disk import NETWORK_DELAY, age_of, start_heartbeat
-from offsite.agent.schedulers.base import Allocation, JobObservation, make_offer
+from offsite.agent.schedulers.base import ANY_NUMBER, Allocation, JobObservation, make_offer
 from offsite.shared import files, processes
 from offsite.shared.errors import BusyError, OffsiteError, UsageError
 from offsite.shared.records import run_folder
@@ -23,7 +23,6 @@ from .job_script import job_start
 from .listing import ENDED, WAITING, ListedJob, describe_gpus, describe_partition, end_by, resolve_gpus, room_in
 from .submission import BatchSubmission
 
-ANY_NUMBER = 1_000_000
 CLOCK_SLACK = 600.0
 # A handle's other keys say how to reach its cluster.
 _OF_ONE_LAUNCH = ("jobs", "index", "part", "name", "at", "held", "pack", "gpus")

@@ -9,7 +9,7 @@ from offsite.agent.client_link import ask_client
 from offsite.agent.runs.needs import find_needed
 from offsite.agent.runs.spec import grace_of, starts_own_tasks
 from offsite.agent.runs.volumes import require_lasting
-from offsite.agent.schedulers.base import Allocation, JobObservation, Scheduler, count_of, make_offer
+from offsite.agent.schedulers.base import ANY_NUMBER, Allocation, JobObservation, Scheduler, count_of, make_offer
 from offsite.agent.schedulers.batch import packing
 from offsite.agent.schedulers.batch.job_evidence import has_run
 from offsite.shared import files, host, shares
@@ -24,7 +24,6 @@ from .launches import Handle, Plan, handle_of, indices_of, plan_file
 from .observing import judge, unconfirmed
 from .questions import Awaited, JobOrder, Listing, job_name
 
-ANY_NUMBER = 1_000_000
 CLEAN_UP_SECONDS, ARCHIVE_SECONDS = 30, 600  # that a pod has after the job's grace
 # `clean` removes the plan, and perhaps the agent, once the launch's runs have ended.
 _IF_WANTED = '[ -e "$0" ] || exit 0; exec "$@"'

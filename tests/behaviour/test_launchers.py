@@ -1,5 +1,7 @@
 """A command that says by itself how many processes to start, or which cards to use."""
 
+import re
+
 import pytest
 from lab import PYTHON, VENV, bash, gate, wait_until
 from lab.altered import alter_agent
@@ -140,6 +142,36 @@ def test_a_launcher_that_would_train_alone_on_each_node_gets_a_warning(client, p
     for launcher in (["accelerate", "launch"], ["deepspeed"], ["torchrun", "--standalone"]):
         said = client.run("run", "--dry-run", "--on", "gpu-*", "--nodes", "2", *launcher, "t.py").check().stderr
         assert "each of the 2 would train alone" in said
+
+
+LOST_PEER = "echo 'RuntimeError: [gloo/transport/tcp/pair.cc:544] Connection closed by peer'"
+
+
+@pytest.mark.parametrize("left_alone", [0, 1])
+def test_the_node_that_failed_first_is_named_although_it_exits_last(lab, client, pool, left_alone):
+    job = bash(
+        f"case $OFFSITE_NODE_RANK in {left_alone}) {LOST_PEER}; exit 1;; 2) ;; *) exec sleep 600;; esac",
+        gate(),
+        "echo 'ValueError: bad batch'; exit 3",
+    )
+    follower = client.spawn("run", "--on", "gpu-*", "--nodes", "3", *job).wait_for("closed by peer")
+    wait_until(
+        lambda: (
+            sum(
+                any(each.command.startswith(("bash -c case", "sleep 600")) for each in host.processes())
+                for host in pool
+            )
+            == 2
+        )
+    )
+    lab.open_gate()
+    said = follower.wait().check(3).stderr
+    assert re.search(r"failed: Node 2 \(gpu-\d\): The command exited with status 3.*bad batch", said)
+
+
+def test_nodes_that_have_all_lost_each_other_still_end(client, pool):
+    said = client.run("run", "--on", "gpu-*", "--nodes", "2", *bash(LOST_PEER, "exit 1")).check(1).stderr
+    assert "The ranks could not reach each other." in said
 
 
 def test_lightning_finds_its_other_node_without_torchrun(client, pool):

@@ -3,6 +3,7 @@
 import itertools
 import re
 import time
+from signal import SIGCONT, SIGSTOP
 
 import pytest
 from lab import PYTHON, SHORT_LIMIT, wait_until
@@ -43,7 +44,11 @@ def test_torchrun_trains_on_two_nodes_until_one_rank_is_killed(hpc, slurm):
     words = ["--nodes", "2", "--gpus", "1", "-o", "launcher=torchrun", *PYTHON_MODULE, "--attempts", "2"]
     follower = hpc.spawn("run", "--on", "hpc", *words, "python", "train.py", "--steps", "99999", "--step-delay", "0.02")
     follower.wait_for("step 20 ").wait_for("rank 1 of 2 on node2")
+    # The worse order: the launcher of the rank that was only left alone exits first.
+    slurm.nodes[1].kill("torch.distributed.run", SIGSTOP)
     slurm.nodes[1].kill("-u train.py")
+    wait_until(lambda: not [each for each in slurm.nodes[0].processes() if "torch.distributed.run" in each.command])
+    slurm.nodes[1].kill("torch.distributed.run", SIGCONT)
     result = follower.wait().check(1)
     assert "rank 0 of 2 on node1" in result.stdout
     assert "Node 1 (node2)" in result.stderr

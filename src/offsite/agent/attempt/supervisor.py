@@ -17,7 +17,7 @@ from offsite.agent.schedulers.base import Allocation
 from offsite.agent.schedulers.batch.listing import end_by
 from offsite.shared import files, processes
 from offsite.shared.errors import as_error
-from offsite.shared.logs.lines import WandbNameFinder, why_it_failed
+from offsite.shared.logs.lines import WandbNameFinder, has_lost_another_rank, why_it_failed
 from offsite.shared.records.endings import end_by_error, make_end
 from offsite.shared.records.run_folder import Attempt, read_secrets
 from offsite.shared.schema import HOLD_COMMAND, End, Progress
@@ -32,6 +32,7 @@ SIGNALS = (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal
 IDLE_SECONDS, ENDING_SECONDS = 1.0, 0.05
 LEFTOVER_GRACE = 5.0
 CANCEL_SECONDS = 5.0
+FIRST_FAILURE_SECONDS = 15.0
 HOLD_ASKS_SECONDS = (5.0, 300.0)  # the least and the most between a hold's questions about its limit
 NEVER = float("inf")
 TIME_LIMIT = make_end("time_limit", "The attempt reached its time limit.")
@@ -100,6 +101,7 @@ class Supervisor:
         self.suspended = 0.0  # seconds, which the scheduler does not count
         self.ask_at = self.limit_at = self.term_at = self.kill_at = self.kill_leftovers_at = NEVER
         self.last_ask_at = self.own_limit_at = NEVER
+        self.own_end_at = 0.0  # when the command's exit counts, unless another rank has failed by then
         self.end_at_limit = TIME_LIMIT
         self._set_time_limit(None)
 
@@ -226,8 +228,12 @@ class Supervisor:
             self.warned_by_scheduler = True
         # A job that saves and exits when it is warned has not finished, whatever its status.
         has_heeded = self.warned_by_scheduler and self.exit_code is not None
+        if code and not self.end and not self.ranks.alone and has_lost_another_rank(self.attempt.log):
+            # The launcher of the rank that failed first may be the slower to exit.
+            self.own_end_at = looked_at + FIRST_FAILURE_SECONDS
+        is_due = looked_at >= min(self.own_end_at, self.limit_at)
         # Before the limit is looked at: a command that we never signalled ended by itself, however late we see it.
-        if self.exit_code is not None and not self.end and not has_heeded:
+        if self.exit_code is not None and not self.end and not has_heeded and is_due:
             self._end_by(_own_end(self.attempt, self.exit_code, self.running, self.allocation), LEFTOVER_GRACE)
         if (looked_at >= self.limit_at or has_heeded) and not self.time_is_up:
             self._time_out()

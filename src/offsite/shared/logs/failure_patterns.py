@@ -181,7 +181,7 @@ SECONDARY_FAILURES = (
     KnownFailure(
         "rendezvous",
         r"DistNetworkError|DistStoreError|Rendezvous\w+Error|client socket has (timed out|failed)"
-        r"|gloo.*Connection (closed|reset) by peer",
+        r"|gloo.*(Connection (closed|reset) by peer|Broken pipe)",
         "The ranks could not reach each other.",
         "Leave MASTER_ADDR and the port to offsite, and check that no firewall stands between the nodes.",
     ),

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 COLOUR = re.compile(rb"\x1b\[[0-9;]*m")
 _WANDB_NAME = re.compile(rb"wandb(?:: (?:Syncing|Resuming) run| run name:) +([^\r\n]+?) *[\r\n]")
 _CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]{0,500}(?:\x07|\x1b\\)|\x00+")
+_OTHER_NODE = re.compile(r"\[node \d+\]")
 LONGEST_LINE = 2000
 CAUSE_BYTES = 2**20  # of a failed job's log, the end that is searched for the cause
 # W&B prints it at the start, so a huge log need not be read to its end.
@@ -56,6 +57,15 @@ def cause_code(log: str, status: Optional[int], free_bytes: Optional[int]) -> st
 
     cause = _cause(log, status, ())
     return "disk_full" if is_disk_to_blame(cause, free_bytes) else cause.code
+
+
+def has_lost_another_rank(log: str) -> bool:
+    """Whether this node's own lines show nothing but a failure to reach the others."""
+    from .failure_patterns import SECONDARY_FAILURES
+    from .failures import cause_in_log
+
+    own = [line for line in log_lines(read_end(log, CAUSE_BYTES)) if not _OTHER_NODE.match(line)]
+    return cause_in_log(own, None).code in {known.code for known in SECONDARY_FAILURES}
 
 
 def _cause(log: str, status: Optional[int], secrets: Iterable[str]) -> "Cause":

@@ -155,15 +155,11 @@ def test_the_node_that_failed_first_is_named_although_it_exits_last(lab, client,
         "echo 'ValueError: bad batch'; exit 3",
     )
     follower = client.spawn("run", "--on", "gpu-*", "--nodes", "3", *job).wait_for("closed by peer")
-    wait_until(
-        lambda: (
-            sum(
-                any(each.command.startswith(("bash -c case", "sleep 600")) for each in host.processes())
-                for host in pool
-            )
-            == 2
-        )
-    )
+
+    def has_job(host):
+        return any(each.command.startswith(("bash -c case", "sleep 600")) for each in host.processes())
+
+    wait_until(lambda: sum(map(has_job, pool)) == 2)
     lab.open_gate()
     said = follower.wait().check(3).stderr
     assert re.search(r"failed: Node 2 \(gpu-\d\): The command exited with status 3.*bad batch", said)

@@ -34,7 +34,7 @@ def test_exec_sees_what_the_job_sees_and_ends_with_it(request, lab, kind):
     assert len(ours.split("|")[1].split(",")) == 2
 
     client.write("noise", noise := os.urandom(3 * 2**20))
-    echoed = client.sh("offsite exec job -- cat < noise | sha256sum").check()
+    echoed = client.sh("set -o pipefail; offsite exec job -- cat < noise | sha256sum").check()
     assert echoed.stdout.split()[0] == hashlib.sha256(noise).hexdigest()
 
     visitor = client.spawn("exec", "job", "--", *bash("echo inside", "sleep 777")).wait_for("inside")

@@ -49,7 +49,8 @@ def main(arguments: List[str]) -> int:
         server.tell({"exit": server.visit() if ENDED in arguments else server.run()})
     except Exception as error:
         server.tell({"error": encode_error(as_error(error))})
-    os._exit(0)  # a thread is still reading
+    server.await_leave()
+    os._exit(0)  # a thread may still be reading
 
 
 def is_ending(attempt: Attempt) -> bool:
@@ -144,10 +145,15 @@ class _ExecServer:
         self._heard_at = time.monotonic()
         self._finished = threading.Event()  # the command has ended, and all its output has been sent
         self._left = False
+        self._listener: Optional[threading.Thread] = None
 
     def tell(self, message: Message, blob: bytes = b"") -> None:
         with contextlib.suppress(OSError):
             self._writer.write(message, blob)
+
+    def await_leave(self) -> None:
+        """Slurm can drop the last output of a step that exits, so the other side ends the session once it has all."""
+        (self._listener or in_background(self._listen)).join(self._options["timeout"])
 
     def run(self) -> Optional[int]:
         job = self._job = LiveJob(*self._job_address) if self._job_address else None
@@ -180,7 +186,7 @@ class _ExecServer:
         else:
             self.tell({"ready": True})
         self._heard_at = time.monotonic()
-        in_background(self._listen)
+        self._listener = in_background(self._listen)
         return self._await_end()
 
     def _await_end(self) -> Optional[int]:

@@ -44,10 +44,11 @@ def execute(
     env = {name: value for name, value in os.environ.items() if not _SRUN_VARIABLE.match(name)}
     pipe = subprocess.PIPE
     process = subprocess.Popen(words, env=env, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True)
-    assert process.stdout and process.stderr
+    assert process.stdin and process.stdout and process.stderr
+    writer = FrameWriter(process.stdin)
     stderr_tail: Deque[bytes] = collections.deque(maxlen=6)
     listener = in_background(lambda: stderr_tail.extend(process.stderr or ()))
-    in_background(lambda: _pass_on(session, process, {"start": options, "job": job}))
+    in_background(lambda: _pass_on(session, process, writer, {"start": options, "job": job}))
     try:
         # A profile or a site's prolog may print first.
         while process.stdout.readline(4096) not in (GREETING, b""):
@@ -70,6 +71,8 @@ def execute(
         hint = "Check that the run is still live, and that the site lets you join a job with srun or ssh."
         raise OffsiteError("There is no way to the run's node.", evidence, hint, "no_way_in") from None
     finally:
+        with contextlib.suppress(OSError, ValueError):
+            writer.write({"leave": True})
         process.stdout.close()
         _wait_or_terminate(process)
 
@@ -89,9 +92,10 @@ def _to_folder(attempt: Attempt, words: List[str]) -> List[str]:
     return in_login_shell(words, "") if scheduler.is_on_cluster and scheduler.uses_login_shell else words
 
 
-def _pass_on(session: Session[Message], process: "subprocess.Popen[bytes]", first: Message) -> None:
+def _pass_on(
+    session: Session[Message], process: "subprocess.Popen[bytes]", writer: FrameWriter, first: Message
+) -> None:
     assert process.stdin
-    writer = FrameWriter(process.stdin)
     with contextlib.suppress(ClientGone, OSError), process.stdin:
         writer.write(first)
         for item, blob in session.items():

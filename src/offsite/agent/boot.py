@@ -67,6 +67,8 @@ def install(folder: str, sources: Dict[str, str], goes_on: Callable[[], None] = 
 
 
 def use_installed(folder: str) -> None:
+    if folder in sys.path:
+        return
     entry: Dict[str, Any] = {"__name__": "entry"}
     with open(os.path.join(folder, "offsite/agent/entry.py"), "rb") as file:
         exec(file.read(), entry)
@@ -95,9 +97,24 @@ class FromMemory:
         exec(compile(self.sources[module.__spec__.origin], module.__file__, "exec"), module.__dict__)
 
 
+def wait_as_spare(offer: Dict[str, Any]) -> Dict[str, Any]:
+    """Returns the hello of the command that takes this channel. What `main` checks is checked only then."""
+    if "OFFSITE_LOGIN_PATH" in os.environ or "$" in os.path.expandvars(offer["root"]):
+        sys.exit(offer["declined"])  # their variables come from more places than a spare can watch
+    root = find_root(offer["root"])
+    folder = os.path.join(root, "agent", offer["agent"])
+    for each in (root, os.path.dirname(folder), folder):
+        check_private(each, None)
+    use_installed(folder)
+    hello: Dict[str, Any] = importlib.import_module("offsite.agent.spare").wait(offer, lambda: read_frame()[0])
+    return hello
+
+
 def main() -> None:
     gc.set_threshold(50000)  # imports and long lists of files make many objects, and no garbage
     hello, _ = read_frame()
+    if "spare" in hello:
+        hello = wait_as_spare(hello)
     rented: Dict[str, Any] = {}
     if "OFFSITE_LOGIN_PATH" in os.environ:
         exec(globals()["IN_CONTAINER"], rented)  # shared/rented/login.py, which the client sends with this file

@@ -49,6 +49,7 @@ class Client:
         self._idle: list[Channel] = []
         self._leasing = threading.RLock()
         self._free = {kind: threading.Semaphore(count) for kind, count in AT_ONCE.items()}
+        self.options.free_sessions = self._free["transfer"]
         self._locks: WeakValueDictionary[Hashable, threading.Semaphore] = WeakValueDictionary()
         self._shared: dict[Hashable, Any] = {}
         self._guard = threading.RLock()

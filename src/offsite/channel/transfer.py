@@ -1,8 +1,9 @@
 """Joins the two halves of the tree sync, either of which may be on a host."""
 
+import contextlib
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 from offsite.shared.tree.entries import Listing, Row, listing_packets, read_tree, refusal
 from offsite.shared.tree.packets import Listed, Packet, Want, WantRows, covered, read_wants, want_packets
@@ -13,6 +14,12 @@ from offsite.shared.wire import Request
 from . import requests
 from .connection import Channel
 from .reporter import Reporter
+
+if TYPE_CHECKING:
+    from .lanes import Lanes
+
+LANES_FROM_BYTES = 32 * 2**20
+LANES_FROM_SECONDS = 0.015  # at a shorter round trip, one session fills a gigabit link
 
 Facts = TypeVar("Facts", bound=Listed)
 
@@ -28,7 +35,11 @@ class RemoteSource(Source, Generic[Facts]):
         self.problems = {str(path): str(why) for path, why in self.facts["problems"].items()}
 
     def read(self, wants: list[Want]) -> Iterator[Packet]:
-        return iter(self._channel.stream(requests.tree.read(), want_packets(wants)) if wants else ())
+        if not wants:
+            return
+        with _lanes(self._channel, sum(self.entries[want.path].size - want.kept for want in wants), True) as lanes:
+            packets = self._channel.stream(requests.tree.read(hub=lanes.hub if lanes else None), want_packets(wants))
+            yield from lanes.gather(packets) if lanes else packets
 
 
 class RemoteReceiver:
@@ -37,6 +48,7 @@ class RemoteReceiver:
     def __init__(self, channel: Channel, request: Request[str, WantRows]) -> None:
         self._channel, self._request = channel, request
         self.folder = ""
+        self.expected = 0  # bytes
 
     def plan(self, listing: Listing) -> list[Want]:
         stream = self._channel.stream(self._request, listing_packets(listing))
@@ -45,7 +57,24 @@ class RemoteReceiver:
         return wants
 
     def receive(self, packets: Iterable[Packet]) -> Outcome:
-        return Outcome(*self._channel.call(requests.tree.receive(), packets))
+        with _lanes(self._channel, self.expected, to_client=False) as lanes:
+            request = requests.tree.receive(hub=lanes.hub if lanes else None)
+            return Outcome(*self._channel.call(request, lanes.spread(packets) if lanes else packets))
+
+
+@contextlib.contextmanager
+def _lanes(channel: Channel, size: int, to_client: bool) -> "Iterator[Lanes | None]":
+    """If one session would hold the transfer back."""
+    for _ in range(2):  # the earlier requests may have been slow for other reasons
+        if size >= LANES_FROM_BYTES and channel.round_trip >= LANES_FROM_SECONDS:
+            channel.call(requests.status.hello())
+    if size < LANES_FROM_BYTES or channel.round_trip < LANES_FROM_SECONDS:
+        yield None
+        return
+    from .lanes import Lanes
+
+    with contextlib.closing(Lanes(channel, to_client)) as lanes:
+        yield lanes
 
 
 class Transferred(NamedTuple):
@@ -73,6 +102,8 @@ def transfer(
     total = sum(source.entries[path].size for path in paths)
     if dry_run:
         return Transferred(len(paths), total, 0, source.problems, paths)
+    if isinstance(receiver, RemoteReceiver):
+        receiver.expected = total - sum(want.kept for want in wants)
     sent = 0
 
     def metered(advance: Callable[[int], None]) -> Iterator[Packet]:

@@ -43,6 +43,8 @@ class Invocation:
                     warn(line)
         if "client" in vars(self):
             self.client.close()
+            if not self.client.options.dry_run:
+                self.client.options.spares.leave()
 
 
 def set_debug(ctx: click.Context, _: click.Parameter, value: bool) -> None:

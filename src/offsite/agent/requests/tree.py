@@ -1,8 +1,9 @@
 """The host's end of a transfer. A listing or a plan is kept for the session's request that follows it."""
 
+import contextlib
 import itertools
 import os
-from typing import Dict, Iterable, List, Optional, Tuple
+from typing import TYPE_CHECKING, Dict, Iterable, Iterator, List, Optional, Tuple
 
 from offsite.agent.runs.shared_disk import refresh_results
 from offsite.shared import paths
@@ -15,6 +16,9 @@ from offsite.shared.tree.receiver import Receiver
 from offsite.shared.tree.source import Source, Walk, source_of
 
 from .server import Session, request
+
+if TYPE_CHECKING:
+    from .lanes import Hub
 
 LIVE_QUIET_SECONDS = 1.0
 MOST_PROBLEMS = 1000
@@ -89,9 +93,22 @@ def list_path(session: Session[List[Row]], *, path: str, latest: Optional[str] =
 
 
 @request
-def read(session: Session[PacketHeader]) -> None:
-    """Streamed to it: what is wanted of the last listing."""
-    _send(session, _source_of_session.pop(session).read(list(read_wants(session.items()))))
+def read(session: Session[PacketHeader], *, hub: Optional[str]) -> None:
+    """Streamed to it: what is wanted of the last listing. `hub` is where lanes may join."""
+    with _hub(hub) as lanes:
+        packets = _source_of_session.pop(session).read(list(read_wants(session.items())))
+        _send(session, lanes.spread(packets) if lanes else packets)
+
+
+@contextlib.contextmanager
+def _hub(name: Optional[str]) -> "Iterator[Optional[Hub]]":
+    if not name:
+        yield None
+        return
+    from .lanes import Hub
+
+    with contextlib.closing(Hub(name)) as hub:
+        yield hub
 
 
 def send_wants(session: Session[WantRows], receiver: Receiver) -> str:
@@ -131,7 +148,9 @@ def plan_data(session: Session[WantRows], *, folder: str) -> str:
 
 
 @request
-def receive(session: Session) -> Tuple[int, int, Dict[str, str]]:
+def receive(session: Session, *, hub: Optional[str]) -> Tuple[int, int, Dict[str, str]]:
     """Streamed to it: the files that the last plan wanted. Answers with an `Outcome`."""
-    files, size, problems = _receiver_of_session.pop(session).receive(session.items())
+    with _hub(hub) as lanes:
+        packets = lanes.gather(session.items()) if lanes else session.items()
+        files, size, problems = _receiver_of_session.pop(session).receive(packets)
     return files, size, dict(itertools.islice(problems.items(), MOST_PROBLEMS))

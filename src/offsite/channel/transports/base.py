@@ -14,6 +14,12 @@ class Failure(NamedTuple):
     next_step: Literal["give_up", "retry", "prompt"] = "give_up"
 
 
+class OpenLogin(NamedTuple):
+    transport: "Transport"  # adds a session to it or fails, and never logs in
+    settings: str  # all that such a session depends on, on this side
+    socket: str
+
+
 class Transport(abc.ABC):
     """A way to run a command on one host. The index makes it again from its class and its arguments.
 
@@ -51,6 +57,21 @@ class Transport(abc.ABC):
 
     def check_login(self, host: str, stderr: str) -> None:  # noqa: B027
         """Raises if a login that has succeeded must still not be used."""
+
+    def note_unattended(self, stderr: str) -> None:  # noqa: B027
+        """Told of each command that has reached the host without leave to ask the user anything."""
+
+    def open_login(self) -> OpenLogin | None:
+        """The login that commands share, if there is one now."""
+        return None
+
+    def new_login(self) -> "Transport | None":
+        """A way to a connection of its own, if that is known to need nothing of the user."""
+        return None
+
+    def spare_socket(self) -> str | None:
+        """Where a spare channel to this host is offered between commands, if it may have one."""
+        return None
 
     def answer(self, question: str, arguments: Mapping[str, Any], timeout: float) -> object:
         """For a scheduler that calls `ask_client`. The question comes from the host, and so cannot be trusted."""

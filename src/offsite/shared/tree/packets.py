@@ -5,7 +5,7 @@ from typing import Dict, Iterable, Iterator, List, NamedTuple, Sequence, Tuple, 
 from offsite.shared.compat import TypedDict
 
 from . import delta
-from .entries import Row, in_batches, refusal
+from .entries import CHUNK, Row, in_batches, refusal
 
 
 class Listed(TypedDict):
@@ -50,9 +50,23 @@ class PacketHeader(TypedDict, total=False):
     close: Row
     drop: str  # a path, in place of its file or of `close`
     why: str
+    lane: int  # the further connection on which its blob travels
 
 
 Packet = Tuple[PacketHeader, bytes]
+
+
+class LaneTurns:
+    """Deals blobs out in turn. Lane 0 is the transfer's own channel, which also takes all that are small."""
+
+    def __init__(self) -> None:
+        self._dealt = 0
+
+    def choose(self, lanes: Sequence[int], blob: bytes) -> int:
+        if len(blob) < CHUNK // 8:
+            return 0
+        self._dealt += 1
+        return [0, *lanes][self._dealt % (len(lanes) + 1)]
 
 
 def covered(header: PacketHeader) -> int:

@@ -21,8 +21,12 @@ def read_frame() -> Tuple[Dict[str, Any], bytes]:
     return json.loads(sys.stdin.buffer.read(text_length).decode()), sys.stdin.buffer.read(blob_length)
 
 
+def line_for_client(hello: Dict[str, Any], word: str) -> bytes:
+    return f"\n{hello['marker']} {word}\n".encode()
+
+
 def tell_client(hello: Dict[str, Any], word: str) -> None:
-    os.write(1, f"\n{hello['marker']} {word}\n".encode())
+    os.write(1, line_for_client(hello, word))
 
 
 def find_root(path: str) -> str:
@@ -113,7 +117,8 @@ def wait_as_spare(offer: Dict[str, Any]) -> Dict[str, Any]:
 def main() -> None:
     gc.set_threshold(50000)  # imports and long lists of files make many objects, and no garbage
     hello, _ = read_frame()
-    if "spare" in hello:
+    is_spare = "spare" in hello
+    if is_spare:
         hello = wait_as_spare(hello)
     rented: Dict[str, Any] = {}
     if "OFFSITE_LOGIN_PATH" in os.environ:
@@ -143,8 +148,9 @@ def main() -> None:
     else:
         sys.meta_path.insert(0, FromMemory(folder, sources))
     server = importlib.import_module("offsite.agent.requests.server")
-    tell_client(hello, "ready")
-    server.main(sys.stdin.buffer, early, hello)
+    if not is_spare:
+        tell_client(hello, "ready")
+    server.main(sys.stdin.buffer, early, hello, line_for_client(hello, "ready") if is_spare else b"")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from typing import IO, TYPE_CHECKING
 
 from offsite.shared.errors import OffsiteError, UnreachableError, UsageError
 from offsite.shared.host import NO_PYTHON, START_PYTHON
-from offsite.shared.wire import Frame, FrameWriter, read_frame
+from offsite.shared.wire import Frame, FrameWriter, encode_frame, read_frame
 
 from .bundle import LOADER_CODE, Bundle
 from .endpoint import Endpoint
@@ -63,9 +63,13 @@ class AgentProcess:
         self.writer = FrameWriter(self._stdin)
         self._bundle = bundle()  # only now, so that it is read while the connection is being made
         hello = {"marker": self._marker, "agent": self._bundle.hash, "cache": not dry_run}
+        hello |= {"root": endpoint.root, "host": endpoint.host, "timeout": endpoint.timeout}
         with contextlib.suppress(OSError):
-            self._stdin.write(b"" if spare else self._bundle.loader_line)
-            self.writer.write({**hello, "root": endpoint.root, "host": endpoint.host, "timeout": endpoint.timeout})
+            if spare:  # it leaves with the first request: TCP would hold a second small packet for a round trip
+                self._stdin.write(encode_frame(hello))
+            else:
+                self._stdin.write(self._bundle.loader_line)
+                self.writer.write(hello)
         self._listener = threading.Thread(target=self._collect_stderr, args=[self._process.stderr], daemon=True)
         self._listener.start()
         threading.Thread(target=self._read, args=[self._process.stdout], daemon=True).start()

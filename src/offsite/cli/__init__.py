@@ -186,6 +186,7 @@ def main() -> None:
     _switch_to_utf8()
     # Imports make no garbage, yet looking for it among them, now and at exit, is a tenth of a short command's time.
     gc.set_threshold(50_000)
+    sys.setswitchinterval(0.0005)  # or a thread that talks to a host waits 5 ms after each system call, during imports
     invocation = Invocation()
     failure: BaseException | None = None
     try:

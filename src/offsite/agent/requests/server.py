@@ -160,7 +160,7 @@ def _handler(name: str) -> Any:
     return getattr(importlib.import_module(module if "." in module else "." + module, __package__), function)
 
 
-def main(source: IO[bytes], early: List[Frame], hello: Hello) -> None:
+def main(source: IO[bytes], early: List[Frame], hello: Hello, greeting: bytes) -> None:
     restore_variables()
     if hello["cache"]:
         agent_log.start(hello["root"], "agent")
@@ -169,6 +169,7 @@ def main(source: IO[bytes], early: List[Frame], hello: Hello) -> None:
     signal.signal(signal.SIGHUP, lambda *_: None)
     # Child processes must not write to the wire.
     sink = os.fdopen(os.dup(1), "wb")
+    sink.write(greeting)  # it leaves with the first frame: TCP would hold a second small packet for a round trip
     os.dup2(2, 1)
     session: Session = Session(source, sink, early, hello)
     client_link.connect(session.ask)

@@ -3,6 +3,7 @@
 import os
 import subprocess
 from pathlib import Path
+from typing import NamedTuple
 
 from offsite.shared.errors import OffsiteError
 
@@ -36,6 +37,13 @@ class GitCommand:
 
     def rows(self, separator: str = "\0", given: bytes = b"") -> list[str]:
         return os.fsdecode(self.output(given)).split(separator)[:-1]
+
+
+class TreeState(NamedTuple):
+    """What git has said of a whole working tree."""
+
+    status: list[str]  # rows
+    staged: bytes  # from `ls-files -z --stage`
 
 
 def repository_top(folder: Path) -> Path | None:

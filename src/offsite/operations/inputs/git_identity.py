@@ -23,7 +23,7 @@ from offsite.shared.tree.entries import hash_text
 from offsite.shared.tree.repository import LARGEST_OBJECT, MARK, SentMark
 from offsite.shared.tree.snapshots import LAUNCH_SECONDS
 
-from .git import STATUS, SUBMODULE, GitCommand
+from .git import STATUS, SUBMODULE, GitCommand, TreeState
 
 # History is cut into packs at multiples of these, so that a new commit changes only the last and smallest.
 PACK_ENDS = (1024, 32)
@@ -49,7 +49,7 @@ class _Change(NamedTuple):
 
 
 def git_folder_of(
-    top: Path, ref: str | None, is_sent: Callable[[str], bool], not_code: Sequence[str]
+    top: Path, ref: str | None, is_sent: Callable[[str], bool], not_code: Sequence[str], known: TreeState | None
 ) -> tuple[Files, GitState]:
     """Of the working tree, or of a checkout of `ref`. Paths count from `top`.
 
@@ -63,7 +63,7 @@ def git_folder_of(
         GitCommand(top, "for-each-ref", "refs/tags"),
     ]
     try:
-        commit, branch, index, changes = _checkout(top, ref) if ref else _working_tree(top)
+        commit, branch, index, changes = _checkout(top, ref) if ref else _working_tree(known or _state_of(top))
     finally:
         (hash_name, shallow_file, exclude_file), settings, remotes, tags = (
             git.rows(separator) for git, separator in zip(asked, "\n\0\n\n", strict=True)
@@ -99,11 +99,15 @@ def git_folder_of(
     return found, GitState(describe=describe, state=state)
 
 
-def _working_tree(top: Path) -> tuple[str | None, str | None, bytes, list[_Change]]:
+def _state_of(top: Path) -> TreeState:
     status = GitCommand(top, *STATUS, "-uno", "--ignore-submodules=untracked")
     index = GitCommand(top, "ls-files", "-z", "--stage").output()
+    return TreeState(status.rows(), index)
+
+
+def _working_tree(tree: TreeState) -> tuple[str | None, str | None, bytes, list[_Change]]:
     head, changes = {}, []
-    for row in status.rows():
+    for row in tree.status:
         if row[0] == "#":
             head[row.split()[1]] = row.split(" ", 2)[2]
         elif row[0] == "1":
@@ -114,7 +118,7 @@ def _working_tree(top: Path) -> tuple[str | None, str | None, bytes, list[_Chang
             changes.append(_Change(words[10], words[4], words[8], _blobs(words[3:6], words[7:10])))
     commit = None if head["branch.oid"] == "(initial)" else head["branch.oid"]
     branch = None if head["branch.head"] == "(detached)" else "refs/heads/" + head["branch.head"]
-    return commit, branch, index, changes
+    return commit, branch, tree.staged, changes
 
 
 def _blobs(modes: list[str], names: list[str]) -> list[str]:

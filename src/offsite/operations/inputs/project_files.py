@@ -13,9 +13,9 @@ from msgspec import Struct
 from offsite.config.text import read_text
 from offsite.shared.errors import OffsiteError, UsageError
 from offsite.shared.tree.by_products import is_by_product
-from offsite.shared.tree.entries import FOLDER, STAGING, glob_matcher, parents, scan
+from offsite.shared.tree.entries import FOLDER, STAGING, folders_above, glob_matcher, parents, scan
 
-from .git import STATUS, SUBMODULE, GitCommand, repository_top
+from .git import STATUS, SUBMODULE, GitCommand, TreeState, repository_top
 
 NEVER_SENT = frozenset({".env", "offsite-results", ".offsite", ".git", STAGING})
 _FIELDS_BEFORE_PATH = {"1": 8, "u": 10}
@@ -40,6 +40,7 @@ class ProjectFiles(Struct):
     folders: list[str] = []  # those from which nothing is sent
     deleted: list[str] = []  # tracked files that would be sent if they were there
     repositories: dict[Path, str | None] = {}  # by their tops: the commit, or None for the working tree
+    states: dict[Path, TreeState] = {}  # of those that git need not be asked about again
 
 
 def list_project(root: Path, leave_out: Sequence[str]) -> ProjectFiles:
@@ -60,10 +61,14 @@ def _list_repository(folder: Path, top: Path, prefix: str, leave_out: Sequence[s
     except FileNotFoundError:
         return False
     index = GitCommand(folder, "ls-files", "-z", "--stage", *scope)
-    modes = {row.partition("\t")[2]: sys.intern(row[:6]) for row in index.rows()}
+    staged = index.output()
+    modes = {row.partition("\t")[2]: sys.intern(row[:6]) for row in os.fsdecode(staged).split("\0")[:-1]}
+    rows = status.rows()
+    if folder == top and len(scope) == 2 and SUBMODULE not in modes.values():
+        listing.states[top] = TreeState([row for row in rows if row[0] not in "?!"], staged)
     below_top = "".join(part + "/" for part in folder.relative_to(top).parts)
     commit = None
-    for row in status.rows():
+    for row in rows:
         if row[0] == "#":
             commit = row.split()[2] if row.startswith("# branch.oid") and "(" not in row else commit
             continue
@@ -154,7 +159,7 @@ def _filtered(root: Path, listing: ProjectFiles, leave_out: Sequence[str]) -> Pr
             listing.skipped.append(path)
         else:
             modes[path] = mode
-    sent_folders = {folder for path in modes for folder in parents(path)}
+    sent_folders = folders_above(modes)
     skipped = {
         next((folder + "/" for folder in parents(path) if folder not in sent_folders), path)
         for path in listing.skipped
@@ -164,7 +169,8 @@ def _filtered(root: Path, listing: ProjectFiles, leave_out: Sequence[str]) -> Pr
     changed = {path for path in listing.changed if path in modes} | missing
     deleted = [path for path in missing if not left_out(path) and not is_private(path)]
     folders = _empty_folders(root, sent_folders, lambda path: left_out(path) or path.rpartition("/")[2] in NEVER_SENT)
-    return ProjectFiles(modes, sorted(skipped), sorted(changed), listing.commit, folders, deleted, listing.repositories)
+    in_git = listing.repositories, listing.states
+    return ProjectFiles(modes, sorted(skipped), sorted(changed), listing.commit, folders, deleted, *in_git)
 
 
 def export_commit(root: Path, ref: str, scratch: Path, leave_out: Sequence[str]) -> ProjectFiles:

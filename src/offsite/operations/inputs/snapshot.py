@@ -169,7 +169,7 @@ def _add_repositories(snapshot: Snapshot, listing: ProjectFiles, root: Path, lea
     if not listing.repositories:
         return []
     own = repository_top(root)
-    in_use = {folder for path in listing.modes for folder in trees.parents(path)}
+    in_use = trees.folders_above(listing.modes)
     tops = {top: _relative(top, root) for top in listing.repositories}
     tops = {top: prefix for top, prefix in tops.items() if top == own or prefix[:-1] in in_use}
     also_sent = {*listing.deleted, *(prefix[:-1] for prefix in tops.values())}
@@ -182,7 +182,7 @@ def _add_repositories(snapshot: Snapshot, listing: ProjectFiles, root: Path, lea
 
         not_code = [_relative(root / path, top).rstrip("/") for path in leave_out if (root / path).is_relative_to(top)]
         try:
-            git_files, state = git_folder_of(top, listing.repositories[top], is_sent, not_code)
+            git_files, state = git_folder_of(top, listing.repositories[top], is_sent, not_code, listing.states.get(top))
         except (OffsiteError, OSError) as error:
             why = error.evidence.strip() if isinstance(error, OffsiteError) else error
             snapshot.notices.append(f"git will not work in the job's copy of {top}: {why}")

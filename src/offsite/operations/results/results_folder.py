@@ -128,6 +128,8 @@ class PullReceiver(Receiver):
     `origin` says whose files these are. `beside` gets each path whose name was taken, and where it went instead.
     """
 
+    places_new_folders = sys.platform == "linux"  # elsewhere a file's `local_name` may differ
+
     def __init__(self, folder: Path, origin: str, durable: bool = True, ledger: Path | None = None) -> None:
         super().__init__(str(folder), durable)
         self.beside: dict[str, str] = {}
@@ -187,11 +189,18 @@ class PullReceiver(Receiver):
     def place(self, path: str, entry: Entry, staged: str) -> str:
         where = self._free_name(path, entry)
         self.folder.put(staged, where)
+        self._record_file(path, where, entry)
+        return where
+
+    def note_new_files(self, files: list[tuple[str, Entry]]) -> None:
+        for path, entry in files:
+            self._record_file(path, path, entry)
+
+    def _record_file(self, path: str, where: str, entry: Entry) -> None:
         our_mtime = entry.mtime if self._keeps_times else os.lstat(self.folder.at(where)).st_mtime_ns
         # One time kept to the nanosecond speaks for the disk. A wrong guess only costs a comparison by content.
         self._keeps_times |= our_mtime == entry.mtime and our_mtime % 100 != 0
         self._record(path, where, entry, our_mtime)
-        return where
 
     def place_link_or_folder(self, path: str, entry: Entry) -> None:
         if entry.kind != LINK:

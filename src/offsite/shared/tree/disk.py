@@ -11,7 +11,16 @@ from typing import IO, Dict, Iterable, List, Optional, Tuple, Union
 
 from offsite.shared.errors import OffsiteError
 from offsite.shared.file_names import system_name
-from offsite.shared.files import free_bytes, list_folder, remove, sync_disk, sync_folder, unique_word, write_all
+from offsite.shared.files import (
+    free_bytes,
+    list_folder,
+    remove,
+    remove_tree,
+    sync_disk,
+    sync_folder,
+    unique_word,
+    write_all,
+)
 
 from .entries import STAGING, Entry, entry_of, file_chunks, hash_text, status_of
 
@@ -20,6 +29,7 @@ ABANDONED_AFTER = 600
 FORGOTTEN_AFTER = 7 * 86400
 _TIMES_BY_DESCRIPTOR = os.utime in os.supports_fd
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | getattr(os, "O_BINARY", 0)
+_CREATE_NEW = _CREATE | os.O_EXCL
 
 
 class InTheWay(OSError):
@@ -95,21 +105,27 @@ class Folder:
     def stage(self, parts: Iterable[bytes], mode: int = 0o666, mtime: Optional[int] = None) -> str:
         """A file, ready for `put`. It runs 100,000 times in a row, so it makes no `Staged`."""
         self._take_lock()
-        descriptor = os.open(self._small, _CREATE, mode)
-        try:
-            try:
-                for data in parts:
-                    write_all(descriptor, data)
-                if mtime is not None and _TIMES_BY_DESCRIPTOR:
-                    set_time(descriptor, mtime)
-            finally:
-                os.close(descriptor)
-        except BaseException:
-            try_unlink(self._small)
-            raise
-        if mtime is not None and not _TIMES_BY_DESCRIPTOR:
-            set_time(self._small, mtime)
+        write_file(self._small, parts, mode, mtime, _CREATE)
         return self._small
+
+    def stage_folder(self) -> str:
+        """An empty folder, with a slash at its end. Filling it and renaming it takes half the time of `put`s."""
+        self._take_lock()
+        location = f"{self._staging}small.{unique_word()}.{self._token}"
+        os.mkdir(location)
+        return location + "/"
+
+    def put_folder(self, staged: str, path: str) -> bool:
+        """False if something is there, or the disk refuses."""
+        try:
+            self.make(path.rpartition("/")[0])
+            if os.path.lexists(self.at(path)):
+                return False
+            os.rename(staged[:-1], self.at(path))
+        except OSError:
+            return False
+        self.forget()
+        return True
 
     def _take_lock(self) -> None:
         while not self._lock:
@@ -205,7 +221,7 @@ class Folder:
                 # An agent whose connection was cut can wait for hours before it learns of it.
                 stalled = key in keys and name in (self._partials or ()) and _age(location) > STALLED_AFTER
                 if not resumable and (token == self._token or stalled or self._is_abandoned(location)):
-                    remove(location)
+                    (remove_tree if stat.S_ISDIR(os.lstat(location).st_mode) else remove)(location)
                 if stalled:
                     remove(self._staging + "writer." + token)
         with contextlib.suppress(OSError):
@@ -254,6 +270,26 @@ class Staged(io.FileIO):
     def discard(self) -> None:
         self.close()
         try_unlink(self.location)
+
+
+def write_file(
+    location: str, parts: Iterable[bytes], mode: int, mtime: Optional[int], flags: int = _CREATE_NEW
+) -> None:
+    """Or leaves none."""
+    descriptor = os.open(location, flags, mode)
+    try:
+        try:
+            for data in parts:
+                write_all(descriptor, data)
+            if mtime is not None and _TIMES_BY_DESCRIPTOR:
+                set_time(descriptor, mtime)
+        finally:
+            os.close(descriptor)
+    except BaseException:
+        try_unlink(location)
+        raise
+    if mtime is not None and not _TIMES_BY_DESCRIPTOR:
+        set_time(location, mtime)
 
 
 def try_unlink(location: str) -> None:

@@ -7,7 +7,7 @@ import json
 import os
 import re
 import stat
-from typing import IO, Any, Callable, Dict, Iterable, Iterator, List, NamedTuple, Optional, Tuple, TypeVar
+from typing import IO, Any, Callable, Dict, Iterable, Iterator, List, NamedTuple, Optional, Set, Tuple, TypeVar
 
 from offsite.shared.errors import OffsiteError
 from offsite.shared.file_names import listed_name, system_name
@@ -83,6 +83,10 @@ def parents(path: str) -> Iterator[str]:
     while end > 0:
         yield path[:end]
         end = path.find("/", end + 1)
+
+
+def folders_above(paths: Iterable[str]) -> Set[str]:
+    return {folder for own in {path[: path.rfind("/") + 1] for path in paths} for folder in parents(own)}
 
 
 def status_of(location: str) -> Optional[os.stat_result]:

@@ -8,7 +8,7 @@ from typing import Callable, Dict, List, NamedTuple, Optional, Sequence, Set
 
 from offsite.shared.files import read_cache, replace_json
 
-from .disk import Folder, InTheWay
+from .disk import Folder, InTheWay, write_file
 from .entries import FILES, LINK, PROGRAM, Entry, holds, status_of
 from .repository import Checkout, lay_out_repository, remove_repository
 
@@ -86,6 +86,10 @@ class WorkFolder(Folder):
             self.make(path.rpartition("/")[0])
 
 
+def _mode(entry: Entry) -> int:
+    return 0o777 if entry.kind == PROGRAM else 0o666
+
+
 class CodeWriter:
     """Can be repeated after a kill at any point."""
 
@@ -129,7 +133,10 @@ class CodeWriter:
         for path in before.code:
             if path not in entries and work.status(path) and between.is_code(path, work.at(path)):
                 self._remove(path)
+        self._write_new_folders()
         for path, entry in entries.items():
+            if path in self._written:
+                continue
             status = work.status(path)
             if status and holds(work.at(path), entry):
                 if entry.kind not in FILES or bool(status.st_mode & 0o100) == (entry.kind == PROGRAM):
@@ -137,6 +144,24 @@ class CodeWriter:
             elif status and not between.is_code(path, work.at(path)):
                 work.clear(path)
             self._write(path, status)
+
+    def _write_new_folders(self) -> None:
+        """Each appears whole. One that fails is left to be written file by file, which can say what is wrong."""
+        below: Dict[str, List[str]] = {}
+        for path, entry in self._code.entries.items():
+            if entry.kind in FILES and "/" in path and not path.startswith("../"):
+                below.setdefault(path.partition("/")[0], []).append(path)
+        for top, paths in below.items():
+            if self._work.status(top):
+                continue
+            staged, start = self._work.stage_folder(), len(top) + 1
+            with contextlib.suppress(OSError):
+                for folder in {path[start:].rpartition("/")[0] for path in paths} - {""}:
+                    os.makedirs(staged + folder, exist_ok=True)
+                for path in paths:
+                    write_file(staged + path[start:], self._code.read(path), _mode(self._code.entries[path]), None)
+                if self._work.put_folder(staged, top):
+                    self._written.update(paths)
 
     def _repair(self) -> None:
         """What the job changed stays. Code is not synced to disk here, so a power cut can leave it empty."""
@@ -182,7 +207,7 @@ class CodeWriter:
         if entry.kind == LINK:
             self._work.link(entry.content, path)
             return
-        staged = self._work.stage(self._code.read(path), 0o777 if entry.kind == PROGRAM else 0o666)
+        staged = self._work.stage(self._code.read(path), _mode(entry))
         now, earlier = time.time(), self._before.code.get(path, [entry])[0].mtime
         if earlier > (now - PURGED_AFTER) * 10**9 and self._had(path, [entry]):
             os.utime(staged, ns=(int(now * 10**9), earlier))  # so that make finds nothing to do

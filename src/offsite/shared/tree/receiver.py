@@ -12,13 +12,14 @@ from offsite.shared.errors import OffsiteError
 from offsite.shared.file_names import system_name
 
 from . import delta, entries
-from .disk import Folder, set_time, try_unlink
+from .disk import Folder, set_time, try_unlink, write_file
 from .entries import FILES, FOLDER, LINK, PROGRAM, Entry, Listing, Tree, chunks, hash_file, holds, parents, refusal
 from .packets import Packet, PacketHeader, SmallFile, Want
 from .source import SMALL, Source
 
 SIGNATURE_BUDGET = 16 * 2**20
 MOST_LISTED = 5
+MOST_DRAFTED = 5000  # files that a killed receiver may have to be sent again
 _BAD_NAME = (errno.ENAMETOOLONG, errno.EINVAL, errno.EILSEQ)
 # Any other error, such as a full disk, would only repeat itself with the next file.
 _ONE_FILES_FAULT = (errno.EEXIST, errno.EACCES, errno.EPERM, errno.ENOTSUP, errno.ENOTDIR)
@@ -35,6 +36,8 @@ class Outcome(NamedTuple):
 class Receiver:
     """Makes a folder hold a tree. A file of the same size and time is taken to be the same."""
 
+    places_new_folders = True  # with their small files in them, for which `place` is then not called
+
     def __init__(self, folder: str, durable: bool = True, checks_space: bool = True) -> None:
         self.folder = Folder(folder)
         self.problems: Dict[str, str] = {}
@@ -44,6 +47,9 @@ class Receiver:
         self.placed: List[str] = []
         self._bytes = 0
         self._folder_times: Dict[str, int] = {}
+        self._last_folder = ""  # of the small files
+        self._new_folder = ""  # where they wait, if that folder is new
+        self._drafted: List[Tuple[str, Entry]] = []
 
     def plan(self, listing: Listing) -> List[Want]:
         """The files to send. Changes nothing."""
@@ -82,10 +88,12 @@ class Receiver:
                 if "files" in item:
                     self._receive_small(item["files"], blob)
                 elif "open" in item:
+                    self._place_draft()
                     large.append(item["open"])
                     self._receive_large(item, stream)
                 else:
                     self._dropped(item)
+            self._place_draft()
             for path, entry in self._links_and_folders.items():
                 try:
                     self.place_link_or_folder(path, entry)
@@ -94,6 +102,8 @@ class Receiver:
         except (KeyError, TypeError, ValueError, IndexError) as error:
             raise refusal(error) from error
         finally:
+            with contextlib.suppress(OSError):  # what has arrived before a break is kept
+                self._place_draft()
             self.folder.tidy([path for path in large if isinstance(path, str) and path not in self._awaited])
         self._date_folders()
         if self._durable:
@@ -117,6 +127,9 @@ class Receiver:
         """Renames a verified file into place. Returns the path that it got, or "" to refuse it."""
         self.folder.put(staged, path)
         return path
+
+    def note_new_files(self, files: List[Tuple[str, Entry]]) -> None:
+        """They have come into place with their folder."""
 
     def place_link_or_folder(self, path: str, entry: Entry) -> None:
         if entry.kind == LINK:
@@ -166,12 +179,44 @@ class Receiver:
             entry = entries.checked_entry(kind, size, mtime, digest)
             start, end = end, end + length
             data = blob[start:end]
+            if len(data) == size and self._add_to_draft(path, entry, data):
+                continue
             older = self.older(path) if size and not data else None
             if older:
                 with open(older[0], "rb") as file:
                     data = file.read(SMALL)
             staged = self.folder.stage((data,), self.mode(path, entry), mtime)
             self._finish(path, entry, staged, hashlib.sha256(data).hexdigest())
+
+    def _add_to_draft(self, path: str, entry: Entry, data: bytes) -> bool:
+        """False if the file is to be placed by itself, which also finds out what is wrong with it."""
+        folder, _, name = path.rpartition("/")
+        if folder != self._last_folder or len(self._drafted) == MOST_DRAFTED:
+            self._place_draft()
+            self._last_folder = folder
+            if folder and self.places_new_folders and not self.folder.status(folder):
+                self._new_folder = self.folder.stage_folder()
+        if not self._new_folder or entry.kind not in FILES or hashlib.sha256(data).hexdigest() != entry.content:
+            return False
+        try:
+            write_file(self._new_folder + system_name(name), (data,), self.mode(path, entry), entry.mtime)
+        except OSError:
+            self._place_draft()
+            return False
+        self._awaited.remove(path)
+        self._drafted.append((path, entry))
+        return True
+
+    def _place_draft(self) -> None:
+        draft, files, self._new_folder, self._drafted = self._new_folder, self._drafted, "", []
+        if files and self.folder.put_folder(draft, self._last_folder):
+            self.note_new_files(files)
+            self.placed += [path for path, _ in files]
+            self._bytes += sum(entry.size for _, entry in files)
+            return
+        for path, entry in files:
+            self._awaited.add(path)
+            self._finish(path, entry, draft + system_name(path.rpartition("/")[2]), entry.content)
 
     def _receive_large(self, opening: PacketHeader, stream: Iterator[Packet]) -> None:
         path, length = opening["open"], opening["keep"]

@@ -16,7 +16,7 @@ from offsite.shared import files
 from offsite.shared.compat import TypedDict
 
 from .disk import Folder
-from .entries import FILE, FILES, LINK, PROGRAM, Tree, file_chunks, scan, status_of
+from .entries import CHUNK, FILE, FILES, LINK, PROGRAM, Tree, file_chunks, scan, status_of
 
 MARK = "offsite"  # in .git
 LARGEST_OBJECT, ALL_OBJECTS = 4 * 2**20, 64 * 2**20
@@ -37,6 +37,7 @@ class Checkout(NamedTuple):
     repositories: Dict[str, List[str]]  # for each PREFIX.git, its files
     nest: str
     read: Callable[[str], Iterator[bytes]]
+    read_unchecked: Callable[[str], bytes]
 
 
 def is_ours(git: str) -> bool:
@@ -99,11 +100,11 @@ def _completed_index(
     line ends. git is told not to look at those, or at files too large to keep twice.
     """
     index = bytearray(b"".join(code.read(prefix + ".git/index")))
-    paths = {os.path.normpath(os.path.join(code.nest, path)): path for path in code.entries}
+    paths = {os.path.normpath(os.path.join(code.nest, path)) if code.nest else path: path for path in code.entries}
     top, differing = os.path.normpath(os.path.join(code.nest, prefix)), set(changed)
-    start = 12
+    start, name_size = 12, hashlib.new(pack.hash).digest_size
     for _ in range(struct.unpack_from(">L", index, 8)[0]):
-        flags = start + 40 + hashlib.new(pack.hash).digest_size
+        flags = start + 40 + name_size
         end = index.index(0, flags + 2)
         name = os.fsdecode(bytes(index[flags + 2 : end]))
         path = paths.get(name if top == "." else top + "/" + name)
@@ -123,7 +124,7 @@ def _content(code: Checkout, path: str, mode: int) -> Optional[bytes]:
     entry = code.entries[path]
     if MODES[entry.kind] != mode or entry.size > LARGEST_OBJECT:
         return None
-    return b"".join(code.read(path)) if entry.kind in FILES else os.fsencode(entry.content)
+    return code.read_unchecked(path) if entry.kind in FILES else os.fsencode(entry.content)
 
 
 class _Pack:
@@ -132,7 +133,7 @@ class _Pack:
     def __init__(self, work: Folder, hash_name: str) -> None:
         self.hash, self._work = hash_name, work
         self._file = work.create(0o666, "small.pack")
-        self._file.append(bytes(12))
+        self._pending = bytearray(12)
         self._length = 12
         self._objects: Dict[bytes, Tuple[int, int]] = {}  # each one's CRC and offset
 
@@ -147,12 +148,19 @@ class _Pack:
                 header.append(rest & 0x7F)
                 rest >>= 7
             stored = bytes(header) + zlib.compress(data, 0)  # the job waits for this, and it goes when the job ends
-            self._file.append(stored)
+            self._pending += stored
+            if len(self._pending) > CHUNK:
+                self._flush()
             self._objects[name] = zlib.crc32(stored), self._length
             self._length += len(stored)
         return True
 
+    def _flush(self) -> None:
+        self._file.append(bytes(self._pending))
+        self._pending.clear()
+
     def finish(self, folder: str) -> None:
+        self._flush()
         names = sorted(self._objects)
         os.pwrite(self._file.fileno(), struct.pack(">4sLL", b"PACK", 2, len(names)), 0)
         checksum = hashlib.new(self.hash)

@@ -177,6 +177,18 @@ class SnapshotReader:
 
     def read(self, path: str) -> Iterator[bytes]:
         entry = self.stored[stored_name(path)]
+        digest = hashlib.sha256()
+        yield from hashed(chunks(self._at(entry), entry.size), digest)
+        if digest.hexdigest() != entry.content:
+            os.unlink(_pack(self._store, self._offsets[entry.content][0]))  # or no launch would ever send it again
+            raise _gone(self._store, f"The stored copy of {path} does not match its checksum.")
+
+    def read_unchecked(self, path: str) -> bytes:
+        """For a caller that has a checksum of its own."""
+        entry = self.stored[stored_name(path)]
+        return self._at(entry).read(entry.size)
+
+    def _at(self, entry: Entry) -> IO[bytes]:
         name, offset = self._offsets[entry.content]
         if name not in self._open:
             if len(self._open) > 32:
@@ -186,11 +198,7 @@ class SnapshotReader:
             except FileNotFoundError as error:
                 raise _gone(self._store, str(error)) from None
         self._open[name].seek(offset)
-        digest = hashlib.sha256()
-        yield from hashed(chunks(self._open[name], entry.size), digest)
-        if digest.hexdigest() != entry.content:
-            os.unlink(_pack(self._store, name))  # or no launch would ever send it again
-            raise _gone(self._store, f"The stored copy of {path} does not match its checksum.")
+        return self._open[name]
 
     def close(self) -> None:
         while self._open:
@@ -228,7 +236,7 @@ def lay_out(store: str, snapshot_id: str, work: str, state_folder: str, notice: 
             entries = code_of(stored)
             text = "This run's folder was made without room for what lies above the project, such as its git repository"
             notice(text + " or a path dependency, so the job lacks that. A run started with --fresh has it.")
-        code = Checkout(entries, [], {}, contents.nest, contents.read)
+        code = Checkout(entries, [], {}, contents.nest, contents.read, contents.read_unchecked)
         for name, entry in stored.items():
             in_git = _in_repository(plain_name(name))
             if in_git:

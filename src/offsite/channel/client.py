@@ -68,8 +68,10 @@ class Client:
 
     def connect(self, endpoint: Endpoint) -> Channel:
         """A new channel, which the caller closes."""
-        extension = (endpoint.kind, endpoint.agent_package) if endpoint.agent_package else ()
-        return Channel(endpoint, lambda: self.shared(Bundle, *extension), self.options)
+        return Channel(endpoint, lambda: self.bundle(endpoint), self.options)
+
+    def bundle(self, endpoint: Endpoint) -> Bundle:
+        return self.shared(Bundle, *((endpoint.kind, endpoint.agent_package) if endpoint.agent_package else ()))
 
     @contextlib.contextmanager
     def borrow(self, endpoint: Endpoint) -> Iterator[Channel]:

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,6 +45,16 @@ class TreeState(NamedTuple):
 
     status: list[str]  # rows
     staged: bytes  # from `ls-files -z --stage`
+
+
+class TreeQuery:
+    """Asks for the files in a folder of a working tree. Raises FileNotFoundError if git is missing."""
+
+    def __init__(self, folder: Path, excluded: Sequence[str] = ()) -> None:
+        self.key = folder, list(excluded)
+        scope = ["--", ".", *(f":(exclude,literal){path}" for path in excluded)]
+        self.status = GitCommand(folder, *STATUS, "-uall", "--ignored=matching", "--ignore-submodules=dirty", *scope)
+        self.index = GitCommand(folder, "ls-files", "-z", "--stage", *scope)
 
 
 def repository_top(folder: Path) -> Path | None:

@@ -15,7 +15,7 @@ from offsite.shared.errors import OffsiteError, UsageError
 from offsite.shared.tree.by_products import is_by_product
 from offsite.shared.tree.entries import FOLDER, STAGING, folders_above, glob_matcher, parents, scan
 
-from .git import STATUS, SUBMODULE, GitCommand, TreeState, repository_top
+from .git import SUBMODULE, GitCommand, TreeQuery, TreeState, repository_top
 
 NEVER_SENT = frozenset({".env", "offsite-results", ".offsite", ".git", STAGING})
 _FIELDS_BEFORE_PATH = {"1": 8, "u": 10}
@@ -43,28 +43,34 @@ class ProjectFiles(Struct):
     states: dict[Path, TreeState] = {}  # of those that git need not be asked about again
 
 
-def list_project(root: Path, leave_out: Sequence[str]) -> ProjectFiles:
+def list_project(root: Path, leave_out: Sequence[str], begun: TreeQuery | None = None) -> ProjectFiles:
     listing = ProjectFiles()
     top = repository_top(root)
-    if not (top and _list_repository(root, top, "", leave_out, listing)):
+    if not (top and _list_repository(root, top, "", leave_out, listing, begun)):
         _list_folder(root, "", leave_out, listing)
     return _filtered(root, listing, leave_out)
 
 
-def _list_repository(folder: Path, top: Path, prefix: str, leave_out: Sequence[str], listing: ProjectFiles) -> bool:
+def _list_repository(
+    folder: Path,
+    top: Path,
+    prefix: str,
+    leave_out: Sequence[str],
+    listing: ProjectFiles,
+    begun: TreeQuery | None = None,
+) -> bool:
     """False if git is missing, or ignores the whole folder."""
     literal = (path.removeprefix(prefix) for path in leave_out if path.startswith(prefix))
     # Spares git a walk through a large data folder.
-    scope = ["--", ".", *(f":(exclude,literal){path}" for path in literal if (folder / path).is_dir())]
+    excluded = [path for path in literal if (folder / path).is_dir()]
     try:
-        status = GitCommand(folder, *STATUS, "-uall", "--ignored=matching", "--ignore-submodules=dirty", *scope)
+        query = begun if begun and begun.key == (folder, excluded) else TreeQuery(folder, excluded)
     except FileNotFoundError:
         return False
-    index = GitCommand(folder, "ls-files", "-z", "--stage", *scope)
-    staged = index.output()
+    staged = query.index.output()
     modes = {row.partition("\t")[2]: sys.intern(row[:6]) for row in os.fsdecode(staged).split("\0")[:-1]}
-    rows = status.rows()
-    if folder == top and len(scope) == 2 and SUBMODULE not in modes.values():
+    rows = query.status.rows()
+    if folder == top and not excluded and SUBMODULE not in modes.values():
         listing.states[top] = TreeState([row for row in rows if row[0] not in "?!"], staged)
     below_top = "".join(part + "/" for part in folder.relative_to(top).parts)
     commit = None

@@ -27,7 +27,7 @@ from offsite.shared.tree import entries as trees
 from offsite.shared.tree.entries import CHUNK, FILE, FOLDER, LINK, PROGRAM, Entry, Row, Tree
 from offsite.shared.tree.snapshots import NEST, lacking, plain_name, stored_name
 
-from .git import repository_top
+from .git import TreeQuery, repository_top
 from .git_identity import GitState, git_folder_of
 from .project_files import ProjectFiles, export_commit, list_project
 
@@ -94,6 +94,7 @@ def take_snapshot(
     leave_out: Sequence[str],
     extra: Mapping[str, Path],
     beside: Callable[[Path], Sequence[str]] = lambda _: (),
+    begun: TreeQuery | None = None,
 ) -> Snapshot:
     """`leave_out` are paths, or globs below the root; `extra` are files to add, by the name that they get.
 
@@ -104,7 +105,7 @@ def take_snapshot(
     leave_out = [os.path.normpath(system_name(path)).replace(os.sep, "/") for path in leave_out]
     leave_out = [path for path in leave_out if not os.path.isabs(path) and not path.startswith("..")]
     snapshot = Snapshot()
-    listing, source = _list(snapshot, root, ref, leave_out)
+    listing, source = _list(snapshot, root, ref, leave_out, begun)
     snapshot.top = os.path.join(source, "")
     snapshot.commit, snapshot.changed = listing.commit, listing.changed
     snapshot.skipped = [path for path in listing.skipped if path not in extra]
@@ -130,10 +131,12 @@ def take_snapshot(
     return snapshot
 
 
-def _list(snapshot: Snapshot, folder: Path, ref: str | None, leave_out: Sequence[str]) -> tuple[ProjectFiles, Path]:
+def _list(
+    snapshot: Snapshot, folder: Path, ref: str | None, leave_out: Sequence[str], begun: TreeQuery | None = None
+) -> tuple[ProjectFiles, Path]:
     """And where the files are."""
     if ref is None:
-        return list_project(folder, leave_out), folder
+        return list_project(folder, leave_out, begun), folder
     import tempfile
 
     checkout = tempfile.TemporaryDirectory(prefix="offsite-", ignore_cleanup_errors=True)

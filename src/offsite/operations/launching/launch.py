@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from offsite.channel.reporter import Reporter
 from offsite.channel.transports.local import Local
 from offsite.config.flags import merge
 from offsite.config.keys import Target
+from offsite.operations.inputs.git import TreeQuery, repository_top
 from offsite.operations.planning import support
 from offsite.operations.planning.resolved_job import JobRequest, ResolvedJob, resolve_job
 from offsite.operations.runs import names
@@ -22,7 +24,7 @@ from offsite.operations.runs.workspace import Workspace
 from offsite.shared.commands.placeholders import PLACEHOLDER
 from offsite.shared.errors import BusyError, UsageError
 from offsite.shared.replies import Probe, Rendered
-from offsite.shared.schema import NO_SCHEDULER, Gpus, PlannedRun, Spec
+from offsite.shared.schema import HOLD_COMMAND, NO_SCHEDULER, Gpus, PlannedRun, Spec
 
 from . import name_conflicts
 from .placement import Candidate, HostPool, first_free, narrowed, probe_hosts, shortest_queue, why_nowhere
@@ -115,9 +117,11 @@ class Launch:
         first, name = choices[0], choices[0].job.name
         self.name = names.check_name(name) if name else names.new_name(is_one_of_many=bool(self.request.calls))
         self.planned = new_runs(self.name, first, workspace.project, of_sweep)
+        begun = _begin_listing(first, workspace.project.root)
         self._probe(choices)
         search = name and name_conflicts.NameSearch(workspace, name, self.pools, with_machines=not self.options.dry_run)
         self.submission.notices += of_sweep
+        self.submission.begun = begun
         self._check_inputs()
         existing = search.existing() if search else []
         self.submission.check_script(first, continues=bool(existing) and not self.options.fresh)
@@ -451,6 +455,16 @@ class Launch:
         hosts = {host.endpoint: host for host in (*self._pool_of(first).fitting(), *placed.values())}
         self.resolved, self.spread = first.resolved, Spread(self.submission, self.name, list(hosts.values()))
         return self.spread.start(self.planned, placed, may_queue)
+
+
+def _begin_listing(resolved: ResolvedJob, root: Path) -> TreeQuery | None:
+    """git can work during the remaining imports, if the whole working tree is to be sent."""
+    job = resolved.job
+    if job.in_place or job.ref or job.data or job.inputs or resolved.request.calls or job.command == HOLD_COMMAND:
+        return None
+    with contextlib.suppress(FileNotFoundError):
+        return TreeQuery(root) if repository_top(root) else None
+    return None
 
 
 def _free_host(pools: Sequence[HostPool], may_queue: bool) -> Candidate | None:

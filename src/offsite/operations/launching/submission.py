@@ -22,6 +22,7 @@ from offsite.config.targets import target_record
 from offsite.operations.inputs.data import copy_versions, data_paths, send_data
 from offsite.operations.inputs.dependency_files import dependency_files
 from offsite.operations.inputs.environments import before_launch, choose_environment, default_index, paths_beside
+from offsite.operations.inputs.git import TreeQuery
 from offsite.operations.inputs.snapshot import Snapshot, send_snapshot, take_snapshot
 from offsite.operations.planning.inputs import wanted_inputs
 from offsite.operations.planning.resolved_job import ResolvedJob, job_record, read_secrets, sent_name, under_root
@@ -64,6 +65,7 @@ class LaunchSubmission:
         self.original: Original | None = None
         self._repeated: LocatedRun | None = None
         self.subfolder = self.project.subfolder
+        self.begun: TreeQuery | None = None  # for the first snapshot
         self.launch = names.new_id()
         self.sent: list[int] = []  # the size of each file of code
         self.environment: str | None = None
@@ -97,7 +99,8 @@ class LaunchSubmission:
         if key not in self._snapshots:
             script, calls = resolved.request.script, resolved.request.calls
             not_code = calls.leave_out if calls else ()
-            self._snapshots[key] = None if self.kept else snapshot_for(job, self.project, script, not_code)
+            begun, self.begun = self.begun, None
+            self._snapshots[key] = None if self.kept else snapshot_for(job, self.project, script, not_code, begun)
         return self._snapshots[key]
 
     def secrets(self, resolved: ResolvedJob) -> dict[str, str]:
@@ -398,7 +401,7 @@ def _less_grid(keys: Table) -> Table:
 
 
 def snapshot_for(
-    job: Job, project: Project, script: BatchScript | None, not_code: Sequence[str] = ()
+    job: Job, project: Project, script: BatchScript | None, not_code: Sequence[str] = (), begun: TreeQuery | None = None
 ) -> Snapshot | None:
     if job.in_place or job.command == HOLD_COMMAND:
         return None
@@ -414,7 +417,13 @@ def snapshot_for(
     leave_out = [*data_paths(job, project.root), *wanted_inputs(job), *private, *not_code]
     beside = functools.partial(paths_beside, job, project)
     return take_snapshot(
-        project.root, ref=job.ref, limit=job.snapshot_limit, leave_out=leave_out, extra=extra, beside=beside
+        project.root,
+        ref=job.ref,
+        limit=job.snapshot_limit,
+        leave_out=leave_out,
+        extra=extra,
+        beside=beside,
+        begun=begun,
     )
 
 

@@ -138,6 +138,11 @@ def test_a_package_that_is_listed_need_not_be_listed(file, text, built_from, sen
     assert cure in said and "--sync" in said and ("list it in" in said) == ("list it in" in cure)
 
 
+@pytest.mark.parametrize("said", ["sh: 1:", "/w/.batch/srun: 43: exec:", "job.sh: line 4: exec:"])
+def test_a_shell_names_the_command_that_it_lacks(said):
+    assert cause_of(f"{said} nvcc: not found", status=127).summary == "There is no command nvcc on the host."
+
+
 def test_a_schedulers_command_or_a_script_is_not_a_package():
     assert "`python fit.py`" in cause_of("job.sh: line 4: fit.py: command not found", status=127).cure
     cure = cause_of("job.sh: line 4: srun: command not found", status=127).cure

@@ -126,7 +126,8 @@ KNOWN_FAILURES = (
     ),
     KnownFailure(
         "missing_command",
-        r"(?:^|: )(?P<program>[^\s:]+): command not found|sh: \d+: (?P<program_>[^\s:]+): not found"
+        r"(?:^|: )(?P<program>[^\s:]+): command not found"
+        r"|(?:sh: \d+|\d: exec): (?P<program_>[^\s:]+): not found"
         r"|env: \W?(?P<program__>[\w.-]+)\W?: No such file",
         "There is no command {program} on the host.",
         "Check the spelling. If a Python package provides it, " + NAME_THE_ENVIRONMENT,

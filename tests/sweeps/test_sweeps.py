@@ -124,6 +124,15 @@ def test_a_diverged_trial_shows_as_nan(client):
     assert [each["value"] for each in client.json("show", "s")] == [2, None, None]
 
 
+def test_a_sweep_says_why_one_of_its_trials_failed(client):
+    client.write("train.py", "import sys\nprint(1 / int(sys.argv[1]))")
+    launch = client.run("run", "--name", "s", "--grid", "n=1,0,x", "python3", "train.py", "{{n}}")
+    for result in (launch, client.run("wait", "s")):
+        (reason,) = [line for line in result.check(1).stderr.splitlines() if line.startswith("The reason for")]
+        assert "s/01" in reason and "ZeroDivisionError" in reason
+        assert "`offsite show s/01`" in result.stderr and "`offsite ps s`" in result.stderr
+
+
 def test_stopped_trials_are_told_from_failed_ones(lab, client):
     wait = f"until [ {{{{n}}}} = 1 -o -e {BOARD}/go ]; do sleep 0.05; done"
     client.detach("--name", "s", "--grid", "n=1,2", "sh", "-c", wait)

@@ -95,6 +95,10 @@ def print_ends(runs: Sequence["LocatedRun"], with_tail: bool = False) -> None:
     if len(runs) > 1:
         counts = Counter(outcome_of(run.status) for run in runs)
         say(f"{len(runs)} trials: " + ", ".join(f"{count} {plain(state)}" for state, count in counts.items()))
+        if failed := next((run for run in runs if run.status["state"] == "failed" and run.status["message"]), None):
+            reason = (failed.status["message"] or "").partition("\n")[0]
+            say(plain(f"The reason for {failed.name}: {reason}"))
+            say(f"`offsite show {failed.name}` says more, and `offsite ps {failed.group}` has each trial's reason.")
         if counts.keys() - {"pruned"} == {"succeeded", "stopped"}:
             say("No trial failed. The exit status is 125 because a stopped trial has not succeeded.")
         if lacking := sum(bool(run.status.get("_unarchived")) for run in runs):

@@ -20,6 +20,7 @@ GROUPS = {
     "map": calling.maps,
     "prune": pruning.early_stopping,
     "files": launching.files,
+    "many": launching.many_files,
     "shares": sharing.shares,
     "help": watching.usage,
     "ps": watching.ps,
@@ -29,6 +30,7 @@ GROUPS = {
     "print": watching.printing,
     "resident": watching.resident,
     "large": transfers.large_file,
+    "far": transfers.far_file,
     "small": transfers.small_files,
 }
 

@@ -16,6 +16,7 @@ from .measure import (
     peer_script,
     read_stamp,
     stamp,
+    stopwatch,
     timed,
 )
 
@@ -54,10 +55,11 @@ def launcher(client, command, *, cold=False, until_start=True):
 
 
 def has_job(host):
-    return any(each.name.startswith(("python", "slurmstepd", "tmux")) for each in host.processes())
+    others = [each for each in host.processes() if "sys.stdin.buffer" not in each.command]  # than a spare agent
+    return any(each.name.startswith(("python", "slurmstepd", "tmux")) for each in others)
 
 
-def pool(repeats=5):
+def pool(repeats=7):
     """Only the last host, behind the jump host, has a free GPU. So every contender must hear from all three."""
     for rtt_ms in (RTT_MS, 0):
         with Lab(rtt_ms) as lab:
@@ -70,10 +72,15 @@ def pool(repeats=5):
             launch = "offsite run -d --on lab --gpus 1 bash train.sh"
             sharing = write_project(client_sharing_logins(lab), repository=False)
             script = f"bash {peer_script(sharing, 'pool.sh')} {' '.join(HOSTS)}"
-            warm, theirs = medians(repeats, launcher(ours, launch), launcher(sharing, script))
+            contenders = launcher(ours, launch), launcher(sharing, script), stopwatch(sharing, "ssh gpu-1 true")
+            warm, theirs, floor = medians(repeats, *contenders)
             what = f"Command to job start on a pool, warm, {rtt_ms} ms"
-            yield compared(what, warm, "script, shared logins", theirs, 0.6 if rtt_ms else None)
+            yield compared(what, warm, "script, shared logins", theirs, 0.3 if rtt_ms else 1)
             if rtt_ms:
+                yield compared("The same", warm, "warm `ssh true`", floor, 2)
+                contenders = launcher(ours, f"OFFSITE_KEEP_CHANNEL=0 {launch}"), launcher(sharing, script)
+                unkept, theirs = medians(repeats, *contenders)
+                yield compared("The same with no spare agent", unkept, "script, shared logins", theirs)
                 plain = write_project(lab.client(), repository=False)
                 peer_script(plain, "pool.sh")
                 contenders = launcher(ours, launch, cold=True), launcher(plain, script)
@@ -101,7 +108,7 @@ def slurm(repeats=5):
         there.configure('[targets.cluster]\nkind = "slurm"')
         launch = 'offsite run -d --on cluster --in-place "$PWD" --gpus 1 --time 5m bash train.sh'
         times = _submit_times(repeats, {"offsite": (there, launch), **_peer(there, "submitit")})
-        yield compared("Submit on the login node, no upload", times["offsite"], "submitit", times.get("submitit"))
+        yield compared("Submit on the login node, no upload", times["offsite"], "submitit", times.get("submitit"), 1)
 
 
 def _peer(client, name):
@@ -166,3 +173,27 @@ def files(repeats=5):
         larger, usual = medians(repeats, *contenders)
         yield compared("Command to job start with 5,000 files", larger, "500 files", usual, 10)
         yield bounded("Memory for their first launch, at either end", peak.megabytes, "MB", 150)
+
+
+def many_files(repeats=3):
+    """Both copies of the project are in memory, or the disk's moods would decide."""
+    with Lab(RTT_MS) as lab:
+        host = lab.add_host("gpu-1", gpus=2, disk="3g")
+        small, large = write_project(lab.client()), lab.client()
+        top = large.machine.path("/dev/shm/large")
+        for number in range(100_000):
+            (top / f"part{number // 500}").mkdir(parents=True, exist_ok=True)
+            (top / f"part{number // 500}/module{number}.py").write_text(f"# {number}\n" * 20)
+        (top / "train.sh").write_text(stamp("started") + "\n")
+        large.write("part0/module0.py", "")  # for `launcher` to edit; the command edits the real one
+        there = "cd /dev/shm/large;"
+        timed(large, f"{there} sleep 1; git init -q && git add . && git -c gc.auto=0 commit -qm first")
+        launch = "offsite run -d --on gpu-1 bash train.sh"
+        contenders = launcher(large, f"{there} echo >>part0/module0.py; {launch}"), launcher(small, launch)
+        with PeakMemory(large.machine) as here, PeakMemory(host) as on_host:
+            contenders[0]()
+        ours, usual, status = medians(repeats, *contenders, stopwatch(large, f"{there} git status"))
+        what = "Command to job start, one of 100,000 files changed"
+        yield compared(what, ours, "twice `git status`, and 500 files", 2 * status + usual, 1)
+        yield bounded("Memory for their first launch, on the client", here.megabytes, "MB", 150)
+        yield bounded("The same on the host", on_host.megabytes, "MB", 150)

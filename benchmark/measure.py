@@ -1,8 +1,10 @@
 """Clocks, medians and the table's rows."""
 
 import contextlib
+import os
 import statistics
 import threading
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,9 +44,22 @@ def stopwatch(client, command, expect=""):
     return sample
 
 
+def settle():
+    """Waits up to 3 s for the cores to be idle, so that no contender pays for what the last one left running."""
+
+    def idle_ticks():
+        return sum(map(int, Path("/proc/stat").read_text().split()[4:6]))
+
+    for _ in range(30):
+        before = idle_ticks()
+        time.sleep(0.1)
+        if idle_ticks() - before >= 9 * os.cpu_count():
+            return
+
+
 def medians(repeats, *contenders, warm_up=True):
     """They take turns, so that a slow spell of the machine falls on all alike."""
-    rounds = [[sample() for sample in contenders] for _ in range(repeats + warm_up)]
+    rounds = [[settle() or sample() for sample in contenders] for _ in range(repeats + warm_up)]
     return [statistics.median(samples) for samples in zip(*rounds[warm_up:], strict=True)]
 
 

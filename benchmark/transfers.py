@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+from functools import partial
 
 from lab import Lab
 
@@ -10,18 +11,22 @@ from .launching import RTT_MS
 from .measure import MB, PeakMemory, bounded, client_sharing_logins, compared, medians, timed
 
 DATA = "/dev/shm/data"
-SLOWEST_RATIO = 1 / 0.8
+ONE_LOGIN = "OFFSITE_MORE_LOGINS=0"
 
 
 def large_file(repeats=3):
-    """ssh's window holds a far link to 40 MB/s whatever the tool, so the file is smaller there."""
-    for rtt_ms, megabytes in ((0, 2000), (RTT_MS, 200)):
+    yield from _race(repeats, 0, "one file of 2,000 MB", partial(_write_large, 2000), {"": 1.25})
 
-        def write(folder, megabytes=megabytes):
-            with (folder / "weights").open("wb") as file:
-                file.writelines([random.randbytes(MB)] * megabytes)  # neither tool compresses
 
-        yield from _race(repeats, rtt_ms, f"one file of {megabytes:,} MB", write)
+def far_file(repeats=1):
+    """With a second factor, a transfer has only the one login."""
+    goals = {"": 0.5, ONE_LOGIN: 0.8}
+    yield from _race(repeats, 100, "one file of 1,000 MB", partial(_write_large, 1000), goals)
+
+
+def _write_large(megabytes, folder):
+    with (folder / "weights").open("wb") as file:
+        file.writelines([random.randbytes(MB)] * megabytes)  # neither tool compresses
 
 
 def small_files(repeats=3):
@@ -32,10 +37,11 @@ def small_files(repeats=3):
                 (folder / f"{part}/{number}").write_bytes(random.randbytes(1000))
 
     for rtt_ms in (0, RTT_MS):
-        yield from _race(repeats, rtt_ms, "100,000 files of 1 kB", write)
+        yield from _race(repeats, rtt_ms, "100,000 files of 1 kB", write, {"": 1})
 
 
-def _race(repeats, rtt_ms, what, write):
+def _race(repeats, rtt_ms, what, write, goals):
+    """`goals` has a ratio for each setting of offsite's variables."""
     with Lab(rtt_ms) as lab:
         host, client = lab.add_host("gpu-1", disk="3g"), client_sharing_logins(lab)
         data = client.machine.path(DATA)
@@ -59,9 +65,11 @@ def _race(repeats, rtt_ms, what, write):
         )
         with PeakMemory(client.machine, host) as peak:
             for verb, copy, *words in ways:
-                contenders = copier(f"offsite {words[0]}", copy), copier(f"rsync -a {words[1]}", copy)
-                ours, theirs = medians(repeats, *contenders, warm_up=False)
-                yield compared(f"{verb} {what}, {rtt_ms} ms", ours, "rsync", theirs, SLOWEST_RATIO)
+                contenders = [copier(f"{setting} offsite {words[0]}", copy) for setting in goals]
+                *ours, theirs = medians(repeats, *contenders, copier(f"rsync -a {words[1]}", copy), warm_up=False)
+                for own, (setting, goal) in zip(ours, goals.items(), strict=True):
+                    title = "The same on one login" if setting else f"{verb} {what}, {rtt_ms} ms"
+                    yield compared(title, own, "rsync", theirs, goal)
         yield bounded("Memory for those, at either end", peak.megabytes, "MB", 150)
 
 

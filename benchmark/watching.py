@@ -51,7 +51,7 @@ def ps(repeats=9):
                 assert len(client.json("ps", "--all")) == total
             (everything[total],) = medians(repeats, stopwatch(client, "offsite ps --all"))
         ours, floor = medians(repeats, stopwatch(client, "offsite ps", "running"), stopwatch(sharing, "ssh gpu-1 true"))
-        yield compared("`ps` with 1,000 runs, 20 live", ours, "warm `ssh true`", floor, 3.5)
+        yield compared("`ps` with 1,000 runs, 20 live", ours, "warm `ssh true`", floor, 2)
         yield compared("`ps --all` with 1,000 runs", everything[1000], "100 runs", everything[100], 10)
         yield bounded("Memory for that, at either end", peak.megabytes, "MB", 150)
 
@@ -98,7 +98,7 @@ def gpus(repeats=3):
         query = "nvidia-smi --query-gpu=index,memory.used --format=csv,noheader,nounits"
         script = stopwatch(sharing, f"for host in {' '.join(names)}; do ssh $host {query}; done")
         ours, theirs = medians(repeats, stopwatch(client, "offsite gpus --on lab", "free"), script, warm_up=False)
-        yield compared("`gpus` on 30 hosts", ours, "script, shared logins", theirs, 0.4)
+        yield compared("`gpus` on 30 hosts", ours, "script, shared logins", theirs, 0.3)
 
 
 def follow(repeats=5):

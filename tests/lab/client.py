@@ -38,6 +38,7 @@ class Client:
             "SHELL": "/bin/bash",
             "COLUMNS": "200",
             "OMP_NUM_THREADS": "1",  # on a busy machine, a trainer's threads spin while they wait for one another
+            "OFFSITE_KEEP_CHANNEL": None if machine.lab.keeps_channels else "0",
         }
 
     def learn(self, hosts):

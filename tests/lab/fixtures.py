@@ -1,5 +1,7 @@
 """The lab as pytest fixtures. Hosts boot in milliseconds, so each test gets new ones; only Slurm is kept."""
 
+import os
+
 import pytest
 
 from .agent_cache import AgentCache
@@ -9,6 +11,8 @@ from .sites import KINDS, Site
 from .slurm import Slurm
 
 FAILED = pytest.StashKey[bool]()
+# The other folders' tests run as on Windows, where there are none. Each spare that no command takes costs time.
+WITH_SPARES = ("behaviour", "docs", "speed")
 
 
 class Kept:
@@ -41,6 +45,7 @@ def kept():
 def lab(kept, request):
     if kept.slurm:
         kept.slurm.login.listed = False  # Only a test that asks for the cluster finds it in its ssh config.
+    kept.lab.keeps_channels = request.path.parent.name in WITH_SPARES or "LAB_SPARES" in os.environ
     yield kept.lab
     failed = request.node.stash.get(FAILED, True)
     try:

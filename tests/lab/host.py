@@ -142,6 +142,10 @@ class Host(Machine):
     def logins(self):
         return self._count("Accepted ") - self._count("Accepted key ")
 
+    def connections(self):
+        """Also those whose login has failed."""
+        return self._count("Connection from")
+
     def sessions(self):
         return self._count("Starting session")
 

@@ -51,6 +51,7 @@ class Lab:
         self.on_client = []
         self._aliases, self._uids = [], {}
         self.agent_cache = None
+        self.keeps_channels = True  # Whether new clients leave spare agents on hosts, as users' do.
         self._serial = itertools.count(1)
         self._numbers = {numbers: itertools.cycle(numbers) for numbers in (HOST_NUMBERS, LAPTOP_NUMBERS)}
         self.publish()

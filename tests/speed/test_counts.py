@@ -3,10 +3,14 @@
 import fcntl
 import json
 import os
+import re
 
 from lab import BOARD, PYTHON, held, wait_until
 
+from offsite.operations.results.results_folder import PullReceiver
 from offsite.shared.tree.entries import CHUNK
+from offsite.shared.tree.receiver import copy
+from offsite.shared.tree.source import source_of
 from offsite.shared.wire import FrameWriter, read_frame
 
 # Runs the real command, and notes each wait for a host's reply and the bytes that were written to hosts.
@@ -62,6 +66,7 @@ def test_a_warm_launch_is_two_round_trips_no_login_and_one_file(client, pool):
     for host in pool[:2]:
         host.gpus.occupy(0, 1)
     write_code(client, 300)
+    client.env["OFFSITE_KEEP_CHANNEL"] = "0"
     client.run("run", "--on", "lab", "true").check()
     client.write("code/0.py", "#" * 10_000)
     sessions, readings = [host.sessions() for host in pool], len(pool[2].gpus.calls())
@@ -76,6 +81,31 @@ def test_a_warm_launch_is_two_round_trips_no_login_and_one_file(client, pool):
     assert len(pool[2].gpus.calls()) - readings == 4
     assert counted(client, "ps")[0] == {host.name: ["status.listing"] for host in pool}
     assert counted(client, "gpus")[0] == {host.name: ["status.survey"] for host in pool}
+
+
+def test_a_launch_asks_git_for_the_status_once(client, host):
+    write_code(client, 3)
+    client.sh("git init -q && git add . && git commit -qm first").check()
+    client.run("run", "--on", host.name, "true").check()
+
+    client.run("run", "-d", "--on", host.name, "true", env={"GIT_TRACE": f"{BOARD}/git"}).check()
+
+    called = re.findall(r"built-in: git (\S+)", (host.lab.board / "git").read_text())
+    assert sorted(called) == ["config", "for-each-ref", "ls-files", "remote", "rev-parse", "status"]
+
+
+def test_the_files_of_a_new_folder_take_one_rename(tmp_path, monkeypatch):
+    for number in range(100):
+        (tmp_path / f"from/{number % 2}").mkdir(parents=True, exist_ok=True)
+        (tmp_path / f"from/{number % 2}/{number}").write_text(str(number))
+    renames = []
+    for real in (os.rename, os.replace):
+        monkeypatch.setattr(os, real.__name__, lambda *paths, real=real: (renames.append(paths), real(*paths)))
+
+    outcome = copy(source_of(str(tmp_path / "from")), PullReceiver(tmp_path / "to", "x", ledger=tmp_path / "ledger"))
+
+    assert (outcome.files, outcome.problems, len(renames)) == (100, {}, 2)
+    assert (tmp_path / "to/1/99").read_text() == "99" and sorted(os.listdir(tmp_path / "to")) == ["0", "1"]
 
 
 def test_the_dispatcher_starts_at_the_probe_and_goes_if_no_launch_follows(client, pool):

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 SWITCH = "OFFSITE_KEEP_CHANNEL"
 IDLE_SECONDS = 600
+GRACE_SECONDS = 60  # after which the host ends it, if the client has not
 DECLINED = 75  # the exit status of an agent that finds its host changed, or cannot tell
 PATIENCE = 2.0
 
@@ -108,7 +109,12 @@ class Spares:
             listener.listen()
         except OSError:
             return None
-        offer = {"spare": IDLE_SECONDS + 60, "declined": DECLINED, "root": endpoint.root, "kind": endpoint.kind}
+        offer = {
+            "spare": IDLE_SECONDS + GRACE_SECONDS,
+            "declined": DECLINED,
+            "root": endpoint.root,
+            "kind": endpoint.kind,
+        }
         opening = bundle().loader_line + encode_frame({**offer, "agent": bundle().hash})
         return {
             "path": path,

@@ -8,7 +8,7 @@ import contextlib
 import hashlib
 import json
 import os
-import select
+import selectors
 import subprocess
 import sys
 import time
@@ -46,9 +46,9 @@ class Spare:
         self.stdout, self.stderr = (os.fdopen(descriptor, "rb") for descriptor in descriptors[1:])
 
     def poll(self) -> int | None:
-        ended = select.poll()
-        ended.register(self._line, select.POLLIN)
-        return 255 if ended.poll(0) else None
+        with selectors.DefaultSelector() as ended:
+            ended.register(self._line, selectors.EVENT_READ)
+            return 255 if ended.select(0) else None
 
     def terminate(self) -> None:
         with contextlib.suppress(OSError):

@@ -223,6 +223,12 @@ def test_env_build_prepares_each_host_of_a_pool_for_a_folder_used_in_place(lab, 
     assert sorted(path.name for path in hosts[1].path("~/code").iterdir()) == ["needs.txt", "outputs"]
 
 
+def test_a_build_with_nothing_to_build_says_so(client):
+    client.write("offsite.toml", 'jobs.t.command = "true"')
+    client.write("requirements.txt", "labmath\n")
+    assert "No packages were installed" in client.run("env", "build").check().stderr
+
+
 def test_a_conda_file_with_a_pip_section(lab, client, bare):
     client.write("environment.yml", f"""
         name: theirs

@@ -114,6 +114,13 @@ def test_a_step_that_is_a_sweep_repeats_only_its_failed_trials(lab, client):
     assert (client.project / "name").read_text().startswith("p-try-")
 
 
+def test_a_skipped_item_that_a_later_step_needs_is_explained(client):
+    steps = '[{ job = "collect", each = "tasks" }, { local = "echo {{collect}}" }]'
+    lists = 'pipelines.p.lists.tasks = ["a", "b"]'
+    client.write("offsite.toml", f'jobs.collect.command = "true"\n{lists}\npipelines.p.steps = {steps}')
+    client.run("pipeline", "p", "--skip", "collect/b").refused(2, "{{collect}}", "Each item", "--skip ITEM")
+
+
 def test_fetch_by_wandb_name_then_evaluate(client, host):
     client.write("offsite.toml", EVALUATE)
     train = "echo wandb: Syncing run sunny-7; mkdir -p outputs/1/2; echo weights > 'outputs/1/2/my last.pt'"

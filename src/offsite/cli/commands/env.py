@@ -44,6 +44,8 @@ def build(job: str | None, fresh: bool, as_json: bool, **options: Any) -> int:
         if run.status["state"] == "succeeded":
             remove([run], console)
             say(f"{run.status['host']} is ready.")
+            if not launch.submission.environment:
+                say("No packages were installed, since jobs use it as it is. Set `requirements` to build from a file.")
         else:
             summary.print_ends([run])
     if as_json:

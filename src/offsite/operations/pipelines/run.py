@@ -220,7 +220,11 @@ class PipelineRun:
                 continue
             fact = f"{self._where}: step {task.name} uses {{{{{name}}}}}, which has no value."
             if name.removesuffix(".run") in steps:
-                raise UsageError(fact, hint=f"Run that job or pull first, or pass --set {name}=VALUE.")
+                has_items = any(
+                    step.each and step.name == name.removesuffix(".run") for step in self._before(task.step)
+                )
+                why = "Each item of that step must have run. To leave one out everywhere, use --skip ITEM." * has_items
+                raise UsageError(fact, why, f"Run that job or pull first, or pass --set {name}=VALUE.")
             if not task.step.job:
                 raise UsageError(fact, suggestion(name, given.texts), f"Add it to `vars`, or pass --set {name}=VALUE.")
 

@@ -74,6 +74,7 @@ def test_a_name_is_taken_on_every_configured_host(lab, client, host):
     client.run("run", "--on", host.name, "--name", "n", "--replace", "--fresh", "true").check()
 
 
+@pytest.mark.without_spares
 def test_a_waiting_run_moves_with_its_own_code_and_its_watchers(lab, client, pool):
     for host in pool:
         host.gpus.occupy(0, 1)

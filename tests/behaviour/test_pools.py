@@ -104,6 +104,7 @@ def test_torchrun_gets_its_process_count_and_a_port_of_its_own(lab, client, host
     assert len(ports) == 2
 
 
+@pytest.mark.without_spares
 def test_a_queue_is_first_come_and_runs_with_the_laptop_off(lab, client, host):
     host.gpus.occupy(0, 1, 2)
     for name, gpus in (("large", "4"), ("small", "3"), ("cancelled", "2")):
@@ -120,6 +121,7 @@ def test_a_queue_is_first_come_and_runs_with_the_laptop_off(lab, client, host):
 
 
 @pytest.mark.parametrize("shared_home", [False, True])
+@pytest.mark.without_spares
 def test_a_followed_run_moves_to_the_host_that_comes_free(lab, client, shared_home):
     hosts = [lab.add_host(f"gpu-{n}", gpus=1, shared_home=shared_home) for n in (1, 2)]
     for host in hosts:

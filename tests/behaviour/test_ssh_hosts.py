@@ -79,6 +79,7 @@ def test_a_long_runtime_folder_still_shares_one_login(client, host):
     assert host.logins() == 1
 
 
+@pytest.mark.without_spares
 def test_following_survives_dropped_connections_without_a_gap_or_a_repeat(lab, client, host):
     job = bash("seq 1 30000", gate("a"), "seq 30001 60000", gate("b"), "seq 60001 90000")
     follower = client.spawn("run", "--on", "gpu-1", *job).wait_for("\n30000\n")
@@ -95,6 +96,7 @@ def test_following_survives_dropped_connections_without_a_gap_or_a_repeat(lab, c
     assert follower.wait().check().stdout.split() == [str(number) for number in range(1, 90001)]
 
 
+@pytest.mark.without_spares
 def test_silence_changes_no_state_and_a_reboot_or_a_logout_loses_the_run(lab, client, host):
     client.configure('[targets.box]\nkind = "ssh"\nhosts = ["gpu-1"]\ntimeout = "3s"')
     client.detach("--on", "box", "--name", "r", *held())
@@ -119,6 +121,7 @@ def test_silence_changes_no_state_and_a_reboot_or_a_logout_loses_the_run(lab, cl
     assert all(gpu["free"] for gpu in client.json("gpus", "--on", "box")[0]["gpus"])
 
 
+@pytest.mark.without_spares
 def test_killing_the_supervisor_leaves_no_worker_and_no_claim(client, host):
     client.detach("--on", "gpu-1", "--name", "r", "-o", "grace=1s", *bash("setsid -f sleep 7002", "exec sleep 7003"))
     job = wait_until(lambda: [each for each in host.processes() if each.command == "sleep 7003"], "the job")[0]

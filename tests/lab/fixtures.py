@@ -27,6 +27,10 @@ class Kept:
             self.slurm = None
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "without_spares: the test counts offsite's processes or sessions on a host")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
@@ -45,7 +49,8 @@ def kept():
 def lab(kept, request):
     if kept.slurm:
         kept.slurm.login.listed = False  # Only a test that asks for the cluster finds it in its ssh config.
-    kept.lab.keeps_channels = request.path.parent.name in WITH_SPARES or "LAB_SPARES" in os.environ
+    wants_spares = request.path.parent.name in WITH_SPARES or "LAB_SPARES" in os.environ
+    kept.lab.keeps_channels = wants_spares and not request.node.get_closest_marker("without_spares")
     yield kept.lab
     failed = request.node.stash.get(FAILED, True)
     try:

@@ -5,6 +5,7 @@ import json
 import os
 import re
 
+import pytest
 from lab import BOARD, PYTHON, held, wait_until
 
 from offsite.operations.results.results_folder import PullReceiver
@@ -61,12 +62,12 @@ def write_code(client, files):
         client.write(f"code/{number}.py", f"# {number}\n" * 1000)
 
 
+@pytest.mark.without_spares
 def test_a_warm_launch_is_two_round_trips_no_login_and_one_file(client, pool):
     client.configure('[targets.lab]\nkind = "ssh"\nhosts = ["gpu-*"]')
     for host in pool[:2]:
         host.gpus.occupy(0, 1)
     write_code(client, 300)
-    client.env["OFFSITE_KEEP_CHANNEL"] = "0"
     client.run("run", "--on", "lab", "true").check()
     client.write("code/0.py", "#" * 10_000)
     sessions, readings = [host.sessions() for host in pool], len(pool[2].gpus.calls())
@@ -98,14 +99,32 @@ def test_the_files_of_a_new_folder_take_one_rename(tmp_path, monkeypatch):
     for number in range(100):
         (tmp_path / f"from/{number % 2}").mkdir(parents=True, exist_ok=True)
         (tmp_path / f"from/{number % 2}/{number}").write_text(str(number))
+        os.utime(tmp_path / f"from/{number % 2}/{number}", (1e9, 1e9))  # a fresh file is sent after the others
     renames = []
     for real in (os.rename, os.replace):
         monkeypatch.setattr(os, real.__name__, lambda *paths, real=real: (renames.append(paths), real(*paths)))
 
-    outcome = copy(source_of(str(tmp_path / "from")), PullReceiver(tmp_path / "to", "x", ledger=tmp_path / "ledger"))
+    outcome = copy(
+        source_of(str(tmp_path / "from")),
+        PullReceiver(tmp_path / "to", "x", ledger=tmp_path / "ledger", whole_folders=True),
+    )
 
     assert (outcome.files, outcome.problems, len(renames)) == (100, {}, 2)
     assert (tmp_path / "to/1/99").read_text() == "99" and sorted(os.listdir(tmp_path / "to")) == ["0", "1"]
+
+
+def test_a_refused_launch_leaves_no_git_behind(client):
+    for number in range(1500):
+        client.write(f"a-name-that-helps-to-fill-a-pipe-{number}", "")
+    client.sh("git init -q && git add .").check()
+    script = """
+        import offsite, subprocess
+        try:
+            offsite.run("true", secrets=["UNSET"])
+        except offsite.UsageError:
+            subprocess.run(["pgrep", "-c", "-x", "git"])
+    """
+    assert client.python(script).check().stdout == "0\n"
 
 
 def test_the_dispatcher_starts_at_the_probe_and_goes_if_no_launch_follows(client, pool):

@@ -8,12 +8,15 @@ from lab import PASSWORD, Lab, wait_until
 from lab.altered import alter_agent
 from lab.host import QUICK_KEY_EXCHANGE
 
+pytestmark = pytest.mark.without_spares
+
 SIZE = 6 * 2**20
 # Every host is far away. A transfer begins once its lanes are there, and tells how many they are.
 EAGER = "LANES_FROM_BYTES, LANES_FROM_SECONDS = 2**20, 0"
 COUNTING = """
     import sys
 
+    SAMPLE_BYTES, SAMPLE_ROUND_TRIPS = 0, float("inf")
     _close, _in_background = Lanes.close, in_background
 
     def in_background(task):
@@ -32,7 +35,6 @@ COUNTING = """
 @pytest.fixture
 def client(lab):
     client = lab.client()
-    client.env["OFFSITE_KEEP_CHANNEL"] = "0"
     alter_agent(client, "channel/transfer", EAGER)
     alter_agent(client, "channel/lanes", COUNTING)
     client.write("data/weights", os.urandom(SIZE))
@@ -80,6 +82,12 @@ def test_a_login_that_might_ask_or_fail_is_not_repeated_unless_the_user_says_so(
     assert (push(client, host, f"{prefix} OFFSITE_MORE_LOGINS=1"), host.logins()) == (4, 5)
 
 
+def test_a_slow_link_gets_none(client, host):
+    alter_agent(client, "channel/lanes", "SAMPLE_BYTES, SAMPLE_ROUND_TRIPS = 2**21, 1")
+    result = client.run("push", "data", "--on", host.name, "--bwlimit", "2MB").check()
+    assert "lanes 0" in result.stderr and host.sessions() == 1
+
+
 def test_a_key_that_is_withdrawn_is_tried_once(client, host):
     client.run("gpus", "--on", host.name).check()
     host.authorize("alice", [])
@@ -110,6 +118,7 @@ def test_over_a_far_link_a_lost_lane_ends_the_transfer_and_a_repeat_carries_on(w
 
     with Lab(rtt_ms=30) as lab:
         host, client = lab.add_host("gpu-1"), lab.client()
+        alter_agent(client, "channel/lanes", 'SAMPLE_BYTES, SAMPLE_ROUND_TRIPS = 0, float("inf")')
         content = os.urandom(2**20) * 96
         client.write("weights", content) if way == "push" else host.write("~/weights", content)
         there = host.path("~/copy") if way == "push" else client.project / "copy"

@@ -1,10 +1,9 @@
 """The agent that a command leaves on a host for the next one."""
 
 import signal
-from pathlib import Path
 
 import pytest
-from lab import PASSWORD, wait_until
+from lab import BOARD, PASSWORD, gate, wait_until
 from lab.altered import alter_agent
 
 SIGNING = """
@@ -15,6 +14,26 @@ SIGNING = """
             file.write(str(os.getpid()))
         return _unsigned(session, **arguments)
 """
+TELLING = """
+    _untold = wait
+
+    def wait(offer, read_hello, busy):
+        def read():
+            open(f"/run/board/ready-{os.getpid()}", "w").close()
+            hello = read_hello()
+            os.unlink(f"/run/board/ready-{os.getpid()}")
+            return hello
+
+        return _untold(offer, read, busy)
+"""
+
+
+@pytest.fixture
+def client(lab):
+    client = lab.client()
+    alter_agent(client, "agent/requests/launch", SIGNING)
+    alter_agent(client, "agent/spare", TELLING)
+    return client
 
 
 def agents(host):
@@ -26,14 +45,11 @@ def holders(client):
 
 
 def await_spare(client, host):
-    """Its id, once it waits for a command: only then has it looked at the shell."""
+    """Its id, once it has its imports done."""
 
     def waiting():
-        pids = agents(host)
-        if len(pids) == 1 == len(holders(client)):
-            place = Path(f"/proc/{host.pid}/root/proc/{pids[0]}/syscall")
-            return place.exists() and place.read_text().split()[1:2] == ["0x0"] and pids[0]  # it reads its stdin
-        return False
+        ready = [pid for pid in agents(host) if (host.lab.board / f"ready-{pid}").exists()]
+        return len(ready) == 1 == len(holders(client)) and ready[0]
 
     return wait_until(waiting, lambda: f"a spare: {host.processes()}")
 
@@ -48,7 +64,6 @@ def served_by(host):
 
 @pytest.fixture
 def warm(client, host):
-    alter_agent(client, "agent/requests/launch", SIGNING)
     printed(client, host, "true")
     return await_spare(client, host)
 
@@ -90,6 +105,19 @@ def test_a_job_gets_what_the_start_up_files_say_now(client, host, edit):
 
     after = printed(client, host, script)
     assert before != after == printed(client, host, script, env={"OFFSITE_KEEP_CHANNEL": "0"})
+
+
+def test_an_edit_while_the_spare_starts_is_seen_too(lab, client, host):
+    host.write("~/.included", "export MODE=old\n")
+    hold = f"if [[ $BASH_EXECUTION_STRING == *'; exit' ]]; then touch {BOARD}/read; {gate()}; fi"
+    host.write("~/.bashrc", f". ~/.included\n{hold}\n")
+    printed(client, host, "true")
+    wait_until((lab.board / "read").exists, "the spare's shell to have read the file")
+
+    host.write("~/.included", "export MODE=new\n")
+    lab.open_gate()
+
+    assert printed(client, host, "echo $MODE") == "new\n"
 
 
 def test_a_host_that_changes_at_every_look_is_left_without(client, host):

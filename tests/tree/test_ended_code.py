@@ -42,6 +42,14 @@ def test_what_the_job_changed_stays_so(run):
         assert (job.work / "train.py").stat().st_mtime_ns == time and os.access(job.work / "tool", os.X_OK)
 
 
+def test_unchanged_code_in_a_folder_keeps_its_time_beside_new_code(run):
+    job = run().start({"src/a.c": "same", "train.py": "old"})
+    time = (job.work / "src/a.c").stat().st_mtime_ns
+    write(job.work, {"a.o": "built"})
+    end(job, 1)
+    assert (job.start({"src/a.c": "same", "train.py": "new"}).work / "src/a.c").stat().st_mtime_ns == time
+
+
 def test_the_folder_that_patterns_count_from_stays(run):
     job = run(cwd="lib/deep").start(CODE)
     end(job)

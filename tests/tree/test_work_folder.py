@@ -13,8 +13,9 @@ from offsite.config.keys import Job
 from offsite.config.project import Project
 from offsite.operations.inputs.data import send_data
 from offsite.shared.errors import OffsiteError, UsageError
-from offsite.shared.tree.data import collect_data, link_data
+from offsite.shared.tree.data import VersionReceiver, collect_data, link_data
 from offsite.shared.tree.disk import Folder
+from offsite.shared.tree.source import source_of
 
 
 def test_results_are_what_the_job_made_or_changed_without_by_products(run):
@@ -60,6 +61,14 @@ def test_a_killed_lay_out_is_finished_by_the_next(run, monkeypatch, survived):
     job.start({"a": "3", "e": "3"})
     assert {path: data for path, data in contents(job.work).items() if "/" not in path} == {"a": b"3", "e": b"3"}
     assert not job.notices and job.results() == []
+
+
+def test_data_that_changes_while_it_is_sent_is_refused(tmp_path):
+    write(tmp_path, {"data/train/a": "old"})
+    source, receiver = source_of(str(tmp_path / "data")), VersionReceiver(str(tmp_path / "versions/1"))
+    wants = receiver.plan(source.listing())
+    write(tmp_path, {"data/train/a": "newer"})
+    assert receiver.receive(source.read(wants)).problems == {"train/a": "it changed while the data was sent"}
 
 
 def test_in_place_and_fixed_output(run, tmp_path):

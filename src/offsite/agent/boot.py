@@ -110,7 +110,8 @@ def wait_as_spare(offer: Dict[str, Any]) -> Dict[str, Any]:
     for each in (root, os.path.dirname(folder), folder):
         check_private(each, None)
     use_installed(folder)
-    hello: Dict[str, Any] = importlib.import_module("offsite.agent.spare").wait(offer, lambda: read_frame()[0])
+    wait = importlib.import_module("offsite.agent.spare").wait
+    hello: Dict[str, Any] = wait(offer, lambda: read_frame()[0], lambda hello: tell_client(hello, "busy"))
     return hello
 
 

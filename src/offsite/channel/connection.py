@@ -152,7 +152,9 @@ class Channel:
                 self._process.writer.write({"end": True})
         except (BrokenPipeError, ConnectionError):
             pass  # the reader has the reason
-        except BaseException:
+        except BaseException as error:
+            if self.closed and isinstance(error, ValueError):  # by another thread
+                raise self._process.failure().error from None
             self.close()
             raise
 

@@ -7,6 +7,7 @@ comes. Lanes join while the transfer runs, so it never waits for a login, and do
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Iterable, Iterator
 
 from offsite.shared.errors import OffsiteError
@@ -20,6 +21,8 @@ from .transports.base import Transport
 
 LOGINS = 4
 SESSIONS = 2  # in one login, TCP's own buffer leaves no use for more
+# A session that moves so many bytes in so few round trips is held back by its window, and not by a slow link.
+SAMPLE_BYTES, SAMPLE_ROUND_TRIPS = 8 * 2**20, 12
 
 
 class Lanes:
@@ -34,9 +37,8 @@ class Lanes:
         self._guard = threading.Lock()
 
     def spread(self, packets: Iterable[Packet]) -> Iterator[Packet]:
-        in_background(self._open)
         turns = LaneTurns()
-        for header, blob in packets:
+        for header, blob in self._open_if_quick(packets):
             lane = turns.choose(self._joined, blob)
             yield ({**header, "lane": lane}, b"") if lane else (header, blob)
             if lane:
@@ -44,8 +46,7 @@ class Lanes:
                     self._asked[lane][0].writer.write({"item": None}, blob)
 
     def gather(self, packets: Iterable[Packet]) -> Iterator[Packet]:
-        in_background(self._open)
-        for header, blob in packets:
+        for header, blob in self._open_if_quick(packets):
             if "lane" in header:
                 process, has_answered = self._asked[header.pop("lane")]
                 has_answered.wait()
@@ -56,8 +57,25 @@ class Lanes:
         with self._guard:
             self._is_closed = True
             for process in self._opened:
-                process.close()
-            for _ in range(self._sessions):
+                process.close(gently=True)
+        self._keep_sessions(0)
+
+    def _open_if_quick(self, packets: Iterable[Packet]) -> Iterator[Packet]:
+        rest, moved, since = iter(packets), 0, time.monotonic()
+        for packet in rest:
+            yield packet
+            moved += len(packet[1])
+            if moved >= SAMPLE_BYTES:
+                if time.monotonic() - since <= SAMPLE_ROUND_TRIPS * self._channel.round_trip:
+                    in_background(self._open)
+                    break
+                moved, since = 0, time.monotonic()
+        yield from rest
+
+    def _keep_sessions(self, count: int) -> None:
+        with self._guard:
+            while self._sessions > count:
+                self._sessions -= 1
                 self._channel.options.free_sessions.release()
 
     def _open(self) -> None:
@@ -74,6 +92,8 @@ class Lanes:
             with self._channel.options.one_further_login:
                 process = self._connect(transport)
                 if not process or not _is_greeted(process):
+                    if not self._is_closed:
+                        transport.note_refused()
                     return
             if not self._join(process):
                 return
@@ -91,6 +111,7 @@ class Lanes:
             process.close()
         for process in greeted[:-1]:
             self._join(process)
+        self._keep_sessions(len(self._joined))
 
     def _connect(self, transport: Transport) -> AgentProcess | None:
         with self._guard:
@@ -131,8 +152,7 @@ def _is_greeted(process: AgentProcess) -> bool:
         while not process.greeted.is_set():
             process.receive()
         return True
-    process.close()
-    process.failure()  # by which the transport learns of a refused login
+    process.close(gently=True)
     return False
 
 

@@ -81,7 +81,9 @@ class AgentProcess:
         except queue.Empty:
             fact = f"{self.endpoint.host} did not answer within {self.endpoint.timeout:g} s."
             hint = "Check the host and the network, or raise the target's `timeout`."
-            raise UnreachableError(fact, self._stderr.decode(errors="replace")[-400:], hint, "no_answer") from None
+            raise UnreachableError(
+                fact, last_lines(self._stderr.decode(errors="replace"))[-400:], hint, "no_answer"
+            ) from None
         if isinstance(frame, Exception):
             raise frame
         return frame
@@ -105,8 +107,9 @@ class AgentProcess:
             return failure._replace(error=UnreachableError(fact, last_lines(stderr), hint, "agent_failed"))
         return failure
 
-    def close(self) -> None:
-        if not self.endpoint.is_local:
+    def close(self, gently: bool = False) -> None:
+        """`gently` lets a login that is under way finish, since a server may count one that is broken off as failed."""
+        if not self.endpoint.is_local and not (gently and not self.settled.is_set()):
             self._process.terminate()
         with contextlib.suppress(OSError, ValueError):
             self._stdin.close()

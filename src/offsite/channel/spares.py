@@ -90,7 +90,7 @@ class Spares:
         paths = [path for path in self._used.copy() if not os.path.exists(path) and not _was_declined(path)]
         if not paths or not _is_wanted():
             return
-        with contextlib.suppress(OSError), contextlib.ExitStack() as listeners:
+        with contextlib.suppress(OSError, KeyboardInterrupt), contextlib.ExitStack() as listeners:
             orders = [order for order in all_of(lambda path: self._order(path, listeners), paths) if order]
             if orders:
                 _start_holder(orders)
@@ -120,7 +120,7 @@ class Spares:
             "path": path,
             "listener": listener.fileno(),
             "key": _key(endpoint, bundle(), login),
-            "words": loader_command(endpoint._replace(transport=login.transport), prompt=False),
+            "words": loader_command(endpoint._replace(transport=login.for_spare), prompt=False),
             "opening": opening.decode("latin-1"),
         }
 

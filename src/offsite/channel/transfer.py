@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 from offsite.shared.tree.entries import Listing, Row, listing_packets, read_tree, refusal
@@ -106,16 +106,19 @@ def transfer(
         receiver.expected = total - sum(want.kept for want in wants)
     sent = 0
 
-    def metered(advance: Callable[[int], None]) -> Iterator[Packet]:
+    def read() -> Generator[Packet, None, None]:
+        yield from source.read(wants)
+
+    def metered(packets: Iterator[Packet], advance: Callable[[int], None]) -> Iterator[Packet]:
         nonlocal sent
-        packets = source.read(wants)
         for item, blob in rate_limited(packets, bwlimit) if bwlimit else packets:
             yield item, blob
             sent += len(blob)
             advance(covered(item))
 
-    with reporter.transfer(label, total) as advance:
-        outcome = receiver.receive(metered(advance))
+    # Closed here, since a traceback that is kept would keep the source's connections open.
+    with reporter.transfer(label, total) as advance, contextlib.closing(read()) as packets:
+        outcome = receiver.receive(metered(packets, advance))
     return Transferred(outcome.files, outcome.bytes, sent, source.problems | outcome.problems, paths)
 
 

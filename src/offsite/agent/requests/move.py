@@ -217,8 +217,6 @@ def lay_out(session: Session, *, run: RunRef, spec: Spec, draft: str, shared_rec
 class _MoveReceiver(Receiver):
     """In a folder that others use too, what has changed since the run `left_at` is not the run's to replace."""
 
-    places_new_folders = False
-
     def __init__(self, folder: str, draft: str, left_at: Optional[float]) -> None:
         super().__init__(folder)
         self._draft, self._left_at = draft, left_at

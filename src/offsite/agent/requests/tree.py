@@ -123,7 +123,7 @@ def plan_push(session: Session[WantRows], *, folder: str) -> str:
     from offsite.agent.runs.volumes import require_lasting
 
     require_lasting("That folder", paths.expand(folder))
-    return send_wants(session, Receiver(paths.expand(folder), durable=False))
+    return send_wants(session, Receiver(paths.expand(folder), durable=False, whole_folders=True))
 
 
 @request

@@ -6,6 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 from offsite.shared.errors import OffsiteError
 
+_SSH_PROGRESS = ("Authenticated to ", "Authenticated using ", "Transferred: ", "Bytes per second: ", "OpenSSH_")
+
 
 class Failure(NamedTuple):
     """Why a connection ended, and whether another try, or one that may ask the user, could succeed."""
@@ -16,6 +18,7 @@ class Failure(NamedTuple):
 
 class OpenLogin(NamedTuple):
     transport: "Transport"  # adds a session to it or fails, and never logs in
+    for_spare: "Transport"  # the same, but the login shell stays as the command's parent
     settings: str  # all that such a session depends on, on this side
     socket: str
 
@@ -61,6 +64,9 @@ class Transport(abc.ABC):
     def note_unattended(self, stderr: str) -> None:  # noqa: B027
         """Told of each command that has reached the host without leave to ask the user anything."""
 
+    def note_refused(self) -> None:  # noqa: B027
+        """Told when a `new_login` has failed."""
+
     def open_login(self) -> OpenLogin | None:
         """The login that commands share, if there is one now."""
         return None
@@ -79,4 +85,5 @@ class Transport(abc.ABC):
 
 
 def last_lines(stderr: str) -> str:
-    return "\n".join([line for line in stderr.splitlines() if line.strip(" @\r")][-4:])
+    lines = [line for line in stderr.splitlines() if line.strip(" @\r") and not line.startswith(_SSH_PROGRESS)]
+    return "\n".join(lines[-4:])

@@ -15,7 +15,6 @@ from .base import Failure, OpenLogin, Transport, last_lines
 from .ssh_logins import Settings
 
 CHANGED_KEY = "REMOTE HOST IDENTIFICATION HAS CHANGED"
-_CHATTER = re.compile(r"(?m)^(Authenticated (to|using)|Transferred:|Bytes per second:|OpenSSH_).*")
 
 # What ssh prints, the error's code, its fact and its hint.
 FAILURES = (
@@ -52,6 +51,7 @@ class Ssh(Transport):
 
     preamble = rented.FIND_IMAGE_PYTHON
     _sharing: tuple[str, ...] = ()  # in place of the usual
+    _keeps_shell = False
 
     def command(self, words: Sequence[str], *, timeout: float, terminal: bool, prompt: bool) -> list[str]:
         settings = ["LogLevel=ERROR" if terminal else "LogLevel=VERBOSE"]  # which tells how a login was accepted
@@ -65,15 +65,17 @@ class Ssh(Transport):
         options = [f"-o{setting}" for setting in [*settings, *(self._sharing or ssh_logins.sharing(self.address))]]
         # Every login shell takes single quotes alike. shlex would leave `=x` bare, which zsh expands.
         remote = " ".join(word if re.fullmatch(r"[\w-]+", word) else f"'{word}'" for word in ["exec", *words])
+        if self._keeps_shell:
+            remote = remote.removeprefix("exec ") + "; exit"
         return ["ssh", *ssh_logins.config_words(), "-t" if terminal else "-T", *options, *self.address, remote]
 
     def explain(self, host: str, stderr: str) -> Failure:
         _, code, fact, hint = next(failure for failure in FAILURES if failure[0] in stderr)
-        error = UnreachableError(fact.format(host), last_lines(_CHATTER.sub("", stderr)), hint.format(host), code)
+        error = UnreachableError(fact.format(host), last_lines(stderr), hint.format(host), code)
         if code in ("host_key_changed", "host_key_unknown", "unreachable"):
             _fit_cure(error, host, Settings(self.address), stderr)
         if code in ("host_key_unknown", "login_needed"):
-            ssh_logins.note_login(self.address, "")
+            self.note_refused()
             return Failure(error, "prompt")
         # sshd drops some logins at random when many come at once.
         is_dropped = re.search(r"exchange_identification: (read: )?Connection (reset|closed)", stderr)
@@ -91,6 +93,9 @@ class Ssh(Transport):
         if methods := re.findall(r'(?m)^Authenticated to .* using "([\w-]+)"', stderr):
             ssh_logins.note_login(self.address, methods[-1])
 
+    def note_refused(self) -> None:
+        ssh_logins.note_login(self.address, "")
+
     def open_login(self) -> OpenLogin | None:
         settings = Settings((*(f"-o{setting}" for setting in ssh_logins.sharing(self.address)), *self.address))
         socket = settings.get("controlpath", "none")
@@ -98,7 +103,11 @@ class Ssh(Transport):
             return None
         # ssh logs in anew if it is refused a session, and a proxy that fails is the only way to forbid that.
         only_shared = self._with_sharing("ControlMaster=no", f'ControlPath="{socket}"', "ProxyCommand=false")
-        return OpenLogin(only_shared, repr((settings.text, sorted(settings.sent_variables().items()))), socket)
+        for_spare = copy.copy(only_shared)
+        for_spare._keeps_shell = True
+        return OpenLogin(
+            only_shared, for_spare, repr((settings.text, sorted(settings.sent_variables().items()))), socket
+        )
 
     def new_login(self) -> Transport | None:
         return self._with_sharing("ControlPath=none") if ssh_logins.logs_in_unattended(self.address) else None

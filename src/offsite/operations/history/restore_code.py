@@ -93,8 +93,6 @@ class _CodeSource(Source):
 
 
 class _NewFilesOnly(Receiver):
-    places_new_folders = False
-
     def is_taken(self, path: str, entry: Entry) -> bool:
         above = (self.folder.entry(parent) for parent in parents(path))
         is_other = self.folder.status(path) and not self.is_current(path, entry)

@@ -36,6 +36,11 @@ class GitCommand:
             raise OffsiteError(fact, errors.decode(errors="replace"), hint, "git")
         return output
 
+    def close(self) -> None:
+        if self._process.returncode is None:
+            self._process.kill()
+            self._process.communicate()
+
     def rows(self, separator: str = "\0", given: bytes = b"") -> list[str]:
         return os.fsdecode(self.output(given)).split(separator)[:-1]
 
@@ -55,6 +60,11 @@ class TreeQuery:
         scope = ["--", ".", *(f":(exclude,literal){path}" for path in excluded)]
         self.status = GitCommand(folder, *STATUS, "-uall", "--ignored=matching", "--ignore-submodules=dirty", *scope)
         self.index = GitCommand(folder, "ls-files", "-z", "--stage", *scope)
+
+    def close(self) -> None:
+        """Unread, they could wait on their pipes for ever."""
+        self.status.close()
+        self.index.close()
 
 
 def repository_top(folder: Path) -> Path | None:

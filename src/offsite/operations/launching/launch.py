@@ -117,12 +117,12 @@ class Launch:
         first, name = choices[0], choices[0].job.name
         self.name = names.check_name(name) if name else names.new_name(is_one_of_many=bool(self.request.calls))
         self.planned = new_runs(self.name, first, workspace.project, of_sweep)
-        begun = _begin_listing(first, workspace.project.root)
-        self._probe(choices)
-        search = name and name_conflicts.NameSearch(workspace, name, self.pools, with_machines=not self.options.dry_run)
-        self.submission.notices += of_sweep
-        self.submission.begun = begun
-        self._check_inputs()
+        with _early_listing(first, workspace.project.root) as begun:
+            self._probe(choices)
+            search = name and name_conflicts.NameSearch(workspace, name, self.pools, not self.options.dry_run)
+            self.submission.notices += of_sweep
+            self.submission.begun = begun
+            self._check_inputs()
         existing = search.existing() if search else []
         self.submission.check_script(first, continues=bool(existing) and not self.options.fresh)
         self._check_needs(is_name_used=bool(existing))
@@ -457,14 +457,14 @@ class Launch:
         return self.spread.start(self.planned, placed, may_queue)
 
 
-def _begin_listing(resolved: ResolvedJob, root: Path) -> TreeQuery | None:
+def _early_listing(resolved: ResolvedJob, root: Path) -> contextlib.AbstractContextManager[TreeQuery | None]:
     """git can work during the remaining imports, if the whole working tree is to be sent."""
     job = resolved.job
-    if job.in_place or job.ref or job.data or job.inputs or resolved.request.calls or job.command == HOLD_COMMAND:
-        return None
-    with contextlib.suppress(FileNotFoundError):
-        return TreeQuery(root) if repository_top(root) else None
-    return None
+    is_whole = not (job.in_place or job.ref or job.data or job.inputs or resolved.request.calls)
+    if is_whole and job.command != HOLD_COMMAND and repository_top(root):
+        with contextlib.suppress(FileNotFoundError):
+            return contextlib.closing(TreeQuery(root))
+    return contextlib.nullcontext()
 
 
 def _free_host(pools: Sequence[HostPool], may_queue: bool) -> Candidate | None:

@@ -110,8 +110,8 @@ def probe_hosts(
         return probe
 
     workspace.adopt(resolved.provider, endpoints)
-    for endpoint in endpoints[:1]:
-        workspace.client.bundle(endpoint)  # in a thread, each of its system calls would wait behind this one's imports
+    if endpoints and not endpoints[0].is_local:
+        workspace.client.bundle(endpoints[0])  # in a thread, each system call would wait behind this one's imports
     return HostPool(resolved, {endpoint: Pending(ask, endpoint) for endpoint in endpoints})
 
 

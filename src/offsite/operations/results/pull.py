@@ -227,7 +227,7 @@ class Pull(NamedTuple):
             _ignore_in_git(folder)
         if not source.entries and not source.problems:
             return Pulled(folder, 0, 0, None, not self.dry_run, {}, [], {})
-        receiver = PullReceiver(folder, origin)
+        receiver = PullReceiver(folder, origin, whole_folders=True)
         done = transfer(source, receiver, self.reporter, "results", self.bwlimit, self.dry_run)
         links, problems = split_problems(done.problems, LEADS_OUT)
         skipped = {path: why for path, why in receiver.skipped_links.items() if path not in links}

@@ -60,8 +60,6 @@ class _RecordReceiver(PullReceiver):
     Its ledger lies in the folder, so that a record which has been moved or copied is still kept up to date.
     """
 
-    places_new_folders = False
-
     def __init__(self, top: Path, path: str, origin: str, blanker: Blanker | None = None) -> None:
         top.mkdir(parents=True, exist_ok=True)
         Folder(str(top)).make(path)

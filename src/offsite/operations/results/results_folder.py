@@ -128,10 +128,11 @@ class PullReceiver(Receiver):
     `origin` says whose files these are. `beside` gets each path whose name was taken, and where it went instead.
     """
 
-    places_new_folders = sys.platform == "linux"  # elsewhere a file's `local_name` may differ
-
-    def __init__(self, folder: Path, origin: str, durable: bool = True, ledger: Path | None = None) -> None:
-        super().__init__(str(folder), durable)
+    def __init__(
+        self, folder: Path, origin: str, durable: bool = True, ledger: Path | None = None, whole_folders: bool = False
+    ) -> None:
+        # On other systems a file's `local_name` may differ from its path.
+        super().__init__(str(folder), durable, whole_folders=whole_folders and sys.platform == "linux")
         self.beside: dict[str, str] = {}
         self.skipped_links: dict[str, str] = {}
         self._origin = origin

@@ -133,7 +133,8 @@ class CodeWriter:
         for path in before.code:
             if path not in entries and work.status(path) and between.is_code(path, work.at(path)):
                 self._remove(path)
-        self._write_new_folders()
+        if not before.code:  # or `_write` has the times of earlier files to mind
+            self._write_new_folders()
         for path, entry in entries.items():
             if path in self._written:
                 continue

@@ -34,14 +34,17 @@ class Outcome(NamedTuple):
 
 
 class Receiver:
-    """Makes a folder hold a tree. A file of the same size and time is taken to be the same."""
+    """Makes a folder hold a tree. A file of the same size and time is taken to be the same.
 
-    places_new_folders = True  # with their small files in them, for which `place` is then not called
+    With `whole_folders`, a new folder comes into place with its small files, and `place` is not called for those.
+    """
 
-    def __init__(self, folder: str, durable: bool = True, checks_space: bool = True) -> None:
+    def __init__(
+        self, folder: str, durable: bool = True, checks_space: bool = True, whole_folders: bool = False
+    ) -> None:
         self.folder = Folder(folder)
         self.problems: Dict[str, str] = {}
-        self._durable, self._checks_space = durable, checks_space
+        self._durable, self._checks_space, self._whole_folders = durable, checks_space, whole_folders
         self._awaited: Set[str] = set()
         self._links_and_folders: Tree = {}
         self.placed: List[str] = []
@@ -194,7 +197,7 @@ class Receiver:
         if folder != self._last_folder or len(self._drafted) == MOST_DRAFTED:
             self._place_draft()
             self._last_folder = folder
-            if folder and self.places_new_folders and not self.folder.status(folder):
+            if folder and self._whole_folders and not self.folder.status(folder):
                 self._new_folder = self.folder.stage_folder()
         if not self._new_folder or entry.kind not in FILES or hashlib.sha256(data).hexdigest() != entry.content:
             return False

@@ -1,8 +1,9 @@
 """A batch script that was written for one scheduler does the same work on any target."""
 
 import pytest
+from lab.sites import EXTRA_KINDS
 
-PLACES = pytest.mark.parametrize("site", ["local", "ssh", "slurm", "pbs"], indirect=True)
+PLACES = pytest.mark.parametrize("site", ["local", "ssh", "slurm", "pbs", *EXTRA_KINDS], indirect=True)
 
 
 @PLACES

@@ -164,9 +164,9 @@ def test_a_suspended_pbs_job_stands_still_on_every_node_and_loses_no_time(lab, c
     pids = {node: int(wait_until(lambda f=file: f.exists() and f.read_text())) for node, file in files.items()}
     deadline = client.wait_for_state("r", "running")["deadline"]
 
-    pbs.sh("qsig -s suspend 0.pbs").check()
+    pbs.admin("qsig -s suspend 0.pbs")
     wait_until(lambda: all(is_stopped(node, pid) for node, pid in pids.items()), "the workers to stop")
-    pbs.sh("sleep 3; qsig -s resume 0.pbs").check()
+    pbs.admin("sleep 3; qsig -s resume 0.pbs")
 
     wait_until(lambda: client.show("r")["deadline"] > deadline + 1, "a later deadline")
     lab.open_gate()
@@ -177,8 +177,7 @@ def test_a_limit_that_qalter_raised_is_followed(lab, client, pbs):
     def raise_it(reply):
         """Just before the supervisor asks, however slow the machine is."""
         pbs.tamper.clear()
-        pbs.server.jobs[0].resources["walltime"] = "01:00:00"
-        return pbs.server.qstat(["-f", "0.pbs"], "alice", "")
+        return 0, pbs.admin("qalter -l walltime=01:00:00 0.pbs; qstat -f 0.pbs"), ""
 
     client.detach("--on", "pbs", "--name", "r", "--time", "10s", *bash("sleep 11"))
     pbs.tamper["qstat"] = raise_it

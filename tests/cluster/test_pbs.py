@@ -12,7 +12,7 @@ def test_two_nodes(client, pbs):
     client.write("word", "sent")
     result = client.run("run", "--on", "pbs", "--nodes", "2", "--gpus", "2", "bash", "-c", command).check()
     for rank, node in enumerate(pbs.nodes):
-        mask = f"{node.gpus[0].uuid},{node.gpus[1].uuid}" if pbs.server.pro else "0,1"
+        mask = f"{node.gpus[0].uuid},{node.gpus[1].uuid}" if pbs.names_uuids else "0,1"
         assert f"{node.name} {rank} 2 {mask} sent" in result.stdout
 
 

@@ -39,7 +39,7 @@ def test_replies_match(pbs):
     wait_until(lambda: not pbs.jobs())
     same("history-off-finished.qstat-f")
     same("history-off-finished.qstat-x-f")
-    pbs.server.history = True
+    pbs.keep_history()
     same("finished.qstat-f", "qstat -f 0.pbs")
     same("finished.qstat-x-f", "qstat -x -f 0.pbs")
     same("qdel-finished", "qdel 0.pbs")

@@ -1,4 +1,7 @@
-"""A PBS cluster: a login node "pbs" and two compute nodes, whose commands reach the stand-in in pbs_server.py."""
+"""A PBS cluster: a login node "pbs" and two compute nodes.
+
+Its commands reach the stand-in in pbs_server.py or, with OPENPBS=real, the server in openpbs.py.
+"""
 
 import json
 import socketserver
@@ -7,50 +10,76 @@ import threading
 import pytest
 
 from .machine import BOARD
+from .openpbs import EXEC, OpenPbs
 from .pbs_server import RefusalError, Server
 from .process import wait_until
-from .sites import Site
+from .sites import REAL_OPENPBS, Site
 
-COMMANDS = ("pbsdsh", "pbsnodes", "qdel", "qhold", "qrls", "qselect", "qsig", "qstat", "qsub")
+COMMANDS = ("pbsdsh", "pbsnodes", "qalter", "qdel", "qhold", "qrls", "qselect", "qsig", "qstat", "qsub")
 CLIENT = f"""\
 #!/usr/bin/python3 -IS
 import json, os, pwd, socket, sys
+{{ask}}
 line = socket.socket(socket.AF_UNIX)
 line.connect("{BOARD}/pbs")
-request = [sys.argv, pwd.getpwuid(os.getuid()).pw_name, os.getcwd(), os.environ.get("PBS_JOBID")]
-line.sendall(json.dumps(request).encode() + b"\\n")
+line.sendall(json.dumps([os.path.basename(sys.argv[0]), sys.argv[1:], details]).encode() + b"\\n")
 status, stdout, stderr = json.load(line.makefile())
 sys.stdout.write(stdout)
 sys.stderr.write(stderr)
 sys.exit(status)
 """
+ASK_STAND_IN = 'details = [pwd.getpwuid(os.getuid()).pw_name, os.getcwd(), os.environ.get("PBS_JOBID")]'
+ASK_REAL = f"""\
+import subprocess
+real = subprocess.run(["{EXEC}/bin/" + os.path.basename(sys.argv[0]), *sys.argv[1:]], capture_output=True, text=True)
+details = [real.returncode, real.stdout, real.stderr]"""
 
 
 class Pbs:
-    """`form` is "pro" or "torque". As at real sites, the commands are on PATH only in a login shell.
+    """As at real sites, the commands are on PATH only in a login shell.
 
-    Without `names_gpus`, `ngpus` is only a count, as on an OpenPBS that lacks the cgroups hook.
     `calls` are the command lines so far. `tamper[command]` is given each reply, and returns the one to send.
     """
 
-    def __init__(self, lab, form="pro", history=False, names_gpus=True):
-        files = {f"/etc/pbs/bin/{command}": CLIENT for command in COMMANDS}
-        options = {"shared_home": "pbs", "files": files | {"/etc/profile.d/pbs.sh": "PATH=$PATH:/etc/pbs/bin\n"}}
+    def __init__(self, lab, commands, ask):
+        files = {f"/etc/pbs/bin/{command}": CLIENT.format(ask=ask) for command in commands}
+        files["/etc/profile.d/pbs.sh"] = f"PATH=$PATH:/etc/pbs/bin:{EXEC}/bin\n"
+        options = {"shared_home": "pbs", "files": files}
         self.login = lab.add_host("pbs", **options)
         self.nodes = [lab.add_host(f"mom{n}", gpus=4, listed=False, **options) for n in (1, 2)]
-        self.server = Server(self.login, self.nodes, form, history, names_gpus)
         self.calls, self.tamper = [], {}
-        self._closed = threading.Event()
         self._socket = lab.board / "pbs"
         self._listener = socketserver.ThreadingUnixStreamServer(str(self._socket), self._answer)
         self._listener.daemon_threads = True
         self._socket.chmod(0o666)
         threading.Thread(target=self._listener.serve_forever, args=(0.05,), daemon=True).start()
-        self._clock = threading.Thread(target=self._keep_time, daemon=True)
-        self._clock.start()
 
     def sh(self, script):
         return self.login.run("bash", "-lc", script, user="alice")
+
+    def close(self):
+        self._listener.shutdown()
+        self._listener.server_close()
+        self._socket.unlink()
+
+    def _answer(self, connection, *_):
+        with connection.makefile() as lines:
+            command, words, details = json.loads(lines.readline())
+        self.calls.append(" ".join([command, *words]))
+        reply = self._reply(command, words, *details)
+        connection.sendall(json.dumps(self.tamper.get(command, tuple)(reply)).encode())
+
+
+class StandIn(Pbs):
+    """`form` is "pro" or "torque". Without `names_gpus`, `ngpus` is only a count, as without OpenPBS's cgroups hook."""
+
+    def __init__(self, lab, form="pro", history=False, names_gpus=True):
+        super().__init__(lab, COMMANDS, ASK_STAND_IN)
+        self.server = Server(self.login, self.nodes, form, history, names_gpus)
+        self.names_uuids = form == "pro" and names_gpus
+        self._closed = threading.Event()
+        self._clock = threading.Thread(target=self._keep_time, daemon=True)
+        self._clock.start()
 
     def jobs(self):
         """The state of each job that is not over, by id."""
@@ -61,41 +90,76 @@ class Pbs:
         with self.server.lock:
             node.power_off()
 
+    def admin(self, script):
+        return self.login.run("bash", "-lec", script).check().stdout
+
+    def keep_history(self):
+        self.server.history = True
+
     def close(self):
         self._closed.set()
         self._clock.join()
-        self._listener.shutdown()
-        self._listener.server_close()
-        self._socket.unlink()
+        super().close()
 
     def _keep_time(self):
         while not self._closed.wait(0.05):
             with self.server.lock:
                 self.server.tick()
 
-    def _answer(self, connection, *_):
-        with connection.makefile() as lines:
-            (program, *words), user, folder, job_id = json.loads(lines.readline())
-        command = program.rpartition("/")[2]
-        self.calls.append(" ".join([command, *words]))
+    def _reply(self, command, words, user, folder, job_id):
         try:
             if command == "pbsdsh":
-                reply = self.server.pbsdsh(words, job_id)
-            else:
-                with self.server.lock:
-                    reply = getattr(self.server, command)(words, user, folder)
+                return self.server.pbsdsh(words, job_id)
+            with self.server.lock:
+                return getattr(self.server, command)(words, user, folder)
         except RefusalError as refusal:
-            reply = refusal.args[0], "", refusal.args[1]
-        connection.sendall(json.dumps(self.tamper.get(command, tuple)(reply)).encode())
+            return refusal.args[0], "", refusal.args[1]
+
+
+class Real(Pbs):
+    names_uuids = False
+
+    def __init__(self, lab, history=False, **_):
+        super().__init__(lab, set(COMMANDS) - {"pbsdsh"}, ASK_REAL)
+        self._server = OpenPbs(lab, self.login, self.nodes, history)
+        self.jobs, self.admin = self._server.states, self._server.admin
+
+    def lose(self, node):
+        node.halt()  # Its connections close. The server would take minutes to miss a silent node.
+
+    def keep_history(self):
+        self.admin("qmgr -c 'set server job_history_enable = True'")
+
+    def close(self):
+        self._server.stop()
+        super().close()
+
+    def _reply(self, command, words, *reply):
+        return reply
+
+
+def is_openpbs(options):
+    return options.get("form", "pro") == "pro"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    config.addinivalue_line("markers", "openpbs: runs on a real OpenPBS when OPENPBS=real")
+    for item in items:
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        named = any(isinstance(value, str) and value == "openpbs" for value in given.values())
+        if named or ("pbs" in item.fixturenames and is_openpbs(given.get("pbs", {}))):
+            item.add_marker("openpbs")
 
 
 @pytest.fixture
 def pbs(lab, request):
     """OpenPBS without history, unless the test is parametrized with other options."""
-    cluster = Pbs(lab, **getattr(request, "param", {}))
+    options = getattr(request, "param", {})
+    cluster = (Real if REAL_OPENPBS and is_openpbs(options) else StandIn)(lab, **options)
     yield cluster
     try:
-        wait_until(lambda: "R" not in cluster.jobs().values(), cluster.jobs, timeout=15)
+        wait_until(lambda: not {"R", "E"} & {*cluster.jobs().values()}, cluster.jobs, timeout=15)
     finally:
         cluster.close()
 

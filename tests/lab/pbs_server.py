@@ -147,6 +147,12 @@ class Server:
             job.options.pop("-h", None)
         return 0, "", ""
 
+    def qalter(self, words, user, folder):
+        _, resource, name = words
+        (job,) = self._live(name)
+        job.resources.update([resource.split("=")])
+        return 0, "", ""
+
     def qsig(self, words, user, folder):
         """How PBS preempts by default. The time spent suspended does not count towards the limit."""
         _, action, name = words

@@ -3,11 +3,14 @@
 To add one, write a fixture named KIND_site that returns a Site, and name the kind in KINDS.
 """
 
+import os
 from dataclasses import dataclass
 
 from .client import Client
 
-KINDS = ["local", "ssh", "rented", "slurm", "pbs", "sge", "kubernetes", "gce", "tpu", "spool"]
+REAL_OPENPBS = os.environ.get("OPENPBS") == "real"
+EXTRA_KINDS = ["openpbs"] if REAL_OPENPBS else []
+KINDS = ["local", "ssh", "rented", "slurm", "pbs", "sge", "kubernetes", "gce", "tpu", "spool", *EXTRA_KINDS]
 
 
 @dataclass

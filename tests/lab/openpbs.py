@@ -1,4 +1,4 @@
-"""A real OpenPBS on the lab's hosts, from what scripts/setup-openpbs has built. It has no hooks, so GPUs are a count."""
+"""A real OpenPBS on the lab's hosts, built by scripts/setup-openpbs. Without its cgroups hook, GPUs are a count."""
 
 import re
 import shutil
@@ -26,6 +26,7 @@ INSTALL = rf"""
 """
 SETTINGS = """\
 create resource ngpus type=long, flag=nh
+set server flatuid = True
 set server scheduler_iteration = 2, node_fail_requeue = 5, mailer = /bin/true, job_history_enable = {history}
 """
 NODE = "create node {} resources_available.ncpus=16, resources_available.mem=64gb, resources_available.ngpus={}\n"
@@ -68,6 +69,16 @@ class OpenPbs:
         rows = re.findall(r"(?m)^(\d+(?:\[\d+\])?\.pbs) .* ([A-Z]) \S+ *$", self.admin("qstat -t"))
         return {job_id: state for job_id, state in rows if state != "X"}
 
+    def start_server(self):
+        server = self.login.serve(f"{EXEC}/sbin/pbs_server", "-N")
+        wait_until(lambda: self.login.run(f"{EXEC}/bin/qstat", "-B").status == 0, server.result)
+        self._server = server
+
+    def stop_server(self):
+        """Its jobs run on."""
+        self.admin("qterm -t quick")
+        wait_until(lambda: not self._server.running, "the server to end")
+
     def stop(self):
         """Ends what would count as strays: the database, and the helper that qsub leaves to speed up the next one."""
         daemons = ("pbs_ds_monitor", "qsub")
@@ -77,8 +88,9 @@ class OpenPbs:
 
     def _start(self, history):
         login = self.login
-        daemons = [login.serve(f"{EXEC}/sbin/{name}", "-N") for name in ("pbs_comm", "pbs_sched", "pbs_server")]
-        wait_until(lambda: login.run(f"{EXEC}/bin/qstat", "-B").status == 0, lambda: [d.result() for d in daemons])
+        for name in ("pbs_comm", "pbs_sched"):
+            login.serve(f"{EXEC}/sbin/{name}", "-N")
+        self.start_server()
         nodes = "".join(NODE.format(node.name, len(node.gpus)) for node in self.nodes)
         login.run(f"{EXEC}/bin/qmgr", input=SETTINGS.format(history=history) + nodes).check()
         for node in self.nodes:

@@ -31,7 +31,8 @@ sys.exit(status)
 ASK_STAND_IN = 'details = [pwd.getpwuid(os.getuid()).pw_name, os.getcwd(), os.environ.get("PBS_JOBID")]'
 ASK_REAL = f"""\
 import subprocess
-real = subprocess.run(["{EXEC}/bin/" + os.path.basename(sys.argv[0]), *sys.argv[1:]], capture_output=True, text=True)
+name = os.path.basename(sys.argv[0])
+real = subprocess.run([name, *sys.argv[1:]], executable="{EXEC}/bin/" + name, capture_output=True, text=True)
 details = [real.returncode, real.stdout, real.stderr]"""
 
 
@@ -90,6 +91,11 @@ class StandIn(Pbs):
         with self.server.lock:
             node.power_off()
 
+    def preempt(self):
+        """Requeue each running job that may be rerun, and delete the others."""
+        with self.server.lock:
+            self.server.preempt()
+
     def admin(self, script):
         return self.login.run("bash", "-lec", script).check().stdout
 
@@ -123,9 +129,16 @@ class Real(Pbs):
         super().__init__(lab, set(COMMANDS) - {"pbsdsh"}, ASK_REAL)
         self._server = OpenPbs(lab, self.login, self.nodes, history)
         self.jobs, self.admin = self._server.states, self._server.admin
+        self.start_controller, self.stop_controller = self._server.start_server, self._server.stop_server
 
     def lose(self, node):
         node.halt()  # Its connections close. The server would take minutes to miss a silent node.
+
+    def preempt(self):
+        self.admin("qmgr -c 'create queue urgent queue_type=e, enabled=t, started=t, priority=200'")
+        self.admin("qmgr -c 'set sched preempt_order = RD'")
+        everything = "qsub -q urgent -l select=2:ncpus=16 -- /bin/true"
+        self.login.run("bash", "-lc", everything, user="bob").check()
 
     def keep_history(self):
         self.admin("qmgr -c 'set server job_history_enable = True'")

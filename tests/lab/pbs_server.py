@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 KILL_DELAY = {"pro": 10, "torque": 2}
 USAGE = "usage: qsub [-a date_time] [-A account_string] [-c interval]\n"
 RESOURCES = {"select", "place", "nodes", "walltime", "mem", "pmem", "ncpus", "ngpus"}
+OF_A_CHUNK = {"mem", "vmem", "ncpus", "ngpus", "mpiprocs"}
 
 
 class RefusalError(Exception):
@@ -44,6 +45,8 @@ class Job:
     cards: dict = field(default_factory=dict)  # The GPUs on each of its hosts.
     tasks: list = field(default_factory=list)
     last_words: str = ""
+    runs: int = 0
+    is_requeued: bool = False  # Once its processes have ended.
 
     @property
     def id(self):
@@ -89,6 +92,8 @@ class Server:
             low, high, throttle = (int(n or 0) for n in re.fullmatch(r"(\d+)-(\d+)%?(\d*)", span).groups())
             if self.pro and low >= high:
                 raise RefusalError(2, f"qsub: illegal -J value\n{USAGE}")
+            if self.pro and options.get("-r") == "n":
+                raise RefusalError(2, f"qsub:  cannot submit non-rerunable Array Job\n{USAGE}")
             if high - low >= self.largest_array:
                 raise RefusalError(1, "qsub: Array job exceeds server or queue size limit\n")
             elements = range(low, high + 1)
@@ -129,7 +134,9 @@ class Server:
         status, stderr = 0, ""
         for name in words:
             full = name.partition(".")[0] + ".pbs"
-            if self.history and self._named(name) and not self._live(name):
+            if self.pro and not self._live(name) and self._live(re.sub(r"\[\d+\]", "[]", name)):
+                status, stderr = 55, stderr + f"qdel: Request invalid for finished array subjob {full}\n"
+            elif self.history and self._named(name) and not self._live(name):
                 status, stderr = 35, stderr + f"qdel: Job has finished {full}\n"
             elif not self._live(name):
                 status, stderr = 153, stderr + f"qdel: Unknown Job Id {full}\n"
@@ -194,9 +201,21 @@ class Server:
         task.wait(3600)
         return 0, "", ""
 
+    def preempt(self):
+        """As with `preempt_order = RD`: a running job is requeued if it may be, and otherwise deleted."""
+        for job in (job for job in self.jobs if job.state == "R"):
+            job.is_requeued = job.options.get("-r") != "n"
+            job.comment = "" if job.is_requeued else "Job run and terminated by Scheduler@pbs"
+            self.end(job, 271)
+
     def end(self, job, status, last_words=""):
         if job.state != "R":
+            is_followed = self.pro and job.element is None and any(map(self._live, job.after))
             job.state = self.over
+            # OpenPBS deletes what comes after a job that is deleted while it waits for another.
+            for later in self._live() if is_followed else ():
+                if job.id in later.after:
+                    self.end(later, status)
         elif not job.kill_at:
             job.status, job.last_words, job.kill_at = status, last_words, time.time() + KILL_DELAY[self.form]
             signal_tasks(job, signal.SIGTERM)
@@ -216,6 +235,8 @@ class Server:
             raise RefusalError(170, "qsub: Unknown queue\n")
         if not re.fullmatch(r"[\w.+-]+", options["-N"]):
             raise RefusalError(2, f"qsub: illegal -N value\n{USAGE}")
+        for name in resources.keys() & OF_A_CHUNK if self.pro and resources.keys() & {"select", "place"} else ():
+            raise RefusalError(1, f'qsub: "-lresource=" cannot be used with "select" or "place", resource is: {name}\n')
         for name in resources.keys() - (RESOURCES if self.pro else RESOURCES - {"select", "place", "ngpus"}):
             raise RefusalError(187, f"qsub: Unknown resource Resource_List.{name}\n")
         if self.pro and "gpus" in resources.get("nodes", ""):
@@ -233,7 +254,8 @@ class Server:
         return [card for card in range(len(node.gpus)) if card not in taken]
 
     def _slots(self, job):
-        return [node for node in job.cards for _ in range(2)]
+        count = re.search(r"(?:mpiprocs|ppn)=(\d+)", job.resources.get("select") or job.resources.get("nodes", ""))
+        return [node for node in job.cards for _ in range(int(count[1]) if count else 1)]
 
     def _schedule(self, job):
         count, gpus = job.shape
@@ -249,6 +271,7 @@ class Server:
             return
         job.cards = {node: self._free(node)[:gpus] for node in fitting}
         job.state, job.started, job.comment = "R", time.time(), ""
+        job.runs += 1
         spool = f"/tmp/pbs-{job.id}"
         fitting[0].write(f"{spool}.sh", job.script, mode=0o755)
         fitting[0].write(f"{spool}.nodes", "".join(f"{node.name}\n" for node in self._slots(job)))
@@ -268,8 +291,12 @@ class Server:
 
     def _finish(self, job):
         signal_tasks(job, signal.SIGKILL)
+        is_lost = not next(iter(job.cards)).is_on
+        if job.is_requeued or (is_lost and job.options.get("-r") != "n"):
+            job.state, job.status, job.kill_at, job.cards, job.tasks, job.is_requeued = "Q", None, 0, {}, [], False
+            return
         job.state = self.over
-        if not next(iter(job.cards)).is_on:
+        if is_lost:
             job.status = -14 if self.pro else -4
             return
         job.status = job.tasks[0].result().status if job.status is None else job.status
@@ -283,9 +310,13 @@ class Server:
     def _describe(self, job, parent_lives):
         suffix = "" if self.pro or job.element is None else f"-{job.element}"
         state = "X" if job.state == "F" and parent_lives else "S" if job.suspended else job.state
+        state = "Q" if state == "H" and self.pro and job.element is not None else state
         values = {"Job_Name": job.options["-N"] + suffix, "Job_Owner": f"{job.user}@pbs", "job_state": state}
         values |= {"queue": "workq", "qtime": time.ctime(job.queued), "comment": job.comment}
-        values |= {"Hold_Types": "u" if "-h" in job.options else "s" if job.state == "H" else "n"}
+        values["Hold_Types"] = "s" * any(map(self._live, job.after)) + "u" * ("-h" in job.options) or "n"
+        if job.element is not None and job.state == "F" and not (self.history and job.runs):
+            return values | {"comment": "Subjob finished", "Exit_status": "2"}  # Only the array's attributes are left.
+        values |= {"run_count": job.runs, "substate": 60} if job.is_requeued else {"run_count": job.runs}
         values |= {f"Resource_List.{name}": value for name, value in job.resources.items()}
         values |= {"depend": ":".join(job.after), "exec_host": "+".join(f"{node.name}/0" for node in job.cards)}
         values["stime" if self.pro else "start_time"] = job.started and time.ctime(job.started)

@@ -1,8 +1,11 @@
 """--needs: a run waits for others, on every kind of target, and without the laptop where it can."""
 
+import re
+
 import pytest
 from lab import BOARD, SHORT_LIMIT, bash, gate, held, wait_until
 from lab.containers import IMAGE, add_podman, stop_podman
+from lab.sites import EXTRA_KINDS
 
 from offsite.shared.records.needs import judge
 
@@ -69,7 +72,7 @@ def test_a_failure_stops_the_chain_and_resume_queues_it_again(lab, site):
     assert journal(lab) == ["fine2", "last"]
 
 
-@pytest.mark.parametrize("site", ["ssh", "slurm"], indirect=True)
+@pytest.mark.parametrize("site", ["ssh", "slurm", *EXTRA_KINDS], indirect=True)
 def test_it_waits_for_every_attempt_and_every_trial(lab, site):
     twice = noting("pre$OFFSITE_ATTEMPT", "touch outputs/last.pt")
     twice[-1] += '\n[ "$OFFSITE_ATTEMPT" = 2 ] || sleep 1000'
@@ -332,7 +335,7 @@ def test_a_trial_that_is_resumed_meanwhile_is_waited_for_too(lab, site):
     lab.open_gate("go1")
     site.client.run("wait", "sw/01").check()
     queue = site.client.sh("ssh pbs 'bash -lc \"qstat -f 1\"'" if site.kind == "openpbs" else "ssh hpc squeue").stdout
-    assert "Hold_Types = u" in queue or "JobHeldUser" in queue
+    assert re.search("Hold_Types = s?u|JobHeldUser", queue)
     lab.open_gate("go0")
     wait_until(lambda: "after" in journal(lab), lambda: site.client.run("ps").output)
     assert journal(lab) == ["trial1", "trial0", "after"]

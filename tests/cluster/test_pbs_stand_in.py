@@ -33,8 +33,9 @@ def test_replies_match(pbs):
     pbs.login.write("~/w/long.pbs", "#!/bin/sh\npwd\nsleep 250\n")
     for name in ("version", "qsub", "qsub-array", "qsub-array-of-one", "qsub-bad-queue", "qsub-bad-resource"):
         same(name)
-    for name in ("qsub-torque-array", "unknown.qstat-f", "qdel-unknown"):
+    for name in ("qsub-torque-array", "unknown.qstat-f"):
         same(name)
+    same("qdel-unknown", "qdel 99999.pbs")
     same("qsub-torque-gpus", "qsub -l nodes=1:ppn=4:gpus=1 ok.pbs")
     wait_until(lambda: not pbs.jobs())
     same("history-off-finished.qstat-f")

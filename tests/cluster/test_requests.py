@@ -68,6 +68,11 @@ def test_flags_override_a_pbs_script():
     assert asked("torque", script, **SIZES).options == "-m ae -l walltime=1:00:00,mem=32gb,nodes=2:ppn=8:gpus=2"
 
 
+def test_what_pbs_pro_refuses_beside_select_goes_into_it():
+    options = asked("pro", "#PBS -l ncpus=4,vmem=2gb,ompthreads=2\n", flags={"gpus": SIZES["gpus"]}).options
+    assert options == "-l select=1:ncpus=4:vmem=2gb:ompthreads=2:ngpus=2"
+
+
 def test_text_stays_text():
     assert asked("pro").name == "run7_c_4_2_7_"
     assert asked("sbatch", account="a b; c").options == "--account='a b; c'"

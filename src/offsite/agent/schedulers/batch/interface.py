@@ -106,6 +106,10 @@ class BatchInterface(Scheduler):
     def has_arrays(self) -> bool:
         return True
 
+    def deletes_dependants(self) -> bool:
+        """Whether removing a waiting job also removes the jobs that come after it."""
+        return False
+
     def default_partition(self) -> str:
         """Where the user's own settings send a job that names none."""
         return ""

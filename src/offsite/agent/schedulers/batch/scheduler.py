@@ -106,6 +106,9 @@ class BatchScheduler(BatchInterface):
                     return None  # one trial of an array or of a pack
                 if not job.attempt.end():
                     chains += _rest_of_chain(job)
+        # The jobs of attempts that are not used get removed.
+        if len(chains) > len({job.attempt.path for job in chains}) and self.deletes_dependants():
+            return None
         listed = zip(chains, self._find(chains, history=False) if chains else [])
         live = [job for job, row in listed if row and row.phase != ENDED]
         if {job.attempt.path for job in live} != {job.attempt.path for job in chains}:  # as on another cluster

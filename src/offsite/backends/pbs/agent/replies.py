@@ -17,6 +17,7 @@ _EXITS: Dict[str, Dict[str, Tuple[int, ...]]] = {
     TORQUE: {"time_limit": (-11,), "out_of_memory": (-10,), "node_lost": (-4,)},
 }
 _CANCELS = (271, 265)
+_BEING_REQUEUED = "60"  # a substate of PBS Pro
 
 
 def form_in(version: str) -> str:
@@ -47,7 +48,13 @@ def parse_records(text: str, heading: str) -> Dict[str, Attributes]:
 
 
 def parse_jobs(text: str, form: str) -> List[ListedJob]:
-    return [_job(job_id, attributes, form) for job_id, attributes in parse_records(text, "Job Id:").items()]
+    records = parse_records(text, "Job Id:")
+    return [_job(job_id, values, form) for job_id, values in records.items() if not _is_forgotten(values)]
+
+
+def forgotten_ids(text: str) -> Set[str]:
+    """The numbers of the elements that are listed, but of which as little is known as of an unknown job."""
+    return {number_of(job_id) for job_id, values in parse_records(text, "Job Id:").items() if _is_forgotten(values)}
 
 
 def ids_called(stderr: str, words: str) -> Set[str]:
@@ -74,6 +81,11 @@ def parse_partitions(nodes: str, queues: str) -> List[Partition]:
     return partitions
 
 
+def _is_forgotten(values: Attributes) -> bool:
+    """While an array lives, PBS Pro shows its attributes for an element that is over, whether or not that ran."""
+    return values.get("job_state") == "X" and "exec_host" not in values
+
+
 def _job(job_id: str, values: Attributes, form: str) -> ListedJob:
     state, name = values.get("job_state", "?"), values.get("Job_Name", "")
     index = re.search(r"\[(\d+)\]", job_id)
@@ -81,8 +93,11 @@ def _job(job_id: str, values: Attributes, form: str) -> ListedJob:
     name = re.sub(r"-\d+$", "", name) if index and form == TORQUE else name
     phase = ENDED if state in ("C", "F", "X") else RUNNING if state in ("R", "E", "B") else WAITING
     status = values.get("Exit_status") or values.get("exit_status")
+    if index and form == PRO and "exec_host" not in values:
+        status = None  # it is the array's
     limit = seconds_in(values.get("Resource_List.walltime", ""))
     reason, message = _explain_wait(state, values) if phase == WAITING else (None, values.get("comment"))
+    cause = _cause(values, status, limit, form) if phase == ENDED else None
     return ListedJob(
         job_id,
         phase,
@@ -90,7 +105,7 @@ def _job(job_id: str, values: Attributes, form: str) -> ListedJob:
         name,
         tag_in(name),
         int(index.group(1)) if index else None,
-        _cause(values, status, limit, form) if phase == ENDED else None,
+        "preempted" if _is_preempted(values, form) else cause,
         reason,
         message,
         submitted=_moment(values.get("qtime")),
@@ -101,12 +116,17 @@ def _job(job_id: str, values: Attributes, form: str) -> ListedJob:
     )
 
 
+def _is_preempted(values: Attributes, form: str) -> bool:
+    """PBS Pro does not use the word. It requeues the job, or its scheduler deletes it."""
+    is_requeued = form == PRO and values.get("substate") == _BEING_REQUEUED
+    return is_requeued or bool(re.search(r"(?i)preempt|terminated by Scheduler@", values.get("comment", "")))
+
+
 def _cause(values: Attributes, status: Optional[str], limit: Optional[float], form: str) -> Optional[str]:
-    if "preempt" in values.get("comment", "").lower():
-        return "preempted"
     if status is None or not status.lstrip("-").isdigit():
-        never_ran = "exec_host" not in values and values["job_state"] != "X"
-        return "cancelled" if never_ran and form != OVER_SLURM else None
+        return "cancelled" if "exec_host" not in values and form != OVER_SLURM else None
+    if status == "0" and values.get("run_count", "1") != "1":
+        return "node_lost"  # the status is that of a rerun, which found its attempt started
     used = seconds_in(values.get("resources_used.walltime", ""))
     if int(status) in _CANCELS:
         return "time_limit" if limit and used and used >= limit else "cancelled"
@@ -114,7 +134,9 @@ def _cause(values: Attributes, status: Optional[str], limit: Optional[float], fo
 
 
 def _explain_wait(state: str, values: Attributes) -> Tuple[str, str]:
-    comment = values.get("comment", "")
+    # A waiting element is shown with its array's attributes, but always in state Q.
+    comment = re.sub(r"^(Job Array Began|Subjob ).*", "", values.get("comment", ""))
+    state = "H" if state == "Q" and values.get("Hold_Types", "n") != "n" else state
     if comment.startswith("Can Never Run"):
         code, words = "blocked", "It cannot start: it asks for more than the cluster has"
     elif state == "H" and "depend" in values and "u" not in values.get("Hold_Types", ""):

@@ -11,6 +11,7 @@ from offsite.shared.schema import JobKeys, Spec
 
 PRO, TORQUE, OVER_SLURM = "pro", "torque", "slurm"
 _OURS = ("-o", "-e", "-j", "-k", "-J", "-t", "-r", "-d", "-w", "-V", "-S", "-I", "-z")
+_OF_A_CHUNK = tuple("-l " + name for name in ("ncpus", "ngpus", "mem", "vmem", "mpiprocs", "ompthreads", "host"))
 Resources = Dict[str, Optional[str]]
 
 
@@ -23,8 +24,12 @@ def pbs_request(spec: Spec, form: str, gpu_flag: Optional[str]) -> BatchRequest:
     job = asked_keys(spec, script)
     if any(_subject(option) in foreign for option in options):
         # Written for another form, so its sizes are said anew.
+        lists_cores = any("ppn=" in (option.value or "") for option in options if _subject(option) in foreign)
         options = [option for option in options if _subject(option) not in (*foreign, "-l mem")]
         job = asked_keys(spec, script, said_anew=("nodes", "cpus", "gpus", "memory"))
+        if lists_cores and job["cpus"]:
+            # Such a script counts on a line of the node file for each core.
+            options.append(Option("-l", "mpiprocs={}".format(job["cpus"])))
     options = _from_keys(job, spec["job"]["nodes"], options, form, gpu_flag)
     options = overlay(options, [option for option in raw if option not in unwanted_raw], _subject)
     # The client has made a sweep of the script's array, and has dealt with its folder.
@@ -76,7 +81,7 @@ def _from_keys(job: JobKeys, nodes: int, script: List[Option], form: str, gpu_fl
     if (count, dict(chunk)) != before:
         if form == PRO:
             # PBS Pro refuses these beside `select`.
-            loose = [option for option in script if _subject(option) in ("-l ncpus", "-l ngpus", "-l mem")]
+            loose = [option for option in script if _subject(option) in _OF_A_CHUNK]
             chunk = dict(_resources([option.value or "" for option in loose]), **chunk)
             script = [option for option in script if option not in loose]
         whole[word] = ":".join([count, *_words(chunk)]) + plus + other_chunks

@@ -26,6 +26,7 @@ from .replies import ids_called, number_of
 from .request import OVER_SLURM, PRO, TORQUE, is_dependency, pbs_request
 
 _FORMS = {"pro": PRO, "pbspro": PRO, "openpbs": PRO, "torque": TORQUE, "slurm": OVER_SLURM}
+_ALREADY_OVER = r"(?im).*(unknown job|has finished|invalid for (state|finished)).*"
 _SWAP = "module swap cluster/{{cluster}} || module load cluster/{{cluster}}"
 
 
@@ -76,6 +77,9 @@ class Pbs(SlurmOrPbs):
     def has_arrays(self) -> bool:
         return self.form != OVER_SLURM or self.slurm is not None
 
+    def deletes_dependants(self) -> bool:
+        return self.form != OVER_SLURM
+
     def open_commands(self) -> Commands:
         # On the login node, the cluster is the one that the user has swapped to.
         self.cluster = self.cluster or _loaded_cluster(os.environ.get("LOADEDMODULES", ""))
@@ -101,7 +105,7 @@ class Pbs(SlurmOrPbs):
             arrays = [job_id for job_id in slot.after if self.form == TORQUE and "[]" in job_id]
             kinds = {"afterany": [job_id for job_id in slot.after if job_id not in arrays], "afteranyarray": arrays}
             options.append(Option("-W", "depend=" + ",".join(":".join([k, *ids]) for k, ids in kinds.items() if ids)))
-        # Before 2021, PBS Pro refuses an array that may not be rerun. A rerun finds its attempt started, and exits.
+        # PBS Pro refuses an array that may not be rerun. A rerun finds its attempt started, and exits.
         rerun = [] if len(slot.indices) > 1 and self.form == PRO else [Option("-r", "n")]
         return [*options, Option("-j", "oe"), Option("-o", log), *rerun]
 
@@ -136,7 +140,7 @@ class Pbs(SlurmOrPbs):
             self.slurm.remove(ids)
             return
         reply = self.commands.ask("qdel", *ids)
-        if reply.status and re.sub(r"(?im).*(unknown job|has finished|invalid for state).*", "", reply.words).strip():
+        if reply.status and re.sub(_ALREADY_OVER, "", reply.words).strip():
             raise no_answer("qdel", reply)
 
     def set_held(self, ids: Sequence[str], held: bool) -> None:
@@ -163,9 +167,7 @@ class Pbs(SlurmOrPbs):
         return replies.cause_in_log(text) or Slurm(self.target).cause_in_log(text)
 
     def cause_of_warning(self, job: ListedJob, spec: Spec) -> Optional[str]:
-        if self.slurm:
-            return self.slurm.cause_of_warning(job, {**spec, "script_text": None})
-        return "preempted" if "preempt" in (job.message or "").lower() else None
+        return self.slurm.cause_of_warning(job, {**spec, "script_text": None}) if self.slurm else None
 
     def join(self, spec: Spec, job_id: str, host: str, words: Sequence[str], terminal: bool) -> List[str]:
         join = self.slurm.join if self.slurm else super().join
@@ -177,7 +179,7 @@ class Pbs(SlurmOrPbs):
         reply = self.commands.ask("qstat", *words, *ids)
         jobs = replies.parse_jobs(reply.stdout, self.form)
         finished = ids_called(reply.stderr, "has finished")
-        gone = finished | ids_called(reply.stderr, "Unknown Job")
+        gone = finished | ids_called(reply.stderr, "Unknown Job") | replies.forgotten_ids(reply.stdout)
         missing = [n for n in ids if number_of(n) not in gone | {number_of(job.id) for job in jobs}]
         # A missing row proves nothing, except with Slurm's qstat, which never says more.
         if missing and not (self.form == OVER_SLURM and reply.status in (0, 153) and not reply.stderr.strip()):

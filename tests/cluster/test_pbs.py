@@ -88,6 +88,16 @@ def test_the_trials_of_a_held_array_and_one_that_is_deleted(client, pbs):
         assert client.wait_for_state(name, "stopped", "failed", "lost")["state"] == "stopped"
 
 
+def test_each_qdel_names_one_job_or_one_range(client, pbs):
+    words = ["--name", "s", "--grid", "x=0,1,2,3", "--attempts", "2", "--time", "1h", "--gpus", "99"]
+    client.detach("--on", "pbs", *words, "true")
+    client.run("stop", "s/01").check()
+    client.run("stop", "s").check()
+    assert pbs.jobs() == {}
+    deleted = [call.removeprefix("qdel ").removesuffix(".pbs") for call in pbs.calls if call.startswith("qdel")]
+    assert deleted == ["1[1]", "0[1]", "1[0]", "1[2-3]", "0[0]", "0[2-3]"]
+
+
 def test_waiting_and_a_server_that_errs(client, pbs):
     assert "Unknown queue" in client.run("run", "--on", "pbs", "--partition", "nope", "true").check(125).stderr
     pbs.tamper["qsub"] = lambda reply: (1, "", "qsub: cannot connect to server pbs (errno=15010)\n")

@@ -21,6 +21,7 @@ def gist(text):
     return sorted(line for line in lines if not line.startswith(" ") or re.match(fate, line))
 
 
+@pytest.mark.parametrize("pbs", [{"may_be_real": False}], indirect=True, ids=["stand-in"])
 def test_replies_match(pbs):
     def same(name, command=None):
         asked, status, stdout, stderr = capture(name)
@@ -33,14 +34,13 @@ def test_replies_match(pbs):
     pbs.login.write("~/w/long.pbs", "#!/bin/sh\npwd\nsleep 250\n")
     for name in ("version", "qsub", "qsub-array", "qsub-array-of-one", "qsub-bad-queue", "qsub-bad-resource"):
         same(name)
-    for name in ("qsub-torque-array", "unknown.qstat-f"):
+    for name in ("qsub-torque-array", "unknown.qstat-f", "qdel-unknown"):
         same(name)
-    same("qdel-unknown", "qdel 99999.pbs")
     same("qsub-torque-gpus", "qsub -l nodes=1:ppn=4:gpus=1 ok.pbs")
     wait_until(lambda: not pbs.jobs())
     same("history-off-finished.qstat-f")
     same("history-off-finished.qstat-x-f")
-    pbs.keep_history()
+    pbs.server.history = True
     same("finished.qstat-f", "qstat -f 0.pbs")
     same("finished.qstat-x-f", "qstat -x -f 0.pbs")
     same("qdel-finished", "qdel 0.pbs")

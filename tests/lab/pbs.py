@@ -74,7 +74,7 @@ class Pbs:
 class StandIn(Pbs):
     """`form` is "pro" or "torque". Without `names_gpus`, `ngpus` is only a count, as without OpenPBS's cgroups hook."""
 
-    def __init__(self, lab, form="pro", history=False, names_gpus=True):
+    def __init__(self, lab, form="pro", history=False, names_gpus=True, **_):
         super().__init__(lab, COMMANDS, ASK_STAND_IN)
         self.server = Server(self.login, self.nodes, form, history, names_gpus)
         self.names_uuids = form == "pro" and names_gpus
@@ -98,9 +98,6 @@ class StandIn(Pbs):
 
     def admin(self, script):
         return self.login.run("bash", "-lec", script).check().stdout
-
-    def keep_history(self):
-        self.server.history = True
 
     def close(self):
         self._closed.set()
@@ -140,9 +137,6 @@ class Real(Pbs):
         everything = "qsub -q urgent -l select=2:ncpus=16 -- /bin/true"
         self.login.run("bash", "-lc", everything, user="bob").check()
 
-    def keep_history(self):
-        self.admin("qmgr -c 'set server job_history_enable = True'")
-
     def close(self):
         self._server.stop()
         super().close()
@@ -151,8 +145,8 @@ class Real(Pbs):
         return reply
 
 
-def is_openpbs(options):
-    return options.get("form", "pro") == "pro"
+def may_be_real(options):
+    return options.get("may_be_real", options.get("form", "pro") == "pro")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -161,7 +155,7 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         given = item.callspec.params if hasattr(item, "callspec") else {}
         named = any(isinstance(value, str) and value == "openpbs" for value in given.values())
-        if named or ("pbs" in item.fixturenames and is_openpbs(given.get("pbs", {}))):
+        if named or ("pbs" in item.fixturenames and may_be_real(given.get("pbs", {}))):
             item.add_marker("openpbs")
 
 
@@ -169,7 +163,7 @@ def pytest_collection_modifyitems(config, items):
 def pbs(lab, request):
     """OpenPBS without history, unless the test is parametrized with other options."""
     options = getattr(request, "param", {})
-    cluster = (Real if REAL_OPENPBS and is_openpbs(options) else StandIn)(lab, **options)
+    cluster = (Real if REAL_OPENPBS and may_be_real(options) else StandIn)(lab, **options)
     yield cluster
     try:
         wait_until(lambda: not {"R", "E"} & {*cluster.jobs().values()}, cluster.jobs, timeout=15)

@@ -131,6 +131,10 @@ class Server:
         return status, stdout, stderr
 
     def qdel(self, words, user, folder):
+        if self.pro and len(words) > 1 and re.search(r"\[\d", " ".join(words)):
+            raise RefusalError(162, "Communication failure.\n")  # The real server may have crashed.
+        if span := re.fullmatch(r"(\d+)\[(\d+)-(\d+)\].*", words[0]):
+            words = [job.id for n in range(int(span[2]), int(span[3]) + 1) for job in self._live(f"{span[1]}[{n}]")]
         status, stderr = 0, ""
         for name in words:
             full = name.partition(".")[0] + ".pbs"

@@ -50,6 +50,20 @@ def is_dependency(option: Option) -> bool:
     return _subject(option) == "-W depend"
 
 
+def as_ranges(ids: Sequence[str]) -> List[str]:
+    """Neighbouring elements become one id, such as 7[2-5].server. Jobs keep the order of their first mention."""
+    arrays: Dict[str, List[int]] = {}
+    for job_id in ids:
+        arrays.setdefault(re.sub(r"\[\d+\]", "[]", job_id), []).extend(map(int, re.findall(r"\[(\d+)\]", job_id)))
+    spans = []
+    for job_id, indices in arrays.items():
+        known = set(indices)
+        firsts, lasts = (sorted(n for n in known if n + step not in known) for step in (-1, 1))
+        texts = [f"[{first}]" if first == last else f"[{first}-{last}]" for first, last in zip(firsts, lasts)]
+        spans += [job_id.replace("[]", text) for text in texts] or [job_id]
+    return spans
+
+
 def _from_keys(job: JobKeys, nodes: int, script: List[Option], form: str, gpu_flag: Optional[str]) -> List[Option]:
     """A node's sizes are in `select` for PBS Pro and in `nodes` for the others. The script's are edited in place."""
     word = "select" if form == PRO else "nodes"

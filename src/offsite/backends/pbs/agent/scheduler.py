@@ -23,7 +23,7 @@ from offsite.shared.schema import Spec
 from . import replies
 from .allocation import PbsAllocation
 from .replies import ids_called, number_of
-from .request import OVER_SLURM, PRO, TORQUE, is_dependency, pbs_request
+from .request import OVER_SLURM, PRO, TORQUE, as_ranges, is_dependency, pbs_request
 
 _FORMS = {"pro": PRO, "pbspro": PRO, "openpbs": PRO, "torque": TORQUE, "slurm": OVER_SLURM}
 _ALREADY_OVER = r"(?im).*(unknown job|has finished|invalid for (state|finished)).*"
@@ -139,9 +139,18 @@ class Pbs(SlurmOrPbs):
         if self.slurm and any("_" in job_id for job_id in ids):
             self.slurm.remove(ids)
             return
-        reply = self.commands.ask("qdel", *ids)
-        if reply.status and re.sub(_ALREADY_OVER, "", reply.words).strip():
-            raise no_answer("qdel", reply)
+        if self.form != PRO:
+            self._qdel(*ids)
+            return
+        # The server of OpenPBS 23.06 can crash when one qdel names several elements.
+        spans = as_ranges(ids)
+        for span in spans:
+            self._qdel(span)
+        # A range can leave elements running.
+        in_ranges = sorted(set(ids).difference(spans))
+        for job in self._qstat(in_ranges, history=False) if in_ranges else ():
+            if job.phase != ENDED:
+                self._qdel(job.id)
 
     def set_held(self, ids: Sequence[str], held: bool) -> None:
         if self.slurm:
@@ -172,6 +181,11 @@ class Pbs(SlurmOrPbs):
     def join(self, spec: Spec, job_id: str, host: str, words: Sequence[str], terminal: bool) -> List[str]:
         join = self.slurm.join if self.slurm else super().join
         return join(spec, job_id, host, words, terminal)
+
+    def _qdel(self, *ids: str) -> None:
+        reply = self.commands.ask("qdel", *ids)
+        if reply.status and re.sub(_ALREADY_OVER, "", reply.words).strip():
+            raise no_answer("qdel", reply)
 
     def _qstat(self, ids: Sequence[str], history: bool) -> List[ListedJob]:
         # Never -x first: where history is off, it answers nothing even for a running job.

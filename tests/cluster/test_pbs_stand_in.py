@@ -21,6 +21,7 @@ def gist(text):
     return sorted(line for line in lines if not line.startswith(" ") or re.match(fate, line))
 
 
+@pytest.mark.parametrize("pbs", [{"may_be_real": False}], indirect=True, ids=["stand-in"])
 def test_replies_match(pbs):
     def same(name, command=None):
         asked, status, stdout, stderr = capture(name)

@@ -1,13 +1,12 @@
 """Disks that have no hard links, or that cache what they know of a file."""
 
-import contextlib
 import json
-import os
 import subprocess
 
 import pytest
-from lab import PYTHON, bash, gate, need, need_commands, wait_until
+from lab import PYTHON, bash, gate, wait_until
 from lab.altered import alter_agent
+from lab.caching_disk import caching
 
 NO_LINKS = """
 import errno, os
@@ -51,21 +50,6 @@ files.DEAD_LOCK_SECONDS = 0.1
 assert files.create_json("{tmp_path}/late", dict())
 """
     assert json.loads(subprocess.check_output([PYTHON, "-c", program])) == list(range(200))
-
-
-@contextlib.contextmanager
-def caching(client, host):
-    """The host sees the root through a mount that remembers sizes and missing files for an hour."""
-    need_commands("bindfs", "bindfs")
-    need(os.path.exists("/dev/fuse"), "FUSE")
-    host.sh("install -d -o alice -g alice /mnt/cached").check()
-    options = "allow_other,attr_timeout=3600,entry_timeout=3600,negative_timeout=3600"
-    mount = host.serve("bindfs", "-f", "-o", options, "/mnt/cached", "/mnt/cached")
-    wait_until(lambda: "/mnt/cached" in host.sh("cat /proc/mounts").stdout, lambda: mount.output)
-    client.configure('[targets.cluster]\nkind = "slurm"\nhost = "hpc"\nroot = "/mnt/cached/offsite"')
-    yield
-    host.sh("umount --lazy /mnt/cached").check()
-    mount.kill()
 
 
 @pytest.fixture

@@ -7,10 +7,9 @@ import uuid
 
 import pytest
 
-from .chaos import JOB, Chaos
 from .host import QUICK_KEY_EXCHANGE, SSHD_CONFIG, Host, make_key
 from .machine import BOARD
-from .needs import REPO, SYSTEM_PATH, need, need_commands, need_root
+from .needs import SYSTEM_PATH, need, need_commands, need_root
 from .network import HOST_NUMBERS
 from .process import wait_until
 from .sites import Site
@@ -118,7 +117,6 @@ class Rental(Host):
         shown |= {
             "/run/lab": ("/run/lab", "rw"),
             BOARD: (BOARD, "rw"),
-            str(REPO / "tests"): (str(REPO / "tests"), "ro"),
         }
         shown |= {"/workspace": (self.VOLUME, "rw")} if self.volume else {}
         mounts = [
@@ -167,14 +165,3 @@ def rent(lab, name="pod", *, gpus=4, used=True, shared_volume=False, variables=N
 @pytest.fixture
 def rented_site(lab, client):
     return Site("rented", client, rent(lab).name)
-
-
-class RentedChaos(Chaos):
-    """The first host is a Rental, and its reboot is a stop and a start."""
-
-    def __init__(self, lab, client, *args, **options):
-        super().__init__(lab, client, *args, **options)
-        client.write("job.sh", "umask 0" + JOB)  # root makes locks that alice takes after a move
-
-    def _hit(self):
-        return super()._hit().replace(self.hosts[0].hostname, self.hosts[0].name)

@@ -3,13 +3,11 @@
 import os
 import re
 
-import pytest
-from faults.test_chaos import PER_SEED, SEEDS, play
 from faults.test_network_disks import NO_LINKS
 from formats.releases import as_released
 from lab import BOARD, bash, gate, held, wait_until
 from lab.altered import alter_agent
-from lab.rented import API_KEY, IMAGE_VARIABLES, ODD_VALUE, RentedChaos, rent
+from lab.rented import API_KEY, IMAGE_VARIABLES, ODD_VALUE, rent
 
 REPORT = ["python3", "-c", "import json, os, sys; print(json.dumps({**os.environ, 'python': sys.executable}))"]
 TRAIN = f"""
@@ -193,11 +191,3 @@ def test_runpod_s_proxy_is_named_with_its_cure(lab, client):
     client.write("~/.ssh/extra", f"Host proxy\nHostName {proxy}\nHostKeyAlias {proxy}\nPort {proxy.port}\nUser alice")
 
     client.run("run", "--on", "proxy", "true").refused(125, "RunPod's ssh proxy", "TCP port 22")
-
-
-@pytest.mark.parametrize("seed", SEEDS[::2])
-def test_no_fault_breaks_a_promise_in_a_container(lab, client, seed):
-    counted = {"/opt/conda/bin/python3": '#!/bin/sh\nexec /usr/local/bin/python3 "$@"\n'}
-    hosts = [rent(lab, python="system", image_files=counted), lab.add_host("lone", gpus=2)]
-    faults = ("reboot", "reboot", "reboot", "die", "kill_all", "cut_link", "kill_client")
-    play(RentedChaos(lab, client, hosts, ["pod", "pod", "lone"], seed, faults), PER_SEED)

@@ -2,120 +2,131 @@
 
 The runs are a and b. With `chain` they are a and c, which needs a and takes its newest result as an input. With
 `shares` they ask for parts of a GPU too. If "dev" is among the targets, it is a hold that is made and ended at random.
-
-The job itself is the witness. It keeps a journal on the board, and holds kernel locks there for its run and its GPU.
 """
 
-import fcntl
+import math
 import random
-import shlex
+import time
 from collections import Counter
-from pathlib import Path
 
-from .client import OFFSITE
-from .machine import BOARD
-from .needs import PYTHON
-from .process import wait_until
+from lab.process import wait_until
 
-TRIPWIRE = str(Path(__file__).with_name("tripwire.py"))
-SECRET = "hunter2-of-the-chaos"
-FAULTS = ("die", "kill_all", "reboot", "cut_link", "kill_client", "full_disk")
-WITNESS = f"""
-id=$1; note() {{ echo "$1 $id $OFFSITE_ATTEMPT" >>{BOARD}/journal; }}
-exec 8>>{BOARD}/locks/run-$id
-note start
-flock -n 8 || note overlap
-case $OFFSITE_GPU_FRACTION in 0.25) quarters=1 ;; 0.5) quarters=2 ;; 0.75) quarters=3 ;; *) quarters=4 ;; esac
-for n in 1 2 3 4; do
-    [ $quarters = 0 ] && break
-    exec {{lock}}>>{BOARD}/locks/gpu-$(hostname)-$CUDA_VISIBLE_DEVICES-$n
-    flock -n $lock && quarters=$((quarters - 1))
-done
-[ $quarters = 0 ] || note shared-gpu
-[ -n "$TOKEN" ] || note no-secret
-[ $OFFSITE_RUN != c ] || grep -qx "done $(cat given)" {BOARD}/journal || note too-early
-setsid sleep 1000 &
-echo "$id $OFFSITE_ATTEMPT" >"$OFFSITE_OUTPUT_DIR/result-$OFFSITE_ATTEMPT" && note saved
-"""
-JOB = f"""{WITNESS}
-until [ -e {BOARD}/finish-$id-$OFFSITE_ATTEMPT ]; do sleep 0.05; done
-note done
-"""
-# About how many steps each action takes.
-STEPS = {"launch": 50, "replace": 70, "resume": 40, "move": 90, "stop": 16, "finish": 22, "pull": 14}
-STEPS |= {"hand_over": 55, "carry": 30, "remove": 4, "clean": 6, "hold": 50, "release": 40}
+from .harms import ON_THE_COMMAND, Harms
+from .laptop import Laptop
+from .trap import Trap
+from .tripwire import OWN
+from .witness import JOB, SECRET, Witness, claimed_gpus, is_working
+
+FAULTS = (*OWN, *ON_THE_COMMAND, "kill_all", "reboot")
+# A first guess at how many steps each action takes.
+STEPS = {"launch": 75, "replace": 85, "resume": 60, "move": 150, "stop": 35, "finish": 25, "pull": 40}
+STEPS |= {"hand_over": 55, "carry": 30, "remove": 4, "clean": 6, "hold": 50, "release": 40, "sweep": 330}
+STARTING = ("launch", "replace", "resume", "move")
+FOLLOWING = ("finish", "hand_over", "sweep")  # which may not end while the disk is full
 # What each may exit with when no fault has struck. A run that needs a failed one ends at once.
 STATUSES = {"finish": (0, 125), "hand_over": (75, 125), "carry": (75, 125), "remove": (2,)}
 
 
-class Chaos:
-    def __init__(self, lab, client, hosts, targets, seed, faults=FAULTS, slurm=None, chain=False, shares=False):
+class Chaos(Harms):
+    def __init__(self, lab, client, hosts, targets, seed, faults=FAULTS, cluster=None, chain=False, shares=False):
         self.sizes, self.hold = ("1", "0.75", "0.5", "0.5") if shares else ("1",), None
         self.names = "ac" if chain else "ab"
-        self.lab, self.client, self.hosts, self.targets, self.slurm = lab, client, hosts, targets, slurm
+        self.lab, self.client, self.hosts, self.targets, self.cluster = lab, client, hosts, targets, cluster
         self.random, self.faults = random.Random(seed), faults
-        self.history, self.hits, self.runs = [f"seed {seed}"], Counter(), {}
+        self.history, self.fired, self.runs = [f"seed {seed}"], Counter(), {}
         self.told_to_stop = set()  # attempts; if the client was killed, the stop may still be on its way
-        self.trip = lab.board / "trip"
-        for folder in (self.trip, lab.board / "locks"):
-            folder.mkdir()
-            folder.chmod(0o777)
-        self._empty(lab.board / "journal")
+        self.trap, self.witness = Trap(lab.board), Witness(lab.board)
+        self._deck, self._misses, self._lengths, self._silent = [], 0, {}, []
         for host in hosts:
-            wrapper = f"/usr/bin/python3 -IS {shlex.quote(TRIPWIRE)}"
-            host.install("python3", f'#!/bin/sh\nTRIPWIRE=/usr/local/bin/python3 exec {wrapper} "$@"\n')
+            self.trap.install(host)
         client.write("job.sh", JOB)
         client.env["TOKEN"] = SECRET
+        self.laptop, self.other_client = Laptop(client), None
 
     def step(self):
         if "dev" in self.targets and (not self._has_hold() or self.random.random() < 0.1):
-            action = "release" if self._has_hold() else "hold"
             # Most holds are made in peace, or few runs would ever get into one.
-            fault = self.random.choice(self.faults) if action == "release" or self.random.random() < 0.3 else None
-            self.act(action, "dev", fault, self.random.randint(1, STEPS[action]))
+            act = self.act_with_fault if self._has_hold() or self.random.random() < 0.3 else self.act
+            act("release" if self._has_hold() else "hold", "dev")
             return
         in_chain = "c" in self.names and self.random.random() < 0.75
         action, name = self._next_in_chain() if in_chain else self._any_action()
-        if in_chain and (action, name) == ("launch", "a"):  # which only sets the scene
-            self.act(action, name)
-            return
-        self.act(action, name, self.random.choice(self.faults), self.random.randint(1, STEPS[action]))
+        sets_the_scene = in_chain and (action, name) == ("launch", "a")
+        (self.act if sets_the_scene else self.act_with_fault)(action, name)
+
+    def act_with_fault(self, action, name):
+        """The faults take turns, so that even a short test has each. One that misses gets further chances."""
+        self._deck = self._deck or self.random.sample(self.faults, len(self.faults))
+        fault = self._deck[-1]
+        key = (action, name == "c", fault in ON_THE_COMMAND)
+        length = self._lengths.get(key, STEPS[action])
+        has_fired = self.act(action, name, fault, math.ceil(self.random.random() * length))
+        # The guess creeps up, so that an action's last steps are reached, and a miss shows where they end.
+        self._lengths[key] = length * 1.05 if self.trap.hit else (length + self.trap.steps + 1) / 2
+        self._misses = 0 if has_fired else (self._misses + 1) % 10
+        if not self._misses:
+            self._deck.pop()
 
     def act(self, action, name, fault=None, step=0):
-        """Returns whether the fault struck."""
+        """Returns whether the fault fired."""
         self.history.append(f"{action} {name}, {fault} at step {step}")
-        for file in ("steps", "hit"):
-            self._empty(self.trip / file)
+        self.trap.clear()
         if fault:
-            (self.trip / "armed").write_text(f"{step} {fault}")
-        if action in ("stop", "replace") and name in self.runs:
-            self.told_to_stop.add((self.runs[name]["id"], self.runs[name]["attempt"]))
-        process = self.client.start(PYTHON, TRIPWIRE, OFFSITE, *self._words(action, name))
-        if fault in ("die", "full_disk"):
-            wait_until(lambda: not process.running or self._hit(), self.story)
-            wait_until(lambda: not process.running or action in ("finish", "hand_over", "sweep"), self.story)
-        else:
-            wait_until(lambda: not process.running or self._hit(), self.story)
-            if self._hit():
-                self._harm(fault, process)
-        (self.trip / "armed").unlink(missing_ok=True)
-        result = process.wait()
-        self.history.append(f"  hit {self._hit()!r}: status {result.status} {result.stderr[-300:]!r}")
-        assert "Traceback" not in result.stderr and "unexpectedly" not in result.stderr, self.story()
+            self.trap.arm(step, fault, self.random.choice([1, 9, 9, 40, 300]))
+        self._expect(action, name)
+        saved = self.witness.count("saved")
+        command = self.laptop.spawn(*self._words(action, name))
+        has_fired = fault and self._spring(fault, command, action, name, saved)
+        self.trap.disarm()
+        result = command.wait()
+        self.history.append(f"  hit {self.trap.hit!r} {self.trap.fired}: {result.status} {result.stderr[-300:]!r}")
+        self._check_explained(result)
         is_needy = name == "c" and "It needs a" in result.stderr
-        assert self._hit() or result.status in STATUSES.get(action, (0, 125 if is_needy else 0)), self.story()
-        self.hits[fault] += bool(self._hit())
+        is_excused = self.trap.fired if fault in OWN else self.trap.hit
+        assert is_excused or result.status in STATUSES.get(action, (0, 125 if is_needy else 0)), self.story()
         was_lost = {run["id"] for run in self.runs.values() if run["state"] == "lost"}
+        self.fired[fault] += bool(has_fired or self.trap.fired)
         self.check()
         for run in self.runs.values():
             is_newly_lost = run["hold"] and run["state"] == "lost" and run["id"] not in was_lost
             assert not is_newly_lost or fault != "cancel_hold", f"lost with its hold: {self.story()}"
-        return bool(self._hit())
+        return bool(has_fired or self.trap.fired)
+
+    def _spring(self, fault, command, action, name, saved):
+        """Waits for the fault's step, and does the harm. The steps go on after a command that only starts a job."""
+
+        def has_struck():
+            return self.trap.fired if fault in OWN else self.trap.hit
+
+        wait_until(lambda: not command.running or has_struck(), self.story)
+        if fault not in ON_THE_COMMAND:
+            if action in STARTING and name != "c":
+                wait_briefly(lambda: has_struck() or self.witness.count("saved") > saved)
+            wait_briefly(lambda: has_struck() or self._is_quiet())
+        if fault not in OWN:
+            return bool(self.trap.hit) and getattr(self, fault)(command)
+        wait_until(lambda: not command.running or action in FOLLOWING, self.story)
+        self._await_quiet()
+        return bool(self.trap.fired)
+
+    def _expect(self, action, name):
+        if action in ("stop", "replace") and name in self.runs:
+            self.told_to_stop.add((self.runs[name]["id"], self.runs[name]["attempt"]))
+
+    def _check_explained(self, result):
+        assert "Traceback" not in result.stderr and "unexpectedly" not in result.stderr, f"{result} {self.story()}"
+
+    def _is_quiet(self):
+        """Twice, since one look misses work that passes from one process to another meanwhile."""
+        return not any(map(is_working, [*self.hosts, self.client.machine] * 2))
+
+    def _await_quiet(self):
+        wait_briefly(self._is_quiet)
 
     def check(self):
         """Once all is quiet, each run's state is what its job says it is."""
         wait_until(self._is_settled, self.story)
-        journal = self._journal()
+        journal = self.witness.journal()
         assert {event for event, *_ in journal} <= {"start", "saved", "done"}, self.story()
         assert len(journal) == len(set(journal)), f"an attempt started twice: {self.story()}"
         if self._waits("c"):
@@ -136,12 +147,12 @@ class Chaos:
                 self.act("resume", name)
             self.act("finish", name)
             assert self.runs[name]["state"] == "succeeded", self.story()
-            self.client.run("pull", name, "--to", f"../final-{name}").check()
+            self.laptop.run("pull", name, "--to", f"../final-{name}").check()
             self._check_results(run, self.client.home / f"final-{name}")
         self._check_nothing_is_left()
 
     def _check_results(self, run, pulled):
-        for event, run_id, attempt in self._journal():
+        for event, run_id, attempt in self.witness.journal():
             if event == "saved" and run_id == run["id"]:
                 result = pulled / f"outputs/result-{attempt}"
                 assert result.exists() and result.read_text() == f"{run_id} {attempt}\n", self.story()
@@ -149,17 +160,20 @@ class Chaos:
     def _check_nothing_is_left(self):
         if self._has_hold():
             self.act("release", "dev")
-        started = {run_id for _, run_id, _ in self._journal()}
+        started = {run_id for _, run_id, _ in self.witness.journal()}
         assert started == {run["id"] for run in self.runs.values()}, f"a run is orphaned: {self.story()}"
         for machine in (*self.hosts, self.client.machine):
             assert not machine.files_holding(SECRET), self.story()
-        for host in self.hosts:
-            wait_until(lambda host=host: "/GPU-" not in host.run("cat", "/proc/net/unix").stdout, "claims to go")
+        wait_until(lambda: not any(map(claimed_gpus, (*self.hosts, self.client.machine))), "claims to go")
+        self.laptop.close_lister()
+        states = {run["id"]: run["state"] for run in self.client.json("ps", "--all") if not run["is_hold"]}
+        assert states == {run["id"]: run["state"] for run in self.runs.values()}, f"{states} {self.story()}"
 
     def story(self):
-        return "\n".join(
-            ["", *self.history[:1], *self.history[1:][-16:], f"runs: {self.runs}", f"{self._journal()[-9:]}"]
-        )
+        keys = ("id", "host", "attempt", "state", "reason", "message", "reachable")
+        runs = [f"{name}: {[run[key] for key in keys]}" for name, run in self.runs.items()]
+        ending = [*runs, f"silent: {self._silent}", f"{self.witness.journal()[-9:]}"]
+        return "\n".join(["", *self.history[:1], *self.history[1:][-16:], *ending])
 
     def _any_action(self):
         name = self.random.choice(self.names) if "a" in self.runs else "a"
@@ -195,38 +209,28 @@ class Chaos:
             return ["rm", "--force", "a"] if action == "remove" else ["clean"]
         if action in ("finish", "hand_over"):
             # `wait` only keeps the test company: the steps are those of the attempt's end.
-            (self.lab.board / f"finish-{run['id']}-{run['attempt']}").touch()
+            self.witness.let_finish(run)
         if action in ("finish", "hand_over", "carry"):
             return ["wait", name] if action == "finish" else ["wait", "c", "--timeout", "2s"]
         return [action, name, *(["-d"] if action == "resume" else [])]
 
-    def _harm(self, fault, process):
-        host = next((host for host in self.hosts if host.name == self._hit().split()[0]), None)
-        if fault == "kill_client" or (fault == "kill_all" and not host):
-            process.kill()
-        elif fault == "kill_all":
-            host.kill("tripwire.py")
-        elif fault == "cancel_hold":
-            self.slurm.sh("scancel --name=dev").check()
-        elif fault == "stop_scheduler":
-            self.slurm.stop_controller()
-            (self.trip / "armed").unlink()
-            self.client.run("ps")
-            self.slurm.start_controller()
-        else:
-            if fault == "reboot" and host:
-                host.reboot()
-            self.client.drop_connections()
+    def _list_runs(self):
+        """None while a host does not answer."""
+        listed, self._silent = self.laptop.list_runs()
+        return None if self._silent else listed
 
     def _is_settled(self):
-        listed = self.client.json("ps", "--all")
+        self._await_quiet()  # an agent may still be at work on what a killed client asked
+        listed = self._list_runs()
+        if listed is None:
+            return False
         self.hold = next((run for run in listed if run["is_hold"]), None)
         if self._has_hold() and not self._hold_takes_runs():
             return False
         listed = [run for run in listed if not run["is_hold"]]
         self.runs = {run["name"]: run for run in listed}
         assert len(listed) == len(self.runs), f"two runs have one name: {listed} {self.story()}"
-        saved = self._journal()
+        saved = self.witness.journal()
         for run in listed:
             attempt = (run["id"], str(run["attempt"]))
             is_busy = run["state"] == "running" and ("saved", *attempt) in saved and ("done", *attempt) not in saved
@@ -235,7 +239,7 @@ class Chaos:
             )
             if not run["reachable"] or not (run["ended"] or is_busy or is_waiting):
                 return False
-            is_held = self._is_held(run["id"])
+            is_held = self.witness.has_processes(run["id"])
             assert not (run["ended"] and is_held), f"{run['name']} has ended, but its processes live: {self.story()}"
             if is_busy and not is_held:
                 return False
@@ -245,37 +249,23 @@ class Chaos:
         return bool(self.hold) and not self.hold["ended"]
 
     def _hold_takes_runs(self):
-        is_running = self.slurm.jobs().get(self.hold["job_id"]) == "RUNNING"
-        return is_running and self.client.json("gpus", "--on", "dev")[0]["error"] is None
+        is_running = self.cluster.jobs().get(self.hold["job_id"]) == "RUNNING"
+        return is_running and self.laptop.run("gpus", "--json", "--on", "dev").check().json()[0]["error"] is None
 
     def _waits(self, name):
         return name in self.runs and self.runs[name]["reason"] == "waiting_for_runs"
 
     def _holds_nothing(self):
         """Only the run that is waited for may have a GPU. Slurm miscounts GPUs after a restart, so its jobs count."""
-        plain = [host for host in self.client.json("gpus") if not host.get("partitions")]
-        busy = sum(not gpu["free"] for host in plain for gpu in host["gpus"])
-        busy += sum(state != "PENDING" for state in self.slurm.jobs().values()) if self.slurm else 0
+        plain = [host for host in self.hosts if not self.cluster or host not in self.cluster.hosts]
+        busy = sum(len(claimed_gpus(host)) for host in plain) + self._jobs_started()
         return busy <= (not self.runs["a"]["ended"])
 
-    def _is_held(self, run_id):
-        path = self.lab.board / f"locks/run-{run_id}"
-        if not path.exists():
-            return False
-        with path.open() as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return True
-        return False
+    def _jobs_started(self):
+        return sum(state != "PENDING" for state in self.cluster.jobs().values()) if self.cluster else 0
 
-    def _journal(self):
-        return [tuple(line.split()) for line in (self.lab.board / "journal").read_text().splitlines()]
 
-    def _hit(self):
-        return (self.trip / "hit").read_text().strip()
-
-    @staticmethod
-    def _empty(path):
-        path.write_text("")
-        path.chmod(0o666)
+def wait_briefly(condition, seconds=5):
+    """For what need not come about. Returns whether it did."""
+    give_up = time.monotonic() + seconds
+    return wait_until(lambda: (condition() and "met") or time.monotonic() > give_up) == "met"

@@ -1,13 +1,13 @@
 """Sweeps whose trials share GPUs and prune one another, with one fault somewhere in each sweep's life."""
 
-from .chaos import WITNESS, Chaos
+from .user import Chaos
+from .witness import WITNESS
 
 LOSSES = ["1", "2", "3", "4", "5", "nan"]
 TRIAL = f"""{WITNESS}
-for report in $(seq 12); do echo "step $report loss=$2"; sleep 0.1; done
+for report in $(seq 12); do echo "step $report loss=$2"; pause 0.1; done
 note done
 """
-STEPS = 330  # about how many a whole sweep takes
 
 
 class SweepChaos(Chaos):
@@ -24,7 +24,7 @@ class SweepChaos(Chaos):
         options += ["--metric", "loss", "--early-stop", "-o", "early_stop_after=2"]
         self.sweeps[name] = ["run", *options, "bash", "job.sh", "{{id}}", "{{loss}}"]
         self._keep_hold()
-        self.act("sweep", name, self.random.choice(self.faults), self.random.randint(1, STEPS))
+        self.act_with_fault("sweep", name)
         self._keep_hold()
         if len(self._trials(name)) < len(LOSSES):
             self.act("sweep", name)
@@ -38,7 +38,7 @@ class SweepChaos(Chaos):
     def wind_up(self):
         assert any(run["reason"] == "pruned" for run in self.runs.values()), self.story()
         for name in self.sweeps:
-            self.client.run("pull", name, "--to", f"../final-{name}").check()
+            self.laptop.run("pull", name, "--to", f"../final-{name}").check()
         for name, run in self.runs.items():
             self._check_results(run, self.client.home / f"final-{name}")
         self._check_nothing_is_left()

@@ -3,22 +3,25 @@
 from lab.chaos.plan import seeds
 from lab.chaos.sweeps import SweepChaos
 from lab.chaos.tripwire import OWN
-from lab.chaos.user import Chaos
+from lab.chaos.user import FAULTS, Chaos
 from lab.rented import rent
+
+ON_OWN_DISKS = (*FAULTS, "power_cut")
 
 
 @seeds("ssh, shares", "ssh, chain")
 def test_no_fault_breaks_a_promise_on_plain_hosts(lab, client, play, variant, seed):
     hosts = [lab.add_host(name, gpus=2) for name in ("east", "west")]
     client.configure('[targets.east]\narchive = "~/archive"\n[targets.west]')
-    play(Chaos(lab, client, hosts, ["east", "west"], seed, shares="shares" in variant, chain="chain" in variant))
+    options = {"shares": "shares" in variant, "chain": "chain" in variant}
+    play(Chaos(lab, client, hosts, ["east", "west"], seed, ON_OWN_DISKS, **options))
 
 
 @seeds("ssh, pruned sweep, separate disks", "ssh, pruned sweep, one disk")
 def test_no_fault_breaks_a_promise_of_a_pruned_sweep_on_a_pool(lab, client, play, variant, seed):
     hosts = [lab.add_host(name, gpus=1, shared_home="one disk" in variant) for name in ("east", "west")]
     client.configure('[targets.lab]\nkind = "ssh"\nhosts = ["east", "west"]')
-    play(SweepChaos(lab, client, hosts, ["lab"], seed))
+    play(SweepChaos(lab, client, hosts, ["lab"], seed, FAULTS if "one disk" in variant else ON_OWN_DISKS))
 
 
 @seeds("local")

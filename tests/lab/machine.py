@@ -7,12 +7,12 @@ import shutil
 import subprocess
 import uuid
 from pathlib import Path
-from signal import SIGKILL, pidfd_send_signal
+from signal import SIGKILL, SIGSTOP, pidfd_send_signal
 from typing import NamedTuple
 
 from .gpus import Gpus
 from .needs import IS_ROOT, PYTHON, SYSTEM_PATH, need_root, tool
-from .process import PATIENCE, Process
+from .process import PATIENCE, Process, wait_until
 
 BOARD = "/run/board"
 SLURM_COMMANDS = ("sacct", "salloc", "sbatch", "scancel", "scontrol", "sinfo", "squeue", "srun")
@@ -210,6 +210,19 @@ class Machine:
                     pidfd_send_signal(handle, number)
                 finally:
                     os.close(handle)
+
+    def freeze(self, chosen):
+        """Stop the processes that are `chosen`, and those that they start meanwhile. Returns their ids."""
+        stopped = set()
+
+        def has_stopped_all():
+            others = {each.pid for each in self.processes() if chosen(each)} - stopped
+            self.signal(others, SIGSTOP)
+            stopped.update(others)
+            return not others
+
+        wait_until(has_stopped_all, f"{self.name} to freeze")
+        return stopped
 
     def kill(self, text, number=SIGKILL):
         """Signal this machine's processes whose command line holds `text`. There must be one."""

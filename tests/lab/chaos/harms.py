@@ -2,6 +2,8 @@
 
 import shutil
 
+from lab.power_cut import cut_power
+
 # These mean nothing once the command has ended.
 ON_THE_COMMAND = ("kill_client", "cut_link", "suspend")
 
@@ -31,6 +33,16 @@ class Harms:
         host.reboot()
         self.client.drop_connections()
         return True
+
+    def power_cut(self, command):
+        """A reboot that also loses writes. Only for hosts whose disk is their own."""
+        host = self._host_hit() or self.random.choice(self.hosts)
+        lost = cut_power(host)
+        self.history.append(f"  {host} loses {[path.partition('/alice/')[2] for path in lost]}")
+        host.power_on()
+        self.client.drop_connections()
+        self.fired["reboot"] += not lost
+        return bool(lost)
 
     def stop_scheduler(self, command):
         self.cluster.stop_controller()

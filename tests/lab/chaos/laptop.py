@@ -10,7 +10,7 @@ from pathlib import Path
 
 from lab.machine import BOARD
 from lab.needs import PYTHON
-from lab.process import PATIENCE, Result, wait_until
+from lab.process import PATIENCE, Result
 
 
 class Command:
@@ -90,15 +90,7 @@ class Laptop:
 
     @contextlib.contextmanager
     def frozen(self):
-        stopped = {self._server}
-
-        def has_stopped_all():
-            others = {each.pid for each in self.machine.processes()} - stopped
-            self.machine.signal(others, signal.SIGSTOP)
-            stopped.update(others)
-            return not others
-
-        wait_until(has_stopped_all, "the laptop to freeze")
+        stopped = self.machine.freeze(lambda each: each.pid != self._server)
         try:
             yield
         finally:

@@ -85,12 +85,13 @@ class Chaos(Harms):
         is_excused = self.trap.fired if fault in OWN else self.trap.hit
         assert is_excused or result.status in STATUSES.get(action, (0, 125 if is_needy else 0)), self.story()
         was_lost = {run["id"] for run in self.runs.values() if run["state"] == "lost"}
-        self.fired[fault] += bool(has_fired or self.trap.fired)
+        has_fired = bool(has_fired or self.trap.fired)
+        self.fired[fault] += has_fired
         self.check()
         for run in self.runs.values():
             is_newly_lost = run["hold"] and run["state"] == "lost" and run["id"] not in was_lost
             assert not is_newly_lost or fault != "cancel_hold", f"lost with its hold: {self.story()}"
-        return bool(has_fired or self.trap.fired)
+        return has_fired
 
     def _spring(self, fault, command, action, name, saved):
         """Waits for the fault's step, and does the harm. The steps go on after a command that only starts a job."""

@@ -28,7 +28,8 @@ done
 [ $OFFSITE_RUN != c ] || grep -qx "done $(cat given)" {BOARD}/journal || note too-early
 setsid sleep 1000 &
 umask 022
-echo "$id $OFFSITE_ATTEMPT" >"$OFFSITE_OUTPUT_DIR/result-$OFFSITE_ATTEMPT" && note saved
+result=$OFFSITE_OUTPUT_DIR/result-$OFFSITE_ATTEMPT
+echo "$id $OFFSITE_ATTEMPT" >"$result" && sync "$result" && note saved
 """
 JOB = f"""{WITNESS}
 until [ -e {BOARD}/finish-$id-$OFFSITE_ATTEMPT ]; do pause 0.05; done

@@ -134,20 +134,18 @@ def conclude(attempt: Attempt, fallback: End, cancel_rest: bool = True) -> End:
         return end
     spec = attempt.spec
     end = outcome(attempt, fallback)
+    # A cloud machine that is going down needs its last seconds for the upload.
+    is_going = end["reason"] in ("preempted", "machine_gone") and not scheduler_of(spec).queues_attempts
+    removes_code = _has_code_to_remove(attempt) and not is_going
+    if removes_code:
+        _remove_code(attempt, only_after_power_cut=True)  # or what that emptied would be saved as results
     if _has_results_to_save(attempt):
         end = _save_results(attempt, end)
     archiver = archiver_for(attempt) if _has_to_upload(attempt) else None
     if archiver:
         end = archiver.finish(end)
-    # A cloud machine that is going down needs its last seconds for the upload.
-    is_going = end["reason"] in ("preempted", "machine_gone") and not scheduler_of(spec).queues_attempts
-    if _has_code_to_remove(attempt) and not is_going:
-        from offsite.agent.results.code_removal import remove_code
-
-        # Before the end is recorded, because from then on the next attempt may be laying the code out.
-        with _noting_failure(attempt, f"A copy of the code is left in {spec['work']}:"):
-            if not attempt.end():
-                remove_code(attempt)
+    if removes_code:
+        _remove_code(attempt)
     if os.path.exists(attempt.run.secrets_file(spec["launch"])) and os.path.exists(attempt.log):
         from offsite.shared.logs.secret_spans import keep_spans
 
@@ -189,6 +187,15 @@ def _has_to_upload(attempt: Attempt) -> bool:
 
 def _has_code_to_remove(attempt: Attempt) -> bool:
     return bool(attempt.spec["snapshot"]) and "keeper" in attempt.started()
+
+
+def _remove_code(attempt: Attempt, only_after_power_cut: bool = False) -> None:
+    """Before the end is recorded, because from then on the next attempt may be laying the code out."""
+    from offsite.agent.results.code_removal import may_have_lost_power, remove_code
+
+    with _noting_failure(attempt, f"A copy of the code is left in {attempt.spec['work']}:"):
+        if not attempt.end() and (not only_after_power_cut or may_have_lost_power(attempt)):
+            remove_code(attempt)
 
 
 def _save_results(attempt: Attempt, end: End) -> End:

@@ -12,6 +12,7 @@ from typing import Dict, Iterable, List
 from offsite.agent.runs.turns import is_held
 from offsite.shared.files import list_folder, read_cache, remove_tree
 from offsite.shared.paths import copy_top, is_inside
+from offsite.shared.processes import has_restarted
 from offsite.shared.records.run_folder import Attempt
 from offsite.shared.schema import Spec
 from offsite.shared.tree.by_products import OWN_PACKAGES, is_by_product
@@ -33,9 +34,7 @@ def remove_code(attempt: Attempt, dry_run: bool = False) -> int:
     if not layout.snapshot or not has_snapshot(spec["store"], layout.snapshot) or has_vanished(spec, state):
         return 0
     work = Folder(spec["work"])
-    # Without an outcome the node may have lost power, and with it files that were not yet on its disk.
-    was_cut = "keeper" in attempt.started() and not os.path.exists(attempt.file("outcome.json"))
-    times = _unchanged(layout, work, was_cut)
+    times = _unchanged(layout, work, may_have_lost_power(attempt))
     others = _other_files(spec, layout, times)
     links = [location for location, entry in others.items() if entry.kind == LINK]
     if output_is_apart(spec):
@@ -57,6 +56,13 @@ def remove_code(attempt: Attempt, dry_run: bool = False) -> int:
     if all(entry.kind == FOLDER or is_data_link(top + path) for path, entry in scan(top, {})):
         record(state, LayoutRecord(layout.snapshot, {}, removed=True))  # or release 0.1.0 would take this for a purge
     return len(times)
+
+
+def may_have_lost_power(attempt: Attempt) -> bool:
+    """Its node may then have lost the files that were not yet on its disk."""
+    keeper = attempt.started().get("keeper")
+    is_cut_while_ending = keeper and not attempt.end() and has_restarted(keeper)
+    return keeper is not None and (attempt.outcome() is None or bool(is_cut_while_ending))
 
 
 def visit_prefix(attempt: Attempt) -> str:

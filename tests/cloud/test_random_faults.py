@@ -7,7 +7,7 @@ from lab.chaos.witness import SECRET
 from lab.google import ARCHIVE
 from lab.google.server import Hangup, Refusal
 
-FAULTS = ("kill_client", "kill_client", "cut_link", "die", "api_error", "lost_reply", "preempt")
+FAULTS = ("kill_client", "cut_link", "die", "api_error", "lost_reply", "preempt")
 
 
 class CloudChaos(Chaos):

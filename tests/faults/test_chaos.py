@@ -6,7 +6,7 @@ from lab.chaos.tripwire import OWN
 from lab.chaos.user import FAULTS, Chaos
 from lab.rented import rent
 
-ON_OWN_DISKS = (*FAULTS, "power_cut")
+ON_OWN_DISKS = (*FAULTS, "power_cut", "die", "die_in_write")
 
 
 @seeds("ssh, shares", "ssh, chain")

@@ -19,23 +19,23 @@ class Share(NamedTuple):
 
 # The cheaper a variant's faults are, the more of them it gets.
 VARIANTS = {
-    "ssh, shares": Share(10, 4300, 50),
-    "ssh, chain": Share(10, 2000, 50),
-    "ssh, pruned sweep, separate disks": Share(4, 100, 10),
-    "ssh, pruned sweep, one disk": Share(4, 100, 10),
-    "ssh, archive in S3": Share(6, 200, 25),
-    "local": Share(6, 1500, 50),
-    "rented container": Share(8, 400, 40),
-    "Slurm": Share(10, 250, 25),
-    "Slurm, chain": Share(5, 100, 20),
-    "Slurm, caching disk": Share(4, 100, 20),
-    "Slurm, hold": Share(8, 150, 25),
-    "Slurm, pruned sweep, packed": Share(4, 30, 10),
-    "Slurm, pruned sweep, held": Share(4, 30, 10),
-    "PBS stand-in": Share(5, 400, 25),
+    "ssh, shares": Share(20, 4500, 100),
+    "ssh, chain": Share(10, 600, 50),
+    "ssh, pruned sweep, separate disks": Share(4, 50, 10),
+    "ssh, pruned sweep, one disk": Share(4, 50, 10),
+    "ssh, archive in S3": Share(9, 120, 30),
+    "local": Share(6, 3000, 100),
+    "rented container": Share(10, 300, 50),
+    "Slurm": Share(15, 300, 30),
+    "Slurm, chain": Share(5, 60, 20),
+    "Slurm, caching disk": Share(4, 60, 20),
+    "Slurm, hold": Share(8, 120, 30),
+    "Slurm, pruned sweep, packed": Share(3, 20, 10),
+    "Slurm, pruned sweep, held": Share(3, 20, 10),
+    "PBS stand-in": Share(5, 500, 50),
     "Grid Engine": Share(5, 100, 20),
     "Kubernetes": Share(5, 100, 10),
-    "Google Cloud stand-in": Share(7, 140, 14),
+    "Google Cloud stand-in": Share(6, 100, 10),
 }
 
 

@@ -18,13 +18,15 @@ from .tripwire import OWN
 from .witness import JOB, SECRET, Witness, claimed_gpus, is_working
 
 FAULTS = (*OWN, *ON_THE_COMMAND, "kill_all", "reboot")
+KILLING = ("die", "die_in_write", "kill_all", "reboot", "power_cut")
+IN_RECOVERY = (*OWN, "kill_all", "kill_client")
 # A first guess at how many steps each action takes.
 STEPS = {"launch": 75, "replace": 85, "resume": 60, "move": 150, "stop": 35, "finish": 25, "pull": 40}
-STEPS |= {"hand_over": 55, "carry": 30, "remove": 4, "clean": 6, "hold": 50, "release": 40, "sweep": 330}
+STEPS |= {"hand_over": 55, "carry": 30, "remove": 4, "clean": 6, "hold": 50, "release": 40, "sweep": 330, "show": 12}
 STARTING = ("launch", "replace", "resume", "move")
 FOLLOWING = ("finish", "hand_over", "sweep")  # which may not end while the disk is full
 # What each may exit with when no fault has struck. A run that needs a failed one ends at once.
-STATUSES = {"finish": (0, 125), "hand_over": (75, 125), "carry": (75, 125), "remove": (2,)}
+STATUSES = {"finish": (0, 125), "hand_over": (75, 125), "carry": (75, 125), "remove": (2,), "show": (0, 2, 125)}
 
 
 class Chaos(Harms):
@@ -35,6 +37,7 @@ class Chaos(Harms):
         self.random, self.faults = random.Random(seed), faults
         self.history, self.fired, self.runs = [f"seed {seed}"], Counter(), {}
         self.told_to_stop = set()  # attempts; if the client was killed, the stop may still be on its way
+        self.removed = set()
         self.trap, self.witness = Trap(lab.board), Witness(lab.board)
         self._deck, self._misses, self._lengths, self._silent = [], 0, {}, []
         for host in hosts:
@@ -57,19 +60,31 @@ class Chaos(Harms):
     def act_with_fault(self, action, name):
         """The faults take turns, so that even a short test has each. One that misses gets further chances."""
         self._deck = self._deck or self.random.sample(self.faults, len(self.faults))
-        fault = self._deck[-1]
-        key = (action, name == "c", fault in ON_THE_COMMAND)
-        length = self._lengths.get(key, STEPS[action])
-        has_fired = self.act(action, name, fault, math.ceil(self.random.random() * length))
-        # The guess creeps up, so that an action's last steps are reached, and a miss shows where they end.
-        self._lengths[key] = length * 1.05 if self.trap.hit else (length + self.trap.steps + 1) / 2
-        self._misses = 0 if has_fired else (self._misses + 1) % 10
+        self._misses = 0 if self.act(action, name, self._deck[-1]) else (self._misses + 1) % 5
         if not self._misses:
             self._deck.pop()
 
-    def act(self, action, name, fault=None, step=0):
+    def act(self, action, name, fault=None):
         """Returns whether the fault fired."""
-        self.history.append(f"{action} {name}, {fault} at step {step}")
+        before = self.runs
+        has_fired = self._perform(action, name, fault)
+        if has_fired and fault in KILLING and name in before:
+            # Whoever looks next may have to record the end and save the results, and can be cut short too.
+            self._perform("show", name, self.random.choice([each for each in self.faults if each in IN_RECOVERY]))
+        self.check()
+        if action == "remove" and "a" not in self.runs:  # which is allowed once the fault has ended c
+            self.removed.add(before["a"]["id"])
+        was_lost = {run["id"] for run in before.values() if run["state"] == "lost"}
+        for run in self.runs.values():
+            is_newly_lost = run["hold"] and run["state"] == "lost" and run["id"] not in was_lost
+            assert not is_newly_lost or fault != "cancel_hold", f"lost with its hold: {self.story()}"
+        return has_fired
+
+    def _perform(self, action, name, fault):
+        key = (action, name == "c", fault in ON_THE_COMMAND)
+        length = self._lengths.get(key, STEPS[action])
+        step = math.ceil(self.random.random() * length)
+        self.history.append(f"{action} {name}" + (f", {fault} at step {step}" if fault else ""))
         self.trap.clear()
         if fault:
             self.trap.arm(step, fault, self.random.choice([1, 9, 9, 40, 300]))
@@ -84,13 +99,12 @@ class Chaos(Harms):
         is_needy = name == "c" and "It needs a" in result.stderr
         is_excused = self.trap.fired if fault in OWN else self.trap.hit
         assert is_excused or result.status in STATUSES.get(action, (0, 125 if is_needy else 0)), self.story()
-        was_lost = {run["id"] for run in self.runs.values() if run["state"] == "lost"}
+        if not fault:
+            return False
+        # The guess creeps up, so that an action's last steps are reached, and a miss shows where they end.
+        self._lengths[key] = length * 1.05 if self.trap.hit else (length + self.trap.steps + 1) / 2
         has_fired = bool(has_fired or self.trap.fired)
         self.fired[fault] += has_fired
-        self.check()
-        for run in self.runs.values():
-            is_newly_lost = run["hold"] and run["state"] == "lost" and run["id"] not in was_lost
-            assert not is_newly_lost or fault != "cancel_hold", f"lost with its hold: {self.story()}"
         return has_fired
 
     def _spring(self, fault, command, action, name, saved):
@@ -139,6 +153,8 @@ class Chaos(Harms):
 
     def wind_up(self):
         """Every run can still be carried on, no result is lost, and nothing is left."""
+        if "c" in self.runs and "a" not in self.runs:
+            self.act("launch", "a")
         for name, run in sorted(self.runs.items()):
             if not self.runs[name]["ended"] and (run["id"], run["attempt"]) in self.told_to_stop:
                 self.act("stop", name)
@@ -161,7 +177,7 @@ class Chaos(Harms):
     def _check_nothing_is_left(self):
         if self._has_hold():
             self.act("release", "dev")
-        started = {run_id for _, run_id, _ in self.witness.journal()}
+        started = {run_id for _, run_id, _ in self.witness.journal()} - self.removed
         assert started == {run["id"] for run in self.runs.values()}, f"a run is orphaned: {self.story()}"
         for machine in (*self.hosts, self.client.machine):
             assert not machine.files_holding(SECRET), self.story()

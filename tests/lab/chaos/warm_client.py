@@ -4,6 +4,7 @@ A caller sends the words, with a stdout and a stderr. It gets a line with the pr
 With no words, the process instead answers each line on its stdout, which is a socket, with what `ps --all` would list.
 """
 
+import atexit
 import gc
 import importlib
 import json
@@ -63,6 +64,24 @@ def serve(path):
         children[os.pidfd_open(pid)] = pid, caller
 
 
+def run_command():
+    """It ends as usual, but for taking the modules apart, which in a fork copies every page."""
+    status = None
+
+    @atexit.register  # first, so that it runs last
+    def leave():
+        if status is not None:
+            sys.stdout.flush()
+            os._exit(status)
+
+    sys.addaudithook(tripwire.listen)
+    try:
+        cli.main()
+    except SystemExit as end:
+        status = end.code
+        raise
+
+
 def answer_questions():
     """The connections are kept, as `top` keeps them. The configuration and the index are read each time."""
     client = Client()
@@ -79,7 +98,6 @@ if __name__ == "__main__":
     import_ahead()
     sys.argv = ["offsite", *serve(sys.argv[1])]
     if sys.argv[1:]:
-        sys.addaudithook(tripwire.listen)
-        cli.main()
+        run_command()
     else:
         answer_questions()

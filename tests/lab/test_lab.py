@@ -2,7 +2,8 @@
 
 import textwrap
 
-from lab import PYTHON, Gpu, Lab, wait_until
+from lab import PYTHON, Gpu, Lab, held, wait_until
+from lab.chaos.witness import claimed_gpus
 
 
 def test_hosts_are_separate_machines_with_no_way_out(lab, client, pool):
@@ -77,3 +78,12 @@ def test_slurm_runs_jobs_with_gpus_and_modules(slurm, client):
     wait_until(lambda: not slurm.jobs(), "the job's end")
     assert slurm.login.path("~/out").read_text() == "/opt/cuda-12.4 0,1 node1 node2\n"
     assert [call.split()[0] for call in slurm.calls()] == ["sbatch", "srun"]
+
+
+def test_the_witness_of_random_faults_sees_which_gpus_are_claimed(lab, client, host):
+    client.detach("--on", host.name, "--name", "r", "--gpus", "0.5", *held())
+    client.wait_for_state("r", "running")
+    assert claimed_gpus(host) == {"/" + host.gpus[0].uuid}
+    lab.open_gate()
+    client.run("wait", "r").check()
+    wait_until(lambda: not claimed_gpus(host), "the claim to go")

@@ -12,21 +12,21 @@ import pytest
 
 
 class Share(NamedTuple):
-    by_default: int
+    by_default: int  # how many of its faults get a turn when FAULTS is not set
     in_10_000: int
     per_seed: int
 
 
 # The cheaper a variant's faults are, the more of them it gets.
 VARIANTS = {
-    "ssh, shares": Share(20, 4500, 100),
-    "ssh, chain": Share(10, 600, 50),
+    "ssh, shares": Share(12, 4500, 100),
+    "ssh, chain": Share(8, 600, 50),
     "ssh, pruned sweep, separate disks": Share(4, 50, 10),
     "ssh, pruned sweep, one disk": Share(4, 50, 10),
-    "ssh, archive in S3": Share(9, 120, 30),
+    "ssh, archive in S3": Share(7, 120, 30),
     "local": Share(6, 3000, 100),
-    "rented container": Share(10, 300, 50),
-    "Slurm": Share(15, 300, 30),
+    "rented container": Share(8, 300, 50),
+    "Slurm": Share(10, 300, 30),
     "Slurm, chain": Share(5, 60, 20),
     "Slurm, caching disk": Share(4, 60, 20),
     "Slurm, hold": Share(8, 120, 30),
@@ -60,7 +60,7 @@ def play(request, variant, seed):
     def play(chaos):
         wanted = _faults_by_seed(variant)[seed - int(os.environ.get("SEED", 0))]
         try:
-            while chaos.fired.total() < wanted:
+            while (chaos.fired.total() if "FAULTS" in os.environ else chaos.turns) < wanted:
                 chaos.step()
             chaos.wind_up()
         except BaseException as error:

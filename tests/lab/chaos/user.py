@@ -37,7 +37,7 @@ class Chaos(Harms):
         self.random, self.faults = random.Random(seed), faults
         self.history, self.fired, self.runs = [f"seed {seed}"], Counter(), {}
         self.told_to_stop = set()  # attempts; if the client was killed, the stop may still be on its way
-        self.removed = set()
+        self.removed, self.turns = set(), 0
         self.trap, self.witness = Trap(lab.board), Witness(lab.board)
         self._deck, self._misses, self._lengths, self._silent = [], 0, {}, []
         for host in hosts:
@@ -63,6 +63,7 @@ class Chaos(Harms):
         self._misses = 0 if self.act(action, name, self._deck[-1]) else (self._misses + 1) % 5
         if not self._misses:
             self._deck.pop()
+            self.turns += 1
 
     def act(self, action, name, fault=None):
         """Returns whether the fault fired."""
@@ -133,7 +134,7 @@ class Chaos(Harms):
 
     def _is_quiet(self):
         """Twice, since one look misses work that passes from one process to another meanwhile."""
-        return not any(map(is_working, [*self.hosts, self.client.machine] * 2))
+        return not any(map(is_working, [*self.lab.hosts.values(), self.client.machine] * 2))
 
     def _await_quiet(self):
         wait_briefly(self._is_quiet)

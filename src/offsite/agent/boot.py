@@ -21,8 +21,12 @@ def read_frame() -> Tuple[Dict[str, Any], bytes]:
     return json.loads(sys.stdin.buffer.read(text_length).decode()), sys.stdin.buffer.read(blob_length)
 
 
+def line_for_client(hello: Dict[str, Any], word: str) -> bytes:
+    return f"\n{hello['marker']} {word}\n".encode()
+
+
 def tell_client(hello: Dict[str, Any], word: str) -> None:
-    os.write(1, f"\n{hello['marker']} {word}\n".encode())
+    os.write(1, line_for_client(hello, word))
 
 
 def find_root(path: str) -> str:
@@ -67,6 +71,8 @@ def install(folder: str, sources: Dict[str, str], goes_on: Callable[[], None] = 
 
 
 def use_installed(folder: str) -> None:
+    if folder in sys.path:
+        return
     entry: Dict[str, Any] = {"__name__": "entry"}
     with open(os.path.join(folder, "offsite/agent/entry.py"), "rb") as file:
         exec(file.read(), entry)
@@ -95,9 +101,26 @@ class FromMemory:
         exec(compile(self.sources[module.__spec__.origin], module.__file__, "exec"), module.__dict__)
 
 
+def wait_as_spare(offer: Dict[str, Any]) -> Dict[str, Any]:
+    """Returns the hello of the command that takes this channel. What `main` checks is checked only then."""
+    if "OFFSITE_LOGIN_PATH" in os.environ or "$" in os.path.expandvars(offer["root"]):
+        sys.exit(offer["declined"])  # their variables come from more places than a spare can watch
+    root = find_root(offer["root"])
+    folder = os.path.join(root, "agent", offer["agent"])
+    for each in (root, os.path.dirname(folder), folder):
+        check_private(each, None)
+    use_installed(folder)
+    wait = importlib.import_module("offsite.agent.spare").wait
+    hello: Dict[str, Any] = wait(offer, lambda: read_frame()[0], lambda hello: tell_client(hello, "busy"))
+    return hello
+
+
 def main() -> None:
     gc.set_threshold(50000)  # imports and long lists of files make many objects, and no garbage
     hello, _ = read_frame()
+    is_spare = "spare" in hello
+    if is_spare:
+        hello = wait_as_spare(hello)
     rented: Dict[str, Any] = {}
     if "OFFSITE_LOGIN_PATH" in os.environ:
         exec(globals()["IN_CONTAINER"], rented)  # shared/rented/login.py, which the client sends with this file
@@ -126,8 +149,9 @@ def main() -> None:
     else:
         sys.meta_path.insert(0, FromMemory(folder, sources))
     server = importlib.import_module("offsite.agent.requests.server")
-    tell_client(hello, "ready")
-    server.main(sys.stdin.buffer, early, hello)
+    if not is_spare:
+        tell_client(hello, "ready")
+    server.main(sys.stdin.buffer, early, hello, line_for_client(hello, "ready") if is_spare else b"")
 
 
 if __name__ == "__main__":

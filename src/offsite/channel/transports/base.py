@@ -6,12 +6,21 @@ from typing import Any, Literal, NamedTuple
 
 from offsite.shared.errors import OffsiteError
 
+_SSH_PROGRESS = ("Authenticated to ", "Authenticated using ", "Transferred: ", "Bytes per second: ", "OpenSSH_")
+
 
 class Failure(NamedTuple):
     """Why a connection ended, and whether another try, or one that may ask the user, could succeed."""
 
     error: OffsiteError
     next_step: Literal["give_up", "retry", "prompt"] = "give_up"
+
+
+class OpenLogin(NamedTuple):
+    transport: "Transport"  # adds a session to it or fails, and never logs in
+    for_spare: "Transport"  # the same, but the login shell stays as the command's parent
+    settings: str  # all that such a session depends on, on this side
+    socket: str
 
 
 class Transport(abc.ABC):
@@ -52,10 +61,29 @@ class Transport(abc.ABC):
     def check_login(self, host: str, stderr: str) -> None:  # noqa: B027
         """Raises if a login that has succeeded must still not be used."""
 
+    def note_unattended(self, stderr: str) -> None:  # noqa: B027
+        """Told of each command that has reached the host without leave to ask the user anything."""
+
+    def note_refused(self) -> None:  # noqa: B027
+        """Told when a `new_login` has failed."""
+
+    def open_login(self) -> OpenLogin | None:
+        """The login that commands share, if there is one now."""
+        return None
+
+    def new_login(self) -> "Transport | None":
+        """A way to a connection of its own, if that is known to need nothing of the user."""
+        return None
+
+    def spare_socket(self) -> str | None:
+        """Where a spare channel to this host is offered between commands, if it may have one."""
+        return None
+
     def answer(self, question: str, arguments: Mapping[str, Any], timeout: float) -> object:
         """For a scheduler that calls `ask_client`. The question comes from the host, and so cannot be trusted."""
         raise OffsiteError("The host's scheduler cannot be asked over this connection.", question[:80], code="protocol")
 
 
 def last_lines(stderr: str) -> str:
-    return "\n".join([line for line in stderr.splitlines() if line.strip(" @\r")][-4:])
+    lines = [line for line in stderr.splitlines() if line.strip(" @\r") and not line.startswith(_SSH_PROGRESS)]
+    return "\n".join(lines[-4:])

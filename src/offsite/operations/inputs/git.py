@@ -2,7 +2,9 @@
 
 import os
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from offsite.shared.errors import OffsiteError
 
@@ -34,8 +36,35 @@ class GitCommand:
             raise OffsiteError(fact, errors.decode(errors="replace"), hint, "git")
         return output
 
+    def close(self) -> None:
+        if self._process.returncode is None:
+            self._process.kill()
+            self._process.communicate()
+
     def rows(self, separator: str = "\0", given: bytes = b"") -> list[str]:
         return os.fsdecode(self.output(given)).split(separator)[:-1]
+
+
+class TreeState(NamedTuple):
+    """What git has said of a whole working tree."""
+
+    status: list[str]  # rows
+    staged: bytes  # from `ls-files -z --stage`
+
+
+class TreeQuery:
+    """Asks for the files in a folder of a working tree. Raises FileNotFoundError if git is missing."""
+
+    def __init__(self, folder: Path, excluded: Sequence[str] = ()) -> None:
+        self.key = folder, list(excluded)
+        scope = ["--", ".", *(f":(exclude,literal){path}" for path in excluded)]
+        self.status = GitCommand(folder, *STATUS, "-uall", "--ignored=matching", "--ignore-submodules=dirty", *scope)
+        self.index = GitCommand(folder, "ls-files", "-z", "--stage", *scope)
+
+    def close(self) -> None:
+        """Unread, they could wait on their pipes for ever."""
+        self.status.close()
+        self.index.close()
 
 
 def repository_top(folder: Path) -> Path | None:

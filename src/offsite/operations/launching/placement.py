@@ -110,6 +110,8 @@ def probe_hosts(
         return probe
 
     workspace.adopt(resolved.provider, endpoints)
+    if endpoints and not endpoints[0].is_local:
+        workspace.client.bundle(endpoints[0])  # in a thread, each system call would wait behind this one's imports
     return HostPool(resolved, {endpoint: Pending(ask, endpoint) for endpoint in endpoints})
 
 

@@ -13,6 +13,8 @@ ON_OWN_DISKS = (*FAULTS, "power_cut", "die", "die_in_write")
 def test_no_fault_breaks_a_promise_on_plain_hosts(lab, client, play, variant, seed):
     hosts = [lab.add_host(name, gpus=2) for name in ("east", "west")]
     client.configure('[targets.east]\narchive = "~/archive"\n[targets.west]')
+    if seed % 3 == 0:  # not with each, since a spare agent that no command takes costs time
+        client.env["OFFSITE_KEEP_CHANNEL"] = None
     options = {"shares": "shares" in variant, "chain": "chain" in variant}
     play(Chaos(lab, client, hosts, ["east", "west"], seed, ON_OWN_DISKS, **options))
 

@@ -84,7 +84,7 @@ class PbsChaos(Chaos):
         return sum(state == "R" for state in self.cluster.jobs().values())
 
 
-@seeds("PBS stand-in")
+@seeds("PBS")
 def test_no_fault_breaks_a_promise_under_pbs(lab, client, pbs, play, seed):
     client.configure('[targets.pbs]\nkind = "pbs"\nhost = "pbs"\narchive = "~/archive"')
     pbs.hosts = [pbs.login, *pbs.nodes]

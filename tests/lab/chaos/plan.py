@@ -32,7 +32,7 @@ VARIANTS = {
     "Slurm, hold": Share(8, 120, 30),
     "Slurm, pruned sweep, packed": Share(3, 20, 10),
     "Slurm, pruned sweep, held": Share(3, 20, 10),
-    "PBS stand-in": Share(5, 500, 50),
+    "PBS": Share(5, 500, 50),
     "Grid Engine": Share(5, 100, 20),
     "Kubernetes": Share(5, 100, 10),
     "Google Cloud stand-in": Share(6, 100, 10),

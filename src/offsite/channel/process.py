@@ -3,6 +3,7 @@
 import contextlib
 import os
 import queue
+import selectors
 import subprocess
 import threading
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from .endpoint import Endpoint
 from .transports.base import Failure, last_lines
 
 if TYPE_CHECKING:
-    from .spares import Spare
+    import socket
 
 MAX_BANNER = 2**20
 
@@ -39,6 +40,36 @@ def _spawn(endpoint: Endpoint, prompt: bool) -> "subprocess.Popen[bytes]":
         raise UsageError(f"{words[0]} is not installed.", "", hint, f"no_{words[0]}") from None
 
 
+class Spare:
+    """Stands in for the `Popen` of an ssh. Its holder ends the ssh when the `line` closes, and the other way round."""
+
+    def __init__(self, line: "socket.socket", descriptors: list[int]) -> None:
+        self._line = line
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        self.stdin = os.fdopen(descriptors[0], "wb")
+        self.stdout, self.stderr = (os.fdopen(descriptor, "rb") for descriptor in descriptors[1:])
+
+    def poll(self) -> int | None:
+        with selectors.DefaultSelector() as ended:
+            ended.register(self._line, selectors.EVENT_READ)
+            return 255 if ended.select(0) else None
+
+    def terminate(self) -> None:
+        with contextlib.suppress(OSError):
+            self._line.shutdown(1)
+
+    def wait(self) -> None:
+        with contextlib.suppress(OSError):
+            self._line.recv(1)
+
+    def dismiss(self) -> None:
+        """Returns once the host has freed the session."""
+        with self._line, self.stdout, self.stderr:
+            self.stdin.close()
+            self.wait()
+
+
 class AgentProcess:
     """One connection, such as an ssh. Threads read it, because Windows cannot wait on a pipe with a time limit."""
 
@@ -48,7 +79,7 @@ class AgentProcess:
         bundle: Callable[[], Bundle],
         prompt: bool,
         dry_run: bool,
-        spare: "Spare | None" = None,
+        spare: Spare | None = None,
     ) -> None:
         self.endpoint, self.is_spare = endpoint, bool(spare)
         self.greeted = threading.Event()

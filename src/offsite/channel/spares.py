@@ -8,7 +8,6 @@ import contextlib
 import hashlib
 import json
 import os
-import selectors
 import subprocess
 import sys
 import time
@@ -20,12 +19,10 @@ from offsite.shared.wire import encode_frame
 from .bundle import Bundle
 from .endpoint import Endpoint
 from .parallel import all_of
-from .process import loader_command
+from .process import Spare, loader_command
 from .transports.base import OpenLogin
 
 if TYPE_CHECKING:
-    import socket
-
     from .spare_holder import Order
 
 SWITCH = "OFFSITE_KEEP_CHANNEL"
@@ -33,36 +30,6 @@ IDLE_SECONDS = 600
 GRACE_SECONDS = 60  # after which the host ends it, if the client has not
 DECLINED = 75  # the exit status of an agent that finds its host changed, or cannot tell
 PATIENCE = 2.0
-
-
-class Spare:
-    """Stands in for the `Popen` of an ssh. Its holder ends the ssh when the `line` closes, and the other way round."""
-
-    def __init__(self, line: "socket.socket", descriptors: list[int]) -> None:
-        self._line = line
-        for descriptor in descriptors:
-            os.set_inheritable(descriptor, False)
-        self.stdin = os.fdopen(descriptors[0], "wb")
-        self.stdout, self.stderr = (os.fdopen(descriptor, "rb") for descriptor in descriptors[1:])
-
-    def poll(self) -> int | None:
-        with selectors.DefaultSelector() as ended:
-            ended.register(self._line, selectors.EVENT_READ)
-            return 255 if ended.select(0) else None
-
-    def terminate(self) -> None:
-        with contextlib.suppress(OSError):
-            self._line.shutdown(1)
-
-    def wait(self) -> None:
-        with contextlib.suppress(OSError):
-            self._line.recv(1)
-
-    def dismiss(self) -> None:
-        """Returns once the host has freed the session."""
-        with self._line, self.stdout, self.stderr:
-            self.stdin.close()
-            self.wait()
 
 
 class Spares:

@@ -217,10 +217,10 @@ def test_a_log_travels_once_and_an_edited_record_is_kept(lab, client, host):
     client.run("wait", "r").check()
 
     script = """
-        from offsite.channel import connection
+        from offsite.channel import process
         from offsite.cli import offsite
-        read, sizes = connection.read_frame, []
-        connection.read_frame = lambda source: (frame := read(source), sizes.append(len(frame[1])))[0]
+        read, sizes = process.read_frame, []
+        process.read_frame = lambda source: (frame := read(source), sizes.append(len(frame[1])))[0]
         offsite.main(["pull", "r"], standalone_mode=False)
         print(sum(sizes))
     """
@@ -272,9 +272,11 @@ def test_a_sweep_has_one_table_one_copy_of_its_code_and_few_requests(client, hos
 
 
 def test_a_name_falls_back_to_its_folder(client, host):
-    for name in ("a", "a2", "b"):
+    for name in ("a", "a2", "a3", "b"):
         client.run("run", "--on", host.name, "--name", name, "true").check()
     client.run("rm", "a").check()
+    run_id = client.show("b")["id"]
+    assert client.show(run_id[:4])["name"] == "b" and client.run("show", run_id[:3]).status == 2
 
     for names in (["a"], ["a", "a2", "offsite-results/b"]):
         found = client.python(SELECT.format(names)).check()

@@ -31,6 +31,8 @@ from .located import progress_of as progress_of
 from .located import statuses_from as statuses_from
 from .workspace import Workspace
 
+SHORTEST_ID = 4
+
 RECENT_RUNS = 20
 LONGEST_RETRY_SECONDS = 15.0
 # Of a connection, which no further try cures.
@@ -89,8 +91,11 @@ def select(workspace: Workspace, wanted: str | None, on: str | None = None, exac
     matches = [run for run in listing.runs if run.status["id"] == wanted]
     if wanted and not exact:
         matches = matches or [run for run in listing.runs if run.status["wandb_run_name"] == wanted]
+        may_be_id = len(wanted) >= SHORTEST_ID  # or a name such as "a" would match one run in sixteen by chance
         matches = matches or [
-            run for run in listing.runs if run.name.startswith(wanted) or str(run.status["id"]).startswith(wanted)
+            run
+            for run in listing.runs
+            if run.name.startswith(wanted) or (may_be_id and str(run.status["id"]).startswith(wanted))
         ]
     if len({run.group for run in matches}) > 1:
         raise UsageError(f"Several runs match {wanted}.", _names(matches), "Give the whole name.", "ambiguous")

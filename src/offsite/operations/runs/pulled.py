@@ -128,7 +128,7 @@ def _by_name(
         return [run for run in there if word in (run.name, run.name.partition("/")[0])]
 
     try:
-        runs = runs or ([] if is_gone and pulled() else select(workspace, word, on))
+        runs = runs or ([] if is_gone and pulled() else select(workspace, word, on, exact=bool(pulled())))
     except OffsiteError as error:
         if error.code != "no_run":
             raise

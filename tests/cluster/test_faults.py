@@ -3,7 +3,7 @@
 import time
 
 import pytest
-from lab import wait_until
+from lab import BOARD, gate, wait_until
 
 COUNT = ["bash", "-c", "echo >>~/starts"]
 
@@ -47,6 +47,16 @@ def test_a_job_that_was_taken_runs_once_whatever_sbatch_says(hpc, slurm, lie):
     slurm.intercept("sbatch", f'$real "$@" >/dev/null; {lie}')
     hpc.run("run", "--on", "hpc", *(["-o", "timeout=3s"] if "sleep" in lie else []), *COUNT).check()
     assert (starts(slurm), len(slurm.calls("sbatch"))) == (1, 1)
+
+
+def test_a_launch_that_is_cut_off_before_sbatch_answers_is_not_called_queued(lab, hpc, slurm):
+    slurm.intercept("sbatch", f'touch {BOARD}/asked; {gate()}; echo "sbatch: error: Invalid account" >&2; exit 1')
+    launch = hpc.spawn("run", "-d", "--on", "hpc", "-o", "timeout=8s", *COUNT)
+    wait_until((lab.board / "asked").exists, "sbatch to be called")
+    hpc.drop_connections()
+    assert "is queued" not in launch.wait().refused(125, "hpc").stderr
+    lab.open_gate()
+    wait_until(lambda: hpc.json("ps", "--all", "--on", "hpc") == [], "the launch to be undone")
 
 
 def test_a_job_that_turns_up_after_a_failed_launch_runs_nothing(hpc, slurm):

@@ -9,6 +9,8 @@ FAULTS = ("die", "die_in_write", "kill_all", "cut_link", "kill_client", "evict",
 
 
 class PodChaos(Chaos):
+    settles_within = 240  # a launch whose access pod has gone is given up only after a lease of two minutes
+
     def __init__(self, kube, lab, client, host, seed, chain):
         super().__init__(lab, client, [host], ["kube", "kube", host.name], seed, FAULTS, chain=chain)
         self.kube = kube

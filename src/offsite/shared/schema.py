@@ -11,6 +11,7 @@ from .compat import Literal, NotRequired, TypedDict
 NO_SCHEDULER = "direct"  # the spec's `scheduler` on a plain host
 IN_HOLD = "hold"  # and that of a run inside a hold
 HOLD_COMMAND = ["(hold)"]  # of the run that keeps a hold's allocation
+BEING_SUBMITTED = "Being submitted."  # the message of a run whose launch may yet fail
 CONTAINER_TOOL_KEYS = ("mounts", "container_args", "container_tool", "build_args")
 ALL_RESULTS = "."  # as an input's pattern
 STORE_ACCESS = "(archive)"  # among a launch's secrets, but not for the job: the keys to its bucket

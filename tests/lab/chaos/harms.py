@@ -81,6 +81,8 @@ class Harms:
         result = self.other_client.run(*words)
         self.history.append(f"  meanwhile {words}: status {result.status} {result.stderr[-300:]!r}")
         self._check_explained(result)
+        if words[0] == "resume" and self._action == ("finish", name):  # the frozen `wait` may see only the new attempt
+            self.witness.let_finish({**self.runs[name], "attempt": self.runs[name]["attempt"] + 1})
 
     def _new_client(self):
         other = self.lab.client()

@@ -9,7 +9,7 @@ import random
 import time
 from collections import Counter
 
-from lab.process import wait_until
+from lab.process import PATIENCE, wait_until
 
 from .harms import ON_THE_COMMAND, Harms
 from .laptop import Laptop
@@ -30,6 +30,8 @@ STATUSES = {"finish": (0, 125), "hand_over": (75, 125), "carry": (75, 125), "rem
 
 
 class Chaos(Harms):
+    settles_within = PATIENCE
+
     def __init__(self, lab, client, hosts, targets, seed, faults=FAULTS, cluster=None, chain=False, shares=False):
         self.sizes, self.hold = ("1", "0.75", "0.5", "0.5") if shares else ("1",), None
         self.names = "ac" if chain else "ab"
@@ -38,6 +40,7 @@ class Chaos(Harms):
         self.history, self.fired, self.runs = [f"seed {seed}"], Counter(), {}
         self.told_to_stop = set()  # attempts; if the client was killed, the stop may still be on its way
         self.removed, self.turns = set(), 0
+        self._action = None
         self.trap, self.witness = Trap(lab.board), Witness(lab.board)
         self._deck, self._misses, self._lengths, self._silent = [], 0, {}, []
         for host in hosts:
@@ -86,6 +89,7 @@ class Chaos(Harms):
         length = self._lengths.get(key, STEPS[action])
         step = math.ceil(self.random.random() * length)
         self.history.append(f"{action} {name}" + (f", {fault} at step {step}" if fault else ""))
+        self._action = action, name
         self.trap.clear()
         if fault:
             self.trap.arm(step, fault, self.random.choice([1, 9, 9, 40, 300]))
@@ -94,6 +98,7 @@ class Chaos(Harms):
         command = self.laptop.spawn(*self._words(action, name))
         has_fired = fault and self._spring(fault, command, action, name, saved)
         self.trap.disarm()
+        wait_until(lambda: not command.running, lambda: f"the command to end: {self.trap.hit} {self.story()}")
         result = command.wait()
         self.history.append(f"  hit {self.trap.hit!r} {self.trap.fired}: {result.status} {result.stderr[-300:]!r}")
         self._check_explained(result)
@@ -141,7 +146,7 @@ class Chaos(Harms):
 
     def check(self):
         """Once all is quiet, each run's state is what its job says it is."""
-        wait_until(self._is_settled, self.story)
+        wait_until(self._is_settled, self.story, self.settles_within)
         journal = self.witness.journal()
         assert {event for event, *_ in journal} <= {"start", "saved", "done"}, self.story()
         assert len(journal) == len(set(journal)), f"an attempt started twice: {self.story()}"

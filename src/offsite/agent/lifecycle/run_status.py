@@ -8,7 +8,7 @@ from offsite.shared import processes
 from offsite.shared.errors import OffsiteError, as_error
 from offsite.shared.records.endings import end_by_error, make_end
 from offsite.shared.records.run_folder import Attempt, RunFolder
-from offsite.shared.schema import RunStatus
+from offsite.shared.schema import BEING_SUBMITTED, RunStatus
 
 from .summary import cached_status, status_of, summarise, with_end
 
@@ -24,7 +24,7 @@ def observe(runs: Sequence[RunFolder]) -> List[RunStatus]:
             if attempt is None or attempt.end():
                 statuses[run.path] = cached or summarise(run)
             elif attempt.submission() is None and processes.is_alive(attempt.spec["launcher"]):
-                statuses[run.path] = status_of(attempt, JobObservation(True, "Being submitted.", reason="submitting"))
+                statuses[run.path] = status_of(attempt, JobObservation(True, BEING_SUBMITTED, reason="submitting"))
             else:
                 live.setdefault((attempt.spec["scheduler"], attempt.spec["place"]["target"]), []).append(attempt)
         except (OffsiteError, KeyError, TypeError) as error:

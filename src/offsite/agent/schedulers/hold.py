@@ -12,7 +12,7 @@ from offsite.shared.records import run_folder
 from offsite.shared.records.endings import make_end
 from offsite.shared.records.run_folder import Attempt, RunFolder
 from offsite.shared.replies import Gpu, Offer, Survey
-from offsite.shared.schema import HOLD_COMMAND, End, Gpus, JobKeys, Spec, Submission
+from offsite.shared.schema import BEING_SUBMITTED, HOLD_COMMAND, End, Gpus, JobKeys, Spec, Submission
 
 from . import scheduler_of, standby
 from .base import Allocation, JobObservation, count_of, make_offer
@@ -128,7 +128,7 @@ class InHold(Direct):
         owner = (attempt.submission() or {}).get("owner")
         if not hold or not of_hold or not (owner or hold.order(ORDER + attempt.spec["launch"])):
             if is_launching or (attempt.submission() or {}).get("owner") != owner:
-                return JobObservation(True, "Being submitted.", reason="submitting")
+                return JobObservation(True, BEING_SUBMITTED, reason="submitting")
             message = "The launch was cut off before it reached the hold. The command did not run."
             return JobObservation(False, end=make_end("never_started", message))
         if of_hold.reason:

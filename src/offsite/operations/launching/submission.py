@@ -5,6 +5,7 @@ import functools
 import json
 import os
 import posixpath
+import time
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
@@ -34,6 +35,7 @@ from offsite.shared.calls import CALLS, is_call
 from offsite.shared.errors import OffsiteError, UnreachableError, UsageError
 from offsite.shared.replies import Launched, RunDraft
 from offsite.shared.schema import (
+    BEING_SUBMITTED,
     HOLD_COMMAND,
     STORE_ACCESS,
     BatchScript,
@@ -379,13 +381,19 @@ class LaunchSubmission:
     def _look_again(self, endpoint: Endpoint, planned: list[PlannedRun], error: OffsiteError) -> Launched:
         """The reply was lost, so the launch may have happened. It is never sent a second time."""
         name, wanted = planned[0]["name"].partition("/")[0], {each["name"] for each in planned}
-        runs, unreachable = runs_named(self.workspace, name, [endpoint])
-        ours = [run.status for run in runs if run.status.get("_launch") == self.launch and run.name in wanted]
+        give_up = time.monotonic() + endpoint.timeout
+        while True:
+            runs, unreachable = runs_named(self.workspace, name, [endpoint])
+            ours = [run.status for run in runs if run.status.get("_launch") == self.launch and run.name in wanted]
+            is_open = any(status["message"] == BEING_SUBMITTED for status in ours)
+            if not is_open or time.monotonic() > give_up:
+                break
+            time.sleep(0.5)
         if 0 < len(ours) < len(planned):
             fact = f"The launch was cut off when {len(ours)} of its {len(planned)} trials had been recorded."
             hint = f"`offsite show {name}` tells what became of them. To add the rest, repeat it with --name {name}."
             raise UnreachableError(fact, error.fact, hint, error.code)
-        if ours and not ours[0].get("_ranks"):
+        if ours and not is_open and not ours[0].get("_ranks"):
             return {"statuses": ours, "notices": [], "gang": {}}
         hint = f"It may or may not have started. `offsite show {name}` will tell, once the host answers."
         raise UnreachableError(error.fact, error.evidence, hint if unreachable or ours else error.hint, error.code)

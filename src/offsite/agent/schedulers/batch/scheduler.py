@@ -14,7 +14,7 @@ from offsite.shared.records import run_folder
 from offsite.shared.records.endings import make_end
 from offsite.shared.records.run_folder import Attempt
 from offsite.shared.replies import Offer, Survey
-from offsite.shared.schema import End, Gpus, JobKeys, Spec
+from offsite.shared.schema import BEING_SUBMITTED, End, Gpus, JobKeys, Spec
 
 from . import job_evidence, packing
 from .interface import BatchInterface
@@ -218,7 +218,7 @@ class BatchScheduler(BatchInterface):
 
     def _unconfirmed(self, attempt: Attempt) -> JobObservation:
         if self._is_launching(attempt) or attempt.submission():
-            return JobObservation(True, "Being submitted.", reason="pending")
+            return JobObservation(True, BEING_SUBMITTED, reason="pending")
         message = "The launch was cut off before the scheduler confirmed it. The command did not run."
         return JobObservation(False, end=make_end("never_started", message))
 

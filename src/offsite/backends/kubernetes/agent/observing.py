@@ -10,7 +10,7 @@ from offsite.agent.schedulers.batch.listing import end_by
 from offsite.shared import processes
 from offsite.shared.records.endings import make_end
 from offsite.shared.records.run_folder import Attempt
-from offsite.shared.schema import End
+from offsite.shared.schema import BEING_SUBMITTED, End
 
 from .launches import GONE, Handle, indices_of, lease_file, lease_seconds, may_be_running
 from .questions import AGAIN, ListedJob, ListedPod, Wait
@@ -27,7 +27,7 @@ def unconfirmed(attempt: Attempt) -> JobObservation:
     spec = attempt.spec
     may_be_launching = processes.is_alive(spec["launcher"]) is not False
     if attempt.submission() or (may_be_launching and time.time() < spec["created"] + lease_seconds(spec)):
-        return JobObservation(True, "Being submitted.", reason="pending")
+        return JobObservation(True, BEING_SUBMITTED, reason="pending")
     message = "The launch was cut off before Kubernetes confirmed it. The command did not run."
     return JobObservation(False, end=make_end("never_started", message))
 

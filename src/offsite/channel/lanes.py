@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 
 from offsite.shared.errors import OffsiteError
 from offsite.shared.relay import in_background
-from offsite.shared.tree.packets import LaneTurns, Packet
+from offsite.shared.tree.packets import Packet, dealt_out
 
 from . import requests
 from .connection import Channel
@@ -37,13 +37,7 @@ class Lanes:
         self._guard = threading.Lock()
 
     def spread(self, packets: Iterable[Packet]) -> Iterator[Packet]:
-        turns = LaneTurns()
-        for header, blob in self._open_if_quick(packets):
-            lane = turns.choose(self._joined, blob)
-            yield ({**header, "lane": lane}, b"") if lane else (header, blob)
-            if lane:
-                with contextlib.suppress(OSError, ValueError):  # `_watch` ends the transfer
-                    self._asked[lane][0].writer.write({"item": None}, blob)
+        return dealt_out(self._open_if_quick(packets), self._joined.copy, self._send)
 
     def gather(self, packets: Iterable[Packet]) -> Iterator[Packet]:
         for header, blob in self._open_if_quick(packets):
@@ -59,6 +53,10 @@ class Lanes:
             for process in self._opened:
                 process.close(gently=True)
         self._keep_sessions(0)
+
+    def _send(self, lane: int, blob: bytes) -> None:
+        with contextlib.suppress(OSError, ValueError):  # `_watch` ends the transfer
+            self._asked[lane][0].writer.write({"item": None}, blob)
 
     def _open_if_quick(self, packets: Iterable[Packet]) -> Iterator[Packet]:
         rest, moved, since = iter(packets), 0, time.monotonic()

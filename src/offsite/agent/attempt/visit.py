@@ -22,7 +22,7 @@ from offsite.shared.records.run_folder import Attempt, RunFolder
 from offsite.shared.schema import NO_SCHEDULER
 from offsite.shared.tree import snapshots
 from offsite.shared.tree.disk import Folder
-from offsite.shared.tree.entries import FOLDER, parents
+from offsite.shared.tree.entries import FOLDER, folders_above
 from offsite.shared.tree.layout import LayoutRecord, read_layout
 
 from .command import rescale, values_for, variables_for
@@ -39,7 +39,7 @@ class _Visited(Attempt):
 
 def _require_room(work: Folder, layout: LayoutRecord) -> None:
     """The job may have put a file or a link in the place of one of the code's folders. A launch would set it aside."""
-    for folder in sorted({folder for path in layout.code for folder in parents(path)}):
+    for folder in sorted(folders_above(layout.code)):
         entry = work.entry(folder)
         if entry and entry.kind != FOLDER:
             raise OffsiteError(f"The result {folder} is in the way. `offsite pull --code` fetches the code.")

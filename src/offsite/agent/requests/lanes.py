@@ -10,7 +10,7 @@ import struct
 from typing import IO, Dict, Iterable, Iterator
 
 from offsite.shared.errors import OffsiteError, UnreachableError
-from offsite.shared.tree.packets import LaneTurns, Packet
+from offsite.shared.tree.packets import Packet, dealt_out
 from offsite.shared.wire import FrameWriter, read_frame
 
 from .server import Session, request
@@ -28,14 +28,7 @@ class Hub:
             self._listener.listen(8)
 
     def spread(self, packets: Iterable[Packet]) -> Iterator[Packet]:
-        turns = LaneTurns()
-        for header, blob in packets:
-            self._accept()
-            lane = turns.choose(list(self._lanes), blob)
-            yield ({**header, "lane": lane}, b"") if lane else (header, blob)
-            if lane:
-                with _using_a_lane():
-                    FrameWriter(self._lanes[lane]).write({}, blob)
+        return dealt_out(packets, self._accept, self._send)
 
     def gather(self, packets: Iterable[Packet]) -> Iterator[Packet]:
         for header, blob in packets:
@@ -51,7 +44,12 @@ class Hub:
             with contextlib.suppress(OSError):
                 lane.close()
 
-    def _accept(self) -> None:
+    def _send(self, lane: int, blob: bytes) -> None:
+        with _using_a_lane():
+            FrameWriter(self._lanes[lane]).write({}, blob)
+
+    def _accept(self) -> Iterable[int]:
+        """Returns all that have joined."""
         with contextlib.suppress(OSError, IndexError):
             while True:
                 with self._listener.accept()[0] as line:
@@ -59,6 +57,7 @@ class Hub:
                     if _is_own(line):
                         number = line.recv(1)[0]
                         self._lanes[number] = line.makefile("rwb")  # type: ignore[assignment]
+        return self._lanes
 
 
 @request

@@ -17,7 +17,7 @@ from offsite.shared.records.run_folder import Attempt
 from offsite.shared.schema import Spec
 from offsite.shared.tree.by_products import OWN_PACKAGES, is_by_product
 from offsite.shared.tree.disk import Folder, try_unlink
-from offsite.shared.tree.entries import FILES, FOLDER, LINK, PROGRAM, Entry, holds, parents, scan
+from offsite.shared.tree.entries import FILES, FOLDER, LINK, PROGRAM, Entry, folders_above, holds, parents, scan
 from offsite.shared.tree.layout import LayoutRecord, is_data_link, read_layout, record
 from offsite.shared.tree.repository import remove_repository
 from offsite.shared.tree.snapshots import has_snapshot
@@ -120,7 +120,7 @@ def _not_linked_to(times: Dict[str, int], work: Folder, links: List[str]) -> Dic
 def _remove_folders(spec: Spec, work: Folder, paths: Iterable[str]) -> None:
     """Those above the paths that are empty now, but for bytecode. Patterns such as `../*.pt` count from `cwd`."""
     kept = (spec["work"], spec["output"], spec["cwd"])
-    folders = {"", *(folder for path in paths for folder in parents(path))}
+    folders = {"", *folders_above(paths)}
     for folder in sorted(folders, key=len, reverse=True):
         cache = os.path.join(folder, "__pycache__")
         with contextlib.suppress(OSError):

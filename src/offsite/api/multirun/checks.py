@@ -11,7 +11,7 @@ from offsite.operations.inputs.data import data_paths
 from offsite.operations.launching.launch import Launch
 from offsite.shared.errors import UsageError
 from offsite.shared.text import some_of
-from offsite.shared.tree.entries import parents
+from offsite.shared.tree.entries import folders_above, parents
 
 from .folders import in_project
 
@@ -54,7 +54,7 @@ def _not_sent(launch: Launch, paths: Iterable[str | Path]) -> list[str]:
     if not snapshot or job.ref or not own:
         return []
     sent = {*snapshot.entries, *data_paths(job, root), *job.inputs}
-    folders = {folder for path in sent for folder in parents(path)}
+    folders = folders_above(sent)
     return sorted(path for path in own - folders if sent.isdisjoint([path, *parents(path)]))
 
 

@@ -32,7 +32,6 @@ from .located import statuses_from as statuses_from
 from .workspace import Workspace
 
 SHORTEST_ID = 4
-
 RECENT_RUNS = 20
 LONGEST_RETRY_SECONDS = 15.0
 # Of a connection, which no further try cures.

@@ -1,5 +1,6 @@
 """The record that a pull leaves beside a run's results, by which the folder explains itself without the host."""
 
+import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -123,6 +124,7 @@ def _by_name(
     """`runs` and `is_gone` are what a listing has already shown."""
     folder = workspace.project.root / RESULTS / word
 
+    @functools.cache
     def pulled() -> list[PulledRun]:
         there = read_pulled(folder) if STORED_NAME.fullmatch(word) and folder.is_dir() else []
         return [run for run in there if word in (run.name, run.name.partition("/")[0])]

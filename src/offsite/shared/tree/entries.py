@@ -108,6 +108,11 @@ def entry_of(location: str, status: os.stat_result) -> Optional[Entry]:
     return Entry(FOLDER) if stat.S_ISDIR(mode) else None
 
 
+def mode_of(entry: Entry) -> int:
+    """For a new file, before the umask."""
+    return 0o777 if entry.kind == PROGRAM else 0o666
+
+
 def stays_inside(path: str, target: str) -> bool:
     """Whether a link leads nowhere outside its tree, given that the same holds for the tree's other links."""
     steps = [step for step in target.split("/") if step not in ("", ".")]

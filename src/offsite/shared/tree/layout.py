@@ -9,7 +9,7 @@ from typing import Callable, Dict, List, NamedTuple, Optional, Sequence, Set
 from offsite.shared.files import read_cache, replace_json
 
 from .disk import Folder, InTheWay, write_file
-from .entries import FILES, LINK, PROGRAM, Entry, holds, status_of
+from .entries import FILES, LINK, PROGRAM, Entry, holds, mode_of, status_of
 from .repository import Checkout, lay_out_repository, remove_repository
 
 SET_ASIDE = "offsite-set-aside"
@@ -86,10 +86,6 @@ class WorkFolder(Folder):
             self.make(path.rpartition("/")[0])
 
 
-def _mode(entry: Entry) -> int:
-    return 0o777 if entry.kind == PROGRAM else 0o666
-
-
 class CodeWriter:
     """Can be repeated after a kill at any point."""
 
@@ -160,7 +156,7 @@ class CodeWriter:
                 for folder in {path[start:].rpartition("/")[0] for path in paths} - {""}:
                     os.makedirs(staged + folder, exist_ok=True)
                 for path in paths:
-                    write_file(staged + path[start:], self._code.read(path), _mode(self._code.entries[path]), None)
+                    write_file(staged + path[start:], self._code.read(path), mode_of(self._code.entries[path]), None)
                 if self._work.put_folder(staged, top):
                     self._written.update(paths)
 
@@ -208,7 +204,7 @@ class CodeWriter:
         if entry.kind == LINK:
             self._work.link(entry.content, path)
             return
-        staged = self._work.stage(self._code.read(path), _mode(entry))
+        staged = self._work.stage(self._code.read(path), mode_of(entry))
         now, earlier = time.time(), self._before.code.get(path, [entry])[0].mtime
         if earlier > (now - PURGED_AFTER) * 10**9 and self._had(path, [entry]):
             os.utime(staged, ns=(int(now * 10**9), earlier))  # so that make finds nothing to do

@@ -7,7 +7,7 @@ import re
 import struct
 from typing import IO, Dict, Iterable, Iterator, List, NamedTuple, Optional, Set, Tuple
 
-from .entries import FILES, FOLDER, entry_of, parents, scan
+from .entries import FILES, FOLDER, entry_of, folders_above, scan
 
 COMPARED = 2  # earlier checkpoints, so that an extra file in one of them is not expected of the next
 LEAST_SHARE = 0.75  # of the earlier size, for a file whose format does not show its end
@@ -66,7 +66,7 @@ def saved_at(path: str, location: str) -> Optional[SavedPath]:
 def innermost(paths: Iterable[str]) -> List[str]:
     """`checkpoint*` matches checkpoints/ too, which only holds the real ones."""
     paths = list(paths)
-    holders = {folder for path in paths for folder in parents(path)}
+    holders = folders_above(paths)
     return [path for path in paths if path not in holders]
 
 

@@ -1,6 +1,6 @@
 """What the two halves say to each other: what else there is to know of a listing, what is wanted, and the content."""
 
-from typing import Dict, Iterable, Iterator, List, NamedTuple, Sequence, Tuple, Union
+from typing import Callable, Dict, Iterable, Iterator, List, NamedTuple, Sequence, Tuple, Union
 
 from offsite.shared.compat import TypedDict
 
@@ -56,17 +56,21 @@ class PacketHeader(TypedDict, total=False):
 Packet = Tuple[PacketHeader, bytes]
 
 
-class LaneTurns:
-    """Deals blobs out in turn. Lane 0 is the transfer's own channel, which also takes all that are small."""
-
-    def __init__(self) -> None:
-        self._dealt = 0
-
-    def choose(self, lanes: Sequence[int], blob: bytes) -> int:
-        if len(blob) < CHUNK // 8:
-            return 0
-        self._dealt += 1
-        return [0, *lanes][self._dealt % (len(lanes) + 1)]
+def dealt_out(
+    packets: Iterable[Packet], lanes: Callable[[], Iterable[int]], send: Callable[[int, bytes], None]
+) -> Iterator[Packet]:
+    """What stays on a transfer's own channel, which is lane 0. Large blobs take turns on it and the `lanes`."""
+    dealt = 0
+    for header, blob in packets:
+        choices = [0, *lanes()]
+        is_large = len(blob) >= CHUNK // 8
+        dealt += is_large
+        lane = choices[dealt % len(choices)] if is_large else 0
+        if lane:
+            yield {**header, "lane": lane}, b""
+            send(lane, blob)
+        else:
+            yield header, blob
 
 
 def covered(header: PacketHeader) -> int:

@@ -124,7 +124,7 @@ class Receiver:
         return self.folder.regular_file(path)
 
     def mode(self, path: str, entry: Entry) -> int:
-        return 0o777 if entry.kind == PROGRAM else 0o666
+        return entries.mode_of(entry)
 
     def place(self, path: str, entry: Entry, staged: str) -> str:
         """Renames a verified file into place. Returns the path that it got, or "" to refuse it."""
